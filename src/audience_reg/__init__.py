@@ -1,0 +1,1 @@
+"""Train a text classifier with its audience; predict from text alone."""

@@ -1,0 +1,1 @@
+"""Running setups on a corpus, and comparing them."""
