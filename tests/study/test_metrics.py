@@ -1,0 +1,65 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import softmax
+from sklearn import metrics as sk
+
+from audience_reg.errors import InputError
+from audience_reg.study.metrics import jackknife, score, trainer_metrics
+
+
+def predictions(seed, classes, n=40):
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.arange(n) % classes)
+    logits = np.round(rng.normal(size=(n, classes)) + np.eye(classes)[labels])  # rounded, so that scores tie
+    return labels, softmax(logits, axis=1), list("abcde"[:classes])
+
+
+@given(st.integers(0, 999), st.integers(2, 5))
+def test_scores_agree_with_scikit_learn(seed, classes):
+    labels, probabilities, names = predictions(seed, classes)
+    guess, got = probabilities.argmax(axis=1), score(labels, probabilities, names)
+    per_class = sk.precision_recall_fscore_support(labels, guess, zero_division=0)
+    for metric, values in zip(["precision", "recall", "f1"], per_class, strict=False):
+        assert [got[f"{metric}_{name}"] for name in names] == pytest.approx(values)
+        assert got[f"macro_{metric}"] == pytest.approx(values.mean())
+    assert got["accuracy"] == pytest.approx(sk.accuracy_score(labels, guess))
+    assert got["auc"] == pytest.approx(sk.roc_auc_score(np.eye(classes)[labels], probabilities))
+    assert got["brier"] == pytest.approx(sk.brier_score_loss(labels, probabilities))
+
+
+def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
+    probabilities = [[0.95, 0.05]] * 2 + [[0.35, 0.65]] * 2
+    assert score([0, 1, 1, 1], probabilities, ["a", "b"])["ece"] == pytest.approx((0.45 + 0.35) / 2)
+
+
+@given(st.integers(0, 999), st.integers(2, 4))
+def test_leaving_a_unit_out_equals_scoring_the_rest(seed, classes):
+    labels, probabilities, names = predictions(seed, classes)
+    units = np.arange(len(labels)) % 6
+    fast = jackknife(labels, probabilities, names, units)
+    for unit in range(6):
+        rest = score(labels[units != unit], probabilities[units != unit], names)
+        assert {name: fast[name][1 + unit] for name in rest} == pytest.approx(rest)
+
+
+def test_an_absent_class_has_no_scores_and_no_part_in_the_averages():
+    got = score([0, 0, -100], [[0.8, 0.1, 0.1], [0.1, 0.8, 0.1], [0, 0, 1]], ["a", "b", "c"])
+    assert got["macro_f1"] == got["f1_a"] == pytest.approx(2 / 3)
+    assert not {"auc", "f1_b", "recall_c"} & set(got)
+
+
+def test_wrong_shapes_and_no_labels_are_refused():
+    with pytest.raises(InputError, match="3 classes"):
+        score([0], [[0.5, 0.5]], ["a", "b", "c"])
+    with pytest.raises(InputError, match="no labelled article"):
+        score([-1], [[0.5, 0.5]], ["a", "b"])
+
+
+def test_trainer_metrics_score_logits():
+    labels, probabilities, names = predictions(0, 3)
+    got = trainer_metrics(names)(SimpleNamespace(predictions=(np.log(probabilities), None), label_ids=labels))
+    assert got["macro_f1"] == pytest.approx(sk.f1_score(labels, probabilities.argmax(axis=1), average="macro"))
