@@ -1,0 +1,35 @@
+"""The audience paper's three classifiers. Importing this package registers them with the Auto classes."""
+
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+
+from audience_reg.models.build import DEFAULTS, build_classifier
+from audience_reg.models.cnn import CNNConfig, CNNForSequenceClassification, CNNModel
+from audience_reg.models.han import HANConfig, HANForSequenceClassification, HANModel
+from audience_reg.models.pooled_transformer import (
+    PooledTransformerConfig,
+    PooledTransformerForSequenceClassification,
+    PooledTransformerModel,
+)
+
+__all__ = [
+    "DEFAULTS",
+    "CNNConfig",
+    "CNNForSequenceClassification",
+    "CNNModel",
+    "HANConfig",
+    "HANForSequenceClassification",
+    "HANModel",
+    "PooledTransformerConfig",
+    "PooledTransformerForSequenceClassification",
+    "PooledTransformerModel",
+    "build_classifier",
+]
+
+for _model in (CNNForSequenceClassification, HANForSequenceClassification, PooledTransformerForSequenceClassification):
+    _config = _model.config_class
+    AutoConfig.register(_config.model_type, _config)
+    AutoModel.register(_config, _model.encoder_class)
+    AutoModelForSequenceClassification.register(_config, _model)
+    # These make save_pretrained copy the modelling files, for machines without this package.
+    _config.register_for_auto_class()
+    _model.register_for_auto_class("AutoModelForSequenceClassification")

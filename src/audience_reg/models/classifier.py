@@ -1,0 +1,114 @@
+"""What the three classifiers share: a linear layer over an encoder's pooled vector.
+
+This file and the three modelling files are saved with a model and run where only torch and transformers are
+installed, so they import each other relatively and need nothing else.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.utils import can_return_tuple
+
+try:
+    from audience_reg.errors import InputError
+except ImportError:
+    InputError = ValueError  # type: ignore[assignment, misc]
+
+FORMAT_VERSION = 1
+
+
+class ClassifierConfig(PreTrainedConfig):
+    format_version: int = FORMAT_VERSION
+    classifier_dropout: float = 0.0
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise InputError(
+                f"This model was saved in format {self.format_version}, and this release reads up to format "
+                f"{FORMAT_VERSION}. Upgrade audience-reg."
+            )
+        super().__post_init__(**kwargs)
+
+
+class WordConfig(ClassifierConfig):
+    """The settings of a model that reads the word tokenizer's ids."""
+
+    vocab_size: int = 20_000
+    embedding_size: int = 300
+    embedding_std: float = 0.1
+    word_dropout: float = 0.0
+    pad_token_id: int = 0
+    unk_token_id: int = 1
+
+
+class WordEncoder(PreTrainedModel):
+    """An encoder over word embeddings. Its `pooler_output` is the vector that the classifier reads."""
+
+    base_model_prefix = "model"
+    pools_text = True
+
+    def __init__(self, config: WordConfig) -> None:
+        super().__init__(config)
+        self.embeddings = nn.Embedding(config.vocab_size, config.embedding_size, config.pad_token_id)
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.embeddings
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.embeddings = value
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Embedding):
+            init.normal_(module.weight, std=self.config.embedding_std)
+        elif isinstance(module, nn.Conv1d | nn.GRU | nn.Linear):
+            module.reset_parameters()  # transformers guards torch.nn.init here, so loaded weights stay
+
+    def read(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The ids after word dropout, and a bool mask of those that are no padding."""
+        mask = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask.bool()
+        if self.training and self.config.word_dropout:
+            dropped = torch.rand(input_ids.shape, device=input_ids.device) < self.config.word_dropout
+            input_ids = input_ids.masked_fill(dropped, self.config.unk_token_id)
+        return input_ids, mask
+
+
+class PooledClassifier(PreTrainedModel):
+    """Dropout and one linear layer over the `pooler_output` of `encoder_class`."""
+
+    base_model_prefix = "model"
+    accepts_loss_kwargs = False  # the loss is a batch mean, which Trainer must scale for accumulation itself
+    encoder_class: type[PreTrainedModel]
+    output_class = SequenceClassifierOutput
+
+    def __init__(self, config: ClassifierConfig, encoder: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.model = self.encoder_class(config) if encoder is None else encoder
+        self.dropout = nn.Dropout(config.classifier_dropout)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.loss_type = "ForSequenceClassification"
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutput:
+        encoded = self.model(input_ids, attention_mask, token_type_ids=token_type_ids, return_dict=True, **kwargs)
+        logits = self.classifier(self.dropout(encoded.pooler_output))
+        loss = None if labels is None else self.loss_function(labels, logits, self.config)
+        extras = {key: value for key, value in encoded.items() if key not in ("pooler_output", "last_hidden_state")}
+        return self.output_class(loss=loss, logits=logits, **extras)
+
+
+def is_recording() -> bool:
+    """Whether the call is being turned into a graph, whose shapes must not depend on the values of its input."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()

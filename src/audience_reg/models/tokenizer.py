@@ -1,0 +1,83 @@
+"""A word tokenizer made only of `tokenizers` parts, so that it loads wherever transformers does."""
+
+from collections.abc import Iterable
+
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+PAD, UNKNOWN, BOUNDARY = "<pad>", "<unk>", "\n"
+RESERVED = (PAD, UNKNOWN, BOUNDARY)
+
+# Scripts without spaces are read character by character, which needs no dictionary.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED}]]"
+_TOKEN = "|".join(
+    [
+        r"\d+(?:[.,:]\d+)+",
+        r"(?:[a-z]\.){2,}",
+        r"[a-z]+(?=n't\b)|n't\b|(?<=[a-z.])'(?:s|re|ve|ll|d|m)\b",  # "do n't" and "it 's", as GloVe spells them
+        rf"{_LETTER}+",
+        r"<url>|<user>|\.{3}|\n",
+        r"\S\p{M}*",
+    ]
+)
+_ABBREVIATIONS = "mr|mrs|ms|dr|prof|st|jr|sr|sen|rep|gov|gen|lt|col|sgt|vs|jan|feb|aug|sept|oct|nov|dec|[a-z]"
+_CLOSERS = r"[\"')\]»」』]*"
+# \K keeps the punctuation, so that only the space after it is replaced.
+_SENTENCE_END = "|".join(
+    [
+        rf"\.(?<!\b(?:{_ABBREVIATIONS})\.){_CLOSERS}\K\s+",
+        rf"[!?؟۔।॥።]{_CLOSERS}\K\s+",
+        rf"。(?>{_CLOSERS})\K\s*(?=\S)",
+        rf"[!?](?>{_CLOSERS})\K(?=[{_UNSPACED}])",
+        r"[\n\r\u2028\u2029]\s*",
+    ]
+)
+
+
+def _backend(vocabulary: dict[str, int]) -> Tokenizer:
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token=UNKNOWN))
+    backend.normalizer = normalizers.Sequence(
+        [
+            normalizers.NFKC(),
+            normalizers.Lowercase(),
+            normalizers.Replace(Regex(r"[\p{Cf}\ufe0e\ufe0f]"), ""),  # invisible characters would split a word
+            normalizers.Replace(Regex("[‘’]"), "'"),
+            normalizers.Replace(Regex("[“”„]"), '"'),
+            normalizers.Replace(Regex(r"(?:https?://|www\.)[!-~]*[a-z0-9/]"), "<url>"),
+            normalizers.Replace(Regex(r"@(?<![a-z0-9_]@)[a-z0-9_]+"), "<user>"),  # a handle names a user
+            normalizers.Strip(),
+            normalizers.Replace(Regex(_SENTENCE_END), BOUNDARY),
+        ]
+    )
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(_TOKEN), behavior="removed", invert=True)
+    return backend
+
+
+def frequent_words(texts: Iterable[str], limit: int, min_count: int = 1) -> list[str]:
+    """The most frequent words of `texts`, as the tokenizer splits them; ties go by spelling."""
+    backend = _backend({})
+    trainer = trainers.WordLevelTrainer(vocab_size=limit, min_frequency=min_count, show_progress=False)
+    backend.train_from_iterator(texts, trainer)
+    ranks = backend.get_vocab()
+    return sorted(ranks.keys() - set(RESERVED), key=ranks.__getitem__)
+
+
+def word_tokenizer(words: Iterable[str], max_length: int) -> PreTrainedTokenizerFast:
+    """A tokenizer that knows `words`. A boundary token opens every text and stands between its sentences."""
+    vocabulary = {word: index for index, word in enumerate(dict.fromkeys([*RESERVED, *words]))}
+    backend = _backend(vocabulary)
+    # At the start rather than the end: an empty text still has a token, and cutting ids equals truncating text.
+    backend.post_processor = processors.TemplateProcessing(
+        single=["boundary", "$A"],
+        pair=["boundary", "$A", "boundary", "$B"],
+        special_tokens=[{"id": "boundary", "ids": [vocabulary[BOUNDARY]], "tokens": [BOUNDARY]}],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=PAD,
+        unk_token=UNKNOWN,
+        model_max_length=max_length,
+        model_input_names=["input_ids", "attention_mask"],
+        split_special_tokens=True,  # "<pad>" in an article is text
+    )
