@@ -1,0 +1,220 @@
+"""Choose each article's audience, and break the link between them for the controls."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+from datasets.table import MemoryMappedTable
+from filelock import FileLock
+from scipy.sparse import csr_matrix
+
+from audience_reg.data.corpus import Corpus
+from audience_reg.errors import InputError
+from audience_reg.storage import cache_folder
+
+MAX_POSTS = 200
+USER_TEXTS = ("description", "posts", "description+posts", "comment")
+SELECTIONS = ("earliest", "latest")
+POST_SELECTIONS = ("newest", "oldest")
+CONTROLS = ("none", "shuffled", "recomposed")
+
+
+@dataclass(frozen=True, eq=False)
+class Audiences:
+    """The users of article i are `user_ids[indices[indptr[i]:indptr[i + 1]]]`; `texts` is aligned with `user_ids`."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    user_ids: pa.Array
+    texts: pa.Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    def to_arrow(self) -> pa.ListArray:
+        """A list of user ids for each article."""
+        return pa.ListArray.from_arrays(pa.array(self.indptr, pa.int32()), self.user_ids.take(self.indices))
+
+    def matrix(self) -> csr_matrix:
+        """Articles by users, 1 where the user is in the audience."""
+        ones = np.ones(len(self.indices), np.float32)
+        # A copy, since SciPy sorts indices in place and their order here means something.
+        return csr_matrix((ones, self.indices, self.indptr), shape=(len(self), len(self.user_ids)), copy=True)
+
+    def users(self) -> Dataset:
+        """The `id` and `text` of each user, memory-mapped so that loader workers share one copy."""
+        texts = pa.nulls(len(self.user_ids), pa.string()) if self.texts is None else self.texts
+        table = pa.table({"id": self.user_ids, "text": texts})
+        digest = hashlib.sha256(str(table.schema).encode())
+        for batch in table.to_batches(4096):
+            digest.update(repr(batch.to_pydict()).encode())
+        path = cache_folder("users") / f"{digest.hexdigest()[:32]}.arrow"
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                part = path.with_suffix(".part")
+                with pa.OSFile(str(part), "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
+                    writer.write_table(table, 4096)
+                part.replace(path)
+        return Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=path.stem)
+
+
+def _require(name: str, value: object, options: Sequence[object]) -> None:
+    if value not in options:
+        raise InputError(f"{name} is {value!r}. Choose from {', '.join(map(str, options))}.")
+
+
+def _offsets(sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+
+
+def _ranks(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, 2, ... within each of consecutive runs of these sizes."""
+    return np.arange(sizes.sum()) - np.repeat(_offsets(sizes)[:-1], sizes)
+
+
+def _spans(starts: np.ndarray, ends: np.ndarray, backwards: bool = False, limit: int | None = None) -> np.ndarray:
+    """The positions in each range, from its start or from its end, `limit` at most."""
+    sizes = (ends - starts).clip(max=limit)
+    return np.repeat(ends - 1, sizes) - _ranks(sizes) if backwards else np.repeat(starts, sizes) + _ranks(sizes)
+
+
+def _wide(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return column.cast(pa.large_string())  # users' texts together can pass the 2 GB of a plain string array
+
+
+def _join(*parts: pa.Array, separator: str) -> pa.Array:
+    return pc.binary_join_element_wise(*parts, pa.scalar(separator, parts[0].type))
+
+
+def select_audiences(
+    corpus: Corpus,
+    rows: Sequence[int] | np.ndarray,
+    *,
+    text: str | None = None,
+    size: int | None = 10,
+    selection: str = "earliest",
+    post_selection: str = "newest",
+) -> Audiences:
+    """The first `size` users of each article in `rows`, from the earliest share on or from the latest back.
+
+    With `text`, users who have no such text take no place. For "comment" the text belongs to a share, so the ids
+    name a user and an article.
+    """
+    _require("text", text, (None, *USER_TEXTS))
+    _require("selection", selection, SELECTIONS)
+    _require("post_selection", post_selection, POST_SELECTIONS)
+    if size is not None and size < 1:
+        raise InputError(f"The audience size is {size}. It must be at least 1.")
+    rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
+    shares, offsets = corpus.table("shares"), corpus.share_offsets
+    starts, ends = offsets[rows], offsets[rows + 1]
+    positions = _spans(starts, ends, backwards=selection == "latest")
+    article = np.repeat(np.arange(len(rows)), ends - starts)
+
+    described = corpus.table("users").filter(pc.field("description").is_valid())
+    posts = _visible_posts(corpus, positions) if text and "posts" in text else None
+    if text == "comment":
+        usable = shares["text"].is_valid().to_numpy()[positions]
+    elif text:
+        writers = [*(described["id"].chunks if text != "posts" else []), *(posts["user_id"].chunks if posts else [])]
+        usable = pc.is_in(shares["user_id"], pa.chunked_array(writers, pa.string()).unique()).to_numpy()[positions]
+    if text:
+        positions, article = positions[usable], article[usable]
+    sizes = np.bincount(article, minlength=len(rows))
+    if size is not None:
+        positions, sizes = positions[_ranks(sizes) < size], sizes.clip(max=size)
+
+    ids = shares["user_id"].take(positions).combine_chunks()
+    if text == "comment":
+        ids = _join(ids, shares["article_id"].take(positions).combine_chunks(), separator="\t")
+    user_ids = ids.unique().sort()  # not by first appearance, which would follow the order of the articles
+    indices = pc.index_in(ids, user_ids).to_numpy().astype(np.int64)
+
+    texts = None
+    if text == "comment":
+        texts = _wide(shares["text"]).take(positions[np.unique(indices, return_index=True)[1]]).combine_chunks()
+    elif text and text != "posts":
+        texts = _wide(described["description"]).take(pc.index_in(user_ids, described["id"])).combine_chunks()
+    if posts is not None:
+        timelines = _timelines(posts, user_ids, post_selection)
+        texts = timelines if texts is None else pc.coalesce(_join(texts, timelines, separator="\n"), texts, timelines)
+    return Audiences(_offsets(sizes), indices, user_ids, texts)
+
+
+def _visible_posts(corpus: Corpus, own_shares: np.ndarray) -> pa.Table:
+    """The posts, except those that are shares of other articles: a timeline can quote a test article."""
+    posts, shares = corpus.table("posts"), corpus.table("shares")
+    others = np.ones(shares.num_rows, bool)
+    others[own_shares] = False
+    hidden = shares.select(["user_id", "id"]).filter(others).drop_null()
+    keys = [_join(_wide(table["user_id"]), _wide(table["id"]), separator="\t") for table in (posts, hidden)]
+    found = pc.is_in(*keys)
+    return posts.filter(pc.invert(found)) if pc.any(found).as_py() else posts
+
+
+def _timelines(posts: pa.Table, user_ids: pa.Array, post_selection: str) -> pa.Array:
+    """Each user's chosen posts, one a line. The preferred end comes first, so that truncation keeps it."""
+    owner = pc.index_in(posts["user_id"], user_ids)
+    posts, owner = posts.filter(owner.is_valid()), owner.drop_null().to_numpy()
+    order = np.argsort(owner, kind="stable")
+    sizes = np.bincount(owner, minlength=len(user_ids))
+    bounds = _offsets(sizes)
+    chosen = order[_spans(bounds[:-1], bounds[1:], backwards=post_selection == "newest", limit=MAX_POSTS)]
+    lines = _wide(posts["text"]).take(chosen).combine_chunks()
+    lists = pa.LargeListArray.from_arrays(_offsets(sizes.clip(max=MAX_POSTS)), lines, mask=pa.array(sizes == 0))
+    return pc.binary_join(lists, pa.scalar("\n", pa.large_string()))
+
+
+def shuffle_audiences(audiences: Audiences, rng: np.random.Generator) -> Audiences:
+    """Hand each audience, whole, to another article: the paper's "random subset" control."""
+    ring = rng.permutation(len(audiences))
+    donor = np.empty_like(ring)
+    donor[ring] = np.roll(ring, 1)  # passing along a ring leaves no article with its own
+    starts, ends = audiences.indptr[donor], audiences.indptr[donor + 1]
+    return replace(audiences, indptr=_offsets(ends - starts), indices=audiences.indices[_spans(starts, ends)])
+
+
+def recompose_audiences(audiences: Audiences, rng: np.random.Generator) -> Audiences:
+    """Deal the users out afresh. Audiences keep their sizes, users their number of places, and nobody sits twice."""
+    indices = audiences.indices.tolist()
+    article = np.repeat(np.arange(len(audiences)), np.diff(audiences.indptr)).tolist()
+    dealt = rng.permutation(audiences.indices).tolist()
+    seats = Counter(zip(article, dealt, strict=True))
+    for i in range(len(dealt)):
+        # Someone dealt twice to one article trades places with a user elsewhere, where that makes no new double.
+        for j in rng.integers(len(dealt), size=200).tolist() if seats[article[i], dealt[i]] > 1 else ():
+            if not seats[article[j], dealt[i]] and not seats[article[i], dealt[j]]:
+                seats.subtract([(article[i], dealt[i]), (article[j], dealt[j])])
+                dealt[i], dealt[j] = dealt[j], dealt[i]
+                seats.update([(article[i], dealt[i]), (article[j], dealt[j])])
+                break
+    if max(seats.values(), default=0) > 1:
+        dealt = _trade(article, indices, rng)
+    return replace(audiences, indices=np.array(dealt, np.int64))
+
+
+def _trade(article: list[int], users: list[int], rng: np.random.Generator) -> list[int]:
+    """Mix by many valid trades. Slower than dealing, but it cannot get stuck when a user is in nearly every audience."""
+    seats = set(zip(article, users, strict=True))
+    for _ in range(10):
+        for i, j in enumerate(rng.permutation(len(users)).tolist()):
+            if (article[i], users[j]) not in seats and (article[j], users[i]) not in seats:
+                seats -= {(article[i], users[i]), (article[j], users[j])}
+                users[i], users[j] = users[j], users[i]
+                seats |= {(article[i], users[i]), (article[j], users[j])}
+    return users
+
+
+def apply_control(audiences: Audiences, control: str, seed: int) -> Audiences:
+    """Apply a control. "recomposed" shuffles first, as the paper does, so that not even an audience's size is left."""
+    _require("control", control, CONTROLS)
+    if control == "none":
+        return audiences
+    rng = np.random.default_rng(seed)
+    shuffled = shuffle_audiences(audiences, rng)
+    return shuffled if control == "shuffled" else recompose_audiences(shuffled, rng)

@@ -1,0 +1,46 @@
+"""Which articles are copies of one another."""
+
+import hashlib
+import re
+import unicodedata
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from audience_reg.data.schema import SECOND_LABEL
+
+_SHORT_LINK = re.compile(r"https?://t\.co/\S*")
+_BODY_WORDS = 5
+
+
+def _words(text: str | None) -> list[str]:
+    text = unicodedata.normalize("NFKC", text or "").casefold()
+    return _SHORT_LINK.sub("", text).split() or text.split()  # Twitter shortens the same link anew in each tweet
+
+
+def first_id(id_: str, ids: set[str]) -> str:
+    """The id under which an article was listed, before a second label made it "ID~2"."""
+    base = SECOND_LABEL.sub("", id_)
+    return base if base in ids else id_
+
+
+def copy_groups(articles: pa.Table) -> np.ndarray:
+    """Number the articles so that copies share a number. Case and spacing do not count; empty texts are no copies.
+
+    Articles are copies if their title and text agree, or their text alone does (a story under a new headline), unless
+    that is a placeholder of a few words.
+    """
+    ids = articles["id"].to_pylist()
+    known = set(ids)
+    first: dict[str | bytes, int] = {}
+    links = []
+    rows = (row for batch in articles.select(["title", "text"]).to_batches(1024) for row in batch.to_pylist())
+    for i, row in enumerate(rows):
+        title, body = _words(row["title"]), _words(row["text"])
+        links.append((i, first.setdefault(first_id(ids[i], known), i)))
+        for words in filter(None, [title + body, body if title and len(body) >= _BODY_WORDS else []]):
+            links.append((i, first.setdefault(hashlib.sha256(" ".join(words).encode()).digest(), i)))
+    graph = coo_array((np.ones(len(links)), np.array(links).T), shape=(len(ids), len(ids)))
+    return connected_components(graph, directed=False)[1].astype(np.int64)

@@ -1,0 +1,104 @@
+"""FakeNewsNet as its crawler writes it: articles, tweets, retweets, profiles, timelines and follow lists."""
+
+from collections import defaultdict
+from datetime import datetime, timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from tqdm.auto import tqdm
+
+from audience_reg.data.draft import Draft
+from audience_reg.data.files import Files
+from audience_reg.data.readers.tweets import Sharers, read_tweets
+
+_ARTICLE = r"(?:(fake|real)/)?((politifact|gossipcop)-?\d+)/(news[ _]content\.json|(?:re)?tweets/[^/]+\.json|)"
+
+
+def recognises(files: Files) -> bool:
+    return bool(files.find(_ARTICLE))
+
+
+def publisher(url: Any) -> str | None:
+    """The site of an address, looking through the Wayback Machine's."""
+    address = str(url or "").strip().lower()
+    if "web.archive.org/web/" in address:
+        address = address.partition("web.archive.org/web/")[2].partition("/")[2]
+    try:
+        host = urlsplit("//" + address.removeprefix("https:").removeprefix("http:").lstrip("/")).hostname
+    except ValueError:
+        return None
+    return host.removeprefix("www.") if host else None
+
+
+def add_article(draft: Draft, content: Any, id_: str, label: str | None, source: str) -> str | None:
+    """Add what the `newspaper` library made of a page. Returns the article's id, or None if it was skipped."""
+    if not isinstance(content, dict):
+        draft.skipped["article without a readable JSON file"] += 1
+        return None
+    if not str(content.get("text") or "").strip():
+        draft.skipped["article without text"] += 1
+        return None
+    time = content.get("publish_date")
+    if isinstance(time, dict):  # a MongoDB export, in milliseconds
+        time = time.get("$date")
+    if isinstance(time, int | float):
+        time = time / 1000 if isinstance(content["publish_date"], dict) else time
+        try:
+            time = (datetime(1970, 1, 1) + timedelta(seconds=time)).isoformat()
+        except (OverflowError, ValueError):
+            time = None
+    id_ = draft.unused_id(id_)
+    group = publisher(content.get("url") or content.get("source"))
+    draft.add(
+        "articles",
+        id=id_,
+        title=content.get("title"),
+        text=content["text"],
+        label=label,
+        source=source,
+        group=group,
+        time=time,
+    )
+    return id_
+
+
+def read(files: Files, draft: Draft) -> None:
+    folders = defaultdict(list)
+    for match in files.find(_ARTICLE):
+        folders[match.string[: match.start(4)]].append(match)
+    sharers = Sharers(draft)
+    for matches in tqdm(folders.values(), desc="Reading articles", delay=2, leave=False, disable=None):
+        label, id_, source, _ = matches[0].groups()
+        label = label or (files.root.name if files.root.name in ("fake", "real") else None)
+        content = next((files.json(m.string) for m in matches if m[4].lower().startswith("news")), None)
+        article_id = add_article(draft, content, id_, label, source.lower())
+        for match in (match for match in matches if "/" in match[4]):
+            for tweet in read_tweets(files, match.string, draft):
+                if article_id:
+                    sharers.share(article_id, tweet, is_retweet=match[4].startswith("re"))
+                else:
+                    draft.skipped["share of a skipped article"] += 1
+    read_users(files, draft, sharers)
+    sharers.finish()
+
+
+def read_users(files: Files, draft: Draft, sharers: Sharers) -> None:
+    """The crawler's four folders with a file for each user."""
+    found = files.find(r"user_(profiles|timeline_tweets|following|followers)/([^/]+)\.json")
+    for match in tqdm(found, desc="Reading users", delay=2, leave=False, disable=None):
+        kind, user_id = match[1].lower(), match[2]
+        if kind == "timeline_tweets":
+            for tweet in read_tweets(files, match.string, draft, user_id):
+                draft.add("posts", user_id=user_id, text=tweet.text, id=tweet.id, time=tweet.time)
+                sharers.describe(user_id, tweet.description, tweet.order)
+        elif not isinstance(content := files.json(match.string), dict):
+            draft.skipped["unreadable user file"] += 1
+        elif kind == "profiles":
+            # Below any tweet in rank: the paper takes the description from the user's most recent tweet.
+            sharers.describe(user_id, content.get("profile_info", content).get("description"), (0, ""))
+        elif kind == "following":
+            for other in content.get("following") or content.get("followees") or []:
+                draft.add("follows", follower=user_id, followee=other)
+        else:
+            for other in content.get("followers") or []:
+                draft.add("follows", follower=other, followee=user_id)

@@ -1,0 +1,241 @@
+"""Split a corpus so that nothing held out is also trained on."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from audience_reg.data.corpus import Corpus
+from audience_reg.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SPLIT_METHODS = ("auto", "stratified", "kfold", "group", "group-kfold", "time", "given")
+PARTS = {
+    "train": ["train", "training"],
+    "validation": ["validation", "valid", "val", "dev", "development"],
+    "test": ["test", "testing"],
+}
+
+_Parts = tuple[np.ndarray, np.ndarray, np.ndarray, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Sorted rows of `corpus.articles`. Only `train` holds unlabelled articles; `validation` may be empty."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    name: str = "split"
+
+
+def make_splits(
+    corpus: Corpus,
+    method: str = "auto",
+    *,
+    seed: int = 42,
+    folds: int = 5,
+    test_size: float = 0.1,
+    validation_size: float = 0.1,
+    keep_duplicates_together: bool = True,
+) -> list[Split]:
+    """One split, or one per fold. The sizes are shares of all labelled articles.
+
+    Random splits keep copies of a text on one side. Where the side is decided by group, time or a column, copies
+    of a held-out text are left out of training instead.
+    """
+    if method.partition(":")[0] not in SPLIT_METHODS or (":" in method and not method.startswith("given:")):
+        raise InputError(f'There is no split method "{method}". Choose from {", ".join(SPLIT_METHODS)}, given:NAME.')
+    if not (test_size > 0 and validation_size >= 0 and test_size + validation_size < 1):
+        raise InputError("test_size must be above 0, validation_size at least 0, and their sum below 1.")
+    if folds < 2 and method.endswith("kfold"):
+        raise InputError(f"folds is {folds}. Cross-validation needs at least 2.")
+    if len(corpus.label_names) < 2:
+        found = f'only the label "{corpus.label_names[0]}"' if corpus.label_names else "no labels"
+        raise InputError(f'{corpus.name} has {found}. Give the articles a "label" column with two classes or more.')
+    if method == "auto":
+        method = "given" if corpus.table("articles")["split"].null_count < len(corpus.articles) else "stratified"
+    splitter = _Splitter(corpus, seed, folds, test_size, validation_size, keep_duplicates_together)
+    methods = {
+        "stratified": splitter.stratified,
+        "kfold": splitter.kfold,
+        "group": splitter.group,
+        "group-kfold": splitter.group_kfold,
+        "time": splitter.time,
+    }
+    return [splitter.finish(*parts) for parts in (methods[method]() if method in methods else splitter.given(method))]
+
+
+class _Splitter:
+    """Each method yields masks (may train, validation, test) and a name; `finish` removes what would leak."""
+
+    def __init__(self, corpus: Corpus, seed: int, folds: int, test: float, validation: float, together: bool) -> None:
+        self.corpus, self.folds, self.test_size, self.validation_size = corpus, folds, test, validation
+        self.rng = np.random.default_rng(seed)
+        self.labels = corpus.labels()
+        self.labelled = self.labels >= 0
+        self.totals = np.bincount(self.labels[self.labelled])
+        self.everything = np.ones(len(self.labels), bool)
+        self.units = corpus.copies if together else np.arange(len(self.labels))
+
+    def _column(self, name: str, method: str) -> pd.Series:
+        articles = self.corpus.table("articles")
+        if name not in articles.column_names or articles[name].null_count == len(articles):
+            others = [f"given:{column[6:]}" for column in articles.column_names if column.startswith("split_")]
+            raise InputError(
+                f'The split "{method}" needs a "{name}" column in the articles, and {self.corpus.name} has none. '
+                f"Add it, or choose from {', '.join(['stratified', 'kfold', *others])}."
+            )
+        return articles[name].to_pandas()
+
+    def _counts(self, units: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The units with a labelled article in `pool`, in random order, and their articles per class."""
+        pool = pool & self.labelled
+        ids, position = np.unique(units[pool], return_inverse=True)
+        counts = np.zeros((len(ids), len(self.totals)), np.int64)
+        np.add.at(counts, (position, self.labels[pool]), 1)
+        order = self.rng.permutation(len(ids))
+        return ids[order], counts[order]
+
+    def _sample(self, pool: np.ndarray, share: float) -> np.ndarray:
+        """About `share` of each class, drawn from `pool` in whole units. Every class keeps a unit for training."""
+        ids, counts = self._counts(self.units, pool)
+        room = np.maximum(np.round(self.totals * share), 1) if share else np.zeros(len(self.totals))
+        room = np.minimum(room, counts.sum(0) - 1).clip(0)
+        chosen = np.zeros(len(ids), bool)
+        for i, count in enumerate(counts):
+            if (count <= room).all():
+                chosen[i] = True
+                room -= count
+                if not room.any():
+                    break
+        for label in range(len(self.totals)) if share else ():
+            # A class whose every text has more copies than there is room for still has to be tested.
+            holders = np.flatnonzero(counts[:, label])
+            if len(holders) > 1 and not chosen[holders].any():
+                chosen[holders[counts[holders].sum(1).argmin()]] = True
+        return pool & self.labelled & np.isin(self.units, ids[chosen])
+
+    def _deal(self, units: np.ndarray, pool: np.ndarray, folds: int) -> Iterator[np.ndarray]:
+        """Deal whole units into folds, largest first, each to the fold that is shortest of its classes."""
+        ids, counts = self._counts(units, pool)
+        if len(ids) < folds:
+            raise InputError(f"{self.corpus.name} has {len(ids)} distinct labelled articles. Use fewer folds.")
+        held = np.zeros((folds, len(self.totals)))
+        fold = np.empty(len(ids), np.int64)
+        for i in np.argsort(-counts.sum(1), kind="stable"):
+            fold[i] = np.lexsort((held.sum(1), held @ (counts[i] / self.totals**2)))[0]
+            held[fold[i]] += counts[i]
+        return (pool & np.isin(units, ids[fold == k]) for k in range(folds))
+
+    def _pick_groups(self, groups: np.ndarray, pool: np.ndarray, share: float) -> np.ndarray:
+        """Random whole groups of about the wanted size, with every class on both sides if a few tries find that."""
+        ids, counts = self._counts(groups, pool & (groups >= 0))
+        target = share * self.totals.sum()
+        tries = []
+        for _ in range(50):
+            order = self.rng.permutation(len(ids))
+            held = counts[order].cumsum(0)[:-1]
+            k = int(np.abs(held.sum(1) - target).argmin())
+            missing = 2 * (held[k] == counts.sum(0)).sum() + (held[k] == 0).sum()
+            tries.append((missing, max(abs(np.log2(held[k].sum() / target)), 1.25), ids[order[: k + 1]]))
+        return pool & np.isin(groups, min(tries, key=lambda attempt: attempt[:2])[2])
+
+    def _groups(self, method: str) -> tuple[np.ndarray, pd.Index, np.ndarray]:
+        """Each article's group (-1 for none, which only trains), the groups' names, and those that have labels."""
+        groups, names = pd.factorize(self._column("group", method), sort=True)
+        present = np.unique(groups[self.labelled & (groups >= 0)])
+        if len(present) < 2:
+            raise InputError(f"{self.corpus.name} has labels in fewer than two groups. Use a stratified split.")
+        return groups, names, present
+
+    def _around_groups(self, groups: np.ndarray, test: np.ndarray, name: str) -> _Parts:
+        pool = ~test & ~np.isin(self.units, self.units[test])
+        # A whole group is the better validation set, but with few groups training cannot spare one.
+        if self.validation_size and len(np.unique(groups[pool & self.labelled])) >= 10:
+            return ~test, self._pick_groups(groups, ~test, self.validation_size), test, name
+        return ~test, self._sample(pool, self.validation_size), test, name
+
+    def stratified(self) -> Iterator[_Parts]:
+        test = self._sample(self.everything, self.test_size)
+        yield self.everything, self._sample(~test, self.validation_size), test, "stratified"
+
+    def kfold(self) -> Iterator[_Parts]:
+        for k, test in enumerate(self._deal(self.units, self.labelled, self.folds)):
+            yield self.everything, self._sample(~test, self.validation_size), test, f"fold-{k + 1}"
+
+    def group(self) -> Iterator[_Parts]:
+        groups = self._groups("group")[0]
+        yield self._around_groups(groups, self._pick_groups(groups, self.everything, self.test_size), "group")
+
+    def group_kfold(self) -> Iterator[_Parts]:
+        groups, names, present = self._groups("group-kfold")
+        if self.folds >= len(present):
+            yield from (self._around_groups(groups, groups == group, names[group]) for group in present)
+        else:
+            for k, test in enumerate(self._deal(groups, groups >= 0, self.folds)):
+                yield self._around_groups(groups, test, f"fold-{k + 1}")
+
+    def time(self) -> Iterator[_Parts]:
+        times = self._column("time", "time")
+        if undated := int(times.isna().sum()):
+            logger.warning("%s: the split by time leaves out %d articles without a time", self.corpus.name, undated)
+        known = times[self.labelled].dropna().sort_values()
+        if known.nunique() < 2:
+            raise InputError(f"{self.corpus.name} has fewer than two distinct times with labels. Use another split.")
+        second = known[known > known.iloc[0]].iloc[0]  # equal times stay together, and the first always trains
+        n_test = max(round(len(known) * self.test_size), 1)
+        n_held = min(n_test + round(len(known) * self.validation_size), len(known))
+        test, held = ((times >= max(known.iloc[-n], second)).to_numpy() for n in (n_test, n_held))
+        yield times.notna().to_numpy(), held & ~test, test, "time"
+
+    def given(self, method: str) -> Iterator[_Parts]:
+        column = method.replace("given", "split", 1).replace(":", "_", 1).lower()
+        values = self._column(column, method)
+        train, validation, test = (values.isin(names).to_numpy() for names in PARTS.values())
+        empty = values.isna().to_numpy()
+        for row in np.flatnonzero(~(train | validation | test | empty))[:1]:
+            place = f'{self.corpus.name}, article "{self.corpus.articles[int(row)]["id"]}"'
+            raise InputError(f'{place}: {column} is "{values[row]}". Use train, validation or test, or leave it empty.')
+        if unplaced := int((empty & self.labelled).sum()):
+            logger.warning("%s: %d labelled articles have no %s and are left out", self.corpus.name, unplaced, column)
+        yield train | (empty & ~self.labelled), validation, test, method
+
+    def finish(self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, name: str) -> Split:
+        train = train & ~validation & ~test
+        validation, test = validation & self.labelled, test & self.labelled
+        validation = validation & ~np.isin(self.units, self.units[test])
+        leaking = np.isin(self.units, self.units[validation | test])
+        if not self.labelled.all():
+            leaking |= ~self.labelled & np.isin(self.corpus.copies, self.corpus.copies[validation | test])
+        if dropped := int((train & leaking).sum()):
+            logger.info("%s: %d copies of held-out texts are left out of training", name, dropped)
+        train = train & ~leaking
+        classes = np.unique(self.labels[train & self.labelled])
+        if not test.any() or len(classes) < 2:
+            lack = "fewer than two classes to train on" if test.any() else "no labelled article to test on"
+            raise InputError(
+                f'The split "{name}" of {self.corpus.name} has {lack}. '
+                "Label more articles (copies of one text count once), or choose another split."
+            )
+        return Split(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), name)
+
+
+def visible_labels(corpus: Corpus, split: Split, fraction: float, seed: int) -> np.ndarray:
+    """The labels that training may see: `fraction` of each class in train and in validation, and -1 elsewhere.
+
+    With one seed, a smaller fraction shows a subset of what a larger one shows. Each class keeps a training label.
+    """
+    if not 0 < fraction <= 1:
+        raise InputError(f"The label fraction is {fraction}. It must be above 0 and at most 1.")
+    labels = corpus.labels()
+    visible = np.full_like(labels, -1)
+    rng = np.random.default_rng([seed, 1])  # not the stream that made the split
+    for part, least in ((split.train, 1), (split.validation, 0)):
+        for label in range(len(corpus.label_names)):
+            rows = rng.permutation(part[labels[part] == label])
+            visible[rows[: max(round(fraction * len(rows)), least)]] = label
+    return visible
