@@ -85,7 +85,7 @@ class CNNModel(WordEncoder):
         words = (self.embeddings(input_ids) * mask[..., None]).transpose(1, 2)
         features = []
         for width, convolution in zip(self.config.windows, self.convolutions, strict=True):
-            holds_word = F.max_pool1d(F.pad(mask[:, None].to(words.dtype), (width - 1, width - 1)), width, stride=1)
+            holds_word = F.conv1d(mask[:, None].to(words.dtype), words.new_ones(1, 1, width), padding=width - 1) > 0
             features.append((convolution(words).relu() * holds_word).amax(2))
         return features
 

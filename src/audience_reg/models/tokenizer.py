@@ -1,6 +1,6 @@
 """A word tokenizer made only of `tokenizers` parts, so that it loads wherever transformers does."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -29,7 +29,7 @@ _SENTENCE_END = "|".join(
         rf"\.(?<!\b(?:{_ABBREVIATIONS})\.){_CLOSERS}\K\s+",
         rf"[!?؟۔।॥።]{_CLOSERS}\K\s+",
         rf"。(?>{_CLOSERS})\K\s*(?=\S)",
-        rf"[!?](?>{_CLOSERS})\K(?=[{_UNSPACED}])",
+        rf"[!?](?>{_CLOSERS})\K(?=[「『{_UNSPACED}])",
         r"[\n\r\u2028\u2029]\s*",
     ]
 )
@@ -54,13 +54,29 @@ def _backend(vocabulary: dict[str, int]) -> Tokenizer:
     return backend
 
 
-def frequent_words(texts: Iterable[str], limit: int, min_count: int = 1) -> list[str]:
+def frequent_words(texts: Iterable[str], limit: int) -> list[str]:
     """The most frequent words of `texts`, as the tokenizer splits them; ties go by spelling."""
     backend = _backend({})
-    trainer = trainers.WordLevelTrainer(vocab_size=limit, min_frequency=min_count, show_progress=False)
+    trainer = trainers.WordLevelTrainer(vocab_size=limit + 1, show_progress=False)
     backend.train_from_iterator(texts, trainer)
     ranks = backend.get_vocab()
-    return sorted(ranks.keys() - set(RESERVED), key=ranks.__getitem__)
+    return sorted(ranks.keys() - set(RESERVED), key=ranks.__getitem__)[:limit]
+
+
+def token_speller() -> Callable[[str], str | None]:
+    """A function that gives the one token a word becomes, or None if it becomes several."""
+    backend = _backend({})
+    normalize, split = backend.normalizer.normalize_str, backend.pre_tokenizer.pre_tokenize_str
+
+    def spell(word: str) -> str | None:
+        if word.isascii() and word.isalnum():
+            return word.lower()
+        if word in ("'s", "'re", "'ve", "'ll", "'d", "'m"):  # tokens only when they follow a word
+            return word
+        tokens = split(normalize(word))
+        return tokens[0][0] if len(tokens) == 1 else None
+
+    return spell
 
 
 def word_tokenizer(words: Iterable[str], max_length: int) -> PreTrainedTokenizerFast:
