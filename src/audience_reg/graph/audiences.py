@@ -1,0 +1,47 @@
+"""Audiences as a matrix, and how far they meet a graph."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from audience_reg.errors import InputError
+from audience_reg.graph.ids import as_text, id_column, number
+from audience_reg.graph.sparse import degrees, from_pairs
+
+LEAST_OVERLAP = 0.1
+
+
+def audience_matrix(audiences: Any) -> tuple[pa.Array, csr_array]:
+    """The distinct users, and a 0/1 matrix of articles by them, from `Audiences` or a list of ids per article."""
+    if hasattr(audiences, "user_ids"):
+        return as_text(audiences.user_ids, "audiences"), csr_array(audiences.matrix())
+    lists = audiences.to_pylist() if hasattr(audiences, "to_pylist") else list(audiences)
+    for place, users in enumerate(lists):
+        if users is not None and (isinstance(users, str) or not hasattr(users, "__len__")):
+            raise InputError(f"audiences[{place}] is {users!r}. Give a list of user ids for each article.")
+    lists = [[] if users is None else users for users in lists]
+    ids, (columns,) = number(id_column([user for users in lists for user in users], "the audiences' users"))
+    rows = np.repeat(np.arange(len(lists)), [len(users) for users in lists])
+    return ids, from_pairs(rows, columns, (len(lists), len(ids))).astype(np.float32)
+
+
+def require_overlap(user_ids: pa.Array, audiences: csr_array, known: np.ndarray | None) -> None:
+    """Refuse training audiences of which under a tenth hold a `known` user; for co-share (None), a repeat sharer."""
+    total = np.count_nonzero(degrees(audiences))
+    if not total:
+        raise InputError("No training article has an audience. Add the users who shared each article.")
+    met = np.count_nonzero(audiences @ (audiences.sum(axis=0) > 1 if known is None else known).astype(np.float32))
+    if met >= LEAST_OVERLAP * total:
+        return
+    found = f"The audiences hardly meet the graph: {met:,} of {total:,} hold a user who"
+    if known is None:
+        raise InputError(
+            f"{found} shared another training article too. co-share needs users who come back: "
+            "check that a user has the same id in every article, or add more shares."
+        )
+    raise InputError(
+        f"{found} has an edge in it; {user_ids[int(known.argmin())].as_py()!r}, for one, has none. "
+        "Check that shares and follows use the same ids, or use the relation co-share."
+    )

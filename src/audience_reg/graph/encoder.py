@@ -1,0 +1,186 @@
+"""Users' vectors from their place in a graph."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from safetensors.numpy import load_file
+from scipy.sparse import block_array, csr_array
+
+from audience_reg.errors import InputError
+from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
+from audience_reg.graph.fitting import embed, fit_nodes
+from audience_reg.graph.follow_graph import RELATIONS, FollowGraph
+from audience_reg.graph.ids import TEXT, as_text, places
+from audience_reg.graph.networks import Tensors
+from audience_reg.graph.settings import DIMENSIONS, make_settings, require_choice, require_count
+from audience_reg.graph.sparse import blocks, degrees, from_pairs, induced
+
+
+class UserGraphEncoder(Saved):
+    """Gives each user a vector from the graph alone, with no labels (Eq. 3 of the UNES paper).
+
+    Args:
+        method: "prone", "deepwalk", "graphsage" or "cluster_gcn".
+        relation: "followers", "friends" or "co-share". "auto" is followers for follows and co-share for shares.
+        dim: The vectors' width. Default: 64, or 100 for the two networks.
+        seed: The same seed and graph give the same vectors.
+        preset: "paper" for the UNES paper's sizes and epochs.
+        **settings: The method's own settings, such as `epochs` or `walks`.
+
+    Example:
+        >>> graph = FollowGraph.from_edges(["ann", "bob"], ["bob", "eve"])
+        >>> UserGraphEncoder().fit(graph).encode(["ann", "eve"]).shape
+        (2, 64)
+    """
+
+    config_name = "graph_config.json"
+
+    def __init__(
+        self,
+        method: str = "prone",
+        relation: str = "auto",
+        dim: int | None = None,
+        seed: int = 42,
+        *,
+        preset: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self.settings = make_settings(method, preset, settings)
+        require_choice("relation", relation, ("auto", *RELATIONS))
+        dim = DIMENSIONS[method] if dim is None else dim
+        require_count("dim", dim)
+        require_count("seed", seed, 0)
+        self.method, self.relation, self.dim, self.seed = method, relation, int(dim), int(seed)
+        self._asked_relation = relation
+        self._keep(pa.array([], TEXT), pa.array([], TEXT), {})
+
+    def _keep(self, user_ids: pa.Array, article_ids: pa.Array, tensors: Tensors) -> None:
+        # "users" has a row per user. The other tables have one per node that a new user can link to: for follows
+        # those are the users again, so "users" is left out; for co-share they are the articles.
+        self.user_ids, self.article_ids, self.tensors = user_ids, article_ids, tensors
+        self._index: pd.Index | None = None
+
+    def __repr__(self) -> str:
+        return f"UserGraphEncoder({self.method}, {self.relation}, dim={self.dim}, {len(self.user_ids):,} users)"
+
+    def fit(self, graph: FollowGraph) -> Self:
+        """Embed every user who has an edge in the relation."""
+        if not isinstance(graph, FollowGraph):
+            raise InputError(f"fit takes a FollowGraph, not a {type(graph).__name__}. Use FollowGraph.from_edges.")
+        relation = self._asked_relation
+        if relation == "auto":
+            relation = "followers" if graph.article_ids is None else "co-share"
+        edges = require_edges(graph, relation)
+        if relation == "co-share":
+            self._fit_shares(graph)
+        else:
+            both_ways = _both_ways(edges, relation)
+            linked = np.flatnonzero(degrees(both_ways))
+            both_ways = induced(both_ways, linked)
+            directed = induced(edges, linked) if getattr(self.settings, "directed", False) else None
+            tensors = fit_nodes(self.method, both_ways, directed, len(linked), self.dim, self.settings, self.seed)
+            self._keep(graph.user_ids.take(linked), pa.array([], TEXT), tensors)
+        self.relation = relation
+        return self
+
+    def _fit_shares(self, graph: FollowGraph) -> None:
+        # Most users shared one article. They link nothing and look alike, so one per article stands for them all.
+        shares, count = graph.edges, degrees(graph.edges)
+        once = np.flatnonzero(count == 1)
+        stand_ins = once[np.unique(shares.indices[shares.indptr[once]], return_index=True)[1]]
+        core = shares[np.union1d(np.flatnonzero(count > 1), stand_ins)]
+        users = core.shape[0]
+        nodes = block_array([[None, core], [core.T, None]], format="csr")
+        tensors = fit_nodes(self.method, nodes, None, users, self.dim, self.settings, self.seed)
+        tensors |= {name: tensors[name][users:].copy() for name in ("vectors", "inputs", "hidden") if name in tensors}
+        # A user's vector is then one function of their articles, whether they are fitted, new or out of fold.
+        tensors["users"] = np.concatenate([embed(self.method, tensors, shares[part]) for part in blocks(len(count))])
+        self._keep(graph.user_ids, graph.article_ids, tensors)
+
+    def encode(self, user_ids: Any, graph: FollowGraph | None = None) -> np.ndarray:
+        """(n, dim) float32 vectors. A user with no edges gets -1 everywhere, as in the paper.
+
+        With `graph`, users whom the fit did not see are embedded from their edges there to fitted users (for
+        co-share, to fitted articles). The encoder does not change, and fitted users keep their vectors.
+        """
+        ids = as_text(user_ids, "user_ids")
+        rows = self.rows(ids)
+        vectors = self.tensors.get("users", self.tensors["vectors"])[rows]
+        vectors[rows < 0] = -1
+        if graph is not None and (rows < 0).any():
+            new = np.flatnonzero(rows < 0)
+            vectors[new] = self.encode_links(self.links(ids.take(new), graph))
+        return vectors
+
+    def rows(self, user_ids: Any) -> np.ndarray:
+        """Each user's place in `user_ids`, or -1 for one who was not fitted."""
+        self._require_fit()
+        if self._index is None:  # built once, since a trainer asks for every batch
+            self._index = pd.Index(self.user_ids.to_numpy(zero_copy_only=False), dtype=object)
+        wanted = as_text(user_ids, "user_ids").to_numpy(zero_copy_only=False)
+        return self._index.get_indexer(pd.Index(wanted, dtype=object))
+
+    def links(self, user_ids: pa.Array, graph: FollowGraph) -> csr_array:
+        """The edges in `graph` from these users to fitted nodes, as a matrix of the one by the other."""
+        edges = _both_ways(graph.adjacency(self.relation), self.relation)
+        if self.relation == "co-share":
+            nodes = places(graph.article_ids, self.article_ids)
+        else:
+            nodes = places(graph.user_ids, self.user_ids)
+        rows = places(user_ids, graph.user_ids)
+        present = np.flatnonzero(rows >= 0)
+        found = edges[rows[present]].tocoo()
+        usable = nodes[found.col] >= 0
+        shape = (len(user_ids), len(self.tensors["vectors"]))
+        return from_pairs(present[found.row[usable]], nodes[found.col[usable]], shape)
+
+    def encode_links(self, links: csr_array) -> np.ndarray:
+        """A vector for each row of `links`; -1 for an empty row."""
+        vectors = np.full((links.shape[0], self.dim), -1, np.float32)
+        linked = np.flatnonzero(degrees(links))
+        vectors[linked] = embed(self.method, self.tensors, links[linked])
+        return vectors
+
+    def _require_fit(self) -> None:
+        if not self.tensors:
+            raise InputError("This UserGraphEncoder has no vectors yet. Call fit(graph) or from_pretrained first.")
+
+    def _write(self, folder: Path) -> None:
+        self._require_fit()
+        config = {name: getattr(self, name) for name in ("method", "relation", "dim", "seed")}
+        self._write_config(folder, **config, settings=asdict(self.settings))
+        ids = {"users": self.user_ids.to_pylist(), "articles": self.article_ids.to_pylist()}
+        write_json(folder / "graph_ids.json", ids)
+        write_tensors(folder / "graph.safetensors", self.tensors)
+        summary = f"Vectors of width {self.dim} for social media users, by {self.method} on the {self.relation} graph."
+        self._write_card(folder, summary, len(self.user_ids))
+
+    @classmethod
+    def _read(cls, folder: Path, config: dict[str, Any]) -> Self:
+        encoder = cls(config["method"], config["relation"], config["dim"], config["seed"], **config["settings"])
+        ids, tensors = read_json(folder / "graph_ids.json"), load_file(folder / "graph.safetensors")
+        if tensors.get("users", tensors["vectors"]).shape != (len(ids["users"]), encoder.dim):
+            raise ValueError("the ids and the vectors come from different encoders")
+        encoder._keep(pa.array(ids["users"], TEXT), pa.array(ids["articles"], TEXT), tensors)
+        return encoder
+
+
+def require_edges(graph: FollowGraph, relation: str) -> csr_array:
+    """The relation's matrix, which must not be empty."""
+    edges = graph.adjacency(relation)
+    if not graph.num_edges:
+        raise InputError("The graph is empty: pruning left no edges. Check that the sharers' ids are the graph's.")
+    if not edges.nnz:
+        raise InputError(
+            f"None of the {graph.num_edges:,} follows is mutual, so the friends graph is empty. "
+            "Use the relation followers, which also suits friendships that are listed in one direction only."
+        )
+    return edges
+
+
+def _both_ways(edges: csr_array, relation: str) -> csr_array:
+    return edges + edges.T.tocsr() if relation == "followers" else edges

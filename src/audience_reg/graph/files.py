@@ -1,0 +1,132 @@
+"""Saved encoders and classifiers: JSON and safetensors in a folder, here or on the Hub."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from audience_reg.errors import InputError
+from audience_reg.storage import new_folder
+
+FORMAT_VERSION = 1
+CARD = """---
+library_name: audience-reg
+tags:
+- graph-embedding
+---
+# {name}
+
+{summary}
+
+**This folder holds personal data:** the ids of {users:,} users and a vector for each, from which their neighbours and
+communities can be inferred. {also}Keep it private unless you may publish that.
+
+```python
+from audience_reg import {name}
+
+model = {name}.from_pretrained("this folder or repository")
+```
+"""
+
+
+class Saved:
+    """Saving, loading and uploading, for a class that can `_write` and `_read` a folder."""
+
+    config_name: ClassVar[str]
+
+    def _write(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _read(cls, folder: Path, config: dict[str, Any]) -> Self:
+        raise NotImplementedError
+
+    def _write_config(self, folder: Path, **config: Any) -> None:
+        write_json(folder / self.config_name, {"format_version": FORMAT_VERSION, **config}, indent=1)
+
+    def _write_card(self, folder: Path, summary: str, users: int, also: str = "") -> None:
+        card = CARD.format(name=type(self).__name__, summary=summary, users=users, also=also)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Write a new or empty folder, whole or not at all."""
+        with new_folder(save_directory) as folder:
+            self._write(folder)
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_path: str | os.PathLike[str], *, revision: str | None = None, token: str | None = None
+    ) -> Self:
+        """Load a folder, or a Hub repository named "owner/name"."""
+        folder = Path(name_or_path)
+        if not folder.is_dir():
+            folder = _download(name_or_path, revision, token)
+        if not (folder / cls.config_name).is_file():
+            raise InputError(
+                f"{name_or_path} has no {cls.config_name}, so it is not a {cls.__name__}. "
+                "Name a folder that its save_pretrained wrote."
+            )
+        with _reading(folder):
+            config = read_json(folder / cls.config_name)
+            if (version := config.pop("format_version")) > FORMAT_VERSION:
+                raise InputError(
+                    f"{name_or_path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                    "Upgrade audience-reg."
+                )
+            return cls._read(folder, config)
+
+    def push_to_hub(self, repo_id: str, *, private: bool | None = True, token: str | None = None) -> str:
+        """Upload, and return the commit's URL. The files hold users' ids, so only `private=False` publishes them."""
+        from huggingface_hub import HfApi
+
+        api, private = HfApi(token=token), private is not False
+        with tempfile.TemporaryDirectory() as folder:
+            self._write(Path(folder))
+            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            if private and not api.model_info(repo_id).private:
+                raise InputError(
+                    f"{repo_id} exists and is public, and a {type(self).__name__} holds users' ids and vectors. "
+                    "Make it private, choose another name, or pass private=False to publish them."
+                )
+            return str(api.upload_folder(repo_id=repo_id, folder_path=folder).commit_url)
+
+
+def _download(name: str | os.PathLike[str], revision: str | None, token: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if not isinstance(name, str) or name.count("/") != 1 or name.startswith((".", "/", "~")):
+        raise InputError(f"{name} is not a folder. Name a saved folder, or a Hub repository as owner/name.")
+    try:
+        return Path(snapshot_download(name, revision=revision, token=token, allow_patterns=["*.json", "*.safetensors"]))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} is neither a folder nor a Hub repository that you can read: {error}") from error
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (FileNotFoundError, KeyError, TypeError, ValueError, SafetensorError) as error:
+        raise InputError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    path.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    save_file({name: np.ascontiguousarray(array) for name, array in tensors.items()}, path)

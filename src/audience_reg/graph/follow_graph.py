@@ -1,0 +1,127 @@
+"""Who follows whom, or who shared what."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.sparse import csr_array
+
+from audience_reg.errors import InputError
+from audience_reg.graph.ids import as_text, id_column, number, places
+from audience_reg.graph.settings import require_choice
+from audience_reg.graph.sparse import edge_counts, from_pairs, induced
+
+if TYPE_CHECKING:
+    from audience_reg.data import Corpus
+
+RELATIONS = ("followers", "friends", "co-share")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FollowGraph:
+    """Users and their edges. Build one with `from_edges`, `from_shares` or `from_corpus`.
+
+    Attributes:
+        user_ids: The users, as sorted text.
+        edges: Boolean CSR matrix of followers by followees, or for shares, of users by articles.
+        article_ids: The articles of a graph of shares, as sorted text; None for a graph of follows.
+    """
+
+    user_ids: pa.Array
+    edges: csr_array
+    article_ids: pa.Array | None = None
+
+    @classmethod
+    def from_edges(cls, followers: Any, followees: Any) -> Self:
+        """`followers[i]` follows `followees[i]`. Ids are strings or integers, and 7 is the same user as "7".
+
+        Repeated edges and self-loops are dropped.
+        """
+        ids, (sources, targets) = number(*_columns(followers=followers, followees=followees))
+        edges = from_pairs(sources, targets, (len(ids), len(ids)), keep=sources != targets)
+        if not edges.nnz:
+            raise InputError("The graph is empty: in every edge a user follows themselves. Pass two different columns.")
+        return cls(ids, edges)
+
+    @classmethod
+    def from_shares(cls, user_ids: Any, article_ids: Any) -> Self:
+        """The `co-share` graph: `user_ids[i]` shared `article_ids[i]`.
+
+        Articles are nodes of their own, so an audience of n costs n edges where a clique would cost n².
+        """
+        users, articles = _columns(user_ids=user_ids, article_ids=article_ids)
+        (users, (rows,)), (articles, (columns,)) = number(users), number(articles)
+        return cls(users, from_pairs(rows, columns, (len(users), len(articles))), articles)
+
+    @classmethod
+    def from_corpus(cls, corpus: "Corpus", relation: str = "auto", rows: Any = None) -> Self:
+        """The graph that `relation` needs; "auto" takes the follows if there are any, else the shares.
+
+        `rows` are the training rows of `corpus.articles` (default: all). Only their shares enter a co-share graph.
+        """
+        if resolve_relation(corpus, relation) != "co-share":
+            follows = corpus.table("follows")
+            return cls.from_edges(follows["follower"], follows["followee"])
+        shares = corpus.table("shares").select(["user_id", "article_id"])
+        if rows is not None:
+            articles = corpus.table("articles")["id"].take(np.asarray(rows, np.int64))
+            shares = shares.filter(pc.is_in(shares["article_id"], articles))
+        if not len(shares):
+            raise InputError(f"{corpus.name} has no shares of training articles to build a graph from. Add `shares`.")
+        return cls.from_shares(shares["user_id"], shares["article_id"])
+
+    @property
+    def num_users(self) -> int:
+        return len(self.user_ids)
+
+    @property
+    def num_edges(self) -> int:
+        return self.edges.nnz
+
+    def __repr__(self) -> str:
+        kind = "follows" if self.article_ids is None else "shares"
+        return f"FollowGraph({self.num_users:,} users, {self.num_edges:,} {kind})"
+
+    def adjacency(self, relation: str = "followers") -> csr_array:
+        """A boolean matrix with one row per user: every follow, the mutual follows (Eq. 2), or the shares."""
+        require_choice("relation", relation, RELATIONS)
+        if relation == "co-share" and self.article_ids is None:
+            raise InputError("co-share needs shares, but this graph holds follows. Use FollowGraph.from_shares.")
+        if relation != "co-share" and self.article_ids is not None:
+            raise InputError(f"{relation} needs follows, but this graph holds shares. Use the relation co-share.")
+        return self.edges.multiply(self.edges.T.tocsr()) if relation == "friends" else self.edges
+
+    def prune(self, keep: Any = ()) -> Self:
+        """Drop users with under two edges, as the UNES paper does, except those in `keep`: the training sharers.
+
+        Edges in both directions count. In a graph of shares everyone has shared something, so everyone stays.
+        """
+        if self.article_ids is not None:
+            return self
+        stay = np.flatnonzero((edge_counts(self.edges) >= 2) | (places(self.user_ids, as_text(keep, "keep")) >= 0))
+        return type(self)(self.user_ids.take(stay), induced(self.edges, stay))
+
+
+def resolve_relation(corpus: "Corpus", relation: str) -> str:
+    """The relation that "auto" means for this corpus; any other is checked against it."""
+    require_choice("relation", relation, ("auto", *RELATIONS))
+    if relation == "auto":
+        return "followers" if len(corpus.follows) else "co-share"
+    if relation != "co-share" and not len(corpus.follows):
+        raise InputError(
+            f"{corpus.name} has no follows, which the relation {relation} needs. Add a `follows` table, "
+            "or use the relation co-share, which links users through the articles that they shared."
+        )
+    return relation
+
+
+def _columns(**named: Any) -> list[pa.ChunkedArray]:
+    first, second = (id_column(values, name) for name, values in named.items())
+    names = " and ".join(named)
+    if len(first) != len(second):
+        raise InputError(f"{names} have {len(first):,} and {len(second):,} ids. Give one of each for every edge.")
+    if not len(first):
+        raise InputError(f"The graph is empty: {names} hold no ids. Pass at least one edge.")
+    return [first, second]

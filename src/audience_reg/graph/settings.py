@@ -1,0 +1,92 @@
+"""Each method's settings: our defaults, and the sizes and epochs of the UNES paper."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+from audience_reg.errors import InputError
+
+
+@dataclass(frozen=True)
+class ProNESettings:
+    iterations: int = 4
+    mu: float = 0.2
+    theta: float = 0.5
+
+
+@dataclass(frozen=True)
+class DeepWalkSettings:
+    walks: int = 10
+    walk_length: int = 80
+    window: int = 10
+    negatives: int = 32
+    learning_rate: float = 0.035
+    directed: bool = False
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    hidden: int = 64
+    epochs: int = 10
+    max_steps: int | None = 500
+    batch_size: int = 512
+    learning_rate: float = 0.005
+    temperature: float = 0.1
+
+
+@dataclass(frozen=True)
+class GraphSAGESettings(NetworkSettings):
+    neighbours: int = 10
+
+
+@dataclass(frozen=True)
+class ClusterGCNSettings(NetworkSettings):
+    epochs: int = 50
+    cluster_size: int = 500
+    clusters_per_batch: int = 8
+
+
+Settings = ProNESettings | DeepWalkSettings | NetworkSettings
+
+METHODS: dict[str, type[Settings]] = {
+    "prone": ProNESettings,
+    "deepwalk": DeepWalkSettings,
+    "graphsage": GraphSAGESettings,
+    "cluster_gcn": ClusterGCNSettings,
+}
+DIMENSIONS = {"prone": 64, "deepwalk": 64, "graphsage": 100, "cluster_gcn": 100}
+PAPER: dict[str, dict[str, Any]] = {
+    "graphsage": {"hidden": 16, "epochs": 30, "max_steps": None},
+    "cluster_gcn": {"hidden": 16, "epochs": 1000, "max_steps": None},
+}
+
+
+def require_choice(name: str, value: Any, choices: Any) -> None:
+    if value not in list(choices):
+        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(map(str, choices))}.")
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Settings:
+    require_choice("graph method", method, METHODS)
+    require_choice("preset", preset, [None, "paper"])
+    types = {field.name: field.type for field in fields(METHODS[method])}
+    chosen = dict(PAPER.get(method, {})) if preset else {}
+    for name, value in given.items():
+        require_choice(f"{method} setting", name, types)
+        if types[name] is bool:
+            chosen[name] = bool(value)
+        elif types[name] is float:
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise InputError(f"{name} must be a positive number, not {value!r}.")
+            chosen[name] = float(value)
+        elif name == "max_steps" and value is None:
+            chosen[name] = None
+        else:
+            require_count(name, value, 2 if name in ("walk_length", "batch_size") else 1)
+            chosen[name] = int(value)
+    return METHODS[method](**chosen)

@@ -1,0 +1,116 @@
+"""Sums over neighbours on every core. A graph here is a boolean CSR matrix; only its pattern is read."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+from scipy.sparse import csr_array
+from tqdm import tqdm
+
+# Kernels release the GIL and run in Python's threads: numba's own pool does not survive the fork of a data loader.
+kernel = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+
+
+def thread_count() -> int:
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    cores = numba.config.NUMBA_NUM_THREADS
+    return min(cores, int(limit)) if limit.isdigit() and int(limit) else cores
+
+
+def in_threads(work: Callable[[Any], Any], jobs: Sequence[Any], threads: int) -> Iterator[Any]:
+    """Yield the result of each job, in order."""
+    if threads == 1 or len(jobs) == 1:
+        yield from map(work, jobs)
+        return
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(work, jobs)
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole fit
+
+
+def progress(name: str, total: int) -> tqdm:
+    """A bar on stderr that appears only once a fit has taken a while."""
+    return tqdm(desc=name, total=total, delay=10, mininterval=1, leave=False)
+
+
+def blocks(count: int, size: int = 4096) -> list[slice]:
+    """Row ranges small enough that temporaries stay in the cache."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def from_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], keep: Any = None) -> csr_array:
+    """The matrix of the distinct pairs; `keep` is an optional mask over them."""
+    present = np.ones(len(rows), bool) if keep is None else keep
+    matrix = csr_array((present, (rows.astype(np.int32, copy=False), columns.astype(np.int32, copy=False))), shape)
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def degrees(graph: csr_array) -> np.ndarray:
+    return np.diff(graph.indptr)
+
+
+def edge_counts(graph: csr_array) -> np.ndarray:
+    """Each node's edges, in and out."""
+    return degrees(graph) + degrees(graph.tocsc())
+
+
+def induced(graph: csr_array, nodes: np.ndarray) -> csr_array:
+    """The edges among `nodes`, which are sorted."""
+    return graph if len(nodes) == graph.shape[0] else graph[nodes][:, nodes]
+
+
+@kernel
+def _sum(indptr: np.ndarray, indices: np.ndarray, row: np.ndarray, column: Any, x: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        total = out[i]
+        total[:] = 0
+        for edge in range(indptr[i], indptr[i + 1]):
+            j = indices[edge]
+            weight = row[i] if column is None else row[i] + column[j]
+            for k in range(len(total)):
+                total[k] += weight * x[j, k]
+
+
+def neighbour_sum(
+    graph: csr_array, x: np.ndarray, row: np.ndarray, column: np.ndarray | None = None, out: np.ndarray | None = None
+) -> np.ndarray:
+    """out[i] = the sum over i's neighbours j of (row[i] + column[j]) * x[j], in float32.
+
+    Weights of this form need no array as long as the edges. The result does not depend on the number of threads.
+    """
+    result = np.empty((graph.shape[0], x.shape[1]), np.float32) if out is None else out
+    row = row.astype(np.float32, copy=False)
+
+    def work(part: slice) -> None:
+        _sum(graph.indptr[part.start : part.stop + 1], graph.indices, row[part], column, x, result[part])
+
+    list(in_threads(work, blocks(len(result)), thread_count()))
+    return result
+
+
+def neighbour_mean(graph: csr_array, x: np.ndarray) -> np.ndarray:
+    return neighbour_sum(graph, x, 1 / np.maximum(degrees(graph), 1))
+
+
+def normalise(x: np.ndarray) -> np.ndarray:
+    """Scale rows to length 1, in place. Zero rows stay zero."""
+    x /= np.maximum(np.sqrt(np.einsum("ij,ij->i", x, x)), 1e-30)[:, None]
+    return x
+
+
+@kernel
+def draw(state: np.uint64, bound: int) -> tuple[np.uint64, int]:
+    """One step of SplitMix64: the next state, and an integer below `bound` (at most 2**32)."""
+    state += np.uint64(0x9E3779B97F4A7C15)
+    bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state, np.int64(((bits >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))  # type: ignore[return-value]
+
+
+def new_state(rng: np.random.Generator) -> np.uint64:
+    return rng.integers(2**64, dtype=np.uint64)
