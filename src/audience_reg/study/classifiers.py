@@ -1,0 +1,100 @@
+"""Get the text classifier that `--model` names, and run one over texts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from audience_reg.errors import InputError
+from audience_reg.models import DEFAULTS, PooledTransformerForSequenceClassification, build_classifier
+from audience_reg.study.setups import Run
+from audience_reg.training.pooling import classify_and_pool
+from audience_reg.training.user_encoders import length_limit
+
+
+@contextmanager
+def loading(name: str | Path) -> Iterator[None]:
+    """Turn the many ways in which a model can be missing into one message."""
+    expected = "A model is cnn, han, a Hub id or a folder written by `save_pretrained`."
+    path = Path(name)
+    if not (path / "config.json").is_file() and (path.exists() or path.is_absolute() or str(name).startswith(".")):
+        raise InputError(f"There is no model in {name}: it has no config.json. {expected}")
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"The model {str(name)!r} could not be loaded. {expected}\n{error}") from error
+
+
+def check_model(run: Run) -> None:
+    if run.model not in DEFAULTS and run.word_vectors:
+        raise InputError(f"Word vectors are for cnn and han; {run.model} has its own. Leave out word_vectors.")
+    if run.max_length is not None and run.max_length < 3:
+        raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
+    for name in ([] if run.model in DEFAULTS else [run.model]) + ([run.user_encoder] if run.user_encoder else []):
+        with loading(name):
+            AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -> tuple[Any, Any]:
+    """A classifier to be trained on `texts`, and its tokenizer, which knows how many tokens it reads."""
+    if run.model in DEFAULTS:
+        paper = {"embedding_size": 300} if run.preset == "paper" and not run.word_vectors else {}
+        options = {"word_vectors": run.word_vectors, "max_length": run.max_length, **paper}
+        return build_classifier(run.model, texts, label_names, **options)
+    classes = {"id2label": dict(enumerate(label_names)), "label2id": {name: i for i, name in enumerate(label_names)}}
+    with loading(run.model):
+        tokenizer = AutoTokenizer.from_pretrained(run.model, trust_remote_code=False)
+        if run.preset == "paper":
+            model = PooledTransformerForSequenceClassification.from_backbone(run.model, **classes)
+        else:
+            model = AutoModelForSequenceClassification.from_pretrained(
+                run.model,
+                **classes,
+                problem_type="single_label_classification",
+                ignore_mismatched_sizes=True,
+                dtype=torch.float32,
+                trust_remote_code=False,
+            )
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what a folder without tokenizer files gives
+        raise InputError(f"{run.model} has no tokenizer. Save one beside the model with `tokenizer.save_pretrained`.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    model.config.pad_token_id = tokenizer.pad_token_id
+    if run.max_length and run.max_length > tokenizer.model_max_length:
+        raise InputError(f"max_length is {run.max_length}, and {run.model} reads {tokenizer.model_max_length} tokens.")
+    tokenizer.model_max_length = run.max_length or length_limit(model.base_model, tokenizer)
+    return model, tokenizer
+
+
+def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
+    ids: list[list[int]] = []
+    for start in range(0, len(texts), 512):
+        ids += tokenizer(list(texts[start : start + 512]), truncation=True, return_attention_mask=False)["input_ids"]
+    return [text or [tokenizer.pad_token_id] for text in ids]
+
+
+@torch.no_grad()
+def classify(
+    model: Any, tokenizer: Any, texts: Sequence[str], *, pooling: str = "max", batch_size: int = 32, quiet: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities (n, C) and article vectors (n, D). Texts of like length share a batch."""
+    ids = token_ids(tokenizer, texts)
+    order = np.argsort([-len(text) for text in ids], kind="stable")
+    probabilities, vectors = [], []
+    model.eval()
+    for start in tqdm(range(0, len(ids), batch_size), "Predicting", delay=1, leave=False, disable=quiet):
+        rows = [ids[row] for row in order[start : start + batch_size]]
+        batch = tokenizer.pad({"input_ids": rows}, return_attention_mask=True, return_tensors="pt").to(model.device)
+        output, pooled = classify_and_pool(model, batch, pooling)
+        probabilities.append(output.logits.float().softmax(-1).cpu())
+        vectors.append(pooled.float().cpu())
+    places = np.argsort(order)
+    return torch.cat(probabilities).numpy()[places], torch.cat(vectors).numpy()[places]

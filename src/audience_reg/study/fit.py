@@ -1,0 +1,116 @@
+"""Train one run of any setup, and predict its test articles."""
+
+import os
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from audience_reg.data import Corpus, Split, apply_control, make_splits, select_audiences, visible_labels
+from audience_reg.errors import InputError
+from audience_reg.storage import new_folder, require_unused
+from audience_reg.study import baselines, graphs
+from audience_reg.study.classifiers import check_model
+from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
+from audience_reg.study.setups import USER_TEXTS, Run, get_setup
+from audience_reg.study.text import fit_text, training_arguments
+from audience_reg.training.arguments import uses_audience
+
+ONLY_COMPARED = ("svm", "random", "replies")
+
+
+def check(corpus: Corpus, split: Split, run: Run) -> None:
+    """Raise now what would otherwise stop this run, or let it train without the users that it names."""
+    setup = get_setup(run.setup)
+    if run.preset not in (None, "paper"):
+        raise InputError(f"There is no preset {run.preset!r}; the only one is 'paper'.")
+    if not len(split.test):
+        raise InputError("The split has no labelled test articles.")
+    labels = visible_labels(corpus, split, run.label_fraction, run.seed)
+    known = np.unique(labels[split.train][labels[split.train] >= 0])
+    if len(known) < 2:
+        found = [corpus.label_names[label] for label in known]
+        raise InputError(f"Training needs labels of two classes or more, and the training articles have {found}.")
+    if run.setup not in ("unes", "random", "replies"):
+        texts = corpus.texts()
+        if not any(texts[row].strip() for row in split.train):
+            raise InputError(f"No training article has any text, which {run.setup} reads. Only unes needs none.")
+
+    if setup.uses_audience:
+        text = "comment" if run.setup == "replies" else setup.cosine if setup.cosine in USER_TEXTS else None
+        options = {"selection": run.selection, "post_selection": run.post_selection}
+        audiences = select_audiences(corpus, split.train, text=text, size=1, **options)
+        if not len(audiences.indices):
+            lack = "has a share" if text is None else f"has a user with text of the kind {text!r}"
+            raise InputError(
+                f"The setup {run.setup} needs audiences, and no training article of {corpus.name} {lack}. "
+                "`audience-reg inspect` shows what the corpus holds; the setup base needs no users."
+            )
+        apply_control(audiences, run.control, run.seed)
+    if setup.uses_graph:
+        graphs.check_graph(corpus, split, run)
+    if not setup.own_model:
+        args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
+        if setup.cosine and not uses_audience(args):
+            raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
+        check_model(run.essential())
+
+
+def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[str] | None = None) -> Outcome:
+    """With an `output_dir`, the classifier and `test_results.json` are saved there."""
+    setup = get_setup(run.setup)
+    if output_dir is not None and run.setup in ONLY_COMPARED:
+        raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
+    labels = visible_labels(corpus, split, run.label_fraction, run.seed)
+    if not setup.own_model:
+        with tempfile.TemporaryDirectory() if output_dir is None else nullcontext(output_dir) as folder:
+            return fit_text(corpus, split, run, labels, Path(folder), scratch=output_dir is None)
+    if output_dir is None:
+        return Outcome(_fit_own_model(corpus, split, run, labels, None))
+    with new_folder(output_dir) as scratch:
+        probabilities = _fit_own_model(corpus, split, run, labels, scratch)
+        write_scores(scores_on_test(corpus, split, probabilities), scratch)
+    return Outcome(probabilities)
+
+
+def _fit_own_model(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> np.ndarray:
+    if run.setup == "random":
+        return baselines.guess(corpus, split, run)
+    if run.setup == "svm":
+        return baselines.svm(corpus, split, run, labels)
+    if run.setup != "tfidf":
+        return graphs.fit_unes(corpus, split, run, labels, folder, with_text=run.setup == "unes+text")
+    texts, train = corpus.texts(), split.train[labels[split.train] >= 0]
+    classifier = baselines.TfidfClassifier.fit([texts[row] for row in train], labels[train], corpus.label_names)
+    if folder:
+        classifier.save(folder)
+    return classifier.probabilities([texts[row] for row in split.test])
+
+
+def train(
+    data: str | os.PathLike[str] | Corpus,
+    run: Run,
+    output_dir: str | os.PathLike[str],
+    *,
+    split: str = "auto",
+    split_seed: int = 42,
+    test_size: float = 0.1,
+    validation_size: float = 0.1,
+    columns: dict[str, str] | None = None,
+) -> dict[str, float]:
+    """What `audience-reg train` does. Returns the contents of `test_results.json`."""
+    setup = get_setup(run.setup)
+    if not run.training.get("resume_from_checkpoint"):
+        require_unused(output_dir)
+    if setup.own_model and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError(f"{run.setup} trains in one process. Run it without `accelerate launch`.")
+    if setup.own_model and run.training.get("push_to_hub"):
+        raise InputError(f"--push_to_hub is for text models, and {run.setup} is not one. See docs/hub.md.")
+    corpus = data if isinstance(data, Corpus) else Corpus.load(data, columns=columns)
+    sizes = {"test_size": test_size, "validation_size": validation_size}
+    splits = make_splits(corpus, split, seed=split_seed, keep_duplicates_together=run.preset != "paper", **sizes)
+    if len(splits) > 1:
+        raise InputError(f"The split {split!r} has {len(splits)} folds, and `train` trains one model. Use `compare`.")
+    check(corpus, splits[0], run)
+    return scores_on_test(corpus, splits[0], fit(corpus, splits[0], run, output_dir).probabilities)

@@ -1,0 +1,98 @@
+"""Training settings: each model's defaults, the paper's, and how they adapt to few labels."""
+
+import math
+import os
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from audience_reg.errors import InputError
+from audience_reg.models import DEFAULTS
+from audience_reg.study.setups import Run, get_setup
+from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.rows import labelled_draws
+
+TRANSFORMER = {"learning_rate": 5e-5, "num_train_epochs": 3, "per_device_train_batch_size": 16, "warmup_steps": 0.06}
+EVERY_MODEL = {
+    "patience": 3,
+    "metric_for_best_model": "macro_f1",
+    "per_device_eval_batch_size": 32,
+    "logging_steps": 0.05,
+    "save_total_limit": 2,
+    "restore_callback_states_from_checkpoint": True,
+}
+# Audience paper, section 4.2. It sets no limit on epochs: early stopping ends the run.
+PAPER = {
+    "learning_rate": 1e-4,
+    "lr_scheduler_type": "constant",
+    "warmup_steps": 0,
+    "weight_decay": 0.0,
+    "max_grad_norm": 0.0,
+    "num_train_epochs": 100,
+    "logging_steps": 50,
+    "patience": 7,
+    "metric_for_best_model": "loss",
+}
+PAPER_BATCH_AND_WEIGHTS = {"cnn": (32, 0.8, 0.1, 0.1), "han": (32, 0.5, 0.25, 0.25), None: (8, 0.33, 0.33, 0.33)}
+
+MIN_STEPS, MAX_EPOCHS = 200, 50  # a few epochs over a few labels would be over before anything is learned
+MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
+
+
+def settings(run: Run) -> dict[str, Any]:
+    """The model's defaults, overridden by the preset and then by the run's own `training`."""
+    known = {option.name for option in fields(AudienceTrainingArguments)} | {"patience"}
+    if unknown := sorted(set(run.training) - known):
+        raise InputError(f"`training` has {', '.join(unknown)}, which AudienceTrainingArguments does not.")
+    setup = get_setup(run.setup)
+    chosen = EVERY_MODEL | DEFAULTS.get(run.model, TRANSFORMER) | {"seed": run.seed}
+    chosen["use_cpu"] = not torch.accelerator.is_available()  # needed for bf16, and for several processes
+    if run.preset == "paper":
+        names = ("per_device_train_batch_size", "prediction_weight", "article_user_weight", "user_user_weight")
+        values = PAPER_BATCH_AND_WEIGHTS[run.model if run.model in DEFAULTS else None]
+        chosen |= PAPER | dict(zip(names, values, strict=True))
+    if setup.cosine == "graph":
+        chosen["audience_size"] = None
+    if not setup.cosine:
+        chosen["prediction_weight"] = 1.0
+    chosen |= run.training
+    if not setup.cosine:
+        chosen |= {"article_user_weight": 0.0, "user_user_weight": 0.0}
+    return chosen
+
+
+def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -> dict[str, Any]:
+    """`settings`, with the length of training and the use of validation suited to these numbers of articles."""
+    chosen = settings(run)
+    share = chosen.get("min_labelled_share", AudienceTrainingArguments.min_labelled_share)
+    batch = chosen["per_device_train_batch_size"] * chosen.get("gradient_accumulation_steps", 1)
+    batch *= int(os.environ.get("WORLD_SIZE", 1))
+    epoch = math.ceil((labelled_draws(labelled, unlabelled, share) + unlabelled) / batch)
+
+    schedule: dict[str, Any] = {"eval_strategy": "epoch"}
+    if run.preset is None and not {"num_train_epochs", "max_steps"} & set(run.training):
+        epochs = min(math.ceil(MIN_STEPS / epoch), MAX_EPOCHS)
+        if epochs > chosen["num_train_epochs"]:
+            interval = epoch * math.ceil(epochs / chosen["num_train_epochs"])
+            schedule = {"num_train_epochs": epochs, "eval_strategy": "steps", "eval_steps": interval}
+    if "eval_steps" in run.training:
+        schedule["eval_strategy"] = "steps"
+    elif validation < (1 if run.preset or run.training.get("load_best_model_at_end") else MIN_VALIDATION):
+        schedule["eval_strategy"] = "no"
+    chosen |= schedule | {name: value for name, value in run.training.items() if name in schedule}
+
+    evaluates = chosen["eval_strategy"] != "no"
+    if evaluates and not validation:
+        raise InputError("This split has no labelled validation articles, so there is nothing to evaluate on.")
+    saving = {"save_strategy": chosen["eval_strategy"] if evaluates else "steps"}
+    if chosen["eval_strategy"] == "steps":
+        saving["save_steps"] = chosen.get("eval_steps") or chosen["logging_steps"]
+    asked = {name: run.training[name] for name in ("save_strategy", "save_steps") if name in run.training}
+    if "save_steps" in asked:
+        asked.setdefault("save_strategy", "steps")
+    in_step = asked.get("save_strategy") == "best" or saving | asked == saving
+    chosen = {"load_best_model_at_end": evaluates and in_step} | chosen | saving | asked
+    if not evaluates:
+        chosen["metric_for_best_model"] = None
+    return chosen

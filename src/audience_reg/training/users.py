@@ -1,0 +1,187 @@
+"""Who is in an audience: users given by their text, by id in a table, or by id in a graph encoder.
+
+Each class turns rows' audiences into keys with `choose`. A user that it cannot represent takes no place.
+"""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from audience_reg.errors import InputError
+
+AUDIENCE_COLUMNS = ("audience_texts", "audience_ids")
+BLOCK = 8192  # users handled at a time
+
+
+def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[list[int]]:
+    if not texts:
+        return []
+    encoded = tokenizer(texts, truncation=True, max_length=max_length, return_attention_mask=False)
+    return encoded["input_ids"]
+
+
+def _members(audience: Any, column: str) -> list[Any]:
+    if audience is None:
+        return []
+    members = audience.tolist() if hasattr(audience, "tolist") else audience
+    if not isinstance(members, list | tuple):
+        raise InputError(f"`{column}` must hold a list in every row, one entry per user; got {type(members).__name__}.")
+    return [member for member in members if member is not None]
+
+
+def _ids(audience: Any) -> list[str]:
+    members = _members(audience, "audience_ids")
+    if members and isinstance(members[0], float):
+        raise InputError("`audience_ids` holds floating-point numbers, which lose the digits of long ids. Use text.")
+    return list(dict.fromkeys(map(str, members)))
+
+
+class InlineTexts:
+    """Users whose text is in the row itself. A key is the text."""
+
+    column = "audience_texts"
+
+    def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
+        chosen = []
+        for audience in audiences:
+            texts = _members(audience, self.column)
+            if not all(isinstance(text, str) for text in texts):
+                raise InputError("`audience_texts` must hold strings. For ids, use `audience_ids` and pass `users=`.")
+            chosen.append(list(islice(filter(str.strip, texts), size)))
+        return chosen
+
+    def texts(self, keys: Sequence[Any]) -> list[str]:
+        return list(keys)
+
+    def tokens(self, keys: Sequence[Any], tokenizer: Any, max_length: int) -> list[list[int]]:
+        return tokenize(tokenizer, list(keys), max_length)
+
+
+class UserTable:
+    """A table with `id`, and `text` or `description`. A key is a row number.
+
+    Ids are searched in a sorted array and texts stay in Arrow, so loader workers copy neither.
+    """
+
+    column = "audience_ids"
+
+    def __init__(self, table: Any) -> None:
+        if not isinstance(table, Dataset):
+            try:
+                table = Dataset(pa.table(table))
+            except (TypeError, ValueError) as error:
+                raise InputError(f"`users` must be a table, or have an `encode(user_ids)` method: {error}") from error
+        text = next((name for name in ("text", "description") if name in table.column_names), None)
+        if text is None or "id" not in table.column_names:
+            raise InputError(f"`users` needs the columns `id`, and `text` or `description`; got {table.column_names}.")
+        self._table, self._text = table.with_format("arrow"), text
+        ids, written = [], []
+        for block in self._table.iter(BLOCK):
+            if pa.types.is_floating(block["id"].type):
+                raise InputError("`users` has floating-point ids, which lose the digits of long ids. Use text.")
+            ids.append(np.array(block["id"].cast(pa.string()).fill_null("").cast(pa.binary()).to_pylist(), "S"))
+            texts = pc.utf8_trim_whitespace(block[text].cast(pa.large_string()).fill_null(""))
+            written.append(pc.not_equal(texts, "").to_numpy())
+        if not ids:
+            raise InputError("`users` has no rows.")
+        self._ids, self._rows, counts = np.unique(np.concatenate(ids), return_index=True, return_counts=True)
+        if counts.max() > 1:
+            raise InputError(
+                f"`users` has the id {self._ids[counts.argmax()].decode()!r} twice. Keep one row per user."
+            )
+        self._written = np.concatenate(written)
+        self._tokens: Dataset | None = None
+
+    def find(self, ids: list[str]) -> np.ndarray:
+        """The row of each id, or -1."""
+        wanted = np.array([user.encode() for user in ids], "S")
+        places = np.searchsorted(self._ids, wanted.astype(self._ids.dtype)).clip(max=len(self._ids) - 1)
+        return np.where(self._ids[places] == wanted, self._rows[places], -1)
+
+    def unknown(self, audiences: Iterable[Any]) -> set[str]:
+        ids = list(set(chain.from_iterable(map(_ids, audiences))))
+        return {user for user, row in zip(ids, self.find(ids), strict=True) if row < 0}
+
+    def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
+        found = (self.find(_ids(audience)) for audience in audiences)
+        return [rows[(rows >= 0) & self._written[rows]][:size].tolist() for rows in found]
+
+    def texts(self, keys: Sequence[Any]) -> list[str]:
+        return self._table[list(keys)][self._text].to_pylist() if keys else []
+
+    def tokenized(self, tokenizer: Any, max_length: int) -> "UserTable":
+        """This table with every text tokenized into a memory-mapped file, which goes when the result does."""
+        result = object.__new__(UserTable)
+        result.__dict__.update(self.__dict__)
+        folder = tempfile.mkdtemp(prefix="audience-reg-")
+        weakref.finalize(result, shutil.rmtree, folder, ignore_errors=True)
+        path = str(Path(folder) / "tokens.arrow")
+        schema = pa.schema({"input_ids": pa.list_(pa.int32())})
+        with pa.ipc.new_stream(path, schema) as writer:
+            for block in self._table.iter(BLOCK // 8):
+                texts = [text or "" for text in block[self._text].to_pylist()]
+                writer.write_table(pa.table({"input_ids": tokenize(tokenizer, texts, max_length)}, schema))
+        result._tokens = Dataset.from_file(path).with_format("arrow")
+        return result
+
+    def tokens(self, keys: Sequence[Any], tokenizer: Any, max_length: int) -> list[list[int]]:
+        assert self._tokens is not None, "call `tokenized` first"
+        return self._tokens[list(keys)]["input_ids"].to_pylist() if keys else []
+
+
+class UserVectors:
+    """Anything with `encode(user_ids)`, which gives -1s for a user it does not know. A key is the id."""
+
+    column = "audience_ids"
+
+    def __init__(self, encoder: Any) -> None:
+        self._encoder = encoder
+
+    def encode(self, keys: Sequence[Any]) -> np.ndarray:
+        return np.asarray(self._encoder.encode(list(keys)), dtype=np.float32)
+
+    def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
+        members = [_ids(audience) for audience in audiences]
+        ids = list(dict.fromkeys(chain.from_iterable(members)))
+        known: set[str] = set()
+        for start in range(0, len(ids), BLOCK):
+            block = ids[start : start + BLOCK]
+            known.update(block[index] for index in np.flatnonzero((self.encode(block) != -1).any(1)))
+        return [list(islice(filter(known.__contains__, audience), size)) for audience in members]
+
+
+Users = InlineTexts | UserTable | UserVectors
+
+
+def as_users(users: Any) -> Users:
+    """What `users=` may be, as one of the three classes."""
+    if users is None:
+        return InlineTexts()
+    if isinstance(users, Users):
+        return users
+    if isinstance(users, str | Path):
+        raise InputError(f"`users` is the path {users}. Load it first, as in `Corpus.load(path).users`.")
+    return UserVectors(users) if hasattr(users, "encode") else UserTable(users)
+
+
+def require_column(users: Users, columns: Iterable[str]) -> None:
+    columns = list(columns)
+    if users.column in columns:
+        return
+    if "audience_ids" in columns:
+        raise InputError("The rows have `audience_ids`, so pass `users=`: a table of users or a UserGraphEncoder.")
+    if "audience_texts" in columns:
+        raise InputError("`users=` is for rows with `audience_ids`, and these have `audience_texts`. Leave it out.")
+    raise InputError(
+        f"The training rows have no `{users.column}` column, only {columns}. Add it, with a list per row; "
+        "or, to train without users, set article_user_weight and user_user_weight to 0."
+    )

@@ -1,0 +1,58 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+from training.two_processes import CASES, run
+
+from audience_reg.data import synthetic_corpus
+
+TESTS = Path(__file__).parents[1]
+
+
+def launch(script, *arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    # `--cpu` would start one process only.
+    options = ["--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *options, script, *arguments]
+    environment = {**os.environ, "PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    launch(TESTS / "training" / "two_processes.py", folder)
+    return [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_processes_give_the_same_weights_and_logs_as_one(ranks, case, tmp_path):
+    alone = run(case, tmp_path)
+    for result in (*ranks[0][case], *ranks[1][case]):
+        assert result["processes"] == 2
+        assert_close(result["weights"], alone["weights"])
+        assert result["logs"] == pytest.approx(alone["logs"], abs=1e-5)
+
+
+def test_two_processes_resume_exactly(ranks):
+    assert_close(*ranks[0]["resume"], rtol=0, atol=0)
+
+
+def test_the_example_script_trains_in_two_processes(tmp_path):
+    synthetic_corpus(160).save(tmp_path / "corpus")
+    options = ["--setup", "description", "--num_train_epochs", 1, "--per_device_train_batch_size", 16]
+    best = ["--load_best_model_at_end", "--output_dir", tmp_path / "out"]
+    printed = launch(TESTS.parent / "examples" / "run.py", tmp_path / "corpus", *options, *best)
+    assert printed.count("Test macro-F1") == 1
+    assert json.loads((tmp_path / "out" / "trainer_state.json").read_text())["global_step"] == 128 / (2 * 16)
+    assert not list((tmp_path / "out").glob("checkpoint-*"))
