@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse, special
 
@@ -88,9 +87,14 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
 
 def _rivals_below(probabilities: np.ndarray, truth: np.ndarray, units: np.ndarray) -> np.ndarray:
     """(n, C): how many rows of the same unit, on the other side of class c, score lower on c. Ties count half."""
-    frame = pd.DataFrame(probabilities)
-    own_side = [frame[c].groupby([units, truth[:, c]]).rank() for c in frame]
-    return frame.groupby(units).rank().to_numpy() - np.column_stack(own_side)
+    below = np.empty(probabilities.shape)
+    first = units * len(units)  # ranks are offset by unit, so that one search serves all units
+    for c in range(probabilities.shape[1]):
+        keys = first + np.unique(probabilities[:, c], return_inverse=True)[1]
+        for side in (truth[:, c], ~truth[:, c]):
+            find = np.sort(keys[~side]).searchsorted
+            below[side, c] = (find(keys[side], "left") + find(keys[side], "right")) / 2 - find(first[side])
+    return below
 
 
 def trainer_metrics(label_names: Sequence[str]) -> Callable[[Any], dict[str, float]]:

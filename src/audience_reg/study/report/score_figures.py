@@ -1,0 +1,140 @@
+"""Figures of scores and their intervals."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from audience_reg.study.comparison import Comparison
+from audience_reg.study.plan import VARIANTS, Arm
+from audience_reg.study.report.canvas import COLOURS, GREY, INK, Panel, canvas, legend, look, plain
+from audience_reg.study.setups import get_setup
+from audience_reg.study.verdicts import METRIC
+
+METRIC_NAMES = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC"}
+
+
+def differences(comparison: Comparison) -> Iterator[tuple[str, Panel]]:
+    if not (findings := comparison.findings):
+        return
+    rows = sum(len(finding.differences) + 1.6 for finding in findings)
+    figure, axes = canvas(
+        "Gain in macro-F1, with its interval", 1.0 + 0.2 * rows, "Points gained (right of 0 is better)"
+    )
+    opponents = list(dict.fromkeys(name for finding in findings for name in finding.differences))
+    ends = [abs(100 * end) for one in findings for gap in one.differences.values() for end in gap if abs(end) < 1]
+    y, handles = 0.0, {}
+    for finding in findings:
+        _heading(axes, y, comparison.name(finding.arm))
+        for against, gap in finding.differences.items():
+            y += 1
+            style = look(opponents.index(against))
+            axes.plot([100 * gap.low, 100 * gap.high], [y, y], color=style["color"], lw=2, solid_capstyle="butt")
+            (handles[f"against {against}"],) = axes.plot(100 * gap.estimate, y, ms=6, **style)
+        y += 1.6
+    axes.axvline(0, color=INK, lw=1, zorder=1)
+    reach = 1.08 * max([*ends, 1])
+    axes.set(ylim=(y - 0.8, -0.7), xlim=(-reach, reach), yticks=[])
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    legend(figure, list(handles.items()))
+    yield "differences", Panel("verdicts", figure, "An interval that crosses 0 shows no effect.")
+
+
+def bars(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
+    """Each audience setup beside its controls, and beside its other choices of users, posts and graph."""
+    arms = [arm for arm in shown if get_setup(arm.setup).uses_audience]
+    if not arms:
+        return
+    base = [("base", [("no audience", arm)]) for arm in shown if arm.setup == "base"]
+    others = [name for name in Arm._fields if name not in ("control", *VARIANTS)]
+    conditions = ("setup", "model", "split", "label_fraction")
+    shuffling, selection = [], []
+    for arm in arms:
+        kin = [one for one in comparison.arms if all(getattr(one, name) == getattr(arm, name) for name in others)]
+        controls = [(one.control, one) for one in kin if one[2:] == arm[2:] and one != arm]
+        variants = [(comparison.name(one, omit=conditions), one) for one in kin if one.control == "none"]
+        shuffling += [(arm.setup, [("real audience", arm), *controls])] * bool(controls)
+        selection += [(arm.setup, variants)] * (len(variants) > 1)
+    sample = comparison.samples[arms[0].split]
+    metrics = {METRIC: "Macro-F1"}
+    if len(sample.label_names) == 2:
+        metrics |= {f"f1_{sample.label_names[c]}": f"F1 of {sample.label_names[c]}" for c in np.unique(sample.labels)}
+    for section, groups in {"shuffling": shuffling, "selection": selection}.items():
+        for metric, title in metrics.items() if groups else ():
+            yield f"{section}/{metric}", Panel(section, _bars(comparison, base + groups, metric, title))
+
+
+def _bars(comparison: Comparison, groups: list[tuple[str, list[tuple[str, Arm]]]], metric: str, title: str) -> Figure:
+    ticks: dict[float, str] = {}
+    step = 1.5 if any(len(name) > 15 for _, members in groups for name, _ in members) else 1.0
+    rows = sum(step * len(members) + 1.2 for _, members in groups)
+    figure, axes = canvas(title, 0.95 + 0.22 * rows, "Score in %, with 95% interval")
+    y = 0.0
+    for setup, members in groups:
+        _heading(axes, y, setup)
+        for number, (name, arm) in enumerate(members):
+            y += step
+            estimate, low, high = (100 * value for value in comparison.estimate(arm, metric=metric))
+            colour = GREY if setup == "base" else COLOURS[number % 6]
+            axes.barh(y, estimate, height=0.78, color=colour, alpha=0.6)
+            axes.plot([low, high], [y, y], color=INK, lw=1.3)
+            axes.text(102, y, f"{estimate:.1f}", va="center", fontsize=9.5)
+            ticks[y] = plain(name, 15 if step == 1 else 21)
+        y += 1.2
+    axes.set_yticks(list(ticks), list(ticks.values()), fontsize=9.5)
+    axes.tick_params(axis="y", length=0)
+    axes.set(xlim=(0, 100), ylim=(y - 0.5, -0.7))
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    return figure
+
+
+def label_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
+    """Scores against the share of labels: over label fractions, or else over splits that train on more and more."""
+    labelled = comparison.corpus.labels() >= 0
+    sizes = {name: 100 * labelled[folds[0].train].sum() / labelled.sum() for name, folds in comparison.splits.items()}
+    fractions = sorted({arm.label_fraction for arm in comparison.arms})
+    steps: list[tuple[float, dict[str, object]]]
+    if len(fractions) > 1:
+        steps, axis = [(100 * one, {"label_fraction": one}) for one in fractions], "Training labels kept (%)"
+    elif max(sizes.values()) > 1.5 * min(sizes.values()):
+        steps = [(sizes[name], {"split": name}) for name in sorted(sizes, key=sizes.__getitem__)]
+        axis = "Share of labels in training (%)"
+    else:
+        return
+    lines = list(enumerate(shown))
+    lines += [(number, arm._replace(control="shuffled")) for number, arm in enumerate(shown)]
+    for metric, title in METRIC_NAMES.items():
+        if metric == "auc" and any(len(np.unique(sample.labels)) < 2 for sample in comparison.samples.values()):
+            continue
+        figure, axes = canvas(title, 3.0, axis, "Score in %")
+        handles = {}
+        for number, arm in lines:
+            along = [(x, one) for x, change in steps if (one := arm._replace(**change)) in comparison.outcomes]  # type: ignore[arg-type]
+            if not along:
+                continue
+            xs = [x for x, _ in along]
+            estimate, low, high = 100 * np.array([comparison.estimate(one, metric=metric) for _, one in along]).T
+            style = look(number) | ({} if arm.control == "none" else {"ls": "--", "mfc": "white"})
+            (handles[short_name(arm)],) = axes.plot(xs, estimate, ms=5, **style)
+            if arm.control == "none":
+                axes.fill_between(xs, low, high, color=style["color"], alpha=0.09, lw=0)
+        if steps[-1][0] > 10 * steps[0][0]:
+            axes.set_xscale("log")
+            axes.minorticks_off()
+        axes.set_xticks([x for x, _ in steps], [f"{x:.2g}" if x < 10 else f"{x:.0f}" for x, _ in steps])
+        axes.grid()
+        legend(figure, list(handles.items()))
+        yield f"labels/{metric}", Panel("labels", figure)
+
+
+def short_name(arm: Arm) -> str:
+    return arm.setup if arm.control == "none" else f"{arm.setup}, {arm.control}"
+
+
+def _heading(axes: Axes, y: float, text: str) -> None:
+    box = {"facecolor": "white", "lw": 0, "pad": 1}
+    place = axes.get_yaxis_transform()
+    axes.text(0, y, plain(text, 52, 1), transform=place, va="center", size=9.5 - (len(text) > 44), bbox=box)

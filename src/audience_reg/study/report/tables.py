@@ -1,0 +1,120 @@
+"""The report's tables and cases, as plain data for the template."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from audience_reg.data import Corpus, select_audiences
+from audience_reg.study.comparison import Comparison
+from audience_reg.study.metrics import PER_CLASS
+from audience_reg.study.plan import Arm
+from audience_reg.study.report.user_maps import clip
+from audience_reg.study.verdicts import METRIC
+
+OVERALL = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC", "ece": "Calibration error", "brier": "Brier"}
+CASES = 3  # of each kind
+
+
+class Table(NamedTuple):
+    """A cell is a value and a remark below it."""
+
+    title: str
+    headings: list[str]
+    rows: list[tuple[str, list[tuple[str, str]]]]
+
+
+def score_tables(comparison: Comparison, sources: dict[str, list[str]]) -> dict[str, list[Table]]:
+    tables: dict[str, list[Table]] = {"overall": [], "details": []}
+    for split, sample in comparison.samples.items():
+        arms = [arm for arm in comparison.arms if arm.split == split]
+        present = [sample.label_names[c] for c in np.unique(sample.labels)]
+        suffix = f", {split} split" * (len(comparison.samples) > 1)
+        metrics = {name: (metric, "all") for metric, name in OVERALL.items() if metric != "auc" or len(present) > 1}
+        tables["overall"].append(_table(comparison, f"All test articles{suffix}", arms, metrics))
+        if len(sources[split]) > 1:
+            places = comparison.sources[split]
+            columns = {f"{source} ({len(places[source]):,})": (METRIC, source) for source in sources[split][1:]}
+            tables["overall"].append(_table(comparison, f"Macro-F1 by source{suffix}", arms, columns))
+        for label in present:
+            count = (sample.labels == list(sample.label_names).index(label)).sum()
+            columns = {name.capitalize(): (f"{name}_{label}", "all") for name in PER_CLASS}
+            tables["details"].append(_table(comparison, f"{label} ({count:,} test articles){suffix}", arms, columns))
+    return tables
+
+
+def _table(comparison: Comparison, title: str, arms: Sequence[Arm], columns: dict[str, tuple[str, str]]) -> Table:
+    def cell(arm: Arm, metric: str, source: str) -> tuple[str, str]:
+        estimate, low, high = (f"{100 * value:.1f}" for value in comparison.estimate(arm, None, metric, source))
+        return estimate, f"{low} to {high}"
+
+    rows = [(comparison.name(arm, omit=["split"]), [cell(arm, *column) for column in columns.values()]) for arm in arms]
+    return Table(title, list(columns), rows)
+
+
+def classical_table(comparison: Comparison) -> Table:
+    """The first seed's statistics, and how many seeds come out significant."""
+    rows = []
+    for finding in comparison.findings:
+        for against, other in comparison.opponents(finding.arm).items():
+            seeds = list(comparison.classical(finding.arm, other).values())
+            first = seeds[0]
+            cells = []
+            for statistic, key in [
+                (f"{first['only_setup_right']} : {first['only_other_right']}", "mcnemar_p"),
+                (f"t = {first['t']:.2f}", "t_p"),
+                (f"H = {first['kruskal_h']:.1f}", "kruskal_p"),
+            ]:
+                p = "p < 0.001" if first[key] < 0.001 else f"p = {first[key]:.3f}"
+                count = f"p < 0.05 in {sum(seed[key] < 0.05 for seed in seeds)} of {len(seeds)}"
+                cells.append(("undefined", "") if np.isnan(first[key]) else (f"{statistic}, {p}", count))
+            rows.append((f"{comparison.name(finding.arm)} against {against}", cells))
+    return Table("The papers' tests", ["McNemar", "t-test on confidence", "Kruskal–Wallis on confidence"], rows)
+
+
+def disagreements(comparison: Comparison, shown: Sequence[Arm], show_user_text: bool) -> list[dict[str, Any]]:
+    """For each setup, the test articles on which it and base differ most, with every setup's answer."""
+    corpus, split = comparison.corpus, shown[0].split
+    labels, rows, names, texts = (
+        comparison.samples[split].labels,
+        comparison.rows[split],
+        corpus.label_names,
+        corpus.texts(),
+    )
+    means = {arm.setup: comparison.probabilities(arm).mean(axis=0) for arm in shown}
+    if "base" not in means:
+        return []
+    ids, sharers = corpus.table("articles")["id"], corpus.table("shares")["article_id"]
+
+    def case(place: int) -> dict[str, Any]:
+        row = int(rows[place])
+        return {
+            "id": ids[row].as_py(),
+            "text": clip(texts[row], 300),
+            "label": names[labels[place]],
+            "shares": pc.sum(pc.equal(sharers, ids[row])).as_py() or 0,
+            "answers": [(setup, names[one[place].argmax()], one[place].max()) for setup, one in means.items()],
+            "users": _user_texts(corpus, row) if show_user_text else [],
+        }
+
+    right = {setup: one.argmax(axis=1) == labels for setup, one in means.items()}
+    found = []
+    for setup in [setup for setup in means if setup != "base"]:
+        gaps = np.abs(means[setup] - means["base"])[np.arange(len(labels)), labels]
+        order = np.argsort(-gaps, kind="stable")
+        won, lost = order[(right[setup] & ~right["base"])[order]], order[(~right[setup] & right["base"])[order]]
+        cases = [case(place) for place in (*won[:CASES], *lost[:CASES])]
+        found.append({"setup": setup, "won": len(won), "lost": len(lost), "cases": cases})
+    return found
+
+
+def _user_texts(corpus: Corpus, row: int) -> list[tuple[str, str]]:
+    """What the article's first few users wrote, by kind."""
+    kinds = {"description": ("users", "description"), "comment": ("shares", "text"), "posts": ("posts", "text")}
+    return [
+        (kind, clip(text, 200))
+        for kind, (table, column) in kinds.items()
+        if pc.any(pc.not_equal(corpus.table(table)[column], "")).as_py()
+        for text in select_audiences(corpus, np.array([row]), text=kind, size=3).texts.to_pylist()
+    ]
