@@ -1,0 +1,56 @@
+"""Decide whether a view of the audience says anything, and how much to trust each judge."""
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import minimize
+from scipy.sparse import csr_matrix
+from scipy.special import log_softmax, softmax
+
+PERMUTATIONS = 300
+MAX_TESTED_LABELS = 500
+WEIGHT_SPREAD = 0.15  # prior standard deviation of a judge's weight: 30 labels barely move it, 500 decide it
+LOG_SCALE = 0.3  # prior mean of the log of the factor between standardised scores and logits
+
+
+def is_informative(graph: csr_matrix, beliefs: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> bool:
+    """Whether `graph` links like with like more than it does under any of many shuffles of the articles.
+
+    `beliefs` (n, C) are the labels, and the text's guesses where there is none. They cover every article, so the
+    first test is strong when labels are few. The second uses labels alone, for corpora whose text gives no hint.
+    """
+    if _beats_shuffles(graph, beliefs, rng):
+        return True
+    known = rng.permutation(np.flatnonzero(labels >= 0))[:MAX_TESTED_LABELS]
+    direct, indirect = graph[known][:, known], graph[known] @ graph[known].T  # few labelled pairs have a direct link
+    indirect = sparse.triu(indirect, 1, format="csr")
+    return _beats_shuffles(direct / (direct.sum() or 1) + indirect / (indirect.sum() or 1), beliefs[known], rng)
+
+
+def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Generator) -> bool:
+    def agreement(values: np.ndarray) -> float:
+        return float((values * pairs.dot(values)).sum())
+
+    pairs, centred = sparse.triu(graph + graph.T, format="csr"), beliefs - beliefs.mean(0)
+    observed = agreement(centred) - 1e-9  # a tie is no evidence
+    return all(agreement(rng.permutation(centred)) < observed for _ in range(PERMUTATIONS))
+
+
+def weigh(scores: np.ndarray, labels: np.ndarray, prior: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    """A weight of 0 or more for each judge, such that `softmax(scores @ weights + log(prior))` is calibrated.
+
+    `scores` (n, C, judges) are cross-fitted. Each row of `guesses` is a hypothesis on the weights before any label is
+    seen. The labels refine each one, and the results are averaged by how well they explain the labels.
+    """
+    one_hot = np.eye(len(prior))[labels]
+
+    def cost(point: np.ndarray, guess: np.ndarray) -> tuple[float, np.ndarray]:
+        scale, weights, excess = np.exp(point[0]), point[1:], point[0] - LOG_SCALE
+        logs = log_softmax(scale * (scores @ weights) + np.log(prior), axis=1)
+        slope = scale * np.einsum("nc,ncj->j", np.exp(logs) - one_hot, scores)
+        pull = (weights - guess) / WEIGHT_SPREAD**2
+        value = -(logs * one_hot).sum() + (excess**2 + pull @ (weights - guess)) / 2
+        return value, np.r_[slope @ weights + excess, slope + pull]
+
+    bounds = [(-5, 3)] + [(0, None)] * guesses.shape[1]
+    fits = [minimize(cost, np.r_[LOG_SCALE, guess], (guess,), jac=True, bounds=bounds) for guess in guesses]
+    return softmax([-fit.fun for fit in fits]) @ np.array([np.exp(fit.x[0]) * fit.x[1:] for fit in fits])
