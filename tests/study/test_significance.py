@@ -31,7 +31,7 @@ def accuracy(right, folds=1, **dependence):
     [
         {"articles": 50, "seeds": 1},
         {"articles": 50, "seeds": 2},
-        {"articles": 400, "seeds": 2, "seed_luck": 0.25},
+        {"articles": 400, "seeds": 2, "seed_luck": 0.2},
         {"articles": 200, "seeds": 1, "folds": 5, "groups": 5},
         {"articles": 200, "seeds": 2, "folds": 5, "fitted": True},
     ],

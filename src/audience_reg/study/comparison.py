@@ -68,7 +68,7 @@ class Comparison:
     def differences(self) -> pd.DataFrame:
         """The paired differences in macro-F1 behind the verdicts, with intervals at the corrected level."""
         rows = [
-            (finding.arm.setup, against, *difference, self.level, finding.verdict, *finding.arm[2:])
+            (finding.arm.setup, against, *difference, self.level(against), finding.verdict, *finding.arm[2:])
             for finding in self.findings
             for against, difference in finding.differences.items()
         ]
@@ -141,10 +141,9 @@ class Comparison:
     def _tested(self) -> list[Arm]:
         return [arm for arm in self.arms if arm.control == "none" and "base" in self.opponents(arm)]
 
-    @property
-    def level(self) -> float:
+    def level(self, against: str = "base") -> float:
         """The level of the intervals behind the verdicts, corrected for every setup and condition."""
-        return corrected_level(len(self._tested))
+        return corrected_level(len(self._tested), against)
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -152,8 +151,8 @@ class Comparison:
         setups = list(dict.fromkeys(arm.setup for arm in self.arms))
         arms = sorted(self._tested, key=lambda arm: (not get_setup(arm.setup).uses_audience, setups.index(arm.setup)))
         return [
-            Finding(arm, {name: self.estimate(arm, to, level=self.level) for name, to in self.opponents(arm).items()})
-            for arm in arms
+            Finding(arm, {name: self.estimate(arm, to, level=self.level(name)) for name, to in others.items()})
+            for arm, others in zip(arms, map(self.opponents, arms), strict=True)
         ]
 
     @cached_property

@@ -9,7 +9,7 @@ from audience_reg.study.significance import Interval
 
 LEVEL = 0.95
 METRIC = "macro_f1"
-USEFUL_GAIN = 0.05  # a comparison that could have missed this much is called too small
+USEFUL_GAIN = 0.05  # a comparison that could have missed a gain of this much is called too small
 WORDS = {
     "helps": "helps",
     "helps-without-audience": "helps, but not because of who shared",
@@ -18,9 +18,12 @@ WORDS = {
 }
 
 
-def corrected_level(tested: int) -> float:
-    """Bonferroni's level, at which all of `tested` intervals hold together."""
-    return 1 - (1 - LEVEL) / max(tested, 1)
+def corrected_level(tested: int, against: str = "base") -> float:
+    """Bonferroni's level, at which all of `tested` verdicts hold together.
+
+    Against base a verdict can be wrong at either end of the interval; against anything else, only at the lower.
+    """
+    return 1 - (1 - LEVEL) / max(tested, 1) * (1 if against == "base" else 2)
 
 
 def verdict(against_base: Interval, against_shuffled: Interval | None) -> str:
@@ -51,16 +54,22 @@ class Finding:
 
     @property
     def too_small(self) -> bool:
-        estimate, low, high = self.differences["base"]
-        return self.verdict == "no-effect" and max(high - estimate, estimate - low) > USEFUL_GAIN
+        """Whether an interval that withholds a better verdict is so wide that it may hide a useful gain."""
+        against = {"no-effect": "base", "helps-without-audience": "shuffled"}.get(self.verdict)
+        if against not in self.differences:
+            return False
+        estimate, low, high = self.differences[against]
+        return high > USEFUL_GAIN and max(high - estimate, estimate - low) > USEFUL_GAIN
 
     @property
     def explanation(self) -> str:
         setup, base = get_setup(self.arm.setup), self.differences["base"]
         if self.verdict == "hurts":
             return "It scores below the base model, by more than chance explains."
-        if self.too_small:
-            return "This comparison is too small to tell: a gain or loss of 5 points could have gone unseen."
+        if self.verdict == "no-effect" and self.too_small:
+            return (
+                f"This comparison is too small to tell: a gain of {100 * base.high:.0f} points could have gone unseen."
+            )
         if self.verdict == "no-effect":
             return f"It is within chance of the base model. A gain above {100 * base.high:.1f} points is unlikely."
         if not setup.uses_audience:
@@ -68,7 +77,8 @@ class Finding:
         if "shuffled" not in self.differences:
             return "It beats the base model, but no shuffled control was run to show why."
         if self.verdict != "helps":
-            return "It beats the base model, but not measurably its own shuffled control, so who shared gets no credit."
+            text = "It beats the base model, but not measurably its own shuffled control, so who shared gets no credit."
+            return text + " A larger comparison might yet tell the two apart." * self.too_small
         text = "It beats the base model, and it beats itself with audiences swapped between articles."
         if setup.rival in self.differences and self.differences[setup.rival].low <= 0:
             text += f" It is not measurably better than {setup.rival}, which needs no audience."

@@ -107,9 +107,8 @@ def article_maps(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple
         yield f"mds/{arm.setup}", Panel("mds", figure, _overlap(points, labels))
         points, outliers = robust_pca(vectors)
         figure = scatter(f"{arm.setup}: robust PCA", points[:, :2], labels, names, "Component")
-        caption = (
-            f"{_overlap(points[~outliers], labels[~outliers])} In three components; {outliers.sum()} outliers aside."
-        )
+        caption = _overlap(points[~outliers], labels[~outliers])
+        caption += f" Measured in three components, without the outliers ({outliers.sum()})."
         yield f"pca/{arm.setup}", Panel("pca", figure, caption)
 
 

@@ -116,13 +116,20 @@ def _cautions(comparison: Comparison) -> list[str]:
                 * (folds == 1)
             )
         elif any(one.arm.split == split for one in small):
-            more = "The kfold split tests on every article, and more" if folds == 1 else "More labels or more"
-            notes.append(f"The {split} split tests on {size:,} articles. {more} seeds would narrow the intervals.")
+            advice = ["the kfold split"] * (folds == 1) + ["five seeds"] * (seeds < 5) + ["more labelled articles"]
+            notes.append(
+                f"With {seeds} seed{'s' * (seeds > 1)} and {size:,} test articles, some intervals are too wide to show "
+                f"a useful gain. They narrow with {', or '.join(advice)}."
+            )
         if seeds * folds == 1:
             notes.append(
                 "One seed shows nothing of the luck of training, so the intervals assume that it has a standard "
-                f"deviation of {100 * ASSUMED_SEED_SD:.0f} points. Run three seeds or more."
+                f"deviation of {100 * ASSUMED_SEED_SD:.0f} points. Run five seeds."
             )
+    for one in comparison.headlines:
+        tfidf = comparison.partner(one.arm, setup="tfidf")
+        if one.verdict == "helps" and tfidf and comparison.estimate(tfidf)[0] >= comparison.estimate(one.arm)[0]:
+            notes.append(f"{one.arm.setup} helps this model, yet plain tfidf scores at least as well.")
     for arm in comparison.arms:
         guesses = comparison.probabilities(arm).argmax(axis=2)
         if arm.control == "none" and (count := int((np.ptp(guesses, axis=1) == 0).sum())):

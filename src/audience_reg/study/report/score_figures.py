@@ -39,7 +39,7 @@ def differences(comparison: Comparison) -> Iterator[tuple[str, Panel]]:
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
     legend(figure, list(handles.items()))
-    yield "differences", Panel("verdicts", figure, "An interval that crosses 0 shows no effect.")
+    yield "differences", Panel("verdicts", figure, "An interval that crosses 0 shows no measurable effect.")
 
 
 def bars(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
@@ -55,7 +55,7 @@ def bars(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Pa
         kin = [one for one in comparison.arms if all(getattr(one, name) == getattr(arm, name) for name in others)]
         controls = [(one.control, one) for one in kin if one[2:] == arm[2:] and one != arm]
         variants = [(comparison.name(one, omit=conditions), one) for one in kin if one.control == "none"]
-        shuffling += [(arm.setup, [("real audience", arm), *controls])] * bool(controls)
+        shuffling += [(arm.setup, [("own audience", arm), *controls])] * bool(controls)
         selection += [(arm.setup, variants)] * (len(variants) > 1)
     sample = comparison.samples[arms[0].split]
     metrics = {METRIC: "Macro-F1"}

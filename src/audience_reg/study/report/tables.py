@@ -100,13 +100,18 @@ def disagreements(comparison: Comparison, shown: Sequence[Arm], show_user_text: 
 
     right = {setup: one.argmax(axis=1) == labels for setup, one in means.items()}
     found = []
-    for setup in [setup for setup in means if setup != "base"]:
+    for setup in [one.arm.setup for one in comparison.headlines if one.arm.setup in means]:
         gaps = np.abs(means[setup] - means["base"])[np.arange(len(labels)), labels]
         order = np.argsort(-gaps, kind="stable")
         won, lost = order[(right[setup] & ~right["base"])[order]], order[(~right[setup] & right["base"])[order]]
-        cases = [case(place) for place in (*won[:CASES], *lost[:CASES])]
+        cases = [case(place) for places in (won, lost) for place in _distinct(places, corpus.copies[rows])[:CASES]]
         found.append({"setup": setup, "won": len(won), "lost": len(lost), "cases": cases})
     return found
+
+
+def _distinct(places: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """The first of each text's copies, in order."""
+    return places[np.sort(np.unique(copies[places], return_index=True)[1])]
 
 
 def _user_texts(corpus: Corpus, row: int) -> list[tuple[str, str]]:

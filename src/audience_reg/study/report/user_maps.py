@@ -13,7 +13,11 @@ from audience_reg.graph import FollowGraph, UserGraphEncoder
 from audience_reg.study.projections import nearest, pca, separation
 from audience_reg.study.report.canvas import Panel, scatter
 
-EMBEDDED_USERS, EMBEDDED_EDGES, DRAWN_USERS, DRAWN_AUDIENCE, FEWEST_USERS = 10_000, 150_000, 2_000, 300, 20
+SAMPLED_USERS = 10_000
+EMBEDDED_EDGES = 150_000
+DRAWN_USERS = 2_000
+DRAWN_AUDIENCE = 300
+FEWEST_USERS = 20
 
 
 def article_rows(corpus: Corpus, ids: Sequence[str] | None) -> list[int] | None:
@@ -41,11 +45,13 @@ def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tu
 
     pair = pair or _most_shared(labels, np.bincount(articles, minlength=len(labels)))
     audiences = [_some(users[articles == row], DRAWN_AUDIENCE, rng) for row in pair]
-    sampled = rng.permutation(len(ids))[:EMBEDDED_USERS]
+    sampled = rng.permutation(len(ids))[:SAMPLED_USERS]
     embedded = np.unique(np.concatenate([sampled, *audiences]))
     encoder = _fit_follows(corpus, ids.take(embedded), rng)
     if encoder is None:
-        own = _some(np.flatnonzero(np.isin(users, embedded)), EMBEDDED_EDGES, rng)
+        # A sample alone falls apart into islands; the users who shared most hold the graph together.
+        priority = np.where(np.isin(users, embedded), 0, 1 / np.bincount(users)[users])
+        own = np.lexsort((rng.random(len(users)), priority))[:EMBEDDED_EDGES]
         if len(embedded) < FEWEST_USERS or len(np.unique(articles[own])) < 3:
             return
         encoder = UserGraphEncoder("prone").fit(FollowGraph.from_shares(ids.take(users[own]), articles[own]))
@@ -78,7 +84,8 @@ def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tu
             texts = corpus.texts()
             kinds = [corpus.label_names[labels[row]] if labels[row] >= 0 else "unlabelled" for row in pair]
             names = [f"shared A, {kinds[0]}", f"shared B, {kinds[1]}", "shared both"]
-            note = f". A: “{clip(texts[pair[0]], 110)}” B: “{clip(texts[pair[1]], 110)}”"
+            note = " (in a graph of shares, two audiences lie apart by construction)" * (encoder.relation == "co-share")
+            note += f". A: “{clip(texts[pair[0]], 110)}” B: “{clip(texts[pair[1]], 110)}”"
             panel = _map("The audiences of two articles", encoder.encode(ids.take(either)), sides, names, note)
             yield "users/two-articles", panel
 
