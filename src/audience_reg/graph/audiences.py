@@ -22,7 +22,7 @@ def audience_matrix(audiences: Any) -> tuple[pa.Array, csr_array]:
         if users is not None and (isinstance(users, str) or not hasattr(users, "__len__")):
             raise InputError(f"audiences[{place}] is {users!r}. Give a list of user ids for each article.")
     lists = [[] if users is None else users for users in lists]
-    ids, (columns,) = number(id_column([user for users in lists for user in users], "the audiences' users"))
+    ids, columns = number(id_column([user for users in lists for user in users], "the audiences' users"))
     rows = np.repeat(np.arange(len(lists)), [len(users) for users in lists])
     return ids, from_pairs(rows, columns, (len(lists), len(ids))).astype(np.float32)
 

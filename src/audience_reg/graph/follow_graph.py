@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from audience_reg.errors import InputError
-from audience_reg.graph.ids import as_text, id_column, number, places
+from audience_reg.graph.ids import as_text, id_column, number, number_pairs, places
 from audience_reg.graph.settings import require_choice
-from audience_reg.graph.sparse import edge_counts, from_pairs, induced
+from audience_reg.graph.sparse import edge_counts, from_lookups, from_pairs, induced, mutual
 
 if TYPE_CHECKING:
     from audience_reg.data import Corpus
@@ -39,8 +39,9 @@ class FollowGraph:
 
         Repeated edges and self-loops are dropped.
         """
-        ids, (sources, targets) = number(*_columns(followers=followers, followees=followees))
-        edges = from_pairs(sources, targets, (len(ids), len(ids)), keep=sources != targets)
+        followers, followees = _columns(followers=followers, followees=followees)
+        ids, sources, targets = number_pairs(followers, followees)
+        edges = from_lookups(sources, targets, len(followers), len(ids))
         if not edges.nnz:
             raise InputError("The graph is empty: in every edge a user follows themselves. Pass two different columns.")
         return cls(ids, edges)
@@ -52,7 +53,7 @@ class FollowGraph:
         Articles are nodes of their own, so an audience of n costs n edges where a clique would cost n².
         """
         users, articles = _columns(user_ids=user_ids, article_ids=article_ids)
-        (users, (rows,)), (articles, (columns,)) = number(users), number(articles)
+        (users, rows), (articles, columns) = number(users), number(articles)
         return cls(users, from_pairs(rows, columns, (len(users), len(articles))), articles)
 
     @classmethod
@@ -91,7 +92,7 @@ class FollowGraph:
             raise InputError("co-share needs shares, but this graph holds follows. Use FollowGraph.from_shares.")
         if relation != "co-share" and self.article_ids is not None:
             raise InputError(f"{relation} needs follows, but this graph holds shares. Use the relation co-share.")
-        return self.edges.multiply(self.edges.T.tocsr()) if relation == "friends" else self.edges
+        return mutual(self.edges) if relation == "friends" else self.edges
 
     def prune(self, keep: Any = ()) -> Self:
         """Drop users with under two edges, as the UNES paper does, except those in `keep`: the training sharers.

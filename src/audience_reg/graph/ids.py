@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from audience_reg.errors import InputError
+from audience_reg.graph.sparse import Lookup, blocks
 
 TEXT = pa.large_string()
 
@@ -56,23 +58,36 @@ def as_text(values: Any, name: str) -> pa.Array:
     return id_column(values, name).cast(TEXT).combine_chunks()
 
 
-def number(*columns: pa.ChunkedArray) -> tuple[pa.Array, list[np.ndarray]]:
-    """The distinct ids as sorted text, and each column as int32 places among them.
+def number(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """The distinct ids as sorted text, and each row's place among them.
 
     Sorting as text makes the numbering, and so a fit, the same for any order of rows and either type of id.
     """
-    distinct = [pc.unique(column) for column in columns]
-    ids = pc.unique(pa.chunked_array([part.cast(TEXT) for part in distinct])).sort()
-    numbered = []
-    for column, part in zip(columns, distinct, strict=True):
-        place = places(part.cast(TEXT), ids)
-        codes, start = np.empty(len(column), np.int32), 0
-        for chunk in pc.index_in(column, part).chunks:
-            codes[start : start + len(chunk)] = place[chunk.to_numpy()]
-            start += len(chunk)
-        numbered.append(codes)
-        pa.default_memory_pool().release_unused()
-    return ids, numbered
+    distinct = pc.unique(column)
+    text = distinct.cast(TEXT)
+    order = pc.sort_indices(text)
+    return text.take(order), pc.index_in(column, distinct.take(order)).to_numpy()
+
+
+def number_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> tuple[pa.Array, Lookup, Lookup]:
+    """As `number`, over two columns together. Each comes back as a function from a range of rows to their places.
+
+    Integers are looked up on demand, so that nothing as long as the columns is made.
+    """
+    if first.type != second.type or not pa.types.is_integer(first.type):
+        ids, codes = number(pa.chunked_array(first.cast(TEXT).chunks + second.cast(TEXT).chunks))
+        return ids, codes[: len(first)].__getitem__, codes[len(first) :].__getitem__
+    distinct = first[:0].to_numpy()
+    for part in blocks(len(first), 2**21):
+        distinct = np.concatenate([distinct, first[part].to_numpy(), second[part].to_numpy()])
+        distinct.sort()
+        distinct = distinct[np.append(True, distinct[1:] != distinct[:-1])]
+    text = pa.array(distinct).cast(TEXT)
+    order = pc.sort_indices(text)
+    ids, find = text.take(order), pd.Index(distinct[order.to_numpy()]).get_indexer
+    del text, order
+    pa.default_memory_pool().release_unused()  # Arrow keeps what it has freed, which NumPy cannot then use
+    return ids, lambda part: find(first[part].to_numpy()), lambda part: find(second[part].to_numpy())
 
 
 def places(wanted: pa.Array, ids: pa.Array) -> np.ndarray:

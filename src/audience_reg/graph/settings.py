@@ -87,6 +87,6 @@ def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Set
         elif name == "max_steps" and value is None:
             chosen[name] = None
         else:
-            require_count(name, value, 2 if name in ("walk_length", "batch_size") else 1)
+            require_count(name, value, 2 if name in ("walk_length", "batch_size", "cluster_size") else 1)
             chosen[name] = int(value)
     return METHODS[method](**chosen)

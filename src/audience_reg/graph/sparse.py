@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 # Kernels release the GIL and run in Python's threads: numba's own pool does not survive the fork of a data loader.
 kernel = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+Lookup = Callable[[slice], np.ndarray]
 
 
 def thread_count() -> int:
@@ -42,12 +43,60 @@ def blocks(count: int, size: int = 4096) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def from_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], keep: Any = None) -> csr_array:
-    """The matrix of the distinct pairs; `keep` is an optional mask over them."""
-    present = np.ones(len(rows), bool) if keep is None else keep
-    matrix = csr_array((present, (rows.astype(np.int32, copy=False), columns.astype(np.int32, copy=False))), shape)
+def from_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
+    """The matrix of the distinct pairs."""
+    return csr_array((np.ones(len(rows), bool), (rows.astype(np.int32), columns.astype(np.int32))), shape)
+
+
+@kernel
+def _scatter(rows: np.ndarray, columns: np.ndarray, free: np.ndarray, indices: np.ndarray, real: np.ndarray) -> None:
+    for edge in range(len(rows)):
+        slot = free[rows[edge]]
+        free[rows[edge]] += 1
+        indices[slot] = columns[edge]
+        if rows[edge] == columns[edge]:
+            real[slot] = False
+
+
+def from_lookups(rows: Lookup, columns: Lookup, count: int, size: int) -> csr_array:
+    """The square matrix of `count` pairs without repeats or self-loops, in little more memory than the result."""
+    parts = blocks(count, 2**20)
+    indptr = np.zeros(size + 1, np.int32 if count < 2**31 else np.int64)
+    for part in parts:
+        np.add.at(indptr[1:], rows(part), indptr.dtype.type(1))
+    np.cumsum(indptr, out=indptr)
+    free, indices, real = indptr.copy(), np.empty(count, np.int32), np.ones(count, bool)
+    for part in parts:
+        _scatter(rows(part).astype(np.int32), columns(part).astype(np.int32), free, indices, real)
+    matrix = csr_array((real, indices, indptr), (size, size))
     matrix.eliminate_zeros()
+    matrix.sum_duplicates()
     return matrix
+
+
+@kernel
+def _mark_mutual(indptr: np.ndarray, indices: np.ndarray, marks: np.ndarray, counts: np.ndarray) -> None:
+    # Rows are sorted and i only grows, so each row is searched by one cursor that never goes back.
+    cursor = indptr.copy()
+    for i in range(len(counts)):
+        for edge in range(indptr[i], indptr[i + 1]):
+            j = indices[edge]
+            if j > i:
+                while cursor[j] < indptr[j + 1] and indices[cursor[j]] < i:
+                    cursor[j] += 1
+                if cursor[j] < indptr[j + 1] and indices[cursor[j]] == i:
+                    marks[edge] = marks[cursor[j]] = True
+                    counts[i] += 1
+                    counts[j] += 1
+
+
+def mutual(graph: csr_array) -> csr_array:
+    """The edges whose reverse is there too, without the memory of a transpose."""
+    graph.sort_indices()
+    marks, indptr = np.zeros(graph.nnz, bool), np.zeros_like(graph.indptr)
+    _mark_mutual(graph.indptr, graph.indices, marks, indptr[1:])
+    indices = graph.indices[marks]
+    return csr_array((np.ones(len(indices), bool), indices, np.cumsum(indptr, out=indptr)), graph.shape)
 
 
 def degrees(graph: csr_array) -> np.ndarray:
@@ -99,7 +148,9 @@ def neighbour_mean(graph: csr_array, x: np.ndarray) -> np.ndarray:
 
 def normalise(x: np.ndarray) -> np.ndarray:
     """Scale rows to length 1, in place. Zero rows stay zero."""
-    x /= np.maximum(np.sqrt(np.einsum("ij,ij->i", x, x)), 1e-30)[:, None]
+    # A component far from the leading directions has rows so short that their squares vanish in float32.
+    length = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64)).astype(x.dtype)
+    x /= np.where(length > 0, length, 1)[:, None]
     return x
 
 
