@@ -10,6 +10,7 @@ from audience_reg.data.audiences import (
     select_audiences,
     shuffle_audiences,
 )
+from audience_reg.data.audit import audit
 from audience_reg.data.corpus import Corpus, article_texts, load_follows, read_articles
 from audience_reg.data.join import join_corpora
 from audience_reg.data.splits import SPLIT_METHODS, Split, make_splits, visible_labels
@@ -25,6 +26,7 @@ __all__ = [
     "Split",
     "apply_control",
     "article_texts",
+    "audit",
     "join_corpora",
     "load_follows",
     "make_splits",

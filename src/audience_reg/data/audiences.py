@@ -199,7 +199,7 @@ def recompose_audiences(audiences: Audiences, rng: np.random.Generator) -> Audie
 
 
 def _trade(article: list[int], users: list[int], rng: np.random.Generator) -> list[int]:
-    """Mix by many valid trades. Slower than dealing, but it cannot get stuck when a user is in nearly every audience."""
+    """Mix by many valid trades. Slower than dealing, but never stuck when a user is in nearly every audience."""
     seats = set(zip(article, users, strict=True))
     for _ in range(10):
         for i, j in enumerate(rng.permutation(len(users)).tolist()):

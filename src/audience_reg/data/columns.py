@@ -11,6 +11,7 @@ from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_OWN_ID = {"articles": "article_id", "users": "user_id"}  # a table may call its id what the shares call it
 _LOST_DIGITS = "has lost digits, as ids do when a spreadsheet saves them as numbers. Export the column as text."
 
 
@@ -48,6 +49,8 @@ class ColumnNames:
                 name = column
             elif plain(name) in keys:
                 self._unused.pop(key, None)
+            if column == "id" and key == column and "id" not in keys and name == "id" and table in _OWN_ID:
+                name = self.theirs("shares", _OWN_ID[table])
             if keys.count(plain(name)) > 1:
                 raise InputError(f'{raw.name} has two columns named "{name}". Rename or remove one.')
             if plain(name) in keys:
@@ -58,6 +61,8 @@ class ColumnNames:
                     f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} '
                     f"(--columns {table}.{column}=NAME)."
                 )
+        if "title" in found and found["title"] == found["text"]:
+            del found["title"]
         for i, name in enumerate(raw.header if table == "articles" else []):
             if i not in found.values() and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
                 found[f"split_{name[6:].lower()}"] = i
@@ -82,7 +87,7 @@ def expression(raw: Raw, position: int, column: str) -> str:
     """SQL for the clean values of one column; NULL where a cell is empty. Refuses values that cannot be trusted."""
     cell = f"c{position}"
     kind = str(raw.db.sql(f"SELECT {cell} FROM {raw.table}").types[0])
-    if kind.endswith("]") or kind.startswith(("STRUCT", "MAP")):
+    if kind.endswith("]") or kind.startswith(("STRUCT", "MAP")) or plain(raw.header[position]) in raw.nested:
         raise InputError(f'{raw.name}: "{raw.header[position]}" holds lists or records. Give one value a cell.')
     text = f"decode({cell})" if kind == "BLOB" else f"{cell}::VARCHAR"
     if kind in ("FLOAT", "DOUBLE"):

@@ -15,11 +15,12 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
-from audience_reg.data import tables
+from audience_reg.data.columns import expression
 from audience_reg.data.duplicates import copy_groups
 from audience_reg.data.files import is_archive
 from audience_reg.data.loading import cached, cached_tables, new_draft
 from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE, arrow_schema
+from audience_reg.data.table_files import from_file
 from audience_reg.errors import InputError
 from audience_reg.storage import new_folder
 
@@ -141,12 +142,13 @@ def read_articles(file: str | os.PathLike[str], *, columns: Mapping[str, str] | 
     if not path.is_file() or (path.suffix.lower() != ".xlsx" and is_archive(path)):
         return Corpus.load(file, columns=columns).articles.select_columns(["id", "title", "text"])
     with new_draft(columns) as draft:
-        raw = tables.from_file(draft.db, path, str(file), draft.columns.wanted("articles"), draft.scratch)
-        draft.put("articles", raw)
-        draft.clean("articles", required=["text"], only=["id", "title", "text"])
+        raw = from_file(draft.db, path, str(file), draft.columns.wanted("articles"), draft.scratch)
+        found = draft.columns.locate(raw, "articles", required=["text"])
         draft.columns.require_all_used()
-        number = "(row_number() OVER (ORDER BY n) - 1)::VARCHAR"
-        query = f"SELECT coalesce(id, {number}), title, coalesce(text, '') FROM articles ORDER BY n"
+        id_, title, text = (expression(raw, found[c], c) if c in found else "NULL" for c in ("id", "title", "text"))
+        # A row without text still gets its place, so that predictions line up with the file.
+        query = f"""SELECT coalesce({id_}, (row_number() OVER (ORDER BY n) - 1)::VARCHAR), {title}, coalesce({text}, '')
+            FROM (SELECT rowid AS n, * FROM {raw.table} WHERE {raw.filled}) ORDER BY n"""
         schema = arrow_schema(["id", "title", "text"])
         return Dataset(draft.db.sql(query).to_arrow_table().rename_columns(schema.names).cast(schema))
 

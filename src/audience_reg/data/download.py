@@ -2,7 +2,6 @@
 
 import hashlib
 import http.client
-import shutil
 import urllib.request
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def download(url: str) -> Path:
             with _request(url, "GET", timeout=60) as response, part.open("wb") as file:
                 size = response.length
                 with tqdm.wrapattr(file, "write", total=size, desc="Downloading", disable=None) as counted:
-                    while chunk := response.read(shutil.COPY_BUFSIZE):  # type: ignore[attr-defined]
+                    while chunk := response.read(2**16):
                         counted.write(chunk)
                         if max(size or 0, file.tell()) > MAX_UNPACKED:
                             raise OSError(f"it is larger than {MAX_UNPACKED // 2**30} GiB")

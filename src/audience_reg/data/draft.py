@@ -15,6 +15,7 @@ from audience_reg.data import tables
 from audience_reg.data.columns import ColumnNames, expression
 from audience_reg.data.files import Files
 from audience_reg.data.schema import COLUMNS, MANIFEST, REQUIRED, UNKNOWN_ARTICLE, arrow_schema
+from audience_reg.data.table_files import from_file
 from audience_reg.data.tables import Raw
 
 _BATCH = 2**15
@@ -36,7 +37,7 @@ class Draft:
         self._ids: Counter[str] = Counter()
 
     def open(self, files: Files, name: str, wanted: list[str]) -> Raw:
-        return tables.from_file(self.db, files.path(name), name, wanted, self.scratch)
+        return from_file(self.db, files.path(name), name, wanted, self.scratch)
 
     def fields(self, files: Files, name: str, count: int) -> Iterator[list[str]]:
         """The first `count` fields of each line of a file without header or quotes. Shorter lines are counted."""
@@ -75,11 +76,10 @@ class Draft:
     def _count(self, source: str) -> int:
         return self.db.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
 
-    def clean(self, table: str, required: list[str] | None = None, only: list[str] | None = None) -> None:
-        """Make the DuckDB table `table`, with our columns and each row's position `n`."""
+    def _clean(self, table: str) -> None:
+        """Make the DuckDB table `table`: our columns, and each row's position `n`, without blank rows."""
         raw = self._raw.get(table)
-        found = self.columns.locate(raw, table, required or REQUIRED[table]) if raw else {}
-        found = {name: position for name, position in found.items() if only is None or name in only}
+        found = self.columns.locate(raw, table, REQUIRED[table]) if raw else {}
         names = self._names[table] = list(dict.fromkeys([*COLUMNS[table], *found]))
         values = {name: "NULL::TIMESTAMP" if name == "time" else "NULL::VARCHAR" for name in names}
         if raw:
@@ -122,10 +122,9 @@ class Draft:
         if not 0 < self._count(f"{table} WHERE time IS NULL") < self._count(table):
             return f"time, {_NUMERIC_ID}, n"
         # Where some times are missing and no id is, the ids know the order better.
-        query = (
-            f"SELECT {owner} FROM {table} GROUP BY 1 HAVING count(time) < count(*) AND count(*) = count({_NUMERIC_ID})"
-        )
-        return f"CASE WHEN {owner} NOT IN ({query}) THEN time END, {_NUMERIC_ID}, n"
+        by_id = f"count(time) < count(*) AND count(*) = count({_NUMERIC_ID})"
+        owners = f"SELECT {owner} FROM {table} GROUP BY 1 HAVING {by_id}"
+        return f"CASE WHEN {owner} NOT IN ({owners}) THEN time END, {_NUMERIC_ID}, n"
 
     def _shares(self) -> str:
         self._drop("shares", "article_id IS NULL OR user_id IS NULL", "share without an article id or user id")
@@ -138,7 +137,8 @@ class Draft:
         self.db.execute("DROP TABLE shares")
         # Hashes find the few candidates; grouping ten million pairs of strings would not fit in memory.
         pair = "hash(article_id, user_id)"
-        later = f"""SELECT rowid FROM ordered WHERE {pair} IN (SELECT {pair} FROM ordered GROUP BY 1 HAVING count(*) > 1)
+        repeated = f"SELECT {pair} FROM ordered GROUP BY 1 HAVING count(*) > 1"
+        later = f"""SELECT rowid FROM ordered WHERE {pair} IN ({repeated})
             QUALIFY row_number() OVER (PARTITION BY article_id, user_id ORDER BY rowid) > 1"""
         self._drop("ordered", f"rowid IN ({later})", "later share of an article by the same user")
         return "FROM ordered"
@@ -173,7 +173,7 @@ class Draft:
         steps = [self._articles, self._shares, self._users, self._posts, self._follows]
         digest = hashlib.sha256()
         for table, step in zip(COLUMNS, steps, strict=True):
-            self.clean(table)
+            self._clean(table)
             digest.update(self._write_table(step(), self._names[table], folder / f"{table}.arrow"))
         self.columns.require_all_used()
         fingerprint = digest.hexdigest()[:32]

@@ -64,6 +64,7 @@ class Files:
 
     def __init__(self, root: Path, names: list[str] | None = None) -> None:
         self.root = root
+        self.empty_folders: list[str] = []
         self.names = sorted(self._walk() if names is None else names)
 
     def _walk(self) -> Iterator[str]:
@@ -76,7 +77,17 @@ class Files:
             seen.add((stat.st_dev, stat.st_ino))
             folders[:] = sorted(name for name in folders if not _hidden(name))
             prefix = folder[len(str(self.root)) + 1 :].replace(os.sep, "/")
-            yield from (f"{prefix}/{name}" if prefix else name for name in names if not _hidden(name))
+            names = [name for name in names if not _hidden(name)]
+            if prefix and not names and not folders:
+                self.empty_folders.append(prefix)
+            yield from (f"{prefix}/{name}" if prefix else name for name in names)
+
+    def folders(self) -> list[str]:
+        """Every folder, empty ones too."""
+        found = {name.rpartition("/")[0] for name in self.names} | set(self.empty_folders)
+        return sorted(
+            {"/".join(parts[:n]) for parts in (f.split("/") for f in found) for n in range(1, len(parts) + 1)}
+        )
 
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
@@ -108,12 +119,14 @@ class Archive(Files):
         self.root, self._spool, self._scratch = path, spool, scratch
         self._spans: dict[str, tuple[int, int]] = {}
         self._size = 0
+        self.empty_folders = []  # or not empty: all that the archive lists
         try:
             with open_bytes(path) as file:
                 self._unzip() if file.read(2) == b"PK" else self._untar()
         except (*DAMAGED, RuntimeError) as error:  # zipfile raises RuntimeError for passwords and unknown methods
             raise _damaged(path, error) from error
         self.names = sorted(name for name in self._spans if not any(map(_hidden, name.split("/"))))
+        self.empty_folders = [name for name in self.empty_folders if not any(map(_hidden, name.split("/")))]
 
     def _inside(self, name: str) -> str:
         clean = posixpath.normpath(name.replace("\\", "/"))
@@ -135,7 +148,9 @@ class Archive(Files):
             self._count(sum(member.file_size + 512 for member in archive.infolist()))
             for member in archive.infolist():
                 name = self._inside(member.filename)
-                if not member.is_dir():
+                if member.is_dir():
+                    self.empty_folders.append(name)
+                else:
                     with archive.open(member) as content:
                         self._keep(name, content)
 
@@ -147,6 +162,8 @@ class Archive(Files):
                 self._count(member.size)
                 if member.isfile():
                     self._keep(name, archive.extractfile(member))
+                elif member.isdir():
+                    self.empty_folders.append(name)
                 elif member.islnk() or member.issym():
                     folder = posixpath.dirname(name) if member.issym() else ""
                     links[name] = self._inside(posixpath.join(folder, member.linkname))

@@ -18,6 +18,7 @@ from audience_reg.data.download import download
 from audience_reg.data.draft import Draft
 from audience_reg.data.files import Archive, Files, is_archive
 from audience_reg.data.readers import own
+from audience_reg.data.table_files import ENDING
 from audience_reg.errors import InputError
 from audience_reg.storage import cache_folder, new_folder
 
@@ -39,7 +40,7 @@ def new_draft(columns: Mapping[str, str] | None = None) -> Iterator[Draft]:
 
 
 def _key(files: Files, *settings: Any) -> str:
-    digest = hashlib.sha256(json.dumps([_reader_version(), *settings], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([_reader_version(), files.empty_folders, *settings], sort_keys=True).encode())
     for name in files.names:
         digest.update(os.fsencode(name) + b"\0")
         if len(files.names) <= 1000:
@@ -54,7 +55,11 @@ def _key(files: Files, *settings: Any) -> str:
 def _list(path: Path) -> Files:
     if not path.is_dir():
         return Files(path.parent, [path.name])
-    top = Files(path, [entry.name for entry in path.iterdir() if entry.is_file()])
+    top = Files(path, [entry.name for entry in path.iterdir()])
+    for name in own.members(top):
+        if (path / name).is_dir() and re.search(f"{ENDING}$", name, re.IGNORECASE):
+            raise InputError(f"{path / name} is a folder of parts. Write the table as one file.")
+    top = Files(path, [name for name in top.names if not (path / name).is_dir()])
     # A corpus folder may hold anything else too, such as training runs; none of that is looked at.
     return Files(path, own.members(top)) if own.recognises(top) else Files(path)
 
@@ -67,7 +72,7 @@ def cached(data: str | os.PathLike[str], columns: Mapping[str, str] | None) -> P
     if not shown or not path.exists():
         raise InputError(f"{shown} does not exist. Pass a corpus folder, or a data set's folder, archive or URL.")
     filename = shown.split("?")[0].rstrip("/").rpartition("/")[2] if is_url else path.name
-    name = re.sub(rf"({tables.ENDING}|(\.tar)?\.(gz|bz2|xz)|\.(tar|tgz|tbz2|txz|zip))$", "", filename, flags=re.I)
+    name = re.sub(rf"({ENDING}|(\.tar)?\.(gz|bz2|xz)|\.(tar|tgz|tbz2|txz|zip))$", "", filename, flags=re.I)
     try:
         files = _list(path)
         folder = cache_folder("corpora") / _key(files, name, dict(columns or {}))
@@ -78,6 +83,8 @@ def cached(data: str | os.PathLike[str], columns: Mapping[str, str] | None) -> P
                     draft.write(target, name)
     except InputError as error:
         if is_url:
+            if not columns:  # the download itself is at fault, so the next try must fetch it again
+                path.unlink(missing_ok=True)
             raise InputError(str(error).replace(str(path), shown)) from error
         raise
     except (FileNotFoundError, PermissionError) as error:
@@ -95,8 +102,7 @@ def _read(path: Path, files: Files, draft: Draft, filename: str, is_url: bool) -
             if is_url and len(tops) == 1:  # a URL may end in a bare number
                 draft.name = tops.pop()
             readers.read(archive, draft)
-    elif is_url and not re.search(f"{tables.ENDING}$", filename, re.IGNORECASE):
-        path.unlink()
+    elif is_url and not re.search(f"{ENDING}$", filename, re.IGNORECASE):
         raise InputError(f"{path} did not give a tar or zip archive. Use the link to the file, not to a page about it.")
     else:
         readers.read_one_file(path, filename, draft)

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from audience_reg.data import tables
 from audience_reg.data.draft import Draft
 from audience_reg.data.files import Files
 from audience_reg.data.readers import fakenewsnet, fakenewsnet_2017, fakenewsnet_index, fang, own, pheme, recovery
+from audience_reg.data.table_files import ENDING
 from audience_reg.errors import InputError
 
 # A crawl often lies beside the index files that it was made from, and says more than they do.
@@ -43,5 +43,5 @@ def read_one_file(path: Path, name: str, draft: Draft) -> None:
     if recovery.recognises(files) or fakenewsnet_index.recognises(files):
         read(files, draft)
     else:
-        table = "follows" if re.fullmatch(f"follows{tables.ENDING}", name, re.IGNORECASE) else "articles"
+        table = "follows" if re.fullmatch(f"follows{ENDING}", name, re.IGNORECASE) else "articles"
         draft.put(table, draft.open(files, name, draft.columns.wanted(table)))

@@ -1,5 +1,6 @@
 """FakeNewsNet as its crawler writes it: articles, tweets, retweets, profiles, timelines and follow lists."""
 
+import re
 from collections import defaultdict
 from datetime import datetime, timedelta
 from typing import Any
@@ -11,11 +12,18 @@ from audience_reg.data.draft import Draft
 from audience_reg.data.files import Files
 from audience_reg.data.readers.tweets import Sharers, read_tweets
 
-_ARTICLE = r"(?:(fake|real)/)?((politifact|gossipcop)-?\d+)/(news[ _]content\.json|(?:re)?tweets/[^/]+\.json|)"
+_ARTICLE = re.compile(r"(?:^|/)(?:(politifact|gossipcop)/)?(fake|real)/((politifact|gossipcop)?[^/]+)$", re.IGNORECASE)
+_PART = r"(news[ _]content)\.json|(tweets|retweets)/[^/]+\.json"
+
+
+def _articles(files: Files) -> dict[str, re.Match[str]]:
+    """The article folders, "SOURCE/LABEL/ID". The folder that was passed may be the source's or the label's."""
+    matches = {folder: _ARTICLE.search(f"{files.root.name}/{folder}") for folder in files.folders()}
+    return {folder: match for folder, match in matches.items() if match and (match[1] or match[4])}
 
 
 def recognises(files: Files) -> bool:
-    return bool(files.find(_ARTICLE))
+    return bool(_articles(files))
 
 
 def publisher(url: Any) -> str | None:
@@ -30,6 +38,15 @@ def publisher(url: Any) -> str | None:
     return host.removeprefix("www.") if host else None
 
 
+def _published(value: Any) -> Any:
+    """A page's date: seconds since 1970, or milliseconds as MongoDB exports them. The scraper makes up a few."""
+    value, unit = (value.get("$date"), 1000) if isinstance(value, dict) else (value, 1)
+    try:
+        return value if isinstance(value, str) else (datetime(1970, 1, 1) + timedelta(seconds=value / unit)).isoformat()
+    except (OverflowError, TypeError, ValueError):
+        return None
+
+
 def add_article(draft: Draft, content: Any, id_: str, label: str | None, source: str) -> str | None:
     """Add what the `newspaper` library made of a page. Returns the article's id, or None if it was skipped."""
     if not isinstance(content, dict):
@@ -38,15 +55,6 @@ def add_article(draft: Draft, content: Any, id_: str, label: str | None, source:
     if not str(content.get("text") or "").strip():
         draft.skipped["article without text"] += 1
         return None
-    time = content.get("publish_date")
-    if isinstance(time, dict):  # a MongoDB export, in milliseconds
-        time = time.get("$date")
-    if isinstance(time, int | float):
-        time = time / 1000 if isinstance(content["publish_date"], dict) else time
-        try:
-            time = (datetime(1970, 1, 1) + timedelta(seconds=time)).isoformat()
-        except (OverflowError, ValueError):
-            time = None
     id_ = draft.unused_id(id_)
     group = publisher(content.get("url") or content.get("source"))
     draft.add(
@@ -57,25 +65,23 @@ def add_article(draft: Draft, content: Any, id_: str, label: str | None, source:
         label=label,
         source=source,
         group=group,
-        time=time,
+        time=_published(content.get("publish_date")),
     )
     return id_
 
 
 def read(files: Files, draft: Draft) -> None:
-    folders = defaultdict(list)
-    for match in files.find(_ARTICLE):
-        folders[match.string[: match.start(4)]].append(match)
+    parts = defaultdict(list)
+    for match in files.find(_PART):
+        parts[match.string[: match.start()]].append(match)
     sharers = Sharers(draft)
-    for matches in tqdm(folders.values(), desc="Reading articles", delay=2, leave=False, disable=None):
-        label, id_, source, _ = matches[0].groups()
-        label = label or (files.root.name if files.root.name in ("fake", "real") else None)
-        content = next((files.json(m.string) for m in matches if m[4].lower().startswith("news")), None)
-        article_id = add_article(draft, content, id_, label, source.lower())
-        for match in (match for match in matches if "/" in match[4]):
+    for folder, place in tqdm(_articles(files).items(), desc="Reading articles", delay=2, leave=False, disable=None):
+        content = next((files.json(match.string) for match in parts[folder] if match[1]), None)
+        article_id = add_article(draft, content, place[3], place[2], (place[1] or place[4]).lower())
+        for match in (match for match in parts[folder] if match[2]):
             for tweet in read_tweets(files, match.string, draft):
                 if article_id:
-                    sharers.share(article_id, tweet, is_retweet=match[4].startswith("re"))
+                    sharers.share(article_id, tweet, is_retweet=match[2].lower() == "retweets")
                 else:
                     draft.skipped["share of a skipped article"] += 1
     read_users(files, draft, sharers)

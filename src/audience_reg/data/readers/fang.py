@@ -12,13 +12,13 @@ def recognises(files: Files) -> bool:
 
 
 def _splits(files: Files, known: set[str], draft: Draft) -> dict[str, dict[str, str]]:
-    splits = {}
+    splits: dict[str, dict[str, str]] = {}
     for match in files.find(r"train_test_(\d+)\.json"):
         parts = files.json(match.string)
         if not isinstance(parts, dict) or not all(isinstance(ids, list) for ids in parts.values()):
             raise InputError(f"{match.string} is not JSON with lists of train, val and test ids. Download it again.")
-        names = {"val": "validation"}
-        splits[f"split_{match[1]}"] = {id_: names.get(part, part) for part, ids in parts.items() for id_ in ids}
+        parts = {"validation" if part == "val" else part: ids for part, ids in parts.items()}
+        splits[f"split_{match[1]}"] = {id_: part for part, ids in parts.items() for id_ in ids}
     draft.skipped["id in a split that names no article"] += len(set().union(*splits.values()) - known)
     return splits
 

@@ -5,7 +5,7 @@ import posixpath
 from audience_reg.data.draft import Draft
 from audience_reg.data.files import Files
 from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST
-from audience_reg.data.tables import ENDING
+from audience_reg.data.table_files import ENDING
 from audience_reg.errors import InputError
 
 

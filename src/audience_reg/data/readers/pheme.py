@@ -1,5 +1,6 @@
 """PHEME's three releases: rumours and non-rumours, the rumour scheme, and nine events with veracity labels."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -30,13 +31,16 @@ def read(files: Files, draft: Draft) -> None:
     for match in files.find(_PART):
         part = (match[1] or match[2] or match[3]).lower().replace("tweets", "tweet")
         threads[match.string[: match.start()]][part].append(match.string)
+    for folder in files.folders():
+        if re.search(r"(^|/)(non-)?rumours/\d+$", folder):
+            threads.setdefault(folder, defaultdict(list))  # an empty one is counted as skipped too
     notes = {folder: files.json(name) for folder, parts in threads.items() for name in parts["annotation"]}
     notes = {folder: note for folder, note in notes.items() if isinstance(note, dict)}
     by_veracity = draft.columns.theirs("articles", "label") == "label" and any(map(_veracity, notes.values()))
     sharers = Sharers(draft)
 
     for folder, parts in tqdm(threads.items(), desc="Reading threads", delay=2, leave=False, disable=None):
-        *above, parent, thread = [files.root.parent.name, files.root.name, *folder.split("/")]
+        above, parent, thread = f"{files.root.parent.name}/{files.root.name}/{folder}".split("/")[-3:]
         note = notes.get(folder, {})
         is_rumour = _CLASSES.get(parent) or note.get("is_rumour")
         source = next((tweet for name in parts["source-tweet"] for tweet in read_tweets(files, name, draft)), None)
@@ -47,7 +51,7 @@ def read(files: Files, draft: Draft) -> None:
             draft.skipped["non-rumour, which has no veracity label"] += 1
             continue
         article_id = draft.unused_id(thread)
-        event = (above[-1] if parent in _CLASSES else parent).removesuffix("-all-rnr-threads")
+        event = (above if parent in _CLASSES else parent).removesuffix("-all-rnr-threads")
         story = note.get("category")
         draft.add(
             "articles",

@@ -44,8 +44,9 @@ def read(files: Files, draft: Draft) -> None:
                 group=row.get("publisher") or (None if merged else match[1]),
                 time=row.get("publishdate"),
             )
-    # The tweet file counts articles as the merged file does. Publishers' files each count from 0 again.
-    _read_shares(files, draft, {id_ for id_ in kept if merged and news_ids[id_] == 1})
+    # The tweet file counts articles as the merged file does. Publishers' files each count from 0 again,
+    # and so does a file that someone made by stringing them together.
+    _read_shares(files, draft, kept if merged and max(news_ids.values(), default=0) == 1 else set())
 
 
 def _read_shares(files: Files, draft: Draft, joinable: set[str]) -> None:
@@ -59,7 +60,7 @@ def _read_shares(files: Files, draft: Draft, joinable: set[str]) -> None:
             if news_id in joinable:
                 articles[tweet_id].append(news_id)
             else:
-                draft.skipped["tweet id whose news_id is not one of recovery-news-data.csv"] += 1
+                draft.skipped["tweet id that cannot be joined to an article"] += 1
     for match in files.find(r"[^/]+\.(json|jsonl|ndjson)") if articles else []:
         if not re.search(r"(^|/)user_\w+/", match.string):
             for tweet in read_tweets(files, match.string, draft):

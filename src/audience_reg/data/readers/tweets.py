@@ -29,10 +29,12 @@ def id_of(record: dict[str, Any]) -> str:
     return str(record.get("id_str") or record.get("id") or "")
 
 
-def parse(record: Any, user_id: str | None = None) -> Tweet | None:
+def parse(record: Any, authors: dict[str, Any], user_id: str | None) -> Tweet | None:
+    """`authors` are the profiles that version 2 lists beside its tweets; `user_id` is the owner of a timeline."""
     if not isinstance(record, dict):
         return None
-    user = record.get("user") or record.get("author") or {"id": record.get("author_id") or user_id}
+    user_id = record.get("author_id") or user_id
+    user = record.get("user") or record.get("author") or authors.get(str(user_id), {"id": user_id})
     if not isinstance(user, dict) or not id_of(user):
         return None
     text = (record.get("extended_tweet") or record).get("full_text") or record.get("text") or ""
@@ -44,10 +46,12 @@ def read_tweets(files: Files, name: str, draft: Draft, user_id: str | None = Non
     whole = files.json(name)
     values = [whole] if whole is not None else [_json(line) for line in files.lines(name) if line.strip()]
     for value in values:
+        authors = {}
         if isinstance(value, dict):
+            authors = {id_of(user): user for user in (value.get("includes") or {}).get("users", [])}
             value = next((value[key] or [] for key in ("retweets", "recent_tweets", "data") if key in value), value)
         for record in value if isinstance(value, list) else [value]:
-            if tweet := parse(record, user_id):
+            if tweet := parse(record, authors, user_id):
                 yield tweet
             else:
                 draft.skipped[UNREADABLE] += 1

@@ -1,0 +1,153 @@
+"""Count a corpus, and look for what would make a score on it misleading."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from audience_reg.data.corpus import Corpus
+from audience_reg.data.duplicates import first_id
+from audience_reg.data.schema import UNKNOWN_ARTICLE
+from audience_reg.data.shortcuts import score_shortcuts, shortcut_findings
+from audience_reg.data.splits import PARTS
+
+BOILERPLATE_TITLES = 5
+_EXAMPLES = 5
+
+_Finding = dict[str, Any]
+
+
+def audit(corpus: Corpus) -> dict[str, Any]:
+    """Counts and findings, ready for JSON. It names articles by id, and holds no user id and no text."""
+    articles, shares, follows = (corpus.table(name) for name in ("articles", "shares", "follows"))
+    sharers = shares["user_id"].unique()
+    in_graph = pa.chunked_array(follows["follower"].chunks + follows["followee"].chunks, pa.string()).unique()
+    described = corpus.table("users").filter(pc.field("description").is_valid())["id"]
+    sizes = np.diff(corpus.share_offsets)
+    shortcuts = score_shortcuts(corpus)
+    sources = Counter(zip(articles["source"].to_pylist(), articles["label"].to_pylist(), strict=True))
+    return {
+        "name": corpus.name,
+        "articles": articles.num_rows,
+        "labels": dict(sorted(Counter(articles["label"].drop_null().to_pylist()).items())),
+        "unlabelled": articles["label"].null_count,
+        "sources": {
+            source: {label: sources[source, label] for label in corpus.label_names}
+            for source in sorted({source for source, _ in sources if source})
+        },
+        "groups": pc.count_distinct(articles["group"]).as_py(),
+        "shares": shares.num_rows,
+        "shares_with_comment": shares.num_rows - shares["text"].null_count,
+        "users": len(sharers),
+        "users_with_description": _among(sharers, described),
+        "users_with_posts": _among(sharers, corpus.table("posts")["user_id"]),
+        "posts": corpus.table("posts").num_rows,
+        "follows": follows.num_rows,
+        "users_in_follows": len(in_graph),
+        "articles_without_audience": int((sizes == 0).sum()),
+        "audience_sizes": {
+            "min": int(sizes.min()),
+            "median": float(np.median(sizes)),
+            "mean": round(float(sizes.mean()), 1),
+            "max": int(sizes.max()),
+        },
+        "skipped": corpus.skipped,
+        "shortcuts": shortcuts,
+        "findings": [*_text_findings(corpus), *_share_findings(corpus, sharers), *shortcut_findings(shortcuts)],
+    }
+
+
+def _among(ids: pa.Array, others: pa.ChunkedArray) -> int:
+    return pc.is_in(ids, others.unique()).true_count
+
+
+def _finding(kind: str, count: int, message: str, examples: Any = (), **figures: Any) -> Iterator[_Finding]:
+    """One finding, or none if there is nothing to count."""
+    if count:
+        found = {"kind": kind, "message": message, "count": int(count), **figures}
+        yield found | ({"examples": list(examples[:_EXAMPLES])} if len(examples) else {})
+
+
+def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
+    articles = corpus.table("articles")
+    frame = articles.select(["id", "title", "label", "split"]).to_pandas().assign(copy=corpus.copies)
+    by_text = frame.groupby("copy")
+
+    def distinct(column: str) -> pd.Series:
+        return by_text[column].transform("nunique")
+
+    def about(kind: str, rows: pd.Series, message: str) -> Iterator[_Finding]:
+        count, texts = int(rows.sum()), frame["copy"][rows].nunique()
+        examples = frame[rows].drop_duplicates("copy")["id"].tolist()
+        return _finding(kind, count, message.format(count=f"{count:,}", texts=f"{texts:,}"), examples, texts=texts)
+
+    yield from about(
+        "duplicate_texts",
+        frame["copy"].duplicated(),
+        "Articles that are a duplicate of an earlier one: {count} (distinct texts: {texts}). "
+        "A plain random split would test on texts that it trained on; the default splits do not.",
+    )
+    yield from about(
+        "boilerplate",
+        distinct("title") >= BOILERPLATE_TITLES,
+        f"Articles whose text stands under {BOILERPLATE_TITLES} titles or more: "
+        "{count} (distinct texts: {texts}). That is a site's boilerplate, crawled in place of the article.",
+    )
+    yield from about(
+        "text_under_two_labels",
+        distinct("label") > 1,
+        "Articles whose text also stands under another label: {count} (distinct texts: {texts}). "
+        "No model can get all of these conflicting labels right.",
+    )
+    known = set(frame["id"])
+    labels = frame["label"].groupby([first_id(id_, known) for id_ in frame["id"]]).nunique()
+    twice = labels.index[labels > 1].tolist()
+    message = f"Ids that stand under two labels: {len(twice):,} ({', '.join(twice[:_EXAMPLES])}). Both are kept."
+    yield from _finding("id_under_two_labels", len(twice), message, twice)
+
+    frame["part"] = frame["split"].map({name: part for part, names in PARTS.items() for name in names})
+    yield from about(
+        "given_split_leak",
+        (frame.groupby("copy")["part"].transform("nunique") > 1) & frame["part"].notna(),
+        "Articles whose text is in several parts of the given split: {count} (distinct texts: {texts}). "
+        "By default, the training copies are left out.",
+    )
+    empty = pc.and_(pc.equal(articles["text"], ""), articles["title"].is_null()).to_numpy()
+    message = f"Articles with no title and no text: {empty.sum():,}. Only their audience can tell their class."
+    yield from _finding("empty_texts", empty.sum(), message, frame["id"][empty].tolist())
+    counts = frame["label"].value_counts()
+    rare = sorted(counts.index[counts < 3])
+    message = f"Labels with fewer than 3 articles: {', '.join(rare[:_EXAMPLES])}. Check them for typing errors."
+    yield from _finding("rare_labels", len(rare), message, rare)
+
+
+def _share_findings(corpus: Corpus, sharers: pa.Array) -> Iterator[_Finding]:
+    articles, shares, users = (corpus.table(name) for name in ("articles", "shares", "users"))
+    lost = corpus.skipped.get(UNKNOWN_ARTICLE, 0)
+    message = f"Shares that name an unknown article, and were left out: {lost:,}. Check how the ids are spelled."
+    yield from _finding("unknown_articles", lost, message)
+    long_ids = sharers.filter(pc.match_substring_regex(sharers, r"^\d{17,}$"))
+    if len(long_ids) >= 3 and not pc.match_substring_regex(long_ids, r"^\d{15}0+$").false_count:
+        message = "All long user ids end in zeros, as when a spreadsheet keeps 15 digits. Export the column as text."
+        yield from _finding("rounded_ids", len(long_ids), message)
+    if users.num_rows:
+        count = shares.num_rows - pc.is_in(shares["user_id"], users["id"].combine_chunks()).combine_chunks().true_count
+        unknown = len(sharers) - _among(sharers, users["id"])
+        message = (
+            f"Shares by an unknown user, whom the users table lacks: {count:,} (distinct users: {unknown:,}). "
+            "They are kept, without a description."
+        )
+        yield from _finding("unknown_users", count, message, users=unknown)
+
+    article = np.repeat(np.arange(articles.num_rows), np.diff(corpus.share_offsets))
+    early = article[shares["time"].to_numpy() < articles["time"].to_numpy()[article]]
+    ids = articles["id"].take(np.unique(early)).to_pylist()
+    message = (
+        f"Shares that are older than their article: {len(early):,} (articles: {len(ids):,}). Either the dates are "
+        "wrong, or these users shared something else; the earliest users are the ones chosen by default."
+    )
+    yield from _finding("shares_before_article", len(early), message, ids, articles=len(ids))

@@ -1,0 +1,274 @@
+"""People's own tables, as they are really saved."""
+
+import csv
+import gzip
+import io
+import json
+from datetime import UTC, datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from datasets import ClassLabel, Dataset
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from audience_reg.data import Corpus, article_texts, load_follows, read_articles
+from audience_reg.errors import InputError
+
+ROWS = [
+    ["id", "text", "label"],
+    ["1034180558460720370", 'Café: he said "no", twice; it’s €5', "fake"],
+    ["007", "two\nlines", "real"],
+    ["NA", "niño", ""],
+]
+EXPECTED = [(id_, text, label or None) for id_, text, label in ROWS[1:]]
+TWO = "id,text\na,one\nb,two\n"
+
+
+def as_csv(rows, **options):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **options}).writerows(rows)
+    return text.getvalue()
+
+
+def values(table, *names):
+    return list(zip(*(table[name] for name in names), strict=True))
+
+
+CLEAN = as_csv(ROWS)
+SAVED_AS = {
+    "clean": ("articles.csv", CLEAN),
+    "semicolons": ("articles.csv", "sep=;\n" + as_csv(ROWS, delimiter=";")),
+    "tabs": ("articles.tsv", as_csv(ROWS, delimiter="\t")),
+    "byte-order mark": ("articles.csv", CLEAN.encode("utf-8-sig")),
+    "cp1252": ("articles.csv", CLEAN.replace("\n", "\r\n").encode("cp1252")),
+    "utf-16": ("articles.csv", as_csv(ROWS, delimiter="\t").encode("utf-16")),
+    "mixed line ends": ("articles.csv", CLEAN.replace("\n", "\r\n", 2)),
+    "blank rows": ("articles.csv", CLEAN.replace("fake\n", "fake\n\n  \n,,\n") + "\n\n"),
+    "title": ("articles.csv", 'Our 5" export,,\nof Monday\n\n' + CLEAN),
+    "header case": ("Articles.CSV", CLEAN.replace("id,text,label", "Article ID,TEXT ,Label")),
+    "index and spare columns": ("articles.csv", as_csv([[i or "", *row, ""] for i, row in enumerate(ROWS)])),
+    "spaces": ("articles.csv", CLEAN.replace("id,text,label", "id, text, label").replace(",niño", ", niño")),
+    "gzip": ("articles.csv.gz", gzip.compress(CLEAN.encode())),
+    "json lines": (
+        "articles.jsonl",
+        "\n\n".join(json.dumps(dict(zip(ROWS[0], row, strict=True))) for row in ROWS[1:]).replace(
+            '"1034180558460720370"', "1034180558460720370"
+        ),
+    ),
+    "json list": ("articles.json", json.dumps([dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]], indent=1)),
+}
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_every_way_of_saving_gives_the_same_articles(folder, way):
+    corpus = Corpus.load(folder(dict([SAVED_AS[way]])))
+    assert values(corpus.articles, "id", "text", "label") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "£5"), ("cp1252", "Zoë è"), ("cp1251", "Новости дня из города"), ("cp932", "今日のニュースです")],
+)
+def test_one_late_line_settles_the_encoding(folder, encoding, text):
+    rows = [["id", "text"], *([i, "plain " * 20] for i in range(1000)), ["last", text]]
+    assert Corpus.load(folder({"articles.csv": as_csv(rows).encode(encoding)})).texts()[-1] == text
+
+
+def test_ids_are_kept_exactly(folder):
+    shares = "article_id,user_id,id\na,1034180558460720371,\na,,5\na,1034180558460720372,\na,007,\na,NA,\na,null,\n"
+    corpus = Corpus.load(folder({"articles.csv": TWO, "shares.csv": shares + "a,1e18,\na,1.5,\n"}))
+    expected = ["1034180558460720371", "1034180558460720372", "007", "NA", "null", "1e18", "1.5"]
+    assert corpus.shares["user_id"][:] == expected
+    assert corpus.skipped == {"share without an article id or user id": 1}
+
+
+def test_numbers_in_parquet_json_and_pandas_files_meet_the_same_ids(folder):
+    root = folder(
+        {"shares.csv": "article_id,user_id\n1.0,7\n2.0,8\n,9\n", "users.jsonl": f'{{"id": {2**70}}}\n{{"id": 7}}'}
+    )
+    pd.DataFrame({"id": [1, 2], "text": ["a", "b"], "label": [0.0, np.nan]}).to_parquet(root / "articles.parquet")
+    pd.DataFrame({"follower": [7.0, np.nan], "followee": [2**62 + 1, 3]}).to_parquet(root / "follows.parquet")
+    corpus = Corpus.load(root)
+    assert values(corpus.shares, "article_id", "user_id") == [("1", "7"), ("2", "8")]
+    assert corpus.users["id"][:] == [str(2**70), "7"]
+    assert values(corpus.follows, "follower", "followee") == [("7", str(2**62 + 1))]
+    assert corpus.articles["label"][:] == ["0", None]
+
+
+@pytest.mark.parametrize("ids", [pa.array([1.0, 1.02e18]), pa.array([1.0, 2.0**53]), pa.array([1, 2e7], pa.float32())])
+def test_floats_too_large_to_be_exact_are_refused_as_ids(ids):
+    with pytest.raises(InputError, match=r"articles, row 2: id .* has lost digits"):
+        Corpus.from_tables({"id": ids, "text": ["a", "b"]})
+
+
+REFUSED = {
+    'shares.csv, line 6: user_id "1.02E\\+18" has lost digits': {
+        "shares.csv": 'Export\narticle_id,user_id,text\na,1,"two\nlines"\n\nb,1.02E+18,\n'
+    },
+    'line 2: user_id "1,02E\\+18"': {"shares.csv": "article_id;user_id\na;1,02E+18\n"},
+    "shares.jsonl, line 3: user_id": {"shares.jsonl": '{"article_id": "a"}\n\n{"article_id": "a", "user_id": 1.02e18}'},
+    "shares.jsonl, line 2: not JSON": {"shares.jsonl": '{"article_id": "a"}\n{"article_id": "a", "us'},
+    'line 6: id "a" is also on line 2, with different text': {"articles.csv": 'id,text\na,"x\ny"\nb,two\n\na,z\n'},
+    "line 3: the article has no id": {"articles.csv": "id,text\na,one\n,two\n"},
+    "line 3: 3 cells, but the header has 2": {"articles.csv": "id,text\na,one\nb,two, three\n"},
+    "line 3: fewer cells": {"articles.csv": "id,text,label\na,one,x\nb,broken\nline,y\n"},
+    "line 4: a quote is not closed": {"articles.csv": 'id,text\na,"o\nne"\nb,"cut of'},
+    "line 3: a quote is not closed": {"articles.csv": 'id,text\na,one\n"b,two\nc,three\n'},
+    "line 2: a quote is not closed": {"articles.csv": 'id,text\na,"No" he said\nb,two\n'},
+    'no column "text"; it has "id", "body"': {"articles.csv": "id,body\na,one\n"},
+    'two columns named "text"': {"articles.csv": "id,text,Text\na,one,two\n"},
+    'line 2: label "NA" could be a class or a missing value': {"articles.csv": "id,text,label\na,one,NA\n"},
+    "two files for one table": {"articles.tsv": TWO},
+    "shares.xlsx is not in a format that we read": {"shares.xlsx": b"PK"},
+    "shares.parquet is a folder": {"shares.parquet/part-0.parquet": b""},
+    "shares.parquet could not be read": {"shares.parquet": b"PAR1 and no more"},
+    "shares.csv.gz could not be read": {"shares.csv.gz": gzip.compress(b"article_id,user_id\n" * 99)[:-9]},
+    "shares.csv is empty": {"shares.csv": ""},
+    "has no articles": {"articles.csv": "id,text\n"},
+    "mixes UTF-8 with another encoding": {"articles.csv": "id,text\na,café\n".encode() + b"b,caf\xe9\n"},
+    "holds lists or records": {"follows.parquet": pd.DataFrame({"follower": [1], "followee": [[2, 3]]}).to_parquet()},
+    '"followee" holds lists': {"follows.jsonl": '{"follower": 1, "followee": [2, 3]}'},
+    "format_version 2.*Upgrade": {"corpus.json": {"format_version": 2}},
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_bad_input_is_refused_with_its_place_and_cause(folder, message):
+    with pytest.raises(InputError, match=message):
+        Corpus.load(folder({"articles.csv": TWO} | REFUSED[message]))
+
+
+def test_a_long_cell_is_read(folder):
+    text = "word, " * 100_000
+    assert Corpus.load(folder({"articles.csv": as_csv([["id", "text"], ["a", text]])})).texts() == [text]
+
+
+@pytest.mark.parametrize(("name", "mebibytes"), [("articles.csv", 17), ("articles.csv", 70), ("articles.jsonl", 70)])
+def test_a_cell_beyond_the_limit_is_refused(folder, name, mebibytes):
+    start, end = ("id,text\nb,", "\n") if name.endswith("csv") else ('{"id": 0, "text": ""}\n{"id": 1, "text": "', '"}')
+    with pytest.raises(InputError, match=r"line 2: a cell is longer than the limit of 16 MiB"):
+        Corpus.load(folder({name: start + "x" * (mebibytes * 2**20) + end}))
+
+
+def test_tabs_may_separate_text_whose_quotes_mean_nothing(folder):
+    corpus = Corpus.load(folder({"articles.tsv": 'id\ttext\na\t"No" he said\nb\t"open\n'}))
+    assert corpus.texts() == ['"No" he said', '"open']
+    assert Corpus.load(folder({"articles.tsv": 'id\ttext\na\t"open\nb\ttwo\n'})).texts() == ['"open', "two"]
+
+
+def test_labels_differ_in_more_than_case_and_spaces_and_numbers_stay_numbers():
+    corpus = Corpus.from_tables(
+        {"id": range(7), "text": ["t"] * 7, "label": ["Fake", "fake ", "FAKE", 0, 1.0, " ", None]}
+    )
+    assert corpus.label_names == ["0", "1", "fake"]
+    assert corpus.labels().tolist() == [2, 2, 2, 0, 1, -1, -1]
+
+
+def test_a_dataset_gives_its_class_names_and_its_selection():
+    data = Dataset.from_dict({"id": [1, 2, 3, 4], "text": list("abcd"), "label": [1, 0, -1, 0]})
+    corpus = Corpus.from_tables(data.cast_column("label", ClassLabel(names=["real", "fake"])).select([2, 1, 0]))
+    assert values(corpus.articles, "id", "label") == [("3", None), ("2", "real"), ("1", "fake")]
+
+
+def test_a_repeated_article_counts_once_unless_its_label_differs(folder):
+    corpus = Corpus.load(folder({"articles.csv": "id,text,label\na,x,\na,x,fake\na,x,Fake\nb,y,fake\nb,y,real\n"}))
+    assert values(corpus.articles, "id", "label") == [("a", "fake"), ("b", "fake"), ("b~2", "real")]
+    assert corpus.skipped == {"repeated article": 2}
+
+
+def test_other_column_names_can_be_mapped(folder):
+    root = folder(
+        {
+            "articles.csv": "news,Body Text,verdict\nn1,one,fake\n",
+            "shares.csv": "news,account,text\nn1,u1,wow\n",
+            "users.csv": "account,bio\nu1,hello\n",
+        }
+    )
+    columns = {"id": "news", "article_id": "news", "text": "body text", "user_id": "account", "description": "bio"}
+    corpus = Corpus.load(root, columns=columns | {"articles.label": "verdict"})
+    assert values(corpus.articles, "id", "text", "label") == [("n1", "one", "fake")]
+    assert values(corpus.shares, "article_id", "user_id", "id", "text") == [("n1", "u1", None, "wow")]
+    assert values(corpus.users, "id", "description") == [("u1", "hello")]
+    with pytest.raises(InputError, match='no table has a column "verdikt"'):
+        Corpus.load(root, columns=columns | {"label": "verdikt"})
+    with pytest.raises(InputError, match='"verdict" is not a column of a corpus'):
+        Corpus.load(root, columns={"verdict": "label"})
+
+
+def times(*spelled):
+    return Corpus.from_tables({"id": range(len(spelled)), "text": ["t"] * len(spelled), "time": spelled}).articles[
+        "time"
+    ]
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        ["2024-02-01 13:30", "2024-02-01T13:30:00Z", "2024-02-01T15:30:00+02:00", "Thu Feb 01 13:30:00 +0000 2024"],
+        ["1 Feb 2024 1:30 PM", "2024/02/01 13:30", "01.02.2024 13:30", "Thu, 01 Feb 2024 15:30:00 GMT+0200"],
+        [datetime(2024, 2, 1, 13, 30), pd.Timestamp("2024-02-01 08:30", tz="America/New_York")],
+        [1706794200],
+        ["1706794200000"],
+        [45323.5625],
+        [20240201133000],
+    ],
+)
+def test_times_are_read_however_they_are_spelled(spelled):
+    assert set(times(*spelled)) == {datetime(2024, 2, 1, 13, 30, tzinfo=UTC)}
+
+
+def test_one_clear_date_settles_the_order_of_day_and_month():
+    assert times("01/02/2024", "13/02/2024", "")[0].month == 2
+    assert times("01/02/24", "02/13/24", "NaT")[0].month == 1
+
+
+@pytest.mark.parametrize(
+    ("spelled", "message"),
+    [
+        (["01/01/2024", "01/02/2024"], "row 2: .* could have the day or the month first"),
+        (["13/01/2024", "01/13/2024"], "has the month first, but"),
+        (["2024-01-01", "soon"], 'row 2: time "soon" is not a date'),
+        (["2024-02-31"], "is not a date"),
+        (["13:30"], "is not a date"),
+        (["1 Feb 2024 13:30 IST"], "names its zone"),
+    ],
+)
+def test_unclear_times_are_refused(spelled, message):
+    with pytest.raises(InputError, match=message):
+        times(*spelled)
+
+
+def test_articles_to_predict_need_no_id_and_keep_their_places(folder):
+    root = folder({"new.csv": "Title,text,time\nBig,news,whenever\n,,later\n,more,\n", "one.csv": "text\na, b; c\nd\n"})
+    articles = read_articles(root / "new.csv")
+    assert (articles["id"][:], article_texts(articles)) == (["0", "1", "2"], ["Big\nnews", "", "more"])
+    assert article_texts(read_articles(root / "one.csv")) == ["a, b; c", "d"]
+
+
+def test_follows_alone_are_distinct_edges_without_loops(folder):
+    root = folder({"follows.csv": "follower,followee\n1,2\n2,1\n1,2\n3,3\n"})
+    assert load_follows(root).to_pydict() == {"follower": ["1", "2"], "followee": ["2", "1"]}
+
+
+IDS = st.from_regex(r"[0-9]{1,25}|NA|null|[a-zé,;\"'|]{1,6}", fullmatch=True)
+TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\r") | st.sampled_from('",;\t\n\\'), max_size=30)
+
+
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.dictionaries(IDS, TEXTS.map(lambda text: f"<{text}"), min_size=1), st.sets(IDS), st.sampled_from(",;\t"))
+def test_generated_tables_survive_writing_and_reading(folder, articles, users, separator):
+    shares = [(article, user) for article in articles for user in sorted(users)]
+    root = folder(
+        {
+            "articles.csv": as_csv([("id", "text"), *articles.items()], delimiter=separator),
+            "shares.csv": as_csv([("article_id", "user_id"), *shares], delimiter=separator),
+        }
+    )
+    corpus = Corpus.load(root)
+    assert values(corpus.articles, "id", "text") == list(articles.items())
+    assert values(corpus.shares, "article_id", "user_id") == shares
+    corpus.save(root / "saved")
+    assert Corpus.load(root / "saved").fingerprint == corpus.fingerprint
