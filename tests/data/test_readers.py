@@ -267,3 +267,15 @@ PUBLISHED = {
 def test_real_sets_give_their_known_counts(real_data, name):
     report = audit(Corpus.load(real_data / name))
     assert {key: report[key] for key in PUBLISHED[name]} == PUBLISHED[name]
+
+
+def test_the_papers_three_sets_leak_under_a_plain_split_only(real_data):
+    corpus = join_corpora([Corpus.load(real_data / f"{name}.tar.xz") for name in ("fakenewsnet-articles", "recovery")])
+    texts = corpus.articles["text"][:]
+
+    def leaked(together):
+        [split] = make_splits(corpus, keep_duplicates_together=together)
+        trained = {texts[row] for row in split.train}
+        return np.mean([texts[row] in trained for row in split.test])
+
+    assert leaked(True) == 0 and leaked(False) > 0.08

@@ -88,9 +88,10 @@ def test_a_given_split_is_exactly_as_given_when_copies_may_cross(corpus):
 
 
 def test_empty_texts_and_placeholders_are_no_copies_but_retyped_links_are():
-    texts = ["", "", "see link", "see link", "Look http://t.co/a", "look https://t.co/b"]
-    copies = Corpus.from_tables({"id": range(6), "title": ["", "", "A", "B", "", ""], "text": texts}).copies
-    assert len(set(copies)) == 5 and copies[4] == copies[5]
+    texts = ["Log in", "Log in", "Look http://t.co/a", "look https://t.co/b", "", "", *["see link"] * 20]
+    titles = ["A", "B", "", "", "", "", *range(20)]
+    copies = Corpus.from_tables({"id": range(26), "title": titles, "text": texts}).copies
+    assert copies[0] == copies[1] and copies[2] == copies[3] and len(set(copies)) == 24
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,18 @@
 import hashlib
 import re
 import unicodedata
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from audience_reg.data.schema import SECOND_LABEL
 
 _SHORT_LINK = re.compile(r"https?://t\.co/\S*")
-_BODY_WORDS = 5
+_SHORT_TEXT = 20
 
 
 def _words(text: str | None) -> list[str]:
@@ -30,17 +32,20 @@ def copy_groups(articles: pa.Table) -> np.ndarray:
     """Number the articles so that copies share a number. Case and spacing do not count; empty texts are no copies.
 
     Articles are copies if their title and text agree, or their text alone does (a story under a new headline), unless
-    that is a placeholder of a few words.
+    that is a placeholder: a few words that fill much of the corpus, where the titles are the real texts.
     """
     ids = articles["id"].to_pylist()
     known = set(ids)
+    short = articles["text"].filter(pc.less(pc.utf8_length(articles["text"]), _SHORT_TEXT))
+    counts = Counter(" ".join(_words(text)) for text in short.to_pylist())
+    placeholders = {text for text, count in counts.items() if count > max(10, len(ids) / 20)}
     first: dict[str | bytes, int] = {}
     links = []
     rows = (row for batch in articles.select(["title", "text"]).to_batches(1024) for row in batch.to_pylist())
     for i, row in enumerate(rows):
         title, body = _words(row["title"]), _words(row["text"])
         links.append((i, first.setdefault(first_id(ids[i], known), i)))
-        for words in filter(None, [title + body, body if title and len(body) >= _BODY_WORDS else []]):
-            links.append((i, first.setdefault(hashlib.sha256(" ".join(words).encode()).digest(), i)))
+        for text in {" ".join(title + body), " ".join(body)} - {""} - (placeholders if title else set()):
+            links.append((i, first.setdefault(hashlib.sha256(text.encode()).digest(), i)))
     graph = coo_array((np.ones(len(links)), np.array(links).T), shape=(len(ids), len(ids)))
     return connected_components(graph, directed=False)[1].astype(np.int64)
