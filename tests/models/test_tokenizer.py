@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from audience_reg.errors import InputError
 from audience_reg.models import build_classifier
-from audience_reg.models.tokenizer import frequent_words, word_tokenizer
+from audience_reg.models.tokenizer import clip_words, frequent_words, word_tokenizer
 
 # In the expected tokens, | stands for a sentence boundary.
 CASES = {
@@ -44,6 +44,12 @@ def test_any_text_gives_a_token_and_no_padding_however_its_accents_are_composed(
     assert 1 <= len(ids) <= 50
     assert tokenizer.pad_token_id not in ids
     assert tokenizer(unicodedata.normalize("NFD", text), truncation=True).input_ids == ids
+
+
+@given(st.text("ab.!你。 \n", max_size=60), st.integers(2, 12))
+def test_clipping_words_first_changes_no_truncated_ids(tokenizer, text, count):
+    whole, clipped = tokenizer([text, clip_words(text, count)], truncation=True, max_length=count).input_ids
+    assert clipped == whole
 
 
 def test_the_vocabulary_keeps_the_most_frequent_words_and_no_handle():

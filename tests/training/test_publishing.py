@@ -125,6 +125,7 @@ def test_a_hyperparameter_search_leaves_nothing_in_the_upload(hub, tmp_path):
     trainer.hyperparameter_search(
         lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)}, n_trials=2, backend="optuna"
     )
+    trainer.train()
     trainer.save_model(tmp_path / "saved")
     assert list((tmp_path / "out").glob("run-*/checkpoint-*"))
     assert {path.removeprefix("last-checkpoint/") for path in hub.files[REPOSITORY]} == CNN_FILES

@@ -10,6 +10,7 @@ from audience_reg.models.pooled_transformer import (
     PooledTransformerForSequenceClassification,
     PooledTransformerModel,
 )
+from audience_reg.models.tokenizer import clip_words
 
 __all__ = [
     "DEFAULTS",
@@ -23,6 +24,7 @@ __all__ = [
     "PooledTransformerForSequenceClassification",
     "PooledTransformerModel",
     "build_classifier",
+    "clip_words",
 ]
 
 for _model in (CNNForSequenceClassification, HANForSequenceClassification, PooledTransformerForSequenceClassification):

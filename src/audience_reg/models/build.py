@@ -14,21 +14,21 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from audience_reg.errors import InputError
 from audience_reg.models.cnn import CNNForSequenceClassification
 from audience_reg.models.han import HANForSequenceClassification
-from audience_reg.models.tokenizer import RESERVED, frequent_words, word_tokenizer
+from audience_reg.models.tokenizer import RESERVED, clip_words, frequent_words, word_tokenizer
 from audience_reg.models.word_vectors import read_word_vectors
 
 logger = logging.getLogger(__name__)
 
 CLASSIFIERS = {"cnn": CNNForSequenceClassification, "han": HANForSequenceClassification}
-CHARACTERS_PER_TOKEN = 7  # generous: English news has about five
 
-# Config fields for a model without pretrained word vectors.
-FROM_SCRATCH: dict[str, dict[str, Any]] = {"cnn": {"embedding_size": 100}, "han": {"embedding_size": 100}}
+# Config fields without pretrained vectors. Wider embeddings cost more and score alike; word dropout trains <unk>.
+FROM_SCRATCH = {"embedding_size": 64, "word_dropout": 0.1}
 
-# TrainingArguments fields that suit each model.
+# TrainingArguments fields that suit each model, chosen on validation articles.
+_SCHEDULE = {"per_device_train_batch_size": 32, "lr_scheduler_type": "linear", "warmup_steps": 0.1, "weight_decay": 0.0}
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "cnn": {"learning_rate": 2e-3, "num_train_epochs": 5, "per_device_train_batch_size": 32},
-    "han": {"learning_rate": 2e-3, "num_train_epochs": 5, "per_device_train_batch_size": 32},
+    "cnn": {"learning_rate": 3e-3, "num_train_epochs": 3, **_SCHEDULE},
+    "han": {"learning_rate": 5e-3, "num_train_epochs": 3, **_SCHEDULE},
 }
 
 
@@ -60,7 +60,7 @@ def build_classifier(
     settings = model_class.config_class(
         id2label=dict(enumerate(label_names)),
         label2id={label: index for index, label in enumerate(label_names)},
-        **(FROM_SCRATCH[name] if word_vectors is None else {"vocab_size": 50_000}) | config,
+        **(FROM_SCRATCH if word_vectors is None else {"vocab_size": 50_000}) | config,
     )
     max_length = max_length or settings.max_tokens
     if max_length > settings.max_tokens:
@@ -68,7 +68,7 @@ def build_classifier(
 
     # Words far past the length limit would never be trained, and counting them takes time.
     room = settings.vocab_size - len(RESERVED)
-    words = frequent_words((text[: CHARACTERS_PER_TOKEN * max_length] for text in texts), room)
+    words = frequent_words((clip_words(text, max_length) for text in texts), room)
     if not words:
         raise InputError("The training articles hold no words to make a vocabulary of. Check their text column.")
     vectors = {} if word_vectors is None else read_word_vectors(word_vectors, words, extra=room - len(words))

@@ -54,6 +54,12 @@ def _backend(vocabulary: dict[str, int]) -> Tokenizer:
     return backend
 
 
+def clip_words(text: str, count: int) -> str:
+    """`text` up to its first `count` space-separated words: all that `count` tokens can cover, and quicker to split."""
+    parts = text.split(None, count)
+    return text[: -len(parts[count])] if len(parts) > count else text
+
+
 def frequent_words(texts: Iterable[str], limit: int) -> list[str]:
     """The most frequent words of `texts`, as the tokenizer splits them; ties go by spelling."""
     backend = _backend({})
