@@ -1,8 +1,8 @@
-"""Decide whether a view of the audience says anything, and how much to trust each judge."""
+"""Decide whether a view of the audience says anything, how far to trust each judge, and how common each class is."""
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import minimize
+from scipy.optimize import minimize, nnls
 from scipy.sparse import csr_matrix
 from scipy.special import log_softmax, softmax
 
@@ -10,6 +10,8 @@ PERMUTATIONS = 300
 MAX_TESTED_LABELS = 500
 WEIGHT_SPREAD = 0.15  # prior standard deviation of a judge's weight: 30 labels barely move it, 500 decide it
 LOG_SCALE = 0.3  # prior mean of the log of the factor between standardised scores and logits
+SHIFT_ERRORS = 3.0  # standard errors by which the unlabelled articles must differ from the labelled ones
+SHARE_SPREAD = 0.3  # prior standard deviation of a class's share, once they do
 
 
 def is_informative(graph: csr_matrix, beliefs: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> bool:
@@ -54,3 +56,25 @@ def weigh(scores: np.ndarray, labels: np.ndarray, prior: np.ndarray, guesses: np
     bounds = [(-5, 3)] + [(0, None)] * guesses.shape[1]
     fits = [minimize(cost, np.r_[LOG_SCALE, guess], (guess,), jac=True, bounds=bounds) for guess in guesses]
     return softmax([-fit.fun for fit in fits]) @ np.array([np.exp(fit.x[0]) * fit.x[1:] for fit in fits])
+
+
+def class_shares(probabilities: np.ndarray, labels: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """How common each class is among the unlabelled articles: as among the labels, unless that is clearly false.
+
+    People often label equally many of each class, however rare one is. The unlabelled articles' mean prediction is
+    then another mixture of the classes' mean cross-fitted predictions, and the mixture can be solved for.
+    """
+    known = labels >= 0
+    if known.all() or np.bincount(labels[known]).min() < 3:
+        return prior
+    means = np.array([probabilities[labels == label].mean(0) for label in range(len(prior))])
+    # One imagined error keeps a few labels that were all judged rightly from passing for certainty.
+    variance = (((probabilities[known] - means[labels[known]]) ** 2).sum(0) + 0.5) / (known.sum() - len(prior))
+    error = np.sqrt(variance * (1 / known.sum() + 1 / (~known).sum()))
+    observed = probabilities[~known].mean(0)
+    if (np.abs(observed - prior @ means) < SHIFT_ERRORS * error).all():
+        return prior
+    pull = np.eye(len(prior)) / SHARE_SPREAD
+    shares, _ = nnls(np.vstack([(means / error).T, pull]), np.r_[observed / error, pull @ prior])
+    shares = np.maximum(shares, 0.1 * prior)
+    return shares / shares.sum()

@@ -11,7 +11,7 @@ from scipy.special import softmax
 from audience_reg.data import Audiences, Corpus, apply_control, select_audiences
 from audience_reg.errors import InputError
 from audience_reg.training import views
-from audience_reg.training.evidence import is_informative, weigh
+from audience_reg.training.evidence import class_shares, is_informative, weigh
 from audience_reg.training.judges import Folds, propagate, ridge
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 TEXT, AUDIENCE, USER_VECTORS = "text", "audience", "user_vectors"
 USER_TEXTS = ("description", "posts", "comment")
 AUDIENCE_GUESS = 0.8  # before labels are consulted, the weight of the judges that see an informative audience
-SHARPNESS = 2.0
+SHARPNESS = 2.0  # logits are multiplied by this: a student learns a little more from firmer targets
 
 
 class AudienceTeacher:
@@ -75,7 +75,8 @@ class AudienceTeacher:
         useful = [name for name in others if is_informative(others[name].graph, beliefs, labels, self._random(name))]
         for name in useful:
             # On one graph a label can reach a retelling of its story through the text, then go on through the users.
-            scores += [ridge(others[name].features, folds), propagate(text.graph + others[name].graph, folds)]
+            graph = views.joint_graph(text.graph, others[name].graph)
+            scores += [ridge(others[name].features, folds), propagate(graph, folds)]
             credit += [{name: 1.0}, {TEXT: 0.5, name: 0.5}]
         if useful:
             without = [0.5, 0.5] + [0.0, 0.0] * len(useful)
@@ -84,9 +85,9 @@ class AudienceTeacher:
         elif others:
             logger.info("The audiences agree with the labels and texts no more than by chance, so they are not used.")
 
+        frequencies = class_shares(softmax(logits, axis=1), labels, folds.prior)
         self.probabilities = np.zeros((len(labels), classes), np.float32)
-        self.probabilities[np.ix_(labels < 0, present)] = _aligned(SHARPNESS * logits[labels < 0], folds.prior)
-        self._logits = logits
+        self.probabilities[np.ix_(labels < 0, present)] = _aligned(SHARPNESS * logits[labels < 0], frequencies)
         shares = weights / weights.sum() if weights.any() else np.eye(len(weights))[0]
         self.view_weights = {
             name: float(shares @ [parts.get(name, 0.0) for parts in credit]) for name in (TEXT, *others)
@@ -141,7 +142,7 @@ def _combine(
 
 
 def _aligned(logits: np.ndarray, prior: np.ndarray) -> np.ndarray:
-    """Probabilities, shifted until the classes are as common as among the labels. Else a rare class would die out."""
+    """Probabilities, shifted until the classes are as common as `prior` says. Else a rare class would die out."""
     shift = np.zeros(len(prior))
     for _ in range(100):
         # Ten imagined articles that fit the prior keep a handful of real ones from being forced to.
@@ -175,7 +176,7 @@ def _audience_views(
 def _checked_texts(texts: Any) -> list[str]:
     if isinstance(texts, str):
         raise InputError("texts is one string. Give a list with a text for each article.")
-    texts = ["" if text is None or text != text else text for text in texts]  # pandas marks a missing text with NaN
+    texts = ["" if views.is_missing(text) else text for text in texts]
     for row, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputError(f"texts[{row}] is a {type(text).__name__}. Give each article's text as a string.")
@@ -184,12 +185,12 @@ def _checked_texts(texts: Any) -> list[str]:
 
 def _checked_labels(labels: Any, articles: int, num_labels: int | None) -> tuple[np.ndarray, int]:
     """Class numbers with -1 for unknown, and the number of classes."""
-    values = np.array([-1 if label is None else label for label in labels])
+    values = np.array([-1 if views.is_missing(label) else label for label in labels])
     if values.shape != (articles,):
         raise InputError(f"labels has the shape {values.shape} for {articles} texts. Give one each, -1 if unknown.")
-    if values.dtype.kind not in "biuf" or (np.nan_to_num(values) % 1).any():
+    if values.dtype.kind not in "biuf" or (values % 1).any():
         raise InputError("labels must be class numbers (0, 1, ...), with -1 or None for an unlabelled article.")
-    values = np.nan_to_num(values, nan=-1).astype(np.int64).clip(min=-1)
+    values = values.astype(np.int64).clip(min=-1)
     if len(known := np.unique(values[values >= 0])) < 2:
         raise InputError(f"The teacher needs labels of two classes or more, and these articles have {known.tolist()}.")
     if num_labels is not None and known[-1] >= num_labels:

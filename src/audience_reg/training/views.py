@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
@@ -34,9 +35,9 @@ class View:
     graph: csr_matrix
 
 
-def text_view(texts: Sequence[str | None]) -> View:
+def text_view(texts: Sequence[str]) -> View:
     """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words."""
-    texts = [(text or "")[:MAX_ARTICLE_CHARACTERS] for text in texts]
+    texts = [text[:MAX_ARTICLE_CHARACTERS] for text in texts]
     phrases, _ = _count(texts, token_pattern=_TOKEN, ngram_range=(1, 2))
     words, vocabulary = _count(texts, token_pattern=r"\S+")
     pieces, _ = _count(vocabulary, analyzer="char_wb", ngram_range=(2, 5))  # each distinct word is cut up once
@@ -88,13 +89,13 @@ def memberships(audiences: Any, name: str, articles: int, *, words: bool = False
             raise InputError(f"{name} holds no texts. Choose them with `select_audiences(..., text=...)`.")
     else:
         lists = audiences.to_pylist() if isinstance(audiences, pa.Array | pa.ChunkedArray) else list(audiences)
-        lists = [[] if users is None else users for users in lists]
+        lists = [[] if is_missing(users) else users for users in lists]
         for row, users in enumerate(lists):
             if isinstance(users, str) or not hasattr(users, "__iter__"):
                 raise InputError(f"{name}[{row}] is a {type(users).__name__}. Give a list for each article, even [].")
-            if any(isinstance(user, float | np.floating) and user == user for user in users):
+            if any(isinstance(user, float | np.floating) and not is_missing(user) for user in users):
                 raise InputError(f"{name}[{row}] holds floats, in which long ids lose digits. Give strings.")
-        lists = [[str(user) for user in users if user is not None and user == user and user != ""] for users in lists]
+        lists = [[str(user) for user in users if not is_missing(user) and user != ""] for users in lists]
         flat = pa.array([user for users in lists for user in users], pa.large_string())
         values = flat.unique().sort()
         indptr, indices = np.cumsum([0, *map(len, lists)]), pc.index_in(flat, values).to_numpy()
@@ -105,6 +106,11 @@ def memberships(audiences: Any, name: str, articles: int, *, words: bool = False
     used, indices = np.unique(indices, return_inverse=True)
     matrix = csr_matrix((np.ones(len(rows), np.float32), (rows, indices)), shape=(articles, len(used)))
     return matrix.sign(), values.take(used)
+
+
+def is_missing(value: Any) -> bool:
+    """None, or what pandas puts in an empty cell."""
+    return value is None or value is pd.NA or (isinstance(value, float | np.floating) and value != value)
 
 
 def neighbour_graph(features: Any, size: int, power: int) -> csr_matrix:
@@ -122,6 +128,12 @@ def neighbour_graph(features: Any, size: int, power: int) -> csr_matrix:
     graph = csr_matrix((np.concatenate(weights), (np.concatenate(rows), np.concatenate(columns))), (articles,) * 2)
     graph = graph + graph.T
     return graph / (graph.sum() or 1)
+
+
+def joint_graph(first: csr_matrix, second: csr_matrix) -> csr_matrix:
+    """A third of the weight for each graph's links, and a third for the links on which both agree."""
+    both = first.multiply(second).sqrt()
+    return first + second + both / (both.sum() or 1)
 
 
 def _products(features: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:

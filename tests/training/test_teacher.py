@@ -1,0 +1,218 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.linear_model import Ridge
+from sklearn.metrics import f1_score
+
+from audience_reg.data import Corpus, select_audiences, synthetic_corpus
+from audience_reg.errors import InputError
+from audience_reg.training import judges, views
+from audience_reg.training.teacher import AudienceTeacher, teach
+
+ROWS = np.arange(240)
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return synthetic_corpus(300)
+
+
+def keep(labels, *counts):
+    """Hide all but the first few labels of each class."""
+    visible = np.full(len(labels), -1)
+    for label, count in enumerate(counts):
+        visible[np.flatnonzero(labels == label)[:count]] = label
+    return visible
+
+
+def f1(teacher, truth, visible):
+    hidden = visible < 0
+    return f1_score(truth[hidden], teacher.probabilities[hidden].argmax(1), average="macro")
+
+
+def as_lists(audiences, values):
+    return [values.take(users).to_pylist() for users in np.split(audiences.indices, audiences.indptr[1:-1])]
+
+
+def communities(truth, rng, size=8):
+    """Audiences of whom nine in ten come from the 30 users of the article's group."""
+    groups = np.where(rng.random((len(truth), size)) < 0.9, truth[:, None], rng.choice(truth, (len(truth), size)))
+    return [[f"{group}-{rng.integers(30)}" for group in row] for row in groups]
+
+
+def test_audiences_teach_what_the_text_alone_cannot(corpus):
+    truth, visible = corpus.labels(), keep(corpus.labels(), 8, 8)
+    teacher, rival = (teach(corpus, ROWS, visible, use_audience=use) for use in (True, False))
+    assert f1(teacher, truth[ROWS], visible[ROWS]) > 0.95 > 0.85 > f1(rival, truth[ROWS], visible[ROWS]) > 0.55
+    assert list(teacher.view_weights) == ["text", "audience", "description", "posts", "comment"]
+    assert sum(teacher.view_weights.values()) == pytest.approx(1)
+    assert rival.view_weights == {"text": pytest.approx(1)}
+    np.testing.assert_allclose(teacher.probabilities.sum(1), visible[ROWS] < 0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("signal", "control"), [(0.9, "shuffled"), (0.9, "recomposed"), (0, "none")])
+def test_a_useless_audience_gives_exactly_self_training(signal, control):
+    corpus = synthetic_corpus(240, audience_signal=signal)
+    visible = keep(corpus.labels(), 8, 8)
+    teacher = teach(corpus, ROWS, visible, control=control)
+    assert teacher.view_weights["text"] == pytest.approx(1)
+    np.testing.assert_array_equal(teacher.probabilities, teach(corpus, ROWS, visible, use_audience=False).probabilities)
+
+
+def test_an_audience_that_follows_the_topic_and_not_the_label_costs_little():
+    rng = np.random.default_rng(0)
+    corpus = synthetic_corpus(400, text_signal=0.25)
+    truth, topics = corpus.labels(), rng.integers(4, size=400)
+    texts = [f"{text} topic{topic} {'wxyz'[topic] * 5}" for text, topic in zip(corpus.texts(), topics, strict=True)]
+    visible, audiences = keep(truth, 20, 20), communities(topics, rng)
+    teacher, rival = (AudienceTeacher(use).fit(texts, visible, audiences=audiences) for use in (True, False))
+    assert f1(teacher, truth, visible) > f1(rival, truth, visible) - 0.02
+
+
+@pytest.mark.parametrize("text", ["", None, "the same words"])
+def test_audiences_are_enough_when_the_text_says_nothing(text):
+    truth = np.arange(200) // 100
+    visible = keep(truth, 10, 10)
+    teacher = AudienceTeacher().fit([text] * 200, visible, audiences=communities(truth, np.random.default_rng(0)))
+    assert f1(teacher, truth, visible) > 0.9
+
+
+def test_articles_outside_the_rows_change_nothing(corpus):
+    visible = keep(corpus.labels(), 8, 8)
+    articles, shares = corpus.table("articles").to_pandas(), corpus.table("shares").to_pandas()
+    articles.loc[len(ROWS) :, "text"] = "other words"
+    articles["label"] = articles["label"].to_numpy()[::-1]
+    outside = shares["article_id"].isin(articles["id"][len(ROWS) :])
+    shares.loc[outside, "user_id"] = shares["user_id"].iloc[0]
+    changed = Corpus.from_tables(articles, shares, corpus.table("users"), corpus.table("posts"))
+    other = np.where(np.arange(len(visible)) < len(ROWS), visible, 1)
+    np.testing.assert_array_equal(teach(changed, ROWS, other).probabilities, teach(corpus, ROWS, visible).probabilities)
+
+
+def test_lists_give_the_same_result_as_audiences(corpus):
+    texts, visible = corpus.texts()[: len(ROWS)], keep(corpus.labels(), 8, 8)[ROWS]
+    ids, described = (select_audiences(corpus, ROWS, text=text, size=None) for text in (None, "description"))
+    expected = AudienceTeacher().fit(texts, visible, audiences=ids, user_texts={"bio": described})
+    untidy = [[*users[::-1], users[0], None] for users in as_lists(ids, ids.user_ids)]
+    teacher = AudienceTeacher().fit(
+        pd.Series(texts, index=ROWS[::-1]),
+        pd.Series(visible, dtype="Int64").where(visible >= 0),
+        audiences=pd.Series(untidy, index=ROWS[::-1]),
+        user_texts={"bio": as_lists(described, described.texts)},
+    )
+    np.testing.assert_allclose(teacher.probabilities, expected.probabilities, atol=1e-3)
+
+
+def test_user_vectors_link_audiences_that_have_no_user_in_common(corpus):
+    class Encoder:
+        def encode(self, user_ids):
+            known = {"0": [1.0, 0.2], "1": [0.2, 1.0]}
+            return np.array([known.get(user.split("-")[0], [-1, -1]) for user in user_ids])
+
+    truth = corpus.labels()
+    visible, audiences = keep(truth, 8, 8), [[f"{label}-{row}"] for row, label in enumerate(truth)]
+    teacher = AudienceTeacher().fit(corpus.texts(), visible, audiences=audiences, user_vectors=Encoder())
+    assert f1(teacher, truth, visible) > 0.95
+    assert teacher.view_weights["audience"] == 0 < teacher.view_weights["user_vectors"]
+    strangers = [[*users, *(f"unknown-{row}-{i}" for i in range(row % 3))] for row, users in enumerate(audiences)]
+    same = AudienceTeacher().fit(corpus.texts(), visible, audiences=strangers, user_vectors=Encoder())
+    np.testing.assert_array_equal(same.probabilities, teacher.probabilities)
+
+
+@pytest.mark.parametrize(
+    "first_letter", [0x4E00, 0x0E01, 0x0915, 0x0430], ids=["han", "thai", "devanagari", "cyrillic"]
+)
+def test_text_needs_no_spaces(first_letter):
+    rng = np.random.default_rng(0)
+    truth = np.arange(120) % 2
+    words = ["".join(chr(first_letter + letter) for letter in rng.integers(30, size=3)) for _ in range(40)]
+    texts = ["".join(rng.choice(words[15 * label :][:25], 8)) for label in truth]
+    visible = keep(truth, 6, 6)
+    assert f1(AudienceTeacher(use_audience=False).fit(texts, visible), truth, visible) > 0.9
+
+
+def test_rare_classes_are_taught_and_a_class_without_labels_is_not():
+    truth = np.repeat([0, 1, 3], [240, 40, 20])
+    visible, audiences = keep(truth, 12, 2, 0, 1), communities(truth, np.random.default_rng(0))
+    texts = [f"class{label}" if row % 2 else "" for row, label in enumerate(truth)]
+    audiences[5], audiences[7], audiences[19] = [], None, np.nan
+    teacher = AudienceTeacher().fit(texts, visible, audiences=audiences, num_labels=5)
+    assert teacher.probabilities.shape == (300, 5)
+    assert not teacher.probabilities[:, [2, 4]].any()
+    assert f1(teacher, truth, visible) > 0.85
+
+
+def test_balanced_labels_do_not_make_a_rare_class_common():
+    truth = np.repeat([0, 1], [340, 60])
+    visible, audiences = keep(truth, 20, 20), communities(truth, np.random.default_rng(0))
+    teacher = AudienceTeacher().fit([""] * 400, visible, audiences=audiences)
+    assert teacher.probabilities[visible < 0, 1].mean() == pytest.approx(40 / 360, abs=0.05)
+    assert f1(teacher, truth, visible) > 0.9
+
+
+def test_one_label_for_each_class_is_enough():
+    texts = ["red apple", "blue sea", "red cherry", "blue sky"]
+    teacher = AudienceTeacher().fit(texts, [0, 1, -100, None], audiences=[[], [], [], []])
+    assert teacher.probabilities[2:].argmax(1).tolist() == [0, 1]
+
+
+def test_with_every_label_known_there_is_nothing_to_teach(corpus):
+    teacher = teach(corpus, ROWS, corpus.labels())
+    assert not teacher.probabilities.any()
+    assert teacher.view_weights["text"] < 0.6
+
+
+def test_a_judge_never_sees_the_label_that_it_is_scored_on(corpus):
+    view, visible = views.text_view(corpus.texts()), keep(corpus.labels(), 100, 100)
+    noise = np.where(visible >= 0, np.random.default_rng(0).integers(2, size=len(visible)), -1)
+    folds = judges.Folds(noise, 2, np.random.default_rng(0))
+    for scores in (judges.ridge(view.features, folds), judges.propagate(view.graph, folds)):
+        assert (scores.argmax(1) == noise)[noise >= 0].mean() < 0.6
+
+
+def test_the_ridge_judge_agrees_with_scikit_learn(corpus):
+    features, visible = views.text_view(corpus.texts()).features, keep(corpus.labels(), 30, 10)
+    known = visible >= 0
+    scores = judges.ridge(features, judges.Folds(visible, 2, np.random.default_rng(0)))
+    expected = Ridge().fit(features[known].toarray(), visible[known]).predict(features[~known])
+    assert np.corrcoef(scores[~known, 1], expected)[0, 1] > 0.9999
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
+def test_neighbours_found_in_blocks_are_those_of_a_full_search(layout, monkeypatch):
+    monkeypatch.setattr(views, "BLOCK", 350)
+    features = np.random.default_rng(0).random((50, 8))
+    products = features @ features.T * (1 - np.eye(50))
+    expected = np.where(products >= np.sort(products)[:, [-4]], products**3, 0)
+    graph = views.neighbour_graph(layout(features), 4, power=3)
+    np.testing.assert_allclose(graph.toarray(), (expected + expected.T) / (2 * expected.sum()))
+
+
+def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
+    monkeypatch.setattr(views, "MAX_PRODUCTS", 20)
+    features = sparse.csr_matrix(np.c_[np.ones(6), np.repeat(np.eye(3), 2, axis=0)])
+    assert views.neighbour_graph(features, 5, power=1).tolil().rows.tolist() == [[1], [0], [3], [2], [5], [4]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": [0, 1]}, "for 3 texts"),
+        ({"labels": ["fake", "real", None]}, "class numbers"),
+        ({"labels": [0, 1, 0.5]}, "class numbers"),
+        ({"labels": [1, 1, -1]}, "two classes"),
+        ({"labels": [0, 2, -1], "num_labels": 2}, "num_labels is 2"),
+        ({"texts": "abc"}, "one string"),
+        ({"texts": ["a", ["b"], "c"]}, r"texts\[1\]"),
+        ({"audiences": [["u"]]}, "1 entries for 3 articles"),
+        ({"audiences": ["u", "v", "w"]}, r"audiences\[0\] is a str"),
+        ({"audiences": [[], [1.02e18], []]}, "lose digits"),
+        ({"user_texts": [["a"], ["b"], ["c"]]}, "maps names"),
+        ({"user_texts": {"text": [[], [], []]}}, "another view"),
+        ({"user_vectors": object()}, "encode"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(InputError, match=message):
+        AudienceTeacher().fit(**{"texts": ["a", "b", "c"], "labels": [0, 1, -1]} | change)
