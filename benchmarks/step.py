@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from common import data, parser, record
 from datasets import Dataset
-from encoders import classifier
-from transformers import PrinterCallback, Trainer, TrainingArguments
+from invented import tiny_bert
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
 
 from audience_reg import AudienceTrainer, AudienceTrainingArguments, Corpus
 from audience_reg.data import select_audiences, synthetic_corpus
@@ -90,10 +90,11 @@ def main():
     torch.set_num_threads(1)
     corpus = synthetic_corpus(64) if args.quick else Corpus.load(data("pheme-rnr.tar.xz"))
     rng = np.random.default_rng(0)
-    steps = 2 if args.quick else 24
+    steps = 2 if args.quick else 12
     picked = rng.permutation(len(corpus.articles))[: BATCH * steps]
     texts = corpus.texts()
-    model, tokenizer = classifier(args.quick, texts)
+    name = tiny_bert() if args.quick else "sentence-transformers/all-MiniLM-L6-v2"
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     articles = Dataset.from_dict({**tokenizer([texts[row] for row in picked]), "labels": corpus.labels()[picked]})
 
     audiences = select_audiences(corpus, picked, text="description", size=SIZE)
@@ -116,7 +117,7 @@ def main():
             AudienceTrainer, crowded, users, freeze_user_encoder=True, audience_size=None
         ),
     }
-    times = seconds(light, 3 * steps)
+    times = seconds(light, 4 * steps)
     rows = [{"Step": name, "ms": round(1000 * t), "× stock": f"{t / times[stock]:.2f}"} for name, t in times.items()]
 
     heavy = {stock: light[stock], "ours": make(AudienceTrainer, by_id, users), "grid": make(PaddedGrid, by_text)}

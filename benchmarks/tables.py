@@ -6,12 +6,18 @@ import re
 import sys
 from pathlib import Path
 
+import audience_paper
+import few_labels
+import unes_paper
 from common import HERE, RESULTS, markdown
 
 BLOCK = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+STUDIES = audience_paper.TABLES | few_labels.TABLES | unes_paper.TABLES
 
 
 def fill(match):
+    if match[2] in STUDIES:
+        return f"{match[1]}{STUDIES[match[2]]()}\n{match[3]}"
     result = json.loads((RESULTS / f"{match[2]}.json").read_text(encoding="utf-8"))
     return f"{match[1]}{markdown(result['rows'])}\n\n`{result['command']}` on {result['hardware']}.\n{match[3]}"
 

@@ -216,7 +216,7 @@ def _compare(data: str, columns: dict[str, str] | None, output_dir: str, **optio
     own = ("setups", "seeds", "controls", "show_user_text", "map_articles", *SPLIT_OPTIONS, *RUN_FIELDS)
     named = _take(options, own)
     comparison = compare(Corpus.load(data, columns=columns), output_dir=output_dir, training=options, **named)
-    print(comparison.summary())
+    print(comparison)
     print(f"\nThe report is {os.path.join(output_dir, 'report.html')}")  # noqa: PTH118
 
 

@@ -85,7 +85,7 @@ def has_comments(corpus: Corpus) -> bool:
 
 
 def comments(corpus: Corpus, split: Split, run: Run) -> list[str]:
-    """For each article, what its users wrote, earliest first. A control deals them out within each part of the split."""
+    """For each article, what its users wrote, earliest first. A control mixes them within each part of the split."""
     joined = [""] * len(corpus.articles)
     for rows in (split.train, split.validation, split.test):
         if len(rows):

@@ -35,9 +35,7 @@ def predict(
         yield from _rows(corpus.articles["id"], *graphs.predict_unes(folder, corpus))
         return
 
-    articles = (
-        Corpus.load(data, columns=columns).articles if Path(data).is_dir() else read_articles(data, columns=columns)
-    )
+    articles = read_articles(data, columns=columns)
     if (folder / "tfidf.json").exists():
         tfidf = TfidfClassifier.load(folder)
         names, probabilities = tfidf.label_names, tfidf.probabilities

@@ -128,7 +128,7 @@ class FrozenUsers:
 
 
 class FrozenCollator:
-    """Stacks the rows' ready sums. A stream has none, so its audiences go as they are to the process with the encoder."""
+    """Stacks the rows' ready sums. A stream has none, so its audiences go as they are to the training process."""
 
     def __init__(self, articles: ArticleCollator, column: str) -> None:
         self.articles, self.column = articles, column

@@ -41,7 +41,7 @@ def check_targets(
 
 
 def count_targets(batch: Mapping[str, Any]) -> Tensor:
-    """The numbers of articles, of labelled ones, and of those with a teacher's target; without waiting for the device."""
+    """The numbers of articles, of labelled ones, and of those with a teacher's target. Reads no value back."""
     labels, targets = batch.get("labels"), batch.get("teacher_probs")
     like = next(value for value in (labels, targets, *batch.values()) if isinstance(value, Tensor))
     articles = torch.full((), len(like), device=like.device)

@@ -1,0 +1,43 @@
+"""Files written in format version 1 keep opening. They hold invented data; never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from audience_reg import InputError
+from audience_reg.study.baselines import TfidfClassifier
+
+STORED = Path(__file__).parent / "stored-v1"
+
+
+def resume(checkpoint, folder):
+    model = tiny.classifier(max_position_embeddings=40, hidden_size=4, seed=5)
+    trainer = tiny.trainer(folder, model, max_steps=3, learning_rate=0.0)
+    trainer.train(str(checkpoint))
+    return trainer
+
+
+def test_a_checkpoint_restores_its_user_encoder(tmp_path):
+    restored = resume(STORED / "checkpoint-2", tmp_path).user_encoder.state_dict(prefix="encoder.backbone.")
+    assert_close(dict(restored), load_file(STORED / "checkpoint-2" / "audience" / "weights.safetensors"))
+
+
+def test_a_tfidf_classifier_gives_the_same_probabilities():
+    probabilities = TfidfClassifier.load(STORED / "tfidf").probabilities(["the moon budget", "council"])
+    np.testing.assert_allclose(probabilities, json.loads((STORED / "tfidf" / "expected.json").read_text()))
+
+
+def test_newer_formats_are_refused(tmp_path):
+    newer = shutil.copytree(STORED, tmp_path / "newer")
+    for file in (newer / "tfidf" / "tfidf.json", newer / "checkpoint-2" / "audience" / "audience.json"):
+        file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 2}))
+    with pytest.raises(InputError, match="newer audience-reg"):
+        TfidfClassifier.load(newer / "tfidf")
+    with pytest.raises(InputError, match="newer audience-reg"):
+        resume(newer / "checkpoint-2", tmp_path / "out")

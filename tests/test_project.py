@@ -1,0 +1,90 @@
+"""The docs run, the tables match the recorded results, and imports go one way."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+from audience_reg.data import synthetic_corpus
+from audience_reg.study.fit import train
+from audience_reg.study.setups import Run
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SNIPPET = re.compile(r"(<!-- not run: [^\n]*-->\n)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+LEVELS = {
+    "errors": 0,
+    "storage": 1,
+    "data": 2,
+    "losses": 2,
+    "training": 3,
+    "graph": 3,
+    "models": 3,
+    "study": 4,
+    "cli": 5,
+}
+
+
+def snippets(page):
+    return [code for skipped, code in SNIPPET.findall(page.read_text(encoding="utf-8")) if not skipped]
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """What the pages take for granted, and a tiny model that stands in for MiniLM."""
+    folder = tmp_path_factory.mktemp("docs")
+    synthetic_corpus(200).save(folder / "corpus")
+    train(folder / "corpus", Run(training={"max_steps": 2}), folder / "classifier")
+    tiny.classifier().base_model.save_pretrained(folder / "minilm")
+    tiny.tokenizer().save_pretrained(folder / "minilm")
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_every_snippet_runs(page, stock, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stock, tmp_path / "work"))
+    namespace = {"__name__": "docs"}
+    for code in snippets(page):
+        exec(compile(code.replace(MINILM, "minilm"), page.name, "exec"), namespace)
+    assert len(namespace) > 2
+
+
+def test_the_readme_shows_the_quickstart_example():
+    assert (ROOT / "examples" / "quickstart.py").read_text(encoding="utf-8") in snippets(ROOT / "README.md")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), flags=re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_tables_in_the_docs_are_those_of_the_recorded_results():
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks" / "tables.py", "--check"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_imports_run_one_way():
+    package = ROOT / "src" / "audience_reg"
+    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        part = file.relative_to(package).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+            if isinstance(node, ast.ImportFrom):
+                assert node.level <= 1, file
+                names = [f"{node.module}.{name}" for name in names]
+            for other in {name.split(".")[1] for name in names if name.startswith("audience_reg.")} - {"__version__"}:
+                assert other == part or LEVELS[other] < LEVELS[part], f"{file} imports {other}"
