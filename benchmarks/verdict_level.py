@@ -27,6 +27,8 @@ DESIGNS = {
     "600 articles, 1 seed, unstable training": Design(600, 1, seed_luck=0.25),
     "600 articles, 2 seeds, unstable training": Design(600, 2, seed_luck=0.25),
     "600 articles, 5 seeds, unstable training": Design(600, 5, seed_luck=0.25),
+    "600 articles, 2 seeds, erratic training": Design(600, 2, seed_luck=0.5),
+    "600 articles, 5 seeds, erratic training": Design(600, 5, seed_luck=0.5),
     "600 articles in 5 folds, 1 seed": Design(600, 1, folds=5),
     "600 articles in 5 folds, 2 seeds": Design(600, 2, folds=5),
     "600 articles in 5 unequal groups, each a fold, 2 seeds": Design(600, 2, folds=5, groups=5),

@@ -93,6 +93,13 @@ def test_users_appear_only_on_request(awkward):
     assert "secret-" not in asked.text
 
 
+def test_a_few_erratic_seeds_are_pointed_out(tmp_path, monkeypatch):
+    pretend_to_train(monkeypatch, lambda run: 0.9 if run.seed == 42 else 0.5)
+    corpus = Corpus.from_tables(articles=synthetic_corpus(60).table("articles"))
+    compare(corpus, [], output_dir=tmp_path, seeds=2, test_size=0.5)
+    assert "even these intervals may be too narrow" in Page(tmp_path / "report.html").text
+
+
 def test_a_corpus_of_a_few_articles_and_nothing_else_gets_a_report(tmp_path, monkeypatch):
     pretend_to_train(monkeypatch)
     articles = {"id": list("abcdefgh"), "text": [f"text {i}" for i in range(8)], "label": ["x", "y"] * 4}

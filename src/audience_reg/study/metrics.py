@@ -76,7 +76,7 @@ def jackknife(
     scores["ece"] = _ratio(np.abs(sums(gaps)).sum(axis=1), size)
     # Halved for two classes, as is usual: then it is the squared error of one class's probability.
     scores["brier"] = _ratio(sums(((probabilities - truth) ** 2).sum(axis=1)), size) / (2 if len(classes) == 2 else 1)
-    for c in np.flatnonzero(present[0]):
+    for c in np.flatnonzero(present[0]).tolist():
         scores |= {f"{name}_{label_names[c]}": per_class[name][:, c] for name in PER_CLASS}
     return scores
 

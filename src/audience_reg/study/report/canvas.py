@@ -90,8 +90,10 @@ def legend(figure: Figure, entries: Sequence[tuple[str, Any]], **options: Any) -
     figure.legend(handles, names, loc="outside lower left", ncols=columns, columnspacing=1, fontsize=9.5, **options)
 
 
-def look(number: int) -> dict[str, Any]:
-    return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+def look(number: int, control: str = "none") -> dict[str, Any]:
+    """A colour and a marker. A control looks like its setup, but dashed and hollow."""
+    style = {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+    return style if control == "none" else style | {"ls": "--", "mfc": "white"}
 
 
 def scatter(title: str, points: np.ndarray, classes: np.ndarray, names: Sequence[str], axis: str) -> Figure:

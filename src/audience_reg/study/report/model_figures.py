@@ -38,7 +38,7 @@ def training_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tu
         figure, axes = canvas(title, 2.5, "Epoch", unit)
         handles = {}
         for number, arm, line in lines:
-            style = look(number) | ({} if arm.control == "none" else {"ls": "--", "mfc": "white"})
+            style = look(number, arm.control)
             every = max(len(line) // 5, 1)
             (handles[short_name(arm)],) = axes.plot(*line.T, lw=1.1, ms=4, markevery=every, alpha=0.85, **style)
         if key == "user_spread":
@@ -75,12 +75,12 @@ def confidences(comparison: Comparison, shown: Sequence[Arm], sources: Sequence[
                 parts = axes.violinplot([some], [number], orientation="horizontal", widths=0.85, showextrema=False)
                 parts["bodies"][0].set(facecolor=look(number)["color"], alpha=0.55)  # type: ignore[index]
             axes.plot([values.min(), values.mean(), values.max()], [number] * 3, "|-", color=INK, lw=0.8, ms=10)
-        axes.set_yticks(range(len(shown)), [plain(arm.setup, 13) for arm in shown])
+        axes.set_yticks(range(len(shown)), [plain(arm.setup.replace("+", " +"), 13, 3) for arm in shown])
         axes.set_ylim(len(shown) - 0.4, -0.6)
         axes.grid(axis="x")
         yield f"confidence/{source}", Panel("confidence", figure, "Ticks mark the least, the mean and the most.")
 
-    figure, axes = canvas("Calibration", 2.7, "Mean confidence", "Share right")
+    figure, axes = canvas("Calibration", 2.7, "Mean confidence", "Accuracy")
     handles = {}
     for number, (arm, one) in enumerate(zip(shown, probabilities, strict=True)):
         confidence, right = one.max(axis=2).ravel(), (one.argmax(axis=2) == labels).ravel()

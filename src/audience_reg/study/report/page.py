@@ -17,10 +17,11 @@ from audience_reg.study.report import model_figures, score_figures, tables
 from audience_reg.study.report.canvas import Panel, styled
 from audience_reg.study.report.user_maps import user_maps
 from audience_reg.study.setups import get_setup
-from audience_reg.study.significance import ASSUMED_SEED_SD
+from audience_reg.study.significance import ASSUMED_SEED_SD, ENOUGH_DF
 from audience_reg.study.verdicts import WORDS, points
 
 SHOWN_SOURCES = 8
+ERRATIC = 0.06  # a standard deviation between seeds from which a few of them no longer hold the level
 
 
 def draw_figures(comparison: Comparison, map_articles: Sequence[str] | None = None) -> dict[str, Panel]:
@@ -125,6 +126,13 @@ def _cautions(comparison: Comparison) -> list[str]:
             notes.append(
                 "One seed shows nothing of the luck of training, so the intervals assume that it has a standard "
                 f"deviation of {100 * ASSUMED_SEED_SD:.0f} points. Run five seeds."
+            )
+        scores = comparison.results.query("split == @split and source == 'all' and metric == 'macro_f1'")
+        spread = scores.groupby([*Arm._fields, "fold"])["value"].std().max()
+        if (seeds - 1) * folds < ENOUGH_DF and spread > ERRATIC:
+            notes.append(
+                f"Scores vary by up to {100 * spread:.0f} points between seeds. With so few seeds, even these "
+                "intervals may be too narrow. Run five."
             )
     for one in comparison.headlines:
         tfidf = comparison.partner(one.arm, setup="tfidf")

@@ -10,23 +10,30 @@ from audience_reg.study.comparison import Comparison
 from audience_reg.study.plan import VARIANTS, Arm
 from audience_reg.study.report.canvas import COLOURS, GREY, INK, Panel, canvas, legend, look, plain
 from audience_reg.study.setups import get_setup
-from audience_reg.study.verdicts import METRIC
+from audience_reg.study.verdicts import METRIC, Finding
 
 METRIC_NAMES = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC"}
 
 
 def differences(comparison: Comparison) -> Iterator[tuple[str, Panel]]:
-    if not (findings := comparison.findings):
+    """The differences that decided each verdict, then every condition of each setup that has several."""
+    if not comparison.findings:
         return
-    rows = sum(len(finding.differences) + 1.6 for finding in findings)
-    figure, axes = canvas(
-        "Gain in macro-F1, with its interval", 1.0 + 0.2 * rows, "Points gained (right of 0 is better)"
-    )
-    opponents = list(dict.fromkeys(name for finding in findings for name in finding.differences))
-    ends = [abs(100 * end) for one in findings for gap in one.differences.values() for end in gap if abs(end) < 1]
+    rows = [(comparison.name(one.arm), one) for one in comparison.headlines]
+    figure = _forest(comparison, "Gain in macro-F1, with its interval", rows)
+    yield "differences", Panel("verdicts", figure, "An interval that crosses 0 shows no measurable effect.")
+    for setup in [one.arm.setup for one in comparison.headlines]:
+        rows = [(comparison.name(one.arm, ["setup"]), one) for one in comparison.findings if one.arm.setup == setup]
+        if len(rows) > 1:
+            yield f"differences/{setup}", Panel("conditions", _forest(comparison, f"Gain of {setup}", rows))
+
+
+def _forest(comparison: Comparison, title: str, rows: list[tuple[str, Finding]]) -> Figure:
+    figure, axes = canvas(title, x="Points gained (right of 0 is better)")
+    opponents = list(dict.fromkeys(name for one in comparison.findings for name in one.differences))
     y, handles = 0.0, {}
-    for finding in findings:
-        _heading(axes, y, comparison.name(finding.arm))
+    for heading, finding in rows:
+        y += _heading(axes, y, heading)
         for against, gap in finding.differences.items():
             y += 1
             style = look(opponents.index(against))
@@ -34,12 +41,14 @@ def differences(comparison: Comparison) -> Iterator[tuple[str, Panel]]:
             (handles[f"against {against}"],) = axes.plot(100 * gap.estimate, y, ms=6, **style)
         y += 1.6
     axes.axvline(0, color=INK, lw=1, zorder=1)
-    reach = 1.08 * max([*ends, 1])
+    ends = [abs(end) for one in comparison.findings for gap in one.differences.values() for end in gap]
+    reach = 108 * max([0.01, *(end for end in ends if end < 1)])  # an unbounded interval runs off the edge
     axes.set(ylim=(y - 0.8, -0.7), xlim=(-reach, reach), yticks=[])
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
+    figure.set_figheight(1.0 + 0.2 * y)
     legend(figure, list(handles.items()))
-    yield "differences", Panel("verdicts", figure, "An interval that crosses 0 shows no measurable effect.")
+    return figure
 
 
 def bars(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
@@ -117,7 +126,7 @@ def label_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple
                 continue
             xs = [x for x, _ in along]
             estimate, low, high = 100 * np.array([comparison.estimate(one, metric=metric) for _, one in along]).T
-            style = look(number) | ({} if arm.control == "none" else {"ls": "--", "mfc": "white"})
+            style = look(number, arm.control)
             (handles[short_name(arm)],) = axes.plot(xs, estimate, ms=5, **style)
             if arm.control == "none":
                 axes.fill_between(xs, low, high, color=style["color"], alpha=0.09, lw=0)
@@ -134,7 +143,10 @@ def short_name(arm: Arm) -> str:
     return arm.setup if arm.control == "none" else f"{arm.setup}, {arm.control}"
 
 
-def _heading(axes: Axes, y: float, text: str) -> None:
+def _heading(axes: Axes, y: float, text: str) -> float:
+    """Write across the rows; returns how many rows it takes beyond the first."""
     box = {"facecolor": "white", "lw": 0, "pad": 1}
-    place = axes.get_yaxis_transform()
-    axes.text(0, y, plain(text, 52, 1), transform=place, va="center", size=9.5 - (len(text) > 44), bbox=box)
+    text = plain(text, 48, 3)
+    extra = 0.8 * text.count("\n")
+    axes.text(0, y + extra / 2, text, transform=axes.get_yaxis_transform(), va="center", size=9.5, bbox=box)
+    return extra

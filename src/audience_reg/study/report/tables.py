@@ -35,8 +35,9 @@ def score_tables(comparison: Comparison, sources: dict[str, list[str]]) -> dict[
         tables["overall"].append(_table(comparison, f"All test articles{suffix}", arms, metrics))
         if len(sources[split]) > 1:
             places = comparison.sources[split]
+            title = "Macro-F1 by source" + " (the largest)" * (len(places) > len(sources[split])) + suffix
             columns = {f"{source} ({len(places[source]):,})": (METRIC, source) for source in sources[split][1:]}
-            tables["overall"].append(_table(comparison, f"Macro-F1 by source{suffix}", arms, columns))
+            tables["overall"].append(_table(comparison, title, arms, columns))
         for label in present:
             count = (sample.labels == list(sample.label_names).index(label)).sum()
             columns = {name.capitalize(): (f"{name}_{label}", "all") for name in PER_CLASS}
@@ -121,5 +122,5 @@ def _user_texts(corpus: Corpus, row: int) -> list[tuple[str, str]]:
         (kind, clip(text, 200))
         for kind, (table, column) in kinds.items()
         if pc.any(pc.not_equal(corpus.table(table)[column], "")).as_py()
-        for text in select_audiences(corpus, np.array([row]), text=kind, size=3).texts.to_pylist()
+        for text in select_audiences(corpus, np.array([row]), text=kind, size=3).users()["text"]
     ]
