@@ -137,6 +137,8 @@ def _combine(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Every article's logits, and the judges' weights."""
     stacked = np.stack(scores, axis=2).astype(np.float64)
+    if len(folds.held_out) == (labels >= 0).sum():
+        stacked -= stacked[folds.held_out].mean(0)  # the prior describes the labelled articles, not always the others
     weights = weigh(stacked[folds.held_out], labels[folds.held_out], folds.prior, np.array(guesses))
     return stacked @ weights + np.log(folds.prior), weights
 
