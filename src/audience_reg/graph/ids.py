@@ -74,8 +74,10 @@ def number_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> tuple[pa.Ar
 
     Integers are looked up on demand, so that nothing as long as the columns is made.
     """
-    if first.type != second.type or not pa.types.is_integer(first.type):
-        ids, codes = number(pa.chunked_array(first.cast(TEXT).chunks + second.cast(TEXT).chunks))
+    if first.type != second.type:
+        first, second = first.cast(TEXT), second.cast(TEXT)
+    if not pa.types.is_integer(first.type):
+        ids, codes = number(pa.chunked_array(first.chunks + second.chunks))
         return ids, codes[: len(first)].__getitem__, codes[len(first) :].__getitem__
     distinct = first[:0].to_numpy()
     for part in blocks(len(first), 2**21):

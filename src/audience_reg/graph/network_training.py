@@ -38,7 +38,7 @@ class Network(nn.Module):
         return F.normalize(neighbours(mixed) + own(hidden.index_select(0, targets)))
 
     def tensors(self) -> Tensors:
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for name, conv in self.named_children():
             neighbours, own = self.linears(conv)
             weights |= {f"{name}.neighbours": neighbours.weight, f"{name}.bias": neighbours.bias}

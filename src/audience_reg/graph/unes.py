@@ -26,10 +26,16 @@ from audience_reg.graph.sparse import degrees, normalise
 
 logger = logging.getLogger(__name__)
 
-# Saved classifiers rely on these. Character n-grams read only the start of a text, where the title is.
+
+def _headline(text: str) -> str:
+    """Character n-grams are costly, so they read only the start of a text, where the title is."""
+    return text[:300].lower()
+
+
+# Saved classifiers rely on these.
 TEXT_VIEWS: dict[str, dict[str, Any]] = {
     "words": {"ngram_range": (1, 2), "token_pattern": r"\w+|[^\w\s]"},
-    "characters": {"analyzer": "char_wb", "ngram_range": (2, 5), "preprocessor": lambda text: text[:300].lower()},
+    "characters": {"analyzer": "char_wb", "ngram_range": (2, 5), "preprocessor": _headline},
 }
 
 
