@@ -88,6 +88,9 @@ def test_unusable_graphs_are_refused_before_training(corpus, split):
 
 def test_embed_takes_a_folder_with_only_follows(tmp_path):
     (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "follows.csv").write_text("follower,followee\n")
+    with pytest.raises(InputError, match="is empty"):
+        graphs.embed(tmp_path / "data", "prone", "auto", tmp_path / "out")
     (tmp_path / "data" / "follows.csv").write_text("follower,followee\n007,NA\nNA,7\n")
     graphs.embed(tmp_path / "data", "prone", "auto", tmp_path / "out", dim=5)
     vectors = UserGraphEncoder.from_pretrained(tmp_path / "out").encode(["007", "7", "NA", "8"])

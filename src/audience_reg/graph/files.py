@@ -26,7 +26,8 @@ tags:
 {summary}
 
 **This folder holds personal data:** the ids of {users:,} users and a vector for each, from which their neighbours and
-communities can be inferred. {also}Keep it private unless you may publish that.
+communities can be inferred. Keep it private unless you may publish that.
+{also}
 
 ```python
 from audience_reg import {name}

@@ -230,7 +230,7 @@ class UNESClassifier(Saved):
             f"Classifies an article from the users who shared it{' and its text' * self.reads_text}, "
             f"with {self.encoder.method} vectors from the {self.encoder.relation} graph."
         )
-        also = "It also shows which labels each user has tended to share. " * self.history
+        also = "It also names training articles' users, with the labels that each tended to share.\n" * self.history
         self._write_card(folder, summary, len(self.encoder.user_ids), also)
 
     @classmethod

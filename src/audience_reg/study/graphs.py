@@ -132,8 +132,14 @@ def embed(
     if len(follows) and relation != "co-share":
         graph = FollowGraph.from_edges(follows["follower"], follows["followee"])
     else:
-        corpus = Corpus.load(data, columns=columns)
-        graph = FollowGraph.from_corpus(corpus, relation, _rows_not_held_out(corpus))
+        try:
+            corpus = Corpus.load(data, columns=columns)
+        except InputError as error:  # the files were read above, so what is lacking is the articles
+            raise InputError(
+                f"The graph of {data} is empty. followers and friends need rows in `follows`; "
+                "co-share needs `articles` and `shares`."
+            ) from error
+        graph = FollowGraph.from_corpus(corpus, resolve_relation(corpus, relation), _rows_not_held_out(corpus))
     del follows
     encoder.fit(graph).save_pretrained(output_dir)
     return encoder
