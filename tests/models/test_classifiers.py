@@ -132,6 +132,8 @@ def test_masked_gru_equals_a_bidirectional_gru_on_unpadded_input():
     inputs, lengths = torch.randn(3, 7, 4), torch.tensor([7, 1, 4])
     for states, row, length in zip(ours(inputs, lengths), inputs, lengths, strict=True):
         torch.testing.assert_close(states[:length], theirs(row[:length])[0])
+    mask = torch.arange(7) < lengths[:, None]
+    torch.testing.assert_close(ours.ragged(inputs[mask], mask), ours(inputs, lengths)[mask])
 
 
 @given(id_rows)
@@ -152,9 +154,7 @@ def test_han_equals_a_loop_over_sentences(rows):
         vectors = [attend(model.words, model.embeddings(torch.tensor(sentence))) for sentence in sentences[:3]]
         return attend(model.sentences, torch.stack(vectors)) if row else torch.zeros(4)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(han, "GROUP_SIZE", 2)
-        ours = model(pad(rows)).pooler_output
+    ours = model(pad(rows)).pooler_output
     assert_same_values_and_gradients(model, ours, torch.stack([plain(row) for row in rows]))
 
 

@@ -10,9 +10,6 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .classifier import PooledClassifier, WordConfig, WordEncoder, is_recording
 
-# Rows are run in groups of about this many, sorted by length: fewer means less padding but more GRU steps.
-GROUP_SIZE = 192
-
 
 class HANConfig(WordConfig):
     model_type = "audience_reg_han"
@@ -55,6 +52,10 @@ class HANClassifierOutput(ModelOutput):
     sentence_ids: Tensor | None = None
 
 
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(1) * mask
+
+
 class MaskedGRU(nn.Module):
     """A bidirectional GRU that ignores padding, without the packed sequences that cannot be exported."""
 
@@ -75,6 +76,33 @@ class MaskedGRU(nn.Module):
 
         return torch.cat([self.rightward(inputs)[0], reverse(self.leftward(reverse(inputs))[0])], dim=2)
 
+    def ragged(self, inputs: Tensor, mask: Tensor) -> Tensor:
+        """`forward` without padding: inputs (M, E) fill the true cells of mask (N, L), row by row -> (M, 2H).
+
+        Each step advances both directions of the rows that are still going, which are kept first.
+        """
+        row, column = mask.nonzero(as_tuple=True)
+        lengths, going = mask.sum(1), mask.sum(0)
+        rank = lengths.argsort(descending=True, stable=True).argsort()
+        slots = (going.cumsum(0) - going)[torch.stack([column, lengths[row] - 1 - column])] + rank[row]
+        from_input, from_state, input_bias, state_bias = (
+            torch.stack([getattr(gru, name) for gru in (self.rightward, self.leftward)])
+            for name in ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+        )
+        ordered = inputs.index_select(0, slots.argsort(1).flatten()).view(2, *inputs.shape)
+        projected = torch.baddbmm(input_bias[:, None], ordered, from_input.mT)
+        size = self.rightward.hidden_size
+        state, states = projected.new_zeros(2, len(mask), size), []
+        for step in projected.split(going[going > 0].tolist(), dim=1):
+            state = state[:, : step.shape[1]]
+            gates, candidate = step.split([2 * size, size], dim=2)
+            state_gates, recalled = torch.baddbmm(state_bias[:, None], state, from_state.mT).split([2 * size, size], 2)
+            reset, update = (gates + state_gates).sigmoid().chunk(2, dim=2)
+            state = torch.addcmul(candidate, reset, recalled).tanh().lerp(state, update)
+            states.append(state)
+        places = torch.stack([slots[0], slots[1] + len(inputs)], dim=1).flatten()
+        return torch.cat(states, dim=1).flatten(0, 1).index_select(0, places).view(len(inputs), -1)
+
 
 class AttentiveGRU(nn.Module):
     """One level of the hierarchy: the attention-weighted sum of a GRU's states."""
@@ -89,9 +117,20 @@ class AttentiveGRU(nn.Module):
         """inputs (N, L, E), lengths (N,) -> vectors (N, 2H) and weights (N, L); zeros for an empty row."""
         states = self.gru(inputs, lengths)
         mask = torch.arange(inputs.shape[1], device=inputs.device) < lengths[:, None]
-        scores = self.context(self.projection(states).tanh()).squeeze(2)
-        weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(1) * mask
+        weights = masked_softmax(self.score(states), mask)
         return (weights[:, None] @ states).squeeze(1), weights
+
+    def ragged(self, inputs: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """`forward` for inputs (M, E) that hold the rows end to end; the weights are (N, width)."""
+        mask = torch.arange(width, device=inputs.device) < lengths[:, None]
+        states = self.gru.ragged(inputs, mask)
+        scores = self.score(states)
+        weights = masked_softmax(scores.new_zeros(mask.shape).masked_scatter(mask, scores), mask)
+        weighted = weights[mask][:, None] * states
+        return weighted.new_zeros(len(mask), states.shape[1]).index_add(0, mask.nonzero()[:, 0], weighted), weights
+
+    def score(self, states: Tensor) -> Tensor:
+        return self.context(self.projection(states).tanh()).squeeze(-1)
 
 
 class HANModel(WordEncoder):
@@ -121,7 +160,7 @@ class HANModel(WordEncoder):
         lengths = blank.scatter(1, cells, torch.ones_like(cells))[:, :-1].reshape(-1, width).sum(1)
         counts = (lengths > 0).view(-1, height).sum(1)
 
-        encode = self.encode_grid if is_recording() else self.encode_filled
+        encode = self.encode_grid if is_recording() or not counts.any() else self.encode_filled
         vector, word_weights, sentence_weights = encode(grid, lengths, counts)
         if not (self.config.output_attentions if output_attentions is None else output_attentions):
             return HANEncoderOutput(pooler_output=vector)
@@ -150,25 +189,12 @@ class HANModel(WordEncoder):
         return vector, word_weights, weights
 
     def encode_filled(self, grid: Tensor, lengths: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The same as `encode_grid`, skipping empty rows and most padding."""
+        """The same as `encode_grid`, with no work on padding."""
         height, width = self.config.max_sentences, self.config.max_words
-        filled = lengths.argsort(descending=True, stable=True)[: max(int(counts.sum()), 1)]
-        groups = filled.tensor_split(-(-len(filled) // GROUP_SIZE))
-        blocks = [grid[rows, : max(int(lengths[rows[0]]), 1)] for rows in groups]
-        # One look-up for all groups, since the backward pass of each fills a gradient as large as the vocabulary.
-        words = self.embeddings(torch.cat([block.flatten() for block in blocks])).split([b.numel() for b in blocks])
-        encoded = [
-            self.words(embedded.view(*block.shape, -1), lengths[rows])
-            for embedded, block, rows in zip(words, blocks, groups, strict=True)
-        ]
-
-        def spread(parts: list[Tensor]) -> Tensor:
-            return parts[0].new_zeros(len(grid), parts[0].shape[1]).index_copy(0, filled, torch.cat(parts))
-
-        sentences = spread([vectors for vectors, _ in encoded]).view(len(counts), height, -1)
-        word_weights = spread([F.pad(weights, (0, width - weights.shape[1])) for _, weights in encoded])
-        vector, weights = self.sentences(sentences[:, : max(int(counts.max()), 1)], counts)
-        return vector, word_weights, F.pad(weights, (0, height - weights.shape[1]))
+        words = self.embeddings(grid[torch.arange(width, device=grid.device) < lengths[:, None]])
+        sentences, word_weights = self.words.ragged(words, lengths, width)
+        vector, weights = self.sentences.ragged(sentences[lengths > 0], counts, height)
+        return vector, word_weights, weights
 
 
 class HANForSequenceClassification(PooledClassifier):

@@ -34,6 +34,10 @@ def _as_text(value: object) -> str:
     return re.sub(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
 
 
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
@@ -92,6 +96,9 @@ def model_card(
     }
     labels = [str(label) for _, label in sorted(config.id2label.items())]
     overall, per_class = metric_tables(metrics, labels)
+    weights = {key: value for key, value in vars(args).items() if key.endswith("_weight")}
+    if not any("teacher_loss" in entry for entry in trainer.state.log_history):
+        weights.pop("teacher_weight", None)
     is_adapter = hasattr(model, "peft_config")
     tags = ["audience-reg", *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
     subset = next(iter(_listed(dataset_args)), None)
@@ -111,7 +118,7 @@ def model_card(
         eval_results=results if data and results else None,
     )
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"text": _as_text, "figure": lambda value: "" if value is None else f"{value:.4g}"}
+    environment.filters |= {"text": _as_text, "figure": _figure}
     text = environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         metadata=metadata.to_yaml(),
         name=name,
@@ -125,7 +132,7 @@ def model_card(
         facts=facts,
         args=args,
         state=trainer.state,
-        weights=facts.get("weights") or {key: value for key, value in vars(args).items() if key.endswith("_weight")},
+        weights=weights,
         overall=overall,
         per_class=per_class,
     )
