@@ -54,6 +54,12 @@ def measure(name, corpus, runs, splits, *, metrics, quick, against=()):
     _results = scratch() if quick else RESULTS
     comparison = run_comparison(corpus, runs, splits, output_dir=(scratch() if quick else HERE / "runs") / name)
     scores = comparison.results.groupby([*comparison.arms[0]._fields, "source", "metric"])["value"]
+    lone_run = all(len(by_seed) == 1 for by_seed in comparison.outcomes.values())
+    lone_run &= all(len(folds) == 1 for folds in comparison.splits.values())
+    if lone_run:
+        # One run says nothing of other seeds. As five equal runs, its interval covers the test articles alone.
+        for arm, by_seed in comparison.outcomes.items():
+            comparison.outcomes[arm] = dict.fromkeys(range(5), *by_seed.values())
     cells = []
     for arm in comparison.arms:
         where = {key: value for key, value in arm._asdict().items() if value != "none" or key == "control"}
@@ -79,6 +85,7 @@ def measure(name, corpus, runs, splits, *, metrics, quick, against=()):
         **provenance(),
         "data": corpus.name,
         "seeds": sorted({run.seed for run in runs}),
+        "intervals": "test articles" if lone_run else "runs and test articles",
         "limits": {**trained.training, **({"max_length": trained.max_length} if trained.max_length else {})},
     }
     lists = {"cells": cells, "verdicts": verdicts}
@@ -138,5 +145,6 @@ def notes(*names):
         cuts = [words[key].format(value) for key, value in result["limits"].items() if key in words]
         count = len(result["seeds"])
         how = ", ".join([f"{count} seed{'s' * (count > 1)}", *cuts])
+        how += " (intervals cover the test articles only)" * (result["intervals"] == "test articles")
         lines[f"- `{result['command']}`: {how}; on {result['hardware']}."] = None
     return "\n".join(lines)

@@ -71,7 +71,8 @@ def folds():
             "Model": name,
             "Paper's AUC, 48 articles": f"{PAPER['table3'][key][-1]:.3f}" if key in PAPER["table3"] else "–",
         }
-        | {HEADINGS[metric]: share(_cell(lookup, metric)) or why for metric in ("auc", "macro_f1", "accuracy")}
+        | {HEADINGS[metric]: share(_cell(lookup, metric)) or why for metric in ("macro_f1", "auc")}
+        | {"AUC, untouched half": share(_cell(lookup, "auc", source="untouched"))}
         for name, key, why, lookup in fang_rows("fang-folds")
         if _cell(lookup, "auc") or why == NOT_MEASURED
     ]
@@ -148,6 +149,7 @@ def table2(fang, rumours, quick):
 
 
 def compare_models(corpus, args, bert):
+    from audience_reg import Corpus
     from audience_reg.data import make_splits
     from audience_reg.study.setups import Run
 
@@ -157,6 +159,10 @@ def compare_models(corpus, args, bert):
         names = [f"given:{percent}" for percent in ([90] if args.quick else PERCENTS)]
         splits = {name: make_splits(corpus, name, keep_duplicates_together=False) for name in names}
     else:
+        if study == "fang-folds":  # the defaults were chosen on the training half of the official 50% split
+            articles = corpus.table("articles").to_pandas()
+            articles["source"] = np.where(articles["split_50"] == "train", "tuning", "untouched")
+            corpus = Corpus.from_tables(articles, corpus.shares, follows=corpus.follows, name=corpus.name)
         method = "group-kfold" if study == "scheme" else "kfold"
         splits = {method: make_splits(corpus, method, folds=2 if args.quick else 5)}
     common = {"metrics": PAPER["metrics"], "quick": args.quick}
@@ -197,7 +203,8 @@ def main():
 
     if args.quick:
         rumours = synthetic_corpus(80)
-        articles = rumours.table("articles").append_column("split_90", [["train", "train", "train", "test"] * 20])
+        parts = [["train", "train", "train", "test"] * 20]
+        articles = rumours.table("articles").append_column("split_90", parts).append_column("split_50", parts)
         fang = Corpus.from_tables(articles, rumours.shares, follows=rumours.follows)
     else:
         fang, rumours = Corpus.load(args.fang or data("fang.tar.xz")), Corpus.load(data("pheme-scheme.tar.xz"))

@@ -88,3 +88,17 @@ def test_imports_run_one_way():
                 names = [f"{node.module}.{name}" for name in names]
             for other in {name.split(".")[1] for name in names if name.startswith("audience_reg.")} - {"__version__"}:
                 assert other == part or LEVELS[other] < LEVELS[part], f"{file} imports {other}"
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import audience_reg, sys; assert 'torch' not in sys.modules; from transformers import pipeline",
+        "from transformers import pipeline; import audience_reg",
+        "import audience_reg, peft; from transformers import pipeline",
+    ],
+)
+def test_importing_the_package_in_any_order_lets_pipeline_load_our_models(stock, imports):
+    code = f"{imports}; print(type(pipeline('text-classification', 'classifier').model).__module__)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=stock, capture_output=True, text=True, input="")
+    assert done.stdout.strip() == "audience_reg.models.cnn", done.stderr

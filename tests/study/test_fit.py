@@ -165,7 +165,7 @@ def test_the_paper_preset_has_section_4_2s_settings(model, expected):
 
 def test_few_labels_train_for_longer_and_choose_no_checkpoint_by_luck():
     few = recipes.fitted_settings(Run(), 30, 0, 4)
-    assert few["num_train_epochs"] == recipes.MAX_EPOCHS and not few["load_best_model_at_end"]
+    assert few["num_train_epochs"] == 200 and not few["load_best_model_at_end"]
     assert recipes.fitted_settings(Run(training={"num_train_epochs": 2}), 30, 0, 4)["num_train_epochs"] == 2
 
 

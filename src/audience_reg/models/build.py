@@ -23,6 +23,8 @@ CLASSIFIERS = {"cnn": CNNForSequenceClassification, "han": HANForSequenceClassif
 
 # Config fields without pretrained vectors. Wider embeddings cost more and score alike; word dropout trains <unk>.
 FROM_SCRATCH = {"embedding_size": 64, "word_dropout": 0.1}
+# Random starting vectors are noise that a CNN cannot train away on fewer articles than this, so they start smaller.
+FEW_ARTICLES, SMALL_STD = 5000, 0.02
 
 # TrainingArguments fields that suit each model, chosen on validation articles.
 _SCHEDULE = {"per_device_train_batch_size": 32, "lr_scheduler_type": "linear", "warmup_steps": 0.1, "weight_decay": 0.0}
@@ -57,6 +59,9 @@ def build_classifier(
         raise InputError(f"max_length is {max_length}, which leaves no room for a word. Give 2 or more.")
     if max_length and name == "cnn":
         config["max_tokens"] = max_length
+    texts = list(texts)
+    if name == "cnn" and word_vectors is None and len(texts) < FEW_ARTICLES:
+        config.setdefault("embedding_std", SMALL_STD)
     settings = model_class.config_class(
         id2label=dict(enumerate(label_names)),
         label2id={label: index for index, label in enumerate(label_names)},

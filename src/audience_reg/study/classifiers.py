@@ -11,10 +11,10 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from audience_reg.errors import InputError
-from audience_reg.models import DEFAULTS, PooledTransformerForSequenceClassification, build_classifier
+from audience_reg.models import DEFAULTS, PooledTransformerForSequenceClassification, build_classifier, clip_words
 from audience_reg.study.setups import Run
 from audience_reg.training.pooling import classify_and_pool
-from audience_reg.training.user_encoders import length_limit
+from audience_reg.training.user_encoders import length_limit, reads_words
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def check_model(run: Run) -> None:
 def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -> tuple[Any, Any]:
     """A classifier to be trained on `texts`, and its tokenizer, which knows how many tokens it reads."""
     if run.model in DEFAULTS:
-        paper = {"embedding_size": 300} if run.preset == "paper" and not run.word_vectors else {}
+        paper = {"embedding_size": 300, "word_dropout": 0.0} if run.preset == "paper" and not run.word_vectors else {}
         options = {"word_vectors": run.word_vectors, "max_length": run.max_length, **paper}
         return build_classifier(run.model, texts, label_names, **options)
     classes = {"id2label": dict(enumerate(label_names)), "label2id": {name: i for i, name in enumerate(label_names)}}
@@ -73,8 +73,20 @@ def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -
     return model, tokenizer
 
 
+@torch.no_grad()
+def favour_rare_classes(model: Any, labels: np.ndarray) -> None:
+    """Take half of the log prior out of a trained CNN's or HAN's bias.
+
+    Cross-entropy aims at accuracy and names a rare class too seldom for a good macro-F1.
+    """
+    shift = np.log(np.bincount(labels[labels >= 0], minlength=model.num_labels).clip(min=1)) / 2
+    model.classifier.bias -= torch.from_numpy(shift - shift.mean()).to(model.classifier.bias)
+
+
 def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """Truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
+    if reads_words(tokenizer):
+        texts = [clip_words(text, tokenizer.model_max_length) for text in texts]
     ids: list[list[int]] = []
     for start in range(0, len(texts), 512):
         ids += tokenizer(list(texts[start : start + 512]), truncation=True, return_attention_mask=False)["input_ids"]

@@ -8,13 +8,13 @@ from pathlib import Path
 from audience_reg.data import synthetic_corpus
 from audience_reg.storage import require_unused
 from audience_reg.study.compare import compare
-from audience_reg.study.fit import train
+from audience_reg.study.fit import quiet_library, train
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import Run
 
 PHEME = "https://ndownloader.figshare.com/files/6453753"
 LABEL_FRACTION, TEST_SIZE = 0.04, 0.4
-TRAINING = {"max_steps": 60}
+TRAINING = {"max_steps": 100}
 
 
 def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
@@ -30,17 +30,20 @@ def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
         f"gives its class away. The scores say nothing about real news. It keeps {LABEL_FRACTION:.0%} of the labels."
     )
 
-    yield "\n1. Does the audience help? Each setup is held against labels alone and against shuffled audiences."
+    yield "\n1. Does the audience help? The teacher is held against labels alone and against shuffled audiences."
     shared = {"label_fraction": LABEL_FRACTION, "training": TRAINING}
-    setups = ["teacher", "description"]
-    yield str(compare(corpus, setups, seeds=3, test_size=TEST_SIZE, output_dir=folder, **shared))
+    yield str(compare(corpus, "teacher", seeds=5, test_size=TEST_SIZE, output_dir=folder, **shared))
 
     yield "\n2. Train one classifier with the teacher, and predict from text alone."
     corpus.save(folder / "corpus")
-    run = Run("teacher", label_fraction=LABEL_FRACTION, training={**TRAINING, "logging_strategy": "no"})
-    scores = train(corpus, run, folder / "classifier", test_size=TEST_SIZE)
+    run = Run(
+        "teacher", label_fraction=LABEL_FRACTION, training={**TRAINING, "logging_strategy": "no", "disable_tqdm": True}
+    )
+    with quiet_library():
+        scores = train(corpus, run, folder / "classifier", test_size=TEST_SIZE)
+        first = list(itertools.islice(predict(folder / "classifier", folder / "corpus"), 3))
     yield f"Test macro-F1 {scores['test_macro_f1']:.3f}. The first articles:"
-    for row in itertools.islice(predict(folder / "classifier", folder / "corpus"), 3):
+    for row in first:
         yield f"  {row['id']}: {row['label']} ({row['score']:.2f})"
 
     yield f"\nOpen {folder / 'report.html'} for the report. Now try real rumours, from PHEME:"

@@ -2,10 +2,12 @@
 
 import os
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from transformers.utils import logging as hf_logging
 
 from audience_reg.data import Corpus, Split, apply_control, make_splits, select_audiences, visible_labels
 from audience_reg.errors import InputError
@@ -18,6 +20,16 @@ from audience_reg.study.text import fit_text, training_arguments
 from audience_reg.training.arguments import uses_audience
 
 ONLY_COMPARED = ("svm", "random", "replies")
+
+
+@contextmanager
+def quiet_library() -> Iterator[None]:
+    """Without the bars that transformers shows for every model that it loads or saves."""
+    previous = hf_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        hf_logging.set_tqdm_hook(previous)
 
 
 def check(corpus: Corpus, split: Split, run: Run) -> None:
@@ -63,9 +75,11 @@ def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[st
     if output_dir is not None and run.setup in ONLY_COMPARED:
         raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
     labels = visible_labels(corpus, split, run.label_fraction, run.seed)
+    if not setup.own_model and output_dir is None:
+        with tempfile.TemporaryDirectory() as folder, quiet_library():
+            return fit_text(corpus, split, run, labels, Path(folder), scratch=True)
     if not setup.own_model:
-        with tempfile.TemporaryDirectory() if output_dir is None else nullcontext(output_dir) as folder:
-            return fit_text(corpus, split, run, labels, Path(folder), scratch=output_dir is None)
+        return fit_text(corpus, split, run, labels, Path(str(output_dir)), scratch=False)
     if output_dir is None:
         return Outcome(_fit_own_model(corpus, split, run, labels, None))
     with new_folder(output_dir) as scratch:

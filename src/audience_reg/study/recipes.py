@@ -16,6 +16,7 @@ from audience_reg.training.rows import labelled_draws
 TRANSFORMER = {"learning_rate": 5e-5, "num_train_epochs": 3, "per_device_train_batch_size": 16, "warmup_steps": 0.06}
 EVERY_MODEL = {
     "patience": 3,
+    "teacher_weight": 2.5,  # the few labels recur in every batch, and at equal weight the student overfits them
     "metric_for_best_model": "macro_f1",
     "per_device_eval_batch_size": 32,
     "logging_steps": 0.05,
@@ -36,7 +37,8 @@ PAPER = {
 }
 PAPER_BATCH_AND_WEIGHTS = {"cnn": (32, 0.8, 0.1, 0.1), "han": (32, 0.5, 0.25, 0.25), None: (8, 0.33, 0.33, 0.33)}
 
-MIN_STEPS, MAX_EPOCHS = 200, 50  # a few epochs over a few labels would be over before anything is learned
+MIN_STEPS = 200  # a few epochs over a few labels would be over before anything is learned
+MAX_PRETRAINED_EPOCHS = 50
 MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
 
 
@@ -72,7 +74,7 @@ def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -
 
     schedule: dict[str, Any] = {"eval_strategy": "epoch"}
     if run.preset is None and not {"num_train_epochs", "max_steps"} & set(run.training):
-        epochs = min(math.ceil(MIN_STEPS / epoch), MAX_EPOCHS)
+        epochs = min(math.ceil(MIN_STEPS / epoch), MIN_STEPS if run.model in DEFAULTS else MAX_PRETRAINED_EPOCHS)
         if epochs > chosen["num_train_epochs"]:
             interval = epoch * math.ceil(epochs / chosen["num_train_epochs"])
             schedule = {"num_train_epochs": epochs, "eval_strategy": "steps", "eval_steps": interval}

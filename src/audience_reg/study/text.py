@@ -10,11 +10,12 @@ from transformers import EarlyStoppingCallback, PrinterCallback, set_seed
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
 from audience_reg.errors import InputError
+from audience_reg.models import DEFAULTS
 from audience_reg.storage import require_unused
 from audience_reg.study import recipes
 from audience_reg.study.baselines import comments
 from audience_reg.study.checkpoints import RunCheckpoints
-from audience_reg.study.classifiers import classify, new_classifier, token_ids
+from audience_reg.study.classifiers import classify, favour_rare_classes, new_classifier, token_ids
 from audience_reg.study.metrics import trainer_metrics
 from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
 from audience_reg.study.setups import USER_TEXTS, Run, get_setup
@@ -111,13 +112,15 @@ def fit_text(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
         users=users,
         user_encoder=run.essential().user_encoder,
     )
-    if scratch:
+    if scratch or args.logging_strategy == "no":
         trainer.remove_callback(PrinterCallback)
     facts = {"data": corpus.name, "setup": run.setup, "base_model": run.model, "label_fraction": run.label_fraction}
     trainer.card_facts.update(facts)
     trainer.train(resume)
 
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
+    if run.model in DEFAULTS and run.preset is None:
+        favour_rare_classes(model, labels[train])
     test_texts = [texts[row] for row in split.test]
     options = {"pooling": args.article_pooling, "batch_size": args.eval_batch_size, "quiet": args.disable_tqdm}
     probabilities, vectors = classify(model, tokenizer, test_texts, **options)
