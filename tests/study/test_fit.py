@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import torch
 from safetensors.torch import load_file
 from sklearn.metrics import f1_score
 from torch.testing import assert_close
@@ -15,6 +16,7 @@ from audience_reg.data import Split, make_splits, synthetic_corpus, visible_labe
 from audience_reg.study import fit as fitting
 from audience_reg.study import recipes
 from audience_reg.study.baselines import TfidfClassifier
+from audience_reg.study.classifiers import classify
 from audience_reg.study.fit import fit, train
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import SETUPS, Run
@@ -122,6 +124,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_only_as_itself(corpu
     again = replace(run, training={**run.training, "resume_from_checkpoint": "true"})
     with pytest.raises(InputError, match="another label_fraction"):
         train(corpus, replace(again, label_fraction=0.4), tmp_path / "out")
+    with pytest.raises(InputError, match="another learning_rate"):
+        train(corpus, replace(again, training={**again.training, "learning_rate": 1}), tmp_path / "out")
     train(corpus, again, tmp_path / "out")
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "unbroken")), rtol=0, atol=0)
 
@@ -137,6 +141,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_only_as_itself(corpu
         (Run(word_vectors="./no-such-vectors.txt"), "no-such-vectors"),
         (Run(training={"epochs": 2}), "has epochs"),
         (Run(training={"prediction_weight": -1}), "not negative"),
+        (Run(training={"metric_for_best_model": "f1"}), "no metric 'f1'"),
+        (Run(training={"activation_checkpointing": True}), "is for transformers"),
         (Run("svm"), "saves no classifier"),
     ],
 )
@@ -180,3 +186,36 @@ def test_tfidf_reads_unspaced_scripts_and_gives_an_unseen_class_no_chance():
 def test_a_split_without_validation_trains(corpus, split):
     bare = Split(split.train, np.array([], np.int64), split.test)
     assert fit(corpus, bare, Run(preset="paper", training=SHORT)).details["steps"] == 3
+
+
+@pytest.mark.parametrize(
+    ("training", "expected"),
+    [
+        ({"save_steps": 10}, {"eval_strategy": "steps", "eval_steps": 10, "load_best_model_at_end": True}),
+        ({"eval_steps": 50, "save_steps": 100}, {"eval_steps": 50, "load_best_model_at_end": True}),
+        ({"save_strategy": "best"}, {"load_best_model_at_end": True}),
+        ({"save_strategy": "no"}, {"eval_strategy": "epoch", "load_best_model_at_end": False}),
+        ({"metric_for_best_model": "brier"}, {"greater_is_better": False}),
+    ],
+)
+def test_the_best_model_is_kept_whenever_the_options_allow(training, expected):
+    chosen = recipes.fitted_settings(Run(training=training), 5000, 0, 500)
+    assert {name: chosen[name] for name in expected} == expected
+
+
+def test_max_length_cuts_articles_only_and_left_padding_changes_no_score(corpus, split, tmp_path):
+    tiny.classifier("gpt2").save_pretrained(tmp_path / "gpt2")
+    tokenizer = tiny.tokenizer()
+    tokenizer.padding_side = "left"
+    tokenizer.save_pretrained(tmp_path / "gpt2")
+    fit(corpus, split, Run("description", str(tmp_path / "gpt2"), max_length=9, training=SHORT), tmp_path / "out")
+    assert torch.load(tmp_path / "out" / "training_args.bin", weights_only=False).max_user_length == 64
+    texts = ["w1", "w2 w3 w4 w5 w6"]
+    alone, together = (classify(tiny.classifier("gpt2"), tokenizer, texts, batch_size=size)[0] for size in (1, 2))
+    np.testing.assert_allclose(alone, together, atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["cnn", "han"])
+def test_neftune_reaches_the_word_models(corpus, split, model):
+    plain, noisy = (Run("description", model, training={**SHORT, **more}) for more in ({}, {"neftune_noise_alpha": 5}))
+    assert (fit(corpus, split, plain).probabilities != fit(corpus, split, noisy).probabilities).any()

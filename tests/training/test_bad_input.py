@@ -88,3 +88,19 @@ def test_a_checkpoint_without_a_user_encoder_is_not_resumed_with_a_fresh_one(tmp
     tiny.train(tmp_path, save_strategy="epoch", article_user_weight=0, user_user_weight=0)
     with pytest.raises(InputError, match="holds no user encoder"):
         tiny.trainer(tmp_path).train(True)
+
+
+def test_regression_with_missing_targets_is_refused(tmp_path):
+    data = [{**row, "labels": 0.5 if index else None} for index, row in enumerate(tiny.rows(8))]
+    with pytest.raises(InputError, match="only class numbers allow"):
+        tiny.train(tmp_path, tiny.classifier(classes=1), data)
+
+
+def test_a_subclass_cannot_drop_the_audience_losses_in_silence(tmp_path):
+    class Weighted(tiny.AudienceTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return model(**inputs).loss
+
+    parts = {"train_dataset": tiny.rows(), "processing_class": tiny.tokenizer()}
+    with pytest.raises(InputError, match="compute_loss_func"):
+        Weighted(tiny.classifier(), tiny.arguments(tmp_path), **parts).train()

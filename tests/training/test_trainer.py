@@ -7,6 +7,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 from torch.nn.functional import cosine_similarity, cross_entropy
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -316,3 +317,15 @@ def test_users_add_no_reading_of_tensor_values_to_a_step(tmp_path):
 
     without = reads(article_user_weight=0, user_user_weight=0)
     assert reads() == reads(freeze_user_encoder=True) == without
+
+
+def test_unlabelled_rows_change_neither_eval_loss_nor_training_in_torch_format(tmp_path):
+    data = Dataset.from_list(tiny.rows(unlabelled=True))
+    trained = tiny.train(tmp_path, data=data, per_device_eval_batch_size=2)
+    assert trained.evaluate(data)["eval_loss"] == trained.evaluate(data.select([0, 1, 8, 9]))["eval_loss"]
+    assert_close(tiny.weights(tiny.train(tmp_path, data=data.with_format("torch"))), tiny.weights(trained))
+
+
+def test_the_saved_tokenizer_keeps_nothing_of_the_users_limit(tmp_path):
+    tiny.train(tmp_path, max_user_length=4, neftune_noise_alpha=5).save_model(tmp_path / "saved")
+    assert len(Tokenizer.from_file(str(tmp_path / "saved" / "tokenizer.json")).encode("w1 " * 9)) == 11

@@ -93,7 +93,7 @@ class CNNModel(WordEncoder):
         """The same values and gradients as `pool_plain`, several times faster on a CPU."""
         ids = input_ids[mask]
         present = torch.bincount(ids, minlength=1) > 0
-        table = F.pad(self.embeddings(present.nonzero().flatten()), (0, 0, 1, 0))  # row 0 is the padding
+        table = F.pad(self.embeddings(present.nonzero().T)[0], (0, 0, 1, 0))  # row 0 is the padding
         rows = torch.zeros_like(input_ids, dtype=torch.long).masked_scatter(mask, present.cumsum(0)[ids])
         has_words = mask.any(1, keepdim=True)
         features = []

@@ -191,7 +191,7 @@ class HANModel(WordEncoder):
     def encode_filled(self, grid: Tensor, lengths: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The same as `encode_grid`, with no work on padding."""
         height, width = self.config.max_sentences, self.config.max_words
-        words = self.embeddings(grid[torch.arange(width, device=grid.device) < lengths[:, None]])
+        words = self.embeddings(grid[torch.arange(width, device=grid.device) < lengths[:, None]][None])[0]
         sentences, word_weights = self.words.ragged(words, lengths, width)
         vector, weights = self.sentences.ragged(sentences[lengths > 0], counts, height)
         return vector, word_weights, weights

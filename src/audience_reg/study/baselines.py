@@ -91,6 +91,7 @@ def comments(corpus: Corpus, split: Split, run: Run) -> list[str]:
         if len(rows):
             audiences = select_audiences(corpus, rows, text="comment", size=None)
             audiences = apply_control(audiences, run.control, run.seed)
+            assert audiences.texts is not None
             written = audiences.texts.take(audiences.indices).to_pylist()
             for row, start, stop in zip(rows, audiences.indptr, audiences.indptr[1:], strict=False):
                 joined[row] = "\n".join(written[start:stop])

@@ -16,6 +16,25 @@ from audience_reg.study.setups import Run
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
+# Training arguments, by how their names start, that a resumed run may change: they say when to stop, and how to report.
+MAY_CHANGE = (
+    "num_train_epochs",
+    "max_steps",
+    "patience",
+    "resume_",
+    "save_",
+    "eval_",
+    "per_device_eval_",
+    "log",
+    "report_",
+    "disable_tqdm",
+    "push_",
+    "hub_",
+    "dataloader_",
+    "ddp_",
+    "activation_checkpointing",
+    "use_cpu",
+)
 
 
 class RunCheckpoints(TrainerCallback):
@@ -26,8 +45,11 @@ class RunCheckpoints(TrainerCallback):
 
     def __init__(self, corpus: Corpus, split: Split, run: Run, folder: Path) -> None:
         rows = json.dumps([part.tolist() for part in (split.train, split.validation, split.test)])
+        settings = asdict(run.essential())
+        training = settings.pop("training")
         self.identity = {
-            **{name: value for name, value in asdict(run.essential()).items() if name != "training"},
+            **settings,
+            **{name: str(value) for name, value in training.items() if not name.startswith(MAY_CHANGE)},
             "corpus": corpus.fingerprint,
             "split": hashlib.sha256(rows.encode()).hexdigest(),
         }
@@ -51,7 +73,9 @@ class RunCheckpoints(TrainerCallback):
         record = json.loads((Path(asked) / RECORD).read_text(encoding="utf-8"))
         if record["format_version"] > FORMAT_VERSION:
             raise InputError(f"{asked} was written by a newer audience-reg. Upgrade the package to open it.")
-        if changed := [name for name, value in record["run"].items() if self.identity.get(name) != value]:
+        # A setting that a later release adds is absent from the record, and counts only if it is not the default.
+        then = {name: value for name, value in asdict(Run()).items() if name != "training"} | record["run"]
+        if changed := sorted(name for name in then | self.identity if then.get(name) != self.identity.get(name)):
             raise InputError(f"{asked} belongs to a run with another {' and '.join(changed)}. Resume with the same.")
         self.keep |= record["keep"]
         return str(asked)

@@ -32,9 +32,23 @@ def loading(name: str | Path) -> Iterator[None]:
         raise InputError(f"The model {str(name)!r} could not be loaded. {expected}\n{error}") from error
 
 
+def padding_side(model: Any, tokenizer: Any) -> str:
+    """Decoders' tokenizers often pad on the left, for generation. Positions would then depend on batch mates."""
+    return tokenizer.padding_side if model.config.model_type == "xlnet" else "right"  # XLNet reads the last position
+
+
+def user_length(run: Run, model: Any) -> int | None:
+    """How many tokens of a user to read, where `max_length` has cut the tokenizer's limit for the articles' sake."""
+    if run.model in DEFAULTS or run.user_encoder or not run.max_length:
+        return None
+    return length_limit(model.base_model, AutoTokenizer.from_pretrained(run.model, trust_remote_code=False))
+
+
 def check_model(run: Run) -> None:
     if run.model not in DEFAULTS and run.word_vectors:
         raise InputError(f"Word vectors are for cnn and han; {run.model} has its own. Leave out word_vectors.")
+    if run.model in DEFAULTS and any(run.training.get(f"{kind}_checkpointing") for kind in ("activation", "gradient")):
+        raise InputError(f"Activation checkpointing is for transformers. {run.model} has no layers to recompute.")
     if run.max_length is not None and run.max_length < 3:
         raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
     for name in ([] if run.model in DEFAULTS else [run.model]) + ([run.user_encoder] if run.user_encoder else []):
@@ -46,7 +60,7 @@ def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -
     """A classifier to be trained on `texts`, and its tokenizer, which knows how many tokens it reads."""
     if run.model in DEFAULTS:
         paper = {"embedding_size": 300, "word_dropout": 0.0} if run.preset == "paper" and not run.word_vectors else {}
-        options = {"word_vectors": run.word_vectors, "max_length": run.max_length, **paper}
+        options: dict[str, Any] = {"word_vectors": run.word_vectors, "max_length": run.max_length, **paper}
         return build_classifier(run.model, texts, label_names, **options)
     classes = {"id2label": dict(enumerate(label_names)), "label2id": {name: i for i, name in enumerate(label_names)}}
     with loading(run.model):
@@ -66,6 +80,7 @@ def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -
         raise InputError(f"{run.model} has no tokenizer. Save one beside the model with `tokenizer.save_pretrained`.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.padding_side = padding_side(model, tokenizer)
     model.config.pad_token_id = tokenizer.pad_token_id
     if run.max_length and run.max_length > tokenizer.model_max_length:
         raise InputError(f"max_length is {run.max_length}, and {run.model} reads {tokenizer.model_max_length} tokens.")
@@ -89,7 +104,8 @@ def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
         texts = [clip_words(text, tokenizer.model_max_length) for text in texts]
     ids: list[list[int]] = []
     for start in range(0, len(texts), 512):
-        ids += tokenizer(list(texts[start : start + 512]), truncation=True, return_attention_mask=False)["input_ids"]
+        block = list(texts[start : start + 512])
+        ids += tokenizer(block, truncation=True, split_special_tokens=True, return_attention_mask=False)["input_ids"]
     return [text or [tokenizer.pad_token_id] for text in ids]
 
 
@@ -104,9 +120,12 @@ def classify(
     model.eval()
     for start in tqdm(range(0, len(ids), batch_size), "Predicting", delay=1, leave=False, disable=quiet):
         rows = [ids[row] for row in order[start : start + batch_size]]
-        batch = tokenizer.pad({"input_ids": rows}, return_attention_mask=True, return_tensors="pt").to(model.device)
+        options = {"padding_side": padding_side(model, tokenizer), "return_attention_mask": True}
+        batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt", **options).to(model.device)
         output, pooled = classify_and_pool(model, batch, pooling)
         probabilities.append(output.logits.float().softmax(-1).cpu())
         vectors.append(pooled.float().cpu())
+    if not all(part.isfinite().all() for part in probabilities):
+        raise InputError("The model's predictions are not numbers: its training diverged. Lower learning_rate.")
     places = np.argsort(order)
     return torch.cat(probabilities).numpy()[places], torch.cat(vectors).numpy()[places]

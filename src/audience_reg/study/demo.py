@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from audience_reg.data import synthetic_corpus
 from audience_reg.storage import require_unused
@@ -31,7 +32,7 @@ def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
     )
 
     yield "\n1. Does the audience help? The teacher is held against labels alone and against shuffled audiences."
-    shared = {"label_fraction": LABEL_FRACTION, "training": TRAINING}
+    shared: dict[str, Any] = {"label_fraction": LABEL_FRACTION, "training": TRAINING}
     yield str(compare(corpus, "teacher", seeds=5, test_size=TEST_SIZE, output_dir=folder, **shared))
 
     yield "\n2. Train one classifier with the teacher, and predict from text alone."

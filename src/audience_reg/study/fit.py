@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers.utils import logging as hf_logging
@@ -14,6 +15,7 @@ from audience_reg.errors import InputError
 from audience_reg.storage import new_folder, require_unused
 from audience_reg.study import baselines, graphs
 from audience_reg.study.classifiers import check_model
+from audience_reg.study.metrics import score
 from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
 from audience_reg.study.setups import USER_TEXTS, Run, get_setup
 from audience_reg.study.text import fit_text, training_arguments
@@ -66,6 +68,10 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
         args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
         if setup.cosine and not uses_audience(args):
             raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
+        classes = np.arange(len(corpus.label_names))
+        metrics = ["loss", *score(classes, np.eye(len(classes)), corpus.label_names)]
+        if (args.metric_for_best_model or "loss").removeprefix("eval_") not in metrics:
+            raise InputError(f"There is no metric {args.metric_for_best_model!r}. Choose from {', '.join(metrics)}.")
         check_model(run.essential())
 
 
@@ -122,7 +128,7 @@ def train(
     if setup.own_model and run.training.get("push_to_hub"):
         raise InputError(f"--push_to_hub is for text models, and {run.setup} is not one. See docs/hub.md.")
     corpus = data if isinstance(data, Corpus) else Corpus.load(data, columns=columns)
-    sizes = {"test_size": test_size, "validation_size": validation_size}
+    sizes: dict[str, Any] = {"test_size": test_size, "validation_size": validation_size}
     splits = make_splits(corpus, split, seed=split_seed, keep_duplicates_together=run.preset != "paper", **sizes)
     if len(splits) > 1:
         raise InputError(f"The split {split!r} has {len(splits)} folds, and `train` trains one model. Use `compare`.")

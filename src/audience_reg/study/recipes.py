@@ -1,5 +1,6 @@
 """Training settings: each model's defaults, the paper's, and how they adapt to few labels."""
 
+import logging
 import math
 import os
 from dataclasses import fields
@@ -12,6 +13,8 @@ from audience_reg.models import DEFAULTS
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.rows import labelled_draws
+
+logger = logging.getLogger(__name__)
 
 TRANSFORMER = {"learning_rate": 5e-5, "num_train_epochs": 3, "per_device_train_batch_size": 16, "warmup_steps": 0.06}
 EVERY_MODEL = {
@@ -58,7 +61,11 @@ def settings(run: Run) -> dict[str, Any]:
         chosen["audience_size"] = None
     if not setup.cosine:
         chosen["prediction_weight"] = 1.0
+    if run.training.get("prediction_loss_only"):
+        chosen["metric_for_best_model"] = "loss"
     chosen |= run.training
+    if str(chosen["metric_for_best_model"]).removeprefix("eval_") in ("brier", "ece"):
+        chosen.setdefault("greater_is_better", False)
     if not setup.cosine:
         chosen |= {"article_user_weight": 0.0, "user_user_weight": 0.0}
     return chosen
@@ -78,23 +85,32 @@ def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -
         if epochs > chosen["num_train_epochs"]:
             interval = epoch * math.ceil(epochs / chosen["num_train_epochs"])
             schedule = {"num_train_epochs": epochs, "eval_strategy": "steps", "eval_steps": interval}
-    if "eval_steps" in run.training:
-        schedule["eval_strategy"] = "steps"
-    elif validation < (1 if run.preset or run.training.get("load_best_model_at_end") else MIN_VALIDATION):
+    asked = run.training
+    if "eval_steps" in asked or "save_steps" in asked:
+        schedule |= {"eval_strategy": "steps", "eval_steps": asked.get("save_steps")}
+    elif asked.get("save_strategy") == "epoch":
+        schedule["eval_strategy"] = "epoch"
+    wanted = ("eval_steps", "eval_on_start", "load_best_model_at_end", "metric_for_best_model", "patience")
+    insists = run.preset or asked.get("save_strategy") == "best" or any(asked.get(name) for name in wanted)
+    if validation < (1 if insists else MIN_VALIDATION):
         schedule["eval_strategy"] = "no"
-    chosen |= schedule | {name: value for name, value in run.training.items() if name in schedule}
-
-    evaluates = chosen["eval_strategy"] != "no"
-    if evaluates and not validation:
+    chosen |= schedule | {name: asked[name] for name in schedule if name in asked}
+    if not validation and (chosen["eval_strategy"] != "no" or asked.get("eval_on_start")):
         raise InputError("This split has no labelled validation articles, so there is nothing to evaluate on.")
-    saving = {"save_strategy": chosen["eval_strategy"] if evaluates else "steps"}
-    if chosen["eval_strategy"] == "steps":
-        saving["save_steps"] = chosen.get("eval_steps") or chosen["logging_steps"]
-    asked = {name: run.training[name] for name in ("save_strategy", "save_steps") if name in run.training}
-    if "save_steps" in asked:
-        asked.setdefault("save_strategy", "steps")
-    in_step = asked.get("save_strategy") == "best" or saving | asked == saving
-    chosen = {"load_best_model_at_end": evaluates and in_step} | chosen | saving | asked
-    if not evaluates:
-        chosen["metric_for_best_model"] = None
-    return chosen
+    return _with_checkpoints(chosen)
+
+
+def _with_checkpoints(chosen: dict[str, Any]) -> dict[str, Any]:
+    """Save whenever the model is evaluated, so that the best can be kept, unless the run says when to save."""
+    evaluation = chosen["eval_strategy"]
+    if evaluation == "no":
+        return chosen | {"metric_for_best_model": None, "load_best_model_at_end": False}
+    interval = chosen.get("eval_steps") or chosen["logging_steps"]
+    chosen = {"save_strategy": evaluation, **({"save_steps": interval} if evaluation == "steps" else {})} | chosen
+    in_step = chosen["save_strategy"] == evaluation and (evaluation == "epoch" or chosen["save_steps"] % interval == 0)
+    if not in_step and chosen["save_strategy"] != "best" and "load_best_model_at_end" not in chosen:
+        logger.warning(
+            "Checkpoints are not saved at evaluations, so training runs to its end and keeps the last weights."
+        )
+        return chosen | {"load_best_model_at_end": False}
+    return {"load_best_model_at_end": True} | chosen

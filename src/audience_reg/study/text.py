@@ -15,7 +15,7 @@ from audience_reg.storage import require_unused
 from audience_reg.study import recipes
 from audience_reg.study.baselines import comments
 from audience_reg.study.checkpoints import RunCheckpoints
-from audience_reg.study.classifiers import classify, favour_rare_classes, new_classifier, token_ids
+from audience_reg.study.classifiers import classify, favour_rare_classes, new_classifier, token_ids, user_length
 from audience_reg.study.metrics import trainer_metrics
 from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
 from audience_reg.study.setups import USER_TEXTS, Run, get_setup
@@ -40,9 +40,10 @@ def training_arguments(
         settings = {"disable_tqdm": True} | settings | {"save_only_model": True, "push_to_hub": False}
         if not settings["load_best_model_at_end"]:
             settings["save_strategy"] = "no"
+    settings["output_dir"] = str(folder)
     patience = settings.pop("patience")
     try:
-        return AudienceTrainingArguments(**settings | {"output_dir": str(folder)}), patience
+        return AudienceTrainingArguments(**settings), patience
     except ValueError as error:
         raise InputError(str(error)) from error
 
@@ -54,8 +55,8 @@ def _audience_columns(
     setup = get_setup(run.setup)
     columns, users, details = {}, None, {}
     if setup.teacher:
-        options = {"use_audience": setup.teacher == "audience", "control": run.control, "seed": run.seed}
-        teacher = teach(corpus, split.train, labels, **options)
+        sees_users = setup.teacher == "audience"
+        teacher = teach(corpus, split.train, labels, use_audience=sees_users, control=run.control, seed=run.seed)
         columns["teacher_probs"] = teacher.probabilities.tolist()
         details["view_weights"] = teacher.view_weights
     if setup.cosine:
@@ -91,6 +92,7 @@ def fit_text(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
 
     set_seed(args.seed)
     model, tokenizer = new_classifier(run, [texts[row] for row in train], corpus.label_names)
+    args.max_user_length = args.max_user_length or user_length(run, model)
     columns, users, details = _audience_columns(corpus, split, run, labels, args.audience_size)
 
     def dataset(rows: np.ndarray, **more: Any) -> Dataset:

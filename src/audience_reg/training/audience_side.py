@@ -1,5 +1,6 @@
 """All that training adds beside the classifier: the user encoder, the projection, and their place in checkpoints."""
 
+import copy
 import json
 import logging
 from collections.abc import Iterator, Mapping
@@ -95,6 +96,10 @@ class AudienceSide(nn.Module):
             if self.tokenizer is None:
                 raise InputError("Users' text needs a tokenizer. Pass it as `processing_class=`.")
             self.max_length = args.max_user_length or user_encoders.length_limit(encoder.backbone, self.tokenizer)
+            if self.max_length > user_encoders.positions(encoder.backbone):
+                limit = user_encoders.positions(encoder.backbone)
+                raise InputError(f"max_user_length is {self.max_length}, and the user encoder reads {limit} tokens.")
+            self.tokenizer = copy.deepcopy(self.tokenizer)  # or the saved classifier's would keep users' truncation
             if args.freeze_user_encoder:
                 if user_encoder is None:  # a resumed classifier has moved on, so checkpoints keep where it started
                     self._frozen_copy = encoder.state_dict(prefix="frozen.")
@@ -122,7 +127,7 @@ class AudienceSide(nn.Module):
         backbone = user_encoders.copy_backbone(classifier, share_frozen=not by_word)
         if checkpoint:
             self.words = _read_description(checkpoint)["words"]
-        elif by_word:
+        elif by_word and isinstance(backbone.get_input_embeddings(), nn.Embedding):  # an adapter cannot grow
             self.words = user_encoders.unknown_words(tokenizer, self._texts(chosen))
         self.tokenizer = user_encoders.add_words(backbone, tokenizer, self.words) if self.words else tokenizer
         return user_encoders.TextUserEncoder(backbone, args.user_pooling or args.article_pooling)
@@ -233,9 +238,13 @@ class JointModel(nn.Module):
         super().__init__()
         self.classifier, self.side, self.pooling = classifier, side, pooling
 
-    def forward(
-        self, audience: Mapping[str, Any] | None = None, **inputs: Any
-    ) -> tuple[Any, tuple[Tensor, ...] | None]:
+    def forward(self, audience: Mapping[str, Any] | None = None, with_audience: bool = False, **inputs: Any) -> Any:
+        """The classifier's output, and what `AudienceSide` gives if there are users."""
+        if not with_audience:
+            raise InputError(
+                "This `compute_loss` calls the model itself, so it would train without the audience losses and their "
+                "scaling. Pass your loss on labels as `compute_loss_func=`, or call `super().compute_loss`."
+            )
         if self.side is None or audience is None:
             return self.classifier(**inputs), None
         output, articles = classify_and_pool(self.classifier, inputs, self.pooling)

@@ -1,5 +1,6 @@
 """Rows to batches: articles padded as usual, and each distinct user of the batch tokenized and padded once."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -21,10 +22,10 @@ Collate = Callable[[Any], Mapping[str, Any]]
 
 
 def is_unlabelled(label: Any) -> bool:
-    """None, or a negative integer: `datasets` writes -1 and torch -100."""
+    """None, NaN, or a negative integer: `datasets` writes -1 and torch -100."""
     if getattr(label, "ndim", None) == 0:
         label = label.item()
-    return label is None or (isinstance(label, int) and label < 0)
+    return label is None or (isinstance(label, int) and label < 0) or (isinstance(label, float) and math.isnan(label))
 
 
 class ArticleCollator:
@@ -34,14 +35,11 @@ class ArticleCollator:
         self.collate = collate
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
-        articles = [
-            {
-                key: UNLABELLED if key in LABEL_COLUMNS and is_unlabelled(value) else value
-                for key, value in row.items()
-                if key not in NOT_FOR_THE_MODEL
-            }
-            for row in rows
-        ]
+        articles = [{key: value for key, value in row.items() if key not in NOT_FOR_THE_MODEL} for row in rows]
+        for name in LABEL_COLUMNS:
+            if name in articles[0] and any(is_unlabelled(row[name]) for row in articles):
+                for row in articles:  # one missing label turns a formatted batch's others into floats
+                    row[name] = UNLABELLED if is_unlabelled(row[name]) else int(row[name])
         batch = dict(self.collate(articles))
         targets = [row.get("teacher_probs") for row in rows]
         width = max((len(target) for target in targets if target is not None), default=0)

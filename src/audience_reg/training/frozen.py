@@ -13,7 +13,6 @@ import torch
 from accelerate import PartialState
 from scipy import sparse
 from sklearn.preprocessing import normalize
-from torch import nn
 
 from audience_reg.storage import cache_folder
 from audience_reg.training.batching import MAX_GROUP_TOKENS, pad_in_groups
@@ -24,7 +23,7 @@ from audience_reg.training.users import BLOCK, Users, UserVectors, tokenize
 Encode = Callable[[list[str]], np.ndarray]
 
 
-def encoder_key(module: nn.Module, tokenizer: Any, *settings: Any) -> str:
+def encoder_key(module: Any, tokenizer: Any, *settings: Any) -> str:
     """A hash of all that decides a text's vector."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     words = json.loads(backend.to_str()) | {"truncation": None, "padding": None} if backend else None
@@ -89,7 +88,7 @@ def cached_backbone(encoder: TextUserEncoder, tokenizer: Any, max_length: int) -
 
 def cached_sentence_encoder(encoder: Any) -> VectorCache | Encode:
     """Anything with `encode(texts)`. Only a torch module has weights to make a key from, so only it is cached."""
-    if not isinstance(encoder, nn.Module):
+    if not hasattr(encoder, "state_dict"):
         return encoder.encode
     settings = [getattr(encoder, name, None) for name in ("max_seq_length", "prompts", "default_prompt_name")]
     key = encoder_key(encoder, getattr(encoder, "tokenizer", None), getattr(encoder, "truncate_dim", None), *settings)

@@ -1,6 +1,7 @@
 """What the classifier is asked to predict: labels, and a teacher's probabilities. Losses here are sums over rows."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,15 @@ def check_targets(
     for label in labels or []:
         if isinstance(label, str):
             raise InputError(f"`labels` holds the name {label!r}. Use class numbers: `dataset.class_encode_column`.")
-        if isinstance(label, float) and np.isnan(label):
-            raise InputError("`labels` holds NaN. Use integers, with None or -100 for an unlabelled row.")
         if isinstance(label, int | np.integer) and 1 < classes <= label:
             raise InputError(f"`labels` holds {label}, and the model has {classes} classes. Set `num_labels`.")
     labelled = np.array([not is_unlabelled(label) for label in labels or []], dtype=bool)
+    kinds = (torch.as_tensor(label) for label, known in zip(labels or [], labelled, strict=True) if known)
+    if not labelled.all() and (classes == 1 or any(one.dim() or one.is_floating_point() for one in islice(kinds, 1))):
+        raise InputError(
+            "Some rows are unlabelled (None or a negative integer), which only class numbers allow. Make `labels` "
+            "integers; or, for regression and several labels per row, floats with no row left out."
+        )
     if any(len(target) != classes for target in targets):
         raise InputError(f"`teacher_probs` needs one probability for each of the model's {classes} classes.")
     if targets and not (np.stack(targets) >= 0).all():

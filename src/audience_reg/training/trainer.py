@@ -21,7 +21,14 @@ from audience_reg.training.arguments import (
     with_audience_defaults,
 )
 from audience_reg.training.audience_side import AudienceSide, JointModel, choose_users
-from audience_reg.training.collator import LABEL_COLUMNS, NOT_FOR_THE_MODEL, ArticleCollator, AudienceCollator, Collate
+from audience_reg.training.collator import (
+    LABEL_COLUMNS,
+    NOT_FOR_THE_MODEL,
+    ArticleCollator,
+    AudienceCollator,
+    Collate,
+    is_unlabelled,
+)
 from audience_reg.training.pooling import classify_and_pool
 from audience_reg.training.publishing import PublishingTrainer
 from audience_reg.training.targets import check_targets, count_targets, label_loss, teacher_loss
@@ -48,6 +55,7 @@ class AudienceTrainer(PublishingTrainer):
     """
 
     loss_is_scaled_for_ga = True
+    data_collator: Any
 
     def __init__(
         self,
@@ -172,6 +180,10 @@ class AudienceTrainer(PublishingTrainer):
     def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
         """Reached only by evaluation sets, which lose their users whatever `remove_unused_columns` says."""
         dataset = dataset.remove_columns([name for name in NOT_FOR_THE_MODEL if name in dataset.column_names])
+        for name in set(LABEL_COLUMNS) & set(dataset.column_names) if description == "Evaluation" else ():
+            labelled = [not is_unlabelled(label) for label in rows.read_columns(dataset, [name])[name]]
+            if any(labelled) and not all(labelled):  # unlabelled rows would count as a loss of 0
+                dataset = dataset.select(np.flatnonzero(labelled))
         return super()._remove_unused_columns(dataset, description)
 
     # The user encoder
@@ -210,6 +222,8 @@ class AudienceTrainer(PublishingTrainer):
         return super().create_optimizer(self._joint if model is None else model)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._joint is None:
+            raise InputError("`get_train_dataloader` sets up the audiences, so an override must call the original.")
         self.create_optimizer()
         if self._side is not None:
             # An optimizer made by the caller lacks these. A new group would not fit the caller's scheduler.
@@ -265,7 +279,7 @@ class AudienceTrainer(PublishingTrainer):
             inputs.pop("labels", None)
         if model is self.model:
             model = JointModel(model, self._side, args.article_pooling)
-        output, audience = model(**inputs)
+        output, audience = model(**inputs, with_audience=True)
 
         if self.compute_loss_func:
             on_labels = self.compute_loss_func(output, labels, num_items_in_batch=counts[1].clamp(min=1))

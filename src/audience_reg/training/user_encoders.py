@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,7 +54,7 @@ class TextUserEncoder(nn.Module):
         if config is not None and _is_plain_encoder(config):
             # One lookup, since each would make a gradient as large as the whole embedding table. And a 4-D mask,
             # since the library waits for the device to find out whether a 2-D mask masks anything.
-            flat = self.backbone.get_input_embeddings()(torch.cat([part.flatten() for part in ids]))
+            flat = self.backbone.get_input_embeddings()(torch.cat([part.flatten() for part in ids])[None])[0]
             return [
                 {
                     "inputs_embeds": embedded.unflatten(0, group["input_ids"].shape),
@@ -117,8 +118,12 @@ def length_limit(backbone: Any, tokenizer: Any) -> int:
     if getattr(backbone, "pools_text", False) and reads_words(tokenizer) and tokenizer.model_max_length < 1e6:
         return tokenizer.model_max_length
     limit = min(tokenizer.model_max_length, 512)
-    positions = getattr(getattr(backbone, "config", None), "max_position_embeddings", None) or -1
-    return positions - 2 if 2 < positions < limit else limit  # RoBERTa reserves two positions
+    return int(positions(backbone) - 2) if positions(backbone) < limit else limit  # RoBERTa reserves two positions
+
+
+def positions(backbone: Any) -> float:
+    count = getattr(getattr(backbone, "config", None), "max_position_embeddings", None) or -1
+    return count if count > 2 else math.inf
 
 
 def reads_words(tokenizer: Any) -> bool:
