@@ -219,3 +219,10 @@ def test_max_length_cuts_articles_only_and_left_padding_changes_no_score(corpus,
 def test_neftune_reaches_the_word_models(corpus, split, model):
     plain, noisy = (Run("description", model, training={**SHORT, **more}) for more in ({}, {"neftune_noise_alpha": 5}))
     assert (fit(corpus, split, plain).probabilities != fit(corpus, split, noisy).probabilities).any()
+
+
+def test_a_teacher_with_nothing_to_judge_says_so(corpus, split, caplog):
+    fitting.check(corpus, split, Run("teacher", label_fraction=0.5))
+    assert "nothing to judge" not in caplog.text
+    fitting.check(corpus, split, Run("teacher"))
+    assert "nothing to judge" in caplog.text

@@ -1,5 +1,6 @@
 """Train one run of any setup, and predict its test articles."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
 from audience_reg.study.setups import USER_TEXTS, Run, get_setup
 from audience_reg.study.text import fit_text, training_arguments
 from audience_reg.training.arguments import uses_audience
+
+logger = logging.getLogger(__name__)
 
 ONLY_COMPARED = ("svm", "random", "replies")
 
@@ -50,6 +53,12 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
         texts = corpus.texts()
         if not any(texts[row].strip() for row in split.train):
             raise InputError(f"No training article has any text, which {run.setup} reads. Only unes needs none.")
+    if setup.teacher and (labels[split.train] >= 0).all():
+        logger.warning(
+            "%s: every training article has a label, so the teacher has nothing to judge and adds nothing. "
+            "Add unlabelled articles, or hide labels with label_fraction.",
+            run.setup,
+        )
 
     if setup.uses_audience:
         text = "comment" if run.setup == "replies" else setup.cosine if setup.cosine in USER_TEXTS else None
