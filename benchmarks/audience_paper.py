@@ -46,6 +46,9 @@ def defaults_table():
     }
     rows = [{"Model": "The paper's best, on its own crawl", "Settings": "paper", "Split": "plain", **best}]
     studies = [("defaults", "tfidf"), ("defaults", "cnn"), ("defaults", "han"), ("paper", "cnn"), ("paper", "han")]
+    studies = [
+        (kind, model) for kind, model in studies if (kind, model) != ("defaults", "han") or recorded("defaults-han")
+    ]
     for split, (kind, model) in product(SPLITS, studies):
         study, setup = (f"{kind}-cnn", "tfidf") if model == "tfidf" else (f"{kind}-{model}", "base")
         found = {name: cell(study, setup, "f1_fake", source=source, split=split) for source, name in SOURCES.items()}

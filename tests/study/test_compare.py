@@ -36,7 +36,8 @@ def with_articles(corpus, **columns):
 @pytest.mark.parametrize(("signal", "expected"), [(0.9, "helps"), (0.0, "no-effect")])
 def test_the_verdict_is_helps_only_where_an_effect_of_audiences_is_planted(tmp_path, signal, expected):
     planted = synthetic_corpus(300, audience_signal=signal, text_signal=0)
-    compare(planted, ["unes"], output_dir=tmp_path, seeds=2, test_size=0.4, **QUICK)
+    # After a few steps base gives one answer throughout, and any guess beats that in macro-F1.
+    compare(planted, ["unes"], output_dir=tmp_path, seeds=2, test_size=0.4, training={"max_steps": 80}, report=False)
     verdicts = json.loads((tmp_path / "verdicts.json").read_text())
     assert verdicts == {"base": "no-effect", "tfidf": "no-effect", "unes": expected}
 
