@@ -13,8 +13,8 @@ from transformers import AutoConfig, pipeline
 
 from audience_reg import AudienceTrainer, Corpus, InputError
 from audience_reg.data import Split, make_splits, synthetic_corpus, visible_labels
+from audience_reg.study import classifiers, recipes
 from audience_reg.study import fit as fitting
-from audience_reg.study import recipes
 from audience_reg.study.baselines import TfidfClassifier
 from audience_reg.study.classifiers import classify
 from audience_reg.study.fit import fit, train
@@ -226,3 +226,43 @@ def test_a_teacher_with_nothing_to_judge_says_so(corpus, split, caplog):
     assert "nothing to judge" not in caplog.text
     fitting.check(corpus, split, Run("teacher"))
     assert "nothing to judge" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def long_articles():
+    """The class shows only after 600 words."""
+    labels = ["fake", "real"] * 20
+    texts = [f"story{row} " + "and so on " * 200 + f"{label}ending " * 3 for row, label in enumerate(labels)]
+    return Corpus.from_tables({"id": [str(row) for row in range(40)], "text": texts, "label": labels})
+
+
+def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_articles, tmp_path):
+    run = Run(training={"max_steps": 25, "disable_tqdm": True})
+    assert train(long_articles, run, tmp_path / "out", test_size=0.25)["test_macro_f1"] == 1
+    piped = pipeline("text-classification", str(tmp_path / "out"))(long_articles.texts()[:2], truncation=True)
+    assert [row["label"] for row in piped] == ["fake", "real"]
+
+
+@pytest.mark.parametrize(
+    ("options", "few", "tokens"),
+    [
+        ({}, 5000, 2000),
+        ({"label_fraction": 0.1}, 50, 500),  # base has few articles then, yet must read what its rivals read
+        ({"preset": "paper"}, 5000, 500),
+        ({"max_length": 30}, 5000, 30),
+    ],
+)
+def test_how_much_a_cnn_reads(corpus, split, tmp_path, monkeypatch, options, few, tokens):
+    monkeypatch.setattr(classifiers, "FEW_ARTICLES", few)
+    fit(corpus, split, Run(training=SHORT, **options), tmp_path / "out")
+    assert AutoConfig.from_pretrained(tmp_path / "out").max_tokens == tokens
+
+
+def test_a_resumed_cnn_keeps_the_length_and_vocabulary_of_its_checkpoint(long_articles, tmp_path, monkeypatch):
+    training = {"max_steps": 2, "save_steps": 1, "disable_tqdm": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(classifiers, "LONG_READ", 500)
+        train(long_articles, Run(training=training), tmp_path / "unbroken")
+    resume = {"resume_from_checkpoint": str(tmp_path / "unbroken" / "checkpoint-1")}
+    train(long_articles, Run(training=training | resume), tmp_path / "out")
+    assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "unbroken")), rtol=0, atol=0)

@@ -11,10 +11,19 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from audience_reg.errors import InputError
-from audience_reg.models import DEFAULTS, PooledTransformerForSequenceClassification, build_classifier, clip_words
+from audience_reg.models import (
+    DEFAULTS,
+    CNNConfig,
+    PooledTransformerForSequenceClassification,
+    build_classifier,
+    clip_words,
+)
+from audience_reg.models.build import FEW_ARTICLES
 from audience_reg.study.setups import Run
 from audience_reg.training.pooling import classify_and_pool
 from audience_reg.training.user_encoders import length_limit, reads_words
+
+LONG_READ = 2000  # tokens. The rest of a long article adds to few examples, and only slows training on many
 
 
 @contextmanager
@@ -37,8 +46,22 @@ def padding_side(model: Any, tokenizer: Any) -> str:
     return tokenizer.padding_side if model.config.model_type == "xlnet" else "right"  # XLNet reads the last position
 
 
+def article_length(run: Run, articles: int, checkpoint: str | None) -> int | None:
+    """How many tokens of an article to read, or None for the model's own limit.
+
+    `articles` counts the unlabelled training articles too, so that every setup of a comparison reads the same text.
+    """
+    if run.model != "cnn" or run.max_length or run.preset:
+        return run.max_length
+    if checkpoint:  # the length decided its vocabulary
+        return CNNConfig.from_pretrained(checkpoint).max_tokens
+    return LONG_READ if articles < FEW_ARTICLES else None
+
+
 def user_length(run: Run, model: Any) -> int | None:
-    """How many tokens of a user to read, where `max_length` has cut the tokenizer's limit for the articles' sake."""
+    """How many tokens of a user to read, where the tokenizer's limit was changed for the articles' sake."""
+    if run.model == "cnn" and not run.user_encoder and not run.max_length:
+        return CNNConfig.max_tokens
     if run.model in DEFAULTS or run.user_encoder or not run.max_length:
         return None
     return length_limit(model.base_model, AutoTokenizer.from_pretrained(run.model, trust_remote_code=False))

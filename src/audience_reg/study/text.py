@@ -1,5 +1,6 @@
 """The one way to train a text model on a corpus. The command line, the examples and the benchmarks all come here."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,14 @@ from audience_reg.storage import require_unused
 from audience_reg.study import recipes
 from audience_reg.study.baselines import comments
 from audience_reg.study.checkpoints import RunCheckpoints
-from audience_reg.study.classifiers import classify, favour_rare_classes, new_classifier, token_ids, user_length
+from audience_reg.study.classifiers import (
+    article_length,
+    classify,
+    favour_rare_classes,
+    new_classifier,
+    token_ids,
+    user_length,
+)
 from audience_reg.study.metrics import trainer_metrics
 from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
 from audience_reg.study.setups import USER_TEXTS, Run, get_setup
@@ -91,7 +99,8 @@ def fit_text(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
     train, validation = training_rows(split, run, labels), split.validation[labels[split.validation] >= 0]
 
     set_seed(args.seed)
-    model, tokenizer = new_classifier(run, [texts[row] for row in train], corpus.label_names)
+    sized = replace(run, max_length=article_length(run, len(split.train), resume))
+    model, tokenizer = new_classifier(sized, [texts[row] for row in train], corpus.label_names)
     args.max_user_length = args.max_user_length or user_length(run, model)
     columns, users, details = _audience_columns(corpus, split, run, labels, args.audience_size)
 
