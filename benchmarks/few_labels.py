@@ -1,7 +1,12 @@
-"""What the teacher gains: macro-F1 against the share of labels, with the same defaults on every corpus."""
+"""What the teacher gains, with the same defaults on every corpus.
+
+curve   the CNN on one split, with 2 to 100% of the labels
+folds   the CNN in five-fold cross-validation, with 10%
+minilm  MiniLM on the curve's split, with 10%
+"""
 
 from common import HERE, data, markdown, parser
-from studies import cell, measure, notes, points, scratch, share, verdict
+from studies import add_limits, cell, limits, measure, notes, points, recorded, scratch, seeds, share, verdict
 
 CORPORA = {"twitter15": "twitter15", "fakenewsnet-2017": "fakenewsnet-2017.tar.xz", "pheme-rnr": "pheme-rnr.tar.xz"}
 FRACTIONS = [0.02, 0.05, 0.1, 0.25, 1.0]
@@ -14,18 +19,19 @@ ARMS = {
     "teacher": ("teacher", "none"),
 }
 STUDIES = {corpus: f"few-labels-{corpus}" for corpus in CORPORA}
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def differences(study, **where):
+    return {
+        f"teacher − {other}": points(cell(study, "teacher", f"macro_f1 - {other}", **where))
+        for other in ("base", "self-training", "shuffled")
+    }
 
 
 def gains():
     rows = [
-        {
-            "Corpus": corpus,
-            "Labels": f"{fraction:.0%}",
-            **{
-                f"teacher − {other}": points(cell(study, "teacher", f"macro_f1 - {other}", label_fraction=fraction))
-                for other in ("base", "self-training", "shuffled")
-            },
-        }
+        {"Corpus": corpus, "Labels": f"{fraction:.0%}", **differences(study, label_fraction=fraction)}
         for corpus, study in STUDIES.items()
         for fraction in FRACTIONS
         if verdict(study, "teacher", label_fraction=fraction)
@@ -50,7 +56,26 @@ def scores():
     return markdown(rows)
 
 
-TABLES = {"few-labels-gains": gains, "few-labels-scores": scores}
+def at_a_tenth(kind, sources):
+    """`sources` maps each part of the test articles to the columns that name it."""
+    studies = {corpus: f"{study}-{kind}" for corpus, study in STUDIES.items()}
+    rows = [
+        {"Corpus": corpus, **columns}
+        | {setup: share(cell(study, setup, source=source)) for setup in ("base", "teacher")}
+        | differences(study, source=source)
+        for corpus, study in studies.items()
+        for source, columns in sources.items()
+        if recorded(study)
+    ]
+    return f"{markdown(rows)}\n\n{notes(*studies.values())}"
+
+
+TABLES = {
+    "few-labels-gains": gains,
+    "few-labels-scores": scores,
+    "few-labels-folds": lambda: at_a_tenth("folds", {part: {"Articles": part} for part in ("all", "untouched")}),
+    "few-labels-minilm": lambda: at_a_tenth("minilm", {"all": {}}),
+}
 
 
 def draw(path):
@@ -81,23 +106,45 @@ def draw(path):
     figure.savefig(path, dpi=130)
 
 
-def main():
+def mark_untouched(corpus, test):
+    """The corpus with `source` telling the curve's test articles from those on which defaults were chosen."""
+    from audience_reg import Corpus
+
+    articles = corpus.table("articles").to_pandas().assign(source="tuning")
+    articles.loc[test, "source"] = "untouched"
+    others = {name: corpus.table(name) for name in ("shares", "users", "posts") if len(corpus.table(name))}
+    return Corpus.from_tables(articles, **others, name=corpus.name)
+
+
+def run_study(kind, name, args):
     from audience_reg import Corpus
     from audience_reg.data import make_splits, synthetic_corpus
     from audience_reg.study.plan import plan_runs
 
+    corpus = synthetic_corpus(100) if args.quick else Corpus.load(data(CORPORA[name]))
+    splits = make_splits(corpus, "stratified", **SPLIT)
+    if kind == "folds":
+        corpus = mark_untouched(corpus, splits[0].test)
+        splits = make_splits(corpus, "kfold", folds=2 if args.quick else 5, **SPLIT)
+    fractions = args.fractions if kind == "curve" and not args.quick else 0.1
+    model = MINILM if kind == "minilm" and not args.quick else "cnn"
+    runs = plan_runs("teacher", seeds=seeds(args), label_fraction=fractions, model=model, **limits(args))
+    study = STUDIES[name] if kind == "curve" else f"{STUDIES[name]}-{kind}"
+    measure(study, corpus, runs, splits, metrics=["macro_f1"], quick=args.quick)
+
+
+def main():
     options = parser(__doc__)
+    options.add_argument("--study", choices=["curve", "folds", "minilm"], default="curve")
     options.add_argument("--corpora", nargs="*", choices=CORPORA, default=list(CORPORA), help="none: only draw")
     options.add_argument("--fractions", nargs="+", type=float, choices=FRACTIONS, default=FRACTIONS)
+    add_limits(options, seeds=5)
     args = options.parse_args()
-    settings = {"seeds": 1, "label_fraction": 0.25, "training": {"max_steps": 2}} if args.quick else {}
-    runs = plan_runs("teacher", **{"seeds": 5, "label_fraction": args.fractions, **settings})
-    for name in args.corpora[:1] if args.quick else args.corpora:
-        corpus = synthetic_corpus(100) if args.quick else Corpus.load(data(CORPORA[name]))
-        splits = make_splits(corpus, "stratified", **SPLIT)
-        measure(STUDIES[name], corpus, runs, splits, metrics=["macro_f1"], quick=args.quick)
+    for kind in ["curve", "folds"] if args.quick else [args.study]:
+        for name in args.corpora[:1] if args.quick else args.corpora:
+            run_study(kind, name, args)
     draw((scratch() if args.quick else HERE.parent / "docs") / "few-labels.png")
-    print(gains(), scores(), sep="\n\n")
+    print(*(table() for table in TABLES.values()), sep="\n\n")
 
 
 if __name__ == "__main__":

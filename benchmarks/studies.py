@@ -8,6 +8,7 @@ import json
 import shutil
 import tempfile
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from common import HERE, RESULTS, provenance
@@ -72,10 +73,10 @@ def measure(name, corpus, runs, splits, *, metrics, quick, against=()):
                 cells.append({**where, "source": source, "metric": metric, **_rounded(interval), "runs": each})
         others = comparison.opponents(arm) if arm.control == "none" else {}
         others |= {next(iter(change.values())): comparison.partner(arm, **change) for change in against}
-        for label, other in others.items():
+        for source, (label, other) in product(comparison.sources[arm.split], others.items()):
             if other:
-                difference = _rounded(comparison.estimate(arm, other))
-                cells.append({**where, "source": "all", "metric": f"macro_f1 - {label}", **difference})
+                difference = _rounded(comparison.estimate(arm, other, "macro_f1", source))
+                cells.append({**where, "source": source, "metric": f"macro_f1 - {label}", **difference})
     verdicts = [
         {**finding.arm._asdict(), "model": Path(finding.arm.model).name, "verdict": finding.verdict}
         for finding in comparison.findings
