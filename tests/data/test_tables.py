@@ -70,11 +70,35 @@ def test_every_way_of_saving_gives_the_same_articles(folder, way):
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1252", "£5"), ("cp1252", "Zoë è"), ("cp1251", "Новости дня из города"), ("cp932", "今日のニュースです")],
+    [
+        ("cp1252", "£5"),
+        ("cp1252", "20°C"),
+        ("cp1252", "Zoë è"),
+        ("cp1250", "Městská rada včera schválila nový rozpočet a řekla, že daně nezvýší."),
+        ("cp1250", "A városi tanács tegnap elfogadta a jövő évi költségvetést, és nem emeli az adókat."),
+        ("cp1251", "Новости дня из города"),
+        ("cp1253", "Το δημοτικό συμβούλιο ενέκρινε τον προϋπολογισμό."),
+        ("cp1254", "Belediye başkanı dün yaptığı açıklamada köprünün yarın açılacağını söyledi."),
+        ("cp1255", "מועצת העיר אישרה אתמול את התקציב החדש."),
+        ("cp1256", "وافق مجلس المدينة أمس على الميزانية الجديدة."),
+        ("cp1257", "Miesto taryba vakar patvirtino naują biudžetą ir pažadėjo nedidinti mokesčių."),
+        ("cp874", "สภาเมืองอนุมัติงบประมาณใหม่เมื่อวานนี้"),
+        ("cp932", "今日のニュースです"),
+        ("gbk", "市议会昨天通过了新的预算。"),
+        ("cp949", "시의회는 어제 새 예산안을 통과시켰다."),
+        ("cp950", "市議會昨天通過了新的預算。"),
+    ],
 )
 def test_one_late_line_settles_the_encoding(folder, encoding, text):
     rows = [["id", "text"], *([i, "plain " * 20] for i in range(1000)), ["last", text]]
     assert Corpus.load(folder({"articles.csv": as_csv(rows).encode(encoding)})).texts()[-1] == text
+
+
+@pytest.mark.parametrize("text", ["Новости дня из города", "市议会昨天通过了新的预算。"])
+def test_one_stray_byte_does_not_garble_a_utf8_file(folder, text):
+    rows = as_csv([["id", "text"], *([i, text] for i in range(40))]).encode()
+    with pytest.raises(InputError, match="mixes UTF-8 with another encoding"):
+        Corpus.load(folder({"articles.csv": rows + b"last,caf\xe9\n"}))
 
 
 def test_ids_are_kept_exactly(folder):

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,9 +25,10 @@ from audience_reg.errors import InputError
 logger = logging.getLogger(__name__)
 
 ENDING = r"\.(?:parquet|pq|(?:csv|tsv|jsonl|ndjson|json)(?:\.(?:gz|bz2|xz))?)"
-# Each with its head start: a few accented letters fit many code pages, and then the common one is the best guess.
-ENCODINGS = {"utf_8": 100, "utf_16": 50, "cp1252": 0.5}
-ENCODINGS |= dict.fromkeys(["cp1250", "cp1251", "cp1253", "cp1256", "cp932", "gb18030"], 0)
+# Each with its head start: a lone accented word fits many code pages, and then the common one is the best guess.
+ENCODINGS = {"utf-8": 0.0, "utf-16": 0.0, "cp1252": 0.03}
+ENCODINGS |= {f"cp{page}": 0.0 for page in (874, 932, 949, 950, 1250, 1251, 1253, 1254, 1255, 1256, 1257)}
+ENCODINGS |= {"gb18030": 0.0}
 _OPEN_QUOTE = "a quote is not closed where its cell ends."
 _NO_SEPARATOR = "\x1f"
 _CHUNK = 2**22
@@ -70,10 +71,10 @@ def _as_utf8(path: Path, name: str, copy: Path) -> Path:
                 check_unpacked(path, file.tell())
                 if not chunk.isascii():
                     sample += b"".join(line for line in chunk.splitlines(True) if not line.isascii())
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=[*ENCODINGS], threshold=10, preemptive_behaviour=False)
-    best = min(matches, key=lambda match: round(match.chaos - ENCODINGS[match.encoding], 1), default=None)
-    encoding = best.encoding if best else "utf_8"
-    if encoding.startswith("cp125") and re.search(rb"\xe2\x80[\x80-\xbf]|[a-z]\xc3[\xa0-\xbf]", sample):
+    matches = chardet.detect_all(sample, ignore_threshold=True, include_encodings=ENCODINGS, compat_names=False)
+    best = max(matches, key=lambda match: match["confidence"] + ENCODINGS.get(match["encoding"] or "", 0))
+    encoding = best["encoding"] or "utf-8"
+    if not encoding.startswith("utf") and _partly_utf8(sample, encoding):
         raise InputError(f"{name} mixes UTF-8 with another encoding, or is cut off. Save all of it as UTF-8.")
     if not encoding.startswith("utf"):
         logger.warning("%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8", name, encoding)
@@ -85,6 +86,14 @@ def _as_utf8(path: Path, name: str, copy: Path) -> Path:
     except UnicodeError as error:
         raise InputError(f"{name} is not text in one encoding that we know ({error}). Save it as UTF-8.") from error
     return copy
+
+
+def _partly_utf8(sample: bytes, encoding: str) -> bool:
+    """Whether it has a curly quote or accent in UTF-8, or more UTF-8 on one line than a code page gives by chance."""
+    if encoding.startswith("cp125") and re.search(rb"\xe2\x80[\x80-\xbf]|[a-z]\xc3[\xa0-\xbf]", sample):
+        return True
+    lines = sample.decode(errors="replace").split("\n")
+    return any("\ufffd" not in line and sum(letter > "\x7f" for letter in line) >= 8 for line in lines)
 
 
 def _from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str) -> Raw:
