@@ -145,6 +145,10 @@ REFUSED = {
     'no column "text"; it has "id", "body"': {"articles.csv": "id,body\na,one\n"},
     'two columns named "text"': {"articles.csv": "id,text,Text\na,one,two\n"},
     'line 2: label "NA" could be a class or a missing value': {"articles.csv": "id,text,label\na,one,NA\n"},
+    'line 3: label "real." looks like another spelling of "real"': {
+        "articles.csv": "id,text,label\na,one,real\nb,two,Real.\nc,three,real\n"
+    },
+    'line 3: label "ｒｅａｌ" looks like': {"articles.csv": "id,text,label\na,one,real\nb,two,ｒｅａｌ\n"},
     "two files for one table": {"articles.tsv": TWO},
     "shares.xlsx is not in a format that we read": {"shares.xlsx": b"PK"},
     "shares.parquet is a folder": {"shares.parquet/part-0.parquet": b""},
@@ -163,6 +167,12 @@ REFUSED = {
 def test_bad_input_is_refused_with_its_place_and_cause(folder, message):
     with pytest.raises(InputError, match=message):
         Corpus.load(folder({"articles.csv": TWO} | REFUSED[message]))
+
+
+def test_a_stored_corpus_keeps_classes_that_look_alike(folder):
+    articles = pd.DataFrame({"id": ["a", "b"], "text": ["one", "two"], "label": ["real", "real."]})
+    root = folder({"articles.parquet": articles.to_parquet(), "corpus.json": {"format_version": 1}})
+    assert Corpus.load(root).label_names == ["real", "real."]
 
 
 def test_a_long_cell_is_read(folder):

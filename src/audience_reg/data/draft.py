@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,6 +32,7 @@ class Draft:
         self.skipped: Counter[str] = Counter()
         self.name: str | None = None
         self.twitter_ids = False  # whether a user id means the same account in other corpora
+        self.stored = False  # whether this package wrote it, in which case its classes are settled
         self._raw: dict[str, Raw] = {}
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._names = dict(COLUMNS)
@@ -95,7 +97,21 @@ class Draft:
     def _drop(self, table: str, condition: str, reason: str) -> None:
         self.skipped[reason] += self.db.execute(f"DELETE FROM {table} WHERE {condition}").fetchall()[0][0]
 
+    def _check_label_spellings(self) -> None:
+        """A stray "real." would otherwise be a class of its own, and a third of the macro-F1."""
+        query = (
+            "SELECT label, min(n) FROM articles WHERE label IS NOT NULL GROUP BY label ORDER BY count(*) DESC, label"
+        )
+        usual: dict[str, str] = {}
+        for label, n in self.db.execute(query).fetchall():
+            bare = " ".join(unicodedata.normalize("NFKC", label).split()).rstrip(".,;。") or label
+            if usual.setdefault(bare, label) != label:
+                problem = f'label "{label}" looks like another spelling of "{usual[bare]}".'
+                raise self._raw["articles"].error(n, f"{problem} Spell them alike, or give the class another name.")
+
     def _articles(self) -> str:
+        if not self.stored:
+            self._check_label_spellings()
         if missing := self.db.execute("SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1").fetchone():
             raise self._raw["articles"].error(missing[0], "the article has no id. Give it one, or remove the row.")
         repeated = "id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1)"

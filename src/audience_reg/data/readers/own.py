@@ -44,6 +44,7 @@ def _read_manifest(files: Files, name: str, draft: Draft) -> None:
             f"{files.root} has format_version {manifest['format_version']}, and this release reads {FORMAT_VERSION}. "
             "Upgrade audience-reg."
         )
+    draft.stored = True
     draft.twitter_ids = manifest.get("twitter_ids") is True
     skipped = manifest.get("skipped", {})
     if not isinstance(skipped, dict) or not all(isinstance(count, int) for count in skipped.values()):
