@@ -32,7 +32,7 @@ class Draft:
         self.skipped: Counter[str] = Counter()
         self.name: str | None = None
         self.twitter_ids = False  # whether a user id means the same account in other corpora
-        self.stored = False  # whether this package wrote it, in which case its classes are settled
+        self.stored = False  # whether it was a corpus before, in which case its classes are settled
         self._raw: dict[str, Raw] = {}
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._names = dict(COLUMNS)

@@ -46,6 +46,7 @@ def join_corpora(corpora: Sequence[Corpus]) -> Corpus:
         if column.startswith("split") and not all(_has(corpus.table("articles"), column) for corpus in corpora):
             joined["articles"] = joined["articles"].drop_columns(column)
     with new_draft() as draft:
+        draft.stored = True
         draft.twitter_ids = all(corpus.twitter_ids for corpus in corpora)
         for corpus in corpora:
             draft.skipped.update(corpus.skipped)
