@@ -14,7 +14,7 @@ from datasets import ClassLabel, Dataset
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from audience_reg.data import Corpus, article_texts, load_follows, read_articles
+from audience_reg.data import Corpus, article_texts, join_corpora, load_follows, read_articles
 from audience_reg.errors import InputError
 
 ROWS = [
@@ -172,7 +172,10 @@ def test_bad_input_is_refused_with_its_place_and_cause(folder, message):
 def test_a_stored_corpus_keeps_classes_that_look_alike(folder):
     articles = pd.DataFrame({"id": ["a", "b"], "text": ["one", "two"], "label": ["real", "real."]})
     root = folder({"articles.parquet": articles.to_parquet(), "corpus.json": {"format_version": 1}})
-    assert Corpus.load(root).label_names == ["real", "real."]
+    stored = Corpus.load(root)
+    assert stored.label_names == ["real", "real."]
+    other = Corpus.from_tables({"id": ["c"], "text": ["three"], "label": ["fake"]}, name="other")
+    assert join_corpora([stored, other]).label_names == ["fake", "real", "real."]
 
 
 def test_a_long_cell_is_read(folder):

@@ -25,10 +25,8 @@ from audience_reg.errors import InputError
 logger = logging.getLogger(__name__)
 
 ENDING = r"\.(?:parquet|pq|(?:csv|tsv|jsonl|ndjson|json)(?:\.(?:gz|bz2|xz))?)"
-# Each with its head start: a lone accented word fits many code pages, and then the common one is the best guess.
-ENCODINGS = {"utf-8": 0.0, "utf-16": 0.0, "cp1252": 0.03}
-ENCODINGS |= {f"cp{page}": 0.0 for page in (874, 932, 949, 950, 1250, 1251, 1253, 1254, 1255, 1256, 1257)}
-ENCODINGS |= {"gb18030": 0.0}
+ENCODINGS = ["utf-8", "utf-16", "gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258)))]
+_HEAD_START = 0.03  # for cp1252: a lone accented word fits many code pages, and then the common one is the best guess
 _OPEN_QUOTE = "a quote is not closed where its cell ends."
 _NO_SEPARATOR = "\x1f"
 _CHUNK = 2**22
@@ -72,7 +70,7 @@ def _as_utf8(path: Path, name: str, copy: Path) -> Path:
                 if not chunk.isascii():
                     sample += b"".join(line for line in chunk.splitlines(True) if not line.isascii())
     matches = chardet.detect_all(sample, ignore_threshold=True, include_encodings=ENCODINGS, compat_names=False)
-    best = max(matches, key=lambda match: match["confidence"] + ENCODINGS.get(match["encoding"] or "", 0))
+    best = max(matches, key=lambda match: match["confidence"] + _HEAD_START * (match["encoding"] == "cp1252"))
     encoding = best["encoding"] or "utf-8"
     if not encoding.startswith("utf") and _partly_utf8(sample, encoding):
         raise InputError(f"{name} mixes UTF-8 with another encoding, or is cut off. Save all of it as UTF-8.")
