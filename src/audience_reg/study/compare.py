@@ -13,13 +13,14 @@ import pandas as pd
 from filelock import Timeout
 from tqdm import tqdm
 
-from audience_reg.data import Corpus, Split
+from audience_reg.data import Corpus, Split, visible_labels
 from audience_reg.errors import InputError
 from audience_reg.study import fit
 from audience_reg.study.comparison import Comparison
 from audience_reg.study.plan import Arm, on_fold, plan_runs, plan_splits
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.study.store import RunStore, StoredRun, mapped_positions, write_whole
+from audience_reg.study.teaching import fit_teacher, likely_twin
 
 
 class Job(NamedTuple):
@@ -32,7 +33,7 @@ class Job(NamedTuple):
     @property
     def kind(self) -> tuple[str, str]:
         """Jobs of one kind take about equally long."""
-        return self.run.setup, str(self.run.model)
+        return self.run.setup + " control" * bool(likely_twin(self.run)), str(self.run.model)
 
 
 def compare(
@@ -154,7 +155,8 @@ def _train_all(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredR
     if finished:
         tqdm.write(f"Reusing {len(finished)} of {len(jobs)} runs from {store.folder}.", file=sys.stderr)
     for wait in (False, True):
-        for key in [key for key in jobs if key not in finished]:
+        pending = [key for key in jobs if key not in finished]
+        for key in sorted(pending, key=lambda key: bool(likely_twin(jobs[key].run))):  # twins come after their original
             if wait and not store.load(key):
                 tqdm.write(f"Waiting for another process to finish {jobs[key].name}.", file=sys.stderr)
             try:
@@ -165,10 +167,23 @@ def _train_all(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredR
                 if not (stored := store.load(key)):
                     progress = f"Run {len(finished) + 1} of {len(jobs)}: {jobs[key].name}. {time_left(jobs, finished)}"
                     tqdm.write(progress.strip(), file=sys.stderr)
-                    store.save(key, _train(corpus, jobs[key]))
+                    store.save(key, _repeat(corpus, jobs[key], store) or _train(corpus, jobs[key]))
                     stored = store.load(key)  # so that a fresh run and a reused one give the same bytes
             assert stored is not None
             finished[key] = stored
+
+
+def _repeat(corpus: Corpus, job: Job, store: RunStore) -> StoredRun | None:
+    """The outcome of a finished run that learned from exactly the targets that this job would."""
+    twin, start = likely_twin(job.run), time.monotonic()
+    if not (stored := twin and store.load(store.key(corpus, job.split, twin))):
+        return None
+    labels = visible_labels(corpus, job.split, job.run.label_fraction, job.run.seed)
+    teacher = fit_teacher(corpus, job.split, job.run, labels)
+    if teacher.informative_views:
+        return None
+    details = stored.details | {"view_weights": teacher.view_weights}
+    return replace(stored, details=details, seconds=time.monotonic() - start)
 
 
 def _train(corpus: Corpus, job: Job) -> StoredRun:
@@ -184,16 +199,16 @@ def _train(corpus: Corpus, job: Job) -> StoredRun:
 
 
 def time_left(jobs: Mapping[str, Job], finished: Mapping[str, StoredRun]) -> str:
-    """From the finished runs of each kind. A kind not yet timed counts as long as the slowest that was."""
+    """From the finished runs of each kind. A kind not yet timed counts as long as the slowest, a twin as nothing."""
     timed: dict[tuple[str, str], list[float]] = {}
     for key, stored in finished.items():
         timed.setdefault(jobs[key].kind, []).append(stored.seconds)
     if not timed:
         return ""
     typical = {kind: float(np.median(seconds)) for kind, seconds in timed.items()}
-    kinds = [job.kind for key, job in jobs.items() if key not in finished]
-    seconds = sum(typical.get(kind, max(typical.values())) for kind in kinds)
-    rough = any(kind not in typical and not get_setup(kind[0]).own_model for kind in kinds)
+    left = [job for key, job in jobs.items() if key not in finished]
+    seconds = sum(typical.get(job.kind, 0 if likely_twin(job.run) else max(typical.values())) for job in left)
+    rough = any(job.kind not in typical and not get_setup(job.run.setup).own_model for job in left)
     return f"{'At least' if rough else 'About'} {tqdm.format_interval(seconds)} left."
 
 

@@ -1,5 +1,6 @@
 """The one way to train a text model on a corpus. The command line, the examples and the benchmarks all come here."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,11 @@ from audience_reg.study.classifiers import (
 from audience_reg.study.metrics import trainer_metrics
 from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
 from audience_reg.study.setups import USER_TEXTS, Run, get_setup
+from audience_reg.study.teaching import fit_teacher
 from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.teacher import teach
 from audience_reg.training.trainer import AudienceTrainer
+
+logger = logging.getLogger(__name__)
 
 
 def training_rows(split: Split, run: Run, labels: np.ndarray) -> np.ndarray:
@@ -63,8 +66,7 @@ def _audience_columns(
     setup = get_setup(run.setup)
     columns, users, details = {}, None, {}
     if setup.teacher:
-        sees_users = setup.teacher == "audience"
-        teacher = teach(corpus, split.train, labels, use_audience=sees_users, control=run.control, seed=run.seed)
+        teacher = fit_teacher(corpus, split, run, labels)
         columns["teacher_probs"] = teacher.probabilities.tolist()
         details["view_weights"] = teacher.view_weights
     if setup.cosine:
@@ -103,6 +105,8 @@ def fit_text(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
     model, tokenizer = new_classifier(sized, [texts[row] for row in train], corpus.label_names)
     args.max_user_length = args.max_user_length or user_length(run, model)
     columns, users, details = _audience_columns(corpus, split, run, labels, args.audience_size)
+    if len(weights := details.get("view_weights", {})) > 1 and not scratch and args.process_index == 0:
+        logger.info("The teacher's weights: %s.", ", ".join(f"{view} {share:.0%}" for view, share in weights.items()))
 
     def dataset(rows: np.ndarray, **more: Any) -> Dataset:
         ids = token_ids(tokenizer, [texts[row] for row in rows])

@@ -29,6 +29,7 @@ class AudienceTeacher:
 
     - `probabilities` (n, C) is the `teacher_probs` column for `AudienceTrainer`. Labelled rows are all zero.
     - `view_weights` maps each view to its share of the decision; 0 means that it was not used.
+    - `informative_views` names the views of the audience that beat chance. With none, the result is self-training's.
 
     >>> teacher = AudienceTeacher().fit(texts, labels, audiences=user_ids_per_article)
     >>> train = train.add_column("teacher_probs", teacher.probabilities.tolist())
@@ -36,6 +37,7 @@ class AudienceTeacher:
 
     probabilities: np.ndarray
     view_weights: dict[str, float]
+    informative_views: list[str]
 
     def __init__(self, use_audience: bool = True, seed: int = 0) -> None:
         self.use_audience = use_audience
@@ -88,6 +90,7 @@ class AudienceTeacher:
         frequencies = class_shares(softmax(logits, axis=1), labels, folds.prior)
         self.probabilities = np.zeros((len(labels), classes), np.float32)
         self.probabilities[np.ix_(labels < 0, present)] = _aligned(SHARPNESS * logits[labels < 0], frequencies)
+        self.informative_views = useful
         shares = weights / weights.sum() if weights.any() else np.eye(len(weights))[0]
         self.view_weights = {
             name: float(shares @ [parts.get(name, 0.0) for parts in credit]) for name in (TEXT, *others)
@@ -109,7 +112,7 @@ def teach(
     seed: int = 0,
     user_vectors: Any = None,
 ) -> AudienceTeacher:
-    """Fit a teacher on these `rows` of a corpus, with every view that the corpus has.
+    """Fit a teacher on these `rows` of a corpus, with their shares and every kind of text that their users have.
 
     `labels` has an entry for each article of the corpus, as `visible_labels` gives them; only `rows` are read.
     The teacher's `probabilities` follow the order of `rows`.

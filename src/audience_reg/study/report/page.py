@@ -61,6 +61,7 @@ def render(comparison: Comparison, show_user_text: bool, map_articles: Sequence[
         condition=comparison.name(shown[0], omit=["setup", "selection", "post_selection", "graph_method", "relation"]),
         scores=tables.score_tables(comparison, {split: _sources(comparison, split) for split in comparison.splits}),
         classical=tables.classical_table(comparison),
+        teacher=tables.teacher_table(comparison),
         disagreements=tables.disagreements(comparison, shown, show_user_text),
         findings=audit(corpus)["findings"],
         seeds=sorted({run.seed for run in comparison.runs}),

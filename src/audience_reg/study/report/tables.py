@@ -14,6 +14,7 @@ from audience_reg.study.report.user_maps import clip
 from audience_reg.study.verdicts import METRIC
 
 OVERALL = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC", "ece": "Calibration error", "brier": "Brier"}
+VIEWS = {"audience": "Who shared", "user_vectors": "Follows", "description": "Descriptions", "comment": "Comments"}
 CASES = 3  # of each kind
 
 
@@ -52,6 +53,25 @@ def _table(comparison: Comparison, title: str, arms: Sequence[Arm], columns: dic
 
     rows = [(comparison.name(arm, omit=["split"]), [cell(arm, *column) for column in columns.values()]) for arm in arms]
     return Table(title, list(columns), rows)
+
+
+def teacher_table(comparison: Comparison) -> Table:
+    """Each view's mean share of the teacher's decision, and in how many runs it had any."""
+    weights = {
+        arm: [fold.details.get("view_weights", {}) for folds in seeds.values() for fold in folds]
+        for arm, seeds in comparison.outcomes.items()
+    }
+    weights = {arm: runs for arm, runs in weights.items() if any(len(run) > 1 for run in runs)}
+    views = list(dict.fromkeys(view for runs in weights.values() for run in runs for view in run))
+
+    def cell(shares: list[float]) -> tuple[str, str]:
+        return f"{100 * np.mean(shares):.0f}", f"used in {np.count_nonzero(shares)} of {len(shares)}"
+
+    rows = [
+        (comparison.name(arm), [cell([run.get(view, 0.0) for run in runs]) for view in views])
+        for arm, runs in weights.items()
+    ]
+    return Table("What the teacher relied on", [VIEWS.get(view, view.capitalize()) for view in views], rows)
 
 
 def classical_table(comparison: Comparison) -> Table:

@@ -1,0 +1,109 @@
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import f1_score
+
+from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
+from audience_reg.graph import UserGraphEncoder
+from audience_reg.study import fit, teaching
+from audience_reg.study.compare import compare, run_comparison
+from audience_reg.study.setups import Run
+from audience_reg.study.teaching import fit_teacher
+
+RUN = Run("teacher", label_fraction=0.1, training={"max_steps": 3, "disable_tqdm": True})
+
+
+@pytest.fixture(scope="module")
+def tables():
+    """Nobody shares twice or writes anything, so only the follows link one audience to another."""
+    corpus = synthetic_corpus(200, n_users=2000, text_signal=0.05)
+    shares = corpus.table("shares").select(["article_id", "user_id"]).to_pandas()
+    shares = shares.sample(frac=1, random_state=0).drop_duplicates("user_id")
+    return {"articles": corpus.table("articles"), "shares": shares, "follows": corpus.table("follows").to_pandas()}
+
+
+def taught(tables, run=RUN, **changes):
+    """The teacher, and its macro-F1 on the hidden labels."""
+    corpus = Corpus.from_tables(**tables | changes)
+    split = make_splits(corpus, "stratified")[0]
+    labels = visible_labels(corpus, split, run.label_fraction, run.seed)
+    teacher, hidden = fit_teacher(corpus, split, run, labels), labels[split.train] < 0
+    guesses = teacher.probabilities[hidden].argmax(1)
+    return teacher, f1_score(corpus.labels()[split.train][hidden], guesses, average="macro")
+
+
+def test_follows_teach_when_audiences_have_no_user_in_common(tables):
+    (teacher, score), (without, lower) = taught(tables), taught(tables, follows=None)
+    assert teacher.informative_views == ["user_vectors"]
+    assert without.informative_views == []
+    assert score > 0.85 > 0.7 > lower
+    for rival in (replace(RUN, control="shuffled"), replace(RUN, setup="self-training")):
+        np.testing.assert_array_equal(taught(tables, rival)[0].probabilities, without.probabilities)
+
+
+@pytest.mark.parametrize("kind", ["other ids", "self-follows", "one edge", "one celebrity"])
+def test_follows_that_say_nothing_change_nothing(tables, kind, caplog):
+    users = tables["shares"]["user_id"]
+    follows = {
+        "other ids": "@" + tables["follows"],
+        "self-follows": pd.DataFrame({"follower": users, "followee": users}),
+        "one edge": pd.DataFrame({"follower": users.iloc[:1], "followee": "stranger"}),
+        "one celebrity": pd.DataFrame({"follower": users, "followee": "celebrity"}),
+    }[kind]
+    teacher, _ = taught(tables, follows=follows)
+    np.testing.assert_array_equal(teacher.probabilities, taught(tables, follows=None)[0].probabilities)
+    assert kind != "other ids" or "use the same ids" in caplog.text
+
+
+def test_a_large_graph_is_sampled_around_the_training_sharers_alone(tables, monkeypatch):
+    monkeypatch.setattr(teaching, "MAX_FOLLOWS", len(tables["follows"]) // 2)
+    sizes, embed = [], UserGraphEncoder.fit
+    monkeypatch.setattr(
+        UserGraphEncoder, "fit", lambda self, graph: sizes.append(graph.num_edges) or embed(self, graph)
+    )
+    teacher, score = taught(tables)
+    assert sizes[0] <= teaching.MAX_FOLLOWS
+    assert score > 0.8
+
+    corpus = Corpus.from_tables(**tables)
+    trained = corpus.table("articles")["id"].take(make_splits(corpus, "stratified")[0].train).to_pylist()
+    shares = tables["shares"][tables["shares"]["article_id"].isin(trained)]
+    np.testing.assert_array_equal(taught(tables, shares=shares)[0].probabilities, teacher.probabilities)
+
+
+def test_train_says_what_the_teacher_relied_on(tables, tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "audience_reg"):
+        fit.train(Corpus.from_tables(**tables), RUN, tmp_path / "model", split="stratified")
+    share = taught(tables)[0].view_weights["user_vectors"]
+    assert f"audience 0%, user_vectors {share:.0%}." in caplog.text
+
+
+def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_path, monkeypatch):
+    corpus, trained, train = Corpus.from_tables(**tables), [], fit.fit
+    monkeypatch.setattr(fit, "fit", lambda *args: trained.append(args[2]) or train(*args))
+    options = {"label_fraction": RUN.label_fraction, "training": RUN.training, "split": "stratified"}
+    whole = compare(corpus, "teacher", seeds=1, output_dir=tmp_path / "whole", **options)
+    assert [run.setup for run in trained] == ["base", "tfidf", "teacher", "self-training"]
+
+    control = replace(RUN, control="shuffled")
+    alone = run_comparison(corpus, [control], "stratified", output_dir=tmp_path / "alone")
+    assert trained[-1] == control
+    [arm] = alone.arms
+    np.testing.assert_array_equal(whole.probabilities(arm), alone.probabilities(arm))
+    assert whole.outcomes[arm][42][0].details == alone.outcomes[arm][42][0].details
+
+    report = (tmp_path / "whole" / "report.html").read_text(encoding="utf-8")
+    table = report.partition("What the teacher relied on")[2].partition("</table>")[0]
+    assert "Follows" in table
+    assert (table.count("used in 1 of 1"), table.count("used in 0 of 1")) == (3, 3)
+
+
+def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, monkeypatch):
+    monkeypatch.setattr("audience_reg.training.teacher.is_informative", lambda *_: True)
+    runs = [replace(RUN, control="shuffled"), replace(RUN, setup="self-training")]
+    comparison = run_comparison(Corpus.from_tables(**tables), runs, "stratified", output_dir=tmp_path)
+    control, rival = map(comparison.probabilities, comparison.arms)
+    assert (control != rival).any()
