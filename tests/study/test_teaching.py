@@ -5,12 +5,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import f1_score
+from study.invented_runs import pretend_to_train
+from tqdm import tqdm
 
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.graph import UserGraphEncoder
 from audience_reg.study import fit, teaching
 from audience_reg.study.compare import compare, run_comparison
 from audience_reg.study.setups import Run
+from audience_reg.study.store import RunStore
 from audience_reg.study.teaching import fit_teacher
 
 RUN = Run("teacher", label_fraction=0.1, training={"max_steps": 3, "disable_tqdm": True})
@@ -44,7 +47,7 @@ def test_follows_teach_when_audiences_have_no_user_in_common(tables):
         np.testing.assert_array_equal(taught(tables, rival)[0].probabilities, without.probabilities)
 
 
-@pytest.mark.parametrize("kind", ["other ids", "self-follows", "one edge", "one celebrity"])
+@pytest.mark.parametrize("kind", ["other ids", "self-follows", "one edge", "one celebrity", "leaves"])
 def test_follows_that_say_nothing_change_nothing(tables, kind, caplog):
     users = tables["shares"]["user_id"]
     follows = {
@@ -52,20 +55,21 @@ def test_follows_that_say_nothing_change_nothing(tables, kind, caplog):
         "self-follows": pd.DataFrame({"follower": users, "followee": users}),
         "one edge": pd.DataFrame({"follower": users.iloc[:1], "followee": "stranger"}),
         "one celebrity": pd.DataFrame({"follower": users, "followee": "celebrity"}),
+        "leaves": pd.DataFrame({"follower": users, "followee": users + "x"}),
     }[kind]
     teacher, _ = taught(tables, follows=follows)
     np.testing.assert_array_equal(teacher.probabilities, taught(tables, follows=None)[0].probabilities)
-    assert kind != "other ids" or "use the same ids" in caplog.text
+    assert kind == "one edge" or ("use the same ids" in caplog.text) == (kind == "other ids")
 
 
 def test_a_large_graph_is_sampled_around_the_training_sharers_alone(tables, monkeypatch):
-    monkeypatch.setattr(teaching, "MAX_FOLLOWS", len(tables["follows"]) // 2)
+    monkeypatch.setattr(teaching, "MAX_FOLLOWS", len(tables["follows"]) // 3)
     sizes, embed = [], UserGraphEncoder.fit
     monkeypatch.setattr(
         UserGraphEncoder, "fit", lambda self, graph: sizes.append(graph.num_edges) or embed(self, graph)
     )
     teacher, score = taught(tables)
-    assert sizes[0] <= teaching.MAX_FOLLOWS
+    assert sizes[0] == pytest.approx(teaching.MAX_FOLLOWS, rel=0.1)
     assert score > 0.8
 
     corpus = Corpus.from_tables(**tables)
@@ -79,6 +83,23 @@ def test_train_says_what_the_teacher_relied_on(tables, tmp_path, caplog):
         fit.train(Corpus.from_tables(**tables), RUN, tmp_path / "model", split="stratified")
     share = taught(tables)[0].view_weights["user_vectors"]
     assert f"audience 0%, user_vectors {share:.0%}." in caplog.text
+
+
+def test_a_teacher_with_nothing_to_judge_reports_no_weights(tables):
+    corpus = Corpus.from_tables(**tables)
+    outcome = fit.fit(corpus, make_splits(corpus, "stratified")[0], replace(RUN, label_fraction=1))
+    assert "view_weights" not in outcome.details
+
+
+def test_a_control_waits_for_the_twin_that_another_worker_is_training(tables, tmp_path, monkeypatch):
+    corpus, trained = Corpus.from_tables(**tables), pretend_to_train(monkeypatch)
+    split, store = make_splits(corpus, "stratified")[0], RunStore(tmp_path)
+    runs = [replace(RUN, control="shuffled"), replace(RUN, setup="self-training")]
+    store.create()
+    held = store.lock(store.key(corpus, split, runs[1])).acquire()
+    monkeypatch.setattr(tqdm, "write", lambda text, **_: text.startswith("Waiting") and held.lock.release())
+    run_comparison(corpus, runs, split, output_dir=tmp_path)
+    assert trained == runs[1:]
 
 
 def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_path, monkeypatch):
@@ -102,7 +123,7 @@ def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_pa
 
 
 def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, monkeypatch):
-    monkeypatch.setattr("audience_reg.training.teacher.is_informative", lambda *_: True)
+    monkeypatch.setattr("audience_reg.training.teacher.is_informative", lambda *_, **__: True)
     runs = [replace(RUN, control="shuffled"), replace(RUN, setup="self-training")]
     comparison = run_comparison(Corpus.from_tables(**tables), runs, "stratified", output_dir=tmp_path)
     control, rival = map(comparison.probabilities, comparison.arms)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -102,6 +104,18 @@ def test_lists_give_the_same_result_as_audiences(corpus):
         user_texts={"bio": as_lists(described, described.texts)},
     )
     np.testing.assert_allclose(teacher.probabilities, expected.probabilities, atol=1e-3)
+
+
+def test_user_vectors_that_follow_the_topic_and_not_the_label_are_mostly_dropped():
+    corpus, topics = synthetic_corpus(400), np.arange(400) % 8
+    texts = [f"{text} topic{topic} {'stuvwxyz'[topic] * 5}" for text, topic in zip(corpus.texts(), topics, strict=True)]
+    vectors = np.eye(8)[topics] + np.random.default_rng(0).normal(0, 0.1, (400, 8))
+    options = {
+        "audiences": [[str(row)] for row in range(400)],
+        "user_vectors": SimpleNamespace(encode=lambda ids: vectors[np.array(ids, int)]),
+    }
+    draws = (np.where(np.arange(400) // 20 == draw, corpus.labels(), -1) for draw in range(10))
+    assert sum(bool(AudienceTeacher().fit(texts, labels, **options).informative_views) for labels in draws) <= 4
 
 
 def test_user_vectors_link_audiences_that_have_no_user_in_common(corpus):

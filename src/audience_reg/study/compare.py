@@ -20,7 +20,7 @@ from audience_reg.study.comparison import Comparison
 from audience_reg.study.plan import Arm, on_fold, plan_runs, plan_splits
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.study.store import RunStore, StoredRun, mapped_positions, write_whole
-from audience_reg.study.teaching import fit_teacher, likely_twin
+from audience_reg.study.teaching import fit_teacher, likely_twin, teacher_details
 
 
 class Job(NamedTuple):
@@ -154,9 +154,11 @@ def _train_all(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredR
     """Fill `finished`: first with the runs that no other process holds, then by waiting for the rest."""
     if finished:
         tqdm.write(f"Reusing {len(finished)} of {len(jobs)} runs from {store.folder}.", file=sys.stderr)
+    twins = {key: store.key(corpus, job.split, twin) for key, job in jobs.items() if (twin := likely_twin(job.run))}
     for wait in (False, True):
-        pending = [key for key in jobs if key not in finished]
-        for key in sorted(pending, key=lambda key: bool(likely_twin(jobs[key].run))):  # twins come after their original
+        for key in sorted([key for key in jobs if key not in finished], key=twins.__contains__):
+            if (twin_key := twins.get(key)) in jobs and twin_key not in finished and not store.load(twin_key):
+                continue  # another process is training its twin, which the second pass waits for
             if wait and not store.load(key):
                 tqdm.write(f"Waiting for another process to finish {jobs[key].name}.", file=sys.stderr)
             try:
@@ -182,8 +184,8 @@ def _repeat(corpus: Corpus, job: Job, store: RunStore) -> StoredRun | None:
     teacher = fit_teacher(corpus, job.split, job.run, labels)
     if teacher.informative_views:
         return None
-    details = stored.details | {"view_weights": teacher.view_weights}
-    return replace(stored, details=details, seconds=time.monotonic() - start)
+    tqdm.write(f"With {job.run.control} audiences this is self-training, whose outcome is reused.", file=sys.stderr)
+    return replace(stored, details=stored.details | teacher_details(teacher), seconds=time.monotonic() - start)
 
 
 def _train(corpus: Corpus, job: Job) -> StoredRun:

@@ -25,6 +25,11 @@ def fit_teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> A
     )
 
 
+def teacher_details(teacher: AudienceTeacher) -> dict[str, Any]:
+    """What to report of it: nothing, if it had no article to judge."""
+    return {"view_weights": teacher.view_weights} if teacher.probabilities.any() else {}
+
+
 def likely_twin(run: Run) -> Run | None:
     """The run that this one repeats if its teacher drops the audience, as a control's nearly always does."""
     if run.setup != "teacher" or run.control == "none":
@@ -33,24 +38,21 @@ def likely_twin(run: Run) -> Run | None:
 
 
 def _follow_vectors(corpus: Corpus, rows: np.ndarray, seed: int) -> Any:
-    """ProNE on the follows, or None if they reach nobody who shared these articles. Other articles play no part."""
+    """ProNE on the follows from or to those who shared these articles. None if they connect nobody."""
     from audience_reg.graph import FollowGraph, UserGraphEncoder  # numba takes a while to import
 
     audiences = select_audiences(corpus, rows, size=None)
     sharers, follows = audiences.user_ids.take(np.unique(audiences.indices)), corpus.table("follows")
     near = pc.or_(pc.is_in(follows["follower"], sharers), pc.is_in(follows["followee"], sharers))
-    near = pc.and_(near, pc.not_equal(follows["follower"], follows["followee"]))
-    if len(follows) > MAX_FOLLOWS:
-        places = np.flatnonzero(near.to_numpy())
-        kept = np.zeros(len(follows), bool)
-        kept[np.random.default_rng(seed).choice(places, min(len(places), MAX_FOLLOWS), replace=False)] = True
-        follows = follows.filter(kept)
-    if pc.any(near).as_py():
-        graph = FollowGraph.from_edges(follows["follower"], follows["followee"]).prune(keep=sharers)
-        if graph.num_edges:
-            return UserGraphEncoder("prone", "followers", seed=seed).fit(graph)
-    logger.warning(
-        "The follows link nobody who shared a training article to another user, so the teacher goes without them. "
-        "Check that shares and follows use the same ids."
-    )
-    return None
+    kept = near.to_numpy().copy()
+    if not kept.any():
+        logger.warning(
+            "The follows link nobody who shared a training article to another user, so the teacher goes without them. "
+            "Check that shares and follows use the same ids."
+        )
+        return None
+    if (count := kept.sum()) > MAX_FOLLOWS:
+        kept[kept] = np.random.default_rng(seed).random(count, dtype=np.float32) < MAX_FOLLOWS / count
+    follows = follows.filter(kept)
+    graph = FollowGraph.from_edges(follows["follower"], follows["followee"]).prune(keep=sharers)
+    return UserGraphEncoder("prone", "followers", seed=seed).fit(graph) if graph.num_edges else None

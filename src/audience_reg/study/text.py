@@ -28,7 +28,7 @@ from audience_reg.study.classifiers import (
 from audience_reg.study.metrics import trainer_metrics
 from audience_reg.study.outcome import Outcome, scores_on_test, write_scores
 from audience_reg.study.setups import USER_TEXTS, Run, get_setup
-from audience_reg.study.teaching import fit_teacher
+from audience_reg.study.teaching import fit_teacher, teacher_details
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.trainer import AudienceTrainer
 
@@ -68,7 +68,7 @@ def _audience_columns(
     if setup.teacher:
         teacher = fit_teacher(corpus, split, run, labels)
         columns["teacher_probs"] = teacher.probabilities.tolist()
-        details["view_weights"] = teacher.view_weights
+        details = teacher_details(teacher)
     if setup.cosine:
         text = setup.cosine if setup.cosine in USER_TEXTS else None
         audiences = select_audiences(

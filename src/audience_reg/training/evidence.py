@@ -1,5 +1,7 @@
 """Decide whether a view of the audience says anything, how far to trust each judge, and how common each class is."""
 
+from itertools import accumulate
+
 import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize, nnls
@@ -7,6 +9,7 @@ from scipy.sparse import csr_matrix
 from scipy.special import log_softmax, softmax
 
 PERMUTATIONS = 300
+CONFIRMING_LOSSES = 60  # shuffles that may do as well, where the labels only have to confirm the text's guesses
 MAX_TESTED_LABELS = 500
 WEIGHT_SPREAD = 0.15  # prior standard deviation of a judge's weight: 30 labels barely move it, 500 decide it
 LOG_SCALE = 0.3  # prior mean of the log of the factor between standardised scores and logits
@@ -14,27 +17,33 @@ SHIFT_ERRORS = 3.0  # standard errors by which the unlabelled articles must diff
 SHARE_SPREAD = 0.3  # prior standard deviation of a class's share, once they do
 
 
-def is_informative(graph: csr_matrix, beliefs: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> bool:
+def is_informative(
+    graph: csr_matrix, beliefs: np.ndarray, labels: np.ndarray, rng: np.random.Generator, *, confirm: bool = False
+) -> bool:
     """Whether `graph` links like with like more than it does under any of many shuffles of the articles.
 
     `beliefs` (n, C) are the labels, and the text's guesses where there is none. They cover every article, so the
     first test is strong when labels are few. The second uses labels alone, for corpora whose text gives no hint.
+    Guesses follow topics, so links by topic alone pass the first; with `confirm`, the labels must lean that way too.
     """
-    if _beats_shuffles(graph, beliefs, rng):
+    suggested = _beats_shuffles(graph, beliefs, rng)
+    if suggested and not confirm:
         return True
     known = rng.permutation(np.flatnonzero(labels >= 0))[:MAX_TESTED_LABELS]
     direct, indirect = graph[known][:, known], graph[known] @ graph[known].T  # few labelled pairs have a direct link
     indirect = sparse.triu(indirect, 1, format="csr")
-    return _beats_shuffles(direct / (direct.sum() or 1) + indirect / (indirect.sum() or 1), beliefs[known], rng)
+    links = direct / (direct.sum() or 1) + indirect / (indirect.sum() or 1)
+    return _beats_shuffles(links, beliefs[known], rng, losses=CONFIRMING_LOSSES if suggested else 0)
 
 
-def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Generator) -> bool:
+def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Generator, losses: int = 0) -> bool:
     def agreement(values: np.ndarray) -> float:
         return float((values * pairs.dot(values)).sum())
 
     pairs, centred = sparse.triu(graph + graph.T, format="csr"), beliefs - beliefs.mean(0)
     observed = agreement(centred) - 1e-9  # a tie is no evidence
-    return all(agreement(rng.permutation(centred)) < observed for _ in range(PERMUTATIONS))
+    lost = accumulate(int(agreement(rng.permutation(centred)) >= observed) for _ in range(PERMUTATIONS))
+    return all(count <= losses for count in lost)
 
 
 def weigh(scores: np.ndarray, labels: np.ndarray, prior: np.ndarray, guesses: np.ndarray) -> np.ndarray:

@@ -74,7 +74,11 @@ class AudienceTeacher:
         logits, weights = _combine(scores, labels, folds, [[0.5, 0.5]])
 
         beliefs = np.where(labels[:, None] >= 0, folds.one_hot[:, 0], softmax(logits, axis=1))
-        useful = [name for name in others if is_informative(others[name].graph, beliefs, labels, self._random(name))]
+        useful = [
+            name
+            for name, view in others.items()  # a follow graph's communities are often topics, and no more
+            if is_informative(view.graph, beliefs, labels, self._random(name), confirm=name == USER_VECTORS)
+        ]
         for name in useful:
             # On one graph a label can reach a retelling of its story through the text, then go on through the users.
             graph = views.joint_graph(text.graph, others[name].graph)

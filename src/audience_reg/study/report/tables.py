@@ -65,10 +65,12 @@ def teacher_table(comparison: Comparison) -> Table:
     views = list(dict.fromkeys(view for runs in weights.values() for run in runs for view in run))
 
     def cell(shares: list[float]) -> tuple[str, str]:
+        if not shares:
+            return "–", ""
         return f"{100 * np.mean(shares):.0f}", f"used in {np.count_nonzero(shares)} of {len(shares)}"
 
     rows = [
-        (comparison.name(arm), [cell([run.get(view, 0.0) for run in runs]) for view in views])
+        (comparison.name(arm), [cell([run[view] for run in runs if view in run]) for view in views])
         for arm, runs in weights.items()
     ]
     return Table("What the teacher relied on", [VIEWS.get(view, view.capitalize()) for view in views], rows)
