@@ -1,8 +1,9 @@
 """What the teacher gains, with the same defaults on every corpus.
 
-curve   the CNN on one split, with 2 to 100% of the labels
-folds   the CNN in five-fold cross-validation, with 10%
-minilm  MiniLM on the curve's split, with 10%
+curve         the CNN on one split, with 2 to 100% of the labels
+folds         the CNN in five-fold cross-validation, with 10%
+minilm        MiniLM on the curve's split, with 10%
+minilm-folds  MiniLM in the same five folds as the CNN, with 10%
 """
 
 from common import HERE, data, markdown, parser
@@ -19,6 +20,7 @@ ARMS = {
     "teacher": ("teacher", "none"),
 }
 STUDIES = {corpus: f"few-labels-{corpus}" for corpus in CORPORA}
+PARTS = {part: {"Articles": part} for part in ("all", "untouched")}
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -73,8 +75,9 @@ def at_a_tenth(kind, sources):
 TABLES = {
     "few-labels-gains": gains,
     "few-labels-scores": scores,
-    "few-labels-folds": lambda: at_a_tenth("folds", {part: {"Articles": part} for part in ("all", "untouched")}),
+    "few-labels-folds": lambda: at_a_tenth("folds", PARTS),
     "few-labels-minilm": lambda: at_a_tenth("minilm", {"all": {}}),
+    "few-labels-minilm-folds": lambda: at_a_tenth("minilm-folds", PARTS),
 }
 
 
@@ -123,11 +126,11 @@ def run_study(kind, name, args):
 
     corpus = synthetic_corpus(100) if args.quick else Corpus.load(data(CORPORA[name]))
     splits = make_splits(corpus, "stratified", **SPLIT)
-    if kind == "folds":
+    if kind.endswith("folds"):
         corpus = mark_untouched(corpus, splits[0].test)
         splits = make_splits(corpus, "kfold", folds=2 if args.quick else 5, **SPLIT)
     fractions = args.fractions if kind == "curve" and not args.quick else 0.1
-    model = MINILM if kind == "minilm" and not args.quick else "cnn"
+    model = MINILM if kind.startswith("minilm") and not args.quick else "cnn"
     runs = plan_runs("teacher", seeds=seeds(args), label_fraction=fractions, model=model, **limits(args))
     study = STUDIES[name] if kind == "curve" else f"{STUDIES[name]}-{kind}"
     measure(study, corpus, runs, splits, metrics=["macro_f1"], quick=args.quick)
@@ -135,7 +138,7 @@ def run_study(kind, name, args):
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--study", choices=["curve", "folds", "minilm"], default="curve")
+    options.add_argument("--study", choices=["curve", "folds", "minilm", "minilm-folds"], default="curve")
     options.add_argument("--corpora", nargs="*", choices=CORPORA, default=list(CORPORA), help="none: only draw")
     options.add_argument("--fractions", nargs="+", type=float, choices=FRACTIONS, default=FRACTIONS)
     add_limits(options, seeds=5)
