@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import shlex
+import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -37,9 +38,24 @@ def hardware():
     return f"{cpu}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
 
 
+def commit():
+    """The commit that is running, marked if the package or a benchmark differs from it."""
+
+    def git(*words):
+        return subprocess.run(["git", *words], cwd=HERE, capture_output=True, text=True).stdout.strip()
+
+    changed = git("status", "--porcelain", "--", "../src", "*.py")
+    return (git("rev-parse", "--short", "HEAD") or "unknown") + " with changes" * bool(changed)
+
+
+COMMIT = commit()  # at the start, since a long run may outlast it
+
+
 def provenance():
     return {
         "command": shlex.join(["python", f"benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]]),
+        "package": version("audience-reg"),
+        "commit": COMMIT,
         "hardware": hardware(),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}},
     }

@@ -3,7 +3,6 @@
 curve         the CNN on one split, with 2 to 100% of the labels
 folds         the CNN in five-fold cross-validation, with 10%
 minilm        MiniLM on the curve's split, with 10%
-minilm-folds  MiniLM in the same five folds as the CNN, with 10%
 """
 
 from common import HERE, data, markdown, parser
@@ -77,7 +76,6 @@ TABLES = {
     "few-labels-scores": scores,
     "few-labels-folds": lambda: at_a_tenth("folds", PARTS),
     "few-labels-minilm": lambda: at_a_tenth("minilm", {"all": {}}),
-    "few-labels-minilm-folds": lambda: at_a_tenth("minilm-folds", PARTS),
 }
 
 
@@ -122,7 +120,7 @@ def mark_untouched(corpus, test):
 def run_study(kind, name, args):
     from audience_reg import Corpus
     from audience_reg.data import make_splits, synthetic_corpus
-    from audience_reg.study.plan import plan_runs
+    from audience_reg.study.compare.plan import plan_runs
 
     corpus = synthetic_corpus(100) if args.quick else Corpus.load(data(CORPORA[name]))
     splits = make_splits(corpus, "stratified", **SPLIT)
@@ -138,7 +136,7 @@ def run_study(kind, name, args):
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--study", choices=["curve", "folds", "minilm", "minilm-folds"], default="curve")
+    options.add_argument("--study", choices=["curve", "folds", "minilm"], default="curve")
     options.add_argument("--corpora", nargs="*", choices=CORPORA, default=list(CORPORA), help="none: only draw")
     options.add_argument("--fractions", nargs="+", type=float, choices=FRACTIONS, default=FRACTIONS)
     add_limits(options, seeds=5)

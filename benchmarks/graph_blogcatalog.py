@@ -12,7 +12,7 @@ from gensim.models import Word2Vec
 from sklearn.linear_model import LogisticRegression
 
 from audience_reg.graph import METHODS, FollowGraph, UserGraphEncoder
-from audience_reg.graph.walks import random_walks
+from audience_reg.graph.methods.walks import random_walks
 
 
 def load(quick):

@@ -6,7 +6,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from audience_reg.data import Corpus, make_splits, select_audiences, synthetic_corpus
 from audience_reg.graph import METHODS, FollowGraph, UNESClassifier, UserGraphEncoder
-from audience_reg.graph.walks import random_walks
+from audience_reg.graph.methods.walks import random_walks
 
 VARIANTS = {
     "Sum, as in the paper": {"pooling": "sum", "history": False, "calibrate": False},

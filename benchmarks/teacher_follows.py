@@ -9,8 +9,8 @@ from sklearn.metrics import f1_score
 
 from audience_reg import Corpus
 from audience_reg.data import make_splits, synthetic_corpus, visible_labels
+from audience_reg.study.fit.teaching import fit_teacher
 from audience_reg.study.setups import Run
-from audience_reg.study.teaching import fit_teacher
 
 AUDIENCE = 5
 

@@ -6,7 +6,7 @@ import numpy as np
 from common import parser, record
 from scipy.special import expit
 
-from audience_reg.study.significance import Sample, interval, measure
+from audience_reg.study.compare.significance import Sample, interval, measure
 
 
 @dataclass(frozen=True)

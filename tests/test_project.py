@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 import tiny
 
+import audience_reg
 from audience_reg.data import synthetic_corpus
 from audience_reg.study.fit import train
 from audience_reg.study.setups import Run
@@ -18,17 +20,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SNIPPET = re.compile(r"(<!-- not run: [^\n]*-->\n)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-LEVELS = {
-    "errors": 0,
-    "storage": 1,
-    "data": 2,
-    "losses": 2,
-    "training": 3,
-    "graph": 3,
-    "models": 3,
-    "study": 4,
-    "cli": 5,
-}
+ROWS = [["errors"], ["storage"], ["data", "features", "losses"], ["graph", "models"], ["training"], ["study"], ["cli"]]
+LEVELS = {part: level for level, parts in enumerate(ROWS) for part in parts}
 
 
 def snippets(page):
@@ -77,17 +70,43 @@ def test_the_tables_in_the_docs_are_those_of_the_recorded_results():
     assert done.returncode == 0, done.stderr
 
 
-def test_imports_run_one_way():
+def imports():
+    """Every (importing module, imported module) of the package, as tuples of names. Imports in functions count."""
     package = ROOT / "src" / "audience_reg"
-    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        part = file.relative_to(package).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+    files = {file.relative_to(package).with_suffix("").parts: file for file in package.rglob("*.py")}
+    for module, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))) if module != ("__init__",) else ():
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
             if isinstance(node, ast.ImportFrom):
-                assert node.level <= 1, file
-                names = [f"{node.module}.{name}" for name in names]
-            for other in {name.split(".")[1] for name in names if name.startswith("audience_reg.")} - {"__version__"}:
-                assert other == part or LEVELS[other] < LEVELS[part], f"{file} imports {other}"
+                home = ["audience_reg", *module[: -node.level]] if node.level else []
+                names = [".".join([*home, node.module, name]) for name in names]
+            for name in [tuple(name.split(".")[1:]) for name in names if name.startswith("audience_reg.")]:
+                spellings = [name, (*name, "__init__"), name[:-1], (*name[:-1], "__init__")]
+                if name != ("__version__",):
+                    yield module, next(one for one in spellings if one in files)
+
+
+def test_imports_run_one_way():
+    for module, other in imports():
+        assert module[0] == other[0] or LEVELS[other[0]] < LEVELS[module[0]], f"{module} imports {other}"
+
+
+def test_the_files_and_folders_of_each_folder_import_each_other_without_a_circle():
+    graph = TopologicalSorter()
+    for module, other in imports():
+        depth = next(n for n in range(1, 9) if module[:n] != other[:n])
+        graph.add(module[:depth], other[:depth])
+    assert len(list(graph.static_order())) > 50  # raises at a circle
+
+
+def test_the_report_needs_nothing_of_compare():
+    assert not [pair for pair in imports() if pair[0][:2] == ("study", "report") and pair[1][1:2] == ("compare",)]
+
+
+def test_dir_lists_every_public_name():
+    assert {"train", "predict", "Run", "teach", "make_splits", "select_audiences"} < set(dir(audience_reg))
+    assert all(getattr(audience_reg, name) for name in dir(audience_reg))
+    assert audience_reg.train is train
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ def _predict(**options: Any) -> None:
 
 
 def _embed(**options: Any) -> None:
-    from audience_reg.study.graphs import embed
+    from audience_reg.study.fit.graphs import embed
 
     embed(**options)
     print(f"The encoder is in {options['output_dir']}. It holds a vector for each user: keep it private.")

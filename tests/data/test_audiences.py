@@ -1,12 +1,13 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from audience_reg.data import Audiences, Corpus, apply_control, recompose_audiences, select_audiences
+from audience_reg.data import Audiences, Corpus, apply_control, parse_audiences, recompose_audiences, select_audiences
 from audience_reg.errors import InputError
 
 ARTICLES = {"id": ["a", "b", "c"], "text": ["one", "two", "three"]}
@@ -115,3 +116,14 @@ def test_recomposing_breaks_up_communities(invented):
         return np.abs(matrix @ leaning / np.diff(matrix.indptr)).mean()
 
     assert agreement("shuffled") > 0.8 > 0.35 > agreement("recomposed")
+
+
+def test_empty_cells_are_nobody_and_a_number_is_its_digits():
+    found = parse_audiences([["a", np.nan, None, "", pd.NA], None, np.nan, np.array([7, 7]), ("7", "a")])
+    assert found.to_arrow().to_pylist() == [["a"], [], [], ["7"], ["7", "a"]]
+
+
+@pytest.mark.parametrize("audience", [["a", 1.02e18], ["1.02e18"], ["1,02E+18"], "ann", [["a"]]])
+def test_damaged_audiences_are_refused(audience):
+    with pytest.raises(InputError, match=r"audiences\[1\]"):
+        parse_audiences([["a"], audience])

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from audience_reg.data import Corpus, files, join_corpora, loading
+from audience_reg.data import Corpus, join_corpora, loading
+from audience_reg.data.ingest import files
 from audience_reg.data.schema import COLUMNS
 from audience_reg.errors import InputError
 

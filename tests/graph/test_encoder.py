@@ -133,3 +133,24 @@ def test_an_unfitted_encoder_says_so_and_writes_nothing(tmp_path):
     with pytest.raises(InputError, match="Call fit"):
         UserGraphEncoder().save_pretrained(tmp_path / "encoder")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("method", ["graphsage", "cluster_gcn"])
+@pytest.mark.parametrize("relation", ["followers", "friends"])
+def test_torch_geometrics_layers_give_the_fitted_vectors(method, relation):
+    graph = FollowGraph.from_edges(*np.random.default_rng(0).integers(40, size=(2, 400)))
+    encoder = UserGraphEncoder(method, relation, max_steps=5).fit(graph)
+    module, data = encoder.to_module(graph)
+    np.testing.assert_allclose(module(data.x, data.edge_index).detach(), encoder.encode(data.user_ids), atol=1e-5)
+
+
+@pytest.mark.parametrize("build", [FollowGraph.from_edges, FollowGraph.from_shares])
+def test_a_graph_survives_the_way_through_torch_geometrics_data(build):
+    graph = build(["ann", "bob", "ann"], ["bob", "eve", "eve"])
+    data = graph.to_data()
+    names = data.user_ids + data.get("article_ids", [])
+    assert data.validate()
+    assert {(names[a], names[b]) for a, b in data.edge_index.T} == {("ann", "bob"), ("bob", "eve"), ("ann", "eve")}
+    back = FollowGraph.from_data(data)
+    assert (back.user_ids, back.article_ids) == (graph.user_ids, graph.article_ids)
+    assert not (back.edges != graph.edges).nnz

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.errors import InputError
 from audience_reg.graph import METHODS, UserGraphEncoder
-from audience_reg.study import graphs
+from audience_reg.study.fit import graphs
 from audience_reg.study.setups import Run
 
 
@@ -40,7 +40,7 @@ def test_unes_learns_from_audiences_and_not_from_the_controls(corpus, split, rel
         ({"control": "shuffled"}, 0.3, 0.7),
         ({"control": "recomposed"}, 0.3, 0.7),
     ]:
-        probabilities = graphs.fit_unes(corpus, split, replace(run, **changed), labels)
+        probabilities = graphs.fit_unes(corpus, split, replace(run, **changed), labels, None).probabilities
         assert low < roc_auc_score(corpus.labels()[split.test], probabilities[:, 1]) <= high
 
 
@@ -55,7 +55,7 @@ def test_nothing_of_held_out_articles_reaches_what_is_saved(corpus, split, relat
     run, labels = Run("unes+text", relation=relation), visible_labels(corpus, split, 0.5, 0)
     for name, tables in {"a": {}, "b": {"shares": other_shares, "articles": other_texts}}.items():
         version = edited(corpus, follows=follows, **tables)
-        graphs.fit_unes(version, split, run, labels, tmp_path / name / "unes", with_text=True)
+        graphs.fit_unes(version, split, replace(run, setup="unes+text"), labels, tmp_path / name / "unes")
         graphs.fit_user_encoder(version, split, run).save_pretrained(tmp_path / name / "encoder")
     assert len(files(tmp_path / "a")) > 8
     assert files(tmp_path / "a") == files(tmp_path / "b")
@@ -65,7 +65,7 @@ def test_nothing_of_held_out_articles_reaches_what_is_saved(corpus, split, relat
 def test_a_saved_classifier_predicts_what_was_tested(corpus, split, relation, tmp_path):
     assert not graphs.is_unes(tmp_path)
     labels = visible_labels(corpus, split, 1, 0)
-    tested = graphs.fit_unes(corpus, split, Run("unes+text", relation=relation), labels, tmp_path, with_text=True)
+    tested = graphs.fit_unes(corpus, split, Run("unes+text", relation=relation), labels, tmp_path).probabilities
     names, probabilities = graphs.predict_unes(tmp_path, corpus)
     assert graphs.is_unes(tmp_path) and names == corpus.label_names
     assert np.allclose(probabilities[split.test], tested, atol=1e-5)
@@ -111,6 +111,6 @@ def test_fangs_co_share_graph_tells_fake_from_real(real_data, method):
     corpus = Corpus.load(real_data / "fang.tar.xz")
     split = make_splits(corpus, "given:50")[0]
     probabilities = graphs.fit_unes(
-        corpus, split, Run("unes", graph_method=method), visible_labels(corpus, split, 1, 0)
-    )
+        corpus, split, Run("unes", graph_method=method), visible_labels(corpus, split, 1, 0), None
+    ).probabilities
     assert roc_auc_score(corpus.labels()[split.test], probabilities[:, 1]) > 0.65

@@ -7,11 +7,12 @@ from scipy.special import expit
 from scipy.stats import chisquare
 from tqdm import tqdm
 
-from audience_reg.graph import FollowGraph, cluster_gcn, deepwalk, graphsage, prone, sparse
-from audience_reg.graph.network_training import Network
-from audience_reg.graph.networks import layer
+from audience_reg.graph import FollowGraph, sparse
+from audience_reg.graph.methods import cluster_gcn, deepwalk, graphsage, prone
+from audience_reg.graph.methods.network_training import Network
+from audience_reg.graph.methods.networks import layer
+from audience_reg.graph.methods.walks import random_walks
 from audience_reg.graph.settings import DeepWalkSettings, ProNESettings
-from audience_reg.graph.walks import random_walks
 
 
 @pytest.fixture
@@ -112,7 +113,7 @@ def test_training_and_inference_match_the_torch_geometric_layers(method, rng):
         )
     else:
         batch = cluster_gcn.make_batch(graph, inputs, targets)
-    outputs = network(batch), reference(graph)[targets]
+    outputs = network.on_batch(batch), reference(graph)[targets]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), list(network.parameters())) for out in outputs))
 

@@ -28,8 +28,8 @@ def test_a_folder_of_version_1_predicts_as_it_did_when_saved(model):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("unes_config.json", json.dumps({"format_version": 2}), "Upgrade"),
-        ("encoder/graph_config.json", json.dumps({"format_version": 2}), "Upgrade"),
+        ("unes_config.json", json.dumps({"format_version": 99}), "Upgrade"),
+        ("encoder/graph_config.json", json.dumps({"format_version": 99}), "Upgrade"),
         ("encoder/graph_ids.json", json.dumps({"users": ["a"], "articles": []}), "different encoders"),
         ("unes.safetensors", "cut short", "damaged"),
     ],

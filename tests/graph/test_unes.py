@@ -107,7 +107,7 @@ def test_bad_training_input_is_named(graph):
         ([[], []], [0, 1], {}, "No training article has an audience"),
         (regulars, [0], {}, "2 audiences and 1 labels"),
         (regulars, ["a", None], {}, "two classes"),
-        (["ann", "bob"], [0, 1], {}, "list of user ids"),
+        (["ann", "bob"], [0, 1], {}, "list for each article"),
         (regulars, [0, 1], {"texts": ["", None]}, "any text"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from audience_reg.study import fit
-from audience_reg.study.outcome import Outcome
+from audience_reg.study.fit.outcome import Outcome
 
 
 def pretend_to_train(monkeypatch, accuracy=lambda run: 0.7):

@@ -16,9 +16,9 @@ from study.invented_runs import pretend_to_train
 from audience_reg.data import Corpus, make_splits, synthetic_corpus
 from audience_reg.errors import InputError
 from audience_reg.study import fit
-from audience_reg.study.compare import Job, compare, run_comparison, time_left
+from audience_reg.study.compare.running import Job, compare, run_comparison, time_left
+from audience_reg.study.compare.store import MARKER, RunStore
 from audience_reg.study.setups import Run
-from audience_reg.study.store import MARKER, RunStore
 
 QUICK = {"training": {"num_train_epochs": 1, "disable_tqdm": True}, "report": False}
 
@@ -206,7 +206,7 @@ def test_a_store_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
     assert stored.probabilities.tolist() == [[0.25, 0.75], [0.5, 0.5]]
     assert stored.history == [{"epoch": 1.0, "loss": 0.5}]
     (tmp_path / MARKER).write_text('{"format_version": 2}')
-    with pytest.raises(InputError, match="newer audience-reg"):
+    with pytest.raises(InputError, match="Upgrade audience-reg"):
         RunStore(tmp_path)
 
 

@@ -13,11 +13,10 @@ from transformers import AutoConfig, pipeline
 
 from audience_reg import AudienceTrainer, Corpus, InputError
 from audience_reg.data import Split, make_splits, synthetic_corpus, visible_labels
-from audience_reg.study import classifiers, recipes
-from audience_reg.study import fit as fitting
-from audience_reg.study.baselines import TfidfClassifier
-from audience_reg.study.classifiers import classify
-from audience_reg.study.fit import fit, train
+from audience_reg.study.fit import classifiers, fit, recipes, train
+from audience_reg.study.fit import training as fitting
+from audience_reg.study.fit.baselines import TfidfClassifier
+from audience_reg.study.fit.classifiers import classify
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import SETUPS, Run
 
@@ -180,7 +179,7 @@ def test_tfidf_reads_unspaced_scripts_and_gives_an_unseen_class_no_chance():
     classifier = TfidfClassifier.fit(texts, np.array([0, 0, 2, 2, 0, 2]), ["a", "b", "c"])
     probabilities = classifier.probabilities(["有人想买月球", "新的预算", "चाँद"])
     assert probabilities.argmax(1).tolist() == [0, 2, 0] and not probabilities[:, 1].any()
-    assert "चाँद" in classifier.vectorizer.vocabulary_
+    assert "चाँद" in classifier.vectorizer.terms
 
 
 def test_a_split_without_validation_trains(corpus, split):

@@ -6,7 +6,15 @@ from scipy import stats
 from scipy.spatial.distance import mahalanobis, pdist
 from sklearn.decomposition import PCA
 
-from audience_reg.study.projections import mixture_overlap, nearest, overlap, pca, robust_mds, robust_pca, separation
+from audience_reg.study.report.projections import (
+    mixture_overlap,
+    nearest,
+    overlap,
+    pca,
+    robust_mds,
+    robust_pca,
+    separation,
+)
 
 
 @given(st.integers(0, 999), st.integers(2, 3), st.floats(0.2, 0.8))

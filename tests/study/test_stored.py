@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from audience_reg import InputError
-from audience_reg.study.baselines import TfidfClassifier
+from audience_reg.study.fit.baselines import TfidfClassifier
 
 STORED = Path(__file__).parent / "stored-v1"
 
@@ -37,7 +37,7 @@ def test_newer_formats_are_refused(tmp_path):
     newer = shutil.copytree(STORED, tmp_path / "newer")
     for file in (newer / "tfidf" / "tfidf.json", newer / "checkpoint-2" / "audience" / "audience.json"):
         file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 2}))
-    with pytest.raises(InputError, match="newer audience-reg"):
+    with pytest.raises(InputError, match="Upgrade audience-reg"):
         TfidfClassifier.load(newer / "tfidf")
-    with pytest.raises(InputError, match="newer audience-reg"):
+    with pytest.raises(InputError, match="Upgrade audience-reg"):
         resume(newer / "checkpoint-2", tmp_path / "out")

@@ -10,11 +10,12 @@ from tqdm import tqdm
 
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.graph import UserGraphEncoder
-from audience_reg.study import fit, teaching
+from audience_reg.study import fit
 from audience_reg.study.compare import compare, run_comparison
+from audience_reg.study.compare.store import RunStore
+from audience_reg.study.fit.teaching import fit_teacher
 from audience_reg.study.setups import Run
-from audience_reg.study.store import RunStore
-from audience_reg.study.teaching import fit_teacher
+from audience_reg.training.teacher import corpus as teacher_corpus
 
 RUN = Run("teacher", label_fraction=0.1, training={"max_steps": 3, "disable_tqdm": True})
 
@@ -63,13 +64,13 @@ def test_follows_that_say_nothing_change_nothing(tables, kind, caplog):
 
 
 def test_a_large_graph_is_sampled_around_the_training_sharers_alone(tables, monkeypatch):
-    monkeypatch.setattr(teaching, "MAX_FOLLOWS", len(tables["follows"]) // 3)
+    monkeypatch.setattr(teacher_corpus, "MAX_FOLLOWS", len(tables["follows"]) // 3)
     sizes, embed = [], UserGraphEncoder.fit
     monkeypatch.setattr(
         UserGraphEncoder, "fit", lambda self, graph: sizes.append(graph.num_edges) or embed(self, graph)
     )
     teacher, score = taught(tables)
-    assert sizes[0] == pytest.approx(teaching.MAX_FOLLOWS, rel=0.1)
+    assert sizes[0] == pytest.approx(teacher_corpus.MAX_FOLLOWS, rel=0.1)
     assert score > 0.8
 
     corpus = Corpus.from_tables(**tables)
@@ -123,7 +124,7 @@ def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_pa
 
 
 def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, monkeypatch):
-    monkeypatch.setattr("audience_reg.training.teacher.is_informative", lambda *_, **__: True)
+    monkeypatch.setattr("audience_reg.training.teacher.fitting.is_informative", lambda *_, **__: True)
     runs = [replace(RUN, control="shuffled"), replace(RUN, setup="self-training")]
     comparison = run_comparison(Corpus.from_tables(**tables), runs, "stratified", output_dir=tmp_path)
     control, rival = map(comparison.probabilities, comparison.arms)

@@ -17,8 +17,8 @@ from transformers import (
 )
 
 from audience_reg.models import PooledTransformerForSequenceClassification, build_classifier
-from audience_reg.training.model_card import public_name
-from audience_reg.training.publishing import PublishingTrainer
+from audience_reg.training.hub.model_card import public_name
+from audience_reg.training.hub.publishing import PublishingTrainer
 from audience_reg.training.trainer import AudienceTrainer
 
 TOKEN, WORD, REPOSITORY = "hf_markertoken", "markerword", "someone/classifier"

@@ -9,8 +9,7 @@ from sklearn.metrics import f1_score
 
 from audience_reg.data import Corpus, select_audiences, synthetic_corpus
 from audience_reg.errors import InputError
-from audience_reg.training import judges, views
-from audience_reg.training.teacher import AudienceTeacher, teach
+from audience_reg.training.teacher import AudienceTeacher, judges, teach, views
 
 ROWS = np.arange(240)
 
@@ -47,7 +46,7 @@ def test_audiences_teach_what_the_text_alone_cannot(corpus):
     truth, visible = corpus.labels(), keep(corpus.labels(), 8, 8)
     teacher, rival = (teach(corpus, ROWS, visible, use_audience=use) for use in (True, False))
     assert f1(teacher, truth[ROWS], visible[ROWS]) > 0.95 > 0.85 > f1(rival, truth[ROWS], visible[ROWS]) > 0.55
-    assert list(teacher.view_weights) == ["text", "audience", "description", "posts", "comment"]
+    assert list(teacher.view_weights) == ["text", "audience", "user_vectors", "description", "posts", "comment"]
     assert sum(teacher.view_weights.values()) == pytest.approx(1)
     assert rival.view_weights == {"text": pytest.approx(1)}
     np.testing.assert_allclose(teacher.probabilities.sum(1), visible[ROWS] < 0, atol=1e-6)
@@ -87,7 +86,7 @@ def test_articles_outside_the_rows_change_nothing(corpus):
     articles["label"] = articles["label"].to_numpy()[::-1]
     outside = shares["article_id"].isin(articles["id"][len(ROWS) :])
     shares.loc[outside, "user_id"] = shares["user_id"].iloc[0]
-    changed = Corpus.from_tables(articles, shares, corpus.table("users"), corpus.table("posts"))
+    changed = Corpus.from_tables(articles, shares, *map(corpus.table, ("users", "posts", "follows")))
     other = np.where(np.arange(len(visible)) < len(ROWS), visible, 1)
     np.testing.assert_array_equal(teach(changed, ROWS, other).probabilities, teach(corpus, ROWS, visible).probabilities)
 
@@ -220,7 +219,7 @@ def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
         ({"texts": "abc"}, "one string"),
         ({"texts": ["a", ["b"], "c"]}, r"texts\[1\]"),
         ({"audiences": [["u"]]}, "1 entries for 3 articles"),
-        ({"audiences": ["u", "v", "w"]}, r"audiences\[0\] is a str"),
+        ({"audiences": ["u", "v", "w"]}, r"audiences\[0\] holds a str"),
         ({"audiences": [[], [1.02e18], []]}, "lose digits"),
         ({"user_texts": [["a"], ["b"], ["c"]]}, "maps names"),
         ({"user_texts": {"text": [[], [], []]}}, "another view"),

@@ -1,27 +1,31 @@
-"""Choose each article's audience, and break the link between them for the controls."""
+"""Read or choose each article's audience, and break the link between them for the controls."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
-from filelock import FileLock
 from scipy.sparse import csr_matrix
 
 from audience_reg.data.corpus import Corpus
+from audience_reg.data.schema import SCIENTIFIC
 from audience_reg.errors import InputError
-from audience_reg.storage import cache_folder
+from audience_reg.storage import cache_folder, whole
 
 MAX_POSTS = 200
 USER_TEXTS = ("description", "posts", "description+posts", "comment")
 SELECTIONS = ("earliest", "latest")
 POST_SELECTIONS = ("newest", "oldest")
 CONTROLS = ("none", "shuffled", "recomposed")
+_LOST_DIGITS = re.compile(SCIENTIFIC).fullmatch
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,13 +58,45 @@ class Audiences:
         for batch in table.to_batches(4096):
             digest.update(repr(batch.to_pydict()).encode())
         path = cache_folder("users") / f"{digest.hexdigest()[:32]}.arrow"
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                part = path.with_suffix(".part")
-                with pa.OSFile(str(part), "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
-                    writer.write_table(table, 4096)
-                part.replace(path)
+        if not path.exists():
+            with whole(path) as part, pa.ipc.new_stream(str(part), table.schema) as writer:
+                writer.write_table(table, 4096)
         return Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=path.stem)
+
+
+def is_missing(value: Any) -> bool:
+    """None, or what pandas puts in an empty cell."""
+    return value is None or value is pd.NA or (isinstance(value, float | np.floating) and value != value)
+
+
+def members(audience: Any, name: str, *, texts: bool = False) -> list[str]:
+    """One article's users: their distinct ids, in order, or their `texts`. Empty cells are nobody."""
+    if is_missing(audience):
+        return []
+    if isinstance(audience, str | bytes | dict) or not hasattr(audience, "__iter__"):
+        raise InputError(f"{name} holds a {type(audience).__name__}. Give a list for each article, even [].")
+    users = audience.tolist() if hasattr(audience, "tolist") else audience
+    users = [user for user in users if not is_missing(user) and (not isinstance(user, str) or user.strip())]
+    for user in users:
+        if texts and not isinstance(user, str):
+            raise InputError(f"{name} must hold strings, not {user!r}. Ids go in `audience_ids` or `audiences`.")
+        if not texts and (_LOST_DIGITS(user) if isinstance(user, str) else not isinstance(user, int | np.integer)):
+            raise InputError(f"{name} holds {user!r}. Give ids as text or integers: as floats, long ids lose digits.")
+    return users if texts else list(dict.fromkeys(map(str, users)))
+
+
+def parse_audiences(audiences: Any, name: str = "audiences", *, texts: bool = False) -> Audiences:
+    """`Audiences` from a list of ids for each article, or of `texts`. Users are numbered in sorted order."""
+    if isinstance(audiences, Audiences):
+        if texts and audiences.texts is None:
+            raise InputError(f"{name} holds no texts. Choose them with `select_audiences(..., text=...)`.")
+        return audiences
+    lists = audiences.to_pylist() if hasattr(audiences, "to_pylist") else audiences
+    lists = [members(users, f"{name}[{row}]", texts=texts) for row, users in enumerate(lists)]
+    flat = pa.array([user for users in lists for user in users], pa.large_string())
+    users = flat.unique().sort()
+    offsets = _offsets(np.array([len(users) for users in lists]))
+    return Audiences(offsets, pc.index_in(flat, users).to_numpy().astype(np.int64), users, users if texts else None)
 
 
 def _require(name: str, value: object, options: Sequence[object]) -> None:

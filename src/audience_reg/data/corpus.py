@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
-from audience_reg.data.columns import expression
 from audience_reg.data.duplicates import copy_groups
-from audience_reg.data.files import is_archive
+from audience_reg.data.ingest.columns import expression
+from audience_reg.data.ingest.files import is_archive
+from audience_reg.data.ingest.table_files import from_file
 from audience_reg.data.loading import cached, cached_tables, new_draft
 from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE, arrow_schema
-from audience_reg.data.table_files import from_file
 from audience_reg.errors import InputError
 from audience_reg.storage import new_folder
 

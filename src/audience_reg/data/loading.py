@@ -13,12 +13,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from audience_reg.data import readers, tables
-from audience_reg.data.download import download
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Archive, Files, is_archive
+from audience_reg.data import readers
+from audience_reg.data.ingest import tables
+from audience_reg.data.ingest.download import download
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Archive, Files, is_archive
+from audience_reg.data.ingest.table_files import ENDING
 from audience_reg.data.readers import own
-from audience_reg.data.table_files import ENDING
 from audience_reg.errors import InputError
 from audience_reg.storage import cache_folder, new_folder
 

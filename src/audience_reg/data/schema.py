@@ -5,6 +5,7 @@ import re
 import pyarrow as pa
 
 FORMAT_VERSION = 1
+SCIENTIFIC = r"-?\d([.,]\d+[eE]\+?|[eE]\+)\d+"  # how a spreadsheet saves a long id
 MANIFEST = "corpus.json"
 MAX_CELL = 16 * 2**20
 

@@ -4,5 +4,3 @@ from audience_reg.graph.encoder import UserGraphEncoder
 from audience_reg.graph.follow_graph import RELATIONS, FollowGraph
 from audience_reg.graph.settings import METHODS
 from audience_reg.graph.unes import UNESClassifier
-
-__all__ = ["METHODS", "RELATIONS", "FollowGraph", "UNESClassifier", "UserGraphEncoder"]

@@ -6,25 +6,18 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from audience_reg.data import parse_audiences
 from audience_reg.errors import InputError
-from audience_reg.graph.ids import as_text, id_column, number
-from audience_reg.graph.sparse import degrees, from_pairs
+from audience_reg.graph.ids import as_text
+from audience_reg.graph.sparse import degrees
 
 LEAST_OVERLAP = 0.1
 
 
 def audience_matrix(audiences: Any) -> tuple[pa.Array, csr_array]:
     """The distinct users, and a 0/1 matrix of articles by them, from `Audiences` or a list of ids per article."""
-    if hasattr(audiences, "user_ids"):
-        return as_text(audiences.user_ids, "audiences"), csr_array(audiences.matrix())
-    lists = audiences.to_pylist() if hasattr(audiences, "to_pylist") else list(audiences)
-    for place, users in enumerate(lists):
-        if users is not None and (isinstance(users, str) or not hasattr(users, "__len__")):
-            raise InputError(f"audiences[{place}] is {users!r}. Give a list of user ids for each article.")
-    lists = [[] if users is None else users for users in lists]
-    ids, columns = number(id_column([user for users in lists for user in users], "the audiences' users"))
-    rows = np.repeat(np.arange(len(lists)), [len(users) for users in lists])
-    return ids, from_pairs(rows, columns, (len(lists), len(ids))).astype(np.float32)
+    audiences = parse_audiences(audiences)
+    return as_text(audiences.user_ids, "audiences"), csr_array(audiences.matrix())
 
 
 def require_overlap(user_ids: pa.Array, audiences: csr_array, known: np.ndarray | None) -> None:

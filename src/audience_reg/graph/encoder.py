@@ -15,7 +15,7 @@ from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
 from audience_reg.graph.fitting import embed, fit_nodes
 from audience_reg.graph.follow_graph import RELATIONS, FollowGraph
 from audience_reg.graph.ids import TEXT, as_text, places
-from audience_reg.graph.networks import Tensors
+from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.settings import DIMENSIONS, make_settings, require_choice, require_count
 from audience_reg.graph.sparse import blocks, degrees, from_pairs, induced
 
@@ -144,6 +144,24 @@ class UserGraphEncoder(Saved):
         linked = np.flatnonzero(degrees(links))
         vectors[linked] = embed(self.method, self.tensors, links[linked])
         return vectors
+
+    def to_module(self, graph: FollowGraph) -> tuple[Any, Any]:
+        """A fitted network as a module of torch-geometric layers, and the `Data` that it reads.
+
+        For the graph of follows that was fitted, `module(data.x, data.edge_index)` is `encode(data.user_ids)`.
+        """
+        import torch
+
+        from audience_reg.graph.methods.network_training import restore
+
+        self._require_fit()
+        if "hidden" not in self.tensors:
+            raise InputError(f"{self.method} is not a network. Only graphsage and cluster_gcn have layers.")
+        if self.relation == "co-share":
+            raise InputError("A co-share encoder keeps the articles' states, not the users'. Use `encode`.")
+        data = FollowGraph(self.user_ids, self.links(self.user_ids, graph)).to_data()
+        data.x = torch.tensor(self.tensors["inputs"])
+        return restore(self.method, self.tensors), data
 
     def _require_fit(self) -> None:
         if not self.tensors:

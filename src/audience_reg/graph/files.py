@@ -13,9 +13,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from audience_reg.errors import InputError
-from audience_reg.storage import new_folder
+from audience_reg.storage import check_version, new_folder
 
-FORMAT_VERSION = 1
 CARD = """---
 library_name: audience-reg
 tags:
@@ -41,6 +40,7 @@ class Saved:
     """Saving, loading and uploading, for a class that can `_write` and `_read` a folder."""
 
     config_name: ClassVar[str]
+    format_version: ClassVar[int] = 1
 
     def _write(self, folder: Path) -> None:
         raise NotImplementedError
@@ -50,7 +50,7 @@ class Saved:
         raise NotImplementedError
 
     def _write_config(self, folder: Path, **config: Any) -> None:
-        write_json(folder / self.config_name, {"format_version": FORMAT_VERSION, **config}, indent=1)
+        write_json(folder / self.config_name, {"format_version": self.format_version, **config}, indent=1)
 
     def _write_card(self, folder: Path, summary: str, users: int, also: str = "") -> None:
         card = CARD.format(name=type(self).__name__, summary=summary, users=users, also=also)
@@ -76,11 +76,7 @@ class Saved:
             )
         with _reading(folder):
             config = read_json(folder / cls.config_name)
-            if (version := config.pop("format_version")) > FORMAT_VERSION:
-                raise InputError(
-                    f"{name_or_path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                    "Upgrade audience-reg."
-                )
+            check_version(name_or_path, config.pop("format_version"), cls.format_version)
             return cls._read(folder, config)
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = True, token: str | None = None) -> str:

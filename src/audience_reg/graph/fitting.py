@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from audience_reg.graph import cluster_gcn, graphsage
-from audience_reg.graph.deepwalk import deepwalk
-from audience_reg.graph.networks import Tensors, layer
-from audience_reg.graph.prone import prone
+from audience_reg.graph.methods import cluster_gcn, graphsage
+from audience_reg.graph.methods.deepwalk import deepwalk
+from audience_reg.graph.methods.networks import Tensors, layer
+from audience_reg.graph.methods.prone import prone
 from audience_reg.graph.settings import DeepWalkSettings, NetworkSettings, ProNESettings, Settings
 from audience_reg.graph.sparse import neighbour_mean, normalise
 
@@ -32,7 +32,7 @@ def fit_nodes(
     if not isinstance(settings, NetworkSettings):
         return {"vectors": vectors, "fold_in": fold_in}
 
-    from audience_reg.graph.network_training import train  # torch and torch-geometric take seconds to import
+    from audience_reg.graph.methods.network_training import train  # torch and torch-geometric take seconds to import
 
     source = graphsage if method == "graphsage" else cluster_gcn
     steps = settings.epochs * source.steps_per_epoch(graph, settings)

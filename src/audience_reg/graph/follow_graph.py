@@ -73,6 +73,34 @@ class FollowGraph:
             raise InputError(f"{corpus.name} has no shares of training articles to build a graph from. Add `shares`.")
         return cls.from_shares(shares["user_id"], shares["article_id"])
 
+    @classmethod
+    def from_data(cls, data: Any) -> Self:
+        """The follows in a torch-geometric `Data`. Node i is `data.user_ids[i]` or, without those, the user "i"."""
+        ids = as_text(data.user_ids if "user_ids" in data else np.arange(data.num_nodes), "data.user_ids")
+        if (
+            data.edge_index is None
+            or len(ids) + len(data.get("article_ids", ())) != data.num_nodes
+            or len(ids.unique()) < len(ids)
+        ):
+            raise InputError("`data` needs an `edge_index` and, if it has `user_ids`, a distinct one for each node.")
+        sources, targets = data.edge_index.cpu().numpy()
+        if "article_ids" in data:
+            return cls.from_shares(ids.take(sources), as_text(data.article_ids, "articles").take(targets - len(ids)))
+        return cls.from_edges(ids.take(sources), ids.take(targets))
+
+    def to_data(self) -> Any:
+        """A torch-geometric `Data`, with edges from follower to followee. Shared articles are nodes after the users."""
+        import torch
+        from torch_geometric.data import Data
+
+        edges, more = self.edges.tocoo(), {}
+        pairs = np.stack([edges.row, edges.col]).astype(np.int64)
+        if self.article_ids is not None:
+            pairs[1] += self.num_users
+            more = {"article_ids": self.article_ids.to_pylist()}
+        nodes = self.num_users + len(more.get("article_ids", ()))
+        return Data(edge_index=torch.from_numpy(pairs), num_nodes=nodes, user_ids=self.user_ids.to_pylist(), **more)
+
     @property
     def num_users(self) -> int:
         return len(self.user_ids)

@@ -12,9 +12,9 @@ import pyarrow as pa
 from safetensors.numpy import load_file
 from scipy.sparse import csr_array
 from scipy.special import softmax
-from sklearn.feature_extraction.text import TfidfVectorizer
 
 from audience_reg.errors import InputError
+from audience_reg.features import CHARACTERS, WORDS, Tfidf
 from audience_reg.graph import linear
 from audience_reg.graph.audiences import LEAST_OVERLAP, audience_matrix, require_overlap
 from audience_reg.graph.encoder import UserGraphEncoder
@@ -33,10 +33,8 @@ def _headline(text: str) -> str:
 
 
 # Saved classifiers rely on these.
-TEXT_VIEWS: dict[str, dict[str, Any]] = {
-    "words": {"ngram_range": (1, 2), "token_pattern": r"\w+|[^\w\s]"},
-    "characters": {"analyzer": "char_wb", "ngram_range": (2, 5), "preprocessor": _headline},
-}
+TEXT_VIEWS: dict[str, dict[str, Any]] = {"words": WORDS, "characters": {**CHARACTERS, "preprocessor": _headline}}
+VERSION_1_TOKENS = {"words": r"\w+|[^\w\s]", "characters": None}
 
 
 class UNESClassifier(Saved):
@@ -54,6 +52,7 @@ class UNESClassifier(Saved):
     """
 
     config_name = "unes_config.json"
+    format_version = 2
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class UNESClassifier(Saved):
         self.view_weights: dict[str, float] = {}
         self._tensors: dict[str, np.ndarray] = {}
         self._history_ids = pa.array([], TEXT)
-        self._vectorizers: dict[str, TfidfVectorizer] = {}
+        self._vectorizers: dict[str, Tfidf] = {}
 
     @property
     def reads_text(self) -> bool:
@@ -123,10 +122,10 @@ class UNESClassifier(Saved):
         self._vectorizers = {}
         if texts is not None:
             for view in TEXT_VIEWS:
-                vectorizer = self._vectorizers[view] = _vectorizer(view, max_features=200_000)
+                vectorizer = self._vectorizers[view] = Tfidf(**TEXT_VIEWS[view], max_features=200_000)
                 x = vectorizer.fit_transform(texts[row] for row in rows)
                 (weight, bias), evidence[view] = linear.choose_dense(x, y, classes, folds, (3,))
-                tensors |= {f"{view}.weight": weight, f"{view}.bias": bias, f"{view}.idf": vectorizer.idf_}
+                tensors |= {f"{view}.weight": weight, f"{view}.bias": bias, f"{view}.idf": vectorizer.idf}
 
         if self.calibrate:
             weights, tensors["bias"] = linear.weigh(np.stack(list(evidence.values())), y)
@@ -222,8 +221,11 @@ class UNESClassifier(Saved):
         self._require_fit()
         self.encoder.save_pretrained(folder / "encoder")
         options = {name: getattr(self, name) for name in ("pooling", "history", "calibrate", "seed")}
-        self._write_config(folder, options=options, labels=self.label_names, view_weights=self.view_weights)
-        terms = {view: vectorizer.get_feature_names_out().tolist() for view, vectorizer in self._vectorizers.items()}
+        tokens = {view: vectorizer.token_pattern for view, vectorizer in self._vectorizers.items()}
+        self._write_config(
+            folder, options=options, labels=self.label_names, view_weights=self.view_weights, tokens=tokens
+        )
+        terms = {view: vectorizer.terms for view, vectorizer in self._vectorizers.items()}
         write_json(folder / "unes_keys.json", {"history": self._history_ids.to_pylist(), "terms": terms})
         write_tensors(folder / "unes.safetensors", self._tensors)
         summary = (
@@ -240,13 +242,9 @@ class UNESClassifier(Saved):
         model._tensors, keys = load_file(folder / "unes.safetensors"), read_json(folder / "unes_keys.json")
         model._history_ids = pa.array(keys["history"], TEXT)
         for view, terms in keys["terms"].items():
-            model._vectorizers[view] = _vectorizer(view, vocabulary=terms)
-            model._vectorizers[view].idf_ = model._tensors[f"{view}.idf"]
+            options = TEXT_VIEWS[view] | {"token_pattern": config.get("tokens", VERSION_1_TOKENS)[view]}
+            model._vectorizers[view] = Tfidf(terms, model._tensors[f"{view}.idf"], **options)
         return model
-
-
-def _vectorizer(view: str, **options: Any) -> TfidfVectorizer:
-    return TfidfVectorizer(sublinear_tf=True, **TEXT_VIEWS[view], **options)
 
 
 def _known(vectors: np.ndarray) -> np.ndarray:

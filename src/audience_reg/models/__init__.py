@@ -12,21 +12,6 @@ from audience_reg.models.pooled_transformer import (
 )
 from audience_reg.models.tokenizer import clip_words
 
-__all__ = [
-    "DEFAULTS",
-    "CNNConfig",
-    "CNNForSequenceClassification",
-    "CNNModel",
-    "HANConfig",
-    "HANForSequenceClassification",
-    "HANModel",
-    "PooledTransformerConfig",
-    "PooledTransformerForSequenceClassification",
-    "PooledTransformerModel",
-    "build_classifier",
-    "clip_words",
-]
-
 for _model in (CNNForSequenceClassification, HANForSequenceClassification, PooledTransformerForSequenceClassification):
     _config = _model.config_class
     AutoConfig.register(_config.model_type, _config)

@@ -15,8 +15,9 @@ from transformers.utils import can_return_tuple
 
 try:
     from audience_reg.errors import InputError
-except ImportError:
-    InputError = ValueError  # type: ignore[assignment, misc]
+    from audience_reg.storage import check_version
+except ImportError:  # the copy beside saved weights is as new as they are
+    InputError, check_version = ValueError, lambda *_: None  # type: ignore[assignment, misc]
 
 FORMAT_VERSION = 1
 
@@ -26,11 +27,7 @@ class ClassifierConfig(PreTrainedConfig):
     classifier_dropout: float = 0.0
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise InputError(
-                f"This model was saved in format {self.format_version}, and this release reads up to format "
-                f"{FORMAT_VERSION}. Upgrade audience-reg."
-            )
+        check_version("This model", self.format_version, FORMAT_VERSION)
         super().__post_init__(**kwargs)
 
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice, takewhile
 from pathlib import Path
 
-import fsspec
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
@@ -20,6 +19,7 @@ from safetensors.numpy import load_file
 
 from audience_reg.errors import InputError
 from audience_reg.models.tokenizer import token_speller
+from audience_reg.storage import open_bytes
 
 # A word and a way to get its vector: most words of a large file are not wanted, and parsing numbers is the cost.
 Entries = Iterator[tuple[str, Callable[[], np.ndarray]]]
@@ -66,7 +66,7 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
                 raise InputError(f"{path} holds {len(names)} files ({', '.join(names[:5])}). Unpack it and name one.")
             opened = zipfile.Path(path, names[0]).open("rb")
         else:
-            opened = fsspec.filesystem("file").open(str(path), "rb", compression="infer")
+            opened = open_bytes(path)
         with opened as file:
             for number, line in enumerate(file, 1):
                 if line.strip():

@@ -9,7 +9,8 @@ from typing import Any
 from audience_reg.data import synthetic_corpus
 from audience_reg.storage import require_unused
 from audience_reg.study.compare import compare
-from audience_reg.study.fit import quiet_library, train
+from audience_reg.study.fit import train
+from audience_reg.study.fit.classifiers import quiet_library
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import Run
 

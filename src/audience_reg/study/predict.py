@@ -11,9 +11,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from audience_reg.data import Corpus, article_texts, read_articles
 from audience_reg.errors import InputError
-from audience_reg.study import graphs
-from audience_reg.study.baselines import TfidfClassifier
-from audience_reg.study.classifiers import classify, loading
+from audience_reg.study.fit import graphs
+from audience_reg.study.fit.baselines import TfidfClassifier
+from audience_reg.study.fit.classifiers import classify, loading
 from audience_reg.training.user_encoders import length_limit
 
 BLOCK = 4096  # articles held in memory at a time

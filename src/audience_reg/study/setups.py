@@ -30,8 +30,23 @@ class Setup:
     summary: str
     cosine: str | None = None  # what stands for a user in the cosine losses: a kind of text, or "graph"
     teacher: str | None = None  # what the teacher sees: "audience" or "text"
-    own_model: bool = False
-    reads_audience: bool = False  # at prediction too
+    fit: str = "text.fit_text"  # a function in `study.fit`, named so that the command line starts without torch
+    reads: tuple[str, ...] = ("text",)  # at prediction: "text", "comment" or "graph"
+    saves: bool = True  # otherwise it is only a baseline for `compare`
+
+    @property
+    def own_model(self) -> bool:
+        """Whether it goes without `Run.model`."""
+        return self.fit != Setup.fit
+
+    @property
+    def reads_audience(self) -> bool:
+        return bool(set(self.reads) - {"text"})
+
+    @property
+    def user_text(self) -> str | None:
+        """The kind of text that its users must have."""
+        return next((kind for kind in (self.cosine, *self.reads) if kind in USER_TEXTS), None)
 
     @property
     def uses_audience(self) -> bool:
@@ -39,7 +54,7 @@ class Setup:
 
     @property
     def uses_graph(self) -> bool:
-        return self.cosine == "graph" or (self.own_model and self.reads_audience)
+        return "graph" in (self.cosine, *self.reads)
 
     @property
     def rival(self) -> str | None:
@@ -69,12 +84,16 @@ SETUPS = {
             for name, users in _COSINE.items()
         ),
         Setup("self-training", "unlabelled articles, as judged by a teacher that sees only text", teacher="text"),
-        Setup("tfidf", "a linear classifier on the article's TF-IDF", own_model=True),
-        Setup("unes", "the audience's graph vectors alone", own_model=True, reads_audience=True),
-        Setup("unes+text", "the audience's graph vectors and the TF-IDF", own_model=True, reads_audience=True),
-        Setup("svm", "an RBF SVM on the TF-IDF of the article and its comments", own_model=True),
-        Setup("replies", "the text model, reading the comments in place of the article", reads_audience=True),
-        Setup("random", "a guess", own_model=True),
+        Setup("tfidf", "a linear classifier on the article's TF-IDF", fit="baselines.tfidf"),
+        Setup("unes", "the audience's graph vectors alone", fit="graphs.fit_unes", reads=("graph",)),
+        Setup(
+            "unes+text", "the audience's graph vectors and the TF-IDF", fit="graphs.fit_unes", reads=("graph", "text")
+        ),
+        Setup("svm", "an RBF SVM on the TF-IDF of the article and its comments", fit="baselines.svm", saves=False),
+        Setup(
+            "replies", "the text model, reading the comments in place of the article", reads=("comment",), saves=False
+        ),
+        Setup("random", "a guess", fit="baselines.guess", reads=(), saves=False),
     ]
 }
 

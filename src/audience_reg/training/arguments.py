@@ -25,7 +25,8 @@ class AudienceTrainingArguments(TrainingArguments):
     prediction_weight: float = _option(0.8, "Weight of the loss on labels.")
     article_user_weight: float = _option(0.1, "Weight of the cosine distance between an article and its users.")
     user_user_weight: float = _option(0.1, "Weight of the cosine distance between the users of one article.")
-    teacher_weight: float = _option(1.0, "Weight of the loss on `teacher_probs`, where rows have them.")
+    # The few labels recur in every batch, and at equal weight the student overfits them.
+    teacher_weight: float = _option(2.5, "Weight of the loss on `teacher_probs`, where rows have them.")
     audience_size: int | None = _option(10, "How many users of each article to use, in the order given.")
     article_pooling: str = _option("max", "How token states become an article vector: max, mean, first or last.")
     user_pooling: str | None = _option(None, "The same for users. Default: as articles; mean for another encoder.")

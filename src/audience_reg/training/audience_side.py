@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from audience_reg import losses
 from audience_reg.errors import InputError
+from audience_reg.storage import check_version
 from audience_reg.training import frozen, user_encoders
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.batching import pad_in_groups
@@ -216,8 +217,7 @@ def _read_description(checkpoint: Path) -> dict[str, Any]:
             "To start from its classifier, load that with `from_pretrained` and train without resuming."
         )
     description = json.loads(path.read_text(encoding="utf-8"))
-    if description["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{checkpoint} was written by a newer audience-reg. Upgrade the package to open it.")
+    check_version(checkpoint, description["format_version"], FORMAT_VERSION)
     return description
 
 

@@ -29,8 +29,8 @@ from audience_reg.training.collator import (
     Collate,
     is_unlabelled,
 )
+from audience_reg.training.hub.publishing import PublishingTrainer
 from audience_reg.training.pooling import classify_and_pool
-from audience_reg.training.publishing import PublishingTrainer
 from audience_reg.training.targets import check_targets, count_targets, label_loss, teacher_loss
 from audience_reg.training.term_log import TermLog
 from audience_reg.training.users import as_users, require_column

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from audience_reg.data.audiences import members
 from audience_reg.errors import InputError
 
 AUDIENCE_COLUMNS = ("audience_texts", "audience_ids")
@@ -29,20 +30,8 @@ def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[list[int
     return encoded["input_ids"]
 
 
-def _members(audience: Any, column: str) -> list[Any]:
-    if audience is None:
-        return []
-    members = audience.tolist() if hasattr(audience, "tolist") else audience
-    if not isinstance(members, list | tuple):
-        raise InputError(f"`{column}` must hold a list in every row, one entry per user; got {type(members).__name__}.")
-    return [member for member in members if member is not None]
-
-
 def _ids(audience: Any) -> list[str]:
-    members = _members(audience, "audience_ids")
-    if members and isinstance(members[0], float):
-        raise InputError("`audience_ids` holds floating-point numbers, which lose the digits of long ids. Use text.")
-    return list(dict.fromkeys(map(str, members)))
+    return members(audience, "`audience_ids`")
 
 
 class InlineTexts:
@@ -51,13 +40,7 @@ class InlineTexts:
     column = "audience_texts"
 
     def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
-        chosen = []
-        for audience in audiences:
-            texts = _members(audience, self.column)
-            if not all(isinstance(text, str) for text in texts):
-                raise InputError("`audience_texts` must hold strings. For ids, use `audience_ids` and pass `users=`.")
-            chosen.append(list(islice(filter(str.strip, texts), size)))
-        return chosen
+        return [members(audience, "`audience_texts`", texts=True)[:size] for audience in audiences]
 
     def texts(self, keys: Sequence[Any]) -> list[str]:
         return list(keys)
@@ -150,13 +133,13 @@ class UserVectors:
         return np.asarray(self._encoder.encode(list(keys)), dtype=np.float32)
 
     def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
-        members = [_ids(audience) for audience in audiences]
-        ids = list(dict.fromkeys(chain.from_iterable(members)))
+        everyone = [_ids(audience) for audience in audiences]
+        ids = list(dict.fromkeys(chain.from_iterable(everyone)))
         known: set[str] = set()
         for start in range(0, len(ids), BLOCK):
             block = ids[start : start + BLOCK]
             known.update(block[index] for index in np.flatnonzero((self.encode(block) != -1).any(1)))
-        return [list(islice(filter(known.__contains__, audience), size)) for audience in members]
+        return [list(islice(filter(known.__contains__, audience), size)) for audience in everyone]
 
 
 Users = InlineTexts | UserTable | UserVectors

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.table_files import ENDING
 from audience_reg.data.readers import fakenewsnet, fakenewsnet_2017, fakenewsnet_index, fang, own, pheme, recovery
-from audience_reg.data.table_files import ENDING
 from audience_reg.errors import InputError
 
 # A crawl often lies beside the index files that it was made from, and says more than they do.

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from tqdm.auto import tqdm
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.tweets import Sharers, read_tweets
 
 _ARTICLE = re.compile(r"(?:^|/)(?:(politifact|gossipcop)/)?(fake|real)/((politifact|gossipcop)?[^/]+)$", re.IGNORECASE)

@@ -1,7 +1,7 @@
 """FakeNewsNet's first release: BuzzFeed and PolitiFact articles, with users as line numbers."""
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.fakenewsnet import add_article
 
 _CONTENT = r"(?:Fake|Real)NewsContent/(([a-z]+)_(Fake|Real)_\d+)[-_]Webpage\.json"

@@ -1,7 +1,7 @@
 """FakeNewsNet's four index files: titles, and the ids of tweets without their users."""
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.fakenewsnet import publisher
 
 _INDEX = r"(politifact|gossipcop)_(fake|real)\.csv(\.(gz|bz2|xz))?"

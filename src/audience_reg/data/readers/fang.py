@@ -2,8 +2,8 @@
 
 import math
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
 from audience_reg.errors import InputError
 
 

@@ -2,11 +2,12 @@
 
 import posixpath
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.table_files import ENDING
 from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST
-from audience_reg.data.table_files import ENDING
 from audience_reg.errors import InputError
+from audience_reg.storage import check_version
 
 
 def recognises(files: Files) -> bool:
@@ -39,11 +40,7 @@ def _read_manifest(files: Files, name: str, draft: Draft) -> None:
     manifest = files.json(name)
     if not isinstance(manifest, dict) or "format_version" not in manifest:
         return  # someone else's file of that name
-    if manifest["format_version"] != FORMAT_VERSION:
-        raise InputError(
-            f"{files.root} has format_version {manifest['format_version']}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade audience-reg."
-        )
+    check_version(files.root, manifest["format_version"], FORMAT_VERSION)
     draft.stored = True
     draft.twitter_ids = manifest.get("twitter_ids") is True
     skipped = manifest.get("skipped", {})

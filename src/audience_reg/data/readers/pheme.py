@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.tweets import Sharers, read_tweets
 
 _PART = r"(source-tweets?|reactions)/[^/]+\.json|(annotation|retweets|structure)\.json|(who-follows-whom)\.dat"

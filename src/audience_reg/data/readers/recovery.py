@@ -3,8 +3,8 @@
 import re
 from collections import Counter, defaultdict
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.fakenewsnet import read_users
 from audience_reg.data.readers.tweets import Sharers, read_tweets
 from audience_reg.errors import InputError

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from audience_reg.data.draft import Draft
-from audience_reg.data.files import Files
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
 
 UNREADABLE = "tweet that is unreadable or names no user"
 

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from audience_reg.study.comparison import Comparison
-from audience_reg.study.plan import Arm
-from audience_reg.study.projections import overlap, robust_mds, robust_pca
 from audience_reg.study.report.canvas import GREY, INK, Panel, canvas, legend, look, plain, scatter
+from audience_reg.study.report.projections import overlap, robust_mds, robust_pca
 from audience_reg.study.report.score_figures import short_name
-from audience_reg.study.store import mapped_positions
+from audience_reg.study.results import Arm, Results, mapped_positions
 from audience_reg.training.term_log import COLLAPSED
 
 CURVES = {
@@ -24,7 +22,7 @@ CURVES = {
 }
 
 
-def training_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
+def training_curves(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
     for key, (title, unit) in CURVES.items():
         lines = [
             (number, arm, np.array(points))
@@ -50,7 +48,7 @@ def training_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tu
         yield f"training/{key}", Panel("training", figure)
 
 
-def collapses(comparison: Comparison) -> dict[str, str]:
+def collapses(comparison: Results) -> dict[str, str]:
     """For each arm whose user vectors ended up all alike, in how many of its runs."""
     found = {}
     for arm, seeds in comparison.outcomes.items():
@@ -61,9 +59,9 @@ def collapses(comparison: Comparison) -> dict[str, str]:
     return found
 
 
-def confidences(comparison: Comparison, shown: Sequence[Arm], sources: Sequence[str]) -> Iterator[tuple[str, Panel]]:
+def confidences(comparison: Results, shown: Sequence[Arm], sources: Sequence[str]) -> Iterator[tuple[str, Panel]]:
     split = shown[0].split
-    labels = comparison.samples[split].labels
+    labels = comparison.labels[split]
     probabilities = [comparison.probabilities(arm) for arm in shown]
     for source in sources:
         title = "Confidence" if source == "all" else f"Confidence on {source}"
@@ -94,7 +92,7 @@ def confidences(comparison: Comparison, shown: Sequence[Arm], sources: Sequence[
     yield "calibration", Panel("confidence", figure, "Below the dotted line, a model is surer than it should be.")
 
 
-def article_maps(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
+def article_maps(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
     fold = comparison.splits[shown[0].split][0]
     labels = comparison.corpus.labels()[fold.test[mapped_positions(len(fold.test))]]
     names = comparison.corpus.label_names

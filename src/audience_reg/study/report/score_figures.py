@@ -6,16 +6,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from audience_reg.study.comparison import Comparison
-from audience_reg.study.plan import VARIANTS, Arm
 from audience_reg.study.report.canvas import COLOURS, GREY, INK, Panel, canvas, legend, look, plain
+from audience_reg.study.results import METRIC, VARIANTS, Arm, Finding, Results
 from audience_reg.study.setups import get_setup
-from audience_reg.study.verdicts import METRIC, Finding
 
 METRIC_NAMES = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC"}
 
 
-def differences(comparison: Comparison) -> Iterator[tuple[str, Panel]]:
+def differences(comparison: Results) -> Iterator[tuple[str, Panel]]:
     """The differences that decided each verdict, then every condition of each setup that has several."""
     if not comparison.findings:
         return
@@ -28,7 +26,7 @@ def differences(comparison: Comparison) -> Iterator[tuple[str, Panel]]:
             yield f"differences/{setup}", Panel("conditions", _forest(comparison, f"Gain of {setup}", rows))
 
 
-def _forest(comparison: Comparison, title: str, rows: list[tuple[str, Finding]]) -> Figure:
+def _forest(comparison: Results, title: str, rows: list[tuple[str, Finding]]) -> Figure:
     figure, axes = canvas(title, x="Points gained (right of 0 is better)")
     opponents = list(dict.fromkeys(name for one in comparison.findings for name in one.differences))
     y, handles = 0.0, {}
@@ -51,7 +49,7 @@ def _forest(comparison: Comparison, title: str, rows: list[tuple[str, Finding]])
     return figure
 
 
-def bars(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
+def bars(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
     """Each audience setup beside its controls, and beside its other choices of users, posts and graph."""
     arms = [arm for arm in shown if get_setup(arm.setup).uses_audience]
     if not arms:
@@ -66,16 +64,16 @@ def bars(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Pa
         variants = [(comparison.name(one, omit=conditions), one) for one in kin if one.control == "none"]
         shuffling += [(arm.setup, [("own audience", arm), *controls])] * bool(controls)
         selection += [(arm.setup, variants)] * (len(variants) > 1)
-    sample = comparison.samples[arms[0].split]
+    labels, names = comparison.labels[arms[0].split], comparison.corpus.label_names
     metrics = {METRIC: "Macro-F1"}
-    if len(sample.label_names) == 2:
-        metrics |= {f"f1_{sample.label_names[c]}": f"F1 of {sample.label_names[c]}" for c in np.unique(sample.labels)}
+    if len(names) == 2:
+        metrics |= {f"f1_{names[c]}": f"F1 of {names[c]}" for c in np.unique(labels)}
     for section, groups in {"shuffling": shuffling, "selection": selection}.items():
         for metric, title in metrics.items() if groups else ():
             yield f"{section}/{metric}", Panel(section, _bars(comparison, base + groups, metric, title))
 
 
-def _bars(comparison: Comparison, groups: list[tuple[str, list[tuple[str, Arm]]]], metric: str, title: str) -> Figure:
+def _bars(comparison: Results, groups: list[tuple[str, list[tuple[str, Arm]]]], metric: str, title: str) -> Figure:
     ticks: dict[float, str] = {}
     step = 1.5 if any(len(name) > 15 for _, members in groups for name, _ in members) else 1.0
     rows = sum(step * len(members) + 1.2 for _, members in groups)
@@ -85,7 +83,7 @@ def _bars(comparison: Comparison, groups: list[tuple[str, list[tuple[str, Arm]]]
         _heading(axes, y, setup)
         for number, (name, arm) in enumerate(members):
             y += step
-            estimate, low, high = (100 * value for value in comparison.estimate(arm, metric=metric))
+            estimate, low, high = (100 * value for value in comparison.scores[arm, metric, "all"])
             colour = GREY if setup == "base" else COLOURS[number % 6]
             axes.barh(y, estimate, height=0.78, color=colour, alpha=0.6)
             axes.plot([low, high], [y, y], color=INK, lw=1.3)
@@ -100,7 +98,7 @@ def _bars(comparison: Comparison, groups: list[tuple[str, list[tuple[str, Arm]]]
     return figure
 
 
-def label_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
+def label_curves(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
     """Scores against the share of labels: over label fractions, or else over splits that train on more and more."""
     labelled = comparison.corpus.labels() >= 0
     sizes = {name: 100 * labelled[folds[0].train].sum() / labelled.sum() for name, folds in comparison.splits.items()}
@@ -116,7 +114,7 @@ def label_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple
     lines = list(enumerate(shown))
     lines += [(number, arm._replace(control="shuffled")) for number, arm in enumerate(shown)]
     for metric, title in METRIC_NAMES.items():
-        if metric == "auc" and any(len(np.unique(sample.labels)) < 2 for sample in comparison.samples.values()):
+        if metric == "auc" and any(len(np.unique(labels)) < 2 for labels in comparison.labels.values()):
             continue
         figure, axes = canvas(title, 3.0, axis, "Score in %")
         handles = {}
@@ -125,7 +123,7 @@ def label_curves(comparison: Comparison, shown: Sequence[Arm]) -> Iterator[tuple
             if not along:
                 continue
             xs = [x for x, _ in along]
-            estimate, low, high = 100 * np.array([comparison.estimate(one, metric=metric) for _, one in along]).T
+            estimate, low, high = 100 * np.array([comparison.scores[one, metric, "all"] for _, one in along]).T
             style = look(number, arm.control)
             (handles[short_name(arm)],) = axes.plot(xs, estimate, ms=5, **style)
             if arm.control == "none":

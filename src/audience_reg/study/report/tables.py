@@ -7,11 +7,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from audience_reg.data import Corpus, select_audiences
-from audience_reg.study.comparison import Comparison
-from audience_reg.study.metrics import PER_CLASS
-from audience_reg.study.plan import Arm
+from audience_reg.study.fit.metrics import PER_CLASS
 from audience_reg.study.report.user_maps import clip
-from audience_reg.study.verdicts import METRIC
+from audience_reg.study.results import METRIC, Arm, Results
 
 OVERALL = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC", "ece": "Calibration error", "brier": "Brier"}
 VIEWS = {"audience": "Who shared", "user_vectors": "Follows", "description": "Descriptions", "comment": "Comments"}
@@ -26,12 +24,13 @@ class Table(NamedTuple):
     rows: list[tuple[str, list[tuple[str, str]]]]
 
 
-def score_tables(comparison: Comparison, sources: dict[str, list[str]]) -> dict[str, list[Table]]:
+def score_tables(comparison: Results) -> dict[str, list[Table]]:
+    names, sources = comparison.corpus.label_names, comparison.shown_sources
     tables: dict[str, list[Table]] = {"overall": [], "details": []}
-    for split, sample in comparison.samples.items():
+    for split, labels in comparison.labels.items():
         arms = [arm for arm in comparison.arms if arm.split == split]
-        present = [sample.label_names[c] for c in np.unique(sample.labels)]
-        suffix = f", {split} split" * (len(comparison.samples) > 1)
+        present = [names[c] for c in np.unique(labels)]
+        suffix = f", {split} split" * (len(comparison.splits) > 1)
         metrics = {name: (metric, "all") for metric, name in OVERALL.items() if metric != "auc" or len(present) > 1}
         tables["overall"].append(_table(comparison, f"All test articles{suffix}", arms, metrics))
         if len(sources[split]) > 1:
@@ -40,22 +39,22 @@ def score_tables(comparison: Comparison, sources: dict[str, list[str]]) -> dict[
             columns = {f"{source} ({len(places[source]):,})": (METRIC, source) for source in sources[split][1:]}
             tables["overall"].append(_table(comparison, title, arms, columns))
         for label in present:
-            count = (sample.labels == list(sample.label_names).index(label)).sum()
+            count = (labels == names.index(label)).sum()
             columns = {name.capitalize(): (f"{name}_{label}", "all") for name in PER_CLASS}
             tables["details"].append(_table(comparison, f"{label} ({count:,} test articles){suffix}", arms, columns))
     return tables
 
 
-def _table(comparison: Comparison, title: str, arms: Sequence[Arm], columns: dict[str, tuple[str, str]]) -> Table:
+def _table(comparison: Results, title: str, arms: Sequence[Arm], columns: dict[str, tuple[str, str]]) -> Table:
     def cell(arm: Arm, metric: str, source: str) -> tuple[str, str]:
-        estimate, low, high = (f"{100 * value:.1f}" for value in comparison.estimate(arm, None, metric, source))
+        estimate, low, high = (f"{100 * value:.1f}" for value in comparison.scores[arm, metric, source])
         return estimate, f"{low} to {high}"
 
     rows = [(comparison.name(arm, omit=["split"]), [cell(arm, *column) for column in columns.values()]) for arm in arms]
     return Table(title, list(columns), rows)
 
 
-def teacher_table(comparison: Comparison) -> Table:
+def teacher_table(comparison: Results) -> Table:
     """Each view's mean share of the teacher's decision, and in how many runs it had any."""
     weights = {
         arm: [fold.details.get("view_weights", {}) for folds in seeds.values() for fold in folds]
@@ -76,31 +75,29 @@ def teacher_table(comparison: Comparison) -> Table:
     return Table("What the teacher relied on", [VIEWS.get(view, view.capitalize()) for view in views], rows)
 
 
-def classical_table(comparison: Comparison) -> Table:
+def classical_table(comparison: Results) -> Table:
     """The first seed's statistics, and how many seeds come out significant."""
     rows = []
-    for finding in comparison.findings:
-        for against, other in comparison.opponents(finding.arm).items():
-            seeds = list(comparison.classical(finding.arm, other).values())
-            first = seeds[0]
-            cells = []
-            for statistic, key in [
-                (f"{first['only_setup_right']} : {first['only_other_right']}", "mcnemar_p"),
-                (f"t = {first['t']:.2f}", "t_p"),
-                (f"H = {first['kruskal_h']:.1f}", "kruskal_p"),
-            ]:
-                p = "p < 0.001" if first[key] < 0.001 else f"p = {first[key]:.3f}"
-                count = f"p < 0.05 in {sum(seed[key] < 0.05 for seed in seeds)} of {len(seeds)}"
-                cells.append(("undefined", "") if np.isnan(first[key]) else (f"{statistic}, {p}", count))
-            rows.append((f"{comparison.name(finding.arm)} against {against}", cells))
+    for (arm, against), seeds in comparison.tests.items():
+        first = seeds[0]
+        cells = []
+        for statistic, key in [
+            (f"{first['only_setup_right']} : {first['only_other_right']}", "mcnemar_p"),
+            (f"t = {first['t']:.2f}", "t_p"),
+            (f"H = {first['kruskal_h']:.1f}", "kruskal_p"),
+        ]:
+            p = "p < 0.001" if first[key] < 0.001 else f"p = {first[key]:.3f}"
+            count = f"p < 0.05 in {sum(seed[key] < 0.05 for seed in seeds)} of {len(seeds)}"
+            cells.append(("undefined", "") if np.isnan(first[key]) else (f"{statistic}, {p}", count))
+        rows.append((f"{comparison.name(arm)} against {against}", cells))
     return Table("The papers' tests", ["McNemar", "t-test on confidence", "Kruskal–Wallis on confidence"], rows)
 
 
-def disagreements(comparison: Comparison, shown: Sequence[Arm], show_user_text: bool) -> list[dict[str, Any]]:
+def disagreements(comparison: Results, shown: Sequence[Arm], show_user_text: bool) -> list[dict[str, Any]]:
     """For each setup, the test articles on which it and base differ most, with every setup's answer."""
     corpus, split = comparison.corpus, shown[0].split
     labels, rows, names, texts = (
-        comparison.samples[split].labels,
+        comparison.labels[split],
         comparison.rows[split],
         corpus.label_names,
         corpus.texts(),

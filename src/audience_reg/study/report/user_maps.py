@@ -10,8 +10,8 @@ from scipy import sparse
 from audience_reg.data import Corpus
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UserGraphEncoder
-from audience_reg.study.projections import nearest, pca, separation
 from audience_reg.study.report.canvas import Panel, scatter
+from audience_reg.study.report.projections import nearest, pca, separation
 
 SAMPLED_USERS = 10_000
 EMBEDDED_EDGES = 150_000

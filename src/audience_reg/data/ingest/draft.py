@@ -1,0 +1,220 @@
+"""Collect a corpus's tables, make them consistent, and write them as Arrow files that can be memory-mapped."""
+
+import hashlib
+import json
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from audience_reg.data.ingest import tables
+from audience_reg.data.ingest.columns import ColumnNames, expression
+from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.table_files import from_file
+from audience_reg.data.ingest.tables import Raw
+from audience_reg.data.schema import COLUMNS, MANIFEST, REQUIRED, UNKNOWN_ARTICLE, arrow_schema
+
+_BATCH = 2**15
+_NUMERIC_ID = "try_cast(id AS HUGEINT)"
+
+
+class Draft:
+    """A corpus being read. Give it whole tables with `put`, or rows with `add`; then `write` it."""
+
+    def __init__(self, db: duckdb.DuckDBPyConnection, scratch: Path, columns: Mapping[str, str] | None) -> None:
+        self.db, self.scratch = db, scratch
+        self.columns = ColumnNames(columns)
+        self.skipped: Counter[str] = Counter()
+        self.name: str | None = None
+        self.twitter_ids = False  # whether a user id means the same account in other corpora
+        self.stored = False  # whether it was a corpus before, in which case its classes are settled
+        self._raw: dict[str, Raw] = {}
+        self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._names = dict(COLUMNS)
+        self._ids: Counter[str] = Counter()
+
+    def open(self, files: Files, name: str, wanted: list[str]) -> Raw:
+        return from_file(self.db, files.path(name), name, wanted, self.scratch)
+
+    def fields(self, files: Files, name: str, count: int) -> Iterator[list[str]]:
+        """The first `count` fields of each line of a file without header or quotes. Shorter lines are counted."""
+        for line in filter(str.strip, files.lines(name)):
+            fields = [field.strip() for field in line.split("\t" if "\t" in line else None)]
+            if len(fields) >= count:
+                yield fields[:count]
+            else:
+                self.skipped[f"incomplete line in {name.rpartition('/')[2]}"] += 1
+
+    def unused_id(self, article_id: str) -> str:
+        """For public sets that list an id twice: the id itself, then "ID~2"."""
+        self._ids[article_id] += 1
+        return article_id if self._ids[article_id] == 1 else f"{article_id}~{self._ids[article_id]}"
+
+    def put(self, table: str, raw: Raw) -> None:
+        self._raw[table] = raw
+
+    def add(self, table: str, **row: Any) -> None:
+        rows = self._rows[table]
+        rows.append(row)
+        if table != "articles" and len(rows) >= _BATCH:
+            self._flush(table)
+
+    def _flush(self, table: str) -> None:
+        rows = self._rows.pop(table)
+        names = COLUMNS[table]
+        if table == "articles":
+            # Public sets come sorted by label, in folders or in ids. No model should find that in the row order.
+            rows.sort(key=lambda row: hashlib.sha256(row["id"].encode(errors="replace")).digest())
+            names = list(dict.fromkeys([*names, *(key for row in rows for key in row)]))
+        raw = tables.from_memory(self.db, {name: [row.get(name) for row in rows] for name in names}, table)
+        if (first := self._raw.setdefault(table, raw)) is not raw:
+            self.db.execute(f"INSERT INTO {first.table} FROM {raw.table}; DROP TABLE {raw.table}")
+
+    def _count(self, source: str) -> int:
+        return self.db.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
+
+    def _clean(self, table: str) -> None:
+        """Make the DuckDB table `table`: our columns, and each row's position `n`, without blank rows."""
+        raw = self._raw.get(table)
+        found = self.columns.locate(raw, table, REQUIRED[table]) if raw else {}
+        names = self._names[table] = list(dict.fromkeys([*COLUMNS[table], *found]))
+        values = {name: "NULL::TIMESTAMP" if name == "time" else "NULL::VARCHAR" for name in names}
+        if raw:
+            values |= {name: expression(raw, position, name) for name, position in found.items()}
+        select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
+        if raw is None:
+            self.db.execute(f"CREATE TABLE {table} AS SELECT 0 AS n, {select} LIMIT 0")
+            return
+        filled = " OR ".join(f'"{name}" IS NOT NULL' for name in found)
+        self.db.execute(f"CREATE TABLE {table} AS FROM (SELECT rowid AS n, {select} FROM {raw.table}) WHERE {filled}")
+        self.db.execute(f"DROP TABLE {raw.table}")
+
+    def _drop(self, table: str, condition: str, reason: str) -> None:
+        self.skipped[reason] += self.db.execute(f"DELETE FROM {table} WHERE {condition}").fetchall()[0][0]
+
+    def _check_label_spellings(self) -> None:
+        """A stray "real." would otherwise be a class of its own, and a third of the macro-F1."""
+        query = (
+            "SELECT label, min(n) FROM articles WHERE label IS NOT NULL GROUP BY label ORDER BY count(*) DESC, label"
+        )
+        usual: dict[str, str] = {}
+        for label, n in self.db.execute(query).fetchall():
+            bare = " ".join(unicodedata.normalize("NFKC", label).split()).rstrip(".,;。") or label
+            if usual.setdefault(bare, label) != label:
+                problem = f'label "{label}" looks like another spelling of "{usual[bare]}".'
+                raise self._raw["articles"].error(n, f"{problem} Spell them alike, or give the class another name.")
+
+    def _articles(self) -> str:
+        if not self.stored:
+            self._check_label_spellings()
+        if missing := self.db.execute("SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1").fetchone():
+            raise self._raw["articles"].error(missing[0], "the article has no id. Give it one, or remove the row.")
+        repeated = "id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1)"
+        rows = self.db.execute(f"SELECT n, id, title, text, label FROM articles WHERE {repeated} ORDER BY n").fetchall()
+        first: dict[str, tuple[int, tuple[str, str]]] = {}
+        for n, id_, title, text, _ in rows:
+            if first.setdefault(id_, (n, (title, text)))[1] != (title, text):
+                raw = self._raw["articles"]
+                problem = f'id "{id_}" is also on {raw.place(first[id_][0])}, with different text.'
+                raise raw.error(n, f"{problem} Give each article an id of its own.")
+        if rows:
+            spare = """SELECT n FROM articles QUALIFY row_number() OVER (PARTITION BY id, label ORDER BY n) > 1
+                OR (label IS NULL AND count(label) OVER (PARTITION BY id) > 0)"""
+            self._drop("articles", f"n IN ({spare})", "repeated article")
+            self.db.execute(
+                """UPDATE articles SET id = id || '~' || copy
+                FROM (SELECT n, row_number() OVER (PARTITION BY id ORDER BY n) AS copy FROM articles) copies
+                WHERE copies.n = articles.n AND copy > 1"""
+            )
+        return "SELECT * REPLACE (coalesce(text, '') AS text) FROM articles ORDER BY n"
+
+    def _in_time_order(self, table: str, owner: str) -> str:
+        """An SQL ordering of one owner's rows, earliest first: by time, then id as a number, then position."""
+        if not 0 < self._count(f"{table} WHERE time IS NULL") < self._count(table):
+            return f"time, {_NUMERIC_ID}, n"
+        # Where some times are missing and no id is, the ids know the order better.
+        by_id = f"count(time) < count(*) AND count(*) = count({_NUMERIC_ID})"
+        owners = f"SELECT {owner} FROM {table} GROUP BY 1 HAVING {by_id}"
+        return f"CASE WHEN {owner} NOT IN ({owners}) THEN time END, {_NUMERIC_ID}, n"
+
+    def _shares(self) -> str:
+        self._drop("shares", "article_id IS NULL OR user_id IS NULL", "share without an article id or user id")
+        self._drop("shares", "article_id NOT IN (SELECT id FROM articles)", UNKNOWN_ARTICLE)
+        order = self._in_time_order("shares", "article_id")
+        source = "shares JOIN (SELECT id AS article_id, n AS article FROM articles) USING (article_id)"
+        self.db.execute(
+            f"CREATE TABLE ordered AS SELECT {', '.join(COLUMNS['shares'])} FROM {source} ORDER BY article, {order}"
+        )
+        self.db.execute("DROP TABLE shares")
+        # Hashes find the few candidates; grouping ten million pairs of strings would not fit in memory.
+        pair = "hash(article_id, user_id)"
+        repeated = f"SELECT {pair} FROM ordered GROUP BY 1 HAVING count(*) > 1"
+        later = f"""SELECT rowid FROM ordered WHERE {pair} IN ({repeated})
+            QUALIFY row_number() OVER (PARTITION BY article_id, user_id ORDER BY rowid) > 1"""
+        self._drop("ordered", f"rowid IN ({later})", "later share of an article by the same user")
+        return "FROM ordered"
+
+    def _users(self) -> str:
+        self._drop("users", "id IS NULL", "user without an id")
+        spare = (
+            "SELECT n FROM users QUALIFY row_number() OVER (PARTITION BY id ORDER BY description IS NULL, n DESC) > 1"
+        )
+        self._drop("users", f"n IN ({spare})", "repeated user")
+        return "FROM users ORDER BY n"
+
+    def _posts(self) -> str:
+        self._drop("posts", "user_id IS NULL OR text IS NULL", "post without a user id or text")
+        spare = (
+            "SELECT n FROM posts WHERE id NOTNULL QUALIFY row_number() OVER (PARTITION BY user_id, id ORDER BY n) > 1"
+        )
+        self._drop("posts", f"n IN ({spare})", "repeated post")
+        return f"FROM posts ORDER BY user_id, {self._in_time_order('posts', 'user_id')}"
+
+    def _follows(self) -> str:
+        self._drop("follows", "follower IS NULL OR followee IS NULL", "follow without both ids")
+        self._drop("follows", "follower = followee", "user who follows themselves")
+        self.db.execute("CREATE TABLE edges AS SELECT follower, followee, min(n) AS n FROM follows GROUP BY ALL")
+        self.skipped["repeated follow"] += self._count("follows") - self._count("edges")
+        return "FROM edges ORDER BY n"
+
+    def write(self, folder: Path, name: str) -> str:
+        """Write the five tables and a manifest. Returns the fingerprint of their content."""
+        for table in list(self._rows):
+            self._flush(table)
+        steps = [self._articles, self._shares, self._users, self._posts, self._follows]
+        digest = hashlib.sha256()
+        for table, step in zip(COLUMNS, steps, strict=True):
+            self._clean(table)
+            digest.update(self._write_table(step(), self._names[table], folder / f"{table}.arrow"))
+        self.columns.require_all_used()
+        fingerprint = digest.hexdigest()[:32]
+        manifest = {
+            "name": self.name or name,
+            "fingerprint": fingerprint,
+            "twitter_ids": self.twitter_ids,
+            "skipped": dict(sorted((+self.skipped).items())),
+        }
+        (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+        return fingerprint
+
+    def _write_table(self, query: str, names: list[str], path: Path) -> bytes:
+        schema = arrow_schema(names)
+        # One digest for each column's sizes and one for its bytes, so that batch borders do not matter.
+        digests = [(hashlib.sha256(name.encode()), hashlib.sha256()) for name in names]
+        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for batch in self.db.sql(query).to_arrow_reader(_BATCH):
+                batch = batch.select(names).cast(schema)
+                writer.write_batch(batch)
+                for column, (sizes, content) in zip(batch.columns, digests, strict=True):
+                    if column.type == pa.string():
+                        lengths = pc.binary_length(column).fill_null(-1).to_numpy()
+                        sizes.update(lengths)
+                        content.update(memoryview(column.buffers()[2] or b"")[: lengths.clip(0).sum()])
+                    else:
+                        sizes.update(column.cast(pa.int64()).fill_null(-(2**63)).to_numpy())
+        return b"".join(digest.digest() for pair in digests for digest in pair)

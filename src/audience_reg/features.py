@@ -1,0 +1,52 @@
+"""The one token pattern, and the one TF-IDF."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_matrix
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import normalize
+
+# Thai, Lao, Myanmar, Khmer, kana and Han have no spaces: each character is a token, and bigrams do the rest.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0dff"  # \w leaves out vowel signs, and would cut words there
+TOKEN = rf"[{UNSPACED}]|(?:[^\W{UNSPACED}]|[{MARKS}])+|[^\w\s]"
+WORDS: dict[str, Any] = {"ngram_range": (1, 2)}  # words and word pairs
+CHARACTERS: dict[str, Any] = {"analyzer": "char_wb", "ngram_range": (2, 5), "token_pattern": None}  # within words
+
+
+def counter(**options: Any) -> CountVectorizer:
+    return CountVectorizer(**{"token_pattern": TOKEN, "dtype": np.float32, **options})
+
+
+def rarity(counts: csr_matrix) -> np.ndarray:
+    """Each column's smoothed inverse document frequency."""
+    return 1 + np.log((1 + counts.shape[0]) / (1 + np.bincount(counts.indices, minlength=counts.shape[1])))
+
+
+def weigh(counts: csr_matrix, idf: np.ndarray, *, damp: bool = True) -> csr_matrix:
+    """Rows of length 1 or 0. With `damp`, a term that occurs n times counts 1 + log n."""
+    weights = counts.copy()
+    weights.data = (1 + np.log(counts.data) if damp else counts.data) * idf.astype(counts.dtype)[counts.indices]
+    return normalize(weights, copy=False) if all(weights.shape) else weights
+
+
+class Tfidf:
+    """`options` are those of scikit-learn's `CountVectorizer`. Give `terms` and `idf` to restore a fitted one."""
+
+    def __init__(self, terms: Sequence[str] | None = None, idf: Any = None, damp: bool = True, **options: Any) -> None:
+        self._counter, self.idf, self._damp = counter(vocabulary=terms, dtype=np.float64, **options), idf, damp
+        self.token_pattern = self._counter.token_pattern
+
+    @property
+    def terms(self) -> list[str]:
+        return self._counter.get_feature_names_out().tolist()
+
+    def fit_transform(self, texts: Iterable[str]) -> csr_matrix:
+        counts = self._counter.fit_transform(texts)
+        self.idf = rarity(counts)
+        return weigh(counts, self.idf, damp=self._damp)
+
+    def transform(self, texts: Iterable[str]) -> csr_matrix:
+        return weigh(self._counter.transform(texts), self.idf, damp=self._damp)

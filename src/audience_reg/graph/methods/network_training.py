@@ -1,0 +1,83 @@
+"""Unsupervised training of a two-layer graph network, on a GPU if there is one."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch_geometric.nn import ClusterGCNConv, SAGEConv
+
+from audience_reg.graph.methods.networks import Batch, Tensors
+from audience_reg.graph.settings import NetworkSettings
+from audience_reg.graph.sparse import progress
+
+
+class Network(nn.Module):
+    """Two torch-geometric layers: a tanh after the first, and length 1 after the second."""
+
+    def __init__(self, method: str, features: int, hidden: int, dim: int) -> None:
+        super().__init__()
+        conv = SAGEConv if method == "graphsage" else ClusterGCNConv
+        self.first, self.second = conv(features, hidden), conv(hidden, dim)
+
+    @staticmethod
+    def linears(conv: nn.Module) -> tuple[nn.Linear, nn.Linear]:
+        """The maps of the aggregate and of the node's own state."""
+        return (conv.lin_l, conv.lin_r) if isinstance(conv, SAGEConv) else (conv.lin_out, conv.lin_root)  # type: ignore[return-value]
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return F.normalize(self.second(torch.tanh(self.first(x, edge_index)), edge_index))
+
+    def on_batch(self, batch: Batch) -> Tensor:
+        """The same for a batch's targets, through `embedding_bag`, which makes no tensor per edge."""
+        device = next(self.parameters()).device
+        arrays = (*batch[:3], batch.mix.indices.astype(np.int64), batch.mix.indptr.astype(np.int64), batch.mix.data)
+        inputs, aggregates, targets, indices, offsets, weights = (torch.as_tensor(a, device=device) for a in arrays)
+        neighbours, own = self.linears(self.first)
+        hidden = torch.tanh(neighbours(aggregates) + own(inputs))
+        mixed = F.embedding_bag(indices, hidden, offsets[:-1], mode="sum", per_sample_weights=weights)
+        neighbours, own = self.linears(self.second)
+        return F.normalize(neighbours(mixed) + own(hidden.index_select(0, targets)))
+
+    def tensors(self) -> Tensors:
+        """On the CPU, they share the weights' memory."""
+        weights: dict[str, Tensor] = {}
+        for name, conv in self.named_children():
+            neighbours, own = self.linears(conv)
+            weights |= {f"{name}.neighbours": neighbours.weight, f"{name}.bias": neighbours.bias}
+            weights[f"{name}.own"] = own.weight
+        return {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
+
+
+def train(
+    method: str, batches: Iterator[Batch], steps: int, features: int, dim: int, settings: NetworkSettings, seed: int
+) -> Tensors:
+    """Teach each node to pick its partner among the batch's by cosine (InfoNCE), and return the weights."""
+    with torch.random.fork_rng(devices=[]):  # the caller's random numbers go on as if there had been no fit
+        torch.default_generator.manual_seed(seed)
+        network = Network(method, features, settings.hidden, dim)
+    network.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
+    optimizer = torch.optim.Adam(network.parameters(), settings.learning_rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    with progress(method, steps) as bar, torch.enable_grad():
+        for batch in islice(batches, steps):
+            nodes, partners = network.on_batch(batch).chunk(2)
+            scores = (nodes / settings.temperature) @ partners.T
+            loss = F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            bar.update()
+    return network.tensors()
+
+
+def restore(method: str, tensors: Tensors) -> Network:
+    hidden, features = tensors["first.own"].shape
+    with torch.random.fork_rng(devices=[]):
+        network = Network(method, features, hidden, len(tensors["second.own"])).float().cpu()
+    for name, weight in network.tensors().items():
+        weight[:] = tensors[name]
+    return network.eval()

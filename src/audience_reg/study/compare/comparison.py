@@ -1,0 +1,263 @@
+"""A finished comparison: its scores, intervals and verdicts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from audience_reg.data import Corpus, Split
+from audience_reg.errors import InputError
+from audience_reg.storage import write_text
+from audience_reg.study.compare.cautions import cautions
+from audience_reg.study.compare.plan import CONTROLS
+from audience_reg.study.compare.significance import Sample, Scores, classical_tests, interval, measure
+from audience_reg.study.compare.verdicts import LEVEL, corrected_level, deciding, judge
+from audience_reg.study.fit.metrics import score
+from audience_reg.study.results import METRIC, WORDS, Arm, Finding, Interval, Outcomes, Results, points
+from audience_reg.study.setups import get_setup
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CONDITIONS = list(Arm._fields[2:])
+SHOWN_SOURCES = 8
+
+
+@dataclass(repr=False, eq=False)
+class Comparison(Outcomes):
+    """What `compare` returns. `print` it for the verdicts in words."""
+
+    output_dir: Path
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.samples = {name: _sample(self.corpus, folds) for name, folds in self.splits.items()}
+        self._measured: dict[tuple[Arm, str, tuple[int, ...]], dict[str, Scores]] = {}
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """One row for each run, source and metric: the contents of results.csv."""
+        rows = []
+        for arm, seeds in self.outcomes.items():
+            sample = self.samples[arm.split]
+            for seed, probabilities in zip(seeds, self.probabilities(arm), strict=True):
+                for fold in range(len(self.splits[arm.split])):
+                    for source, places in self.sources[arm.split].items():
+                        if len(places := places[sample.folds[places] == fold]):
+                            scores = score(sample.labels[places], probabilities[places], sample.label_names)
+                            rows += [(*arm[:2], seed, fold, source, *item, *arm[2:]) for item in scores.items()]
+        return pd.DataFrame(
+            rows, columns=["setup", "control", "seed", "fold", "source", "metric", "value", *CONDITIONS]
+        )
+
+    @cached_property
+    def verdicts(self) -> dict[str, str]:
+        """Each setup's verdict: the contents of verdicts.json. Base, held against itself, has no effect."""
+        base = {"base": "no-effect"} if any(arm.setup == "base" for arm in self.arms) else {}
+        return base | {finding.arm.setup: finding.verdict for finding in self.headlines}
+
+    @cached_property
+    def differences(self) -> pd.DataFrame:
+        """The paired differences in macro-F1 behind the verdicts, with intervals at the corrected level."""
+        rows = [
+            (finding.arm.setup, against, *difference, self.level(against), finding.verdict, *finding.arm[2:])
+            for finding in self.findings
+            for against, difference in finding.differences.items()
+        ]
+        return pd.DataFrame(rows, columns=["setup", "against", *Interval._fields, "level", "verdict", *CONDITIONS])
+
+    @cached_property
+    def tests(self) -> pd.DataFrame:
+        """McNemar's test, and the t-test and Kruskal-Wallis test on confidences, for each seed and source."""
+        return pd.DataFrame(
+            {"setup": arm.setup, "against": against, "seed": seed, "source": source, **result}
+            | dict(zip(CONDITIONS, arm[2:], strict=True))
+            for arm in self._tested
+            for against, other in self.opponents(arm).items()
+            for source in self.sources[arm.split]
+            for seed, result in self.classical(arm, other, source).items()
+        )
+
+    def interval(
+        self, setup: str, metric: str = METRIC, *, source: str = "all", level: float = LEVEL, **where: Any
+    ) -> Interval:
+        """A setup's mean score, with an interval over seeds and test articles. Folds are pooled.
+
+        `where` picks among its runs by columns of `results`, such as `control="shuffled"` or `label_fraction=0.1`.
+        """
+        return self.estimate(self.find(setup, **where), None, metric, source, level)
+
+    def difference(
+        self,
+        setup: str,
+        against: str | dict[str, Any] = "base",
+        metric: str = METRIC,
+        *,
+        source: str = "all",
+        level: float = LEVEL,
+        **where: Any,
+    ) -> Interval:
+        """A setup's score minus another's, paired by seed and article. `level` is not corrected.
+
+        `against` is a setup, a control, or the columns that differ, such as `{"selection": "latest"}`.
+        """
+        arm = self.find(setup, **where)
+        if isinstance(against, str):
+            against = {"control": against} if against in CONTROLS else {"setup": against, "control": "none"}
+        if (other := self.partner(arm, **against)) is None:
+            raise InputError(f"No run with {against} pairs with this run of {setup}. Add it to the comparison.")
+        return self.estimate(arm, other, metric, source, level)
+
+    def figures(self, *, map_articles: Sequence[str] | None = None) -> dict[str, "Figure"]:
+        """The report's figures, by name."""
+        from audience_reg.study.report.page import draw_figures
+
+        return {name: panel.figure for name, panel in draw_figures(self.plain(), map_articles).items()}
+
+    def write_report(self, *, show_user_text: bool = False, map_articles: Sequence[str] | None = None) -> Path:
+        """Write report.html into the output folder, and return its path."""
+        from audience_reg.study.report.page import render
+
+        path = self.output_dir / "report.html"
+        write_text(path, render(self.plain(), show_user_text, map_articles))
+        return path
+
+    def plain(self) -> Results:
+        """All that the report shows, worked out."""
+        shown = {}
+        for split, sources in self.sources.items():
+            parts = [name for name, places in sources.items() if len(places) < len(sources["all"])]
+            shown[split] = ["all", *sorted(parts, key=lambda name: -len(sources[name]))[:SHOWN_SOURCES]]
+        scores = {
+            (arm, metric, source): self.estimate(arm, None, metric, source)
+            for arm in self.arms
+            for source in shown[arm.split]
+            for metric in (self._measure(arm, source, self.seeds(arm)) if source == "all" else [METRIC])
+        }
+        tests = {
+            (one.arm, against): list(self.classical(one.arm, other).values())
+            for one in self.findings
+            for against, other in self.opponents(one.arm).items()
+        }
+        levels = {against: self.level(against) for against in ("base", "shuffled")}
+        notes = cautions(self, self.samples, self.findings, self.results) + [
+            f"{one.arm.setup} helps this model, yet plain tfidf scores at least as well."
+            for one in self.headlines
+            if one.verdict == "helps" and (tfidf := self.partner(one.arm, setup="tfidf"))
+            if scores[tfidf, METRIC, "all"].estimate >= scores[one.arm, METRIC, "all"].estimate
+        ]
+        found = (scores, shown, self.findings, self.headlines, tests, levels, notes)
+        return Results(self.corpus, self.splits, self.runs, self.outcomes, *found)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{self.name(one.arm)}: {WORDS[one.verdict]}. {one.explanation}\n  macro-F1 points "
+            + ", ".join(f"against {other} {points(difference)}" for other, difference in one.differences.items())
+            for one in self.findings
+        )
+
+    @cached_property
+    def _tested(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm.control == "none" and "base" in self.opponents(arm)]
+
+    def level(self, against: str = "base") -> float:
+        """The level of the intervals behind the verdicts, corrected for every setup and condition."""
+        return corrected_level(len(self._tested), against)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """One for each setup in each condition; setups that use audiences come first."""
+        setups = list(dict.fromkeys(arm.setup for arm in self.arms))
+        arms = sorted(self._tested, key=lambda arm: (not get_setup(arm.setup).uses_audience, setups.index(arm.setup)))
+        return [
+            judge(arm, {name: self.estimate(arm, to, level=self.level(name)) for name, to in others.items()})
+            for arm, others in zip(arms, map(self.opponents, arms), strict=True)
+        ]
+
+    @cached_property
+    def headlines(self) -> list[Finding]:
+        """For each setup, the finding that decides its verdict."""
+        setups = dict.fromkeys(finding.arm.setup for finding in self.findings)
+        return [deciding([one for one in self.findings if one.arm.setup == setup]) for setup in setups]
+
+    def find(self, setup: str, control: str = "none", **where: Any) -> Arm:
+        """The one arm that matches. A choice that has no effect on the setup matches any value."""
+        wanted = {"setup": setup, "control": control, **where}
+        found = [arm for arm in self.arms if _matches(arm, wanted)]
+        if not found:
+            raise InputError(f"This comparison has no run with {wanted}. Its results list those that it has.")
+        if differing := [name for name in CONDITIONS if len({getattr(arm, name) for arm in found}) > 1]:
+            raise InputError(f"{setup} was run with several values of {' and '.join(differing)}. Say which.")
+        return found[0]
+
+    def partner(self, arm: Arm, **changes: Any) -> Arm | None:
+        """The arm that is like this one, but for `changes`."""
+        wanted = {name: value for name, value in arm._asdict().items() if value != "none" or name == "control"}
+        return next((other for other in self.arms if other != arm and _matches(other, wanted | changes)), None)
+
+    def opponents(self, arm: Arm) -> dict[str, Arm]:
+        """What a setup is held against: base, its controls and its rival, where they were run."""
+        found = {"base": self.partner(arm, setup="base")}
+        found |= {control: self.partner(arm, control=control) for control in CONTROLS}
+        if rival := get_setup(arm.setup).rival:
+            found[rival] = self.partner(arm, setup=rival)
+        return {name: other for name, other in found.items() if other and self.seeds(arm, other)}
+
+    def seeds(self, *arms: Arm) -> tuple[int, ...]:
+        """The seeds that these arms share."""
+        return tuple(seed for seed in self.outcomes[arms[0]] if all(seed in self.outcomes[arm] for arm in arms))
+
+    def estimate(
+        self, arm: Arm, other: Arm | None = None, metric: str = METRIC, source: str = "all", level: float = LEVEL
+    ) -> Interval:
+        """The interval of an arm's score, or of its difference from another's."""
+        if not 0 < level < 1:
+            raise InputError(f"level must be between 0 and 1, not {level}. For 95%, give 0.95.")
+        if source not in self.sources[arm.split]:
+            raise InputError(f"No test article has the source {source!r}. Choose from {list(self.sources[arm.split])}.")
+        arms = [arm] if other is None else [arm, other]
+        seeds, places = self.seeds(*arms), self.sources[arm.split][source]
+        if not seeds or not np.array_equal(self.rows[arm.split], self.rows[arms[-1].split]):
+            raise InputError("Runs can be paired only if they share their test articles and some seeds.")
+        sample, scores = self.samples[arm.split].take(places), []
+        for one in arms:
+            if metric not in (measured := self._measure(one, source, seeds)):
+                raise InputError(f"Source {source!r} has no metric {metric!r}. Choose from {', '.join(measured)}.")
+            scores.append(measured[metric])
+        return interval(sample, scores[0] if other is None else scores[0] - scores[1], level)
+
+    def _measure(self, arm: Arm, source: str, seeds: tuple[int, ...]) -> dict[str, Scores]:
+        if (arm, source, seeds) not in self._measured:
+            places = self.sources[arm.split][source]
+            sample = self.samples[arm.split].take(places)
+            self._measured[arm, source, seeds] = measure(sample, self.probabilities(arm, seeds)[:, places])
+        return self._measured[arm, source, seeds]
+
+    def classical(self, arm: Arm, other: Arm, source: str = "all") -> dict[int, dict[str, float]]:
+        """The papers' tests between two arms, by seed."""
+        seeds, places = self.seeds(arm, other), self.sources[arm.split][source]
+        labels = self.samples[arm.split].labels[places]
+        pairs = zip(seeds, self.probabilities(arm, seeds), self.probabilities(other, seeds), strict=True)
+        return {seed: classical_tests(labels, ours[places], theirs[places]) for seed, ours, theirs in pairs}
+
+
+def _matches(arm: Arm, wanted: dict[str, Any]) -> bool:
+    if unknown := [name for name in wanted if name not in Arm._fields]:
+        raise InputError(f"Runs cannot be picked by {unknown[0]!r}. Choose from {', '.join(Arm._fields)}.")
+    own = arm._asdict()
+    return all(own[name] == value or (own[name] == "none" and name != "control") for name, value in wanted.items())
+
+
+def _sample(corpus: Corpus, folds: Sequence[Split]) -> Sample:
+    """The pooled test set. Groups count as units where the split keeps them out of training, however it was made."""
+    rows, labels = np.concatenate([fold.test for fold in folds]), corpus.labels()
+    groups = pd.factorize(corpus.table("articles")["group"].to_pandas())[0]
+    held_out = (groups[rows] >= 0).any()
+    groups = np.where(groups < 0, len(groups) + np.arange(len(groups)), groups)  # without a group: a group of one
+    held_out &= not any(np.isin(groups[fold.test], groups[fold.train[labels[fold.train] >= 0]]).any() for fold in folds)
+    numbers = np.repeat(np.arange(len(folds)), [len(fold.test) for fold in folds])
+    return Sample(labels[rows], corpus.label_names, numbers, corpus.copies[rows], groups[rows] if held_out else None)

@@ -1,0 +1,109 @@
+"""Which runs a comparison needs, and what to call them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import product
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from audience_reg.data import Corpus, Split, make_splits
+from audience_reg.errors import InputError
+from audience_reg.study.results import VARIANTS, Arm
+from audience_reg.study.setups import Run, get_setup
+
+CONTROLS = ("shuffled", "recomposed")
+SEED_STEP = 10_000  # between folds
+
+
+def plan_runs(
+    setups: str | Sequence[str],
+    *,
+    seeds: int | Sequence[int] = 5,
+    controls: str | Sequence[str] = ("shuffled",),
+    **settings: Any,
+) -> list[Run]:
+    """The runs of these setups, and of what they must be held against: base, tfidf, rivals and controls.
+
+    `settings` are fields of `Run`. `label_fraction`, `selection`, `post_selection`, `graph_method` and `relation`
+    may each be several values; `seed` is the first of `seeds`. The shuffled control is always included.
+    """
+    known = [field.name for field in fields(Run) if field.name not in ("setup", "control")]
+    if unknown := [name for name in settings if name not in known]:
+        raise InputError(
+            f"compare has no option {unknown[0]!r}. A run's options are {', '.join(known)}; "
+            'fields of the training arguments go in training={"num_train_epochs": 2}.'
+        )
+    controls = several(["shuffled", *(control for control in several(controls) if control != "none")])
+    if unknown := [control for control in controls if control not in CONTROLS]:
+        raise InputError(f"There is no control {unknown[0]!r}. Choose from {', '.join(CONTROLS)}.")
+    settings = {name: value for name, value in settings.items() if value is not None}
+    first = settings.pop("seed", Run().seed)
+    seeds = several(range(first, first + int(seeds)) if isinstance(seeds, Integral) else seeds)
+    options = {name: several(settings.pop(name)) for name in ("label_fraction", *VARIANTS) if name in settings}
+    for name, values in {"seeds": seeds, **options}.items():
+        if not values:
+            raise InputError(f"{name} is empty or below 1, so there is nothing to train. Give at least one.")
+    if outside := [fraction for fraction in options.get("label_fraction", []) if not 0 < fraction <= 1]:
+        raise InputError(f"label_fraction must be above 0 and at most 1, not {outside[0]}. For 10%, give 0.1.")
+
+    chosen = several(setups)
+    names = several(["base", "tfidf", *chosen, *(rival for name in chosen if (rival := get_setup(name).rival))])
+    runs: dict[tuple[Arm, int], Run] = {}
+    for seed, values, name in product(seeds, product(*options.values()), names):
+        for control in ["none", *controls] if get_setup(name).uses_audience else ["none"]:
+            run = Run(
+                setup=name, control=control, seed=int(seed), **dict(zip(options, values, strict=True)), **settings
+            )
+            runs.setdefault((Arm.of(run, ""), seed), run)
+    return list(runs.values())
+
+
+def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str, list[Split]]:
+    """The folds of each way to split, by its name. `options` go to `make_splits`.
+
+    `split` is a method, a `Split`, a list of either, or a dict of names to folds. Ready splits whose test sets
+    do not overlap are the folds of one cross-validation; otherwise each stands alone.
+    """
+    if isinstance(split, Mapping):
+        designs = {name: [folds] if isinstance(folds, Split) else list(folds) for name, folds in split.items()}
+    else:
+        given = [split] if isinstance(split, str | Split) else list(split)
+        found = [(one, make_splits(corpus, one, **options)) for one in several(x for x in given if isinstance(x, str))]
+        found = [(folds[0].name if name == "auto" else name, folds) for name, folds in found]
+        ready = [one for one in given if not isinstance(one, str)]
+        if len(ready) > 1 and _disjoint(ready):
+            found.append(("folds", ready))
+        else:
+            found += [(one.name, [one]) for one in ready]
+        designs = {}
+        for name, folds in found:
+            designs[name if name not in designs else f"{name} ({len(designs) + 1})"] = folds
+    if not designs:
+        raise InputError("split is empty, so there is nothing to test on. Give a method such as 'stratified'.")
+    labelled = corpus.labels() >= 0
+    for name, folds in designs.items():
+        if not folds or not _disjoint(folds):
+            raise InputError(f"Split {name!r} needs folds whose test sets do not overlap. Name such splits apart.")
+        for fold in folds:
+            if not len(fold.test) or not labelled[fold.test].all():
+                raise InputError(f"Split {name!r} has an empty test set or an unlabelled test article. Label them.")
+            if np.isin(fold.test, np.concatenate([fold.train, fold.validation])).any():
+                raise InputError(f"Split {name!r} tests on articles that it trains or validates on. Keep them apart.")
+    return designs
+
+
+def on_fold(run: Run, fold: int) -> Run:
+    """The run with a seed of this fold's own: intervals count on the luck of training being new in every run."""
+    return replace(run, seed=run.seed + SEED_STEP * fold)
+
+
+def several(values: Any) -> list[Any]:
+    """One value or many as a list without repeats."""
+    return list(dict.fromkeys(values)) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _disjoint(folds: Sequence[Split]) -> bool:
+    rows = np.concatenate([fold.test for fold in folds])
+    return len(np.unique(rows)) == len(rows)

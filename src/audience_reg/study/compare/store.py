@@ -1,0 +1,83 @@
+"""The folder of a comparison: finished runs, each under a key of everything that decided its outcome."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+from filelock import FileLock
+
+from audience_reg.data import Corpus, Split
+from audience_reg.errors import InputError
+from audience_reg.storage import check_version, whole
+from audience_reg.study.results import StoredRun
+from audience_reg.study.setups import Run
+
+FORMAT_VERSION = 1
+MARKER = "audience-reg-comparison.json"
+
+
+class RunStore:
+    """Several processes may use one store: a run is locked while it trains, and appears whole or not at all."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self._digests: dict[str, str] = {}
+        marker = self.folder / MARKER
+        # In this order, since another process may be creating the store: it writes the marker first.
+        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())) and not marker.exists():
+            raise InputError(f"{folder} already exists and holds no comparison. Choose a new or empty folder.")
+        if marker.exists():
+            check_version(folder, json.loads(marker.read_bytes() or "{}").get("format_version", 1), FORMAT_VERSION)
+
+    def create(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not (self.folder / MARKER).exists():
+            (self.folder / MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n", encoding="utf-8")
+        (self.folder / "runs").mkdir(exist_ok=True)
+
+    def key(self, corpus: Corpus, split: Split, run: Run) -> str:
+        settings = asdict(run.essential())
+        for name in ("model", "word_vectors", "user_encoder"):
+            if settings[name] not in (None, "", "cnn", "han") and Path(settings[name]).exists():
+                settings[name] = self._digest(Path(settings[name]))
+        settings["label_fraction"] = float(settings["label_fraction"])
+        rows = [np.asarray(part).tolist() for part in (split.train, split.validation, split.test)]
+        identity = json.dumps(
+            [version("audience-reg"), corpus.fingerprint, rows, settings], sort_keys=True, default=str
+        )
+        return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+    def _digest(self, path: Path) -> str:
+        """A hash of a file's bytes, or of a model folder's: a model may be retrained in place, or moved."""
+        if str(path) not in self._digests:
+            digest = hashlib.sha256()
+            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+                parts = file.relative_to(path).parts
+                ours = file.resolve().is_relative_to(self.folder.resolve()) and parts
+                if file.is_file() and not ours and not any(part.startswith((".", "checkpoint-")) for part in parts):
+                    with file.open("rb") as stream:
+                        digest.update("/".join(parts).encode() + hashlib.file_digest(stream, "sha256").digest())
+            self._digests[str(path)] = digest.hexdigest()
+        return self._digests[str(path)]
+
+    def lock(self, key: str) -> FileLock:
+        """The system releases it when its process dies."""
+        return FileLock(self.folder / "runs" / f"{key}.lock")
+
+    def load(self, key: str) -> StoredRun | None:
+        """None for a run that is still to do, or whose file was cut short, as by an interrupted copy."""
+        try:
+            with (self.folder / "runs" / f"{key}.npz").open("rb") as stream, np.load(stream) as file:
+                return StoredRun(file["probabilities"], file["vectors"], **json.loads(file["notes"].item()))
+        except (FileNotFoundError, BadZipFile, EOFError):
+            return None
+
+    def save(self, key: str, run: StoredRun) -> None:
+        notes = json.dumps({"history": run.history, "details": run.details, "seconds": run.seconds}, default=str)
+        with whole(self.folder / "runs" / f"{key}.npz") as scratch, scratch.open("wb") as stream:
+            np.savez_compressed(stream, probabilities=run.probabilities, vectors=run.vectors, notes=notes)

@@ -1,0 +1,165 @@
+"""Get the text classifier that `--model` names, and run one over texts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import logging as hf_logging
+
+from audience_reg.errors import InputError
+from audience_reg.models import (
+    DEFAULTS,
+    CNNConfig,
+    PooledTransformerForSequenceClassification,
+    build_classifier,
+    clip_words,
+)
+from audience_reg.models.build import FEW_ARTICLES
+from audience_reg.study.setups import Run
+from audience_reg.training.pooling import classify_and_pool
+from audience_reg.training.user_encoders import length_limit, reads_words
+
+LONG_READ = 2000  # tokens. The rest of a long article adds to few examples, and only slows training on many
+
+
+@contextmanager
+def loading(name: str | Path) -> Iterator[None]:
+    """Turn the many ways in which a model can be missing into one message."""
+    expected = "A model is cnn, han, a Hub id or a folder written by `save_pretrained`."
+    path = Path(name)
+    if not (path / "config.json").is_file() and (path.exists() or path.is_absolute() or str(name).startswith(".")):
+        raise InputError(f"There is no model in {name}: it has no config.json. {expected}")
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"The model {str(name)!r} could not be loaded. {expected}\n{error}") from error
+
+
+@contextmanager
+def quiet_library() -> Iterator[None]:
+    """Without the bars that transformers shows for every model that it loads or saves."""
+    previous = hf_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        hf_logging.set_tqdm_hook(previous)
+
+
+def padding_side(model: Any, tokenizer: Any) -> str:
+    """Decoders' tokenizers often pad on the left, for generation. Positions would then depend on batch mates."""
+    return tokenizer.padding_side if model.config.model_type == "xlnet" else "right"  # XLNet reads the last position
+
+
+def article_length(run: Run, articles: int, checkpoint: str | None) -> int | None:
+    """How many tokens of an article to read, or None for the model's own limit.
+
+    `articles` counts the unlabelled training articles too, so that every setup of a comparison reads the same text.
+    """
+    if run.model != "cnn" or run.max_length or run.preset:
+        return run.max_length
+    if checkpoint:  # the length decided its vocabulary
+        return CNNConfig.from_pretrained(checkpoint).max_tokens
+    return LONG_READ if articles < FEW_ARTICLES else None
+
+
+def user_length(run: Run, model: Any) -> int | None:
+    """How many tokens of a user to read, where the tokenizer's limit was changed for the articles' sake."""
+    if run.model == "cnn" and not run.user_encoder and not run.max_length:
+        return CNNConfig.max_tokens
+    if run.model in DEFAULTS or run.user_encoder or not run.max_length:
+        return None
+    return length_limit(model.base_model, AutoTokenizer.from_pretrained(run.model, trust_remote_code=False))
+
+
+def check_model(run: Run) -> None:
+    if run.model not in DEFAULTS and run.word_vectors:
+        raise InputError(f"Word vectors are for cnn and han; {run.model} has its own. Leave out word_vectors.")
+    if run.model in DEFAULTS and any(run.training.get(f"{kind}_checkpointing") for kind in ("activation", "gradient")):
+        raise InputError(f"Activation checkpointing is for transformers. {run.model} has no layers to recompute.")
+    if run.max_length is not None and run.max_length < 3:
+        raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
+    for name in ([] if run.model in DEFAULTS else [run.model]) + ([run.user_encoder] if run.user_encoder else []):
+        with loading(name):
+            AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -> tuple[Any, Any]:
+    """A classifier to be trained on `texts`, and its tokenizer, which knows how many tokens it reads."""
+    if run.model in DEFAULTS:
+        paper = {"embedding_size": 300, "word_dropout": 0.0} if run.preset == "paper" and not run.word_vectors else {}
+        options: dict[str, Any] = {"word_vectors": run.word_vectors, "max_length": run.max_length, **paper}
+        return build_classifier(run.model, texts, label_names, **options)
+    classes = {"id2label": dict(enumerate(label_names)), "label2id": {name: i for i, name in enumerate(label_names)}}
+    with loading(run.model):
+        tokenizer = AutoTokenizer.from_pretrained(run.model, trust_remote_code=False)
+        if run.preset == "paper":
+            model = PooledTransformerForSequenceClassification.from_backbone(run.model, **classes)
+        else:
+            model = AutoModelForSequenceClassification.from_pretrained(
+                run.model,
+                **classes,
+                problem_type="single_label_classification",
+                ignore_mismatched_sizes=True,
+                dtype=torch.float32,
+                trust_remote_code=False,
+            )
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what a folder without tokenizer files gives
+        raise InputError(f"{run.model} has no tokenizer. Save one beside the model with `tokenizer.save_pretrained`.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.padding_side = padding_side(model, tokenizer)
+    model.config.pad_token_id = tokenizer.pad_token_id
+    if run.max_length and run.max_length > tokenizer.model_max_length:
+        raise InputError(f"max_length is {run.max_length}, and {run.model} reads {tokenizer.model_max_length} tokens.")
+    tokenizer.model_max_length = run.max_length or length_limit(model.base_model, tokenizer)
+    return model, tokenizer
+
+
+@torch.no_grad()
+def favour_rare_classes(model: Any, labels: np.ndarray) -> None:
+    """Take half of the log prior out of a trained CNN's or HAN's bias.
+
+    Cross-entropy aims at accuracy and names a rare class too seldom for a good macro-F1.
+    """
+    shift = np.log(np.bincount(labels[labels >= 0], minlength=model.num_labels).clip(min=1)) / 2
+    model.classifier.bias -= torch.from_numpy(shift - shift.mean()).to(model.classifier.bias)
+
+
+def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
+    if reads_words(tokenizer):
+        texts = [clip_words(text, tokenizer.model_max_length) for text in texts]
+    ids: list[list[int]] = []
+    for start in range(0, len(texts), 512):
+        block = list(texts[start : start + 512])
+        ids += tokenizer(block, truncation=True, split_special_tokens=True, return_attention_mask=False)["input_ids"]
+    return [text or [tokenizer.pad_token_id] for text in ids]
+
+
+@torch.no_grad()
+def classify(
+    model: Any, tokenizer: Any, texts: Sequence[str], *, pooling: str = "max", batch_size: int = 32, quiet: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities (n, C) and article vectors (n, D). Texts of like length share a batch."""
+    ids = token_ids(tokenizer, texts)
+    order = np.argsort([-len(text) for text in ids], kind="stable")
+    probabilities, vectors = [], []
+    model.eval()
+    for start in tqdm(range(0, len(ids), batch_size), "Predicting", delay=1, leave=False, disable=quiet):
+        rows = [ids[row] for row in order[start : start + batch_size]]
+        options = {"padding_side": padding_side(model, tokenizer), "return_attention_mask": True}
+        batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt", **options).to(model.device)
+        output, pooled = classify_and_pool(model, batch, pooling)
+        probabilities.append(output.logits.float().softmax(-1).cpu())
+        vectors.append(pooled.float().cpu())
+    if not all(part.isfinite().all() for part in probabilities):
+        raise InputError("The model's predictions are not numbers: its training diverged. Lower learning_rate.")
+    places = np.argsort(order)
+    return torch.cat(probabilities).numpy()[places], torch.cat(vectors).numpy()[places]

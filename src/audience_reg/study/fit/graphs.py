@@ -1,0 +1,144 @@
+"""The setups and commands that use a graph: `graph`, `unes`, `unes+text` and `embed`."""
+
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+
+from audience_reg.data import Corpus, Split, apply_control, load_follows, select_audiences
+from audience_reg.data.splits import PARTS
+from audience_reg.errors import InputError
+from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
+from audience_reg.graph.audiences import audience_matrix, require_overlap
+from audience_reg.graph.encoder import require_edges
+from audience_reg.graph.follow_graph import resolve_relation
+from audience_reg.graph.ids import places
+from audience_reg.graph.sparse import edge_counts
+from audience_reg.storage import require_unused
+from audience_reg.study.fit.outcome import Outcome
+from audience_reg.study.setups import Run, get_setup
+
+logger = logging.getLogger(__name__)
+
+
+def _new_encoder(corpus: Corpus, run: Run) -> UserGraphEncoder:
+    preset = "paper" if run.preset == "paper" else None
+    return UserGraphEncoder(run.graph_method, resolve_relation(corpus, run.relation), seed=run.seed, preset=preset)
+
+
+def _training_graph(corpus: Corpus, rows: np.ndarray, relation: str) -> FollowGraph:
+    """The pruned graph, checked against the audiences of `rows`. No other article's shares touch it."""
+    user_ids, audiences = audience_matrix(select_audiences(corpus, rows, size=None))
+    graph = FollowGraph.from_corpus(corpus, relation, rows)
+    if relation == "co-share":
+        require_overlap(user_ids, audiences, None)
+        return graph
+    require_edges(graph, relation)
+    graph = graph.prune(keep=user_ids)
+    linked = graph.user_ids.filter(edge_counts(graph.adjacency(relation)) > 0)
+    require_overlap(user_ids, audiences, places(user_ids, linked) >= 0)
+    return graph
+
+
+def check_graph(corpus: Corpus, split: Split, run: Run) -> None:
+    """Raise the InputError that fitting this run's graph would, before anything is trained."""
+    _training_graph(corpus, split.train, _new_encoder(corpus, run).relation)
+
+
+def fit_user_encoder(corpus: Corpus, split: Split, run: Run) -> UserGraphEncoder:
+    """The users' vectors for the cosine losses."""
+    encoder = _new_encoder(corpus, run)
+    return encoder.fit(_training_graph(corpus, split.train, encoder.relation))
+
+
+def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
+    """A control mixes audiences within each part of the split."""
+    encoder = _new_encoder(corpus, run)
+    graph = None if encoder.relation == "co-share" else FollowGraph.from_corpus(corpus, encoder.relation)
+    texts = corpus.texts() if "text" in get_setup(run.setup).reads else None
+
+    def inputs(rows: np.ndarray) -> dict:
+        audiences = apply_control(select_audiences(corpus, rows, size=None), run.control, run.seed)
+        return {"audiences": audiences, "graph": graph, "texts": texts and [texts[row] for row in rows]}
+
+    if run.preset == "paper":
+        model = UNESClassifier(encoder, pooling="sum", history=False, calibrate=False, seed=run.seed)
+    else:
+        model = UNESClassifier(encoder, seed=run.seed)
+    names = [corpus.label_names[label] if label >= 0 else None for label in labels[split.train]]
+    model.fit(labels=names, groups=_fold_groups(corpus, split), **inputs(split.train))
+    probabilities = np.zeros((len(split.test), len(corpus.label_names)))
+    columns = [corpus.label_names.index(name) for name in model.label_names]
+    probabilities[:, columns] = model.predict_proba(**inputs(split.test))
+    if folder:
+        model.save_pretrained(folder)
+    return Outcome(probabilities)
+
+
+def _fold_groups(corpus: Corpus, split: Split) -> np.ndarray:
+    """Inner folds part articles as the split does: by group if it holds whole groups out, else by text."""
+    groups = corpus.table("articles")["group"].to_pandas()
+    train, test = groups.iloc[split.train], groups.iloc[split.test]
+    by_group = test.notna().all() and not test.isin(train).any() and train.nunique() > 1
+    return train.to_numpy() if by_group else corpus.copies[split.train]
+
+
+def is_unes(folder: str | os.PathLike[str]) -> bool:
+    return (Path(folder) / UNESClassifier.config_name).is_file()
+
+
+def predict_unes(folder: str | os.PathLike[str], corpus: Corpus) -> tuple[list[str], np.ndarray]:
+    """A saved classifier's labels, and their probabilities for every article. New users come from the follows."""
+    model = UNESClassifier.from_pretrained(folder)
+    if not len(corpus.shares):
+        raise InputError(f"{corpus.name} has no shares, and {folder} classifies audiences. Add a `shares` table.")
+    follows = model.encoder.relation != "co-share" and len(corpus.follows)
+    return model.label_names, model.predict_proba(
+        select_audiences(corpus, np.arange(len(corpus.articles)), size=None),
+        graph=FollowGraph.from_corpus(corpus, "followers") if follows else None,
+        texts=corpus.texts() if model.reads_text else None,
+    )
+
+
+def embed(
+    data: str | os.PathLike[str] | Corpus,
+    method: str,
+    relation: str,
+    output_dir: str | os.PathLike[str],
+    *,
+    dim: int | None = None,
+    seed: int = 42,
+    preset: str | None = None,
+    columns: dict[str, str] | None = None,
+) -> UserGraphEncoder:
+    """Fit an encoder on a corpus, or on a folder that has only follows, and save it.
+
+    Every user with an edge gets a vector: nobody is pruned. If the articles have a `split` column, co-share leaves
+    out the shares of validation and test articles.
+    """
+    require_unused(output_dir)
+    encoder = UserGraphEncoder(method, relation, dim, seed, preset=preset)
+    follows = load_follows(data, columns=columns)
+    if len(follows) and relation != "co-share":
+        graph = FollowGraph.from_edges(follows["follower"], follows["followee"])
+    else:
+        try:
+            corpus = Corpus.load(data, columns=columns)
+        except InputError as error:  # the files were read above, so what is lacking is the articles
+            raise InputError(
+                f"The graph of {data} is empty. followers and friends need rows in `follows`; "
+                "co-share needs `articles` and `shares`."
+            ) from error
+        graph = FollowGraph.from_corpus(corpus, resolve_relation(corpus, relation), _rows_not_held_out(corpus))
+    del follows
+    encoder.fit(graph).save_pretrained(output_dir)
+    return encoder
+
+
+def _rows_not_held_out(corpus: Corpus) -> np.ndarray:
+    parts = corpus.table("articles")["split"].to_pandas()
+    held_out = parts.isin(PARTS["validation"] + PARTS["test"]).to_numpy()
+    if held_out.any():
+        logger.info("%s: the shares of %d validation and test articles stay out", corpus.name, held_out.sum())
+    return np.flatnonzero(~held_out)
