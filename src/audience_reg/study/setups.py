@@ -28,7 +28,7 @@ class Setup:
 
     name: str
     summary: str
-    cosine: str | None = None  # what stands for a user in the cosine losses: a kind of text, or "graph"
+    cosine: str | None = None  # what stands for a user in the cosine losses: a kind of text, "graph" or "auto"
     teacher: str | None = None  # what the teacher sees: "audience" or "text"
     fit: str = "text.fit_text"  # a function in `study.fit`, named so that the command line starts without torch
     reads: tuple[str, ...] = ("text",)  # at prediction: "text", "comment" or "graph"
@@ -76,6 +76,7 @@ _TEACHER = "unlabelled articles, as judged by a teacher that sees text and audie
 SETUPS = {
     setup.name: setup
     for setup in [
+        Setup("auto", "whatever the corpus has: the teacher and the cosine losses", cosine="auto", teacher="audience"),
         Setup("base", "labels alone"),
         *(Setup(name, f"the cosine losses on {users}", cosine=name) for name, users in _COSINE.items()),
         Setup("teacher", _TEACHER, teacher="audience"),
@@ -125,6 +126,7 @@ class Run:
     word_vectors: str | None = None
     max_length: int | None = None
     user_encoder: str | None = None
+    text_encoder: str | None = None
     training: dict[str, Any] = field(default_factory=dict)
 
     def essential(self) -> "Run":
@@ -137,6 +139,8 @@ class Run:
             idle.add("preset")
         if setup.cosine not in USER_TEXTS:
             idle.add("user_encoder")
+        if not setup.teacher:
+            idle.add("text_encoder")
         if not setup.uses_audience:
             idle.add("control")
         training = {name: value for name, value in self.training.items() if setup.cosine or name not in COSINE_FIELDS}

@@ -10,7 +10,8 @@ import torch
 
 from audience_reg.errors import InputError
 from audience_reg.models import DEFAULTS
-from audience_reg.study.setups import Run, get_setup
+from audience_reg.study.fit.teaching import audience_settings
+from audience_reg.study.setups import Run
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.rows import labelled_draws
 
@@ -49,25 +50,18 @@ def settings(run: Run) -> dict[str, Any]:
     known = {option.name for option in fields(AudienceTrainingArguments)} | {"patience"}
     if unknown := sorted(set(run.training) - known):
         raise InputError(f"`training` has {', '.join(unknown)}, which AudienceTrainingArguments does not.")
-    setup = get_setup(run.setup)
     chosen = EVERY_MODEL | DEFAULTS.get(run.model, TRANSFORMER) | {"seed": run.seed}
     chosen["use_cpu"] = not torch.accelerator.is_available()  # needed for bf16, and for several processes
     if run.preset == "paper":
         names = ("per_device_train_batch_size", "prediction_weight", "article_user_weight", "user_user_weight")
         values = PAPER_BATCH_AND_WEIGHTS[run.model if run.model in DEFAULTS else None]
         chosen |= PAPER | dict(zip(names, values, strict=True))
-    if setup.cosine == "graph":
-        chosen["audience_size"] = None
-    if not setup.cosine:
-        chosen["prediction_weight"] = 1.0
     if run.training.get("prediction_loss_only"):
         chosen["metric_for_best_model"] = "loss"
     chosen |= run.training
     if str(chosen["metric_for_best_model"]).removeprefix("eval_") in ("brier", "ece"):
         chosen.setdefault("greater_is_better", False)
-    if not setup.cosine:
-        chosen |= {"article_user_weight": 0.0, "user_user_weight": 0.0}
-    return chosen
+    return audience_settings(run, chosen)
 
 
 def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import EarlyStoppingCallback, PrinterCallback, set_seed
 
-from audience_reg.data import Corpus, Split, apply_control, select_audiences
+from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
 from audience_reg.models import DEFAULTS
 from audience_reg.storage import require_unused
@@ -29,7 +29,7 @@ from audience_reg.study.fit.classifiers import (
 )
 from audience_reg.study.fit.metrics import trainer_metrics
 from audience_reg.study.fit.outcome import Outcome, scores_on_test, write_scores
-from audience_reg.study.fit.teaching import fit_teacher, teacher_details
+from audience_reg.study.fit.teaching import audience_inputs, trainer_details
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.trainer import AudienceTrainer
@@ -61,37 +61,6 @@ def training_arguments(
         raise InputError(str(error)) from error
 
 
-def _audience_columns(
-    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, size: int | None
-) -> tuple[dict[str, Any], Any, dict[str, Any]]:
-    """What the setup adds to the training rows, the `users` that go with them, and details worth reporting."""
-    setup = get_setup(run.setup)
-    columns, users, details = {}, None, {}
-    if setup.teacher:
-        teacher = fit_teacher(corpus, split, run, labels)
-        columns["teacher_probs"] = teacher.probabilities.tolist()
-        details = teacher_details(teacher)
-    if setup.cosine:
-        text = setup.user_text
-        audiences = select_audiences(
-            corpus,
-            split.train,
-            text=text,
-            size=size if text else None,  # the trainer counts only the users that the graph knows
-            selection=run.selection,
-            post_selection=run.post_selection,
-        )
-        audiences = apply_control(audiences, run.control, run.seed)
-        columns["audience_ids"] = audiences.to_arrow()
-        if text:
-            users = audiences.users()
-        else:
-            from audience_reg.study.fit.graphs import fit_user_encoder  # numba takes a while to import
-
-            users = fit_user_encoder(corpus, split, run)
-    return columns, users, details
-
-
 def fit_text(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
     """Train on the `labels` that are visible, predict the test articles, and save in `folder` if there is one."""
     if folder:
@@ -113,9 +82,7 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
     sized = replace(run, max_length=article_length(run, len(split.train), resume))
     model, tokenizer = new_classifier(sized, [texts[row] for row in train], corpus.label_names)
     args.max_user_length = args.max_user_length or user_length(run, model)
-    columns, users, details = _audience_columns(corpus, split, run, labels, args.audience_size)
-    if len(weights := details.get("view_weights", {})) > 1 and not scratch and args.process_index == 0:
-        logger.info("The teacher's weights: %s.", ", ".join(f"{view} {share:.0%}" for view, share in weights.items()))
+    columns, audience_options = audience_inputs(corpus, split, run, labels, args)
 
     def dataset(rows: np.ndarray, **more: Any) -> Dataset:
         ids = token_ids(tokenizer, [texts[row] for row in rows])
@@ -133,8 +100,7 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
         processing_class=tokenizer,
         compute_metrics=trainer_metrics(corpus.label_names) if evaluates else None,
         callbacks=[checkpoints, *stopping],
-        users=users,
-        user_encoder=run.essential().user_encoder,
+        **audience_options,
     )
     if scratch or args.logging_strategy == "no":
         trainer.remove_callback(PrinterCallback)
@@ -159,5 +125,5 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
             checkpoints.tidy()
         if args.push_to_hub:  # last, so that a failed upload loses nothing
             trainer.push_to_hub()
-    details |= {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
+    details = trainer_details(trainer) | {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
     return Outcome(probabilities, vectors, trainer.state.log_history, details)

@@ -61,7 +61,7 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
         graphs.check_graph(corpus, split, run)
     if not setup.own_model:
         args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
-        if setup.cosine and not uses_audience(args):
+        if setup.cosine not in (None, "auto") and not uses_audience(args):
             raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
         classes = np.arange(len(corpus.label_names))
         metrics = ["loss", *score(classes, np.eye(len(classes)), corpus.label_names)]
