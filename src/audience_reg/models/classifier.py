@@ -4,6 +4,7 @@ This file and the three modelling files are saved with a model and run where onl
 installed, so they import each other relatively and need nothing else.
 """
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -22,7 +23,27 @@ except ImportError:  # the copy beside saved weights is as new as they are
 FORMAT_VERSION = 1
 
 
-class ClassifierConfig(PreTrainedConfig):
+if dataclasses.is_dataclass(PreTrainedConfig):
+    DataclassConfig = PreTrainedConfig
+else:
+
+    class DataclassConfig(PreTrainedConfig):  # type: ignore[no-redef]
+        """Gives transformers 5.2 and 5.3 the later way to declare a config: annotated fields and `__post_init__`."""
+
+        def __init_subclass__(cls) -> None:
+            dataclasses.dataclass(cls, init=False, repr=False, eq=False)
+
+        def __init__(self, **kwargs: Any) -> None:
+            for field in dataclasses.fields(self):
+                default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+                setattr(self, field.name, kwargs.pop(field.name, default))
+            self.__post_init__(**kwargs)
+
+        def __post_init__(self, **kwargs: Any) -> None:
+            super().__init__(**kwargs)
+
+
+class ClassifierConfig(DataclassConfig):
     format_version: int = FORMAT_VERSION
     classifier_dropout: float = 0.0
 
