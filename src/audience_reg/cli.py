@@ -57,8 +57,9 @@ def _training_fields() -> argparse.ArgumentParser:
 
 def _add_run_options(parser: argparse.ArgumentParser, several: dict[str, Any]) -> None:
     add = parser.add_argument
-    add("--model", help="cnn (the default), han, a Hub id or a folder")
+    add("--model", help="ngrams (the default), cnn, han, a Hub id or a folder")
     add("--preset", choices=["paper"], help="the papers' settings in place of ours")
+    add("--labels", type=int, metavar="N", help="how many training and validation labels to keep", **several)
     add("--label_fraction", type=float, help="the share of training and validation labels to keep", **several)
     add("--selection", choices=["earliest", "latest"], help="which users make an audience", **several)
     add("--post_selection", choices=["newest", "oldest"], help="which of a user's posts are read", **several)
@@ -66,6 +67,7 @@ def _add_run_options(parser: argparse.ArgumentParser, several: dict[str, Any]) -
     add("--relation", choices=RELATIONS, help="auto: followers, or co-share without follows", **several)
     add("--word_vectors", help="for cnn and han: a GloVe or word2vec text file, or a Hub repository")
     add("--user_encoder", help="a Hub id or folder to encode users with, in place of a copy of the classifier")
+    add("--text_encoder", help="a pretrained model, by Hub id or folder, as one more of the teacher's views")
     add("--max_length", type=int, help="tokens read of each article")
     add("--patience", type=int, help="evaluations without a gain before training stops (3); 0 never stops")
     add(
@@ -112,9 +114,9 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     sub.add_argument("--output_dir", required=True)
 
     sub = add("train", "train and save one classifier", trains=True)
-    sub.usage = "%(prog)s DATA --model M --setup S --output_dir DIR [options]"
+    sub.usage = "%(prog)s DATA --output_dir DIR [options]"
     sub.add_argument("data", help=DATA_HELP)
-    sub.add_argument("--setup", required=True, help=", ".join(SETUPS))
+    sub.add_argument("--setup", help=", ".join(SETUPS) + "; default: auto")
     sub.add_argument("--control", choices=["none", "shuffled", "recomposed"])
     _add_run_options(sub, {})
 
@@ -133,9 +135,9 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     sub.add_argument("--output_dir", required=True)
 
     sub = add("compare", "find out whether audiences help", trains=True)
-    sub.usage = "%(prog)s DATA --model M --setups S [S ...] --seeds N --output_dir DIR [options]"
+    sub.usage = "%(prog)s DATA --output_dir DIR [options]"
     sub.add_argument("data", help=DATA_HELP)
-    sub.add_argument("--setups", nargs="+", required=True, help=", ".join(SETUPS))
+    sub.add_argument("--setups", nargs="+", help=", ".join(SETUPS) + "; default: auto")
     sub.add_argument("--seeds", type=int, help="how many (5)")
     sub.add_argument("--folds", type=int, help="for kfold and group-kfold (5)")
     sub.add_argument("--controls", nargs="+", choices=["shuffled", "recomposed"], help="shuffled is always run")

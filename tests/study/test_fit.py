@@ -135,13 +135,13 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_only_as_itself(corpu
         (Run("descripton"), "Did you mean 'description'"),
         (Run("description"), "no training article .* has a user with text"),
         (Run("teacher"), "no training article .* has a share"),
-        (Run(model="./no-such-model"), "no model in ./no-such-model"),
-        (Run(model="./bert", word_vectors="glove.txt"), "for cnn and han"),
-        (Run(word_vectors="./no-such-vectors.txt"), "no-such-vectors"),
-        (Run(training={"epochs": 2}), "has epochs"),
-        (Run(training={"prediction_weight": -1}), "not negative"),
-        (Run(training={"metric_for_best_model": "f1"}), "no metric 'f1'"),
-        (Run(training={"activation_checkpointing": True}), "is for transformers"),
+        (Run("base", model="./no-such-model"), "no model in ./no-such-model"),
+        (Run("base", model="./bert", word_vectors="glove.txt"), "for cnn and han"),
+        (Run("base", word_vectors="./no-such-vectors.txt"), "no-such-vectors"),
+        (Run("base", training={"epochs": 2}), "has epochs"),
+        (Run("base", training={"prediction_weight": -1}), "not negative"),
+        (Run("base", training={"metric_for_best_model": "f1"}), "no metric 'f1'"),
+        (Run("base", training={"activation_checkpointing": True}), "is for transformers"),
         (Run("svm"), "saves no classifier"),
     ],
 )
@@ -169,9 +169,9 @@ def test_the_paper_preset_has_section_4_2s_settings(model, expected):
 
 
 def test_few_labels_train_for_longer_and_choose_no_checkpoint_by_luck():
-    few = recipes.fitted_settings(Run(), 30, 0, 4)
+    few = recipes.fitted_settings(Run("base"), 30, 0, 4)
     assert few["num_train_epochs"] == 200 and not few["load_best_model_at_end"]
-    assert recipes.fitted_settings(Run(training={"num_train_epochs": 2}), 30, 0, 4)["num_train_epochs"] == 2
+    assert recipes.fitted_settings(Run("base", training={"num_train_epochs": 2}), 30, 0, 4)["num_train_epochs"] == 2
 
 
 def test_tfidf_reads_unspaced_scripts_and_gives_an_unseen_class_no_chance():
@@ -184,7 +184,7 @@ def test_tfidf_reads_unspaced_scripts_and_gives_an_unseen_class_no_chance():
 
 def test_a_split_without_validation_trains(corpus, split):
     bare = Split(split.train, np.array([], np.int64), split.test)
-    assert fit(corpus, bare, Run(preset="paper", training=SHORT)).details["steps"] == 3
+    assert fit(corpus, bare, Run("base", preset="paper", training=SHORT)).details["steps"] == 3
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_a_split_without_validation_trains(corpus, split):
     ],
 )
 def test_the_best_model_is_kept_whenever_the_options_allow(training, expected):
-    chosen = recipes.fitted_settings(Run(training=training), 5000, 0, 500)
+    chosen = recipes.fitted_settings(Run("base", training=training), 5000, 0, 500)
     assert {name: chosen[name] for name in expected} == expected
 
 
@@ -236,7 +236,7 @@ def long_articles():
 
 
 def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_articles, tmp_path):
-    run = Run(training={"max_steps": 25, "disable_tqdm": True})
+    run = Run("base", training={"max_steps": 25, "disable_tqdm": True})
     assert train(long_articles, run, tmp_path / "out", test_size=0.25)["test_macro_f1"] == 1
     piped = pipeline("text-classification", str(tmp_path / "out"))(long_articles.texts()[:2], truncation=True)
     assert [row["label"] for row in piped] == ["fake", "real"]
@@ -253,7 +253,7 @@ def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_artic
 )
 def test_how_much_a_cnn_reads(corpus, split, tmp_path, monkeypatch, options, few, tokens):
     monkeypatch.setattr(classifiers, "FEW_ARTICLES", few)
-    fit(corpus, split, Run(training=SHORT, **options), tmp_path / "out")
+    fit(corpus, split, Run("base", training=SHORT, **options), tmp_path / "out")
     assert AutoConfig.from_pretrained(tmp_path / "out").max_tokens == tokens
 
 
@@ -261,7 +261,7 @@ def test_a_resumed_cnn_keeps_the_length_and_vocabulary_of_its_checkpoint(long_ar
     training = {"max_steps": 2, "save_steps": 1, "disable_tqdm": True}
     with monkeypatch.context() as patch:
         patch.setattr(classifiers, "LONG_READ", 500)
-        train(long_articles, Run(training=training), tmp_path / "unbroken")
+        train(long_articles, Run("base", training=training), tmp_path / "unbroken")
     resume = {"resume_from_checkpoint": str(tmp_path / "unbroken" / "checkpoint-1")}
-    train(long_articles, Run(training=training | resume), tmp_path / "out")
+    train(long_articles, Run("base", training=training | resume), tmp_path / "out")
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "unbroken")), rtol=0, atol=0)

@@ -49,13 +49,16 @@ class Arm(NamedTuple):
     post_selection: str
     graph_method: str
     relation: str
+    labels: int | str = "all"
 
     @classmethod
     def of(cls, run: Run, split: str) -> "Arm":
         setup = get_setup(run.setup)
         variants = {name: getattr(run, name) if name in setup.varies else "none" for name in VARIANTS}
         model = "none" if setup.own_model else str(run.model)
-        return cls(run.setup, run.control, model, split, float(run.label_fraction), **variants)
+        return cls(
+            run.setup, run.control, model, split, float(run.label_fraction), **variants, labels=run.labels or "all"
+        )
 
 
 class Interval(NamedTuple):
@@ -109,6 +112,7 @@ class Outcomes:
             "model": Path(arm.model).name,
             "split": f"{arm.split} split",
             "label_fraction": f"{100 * arm.label_fraction:g}% of labels",
+            "labels": f"{arm.labels} labels",
             "selection": f"{arm.selection} users",
             "post_selection": f"{arm.post_selection} posts",
             "graph_method": arm.graph_method,

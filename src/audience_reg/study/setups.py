@@ -6,6 +6,7 @@ from typing import Any
 
 from audience_reg.errors import InputError
 
+DEFAULT_MODEL = "cnn"
 USER_TEXTS = {
     "description": "users' descriptions",
     "posts": "users' posts",
@@ -86,9 +87,12 @@ SETUPS = {
         ),
         Setup("self-training", "unlabelled articles, as judged by a teacher that sees only text", teacher="text"),
         Setup("tfidf", "a linear classifier on the article's TF-IDF", fit="baselines.tfidf"),
-        Setup("unes", "the audience's graph vectors alone", fit="graphs.fit_unes", reads=("graph",)),
+        Setup("unes", "the users who shared the article", fit="graphs.fit_unes", reads=("graph",)),
         Setup(
-            "unes+text", "the audience's graph vectors and the TF-IDF", fit="graphs.fit_unes", reads=("graph", "text")
+            "unes+text",
+            "those users and the text, or the text alone if there are none",
+            fit="graphs.fit_unes",
+            reads=("graph", "text"),
         ),
         Setup("svm", "an RBF SVM on the TF-IDF of the article and its comments", fit="baselines.svm", saves=False),
         Setup(
@@ -113,8 +117,8 @@ class Run:
     `training` holds fields of `AudienceTrainingArguments`, and `patience`; it overrides the model's defaults.
     """
 
-    setup: str = "base"
-    model: str = "cnn"
+    setup: str = "auto"
+    model: str = ""  # ngrams; cnn under the papers' preset, and with word vectors
     control: str = "none"
     seed: int = 42
     label_fraction: float = 1.0
@@ -126,8 +130,13 @@ class Run:
     word_vectors: str | None = None
     max_length: int | None = None
     user_encoder: str | None = None
-    text_encoder: str | None = None
     training: dict[str, Any] = field(default_factory=dict)
+    text_encoder: str | None = None
+    labels: int | None = None  # how many to keep, in place of `label_fraction`
+
+    def __post_init__(self) -> None:
+        if not self.model:
+            object.__setattr__(self, "model", "cnn" if self.preset == "paper" or self.word_vectors else DEFAULT_MODEL)
 
     def essential(self) -> "Run":
         """This run with the defaults in every field that cannot affect it, so that equal runs compare equal."""
@@ -137,7 +146,7 @@ class Run:
             idle |= {"model", "word_vectors", "max_length", "training"}
         if setup.own_model and not setup.uses_graph:
             idle.add("preset")
-        if setup.cosine not in USER_TEXTS:
+        if setup.cosine not in (*USER_TEXTS, "auto"):
             idle.add("user_encoder")
         if not setup.teacher:
             idle.add("text_encoder")

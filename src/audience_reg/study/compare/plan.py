@@ -26,8 +26,8 @@ def plan_runs(
 ) -> list[Run]:
     """The runs of these setups, and of what they must be held against: base, tfidf, rivals and controls.
 
-    `settings` are fields of `Run`. `label_fraction`, `selection`, `post_selection`, `graph_method` and `relation`
-    may each be several values; `seed` is the first of `seeds`. The shuffled control is always included.
+    `settings` are fields of `Run`. `labels`, `label_fraction`, `selection`, `post_selection`, `graph_method` and
+    `relation` may each be several values; `seed` is the first of `seeds`. The shuffled control is always included.
     """
     known = [field.name for field in fields(Run) if field.name not in ("setup", "control")]
     if unknown := [name for name in settings if name not in known]:
@@ -41,12 +41,16 @@ def plan_runs(
     settings = {name: value for name, value in settings.items() if value is not None}
     first = settings.pop("seed", Run().seed)
     seeds = several(range(first, first + int(seeds)) if isinstance(seeds, Integral) else seeds)
-    options = {name: several(settings.pop(name)) for name in ("label_fraction", *VARIANTS) if name in settings}
+    options = {
+        name: several(settings.pop(name)) for name in ("label_fraction", "labels", *VARIANTS) if name in settings
+    }
     for name, values in {"seeds": seeds, **options}.items():
         if not values:
             raise InputError(f"{name} is empty or below 1, so there is nothing to train. Give at least one.")
     if outside := [fraction for fraction in options.get("label_fraction", []) if not 0 < fraction <= 1]:
         raise InputError(f"label_fraction must be above 0 and at most 1, not {outside[0]}. For 10%, give 0.1.")
+    if "labels" in options:
+        options["labels"] = [int(count) if isinstance(count, Integral) else count for count in options["labels"]]
 
     chosen = several(setups)
     names = several(["base", "tfidf", *chosen, *(rival for name in chosen if (rival := get_setup(name).rival))])

@@ -13,7 +13,7 @@ import pandas as pd
 from filelock import Timeout
 from tqdm import tqdm
 
-from audience_reg.data import Corpus, Split, visible_labels
+from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
 from audience_reg.study import fit
@@ -31,6 +31,7 @@ class Job(NamedTuple):
     run: Run
     split: Split
     name: str
+    turn: tuple[int, ...] = ()  # split, fold and seed: jobs that share views and graph embeddings follow each other
 
     @property
     def kind(self) -> tuple[str, str]:
@@ -40,10 +41,10 @@ class Job(NamedTuple):
 
 def compare(
     data: Corpus | str | os.PathLike[str],
-    setups: str | Sequence[str],
+    setups: str | Sequence[str] = "auto",
     *,
     output_dir: str | os.PathLike[str],
-    model: str = "cnn",
+    model: str | None = None,
     seeds: int | Sequence[int] = 5,
     split: str | Split | Sequence[str | Split] | Mapping[str, Sequence[Split]] = "auto",
     folds: int = 5,
@@ -52,6 +53,7 @@ def compare(
     validation_size: float = 0.1,
     keep_duplicates_together: bool | None = None,
     label_fraction: float | Sequence[float] = 1.0,
+    labels: int | Sequence[int] | None = None,
     controls: str | Sequence[str] = ("shuffled",),
     columns: dict[str, str] | None = None,
     show_user_text: bool = False,
@@ -70,6 +72,7 @@ def compare(
         split: One or several methods of `make_splits`, or ready splits.
         keep_duplicates_together: By default true, except under `preset="paper"`.
         label_fraction: The share of training and validation labels to keep; one or several.
+        labels: The number to keep, in place of a share; one or several.
         controls: Add "recomposed" for audiences that are dealt out afresh.
         columns: As in `Corpus.load`.
         show_user_text: Quote users in the report. Otherwise it holds nothing of them.
@@ -82,7 +85,8 @@ def compare(
         >>> comparison.verdicts["teacher"]
         'helps'
     """
-    runs = plan_runs(setups, seeds=seeds, controls=controls, model=model, label_fraction=label_fraction, **settings)
+    settings |= {"model": model, "label_fraction": label_fraction, "labels": labels}
+    runs = plan_runs(setups, seeds=seeds, controls=controls, **settings)
     RunStore(output_dir)  # refuses a folder that is not ours before the corpus is read
     corpus = data if isinstance(data, Corpus) else Corpus.load(data, columns=columns)
     if keep_duplicates_together is None:
@@ -120,7 +124,8 @@ def run_comparison(
             arm, own = Arm.of(run, name), []
             for fold, part in enumerate(folds):
                 own.append(store.key(corpus, part, on_fold(run, fold)))
-                jobs.setdefault(own[-1], Job(on_fold(run, fold), part, _job_name(run, fold, len(folds))))
+                turn = (list(splits).index(name), fold, run.seed)
+                jobs.setdefault(own[-1], Job(on_fold(run, fold), part, _job_name(run, fold, len(folds)), turn))
             if keys.setdefault(arm, {}).setdefault(run.seed, own) != own:
                 raise InputError(
                     f"Two runs of {run.setup} differ only in settings that results.csv has no column for. "
@@ -158,7 +163,7 @@ def _train_all(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredR
         tqdm.write(f"Reusing {len(finished)} of {len(jobs)} runs from {store.folder}.", file=sys.stderr)
     twins = {key: store.key(corpus, job.split, twin) for key, job in jobs.items() if (twin := likely_twin(job.run))}
     for wait in (False, True):
-        for key in sorted([key for key in jobs if key not in finished], key=twins.__contains__):
+        for key in sorted([key for key in jobs if key not in finished], key=lambda key: (jobs[key].turn, key in twins)):
             if (twin_key := twins.get(key)) in jobs and twin_key not in finished and not store.load(twin_key):
                 continue  # another process is training its twin, which the second pass waits for
             if wait and not store.load(key):
@@ -182,7 +187,7 @@ def _repeat(corpus: Corpus, job: Job, store: RunStore) -> StoredRun | None:
     twin, start = likely_twin(job.run), time.monotonic()
     if not (stored := twin and store.load(store.key(corpus, job.split, twin))):
         return None
-    labels = visible_labels(corpus, job.split, job.run.label_fraction, job.run.seed)
+    labels = fit.run_labels(corpus, job.split, job.run)
     teacher = fit_teacher(corpus, job.split, job.run, labels)
     if teacher.informative_views:
         return None
@@ -219,7 +224,7 @@ def time_left(jobs: Mapping[str, Job], finished: Mapping[str, StoredRun]) -> str
 def _job_name(run: Run, fold: int, folds: int) -> str:
     parts = [run.setup, run.control * (run.control != "none"), f"seed {run.seed}"]
     parts += [f"{run.label_fraction * 100:g}% of labels" * (run.label_fraction < 1), f"fold {fold}" * (folds > 1)]
-    return ", ".join(filter(None, parts))
+    return ", ".join(filter(None, [*parts, run.labels and f"{run.labels} labels"]))
 
 
 def _csv(frame: pd.DataFrame) -> str:

@@ -42,8 +42,8 @@ class RunStore:
 
     def key(self, corpus: Corpus, split: Split, run: Run) -> str:
         settings = asdict(run.essential())
-        for name in ("model", "word_vectors", "user_encoder"):
-            if settings[name] not in (None, "", "cnn", "han") and Path(settings[name]).exists():
+        for name in ("model", "word_vectors", "user_encoder", "text_encoder"):
+            if settings[name] not in (None, "", "ngrams", "cnn", "han") and Path(settings[name]).exists():
                 settings[name] = self._digest(Path(settings[name]))
         settings["label_fraction"] = float(settings["label_fraction"])
         rows = [np.asarray(part).tolist() for part in (split.train, split.validation, split.test)]

@@ -1,3 +1,3 @@
 """One run: checking it, fitting it and saving what it made."""
 
-from audience_reg.study.fit.training import check, fit, train
+from audience_reg.study.fit.training import check, fit, run_labels, train

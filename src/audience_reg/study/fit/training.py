@@ -23,6 +23,12 @@ from audience_reg.training.arguments import uses_audience
 logger = logging.getLogger(__name__)
 
 
+def run_labels(corpus: Corpus, split: Split, run: Run) -> np.ndarray:
+    """The labels that this run may see."""
+    count = {} if run.labels is None else {"count": run.labels}
+    return visible_labels(corpus, split, run.label_fraction, run.seed, **count)
+
+
 def check(corpus: Corpus, split: Split, run: Run) -> None:
     """Raise now what would otherwise stop this run, or let it train without the users that it names."""
     setup = get_setup(run.setup)
@@ -30,7 +36,7 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
         raise InputError(f"There is no preset {run.preset!r}; the only one is 'paper'.")
     if not len(split.test):
         raise InputError("The split has no labelled test articles.")
-    labels = visible_labels(corpus, split, run.label_fraction, run.seed)
+    labels = run_labels(corpus, split, run)
     known = np.unique(labels[split.train][labels[split.train] >= 0])
     if len(known) < 2:
         found = [corpus.label_names[label] for label in known]
@@ -46,7 +52,7 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
             run.setup,
         )
 
-    if setup.uses_audience:
+    if setup.uses_audience and run.setup != "auto":
         text = setup.user_text
         options = {"selection": run.selection, "post_selection": run.post_selection}
         audiences = select_audiences(corpus, split.train, text=text, size=1, **options)
@@ -57,7 +63,7 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
                 "`audience-reg inspect` shows what the corpus holds; the setup base needs no users."
             )
         apply_control(audiences, run.control, run.seed)
-    if setup.uses_graph:
+    if setup.uses_graph and (setup.own_model or len(corpus.follows) or run.relation != "auto"):
         graphs.check_graph(corpus, split, run)
     if not setup.own_model:
         args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
@@ -75,7 +81,7 @@ def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[st
     setup = get_setup(run.setup)
     if output_dir is not None and not setup.saves:
         raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
-    labels = visible_labels(corpus, split, run.label_fraction, run.seed)
+    labels = run_labels(corpus, split, run)
     way = pkgutil.resolve_name(f"{__package__}.{setup.fit}")
     if output_dir is None or not setup.own_model:  # a text model writes checkpoints as it goes
         return way(corpus, split, run, labels, output_dir and Path(output_dir))
@@ -87,8 +93,8 @@ def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[st
 
 def train(
     data: str | os.PathLike[str] | Corpus,
-    run: Run,
-    output_dir: str | os.PathLike[str],
+    run: Run | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
     *,
     split: str = "auto",
     split_seed: int = 42,
@@ -97,6 +103,9 @@ def train(
     columns: dict[str, str] | None = None,
 ) -> dict[str, float]:
     """What `audience-reg train` does. Returns the contents of `test_results.json`."""
+    if output_dir is None:
+        raise InputError('Say where the classifier goes: train(data, output_dir="model").')
+    run = run or Run()
     setup = get_setup(run.setup)
     if not run.training.get("resume_from_checkpoint"):
         require_unused(output_dir)
