@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import sparse
 from sklearn.linear_model import Ridge
@@ -9,7 +10,7 @@ from sklearn.metrics import f1_score
 
 from audience_reg.data import Corpus, select_audiences, synthetic_corpus
 from audience_reg.errors import InputError
-from audience_reg.training.teacher import AudienceTeacher, judges, teach, views
+from audience_reg.training.teacher import AudienceTeacher, judges, neighbours, tasks, teach, views
 
 ROWS = np.arange(240)
 
@@ -30,6 +31,10 @@ def keep(labels, *counts):
 def f1(teacher, truth, visible):
     hidden = visible < 0
     return f1_score(truth[hidden], teacher.probabilities[hidden].argmax(1), average="macro")
+
+
+def folds_of(labels):
+    return judges.Folds(tasks.read_task(labels, 2), np.arange(len(labels)), np.random.default_rng(0))
 
 
 def as_lists(audiences, values):
@@ -177,35 +182,36 @@ def test_with_every_label_known_there_is_nothing_to_teach(corpus):
 
 
 def test_a_judge_never_sees_the_label_that_it_is_scored_on(corpus):
-    view, visible = views.text_view(corpus.texts()), keep(corpus.labels(), 100, 100)
+    view, visible = views.text_view(pa.array(corpus.texts())), keep(corpus.labels(), 100, 100)
     noise = np.where(visible >= 0, np.random.default_rng(0).integers(2, size=len(visible)), -1)
-    folds = judges.Folds(noise, 2, np.random.default_rng(0))
+    folds = folds_of(noise)
     for scores in (judges.ridge(view.features, folds), judges.propagate(view.graph, folds)):
         assert (scores.argmax(1) == noise)[noise >= 0].mean() < 0.6
 
 
 def test_the_ridge_judge_agrees_with_scikit_learn(corpus):
-    features, visible = views.text_view(corpus.texts()).features, keep(corpus.labels(), 30, 10)
+    features, visible = views.text_view(pa.array(corpus.texts())).features, keep(corpus.labels(), 30, 10)
     known = visible >= 0
-    scores = judges.ridge(features, judges.Folds(visible, 2, np.random.default_rng(0)))
+    scores = judges.ridge(features, folds_of(visible))
     expected = Ridge().fit(features[known].toarray(), visible[known]).predict(features[~known])
     assert np.corrcoef(scores[~known, 1], expected)[0, 1] > 0.9999
 
 
 @pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
 def test_neighbours_found_in_blocks_are_those_of_a_full_search(layout, monkeypatch):
-    monkeypatch.setattr(views, "BLOCK", 350)
+    monkeypatch.setattr(neighbours, "BLOCK", 350)
     features = np.random.default_rng(0).random((50, 8))
     products = features @ features.T * (1 - np.eye(50))
     expected = np.where(products >= np.sort(products)[:, [-4]], products**3, 0)
-    graph = views.neighbour_graph(layout(features), 4, power=3)
-    np.testing.assert_allclose(graph.toarray(), (expected + expected.T) / (2 * expected.sum()))
+    graph = neighbours.neighbour_graph(layout(features), 4, power=3)
+    np.testing.assert_allclose(graph.toarray(), (expected + expected.T) / (2 * expected.sum()), rtol=1e-5)
 
 
 def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
-    monkeypatch.setattr(views, "MAX_PRODUCTS", 20)
+    monkeypatch.setattr(neighbours, "MAX_PRODUCTS", 20)
+    monkeypatch.setattr(neighbours, "PRODUCTS_PER_ARTICLE", 1)
     features = sparse.csr_matrix(np.c_[np.ones(6), np.repeat(np.eye(3), 2, axis=0)])
-    assert views.neighbour_graph(features, 5, power=1).tolil().rows.tolist() == [[1], [0], [3], [2], [5], [4]]
+    assert neighbours.neighbour_graph(features, 5, power=1).tolil().rows.tolist() == [[1], [0], [3], [2], [5], [4]]
 
 
 @pytest.mark.parametrize(
@@ -213,7 +219,7 @@ def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
     [
         ({"labels": [0, 1]}, "for 3 texts"),
         ({"labels": ["fake", "real", None]}, "class numbers"),
-        ({"labels": [0, 1, 0.5]}, "class numbers"),
+        ({"labels": [0, 1, 0.5], "num_labels": 2}, "class numbers"),
         ({"labels": [1, 1, -1]}, "two classes"),
         ({"labels": [0, 2, -1], "num_labels": 2}, "num_labels is 2"),
         ({"texts": "abc"}, "one string"),

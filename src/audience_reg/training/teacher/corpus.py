@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from audience_reg.data import Corpus, apply_control, select_audiences
+from audience_reg.data import Audiences, Corpus, apply_control, select_audiences
+from audience_reg.data.targets import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.training.teacher import views
-from audience_reg.training.teacher.fitting import AUDIENCE, AudienceTeacher
+from audience_reg.training.teacher.fitting import AudienceTeacher
+from audience_reg.training.teacher.panel import AUDIENCE
+from audience_reg.training.teacher.work import remembered
 
 logger = logging.getLogger(__name__)
 
-USER_TEXTS = ("description", "posts", "comment")
+USER_TEXTS = {"description": ("users", "description"), "posts": ("posts", "text"), "comment": ("shares", "text")}
 MAX_FOLLOWS = 10_000_000  # the teacher embeds them unasked, so their cost must be bounded
 
 
@@ -27,38 +31,69 @@ def teach(
     control: str = "none",
     seed: int = 0,
     user_vectors: Any = None,
+    text_vectors: Any = None,
+    judge: bool = True,
 ) -> AudienceTeacher:
     """Fit a teacher on these `rows` of a corpus, with their shares, their users' follows and their users' texts.
 
     `labels` has an entry for each article of the corpus, as `visible_labels` gives them; only `rows` are read.
-    The teacher's `probabilities` follow the order of `rows`.
+    `text_vectors`, and the teacher's results, have one for each of `rows`.
     """
-    texts = corpus.texts()
-    if len(labels) != len(texts):
-        raise InputError(f"There are {len(labels)} labels for the corpus's {len(texts)} articles. Give one for each.")
-    found = {}
-    for kind in (None, *USER_TEXTS) if use_audience else ():
-        audiences = select_audiences(corpus, rows, text=kind, size=views.MAX_WRITERS if kind else None)
-        if len(audiences.indices):
-            found[kind or AUDIENCE] = apply_control(audiences, control, seed)
-    if user_vectors is None and AUDIENCE in found and len(corpus.follows) and (np.asarray(labels)[rows] < 0).any():
-        user_vectors = _follow_vectors(corpus, rows, seed)
+    if len(labels) != (articles := len(corpus.articles)):
+        raise InputError(f"There are {len(labels)} labels for the corpus's {articles} articles. Give one for each.")
+    rows = np.arange(articles)[rows if len(rows) else slice(0)]
+    labels = np.asarray(labels)[rows]
+    options = {"control": control, "seed": seed, "user_vectors": user_vectors, "follows": not is_labelled(labels).all()}
     return AudienceTeacher(use_audience, seed).fit(
-        [texts[row] for row in rows],
-        np.asarray(labels)[rows],
-        audiences=found.pop(AUDIENCE, None),
-        user_texts=found,
-        user_vectors=user_vectors,
+        _texts(corpus).take(rows),
+        labels,
         num_labels=len(corpus.label_names),
+        text_vectors=text_vectors,
+        judge=judge,
+        **(corpus_views(corpus, rows, **options) if use_audience else {"copies": corpus.copies[rows]}),
     )
 
 
-def _follow_vectors(corpus: Corpus, rows: Sequence[int] | np.ndarray, seed: int) -> Any:
-    """ProNE on the follows from or to those who shared these articles. None if they connect nobody."""
+def _texts(corpus: Corpus) -> Any:
+    return corpus.text_column() if hasattr(corpus, "text_column") else pa.array(corpus.texts(), pa.large_string())
+
+
+def corpus_views(
+    corpus: Corpus,
+    rows: Sequence[int] | np.ndarray,
+    *,
+    control: str = "none",
+    seed: int = 0,
+    user_vectors: Any = None,
+    follows: bool = True,
+) -> dict[str, Any]:
+    """The `audiences`, `user_texts`, `user_vectors` and `copies` of these rows, for `AudienceTeacher.fit`.
+
+    Unless `user_vectors` are given or `follows` is false, they are made from the corpus's follows.
+    """
+    rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
+    found = {kind: apply_control(audiences, control, seed) for kind, audiences in _audiences(corpus, rows).items()}
+    if user_vectors is None and follows and AUDIENCE in found and len(corpus.follows):
+        user_vectors = _follow_vectors(corpus, found[AUDIENCE].user_ids)
+    audiences = found.pop(AUDIENCE, None)
+    return {"audiences": audiences, "user_texts": found, "user_vectors": user_vectors, "copies": corpus.copies[rows]}
+
+
+@remembered
+def _audiences(corpus: Corpus, rows: np.ndarray) -> dict[str, Audiences]:
+    found = {AUDIENCE: select_audiences(corpus, rows, size=None)}
+    for kind, (table, column) in USER_TEXTS.items():
+        if corpus.table(table)[column].null_count < corpus.table(table).num_rows:
+            found[kind] = select_audiences(corpus, rows, text=kind, size=views.MAX_WRITERS)
+    return {kind: audiences for kind, audiences in found.items() if len(audiences.indices)}
+
+
+@remembered
+def _follow_vectors(corpus: Corpus, sharers: pa.Array) -> Any:
+    """ProNE on the follows from or to these users. None if they connect nobody."""
     from audience_reg.graph import FollowGraph, UserGraphEncoder  # numba takes a while to import
 
-    audiences = select_audiences(corpus, rows, size=None)
-    sharers, follows = audiences.user_ids.take(np.unique(audiences.indices)), corpus.table("follows")
+    follows = corpus.table("follows")
     near = pc.or_(pc.is_in(follows["follower"], sharers), pc.is_in(follows["followee"], sharers))
     kept = near.to_numpy().copy()
     if not kept.any():
@@ -68,7 +103,7 @@ def _follow_vectors(corpus: Corpus, rows: Sequence[int] | np.ndarray, seed: int)
         )
         return None
     if (count := kept.sum()) > MAX_FOLLOWS:
-        kept[kept] = np.random.default_rng(seed).random(count, dtype=np.float32) < MAX_FOLLOWS / count
+        kept[kept] = np.random.default_rng(0).random(count, dtype=np.float32) < MAX_FOLLOWS / count
     follows = follows.filter(kept)
     graph = FollowGraph.from_edges(follows["follower"], follows["followee"]).prune(keep=sharers)
-    return UserGraphEncoder("prone", "followers", seed=seed).fit(graph) if graph.num_edges else None
+    return UserGraphEncoder("prone", "followers", seed=0).fit(graph) if graph.num_edges else None

@@ -1,60 +1,71 @@
 """What the teacher sees of each article: a vector and a list of close articles, from its text or from its audience."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
+from scipy import linalg, sparse
 from scipy.sparse import csr_matrix
 from sklearn.preprocessing import normalize
 
 from audience_reg.data import parse_audiences
 from audience_reg.errors import InputError
-from audience_reg.features import CHARACTERS, WORDS, counter, rarity, weigh
+from audience_reg.features import counter, rarity, weigh
+from audience_reg.training.teacher.neighbours import neighbour_graph, normalised, searchable
+from audience_reg.training.teacher.terms import Terms
+from audience_reg.training.teacher.work import in_blocks, remembered, times
 
-MAX_ARTICLE_CHARACTERS = 3000
 MAX_USER_CHARACTERS = 1000
 MAX_WRITERS = 100  # users of one article whose words are read
-MAX_PRODUCTS = 1e9  # multiplications that one search for neighbours may take
-BLOCK = 2**23  # similarities held at once
+MAX_HELD_TERMS = 40_000_000  # a larger TF-IDF matrix is built anew, block by block, whenever it is read
+TEXT_COMPONENTS, SHARE_COMPONENTS = 64, 32
+SVD_ENTRIES, SVD_COLUMNS = 10_000_000, 2**16  # the most of a matrix from which its components are found
 
 
 @dataclass(frozen=True)
 class View:
-    """`features` (n, D) has rows of length 1 or 0. `graph` (n, n) is symmetric, and its weights sum to 1 or 0."""
+    """`features` (n, D) has rows of length 1 or 0. `graph` (n, n) is symmetric, and its weights sum to 1 or 0.
+
+    In a sparse view, rare words or users make the links. Its `outline` is the view through the matrix's leading
+    components, where the common ones count.
+    """
 
     features: Any
     graph: csr_matrix
+    outline: "View | None" = None
 
 
-def text_view(texts: Sequence[str]) -> View:
+@remembered
+def text_view(texts: pa.Array) -> View:
     """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words."""
-    texts = [text[:MAX_ARTICLE_CHARACTERS] for text in texts]
-    phrases, _ = _count(texts, **WORDS)
-    words, vocabulary = _count(texts, token_pattern=r"\S+")
-    pieces, _ = _count(vocabulary, **CHARACTERS)  # each distinct word is cut up once
-    features = _unit(sparse.hstack([_tfidf(phrases), _tfidf(words @ pieces)], format="csr"))
-    return View(features, neighbour_graph(features, 20, power=3))
+    terms = Terms(texts)
+    features = terms[np.arange(len(texts))] if terms.counts.sum() <= MAX_HELD_TERMS else terms
+    kept = np.flatnonzero(searchable(terms.counts, len(texts)))
+    rare = in_blocks(lambda rows: features[rows][:, kept], len(texts), 8 * terms.block, "Weighing terms")
+    graph = neighbour_graph(sparse.vstack(list(rare), format="csr"), 20, power=3)
+    return View(features, graph, vector_view(components(features, terms.counts, TEXT_COMPONENTS)))
 
 
+@remembered
 def share_view(shares: csr_matrix) -> View:
     """Articles are close if the same users shared them. A user who shares much says less about each pair."""
     sizes = np.diff(shares.indptr).clip(min=1)
     shares, counts = _repeated_columns(shares)
-    features = sparse.diags(sizes**-0.35) @ shares @ sparse.diags((counts - 1.0) ** -0.5)
-    features = features.astype(np.float32)
-    return View(_unit(features), neighbour_graph(features, 50, power=1))
+    outline = vector_view(components(_unit(shares), counts, SHARE_COMPONENTS))
+    shares.data = np.repeat((sizes**-0.35).astype(np.float32), np.diff(shares.indptr))
+    shares.data *= ((counts - 1.0) ** -0.5).astype(np.float32)[shares.indices]
+    return View(_unit(shares), neighbour_graph(shares, 50, power=1), outline)
 
 
+@remembered
 def user_text_view(members: csr_matrix, texts: pa.Array) -> View:
     """TF-IDF of the audience's words, each counted once for a user."""
-    clipped = pc.utf8_slice_codeunits(texts, 0, MAX_USER_CHARACTERS).fill_null("")
-    words, _ = _count(clipped.to_pylist(), binary=True)
-    features = _tfidf(members @ words)
+    clipped = pc.utf8_slice_codeunits(texts, 0, MAX_USER_CHARACTERS).fill_null("").to_pylist()
+    words = counter(binary=True).fit_transform(clipped) if any(map(str.strip, clipped)) else csr_matrix((len(texts), 0))
+    counts, _ = _repeated_columns((members @ words).astype(np.float32))
+    features = weigh(counts, rarity(counts))
     return View(features, neighbour_graph(features, 20, power=3))
 
 
@@ -70,9 +81,40 @@ def user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Any) -> Vi
                 f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
             )
         total = total + columns[:, start : start + len(ids)] @ (_unit(vectors) * (vectors != -1).any(1, keepdims=True))
-    means, present = _unit(total), total.any(1, keepdims=True)
-    features = _unit((means - means.sum(0) / max(present.sum(), 1)) * present).astype(np.float32)
+    return dense_view(total)
+
+
+def vector_view(vectors: np.ndarray) -> View:
+    """The directions of the vectors from their mean. A row of zeros stands for an article that has none."""
+    features, present = _unit(vectors).astype(np.float32, copy=False), vectors.any(1, keepdims=True)
+    features -= features.sum(0, dtype=np.float64) / max(present.sum(), 1)
+    features *= present & (np.einsum("nd,nd->n", features, features) > 1e-8)[:, None]  # what is left may be rounding
+    features = _unit(features)
     return View(features, neighbour_graph(features, 20, power=3))
+
+
+dense_view = remembered(vector_view)
+
+
+def components(features: Any, counts: np.ndarray, size: int) -> np.ndarray:
+    """(n, `size` or fewer): the rows along their leading singular vectors, by a randomised SVD of a sample."""
+    rng, articles = np.random.default_rng(0), features.shape[0]
+    columns = np.sort(np.argsort(-counts, kind="stable")[:SVD_COLUMNS])
+    if not len(columns):
+        return np.zeros((articles, 1), np.float32)
+    step = max(1, int(SVD_ENTRIES * articles / counts.sum()))
+    sample = features[np.sort(rng.permutation(articles)[:step])][:, columns]
+    transposed = sample.T.tocsr()
+    basis = rng.standard_normal((sample.shape[0], size + 16), np.float32)
+    for _ in range(3):
+        basis = linalg.qr(times(sample, times(transposed, basis)), mode="economic", check_finite=False)[0]
+    axes = times(transposed, basis)
+    squares, rotation = np.linalg.eigh((axes.T @ axes).astype(np.float64))
+    kept = np.flatnonzero(squares > 1e-5 * squares[-1])[::-1][:size]
+    axes = axes @ (rotation[:, kept] / np.sqrt(squares[kept])).astype(np.float32)
+    if step >= articles:
+        return times(sample, axes)
+    return np.vstack(list(in_blocks(lambda rows: times(features[rows][:, columns], axes), articles, step // 4 + 1)))
 
 
 def memberships(audiences: Any, name: str, articles: int, *, words: bool = False) -> tuple[csr_matrix, pa.Array]:
@@ -80,74 +122,25 @@ def memberships(audiences: Any, name: str, articles: int, *, words: bool = False
     if len(audiences) != articles:
         raise InputError(f"{name} has {len(audiences)} entries for {articles} articles. Give one for each, even if [].")
     audiences = parse_audiences(audiences, name, texts=words)
-    indptr, indices, values = audiences.indptr, audiences.indices, audiences.texts if words else audiences.user_ids
-    rows = np.repeat(np.arange(articles), np.diff(indptr))
+    matrix, values = audiences.matrix(), audiences.texts if words else audiences.user_ids
     if words:
-        early = np.arange(len(rows)) - indptr[rows] < MAX_WRITERS
-        rows, indices = rows[early], indices[early]
-    used, indices = np.unique(indices, return_inverse=True)
-    matrix = csr_matrix((np.ones(len(rows), np.float32), (rows, indices)), shape=(articles, len(used)))
-    return matrix.sign(), values.take(used)
-
-
-def neighbour_graph(features: Any, size: int, power: int) -> csr_matrix:
-    """Link each article to the `size` with the largest dot product, weighted by that product to the `power`."""
-    articles = features.shape[0]
-    shuffle = np.random.default_rng(0).permutation(articles)  # ties must not follow the rows, often sorted by label
-    rows, columns, weights = [], [], []
-    for row, (others, products) in enumerate(_products(features[shuffle])):
-        keep = np.flatnonzero((others != row) & (products > 0))
-        if len(keep) > size:
-            keep = keep[np.argpartition(products[keep], -size)[-size:]]
-        rows.append(np.full(len(keep), shuffle[row]))
-        columns.append(shuffle[others[keep]])
-        weights.append(products[keep] ** power)
-    graph = csr_matrix((np.concatenate(weights), (np.concatenate(rows), np.concatenate(columns))), (articles,) * 2)
-    graph = graph + graph.T
-    return graph / (graph.sum() or 1)
+        matrix.data[np.arange(matrix.nnz) - np.repeat(matrix.indptr[:-1], np.diff(matrix.indptr)) >= MAX_WRITERS] = 0
+        matrix.eliminate_zeros()
+    matrix.sum_duplicates()
+    matrix.data[:] = 1
+    used = np.bincount(matrix.indices, minlength=matrix.shape[1]) > 0
+    return (matrix, values) if used.all() else (matrix[:, used], values.filter(used))
 
 
 def joint_graph(first: csr_matrix, second: csr_matrix) -> csr_matrix:
     """A third of the weight for each graph's links, and a third for the links on which both agree."""
-    both = first.multiply(second).sqrt()
-    return first + second + both / (both.sum() or 1)
-
-
-def _products(features: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each row, other rows and its dot products with them."""
-    articles = features.shape[0]
-    step = max(1, BLOCK // articles)
-    if not sparse.issparse(features):
-        everyone = np.arange(articles)
-        for start in range(0, articles, step):
-            yield from ((everyone, row) for row in features[start : start + step] @ features.T)
-        return
-    # A column in k articles costs k² products. The commonest say the least, so a large corpus goes without them.
-    counts = np.bincount(features.indices, minlength=features.shape[1])
-    order = np.argsort(counts, kind="stable")
-    features = features[:, np.sort(order[np.cumsum(counts[order] ** 2.0) <= MAX_PRODUCTS])]
-    transposed = features.T.tocsr()
-    for start in range(0, articles, step):
-        block = features[start : start + step] @ transposed
-        yield from ((block.indices[first:last], block.data[first:last]) for first, last in pairwise(block.indptr))
-
-
-def _count(texts: Sequence[Any], **options: Any) -> tuple[csr_matrix, list[str]]:
-    if not any(text.strip() for text in texts):
-        return csr_matrix((len(texts), 0), dtype=np.float32), []
-    terms = counter(**options)
-    return terms.fit_transform(texts), terms.get_feature_names_out().tolist()
+    return first + (second + normalised(first.multiply(second).sqrt()))
 
 
 def _repeated_columns(matrix: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
     """Only what occurs in two articles can link them. Returns those columns, and in how many articles each is."""
     counts = np.bincount(matrix.indices, minlength=matrix.shape[1])
     return matrix[:, counts > 1], counts[counts > 1]
-
-
-def _tfidf(counts: csr_matrix) -> csr_matrix:
-    counts, _ = _repeated_columns(counts)
-    return weigh(counts, rarity(counts))
 
 
 def _unit(rows: Any) -> Any:

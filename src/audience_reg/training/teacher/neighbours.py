@@ -1,0 +1,115 @@
+"""Link each article to those most like it, at a cost that grows in line with their number."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csr_matrix
+
+from audience_reg.training.teacher.work import in_blocks, kernel
+
+MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index
+MAX_PRODUCTS = 5e8  # multiplications that the search of a sparse matrix may take,
+PRODUCTS_PER_ARTICLE = 5000  # or this many for each article if that is more
+BLOCK = 2**21  # similarities held at once
+
+
+def neighbour_graph(features: Any, size: int, power: int) -> csr_matrix:
+    """Link each article to the `size` with the largest dot product, weighted by that product to the `power`."""
+    articles = features.shape[0]
+    shuffle = np.random.default_rng(0).permutation(articles)  # ties must not follow the rows, often sorted by label
+    nearest, products = np.zeros((articles, size), np.int32), np.zeros((articles, size), np.float32)
+    search = _search_sparse if sparse.issparse(features) else _search_all if articles <= MAX_EXACT else _search_index
+    work, step = search(features[shuffle].astype(np.float32, copy=False), nearest, products)
+    list(in_blocks(work, articles, step, "Finding neighbours"))
+    del work
+    back, offsets = np.argsort(shuffle), np.arange(articles + 1) * size
+    columns = shuffle.astype(np.int32)[nearest[back].ravel()]
+    graph = csr_matrix((products[back].ravel() ** power, columns, offsets), (articles, articles))
+    graph.eliminate_zeros()
+    graph.sort_indices()
+    return normalised(graph + graph.T)
+
+
+def normalised(graph: csr_matrix) -> csr_matrix:
+    """Scale the weights, in place, to sum to 1."""
+    graph.data /= graph.data.sum(dtype=np.float64) or 1
+    return graph
+
+
+def searchable(counts: np.ndarray, articles: int) -> np.ndarray:
+    """Which columns to search. One that is in k articles costs k² products, and the commonest say the least."""
+    sizes = np.bincount(counts, minlength=1)
+    costs = np.cumsum(sizes * np.arange(len(sizes)) ** 2.0)
+    budget = max(MAX_PRODUCTS, PRODUCTS_PER_ARTICLE * articles)
+    limit = int((costs <= budget).sum())
+    kept = counts < limit
+    kept[np.flatnonzero(counts == limit)[: int((budget - costs[limit - 1]) // limit**2)]] = True
+    return kept
+
+
+_Search = tuple[Callable[[slice], None], int]
+
+
+def _search_sparse(features: csr_matrix, nearest: np.ndarray, products: np.ndarray) -> _Search:
+    kept = searchable(np.bincount(features.indices, minlength=features.shape[1]), features.shape[0])
+    by_row = features if kept.all() else features[:, kept]
+    rows, columns = ((matrix.indptr, matrix.indices, matrix.data) for matrix in (by_row, by_row.tocsc()))
+    step = max(256, len(nearest) // 200)
+    return lambda block: _best_of_sparse(rows, columns, block.start, block.stop, nearest, products), step
+
+
+def _search_all(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) -> _Search:
+    def work(block: slice) -> None:
+        _best_of_dense(vectors[block] @ vectors.T, block.start, nearest, products)
+
+    return work, max(1, BLOCK // len(vectors))
+
+
+def _search_index(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) -> _Search:
+    return _search_all(vectors, nearest, products)
+
+
+@kernel
+def _offer(nearest: np.ndarray, products: np.ndarray, other: int, product: float) -> None:
+    """Put an article in its place in a list that runs from the least close to the closest."""
+    place = 0
+    while place + 1 < len(products) and products[place + 1] < product:
+        nearest[place], products[place] = nearest[place + 1], products[place + 1]
+        place += 1
+    nearest[place], products[place] = other, product
+
+
+@kernel
+def _best_of_dense(block: np.ndarray, start: int, nearest: np.ndarray, products: np.ndarray) -> None:
+    for row in range(start, start + len(block)):
+        totals, least = block[row - start], np.float32(0)
+        # Each row starts its scan after itself, so that among many equals no few are everyone's choice.
+        for first, last in ((row + 1, len(totals)), (0, row)):
+            for other in range(first, last):
+                if totals[other] > least:
+                    _offer(nearest[row], products[row], other, totals[other])
+                    least = products[row, 0]
+
+
+@kernel
+def _best_of_sparse(rows: Any, columns: Any, start: int, stop: int, nearest: np.ndarray, products: np.ndarray) -> None:
+    """`rows` and `columns` are the arrays of one matrix in CSR and in CSC. Its entries must be positive."""
+    (indptr, indices, data), (bounds, holders, weights) = rows, columns
+    totals, met = np.zeros(len(nearest), np.float32), np.empty(len(nearest) + 1, np.int32)
+    for row in range(start, stop):
+        count, least = 0, np.float32(0)
+        for entry in range(indptr[row], indptr[row + 1]):
+            weight = data[entry]
+            for place in range(np.uint64(bounds[indices[entry]]), np.uint64(bounds[indices[entry] + 1])):
+                other = np.uint32(holders[place])
+                met[np.uint32(count)] = other
+                count += totals[other] == 0
+                totals[other] += weight * weights[place]
+        for index in range(count):
+            found = met[index]
+            if totals[found] > least and found != row:
+                _offer(nearest[row], products[row], found, totals[found])
+                least = products[row, 0]
+            totals[found] = 0

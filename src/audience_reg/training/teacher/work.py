@@ -1,0 +1,116 @@
+"""How the teacher spends the machine: blocks of rows on every core, and a memory of what it has worked out."""
+
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from functools import wraps
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+import pyarrow as pa
+from joblib import cpu_count
+from scipy import sparse
+from scipy.sparse import csr_matrix
+from tqdm import tqdm
+
+T = TypeVar("T")
+MAX_REMEMBERED_BYTES = 2**29
+MAX_REMEMBERED = 64
+BLOCK_PRODUCTS = 2**23  # a smaller product is not worth a thread
+
+kernel = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+_remembered: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
+
+
+def threads() -> int:
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cpu_count(), int(limit)) if limit.isdigit() and int(limit) else cpu_count()
+
+
+def in_blocks(work: Callable[[slice], T], rows: int, size: int, name: str | None = None) -> Iterator[T]:
+    """`work` on each range of `size` rows, in order. A `name` gets a progress bar once the job has taken a while."""
+    jobs = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+    bar = {"desc": name, "total": len(jobs), "delay": 10, "mininterval": 1, "leave": False}
+    if len(jobs) < 2 or threads() < 2:
+        yield from tqdm(map(work, jobs), **bar) if name else map(work, jobs)
+        return
+    with ThreadPool(threads()) as pool:
+        yield from tqdm(pool.imap(work, jobs), **bar) if name else pool.imap(work, jobs)
+
+
+@kernel
+def _multiply(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, dense: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        total = out[row]
+        for entry in range(indptr[row], indptr[row + 1]):
+            weight, other = data[entry], dense[indices[entry]]
+            for column in range(len(total)):
+                total[column] += weight * other[column]
+
+
+def times(matrix: Any, values: np.ndarray) -> np.ndarray:
+    """`matrix @ values` in float32, where `values` may have more than two axes."""
+    flat = np.ascontiguousarray(values.reshape(len(values), int(np.prod(values.shape[1:]))), np.float32)
+    if not sparse.issparse(matrix):
+        return (matrix @ flat).reshape(len(matrix), *values.shape[1:])
+    matrix, out = matrix.tocsr(), np.zeros((matrix.shape[0], flat.shape[1]), np.float32)
+
+    def work(rows: slice) -> None:
+        _multiply(matrix.indptr[rows.start : rows.stop + 1], matrix.indices, matrix.data, flat, out[rows])
+
+    parts = min(1 + matrix.nnz * flat.shape[1] // BLOCK_PRODUCTS, 4 * threads())
+    list(in_blocks(work, len(out), len(out) // parts + 1))
+    return out.reshape(len(out), *values.shape[1:])
+
+
+def remembered(make: Callable[..., T]) -> Callable[..., T]:
+    """Keep the latest results in this process, under a hash of the arguments. Nothing is written to disk."""
+
+    @wraps(make)
+    def recall(*arguments: Any) -> T:
+        digest = hashlib.sha256(make.__qualname__.encode())
+        for part in _parts(arguments):
+            digest.update(part)
+        key = digest.digest()
+        if key in _remembered:
+            _remembered.move_to_end(key)
+            return _remembered[key][0]
+        result = make(*arguments)
+        if (size := _size(result)) <= MAX_REMEMBERED_BYTES:
+            _remembered[key] = result, size
+        while len(_remembered) > MAX_REMEMBERED or sum(kept for _, kept in _remembered.values()) > MAX_REMEMBERED_BYTES:
+            _remembered.popitem(last=False)
+        return result
+
+    return recall
+
+
+def forget() -> None:
+    _remembered.clear()
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """Bytes that tell this value from any other."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _parts(item)
+    elif isinstance(value, csr_matrix):
+        yield from _parts((value.shape, value.indptr, value.indices, value.data))
+    elif isinstance(value, pa.Array):
+        yield from _parts((str(value.type), len(value), value.offset))
+        yield from filter(None, value.buffers())
+    elif isinstance(value, np.ndarray):
+        yield from _parts((value.shape, str(value.dtype)))
+        yield np.ascontiguousarray(value).data
+    else:
+        yield f"{getattr(value, 'fingerprint', value)!r},".encode()
+
+
+def _size(value: Any) -> int:
+    if hasattr(value, "nbytes"):
+        return int(value.nbytes)
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(_size(part) for part in parts.values())
