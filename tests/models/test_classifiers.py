@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import (
@@ -158,6 +160,50 @@ def test_han_equals_a_loop_over_sentences(rows):
     assert_same_values_and_gradients(model, ours, torch.stack([plain(row) for row in rows]))
 
 
+def test_inputs_embeds_give_the_logits_of_their_ids(built):
+    model, tokenizer = built
+    batch = encode(tokenizer)
+    vectors = model.get_input_embeddings()(batch["input_ids"])
+    logits = model(inputs_embeds=vectors, attention_mask=batch["attention_mask"]).logits
+    torch.testing.assert_close(logits, model(**batch).logits)
+    alone = vectors[:1, : batch["attention_mask"][0].sum()]
+    torch.testing.assert_close(model(inputs_embeds=alone).logits, logits[:1])
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_integrated_gradients_add_up_to_the_change_of_the_logit(name, tmp_path):
+    model, tokenizer = build(name, tmp_path, embedding_std=1.0)
+    vectors = model.get_input_embeddings()(encode(tokenizer, TEXTS[:1])["input_ids"]).detach()
+    path = (vectors * (torch.arange(500)[:, None, None] + 0.5) / 500).requires_grad_()
+    (gradients,) = torch.autograd.grad(model(inputs_embeds=path).logits[:, 0].mean(), path)
+    end, start = model(inputs_embeds=torch.cat([vectors, 1e-5 * vectors])).logits[:, 0]
+    assert (gradients * vectors).sum().item() == pytest.approx((end - start).item(), rel=0.02)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_hook_on_the_embeddings_sees_and_replaces_one_vector_per_token(name, tmp_path):
+    model, tokenizer = build(name, tmp_path)
+    batch = encode(tokenizer)
+    others = torch.randn(*batch["input_ids"].shape, 6)
+    expected = model(**batch, inputs_embeds=others).logits
+    assert not torch.allclose(expected, model(**batch).logits)
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, vectors: others.view_as(vectors))
+    torch.testing.assert_close(model(**batch).logits, expected)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_off_the_cpu_no_step_waits_for_a_value(name, tmp_path):
+    """The meta device has shapes and no values, so anything that would make a GPU's host wait raises there."""
+    model, tokenizer = build(name, tmp_path)
+    grus, called = [module for module in model.modules() if isinstance(module, nn.GRU)], []
+    for gru in grus:
+        gru.register_forward_hook(lambda module, *_: called.append(module))
+    batch = {**encode(tokenizer), "labels": torch.zeros(len(TEXTS), dtype=torch.long)}
+    model.to("meta").train()(**{key: value.to("meta") for key, value in batch.items()}).loss.backward()
+    assert called == grus
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
 def test_han_gives_attention_for_each_token_and_sentence(tmp_path):
     model, tokenizer = build("han", tmp_path)
     output = model(**encode(tokenizer), output_attentions=True)
@@ -219,6 +265,15 @@ def test_models_saved_in_format_1_give_their_recorded_logits(name):
     torch.testing.assert_close(logits, torch.tensor(json.loads((folder / "logits.json").read_text())[name]))
 
 
+@pytest.mark.parametrize("name", ["cnn", "han", "distilbert"])
+def test_this_release_of_transformers_saves_every_setting_as_format_1_has_it(name, tmp_path):
+    folder = Path(__file__).parent / "format_1" / name
+    AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
+    stored, saved = (json.loads((place / "config.json").read_text()) for place in (folder, tmp_path))
+    for key in stored.keys() - {"transformers_version", "text_config", "label2id"}:
+        assert saved[key] == stored[key], key
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "audience_reg_cnn", "format_version": 2}))
     with pytest.raises(InputError, match="Upgrade"):
@@ -239,6 +294,7 @@ def test_the_stock_trainer_moves_every_weight_in_bf16(built, tmp_path):
     assert [name for name, value in model.state_dict().items() if torch.equal(value, before[name])] == []
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.8"), reason="their Trainer divides the loss twice")
 def test_accumulation_gives_the_same_weights_as_one_large_batch(tmp_path):
     plain = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
     whole, halves = (
@@ -260,7 +316,7 @@ def test_accumulation_gives_the_same_weights_as_one_large_batch(tmp_path):
 def test_lora_adapters_train_and_merge(name, target, tmp_path):
     model, tokenizer = build(name, tmp_path)
     model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2, target_modules=[target]))
-    train(model, tokenizer, tmp_path, learning_rate=0.1, activation_checkpointing=name == "distilbert").eval()
+    train(model, tokenizer, tmp_path, learning_rate=0.1, gradient_checkpointing=name == "distilbert").eval()
     assert all(value.any() for key, value in model.named_parameters() if "lora_B" in key)
     logits = model(**encode(tokenizer)).logits
     torch.testing.assert_close(model.merge_and_unload()(**encode(tokenizer)).logits, logits)

@@ -1,6 +1,6 @@
-"""What the three classifiers share: a linear layer over an encoder's pooled vector.
+"""What the classifiers share: a linear layer over an encoder's pooled vector.
 
-This file and the three modelling files are saved with a model and run where only torch and transformers are
+This file and the modelling files are saved with a model and run where only torch and transformers are
 installed, so they import each other relatively and need nothing else.
 """
 
@@ -85,13 +85,28 @@ class WordEncoder(PreTrainedModel):
         elif isinstance(module, nn.Conv1d | nn.GRU | nn.Linear):
             module.reset_parameters()  # transformers guards torch.nn.init here, so loaded weights stay
 
-    def read(self, input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The ids after word dropout, and a bool mask of those that are no padding."""
+    def read(
+        self, input_ids: Tensor | None, attention_mask: Tensor | None, inputs_embeds: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The ids after word dropout, and a bool mask of those that are no padding. Bare vectors count as <unk>."""
+        if input_ids is None:
+            if inputs_embeds is None:
+                raise InputError("The model got no text. Pass `input_ids` or `inputs_embeds`.")
+            input_ids = torch.full_like(inputs_embeds[..., 0], self.config.unk_token_id, dtype=torch.long)
         mask = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask.bool()
         if self.training and self.config.word_dropout:
             dropped = torch.rand(input_ids.shape, device=input_ids.device) < self.config.word_dropout
             input_ids = input_ids.masked_fill(dropped, self.config.unk_token_id)
         return input_ids, mask
+
+    def token_vectors(self, input_ids: Tensor, inputs_embeds: Tensor | None) -> Tensor | None:
+        """One vector per token (B, T, E), or None if the model is free to look up only the words that it needs.
+
+        A hook on the embeddings, such as that of Captum's layer methods, expects them in the shape of the batch.
+        """
+        if inputs_embeds is None and self.embeddings._forward_hooks:
+            return self.embeddings(input_ids)
+        return inputs_embeds
 
 
 class PooledClassifier(PreTrainedModel):
@@ -114,12 +129,15 @@ class PooledClassifier(PreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput:
+        if inputs_embeds is not None:
+            kwargs["inputs_embeds"] = inputs_embeds
         encoded = self.model(input_ids, attention_mask, token_type_ids=token_type_ids, return_dict=True, **kwargs)
         logits = self.classifier(self.dropout(encoded.pooler_output))
         loss = None if labels is None else self.loss_function(labels, logits, self.config)

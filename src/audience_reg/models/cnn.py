@@ -71,18 +71,23 @@ class CNNModel(WordEncoder):
 
     @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        input_ids, mask = self.read(input_ids, attention_mask)
+        input_ids, mask = self.read(input_ids, attention_mask, inputs_embeds)
+        vectors = self.token_vectors(input_ids, inputs_embeds)
         mask = mask & (mask.cumsum(1) <= self.config.max_tokens)
         # An adapter that wraps a convolution must be called, and a GPU is quicker at the plain formula.
-        plain = is_recording() or input_ids.device.type != "cpu" or self.dtype.itemsize < 4
+        plain = vectors is not None or is_recording() or input_ids.device.type != "cpu" or self.dtype.itemsize < 4
         plain = plain or any(type(convolution) is not nn.Conv1d for convolution in self.convolutions)
-        features = self.pool_plain(input_ids, mask) if plain else self.pool_distinct(input_ids, mask)
+        features = self.pool_plain(input_ids, mask, vectors) if plain else self.pool_distinct(input_ids, mask)
         return BaseModelOutputWithPooling(pooler_output=torch.cat(features, dim=1))
 
-    def pool_plain(self, input_ids: Tensor, mask: Tensor) -> list[Tensor]:
-        words = (self.embeddings(input_ids) * mask[..., None]).transpose(1, 2)
+    def pool_plain(self, input_ids: Tensor, mask: Tensor, vectors: Tensor | None = None) -> list[Tensor]:
+        words = ((self.embeddings(input_ids) if vectors is None else vectors) * mask[..., None]).transpose(1, 2)
         features = []
         for width, convolution in zip(self.config.windows, self.convolutions, strict=True):
             holds_word = F.conv1d(mask[:, None].to(words.dtype), words.new_ones(1, 1, width), padding=width - 1) > 0

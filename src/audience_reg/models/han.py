@@ -1,6 +1,8 @@
 """The hierarchical attention network of Yang et al. (2016), at the sizes of the audience paper."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,6 +76,9 @@ class MaskedGRU(nn.Module):
         def reverse(values: Tensor) -> Tensor:
             return values.flatten(0, 1).index_select(0, mirror).view(values.shape)
 
+        if inputs.is_cuda and not is_recording():
+            for gru in (self.rightward, self.leftward):  # cuDNN gives no gradients in eval mode; they have no dropout
+                gru.train(self.training or torch.is_grad_enabled())
         return torch.cat([self.rightward(inputs)[0], reverse(self.leftward(reverse(inputs))[0])], dim=2)
 
     def ragged(self, inputs: Tensor, mask: Tensor) -> Tensor:
@@ -134,7 +139,11 @@ class AttentiveGRU(nn.Module):
 
 
 class HANModel(WordEncoder):
-    """Reads flat ids: a boundary token starts a sentence, and one that is too long continues as the next."""
+    """Reads flat ids: a boundary token starts a sentence, and one that is too long continues as the next.
+
+    With `inputs_embeds`, the sentences are those of `input_ids` if both are given. Otherwise a vector that points the
+    way of the boundary token's starts a sentence, so scaling the vectors, as integrated gradients do, moves none.
+    """
 
     config_class = HANConfig
 
@@ -147,21 +156,28 @@ class HANModel(WordEncoder):
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         output_attentions: bool | None = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> HANEncoderOutput:
         height, width = self.config.max_sentences, self.config.max_words
-        ids, mask = self.read(input_ids, attention_mask)
-        cells = self.locate(input_ids == self.config.boundary_token_id, mask)
+        ids, mask = self.read(input_ids, attention_mask, inputs_embeds)
+        cells = self.locate(self.boundaries(input_ids, inputs_embeds), mask)
+        embed: Callable = self.embeddings
+        if (vectors := self.token_vectors(ids, inputs_embeds)) is not None:  # a table with a row for each token
+            embed = partial(F.embedding, weight=F.pad(vectors.flatten(0, 1), (0, 0, 1, 0)), padding_idx=0)
+            ids = torch.arange(1, ids.numel() + 1, device=ids.device).view(ids.shape)
         blank = cells.new_zeros(cells.shape[0], height * width + 1)
         grid = blank.scatter(1, cells, ids.long())[:, :-1].reshape(-1, width)
         lengths = blank.scatter(1, cells, torch.ones_like(cells))[:, :-1].reshape(-1, width).sum(1)
         counts = (lengths > 0).view(-1, height).sum(1)
 
-        encode = self.encode_grid if is_recording() or not counts.any() else self.encode_filled
-        vector, word_weights, sentence_weights = encode(grid, lengths, counts)
+        # Skipping the padding takes many small steps that wait for their sizes. Only a CPU gains by it.
+        plain = is_recording() or grid.device.type != "cpu" or not counts.any()
+        encode = self.encode_grid if plain else self.encode_filled
+        vector, word_weights, sentence_weights = encode(embed, grid, lengths, counts)
         if not (self.config.output_attentions if output_attentions is None else output_attentions):
             return HANEncoderOutput(pooler_output=vector)
         return HANEncoderOutput(
@@ -170,6 +186,13 @@ class HANModel(WordEncoder):
             sentence_attentions=sentence_weights,
             sentence_ids=(cells // width).masked_fill(cells == height * width, -1),
         )
+
+    def boundaries(self, input_ids: Tensor | None, inputs_embeds: Any) -> Tensor:
+        """Which tokens (B, T) start a sentence."""
+        if input_ids is not None:
+            return input_ids == self.config.boundary_token_id
+        boundary = self.embeddings.weight[self.config.boundary_token_id]
+        return F.cosine_similarity(inputs_embeds.detach().float(), boundary.detach().float(), dim=-1) > 1 - 1e-5
 
     def locate(self, boundaries: Tensor, mask: Tensor) -> Tensor:
         """Each token's cell (B, T) in the flattened grid; one past the end for padding and for what does not fit."""
@@ -182,16 +205,20 @@ class HANModel(WordEncoder):
         row = ((column == 0) & mask).long().cumsum(1) - 1
         return (row * width + column).masked_fill(~mask | (row >= height), height * width)
 
-    def encode_grid(self, grid: Tensor, lengths: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def encode_grid(
+        self, embed: Callable, grid: Tensor, lengths: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """grid (B·Z, W) of ids, lengths (B·Z,), counts (B,) of sentences -> vectors, word and sentence weights."""
-        sentences, word_weights = self.words(self.embeddings(grid), lengths)
+        sentences, word_weights = self.words(embed(grid), lengths)
         vector, weights = self.sentences(sentences.view(-1, self.config.max_sentences, sentences.shape[1]), counts)
         return vector, word_weights, weights
 
-    def encode_filled(self, grid: Tensor, lengths: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def encode_filled(
+        self, embed: Callable, grid: Tensor, lengths: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The same as `encode_grid`, with no work on padding."""
         height, width = self.config.max_sentences, self.config.max_words
-        words = self.embeddings(grid[torch.arange(width, device=grid.device) < lengths[:, None]][None])[0]
+        words = embed(grid[torch.arange(width, device=grid.device) < lengths[:, None]][None])[0]
         sentences, word_weights = self.words.ragged(words, lengths, width)
         vector, weights = self.sentences.ragged(sentences[lengths > 0], counts, height)
         return vector, word_weights, weights

@@ -52,14 +52,14 @@ class PooledTransformerModel(PreTrainedModel):
 
     @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
         reader = self.backbone.get_encoder() if self.backbone.config.is_encoder_decoder else self.backbone
         options = {key: value for key, value in kwargs.items() if value is not None}
         output = reader(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **options)
         states = output.last_hidden_state
-        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        mask = mask.bool()[..., None]
+        mask = torch.ones_like(states[..., 0]) if attention_mask is None else attention_mask
+        mask = mask.to(states.device, torch.bool)[..., None]  # a `device_map` may have moved the states on
         return BaseModelOutputWithPooling(
             last_hidden_state=states,
             pooler_output=states.masked_fill(~mask, torch.finfo(states.dtype).min).amax(1) * mask.any(1),
