@@ -50,8 +50,9 @@ def test_the_fast_sigmoid_is_the_logistic_function():
     assert np.allclose([deepwalk.sigmoid(point) for point in points], expit(points), atol=2e-3)
 
 
-def test_skip_gram_follows_the_gradient_of_word2vecs_loss(rng):
-    start = rng.normal(size=(2, 4, 8)).astype(np.float32) / 2
+@pytest.mark.parametrize("dim", [64, 192])
+def test_skip_gram_follows_the_gradient_of_word2vecs_loss(rng, dim):
+    start = (rng.normal(size=(2, 4, dim)) * (2 / dim) ** 0.5).astype(np.float32)
     vectors, contexts = torch.tensor(start, requires_grad=True).unbind()
     log_sigmoid = torch.nn.functional.logsigmoid
     objective = sum(

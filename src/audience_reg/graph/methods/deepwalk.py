@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
+from audience_reg.graph.methods.lanes import WIDTH, add_scaled, dot, load, new_table, store
 from audience_reg.graph.methods.walks import random_walks
 from audience_reg.graph.settings import DeepWalkSettings
 from audience_reg.graph.sparse import blocks, draw, in_threads, kernel, new_state, progress, thread_count
@@ -33,7 +34,7 @@ def skip_gram(
     rate: np.float32,
     state: np.uint64,
 ) -> None:
-    """One pass of SGD over the walks, in place.
+    """One pass of SGD over the walks, in place. Both tables come from `new_table`.
 
     word2vec draws five negatives for each pair. They do not depend on the pair's context, so here each position
     draws `negatives` of them once, weighted to give the same expected gradient from fewer dot products.
@@ -41,7 +42,6 @@ def skip_gram(
     dim = vectors.shape[1]
     targets = np.empty(2 * window + negatives, np.uint32)
     steps = np.zeros(len(targets), np.float32)
-    centre, change = np.empty(dim, np.float32), np.empty(dim, np.float32)
     for walk in walks:
         length = len(walk)
         while walk[length - 1] < 0:
@@ -59,34 +59,32 @@ def skip_gram(
                 targets[t] = noise[choice]
 
             node = np.uint32(walk[place])
-            for k in range(dim):
-                centre[k], change[k] = vectors[node, k], 0
             for t in range(count):
-                target, dot = targets[t], np.float32(0)
-                for k in range(dim):
-                    dot += centre[k] * contexts[target, k]
-                steps[t] = dot
+                steps[t] = 0
+            for column in range(0, dim, WIDTH):
+                centre = load(vectors, node, column)
+                for t in range(count):
+                    steps[t] += dot(centre, load(contexts, targets[t], column))
             push = rate * np.float32(NEGATIVES_PER_PAIR * pairs / negatives)
             for t in range(count):
                 chance = sigmoid(steps[t])
                 steps[t] = rate * (np.float32(1) - chance) if t < pairs else -push * chance
-            for t in range(count):
-                target, step = targets[t], steps[t]
-                for k in range(dim):
-                    value = contexts[target, k]
-                    change[k] += step * value
-                    contexts[target, k] = value + step * centre[k]
-            for k in range(dim):
-                vectors[node, k] += change[k]
+            for column in range(0, dim, WIDTH):
+                moved = centre = load(vectors, node, column)
+                for t in range(count):
+                    target, step = targets[t], steps[t]
+                    context = load(contexts, target, column)
+                    moved = add_scaled(moved, step, context)
+                    store(contexts, target, column, add_scaled(context, step, centre))
+                store(vectors, node, column, moved)
 
 
 def deepwalk(graph: csr_array, dim: int, settings: DeepWalkSettings, rng: np.random.Generator) -> np.ndarray:
     """(nodes, dim) vectors, centred. Walks are made as they are needed and never all held."""
     size = graph.shape[0]
-    vectors = rng.random((size, dim), np.float32)
-    vectors -= 0.5
-    vectors /= dim
-    contexts = np.zeros_like(vectors)
+    vectors, contexts = new_table(size, dim), new_table(size, dim)  # columns beyond `dim` stay zero
+    for part in blocks(size):
+        vectors[part, :dim] = (rng.random((part.stop - part.start, dim), np.float32) - 0.5) / dim
     # In the long run, a walk visits nodes in proportion to the edges that lead to them.
     visits = np.bincount(graph.indices, minlength=size) ** 0.75
     noise = np.repeat(np.arange(size, dtype=np.uint32), np.ceil(visits * (16 / visits.mean())).astype(np.int64))
@@ -106,6 +104,7 @@ def deepwalk(graph: csr_array, dim: int, settings: DeepWalkSettings, rng: np.ran
         for _ in in_threads(work, parts, threads):
             bar.update()
     vectors += contexts  # both tables describe a node, and their mean is less noisy than either
+    vectors = np.ascontiguousarray(vectors[:, :dim])
     vectors /= 2
     vectors -= vectors.mean(axis=0, dtype=np.float64).astype(np.float32)
     return vectors
