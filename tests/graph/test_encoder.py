@@ -136,9 +136,10 @@ def test_an_unfitted_encoder_says_so_and_writes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["graphsage", "cluster_gcn"])
-@pytest.mark.parametrize("relation", ["followers", "friends"])
+@pytest.mark.parametrize("relation", ["followers", "friends", "co-share"])
 def test_torch_geometrics_layers_give_the_fitted_vectors(method, relation):
-    graph = FollowGraph.from_edges(*np.random.default_rng(0).integers(40, size=(2, 400)))
+    build = FollowGraph.from_shares if relation == "co-share" else FollowGraph.from_edges
+    graph = build(*np.random.default_rng(0).integers(40, size=(2, 400)))
     encoder = UserGraphEncoder(method, relation, max_steps=5).fit(graph)
     module, data = encoder.to_module(graph)
     np.testing.assert_allclose(module(data.x, data.edge_index).detach(), encoder.encode(data.user_ids), atol=1e-5)

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.errors import InputError
-from audience_reg.graph import METHODS, UserGraphEncoder
+from audience_reg.graph import METHODS, UserGraphEncoder, fitting
 from audience_reg.study.fit import graphs
 from audience_reg.study.setups import Run
 
@@ -69,8 +69,36 @@ def test_a_saved_classifier_predicts_what_was_tested(corpus, split, relation, tm
     names, probabilities = graphs.predict_unes(tmp_path, corpus)
     assert graphs.is_unes(tmp_path) and names == corpus.label_names
     assert np.allclose(probabilities[split.test], tested, atol=1e-5)
-    with pytest.raises(InputError, match="no shares"):
-        graphs.predict_unes(tmp_path, edited(corpus, shares=None))
+    without = graphs.predict_unes(tmp_path, edited(corpus, shares=None))[1]
+    assert np.allclose(without, graphs.unes_on_texts(tmp_path)[1](corpus.texts()))
+    assert 0.6 < roc_auc_score(corpus.labels()[split.test], without[split.test, 1]) < 0.999
+
+
+def test_few_labels_of_some_classes_and_no_test_articles_are_enough(corpus, split, tmp_path):
+    articles = corpus.table("articles").to_pandas()
+    articles.loc[split.test[0], "label"] = "a class that training lacks"
+    corpus = edited(corpus, articles=articles)
+    labels, run = visible_labels(corpus, split, 0.05, 0), Run("unes+text")
+    probabilities = graphs.fit_unes(corpus, split, run, labels, None).probabilities
+    assert not probabilities[:, 0].any() and (probabilities.argmax(axis=1) == corpus.labels()[split.test]).mean() > 0.85
+    outcome = graphs.fit_unes(corpus, replace(split, test=split.test[:0]), run, labels, tmp_path)
+    assert outcome.probabilities.shape == (0, 3) and graphs.unes_on_texts(tmp_path)[0] == corpus.label_names[1:]
+
+
+def test_runs_with_one_graph_and_seed_share_one_embedding(corpus, split, monkeypatch):
+    fits, fit = [], fitting._fit
+    monkeypatch.setattr(fitting, "_fit", lambda *arguments: fits.append(1) or fit(*arguments))
+    fitting.forget_fits()
+    labels, run = visible_labels(corpus, split, 1, 0), Run("unes", relation="followers")
+    for changed in [{}, {"setup": "unes+text"}, {"control": "shuffled"}]:
+        graphs.fit_unes(corpus, split, replace(run, **changed), labels, None)
+    graphs.fit_user_encoder(corpus, split, run)
+    assert len(fits) == 1
+    graphs.fit_user_encoder(corpus, split, replace(run, seed=1))
+    monkeypatch.setattr(fitting, "MEMO_SHARE", 0)
+    for _ in range(2):
+        graphs.fit_user_encoder(corpus, split, replace(run, relation="friends"))
+    assert len(fits) == 4
 
 
 def test_unusable_graphs_are_refused_before_training(corpus, split):

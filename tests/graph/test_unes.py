@@ -4,8 +4,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from audience_reg.errors import InputError
 from audience_reg.graph import UNESClassifier, UserGraphEncoder
-from audience_reg.graph.audiences import audience_matrix
-from audience_reg.graph.linear import deal_folds
+from audience_reg.graph.audiences import audience_matrix, first_sharers
+from audience_reg.graph.labels import deal_folds
+from audience_reg.graph.views import Views
 
 
 def articles(count, loyalty, classes=2, seed=0):
@@ -39,7 +40,10 @@ def test_audiences_that_say_nothing_give_the_class_frequencies():
 def test_co_share_training_features_see_only_other_folds(pooling):
     audiences = [["a", "x"], ["a", "y"], ["b", "z"], ["b"], ["c"], ["c"]]
     model = UNESClassifier(pooling=pooling)
-    pooled = model._fit_encoder(*audience_matrix(audiences), None, np.array([0, 1, 0, 0, 0, 1]))
+    (ids, matrix), folds = audience_matrix(audiences), np.array([0, 1, 0, 0, 0, 1])
+    vectors_for = model._fit_encoder(ids, matrix, None, folds)
+    views = Views(matrix, np.arange(6) % 2, folds, np.arange(6), {}, vectors_for, model._pool, False)
+    pooled = views.inputs["vectors"] * views.scale
     assert pooled.any(axis=1).tolist() == [True, True, False, False, True, True]
     through_second = model.encoder.encode(["y"])[0]  # y shared the second article only, as a has out of fold
     assert np.allclose(pooled[0], through_second, atol=1e-5)
@@ -94,7 +98,7 @@ def test_one_label_per_class_is_enough_with_unlabelled_articles(first, second, b
 
 def test_folds_keep_groups_whole_and_spread_classes():
     groups = np.arange(100).repeat(3)
-    folds = deal_folds(groups % 5 == 0, groups, np.random.default_rng(0))
+    folds = deal_folds(groups % 5 == 0, groups, np.random.default_rng(0), 10)
     assert (folds.reshape(100, 3) == folds[::3, None]).all()
     assert np.bincount(folds[groups % 5 == 0]).tolist() == [6] * 10
 
@@ -108,6 +112,9 @@ def test_bad_training_input_is_named(graph):
         (regulars, [0], {}, "2 audiences and 1 labels"),
         (regulars, ["a", None], {}, "two classes"),
         (["ann", "bob"], [0, 1], {}, "list for each article"),
+        (regulars, [[0], [1]], {}, "one label"),
+        (regulars, [0, 1], {"teacher": np.eye(2)}, "must be a function"),
+        ([[1]] * 3, [0, 1, -1], {"teacher": lambda _: np.eye(2)}, r"the shape \(3, 2\)"),
         (regulars, [0, 1], {"texts": ["", None]}, "any text"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -117,3 +124,56 @@ def test_bad_training_input_is_named(graph):
 def test_predicting_for_strangers_warns(caplog):
     UNESClassifier().fit(*articles(100, 0.8)).predict([["x"], ["y"]])
     assert "hardly meet the graph: 0 of 2" in caplog.text
+
+
+def test_audiences_are_cut_in_the_order_of_sharing():
+    ids, matrix = audience_matrix([["z", "new", "b", "a"], [], ["b", "z"]])
+    cut = first_sharers(matrix, np.array(ids) != "new", 1)
+    assert [set(np.array(ids)[row > 0]) for row in cut.toarray()] == [{"z", "new"}, set(), {"b"}]
+
+
+def hints(labels, right=0.75):
+    """Texts that tell the label of two with this chance."""
+    told = np.where(np.random.default_rng(len(labels)).random(len(labels)) < right, labels, 1 - labels)
+    return [["shocking secret", "council report"][hint] for hint in told]
+
+
+def test_probabilities_are_the_true_ones_for_no_sharer_and_for_the_first_few():
+    (train, known), (test, labels) = articles(2000, 0.6), articles(4000, 0.6, seed=1)
+    model, accuracies = UNESClassifier().fit(train, known, texts=hints(known)), []
+    for count in (0, 1, 3):
+        probabilities = model.predict_proba([audience[:count] for audience in test], texts=hints(labels))
+        accuracies.append((probabilities.argmax(axis=1) == labels).mean())
+        assert probabilities.max(axis=1).mean() == pytest.approx(accuracies[-1], abs=0.03)
+    assert accuracies[0] == pytest.approx(0.75, abs=0.02) and accuracies[2] > 0.88
+
+
+def test_without_text_or_sharers_it_gives_the_class_frequencies():
+    audiences, labels = articles(200, 0.8, classes=3)
+    assert np.allclose(UNESClassifier().fit(audiences, labels).predict_proba([[]]), np.bincount(labels) / 200)
+
+
+def test_a_teacher_lets_unlabelled_articles_teach_their_words_and_users():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(2, size=900)
+    texts = [f"word{word}" for word in 2 * rng.integers(60, size=900) + truth]
+    audiences = (2 * rng.integers(60, size=(900, 1)) + truth[:, None]).tolist()  # no user links to another
+    labels = np.where(np.arange(600) < 10, truth[:600], -1)
+    for teacher, low, high in [(None, 0, 0.7), (lambda _: np.eye(2)[truth[:600]], 0.95, 1)]:
+        model = UNESClassifier().fit(audiences[:600], labels, texts=texts[:600], teacher=teacher)
+        for sharers, words in [(audiences[600:], [""] * 300), ([[]] * 300, texts[600:])]:
+            assert low < np.mean(model.predict(sharers, texts=words) == truth[600:]) <= high
+
+
+def test_real_labels_humble_a_teacher_that_is_sure_and_knows_nothing():
+    # It spreads each label over the article's copies. Its targets would seem right, had it seen the labels tried.
+    rng = np.random.default_rng(0)
+    story = np.arange(1000) % 200
+    labels = np.where(np.arange(1000) < 200, rng.integers(2, size=1000), -1)
+
+    def teacher(visible):
+        return np.eye(2)[np.where(visible[story] >= 0, visible[story], story % 2)]
+
+    audiences = story[:, None].tolist()
+    model = UNESClassifier().fit(audiences, labels, teacher=teacher)
+    assert model.predict_proba(audiences).max(axis=1).mean() < 0.62

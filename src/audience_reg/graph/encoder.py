@@ -12,9 +12,9 @@ from scipy.sparse import block_array, csr_array
 
 from audience_reg.errors import InputError
 from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
-from audience_reg.graph.fitting import embed, fit_nodes
+from audience_reg.graph.fitting import embed, fit_nodes, fold_in
 from audience_reg.graph.follow_graph import RELATIONS, FollowGraph
-from audience_reg.graph.ids import TEXT, as_text, places
+from audience_reg.graph.ids import TEXT, addressed_to, as_text, places
 from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.settings import DIMENSIONS, make_settings, require_choice, require_count
 from audience_reg.graph.sparse import blocks, degrees, from_pairs, induced
@@ -109,7 +109,8 @@ class UserGraphEncoder(Saved):
         """
         ids = as_text(user_ids, "user_ids")
         rows = self.rows(ids)
-        vectors = self.tensors.get("users", self.tensors["vectors"])[rows]
+        table = self.tensors.get("users", self.tensors["vectors"])
+        vectors = table[rows] if len(table) else np.empty((len(rows), self.dim), np.float32)  # all may be erased
         vectors[rows < 0] = -1
         if graph is not None and (rows < 0).any():
             new = np.flatnonzero(rows < 0)
@@ -148,7 +149,8 @@ class UserGraphEncoder(Saved):
     def to_module(self, graph: FollowGraph) -> tuple[Any, Any]:
         """A fitted network as a module of torch-geometric layers, and the `Data` that it reads.
 
-        For the graph of follows that was fitted, `module(data.x, data.edge_index)` is `encode(data.user_ids)`.
+        For the graph that was fitted, `module(data.x, data.edge_index)` is `encode(data.user_ids)`. With co-share,
+        the articles are the last nodes of `data`, and the module keeps their first layer's output fixed.
         """
         import torch
 
@@ -157,11 +159,27 @@ class UserGraphEncoder(Saved):
         self._require_fit()
         if "hidden" not in self.tensors:
             raise InputError(f"{self.method} is not a network. Only graphsage and cluster_gcn have layers.")
-        if self.relation == "co-share":
-            raise InputError("A co-share encoder keeps the articles' states, not the users'. Use `encode`.")
-        data = FollowGraph(self.user_ids, self.links(self.user_ids, graph)).to_data()
-        data.x = torch.tensor(self.tensors["inputs"])
-        return restore(self.method, self.tensors), data
+        links, inputs = self.links(self.user_ids, graph), self.tensors["inputs"]
+        if self.relation != "co-share":
+            data = FollowGraph(self.user_ids, links).to_data()
+            data.x = torch.tensor(inputs)
+            return restore(self.method, self.tensors), data
+        data = FollowGraph(self.user_ids, links, self.article_ids).to_data()
+        data.edge_index = data.edge_index.flip(0)  # messages go from articles to their sharers
+        data.x = torch.tensor(np.concatenate([fold_in(self.method, self.tensors, links), inputs]))
+        return restore(self.method, self.tensors, shares=True), data
+
+    def erase_users(self, user_ids: Any) -> dict[str, int]:
+        """Forget these users' ids and vectors, and count what went. Everyone else's vector stays as it is."""
+        self._require_fit()
+        ids = as_text(user_ids, "user_ids")
+        users = places(self.user_ids, ids) < 0
+        articles = ~addressed_to(self.article_ids, ids)
+        nodes = articles if self.relation == "co-share" else users
+        stay = {"users": users, "vectors": nodes, "inputs": nodes, "hidden": nodes}
+        tensors = {name: array[stay[name]] if name in stay else array for name, array in self.tensors.items()}
+        self._keep(self.user_ids.filter(users), self.article_ids.filter(articles), tensors)
+        return {"users' ids and vectors": int((~users).sum()), "articles whose ids name them": int((~articles).sum())}
 
     def _require_fit(self) -> None:
         if not self.tensors:

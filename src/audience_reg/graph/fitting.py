@@ -1,6 +1,9 @@
 """From a numbered graph to the arrays that an encoder keeps, and from those to the vectors of new users."""
 
+import hashlib
+
 import numpy as np
+import psutil
 from scipy.sparse import csr_array
 
 from audience_reg.graph.methods import cluster_gcn, graphsage
@@ -12,6 +15,8 @@ from audience_reg.graph.sparse import neighbour_mean, normalise
 
 INPUT_DIM = 64
 FOLD_IN_SAMPLE = 50_000
+MEMO_SHARE = 1 / 16  # of the machine's memory
+_memo: dict[bytes, Tensors] = {}  # the least recently used first; it holds no ids
 
 
 def fit_nodes(
@@ -20,7 +25,27 @@ def fit_nodes(
     """Fit a symmetric graph in which every node has an edge and the first `users` nodes are users.
 
     Returns "vectors", one row per node, and whatever `embed` needs. DeepWalk walks on `directed` if that is given.
+    Fits are remembered by their input, so the runs of a comparison share them. Nobody may write to the arrays.
     """
+    digest = hashlib.sha256(repr((method, users, dim, settings, seed, graph.shape, graph.nnz)).encode())
+    for matrix in (graph,) if directed is None else (graph, directed):
+        digest.update(np.ascontiguousarray(matrix.indptr).data)
+        digest.update(np.ascontiguousarray(matrix.indices).data)
+    key = digest.digest()
+    tensors = _memo[key] = _memo.pop(key, None) or _fit(method, graph, directed, users, dim, settings, seed)
+    limit = MEMO_SHARE * psutil.virtual_memory().total
+    while sum(array.nbytes for fit in _memo.values() for array in fit.values()) > limit:
+        del _memo[next(iter(_memo))]
+    return dict(tensors)
+
+
+def forget_fits() -> None:
+    _memo.clear()
+
+
+def _fit(
+    method: str, graph: csr_array, directed: csr_array | None, users: int, dim: int, settings: Settings, seed: int
+) -> Tensors:
     rng = np.random.default_rng(seed)
     if isinstance(settings, DeepWalkSettings):
         vectors = deepwalk(graph if directed is None else directed, dim, settings, rng)
@@ -28,9 +53,9 @@ def fit_nodes(
         vectors = prone(graph, dim, settings, rng)
     else:
         vectors = prone(graph, INPUT_DIM, ProNESettings(), rng)
-    fold_in = _fit_fold_in(graph, vectors, users, rng)
+    mapping = _fit_fold_in(graph, vectors, users, rng)
     if not isinstance(settings, NetworkSettings):
-        return {"vectors": vectors, "fold_in": fold_in}
+        return {"vectors": vectors, "fold_in": mapping}
 
     from audience_reg.graph.methods.network_training import train  # torch and torch-geometric take seconds to import
 
@@ -38,7 +63,7 @@ def fit_nodes(
     steps = settings.epochs * source.steps_per_epoch(graph, settings)
     steps = min(steps, settings.max_steps or steps)
     tensors = train(method, source.batches(graph, vectors, settings, rng), steps, INPUT_DIM, dim, settings, seed)
-    tensors |= {"inputs": vectors, "fold_in": fold_in}
+    tensors |= {"inputs": vectors, "fold_in": mapping}
     tensors["hidden"] = layer(method, tensors, "first", graph, vectors)
     tensors["vectors"] = layer(method, tensors, "second", graph, tensors["hidden"])
     return tensors
@@ -46,13 +71,16 @@ def fit_nodes(
 
 def embed(method: str, tensors: Tensors, links: csr_array) -> np.ndarray:
     """Vectors for the rows of `links`, a matrix of users by fitted nodes, with no refit."""
-    vectors = _context(links, tensors.get("inputs", tensors["vectors"])) @ tensors["fold_in"]
-    if method == "deepwalk":
-        return vectors
-    normalise(vectors)
-    if method == "prone":
+    vectors = fold_in(method, tensors, links)
+    if "hidden" not in tensors:
         return vectors
     return layer(method, tensors, "second", links, layer(method, tensors, "first", links, vectors))
+
+
+def fold_in(method: str, tensors: Tensors, links: csr_array) -> np.ndarray:
+    """The ProNE or DeepWalk vectors of those rows, which are also the networks' input."""
+    vectors = _context(links, tensors.get("inputs", tensors["vectors"])) @ tensors["fold_in"]
+    return vectors if method == "deepwalk" else normalise(vectors)
 
 
 def _context(links: csr_array, vectors: np.ndarray) -> np.ndarray:

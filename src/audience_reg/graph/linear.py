@@ -1,38 +1,35 @@
 """The linear pieces of the UNES classifier.
 
-Each kind of input (a *view*) gives *evidence*: log-odds per class, less those of the class frequencies. Evidence for
-the training articles is made out of fold, so that weighing and calibrating see what prediction will see.
-Labels here are class numbers.
+Each kind of input (a *view*) gives *evidence*: a score per class, which is 0 where the view says nothing. *Targets*
+are (articles, classes), and labels are class numbers.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.sparse import issparse
 from scipy.special import log_softmax
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 
-FOLDS = 10
 Dense = tuple[np.ndarray, np.ndarray]  # weight (features, classes) and bias (classes,)
-
-
-def deal_folds(labels: np.ndarray, groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A fold for each article. Groups stay whole, and each class is spread evenly."""
-    kind = np.full(groups.max() + 1, -1)
-    np.maximum.at(kind, groups, labels)
-    order = rng.permutation(len(kind))
-    fold = np.empty_like(kind)
-    fold[order[np.argsort(kind[order], kind="stable")]] = np.arange(len(kind)) % FOLDS
-    return fold[groups]
 
 
 def log_prior(labels: np.ndarray, classes: int) -> np.ndarray:
     return np.log(np.bincount(labels, minlength=classes) / len(labels))
 
 
-def fit_dense(x: Any, labels: np.ndarray, classes: int, c: float) -> Dense:
-    """Logistic regression. It has no evidence for or against a class that `labels` lacks."""
+def fit_ridge(x: Any, targets: np.ndarray) -> Dense:
+    """Least squares, for rows of about length 1. It takes soft targets, and a tenth of logistic regression's time."""
+    # Targets sum to 1, so the last class follows from the others. The factor puts evidence near the scale of log-odds.
+    scaled = 2 * targets.shape[1] * (targets - targets.mean(axis=0))[:, :-1]
+    model = Ridge(1.0 if issparse(x) else 3.0, tol=0.01).fit(x, scaled)
+    weight, bias = model.coef_.reshape(-1, x.shape[1]).T, np.atleast_1d(model.intercept_)
+    return np.column_stack([weight, -weight.sum(axis=1)]), np.append(bias, -bias.sum())
+
+
+def fit_logistic(x: Any, labels: np.ndarray, classes: int, c: float) -> Dense:
+    """Its evidence is log-odds, less those of the class frequencies. There is none for a class that `labels` lacks."""
     weight, bias = np.zeros((x.shape[1], classes)), np.zeros(classes)
     seen, counts = np.unique(labels, return_counts=True)
     if len(seen) > 1:
@@ -44,11 +41,11 @@ def fit_dense(x: Any, labels: np.ndarray, classes: int, c: float) -> Dense:
     return weight, bias
 
 
-def fit_history(audiences: Any, labels: np.ndarray, classes: int) -> np.ndarray:
+def fit_history(audiences: Any, targets: np.ndarray) -> np.ndarray:
     """(users, classes): how much more than usual each user shared each class, shrunk as if by two usual shares."""
-    surprise = np.eye(classes)[labels]
-    surprise -= surprise.sum(axis=0) / max(len(labels), 1)
-    return (audiences.T @ surprise) / (audiences.sum(axis=0)[:, None] + 2)
+    taught = targets.any(axis=1).astype(np.float64)
+    surprise = targets - taught[:, None] * (targets.sum(axis=0) / taught.sum())
+    return (audiences.T @ surprise) / ((audiences.T @ taught)[:, None] + 2)
 
 
 def history_evidence(audiences: Any, history: np.ndarray) -> np.ndarray:
@@ -66,37 +63,17 @@ def out_of_fold(judge: Callable[[np.ndarray, np.ndarray], np.ndarray], folds: np
     return result
 
 
-def choose_dense(
-    x: Any, labels: np.ndarray, classes: int, folds: np.ndarray, choices: tuple[float, ...]
-) -> tuple[Dense, np.ndarray]:
-    """The layer whose penalty has the least log loss out of fold, and its evidence there."""
+def choose_logistic(x: Any, labels: np.ndarray, classes: int, folds: np.ndarray, choices: tuple[float, ...]) -> Dense:
+    """The layer whose penalty has the least log loss out of fold."""
 
-    def evidence(c: float) -> np.ndarray:
+    def loss(c: float) -> float:
         def judge(train: np.ndarray, held: np.ndarray) -> np.ndarray:
-            weight, bias = fit_dense(x[train], labels[train], classes, c)
+            weight, bias = fit_logistic(x[train], labels[train], classes, c)
             return x[held] @ weight + bias
 
-        return out_of_fold(judge, folds, classes)
+        return _log_loss(out_of_fold(judge, folds, classes) + log_prior(labels, classes), labels)
 
-    tried = {c: evidence(c) for c in choices}
-    best = min(tried, key=lambda c: _log_loss(tried[c] + log_prior(labels, classes), labels))
-    return fit_dense(x, labels, classes, best), tried[best]
-
-
-def weigh(evidence: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A weight per view and a bias per class that calibrate the sum of `evidence` (views, articles, classes).
-
-    Weights stay positive and are drawn to equal shares, so that a handful of labels cannot turn a view upside down.
-    """
-    views, _, classes = evidence.shape
-    start = np.concatenate([np.full(views, 1 / views), log_prior(labels, classes)])
-
-    def loss(values: np.ndarray) -> float:
-        logits = np.tensordot(values[:views], evidence, 1) + values[views:]
-        return _log_loss(logits, labels) + np.square(values - start).sum()
-
-    best = minimize(loss, start, method="L-BFGS-B", bounds=[(0.01, None)] * views + [(None, None)] * classes).x
-    return best[:views], best[views:]
+    return fit_logistic(x, labels, classes, min(choices, key=loss) if len(choices) > 1 else choices[0])
 
 
 def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -51,6 +51,20 @@ class Network(nn.Module):
         return {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
 
 
+class SharesNetwork(Network):
+    """For users and the articles that they shared, which are the last nodes. It returns the users' vectors.
+
+    An encoder keeps no edges, and so not the users from whom the articles got their hidden state, only that state.
+    """
+
+    article_states: Tensor
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        users = len(x) - len(self.article_states)
+        hidden = torch.cat([torch.tanh(self.first(x, edge_index)[:users]), self.article_states])
+        return F.normalize(self.second(hidden, edge_index)[:users])
+
+
 def train(
     method: str, batches: Iterator[Batch], steps: int, features: int, dim: int, settings: NetworkSettings, seed: int
 ) -> Tensors:
@@ -74,10 +88,13 @@ def train(
     return network.tensors()
 
 
-def restore(method: str, tensors: Tensors) -> Network:
+def restore(method: str, tensors: Tensors, *, shares: bool = False) -> Network:
     hidden, features = tensors["first.own"].shape
     with torch.random.fork_rng(devices=[]):
-        network = Network(method, features, hidden, len(tensors["second.own"])).float().cpu()
+        network = (SharesNetwork if shares else Network)(method, features, hidden, len(tensors["second.own"]))
+    if shares:
+        network.register_buffer("article_states", torch.tensor(tensors["hidden"]))
+    network.float().cpu()
     for name, weight in network.tensors().items():
         weight[:] = tensors[name]
     return network.eval()

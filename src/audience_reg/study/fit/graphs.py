@@ -2,22 +2,27 @@
 
 import logging
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from audience_reg.data import Corpus, Split, apply_control, load_follows, select_audiences
 from audience_reg.data.splits import PARTS
+from audience_reg.data.targets import SINGLE_LABEL, task_of
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
 from audience_reg.graph.audiences import audience_matrix, require_overlap
 from audience_reg.graph.encoder import require_edges
 from audience_reg.graph.follow_graph import resolve_relation
 from audience_reg.graph.ids import places
+from audience_reg.graph.labels import Teacher
 from audience_reg.graph.sparse import edge_counts
 from audience_reg.storage import require_unused
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.setups import Run, get_setup
+from audience_reg.training.teacher import teach
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +48,9 @@ def _training_graph(corpus: Corpus, rows: np.ndarray, relation: str) -> FollowGr
 
 def check_graph(corpus: Corpus, split: Split, run: Run) -> None:
     """Raise the InputError that fitting this run's graph would, before anything is trained."""
+    if get_setup(run.setup).own_model and (task := task_of(corpus.labels())) != SINGLE_LABEL:
+        has = "a number to predict" if task == "regression" else "several labels each"
+        raise InputError(f"{run.setup} gives an article one class, and those of {corpus.name} have {has}. Use auto.")
     _training_graph(corpus, split.train, _new_encoder(corpus, run).relation)
 
 
@@ -53,27 +61,44 @@ def fit_user_encoder(corpus: Corpus, split: Split, run: Run) -> UserGraphEncoder
 
 
 def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    """A control mixes audiences within each part of the split."""
+    """Unlabelled articles teach too, except under the paper's preset. A control mixes audiences within each part."""
     encoder = _new_encoder(corpus, run)
     graph = None if encoder.relation == "co-share" else FollowGraph.from_corpus(corpus, encoder.relation)
-    texts = corpus.texts() if "text" in get_setup(run.setup).reads else None
+    texts = _texts(corpus) if "text" in get_setup(run.setup).reads else None
 
     def inputs(rows: np.ndarray) -> dict:
         audiences = apply_control(select_audiences(corpus, rows, size=None), run.control, run.seed)
-        return {"audiences": audiences, "graph": graph, "texts": texts and [texts[row] for row in rows]}
+        return {"audiences": audiences, "graph": graph, "texts": None if texts is None else texts.take(rows)}
 
     if run.preset == "paper":
         model = UNESClassifier(encoder, pooling="sum", history=False, calibrate=False, seed=run.seed)
+        teacher = None
     else:
-        model = UNESClassifier(encoder, seed=run.seed)
-    names = [corpus.label_names[label] if label >= 0 else None for label in labels[split.train]]
-    model.fit(labels=names, groups=_fold_groups(corpus, split), **inputs(split.train))
+        model, teacher = UNESClassifier(encoder, seed=run.seed), _teacher(corpus, split, run, labels)
+    model.fit(labels=labels[split.train], groups=_fold_groups(corpus, split), teacher=teacher, **inputs(split.train))
     probabilities = np.zeros((len(split.test), len(corpus.label_names)))
-    columns = [corpus.label_names.index(name) for name in model.label_names]
-    probabilities[:, columns] = model.predict_proba(**inputs(split.test))
+    if len(split.test):
+        probabilities[:, model.label_names] = model.predict_proba(**inputs(split.test))
+    model.label_names = [corpus.label_names[label] for label in model.label_names]
     if folder:
         model.save_pretrained(folder)
     return Outcome(probabilities)
+
+
+def _texts(corpus: Corpus) -> pa.Array:
+    return corpus.text_column() if hasattr(corpus, "text_column") else pa.array(corpus.texts(), pa.large_string())
+
+
+def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> Teacher:
+    """The teacher of the training articles, as a function of their labels. UNES numbers only the classes it has."""
+    classes = np.setdiff1d(labels[split.train], -1)
+
+    def judge(numbers: np.ndarray) -> np.ndarray:
+        visible = np.full(len(labels), -1)
+        visible[split.train] = np.where(numbers >= 0, classes[numbers], -1)
+        return teach(corpus, split.train, visible, control=run.control, seed=run.seed).judged[:, classes]
+
+    return judge
 
 
 def _fold_groups(corpus: Corpus, split: Split) -> np.ndarray:
@@ -92,13 +117,29 @@ def predict_unes(folder: str | os.PathLike[str], corpus: Corpus) -> tuple[list[s
     """A saved classifier's labels, and their probabilities for every article. New users come from the follows."""
     model = UNESClassifier.from_pretrained(folder)
     if not len(corpus.shares):
-        raise InputError(f"{corpus.name} has no shares, and {folder} classifies audiences. Add a `shares` table.")
+        _warn_of_no_shares(model)
     follows = model.encoder.relation != "co-share" and len(corpus.follows)
     return model.label_names, model.predict_proba(
         select_audiences(corpus, np.arange(len(corpus.articles)), size=None),
         graph=FollowGraph.from_corpus(corpus, "followers") if follows else None,
-        texts=corpus.texts() if model.reads_text else None,
+        texts=_texts(corpus) if model.reads_text else None,
     )
+
+
+def unes_on_texts(folder: str | os.PathLike[str]) -> tuple[list[str], Callable[[Sequence[str]], np.ndarray]]:
+    """A saved classifier's labels, and a function that gives their probabilities for texts that nobody has shared."""
+    model = UNESClassifier.from_pretrained(folder)
+    _warn_of_no_shares(model)
+
+    def probabilities(texts: Sequence[str]) -> np.ndarray:
+        return model.predict_proba([[]] * len(texts), texts=texts if model.reads_text else None)
+
+    return model.label_names, probabilities
+
+
+def _warn_of_no_shares(model: UNESClassifier) -> None:
+    outcome = "they are judged by their text" if model.reads_text else "unes can only give the class frequencies"
+    logger.warning("The articles come without shares, so %s. To use sharers, pass a corpus with `shares`.", outcome)
 
 
 def embed(
