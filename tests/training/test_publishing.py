@@ -1,11 +1,15 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from datasets import Dataset
-from huggingface_hub import ModelCard
-from huggingface_hub.errors import HfHubHTTPError
-from mock_hub import mock_hub
+from huggingface_hub import HfApi, ModelCard
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from mock_hub import card_errors, mock_hub
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load
 from transformers import (
@@ -13,11 +17,15 @@ from transformers import (
     BertConfig,
     BertForSequenceClassification,
     BertTokenizer,
+    Trainer,
     TrainingArguments,
 )
 
+from audience_reg.errors import InputError
 from audience_reg.models import PooledTransformerForSequenceClassification, build_classifier
-from audience_reg.training.hub.model_card import public_name
+from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.hub.model_card import model_card
+from audience_reg.training.hub.names import public_name
 from audience_reg.training.hub.publishing import PublishingTrainer
 from audience_reg.training.trainer import AudienceTrainer
 
@@ -26,6 +34,8 @@ TEXTS = ["Aliens built the bridge. Share now!", "The council opened the bridge t
 LABELS = ["fake", "real"]
 AUDIENCES = {"audience_texts": [[f"{WORD} fan", f"I like {WORD}"]] * len(TEXTS)}
 COMMON = {"README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+# The user encoder that is trained jointly, since its words and weights go into checkpoints.
+JOINT = {"freeze_user_encoder": False, "article_user_weight": 0.1}
 CNN_FILES = COMMON | {"cnn.py", "classifier.py"}
 
 
@@ -53,8 +63,9 @@ def make_trainer(folder, model=None, trainer_class=PublishingTrainer, columns=No
         tokenizer = BertTokenizer({word: index for index, word in enumerate(words)}, model_max_length=32)
     rows = Dataset.from_dict({**tokenizer(TEXTS), "labels": [0, 1] * 4, **(columns or {})})
     settings = {"max_steps": 2, "save_steps": 1, "hub_model_id": REPOSITORY, "hub_token": TOKEN, "use_cpu": True}
+    kind = AudienceTrainingArguments if "freeze_user_encoder" in args else TrainingArguments
     return trainer_class(
-        args=TrainingArguments(folder / "out", disable_tqdm=True, **settings | args),
+        args=kind(folder / "out", disable_tqdm=True, **settings | args),
         train_dataset=rows,
         eval_dataset=rows,
         processing_class=tokenizer,
@@ -72,11 +83,15 @@ def contents(folder):
     return [file.read_bytes() for file in folder.rglob("*") if file.is_file()]
 
 
+def example_of(hub):
+    code = hub.files[REPOSITORY]["README.md"].decode().split("```python")[1].split("```")[0]
+    return code.replace(", trust_remote_code=True", "")  # remote code would replace our registered classes
+
+
 def assert_download_predicts_the_same(hub, trainer):
     """Runs the example on the uploaded card."""
     example = {}
-    code = hub.files[REPOSITORY]["README.md"].decode().split("```python")[1].split("```")[0]
-    exec(code.replace(", trust_remote_code=True", ""), example)  # remote code would replace our registered classes
+    exec(example_of(hub), example)
     ours = trainer.model.eval()(**trainer.processing_class(TEXTS[:2], padding=True, return_tensors="pt")).logits
     theirs = example["classify"](TEXTS[:2], top_k=None, function_to_apply="none")
     torch.testing.assert_close(
@@ -90,9 +105,9 @@ def test_an_upload_holds_the_fixed_files_whatever_lies_in_the_output_folder(hub,
     for name in ("users.csv", "notes.py", "adapter_model.safetensors", "tokenizer.model", "README.md", "runs/log"):
         (tmp_path / "out" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "out" / name).write_text(WORD)
-    trainer.push_to_hub(private=True, revision="draft")
+    trainer.push_to_hub(private=True)
     assert set(hub.files[REPOSITORY]) == CNN_FILES
-    assert (hub.private[REPOSITORY], hub.tokens, hub.revisions) == (True, {TOKEN}, ["draft"])
+    assert (hub.private[REPOSITORY], hub.tokens, hub.revisions) == (True, {TOKEN}, ["main"])
     assert_absent(hub.received, WORD, TOKEN, tmp_path)
     assert_absent(contents(tmp_path / "out"), TOKEN)
     assert trainer.args.hub_token == TOKEN
@@ -109,7 +124,7 @@ def test_an_upload_holds_the_fixed_files_whatever_lies_in_the_output_folder(hub,
     ],
 )
 def test_no_hub_strategy_sends_users_optimizer_state_or_the_token(hub, tmp_path, strategy, folders):
-    pushing = {"push_to_hub": True, "hub_strategy": strategy, "hub_always_push": True}
+    pushing = {"push_to_hub": True, "hub_strategy": strategy, "hub_always_push": True, **JOINT}
     trainer = make_trainer(tmp_path, trainer_class=AudienceTrainer, columns=AUDIENCES, **pushing)
     trainer.train()
     assert len(hub.commits) == (0 if strategy == "end" else 2)
@@ -120,7 +135,7 @@ def test_no_hub_strategy_sends_users_optimizer_state_or_the_token(hub, tmp_path,
 
 def test_a_hyperparameter_search_leaves_nothing_in_the_upload(hub, tmp_path):
     options = {"model_init": lambda: cnn()[0]}
-    pushing = {"push_to_hub": True, "hub_strategy": "checkpoint"}
+    pushing = {"push_to_hub": True, "hub_strategy": "checkpoint", **JOINT}
     trainer = make_trainer(tmp_path, trainer_class=AudienceTrainer, columns=AUDIENCES, options=options, **pushing)
     trainer.hyperparameter_search(
         lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)}, n_trials=2, backend="optuna"
@@ -151,6 +166,72 @@ def test_a_refused_upload_warns_during_training_and_raises_at_the_end(hub, tmp_p
     assert (tmp_path / "out" / "model.safetensors").exists()
 
 
+def test_the_mock_hub_refuses_a_missing_branch_and_an_invalid_card(hub):
+    api = HfApi(token=TOKEN)
+    api.create_repo(REPOSITORY)
+    with pytest.raises(RevisionNotFoundError):
+        api.upload_file(path_or_fileobj=b"", path_in_repo="a", repo_id=REPOSITORY, revision="draft")
+    card = b"""---
+model-index:
+- name: a
+  results: [{task: {type: a}, dataset: {name: a b, type: a b}, metrics: [{type: f1, value: 1}]}]
+---
+"""
+    with pytest.raises(ValueError, match="required pattern"):
+        api.upload_file(path_or_fileobj=card, path_in_repo="README.md", repo_id=REPOSITORY)
+    assert not hub.commits
+
+
+def test_a_push_to_a_new_revision_makes_the_branch(hub, tmp_path):
+    trainer = make_trainer(tmp_path, push_to_hub=True, hub_revision="training", hub_always_push=True)
+    trainer.train()
+    trainer.push_to_hub(revision="team/draft")
+    assert hub.revisions == ["training", "training", "team/draft"]
+    assert (set(hub.branches[REPOSITORY, "team/draft"]), hub.files[REPOSITORY]) == (CNN_FILES, {})
+
+
+@pytest.mark.parametrize(("strategy", "public"), [("end", 0), ("every_save", 1)])
+def test_a_private_push_makes_the_trainers_new_repository_private_first(hub, tmp_path, caplog, strategy, public):
+    trainer = make_trainer(tmp_path, push_to_hub=True, hub_strategy=strategy, max_steps=1)
+    trainer.train()
+    trainer.push_to_hub(private=True)
+    assert (hub.private[REPOSITORY], hub.public_commits, len(hub.commits)) == (True, public, public + 1)
+    assert ("were public" in caplog.text) == bool(public)
+
+
+def test_nothing_private_is_sent_to_a_public_repository_that_was_in_use(hub, tmp_path):
+    hub.files[REPOSITORY] = {"config.json": b"{}"}
+    for pushing in (True, False):
+        with pytest.raises(InputError, match="is public"):
+            make_trainer(tmp_path, push_to_hub=pushing).push_to_hub(private=True)
+    with pytest.raises(InputError, match="is public"):
+        make_trainer(tmp_path, push_to_hub=True, hub_private_repo=True)
+    assert not hub.commits and not hub.private.get(REPOSITORY)
+
+
+def test_a_model_saved_in_shards_is_refused_and_replaces_nothing(hub, tmp_path):
+    trainer = make_trainer(tmp_path)
+    trainer.push_to_hub()
+    trainer.is_fsdp_enabled = True
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="FULL_STATE_DICT"):
+        plugin = SimpleNamespace(state_dict_type="SHARDED_STATE_DICT")
+        patch.setattr(trainer.accelerator.state, "fsdp_plugin", plugin, raising=False)
+        trainer.push_to_hub()
+    assert set(hub.files[REPOSITORY]) == CNN_FILES
+
+
+def test_every_process_saves_alike_and_only_the_first_talks_to_the_hub(hub, tmp_path, monkeypatch):
+    """FSDP and DeepSpeed gather the weights in `save_model`, and hang if one process leaves a call out."""
+    calls, save = [], Trainer.save_model
+    monkeypatch.setattr(Trainer, "save_model", lambda *args, **kw: calls.append(len(hub.received)) or save(*args, **kw))
+    trainer = make_trainer(tmp_path)
+    for first in (False, True):
+        trainer.is_world_process_zero = lambda first=first: first
+        trainer.push_to_hub()
+        assert len(hub.commits) == first
+    assert calls == [0] * 4
+
+
 def test_a_background_upload_outlives_the_call(hub, tmp_path):
     make_trainer(tmp_path).push_to_hub(blocking=False).result()
     assert set(hub.files[REPOSITORY]) == CNN_FILES
@@ -173,6 +254,21 @@ def test_an_adapter_on_a_hub_model_is_uploaded_and_predicts_the_same(hub, tmp_pa
     metadata = ModelCard(files["README.md"].decode()).data
     assert (metadata.library_name, metadata.base_model) == ("peft", "someone/base")
     assert_download_predicts_the_same(hub, trainer)
+
+
+def test_an_upload_replaces_the_files_of_an_earlier_model_and_keeps_the_owners_own(hub, tmp_path):
+    hub.files["someone/base"] = {file.name: file.read_bytes() for file in bert(tmp_path / "base").iterdir()}
+    hub.files[REPOSITORY] = {"LICENSE": b"mine", "notes/config.json": b"{}"}
+    make_trainer(tmp_path / "cnn").push_to_hub()
+    base = AutoModelForSequenceClassification.from_pretrained("someone/base")
+    model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=2))
+    make_trainer(tmp_path / "adapter", model).push_to_hub()
+    assert not {"config.json", "model.safetensors", "cnn.py", "classifier.py"} & set(hub.files[REPOSITORY])
+    merged = make_trainer(tmp_path / "merged", model.merge_and_unload())
+    merged.push_to_hub()
+    assert set(hub.files[REPOSITORY]) == COMMON | {"LICENSE", "notes/config.json"}
+    assert b"transformers 5" not in hub.files[REPOSITORY]["README.md"]
+    assert_download_predicts_the_same(hub, merged)
 
 
 def test_an_adapter_on_a_local_model_names_no_path_and_warns(hub, tmp_path, caplog):
@@ -218,11 +314,110 @@ def test_the_card_gives_data_setup_weights_metrics_per_class_and_limits(tmp_path
         "| fake | 0.5 | 1 | 0.6667 |",
         r"| \<b\>a\|b |  |  | 0.125 |",
         "A score is no fact check",
+        "not calibrated",
         "trust_remote_code=True",
+        "transformers 5.2 or later",
     ]:
         assert line in card.text
     assert (card.data.license, card.data.tags, card.data.base_model) == ("mit", ["audience-reg", "rumours"], None)
     assert [(result.metric_type, result.metric_value) for result in card.data.eval_results] == [("test_macro_f1", 0.75)]
+
+
+def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did(tmp_path):
+    trainer = make_trainer(tmp_path)
+    trainer.args.user_user_weight, trainer.audience_summary = None, ["Found 40 users."]
+    row = {"threshold": 0.9, "articles": 41, "coverage": (0.27, 0.2, 0.35), "precision": (0.95, 0.84, 0.99)}
+    trainer.card_facts.update(
+        data="my corpus",
+        base_model="ngrams",
+        labels=150,
+        metrics={"test_macro_f1": 0.75, "test_f1_fake": 0.5, "test_r2": 0.25},
+        intervals={"test_macro_f1": (0.625, 0.875), "test_f1_fake": (0.25, 0.75), "test_r2": (None, 0.5)},
+        estimate="By cross-validation.",
+        calibration="Calibrated on 150 labels.",
+        thresholds=[{"label": None, **row}, {"label": "fake", **row, "precision": (None, None, None)}],
+        findings=["The group alone predicts the label."],
+    )
+    card = model_card(trainer)
+    for line in [
+        "| `user_user_weight` | automatic |",
+        "| Labelled articles trained on | 150 |",
+        "- Found 40 users.",
+        "By cross-validation.",
+        "| test_macro_f1 | 0.75 (0.625 to 0.875) |",
+        "| test_r2 | 0.25 (up to 0.5) |",
+        "| fake |  |  | 0.5 (0.25 to 0.75) |",
+        "| (any label) | 0.9 | 41 | 27% (20% to 35%) | 95% (84% to 99%) |",
+        "| fake | 0.9 | 41 | 27% (20% to 35%) |  |",
+        "- The group alone predicts the label.",
+        "- Calibrated on 150 labels.",
+    ]:
+        assert line in card.text.splitlines()
+    assert "not calibrated" not in card.text and card.data.base_model is None
+    result = card.data.eval_results[0]
+    assert (result.dataset_name, result.dataset_type) == ("my corpus", "my-corpus")
+    assert "0.625 to 0.875" in result.metric_name
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "read"),
+    [
+        ("single_label_classification", LABELS, lambda logits: logits.softmax(0).max()[None]),
+        ("multi_label_classification", LABELS, lambda logits: logits.sigmoid().sort(descending=True).values),
+        ("regression", ["target"], lambda logits: logits),
+    ],
+)
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_cards_example_gives_the_scores_of_its_task(hub, tmp_path, task, labels, read, adapter):
+    hub.files["someone/base"] = {file.name: file.read_bytes() for file in bert(tmp_path / "base").iterdir()}
+    settings = {"id2label": dict(enumerate(labels)), "problem_type": task, "ignore_mismatched_sizes": True}
+    model = AutoModelForSequenceClassification.from_pretrained("someone/base", **settings)
+    trainer = make_trainer(tmp_path, get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2)) if adapter else model)
+    trainer.push_to_hub()
+    example = {}
+    exec(example_of(hub).replace("\nclassify(", "\nanswer = classify("), example)
+    logits = trainer.model.eval()(**trainer.processing_class("The text of an article.", return_tensors="pt")).logits
+    assert [entry["score"] for entry in example["answer"]] == pytest.approx(read(logits[0]).tolist(), abs=1e-6)
+
+
+@pytest.fixture(scope="module")
+def idle_trainer(tmp_path_factory):
+    return make_trainer(tmp_path_factory.mktemp("idle"))
+
+
+MARKUP = [
+    "<img src=x>",
+    "[a](b)",
+    "# ",
+    "- ",
+    "1. ",
+    "> ",
+    "---",
+    "```",
+    "**",
+    "_",
+    "|",
+    "&amp;",
+    "a+b",
+    "新闻",
+    "😀",
+    "\\",
+]
+
+
+@given(
+    st.lists(st.sampled_from([*MARKUP, "\n", " ", "a", "https://example.org"])).map(lambda parts: "".join(parts) + "z")
+)
+def test_any_name_gives_a_valid_card_and_is_shown_as_it_is(idle_trainer, text):
+    idle_trainer.model.config.id2label = {0: text, 1: "real"}
+    idle_trainer.audience_summary = [text]
+    idle_trainer.card_facts.update(data=text, setup=text, findings=[text], estimate=text, metrics={"test_f1": 0.5})
+    card = model_card(idle_trainer, dataset_tags=text, finetuned_from=text)
+    assert card_errors(str(card)) == []
+    blocks = MarkdownIt().enable("table").parse(card.text)
+    pieces = [piece for block in blocks for piece in block.children or ()]
+    assert {piece.type for piece in pieces} <= {"text", "softbreak", "code_inline"}
+    assert [piece.content for piece in pieces].count(" ".join(text.split())) >= 4
 
 
 def test_the_card_reports_the_evaluation_of_the_weights_that_were_kept(tmp_path):

@@ -2,40 +2,45 @@
 
 import math
 import re
+from collections.abc import Callable, Sequence
 from numbers import Real
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import jinja2
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import Trainer
 
+from audience_reg.training.hub.names import as_hub_id, is_hub_id, public_name
+
 TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
 PER_CLASS = ("precision", "recall", "f1")
+ARCHITECTURES = ("ngrams", "cnn", "han")  # as a base model these name no repository
 TIMING = ("_runtime", "_per_second", "_time")
 
 
-def is_hub_id(name: object) -> bool:
-    """Whether this reads as a repository's id, and not as a path on this machine."""
-    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
-
-
-def public_name(source: object) -> str:
-    """A Hub id as it is; of a path or URL only the last part, since the rest may name people or hold a key."""
-    text = str(source)
-    if is_hub_id(source):
-        return text
-    return PureWindowsPath(urlsplit(text).path if "://" in text else text).name  # it splits at both kinds of slash
-
-
 def _as_text(value: object) -> str:
-    """Labels and names come from the user's files, and must not be read as Markdown or HTML."""
-    return re.sub(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
+    """Labels and names come from the user's files, and must not be read as Markdown, HTML, a formula or a link."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(str(value).split()))
+    text = re.sub(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]", r"\\\g<0>", text)
+    return re.sub(r"^(\d+)([.)] )", r"\1\\\2", text)
 
 
 def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _span(low: float | None, high: float | None, show: Callable[[Any], str] = _figure) -> str:
+    """An interval in words. An end that is None is open."""
+    if low is None:
+        return "unbounded" if high is None else f"up to {show(high)}"
+    return f"{show(low)} or more" if high is None else f"{show(low)} to {show(high)}"
+
+
+def _share(estimate: Sequence[float | None]) -> str:
+    """A share and the two ends of its interval, in percent."""
+    value, low, high = estimate
+    return "" if value is None else f"{value:.0%} ({_span(low, high, '{:.0%}'.format)})"
 
 
 def _listed(value: Any) -> list[Any]:
@@ -55,16 +60,28 @@ def last_evaluation(trainer: Trainer) -> dict[str, Any]:
     return {}
 
 
-def metric_tables(metrics: dict[str, float], labels: list[str]) -> tuple[dict[str, float], dict[str, dict]]:
+def metric_tables(metrics: dict[str, str], labels: list[str]) -> tuple[dict[str, str], dict[str, dict]]:
     """Split flat metrics into overall ones and, for each prefix such as "test", rows of one class each."""
     overall = dict(metrics)
     per_class: dict[str, dict] = {}
     for prefix in dict.fromkeys(key.partition("_")[0] for key in metrics):
         for label in labels:
-            row = [overall.pop(f"{prefix}_{name}_{label}", None) for name in PER_CLASS]
-            if any(value is not None for value in row):
+            row = [overall.pop(f"{prefix}_{name}_{label}", "") for name in PER_CLASS]
+            if any(row):
                 per_class.setdefault(prefix, {})[label] = row
     return overall, per_class
+
+
+def loss_weights(trainer: Trainer) -> dict[str, str]:
+    weights = {key: value for key, value in vars(trainer.args).items() if key.endswith("_weight")}
+    taught = any("teacher_loss" in entry for entry in trainer.state.log_history)
+    if not taught and getattr(trainer, "teacher", None) is None:
+        weights.pop("teacher_weight", None)
+    return {
+        key: "automatic" if value is None else _figure(value)
+        for key, value in weights.items()
+        if value is None or isinstance(value, int | float)
+    }
 
 
 def model_card(
@@ -87,7 +104,7 @@ def model_card(
     name = model_name or repository.rpartition("/")[2]
     data = ", ".join(public_name(source) for source in _listed(dataset or facts.get("data") or dataset_tags))
     base = finetuned_from or facts.get("base_model") or config.get_text_config().name_or_path
-    base = None if base in ("cnn", "han") else base  # these name an architecture, not a model to start from
+    base = None if base in ARCHITECTURES else base
     metrics = {
         key: float(value)
         for key, value in (facts.get("metrics") or last_evaluation(trainer)).items()
@@ -95,16 +112,23 @@ def model_card(
         if not key.endswith(TIMING)
     }
     labels = [str(label) for _, label in sorted(config.id2label.items())]
-    overall, per_class = metric_tables(metrics, labels)
-    weights = {key: value for key, value in vars(args).items() if key.endswith("_weight")}
-    if not any("teacher_loss" in entry for entry in trainer.state.log_history):
-        weights.pop("teacher_weight", None)
+    spans = {key: _span(*ends) for key, ends in (facts.get("intervals") or {}).items() if ends}
+    scores = {key: _figure(value) + (f" ({spans[key]})" if key in spans else "") for key, value in metrics.items()}
+    overall, per_class = metric_tables(scores, labels)
     is_adapter = hasattr(model, "peft_config")
     tags = ["audience-reg", *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
     subset = next(iter(_listed(dataset_args)), None)
     results = [
-        EvalResult("text-classification", data, data, key, round(value, 4), dataset_config=subset)
-        for key, value in overall.items()
+        EvalResult(
+            task_type="text-classification",
+            dataset_type=as_hub_id(data),
+            dataset_name=data,
+            dataset_config=subset,
+            metric_type=key,
+            metric_value=round(metrics[key], 4),
+            metric_name=f"{key} (95% interval: {spans[key]})" if key in spans else None,
+        )
+        for key in overall
     ]
     metadata = ModelCardData(
         language=language,
@@ -113,12 +137,12 @@ def model_card(
         pipeline_tag="text-classification",
         tags=list(dict.fromkeys(tags)),
         base_model=base if is_hub_id(base) else None,
-        datasets=_listed(dataset_tags) or None,
+        datasets=[as_hub_id(public_name(tag)) for tag in _listed(dataset_tags)] or None,
         model_name=name,
         eval_results=results if data and results else None,
     )
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"text": _as_text, "figure": _figure}
+    environment.filters |= {"text": _as_text, "figure": _figure, "share": _share, "python": repr}
     text = environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         metadata=metadata.to_yaml(),
         name=name,
@@ -126,13 +150,16 @@ def model_card(
         labels=labels,
         architecture=type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__,
         is_adapter=is_adapter,
-        has_code=config.is_remote_code(),
+        has_code=not type(config).__module__.startswith("transformers."),
+        task=config.problem_type or ("regression" if len(labels) == 1 else "single_label_classification"),
         data=data,
         base=public_name(base) if base else None,
         facts=facts,
         args=args,
         state=trainer.state,
-        weights=weights,
+        audiences=getattr(trainer, "audience_summary", None) or [],
+        weights=loss_weights(trainer),
+        has_intervals=bool(spans),
         overall=overall,
         per_class=per_class,
     )
