@@ -1,18 +1,21 @@
-"""The audience paper's three classifiers. Importing this package registers them with the Auto classes."""
+"""The n-gram model and the audience paper's three. Importing this package registers them with the Auto classes."""
 
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from audience_reg.models.build import DEFAULTS, build_classifier
+from audience_reg.models.build import CLASSIFIERS, DEFAULTS, build_classifier
 from audience_reg.models.cnn import CNNConfig, CNNForSequenceClassification, CNNModel
 from audience_reg.models.han import HANConfig, HANForSequenceClassification, HANModel
+from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification, NgramsModel
+from audience_reg.models.ngrams_explain import explain
 from audience_reg.models.pooled_transformer import (
     PooledTransformerConfig,
     PooledTransformerForSequenceClassification,
     PooledTransformerModel,
 )
+from audience_reg.models.token_columns import IdCollator, token_column
 from audience_reg.models.tokenizer import clip_words
 
-for _model in (CNNForSequenceClassification, HANForSequenceClassification, PooledTransformerForSequenceClassification):
+for _model in (*CLASSIFIERS.values(), PooledTransformerForSequenceClassification):
     _config = _model.config_class
     AutoConfig.register(_config.model_type, _config)
     AutoModel.register(_config, _model.encoder_class)

@@ -1,25 +1,36 @@
-"""A new CNN or HAN with its tokenizer, from training articles."""
+"""A new n-gram model, CNN or HAN with its tokenizer, from training articles."""
 
-import dataclasses
 import difflib
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from audience_reg.errors import InputError
 from audience_reg.models.cnn import CNNForSequenceClassification
 from audience_reg.models.han import HANForSequenceClassification
+from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification
+from audience_reg.models.ngrams_features import choose_features
+from audience_reg.models.token_columns import Texts, in_one_piece, text_column
 from audience_reg.models.tokenizer import RESERVED, clip_words, frequent_words, word_tokenizer
 from audience_reg.models.word_vectors import read_word_vectors
 
 logger = logging.getLogger(__name__)
 
-CLASSIFIERS = {"cnn": CNNForSequenceClassification, "han": HANForSequenceClassification}
+CLASSIFIERS: dict[str, Any] = {
+    "ngrams": NgramsForSequenceClassification,
+    "cnn": CNNForSequenceClassification,
+    "han": HANForSequenceClassification,
+}
+# A vocabulary is made from a random sample of the texts with about this many bytes at most.
+VOCABULARY_BYTES = 2**26
+NO_WORDS = "The training articles hold no words to make a vocabulary of. Check their text column."
 
 # Config fields without pretrained vectors. Wider embeddings cost more and score alike; word dropout trains <unk>.
 FROM_SCRATCH = {"embedding_size": 64, "word_dropout": 0.1}
@@ -29,6 +40,14 @@ FEW_ARTICLES, SMALL_STD = 5000, 0.02
 # TrainingArguments fields that suit each model, chosen on validation articles.
 _SCHEDULE = {"per_device_train_batch_size": 32, "lr_scheduler_type": "linear", "warmup_steps": 0.1, "weight_decay": 0.0}
 DEFAULTS: dict[str, dict[str, Any]] = {
+    "ngrams": {
+        **_SCHEDULE,
+        "learning_rate": 0.04,
+        "num_train_epochs": 3,
+        "per_device_train_batch_size": 256,
+        "adam_epsilon": 1e-4,
+        "max_grad_norm": 0.0,
+    },
     "cnn": {"learning_rate": 3e-3, "num_train_epochs": 3, **_SCHEDULE},
     "han": {"learning_rate": 5e-3, "num_train_epochs": 3, **_SCHEDULE},
 }
@@ -36,35 +55,38 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 def build_classifier(
     name: str,
-    texts: Iterable[str],
+    texts: Texts,
     label_names: Sequence[str],
     *,
     word_vectors: str | os.PathLike[str] | None = None,
     max_length: int | None = None,
     **config: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
-    """A new "cnn" or "han", and a tokenizer for the most frequent words of `texts`.
+    """A new "ngrams", "cnn" or "han", and a tokenizer for the most frequent words of `texts`.
 
     `texts` must be training articles only, since the vocabulary is published with the model. `config` sets fields of
-    `CNNConfig` or `HANConfig`, where `vocab_size` is an upper limit. The weights follow torch's global seed.
+    the model's config, where `vocab_size` is an upper limit. The weights follow torch's global seed.
     """
     if name not in CLASSIFIERS:
-        raise InputError(f'Expected the model "cnn" or "han", got "{name}".')
+        raise InputError(f'Expected the model "ngrams", "cnn" or "han", got "{name}".')
     model_class = CLASSIFIERS[name]
-    known = {field.name for field in dataclasses.fields(model_class.config_class)}
+    known = set(model_class.config_class().to_dict())
     if unknown := sorted(config.keys() - known):
         close = difflib.get_close_matches(unknown[0], known, n=1)
         raise InputError(f'"{name}" has no setting "{unknown[0]}".' + (f' Did you mean "{close[0]}"?' if close else ""))
     if max_length is not None and max_length < 2:
         raise InputError(f"max_length is {max_length}, which leaves no room for a word. Give 2 or more.")
-    if max_length and name == "cnn":
+    if max_length and name != "han":
         config["max_tokens"] = max_length
-    texts = list(texts)
+    config |= {"id2label": dict(enumerate(label_names)), "label2id": {one: i for i, one in enumerate(label_names)}}
+    texts = text_column(texts)
+    if name == "ngrams":
+        if word_vectors is not None:
+            raise InputError('Word vectors are for "cnn" and "han". Choose one of them, or leave out word_vectors.')
+        return _ngrams(_sample(texts), config)
     if name == "cnn" and word_vectors is None and len(texts) < FEW_ARTICLES:
         config.setdefault("embedding_std", SMALL_STD)
     settings = model_class.config_class(
-        id2label=dict(enumerate(label_names)),
-        label2id={label: index for index, label in enumerate(label_names)},
         **(FROM_SCRATCH if word_vectors is None else {"vocab_size": 50_000}) | config,
     )
     max_length = max_length or settings.max_tokens
@@ -73,9 +95,9 @@ def build_classifier(
 
     # Words far past the length limit would never be trained, and counting them takes time.
     room = settings.vocab_size - len(RESERVED)
-    words = frequent_words((clip_words(text, max_length) for text in texts), room)
+    words = frequent_words((clip_words(text, max_length) for text in _sample(texts).to_pylist()), room)
     if not words:
-        raise InputError("The training articles hold no words to make a vocabulary of. Check their text column.")
+        raise InputError(NO_WORDS)
     vectors = {} if word_vectors is None else read_word_vectors(word_vectors, words, extra=room - len(words))
     tokenizer = word_tokenizer([*words, *vectors], max_length)
     settings.vocab_size = len(tokenizer)
@@ -90,4 +112,27 @@ def build_classifier(
     with torch.no_grad():
         model.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids(list(vectors))] = table
     logger.info("%d of %d training words have a pretrained vector.", len(vectors.keys() & set(words)), len(words))
+    return model, tokenizer
+
+
+def _sample(texts: pa.ChunkedArray) -> pa.Array:
+    size = pc.sum(pc.binary_length(texts)).as_py() or 0
+    if size > VOCABULARY_BYTES:
+        count = max(1, len(texts) * VOCABULARY_BYTES // size)
+        texts = texts.filter(np.random.default_rng(0).permutation(len(texts)) < count)
+    return in_one_piece(texts)
+
+
+def _ngrams(texts: pa.Array, config: dict[str, Any]) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    settings = NgramsConfig(**config)
+    least = {"vocab_size": 8, "num_pairs": 1, "num_runs": 0, "runs_per_token": 1, "hidden_size": 2}
+    for field, value in least.items():
+        if getattr(settings, field) < value:
+            raise InputError(f"{field} is {getattr(settings, field)}. It must be {value} or more.")
+    tokenizer, buffers = choose_features(texts, settings)
+    if not buffers["weights"][: settings.vocab_size].any():
+        raise InputError(NO_WORDS)
+    model = NgramsForSequenceClassification(settings)
+    for field, values in buffers.items():
+        model.model.get_buffer(field).copy_(torch.from_numpy(values))
     return model, tokenizer

@@ -6,31 +6,39 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import logging as hf_logging
 
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.errors import InputError
 from audience_reg.models import (
     DEFAULTS,
     CNNConfig,
     PooledTransformerForSequenceClassification,
     build_classifier,
-    clip_words,
+    token_column,
 )
-from audience_reg.models.build import FEW_ARTICLES
+from audience_reg.models.build import CLASSIFIERS, FEW_ARTICLES
+from audience_reg.models.token_columns import Texts, pad_ids
 from audience_reg.study.setups import Run
 from audience_reg.training.pooling import classify_and_pool
-from audience_reg.training.user_encoders import length_limit, reads_words
+from audience_reg.training.user_encoders import length_limit
 
+PROBLEM_TYPES = {
+    SINGLE_LABEL: "single_label_classification",
+    MULTI_LABEL: "multi_label_classification",
+    REGRESSION: "regression",
+}
 LONG_READ = 2000  # tokens. The rest of a long article adds to few examples, and only slows training on many
 
 
 @contextmanager
 def loading(name: str | Path) -> Iterator[None]:
     """Turn the many ways in which a model can be missing into one message."""
-    expected = "A model is cnn, han, a Hub id or a folder written by `save_pretrained`."
+    expected = "A model is ngrams, cnn, han, a Hub id or a folder written by `save_pretrained`."
     path = Path(name)
     if not (path / "config.json").is_file() and (path.exists() or path.is_absolute() or str(name).startswith(".")):
         raise InputError(f"There is no model in {name}: it has no config.json. {expected}")
@@ -50,6 +58,18 @@ def quiet_library() -> Iterator[None]:
         yield
     finally:
         hf_logging.set_tqdm_hook(previous)
+
+
+def family(model: str) -> str | None:
+    """Which of `DEFAULTS` this name, folder or Hub id is; None for a transformer."""
+    if model in DEFAULTS:
+        return model
+    try:
+        with loading(model):
+            config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except InputError:  # `check_model` reports it
+        return None
+    return next((name for name, kind in CLASSIFIERS.items() if isinstance(config, kind.config_class)), None)
 
 
 def padding_side(model: Any, tokenizer: Any) -> str:
@@ -79,9 +99,11 @@ def user_length(run: Run, model: Any) -> int | None:
 
 
 def check_model(run: Run) -> None:
-    if run.model not in DEFAULTS and run.word_vectors:
+    if run.model == "ngrams" and run.preset:
+        raise InputError("The papers have no settings for ngrams. Leave out the preset, or choose cnn or han.")
+    if run.model not in ("cnn", "han") and run.word_vectors:
         raise InputError(f"Word vectors are for cnn and han; {run.model} has its own. Leave out word_vectors.")
-    if run.model in DEFAULTS and any(run.training.get(f"{kind}_checkpointing") for kind in ("activation", "gradient")):
+    if any(run.training.get(f"{kind}_checkpointing") for kind in ("activation", "gradient")) and family(run.model):
         raise InputError(f"Activation checkpointing is for transformers. {run.model} has no layers to recompute.")
     if run.max_length is not None and run.max_length < 3:
         raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
@@ -90,22 +112,25 @@ def check_model(run: Run) -> None:
             AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -> tuple[Any, Any]:
+def new_classifier(run: Run, texts: Texts, label_names: Sequence[str], task: str = SINGLE_LABEL) -> tuple[Any, Any]:
     """A classifier to be trained on `texts`, and its tokenizer, which knows how many tokens it reads."""
     if run.model in DEFAULTS:
         paper = {"embedding_size": 300, "word_dropout": 0.0} if run.preset == "paper" and not run.word_vectors else {}
         options: dict[str, Any] = {"word_vectors": run.word_vectors, "max_length": run.max_length, **paper}
-        return build_classifier(run.model, texts, label_names, **options)
-    classes = {"id2label": dict(enumerate(label_names)), "label2id": {name: i for i, name in enumerate(label_names)}}
+        return build_classifier(run.model, texts, label_names, problem_type=PROBLEM_TYPES[task], **options)
+    classes: dict[str, Any] = {
+        "id2label": dict(enumerate(label_names)),
+        "label2id": {name: index for index, name in enumerate(label_names)},
+        "problem_type": PROBLEM_TYPES[task],
+    }
     with loading(run.model):
         tokenizer = AutoTokenizer.from_pretrained(run.model, trust_remote_code=False)
-        if run.preset == "paper":
+        if run.preset == "paper" and not family(run.model):
             model = PooledTransformerForSequenceClassification.from_backbone(run.model, **classes)
         else:
             model = AutoModelForSequenceClassification.from_pretrained(
                 run.model,
                 **classes,
-                problem_type="single_label_classification",
                 ignore_mismatched_sizes=True,
                 dtype=torch.float32,
                 trust_remote_code=False,
@@ -118,48 +143,58 @@ def new_classifier(run: Run, texts: Sequence[str], label_names: Sequence[str]) -
     model.config.pad_token_id = tokenizer.pad_token_id
     if run.max_length and run.max_length > tokenizer.model_max_length:
         raise InputError(f"max_length is {run.max_length}, and {run.model} reads {tokenizer.model_max_length} tokens.")
-    tokenizer.model_max_length = run.max_length or length_limit(model.base_model, tokenizer)
+    if run.max_length or not family(run.model):  # our own tokenizers know their limit
+        tokenizer.model_max_length = run.max_length or length_limit(model.base_model, tokenizer)
     return model, tokenizer
 
 
 @torch.no_grad()
 def favour_rare_classes(model: Any, labels: np.ndarray) -> None:
-    """Take half of the log prior out of a trained CNN's or HAN's bias.
+    """Take half of the log prior out of the bias of a trained n-gram model, CNN or HAN; with several labels, half of
+    each one's log odds.
 
     Cross-entropy aims at accuracy and names a rare class too seldom for a good macro-F1.
     """
-    shift = np.log(np.bincount(labels[labels >= 0], minlength=model.num_labels).clip(min=1)) / 2
-    model.classifier.bias -= torch.from_numpy(shift - shift.mean()).to(model.classifier.bias)
+    known = labels[is_labelled(labels)]
+    if task_of(labels) == REGRESSION:
+        return
+    if task_of(labels) == MULTI_LABEL:
+        shift = np.log((known.sum(0) + 1) / ((1 - known).sum(0) + 1)).clip(max=0) / 2 * known.any(0)
+    else:
+        shift = np.log(np.bincount(known, minlength=model.num_labels).clip(min=1)) / 2
+        shift -= shift.mean()
+    model.classifier.bias -= torch.from_numpy(shift).to(model.classifier.bias)
 
 
-def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    """Truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
-    if reads_words(tokenizer):
-        texts = [clip_words(text, tokenizer.model_max_length) for text in texts]
-    ids: list[list[int]] = []
-    for start in range(0, len(texts), 512):
-        block = list(texts[start : start + 512])
-        ids += tokenizer(block, truncation=True, split_special_tokens=True, return_attention_mask=False)["input_ids"]
-    return [text or [tokenizer.pad_token_id] for text in ids]
+def token_ids(tokenizer: Any, texts: Texts) -> list[list[int]]:
+    return token_column(tokenizer, texts).to_pylist()
 
 
 @torch.no_grad()
 def classify(
-    model: Any, tokenizer: Any, texts: Sequence[str], *, pooling: str = "max", batch_size: int = 32, quiet: bool = False
+    model: Any, tokenizer: Any, texts: Texts, *, pooling: str = "max", batch_size: int = 32, quiet: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities (n, C) and article vectors (n, D). Texts of like length share a batch."""
-    ids = token_ids(tokenizer, texts)
-    order = np.argsort([-len(text) for text in ids], kind="stable")
-    probabilities, vectors = [], []
+    """The scores that `pipeline` would give (n, C), and article vectors (n, D). Texts of like length share a batch."""
+    ids = token_column(tokenizer, texts)
+    if not len(ids):
+        return np.zeros((0, model.config.num_labels), np.float32), np.zeros((0, 0), np.float32)
+    order = np.argsort(-pc.list_value_length(ids).to_numpy(), kind="stable")
+    rows = ids.to_numpy()  # a view for each text
+    scores, vectors = [], []
     model.eval()
     for start in tqdm(range(0, len(ids), batch_size), "Predicting", delay=1, leave=False, disable=quiet):
-        rows = [ids[row] for row in order[start : start + batch_size]]
-        options = {"padding_side": padding_side(model, tokenizer), "return_attention_mask": True}
-        batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt", **options).to(model.device)
-        output, pooled = classify_and_pool(model, batch, pooling)
-        probabilities.append(output.logits.float().softmax(-1).cpu())
+        batch = pad_ids(rows[order[start : start + batch_size]], tokenizer.pad_token_id, padding_side(model, tokenizer))
+        output, pooled = classify_and_pool(model, {name: one.to(model.device) for name, one in batch.items()}, pooling)
+        scores.append(_as_in_pipeline(output.logits.float(), model.config).cpu())
         vectors.append(pooled.float().cpu())
-    if not all(part.isfinite().all() for part in probabilities):
+    if not all(part.isfinite().all() for part in scores):
         raise InputError("The model's predictions are not numbers: its training diverged. Lower learning_rate.")
     places = np.argsort(order)
-    return torch.cat(probabilities).numpy()[places], torch.cat(vectors).numpy()[places]
+    return torch.cat(scores).numpy()[places], torch.cat(vectors).numpy()[places]
+
+
+def _as_in_pipeline(logits: torch.Tensor, config: Any) -> torch.Tensor:
+    if config.problem_type == PROBLEM_TYPES[REGRESSION]:
+        return logits
+    apart = config.problem_type == PROBLEM_TYPES[MULTI_LABEL] or config.num_labels == 1
+    return logits.sigmoid() if apart else logits.softmax(-1)

@@ -10,6 +10,7 @@ import torch
 
 from audience_reg.errors import InputError
 from audience_reg.models import DEFAULTS
+from audience_reg.study.fit.classifiers import family
 from audience_reg.study.fit.teaching import audience_settings
 from audience_reg.study.setups import Run
 from audience_reg.training.arguments import AudienceTrainingArguments
@@ -41,6 +42,7 @@ PAPER = {
 PAPER_BATCH_AND_WEIGHTS = {"cnn": (32, 0.8, 0.1, 0.1), "han": (32, 0.5, 0.25, 0.25), None: (8, 0.33, 0.33, 0.33)}
 
 MIN_STEPS = 200  # a few epochs over a few labels would be over before anything is learned
+NGRAMS_STEPS = 40, 4000  # at least and at most; a large corpus is learned from part of an epoch
 MAX_PRETRAINED_EPOCHS = 50
 MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
 
@@ -50,11 +52,12 @@ def settings(run: Run) -> dict[str, Any]:
     known = {option.name for option in fields(AudienceTrainingArguments)} | {"patience"}
     if unknown := sorted(set(run.training) - known):
         raise InputError(f"`training` has {', '.join(unknown)}, which AudienceTrainingArguments does not.")
-    chosen = EVERY_MODEL | DEFAULTS.get(run.model, TRANSFORMER) | {"seed": run.seed}
+    kind = family(run.model)
+    chosen = EVERY_MODEL | (DEFAULTS[kind] if kind else TRANSFORMER) | {"seed": run.seed}
     chosen["use_cpu"] = not torch.accelerator.is_available()  # needed for bf16, and for several processes
     if run.preset == "paper":
         names = ("per_device_train_batch_size", "prediction_weight", "article_user_weight", "user_user_weight")
-        values = PAPER_BATCH_AND_WEIGHTS[run.model if run.model in DEFAULTS else None]
+        values = PAPER_BATCH_AND_WEIGHTS.get(kind, PAPER_BATCH_AND_WEIGHTS[None])
         chosen |= PAPER | dict(zip(names, values, strict=True))
     if run.training.get("prediction_loss_only"):
         chosen["metric_for_best_model"] = "loss"
@@ -74,8 +77,12 @@ def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -
 
     schedule: dict[str, Any] = {"eval_strategy": "epoch"}
     if run.preset is None and not {"num_train_epochs", "max_steps"} & set(run.training):
-        epochs = min(math.ceil(MIN_STEPS / epoch), MIN_STEPS if run.model in DEFAULTS else MAX_PRETRAINED_EPOCHS)
-        if epochs > chosen["num_train_epochs"]:
+        kind = family(run.model)
+        least, most = NGRAMS_STEPS if kind == "ngrams" else (MIN_STEPS, math.inf)
+        epochs = min(math.ceil(least / epoch), least if kind else MAX_PRETRAINED_EPOCHS)
+        if epoch * chosen["num_train_epochs"] > most:
+            schedule = {"max_steps": most, "eval_strategy": "steps", "eval_steps": most // 4}
+        elif epochs > chosen["num_train_epochs"]:
             interval = epoch * math.ceil(epochs / chosen["num_train_epochs"])
             schedule = {"num_train_epochs": epochs, "eval_strategy": "steps", "eval_steps": interval}
     asked = run.training

@@ -1,0 +1,180 @@
+"""A linear classifier on words, word pairs and runs of characters, with a small article vector as in fastText.
+
+The tokenizer gives one id for a word, and the model looks up the word's features. So a text stays a short list of ids,
+and a word's runs of characters are added up once for a batch.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
+
+from .classifier import ClassifierConfig, InputError, PooledClassifier, is_recording
+
+
+class NgramsConfig(ClassifierConfig):
+    """`build_classifier` takes the three counts as upper limits, and sets them to what the training articles have."""
+
+    model_type = "audience_reg_ngrams"
+
+    vocab_size: int = 50_000
+    num_pairs: int = 50_000
+    num_runs: int = 40_000
+    runs_per_token: int = 24
+    hidden_size: int = 17
+    max_tokens: int = 1000
+    head_std: float = 0.05
+    pad_token_id: int = 0
+    unk_token_id: int = 1
+
+    @property
+    def pair_slots(self) -> int:
+        """The size of the hash table of pairs. Where two fall in one slot, the rarer is left out."""
+        return 16 * self.num_pairs + 1
+
+
+def pair_keys(first: Any, second: Any) -> Any:
+    """One number for two token ids, in int64 tensors or arrays."""
+    return first * 2_654_435_761 + second
+
+
+class Bags(torch.autograd.Function):
+    """Weighted sums of rows of a table. Backward is one more `embedding_bag`, several times faster than torch's own."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
+        """table (R, D), rows (N,) and weights (N,) bag after bag, sizes (B,) -> (B, D)."""
+        ctx.save_for_backward(rows, weights, sizes)
+        ctx.height = len(table)
+        return _bags(table.detach(), rows, weights, sizes)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        rows, weights, sizes = ctx.saved_tensors
+        order = rows.int().argsort(stable=True)
+        bags = torch.repeat_interleave(sizes.int(), output_size=len(rows)).index_select(0, order)
+        uses = torch.bincount(rows, minlength=ctx.height)
+        return _bags(grad.contiguous(), bags, weights.index_select(0, order), uses), None, None, None
+
+
+def _bags(table: Tensor, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
+    return F.embedding_bag(rows, table, (sizes.cumsum(0) - sizes).to(rows), per_sample_weights=weights, mode="sum")
+
+
+class NgramsModel(PreTrainedModel):
+    """The article vector is the sum of its features' vectors, weighted as in TF-IDF, and then a constant 1.
+
+    A *term* is a token or a known pair of neighbouring tokens. One that occurs n times counts 1 + log n, and the sum is
+    divided by the length of the text's term weights. The features are the terms, then the runs of characters.
+    The vectors start at zero, so a feature that training never saw adds nothing. The constant gives even that first
+    article vector a direction, without which the gradient of a cosine would have no bound.
+    """
+
+    config_class = NgramsConfig
+    base_model_prefix = "model"
+    pools_text = True
+
+    weights: Tensor  # (features,): how much each counts, mostly by its rarity
+    runs: Tensor  # (vocab_size, runs_per_token): a token's features besides itself, then zeros
+    lengths: Tensor  # (terms,): the length of all of a term's weights
+    slots: Tensor  # (pair_slots,): the number of the pair whose key falls here, or 0
+    keys: Tensor  # (num_pairs,)
+
+    def __init__(self, config: NgramsConfig) -> None:
+        super().__init__(config)
+        terms = config.vocab_size + config.num_pairs
+        self.embeddings = nn.Embedding(terms + config.num_runs, config.hidden_size - 1)
+        self.register_buffer("weights", torch.ones(terms + config.num_runs))
+        self.register_buffer("runs", torch.zeros(config.vocab_size, config.runs_per_token, dtype=torch.int32))
+        self.register_buffer("lengths", torch.ones(terms))
+        self.register_buffer("slots", torch.zeros(config.pair_slots, dtype=torch.int32))
+        self.register_buffer("keys", torch.full((config.num_pairs,), -1))
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.embeddings
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Embedding):
+            init.zeros_(module.weight)
+
+    @can_return_tuple
+    def forward(
+        self, input_ids: Tensor | None, attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> BaseModelOutputWithPooling:
+        if input_ids is None:
+            raise InputError("ngrams needs `input_ids`: it has no vector for a token. `explain` gives words' weights.")
+        terms = self.terms(input_ids, attention_mask)
+        if is_recording() or self.dtype.itemsize < 4 or terms.device.type not in ("cpu", "cuda"):
+            vectors = torch.add(*self.by_position(terms)).sum(1)
+        else:
+            with torch.autocast(terms.device.type, enabled=False):
+                vectors = self.by_distinct_term(terms)
+        return BaseModelOutputWithPooling(pooler_output=F.pad(vectors, (0, 1), value=1.0))
+
+    def terms(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """(B, T) -> (B, 2, T): the tokens, then the pair that ends at each. 0 stands for none."""
+        config, ids = self.config, input_ids.long()
+        mask = ids != config.pad_token_id if attention_mask is None else attention_mask.bool()
+        ids = ids.clamp(max=config.vocab_size) % config.vocab_size  # a token added later has no features
+        ids = ids * (mask & (mask.cumsum(1) <= config.max_tokens))
+        keys = pair_keys(F.pad(ids, (1, 0))[:, :-1], ids)
+        pairs = _take(self.slots, keys % config.pair_slots).long()
+        return torch.stack([ids, (pairs + config.vocab_size) * (_take(self.keys, pairs) == keys)], dim=1)
+
+    def by_position(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, 2, T) -> (B, T, D) twice: what each token, and the pair that it ends, add to the article vector."""
+        counts = (terms[..., None] == terms[:, :, None]).sum(3).float()
+        shares = (1 + counts.log()) / counts * (terms > 0)
+        length = ((shares * self.lengths[terms]).square() * counts).sum((1, 2), keepdim=True).sqrt()
+        shares = (shares / length.clamp(min=1e-6))[..., None].to(self.dtype)
+
+        def vectors(features: Tensor) -> Tensor:
+            return self.embeddings(features) * (self.weights[features] * (features > 0))[..., None].to(self.dtype)
+
+        tokens = vectors(terms[:, 0]) + vectors(self.runs[terms[:, 0]].long()).sum(2)
+        return shares[:, 0] * tokens, shares[:, 1] * vectors(terms[:, 1])
+
+    def by_distinct_term(self, terms: Tensor) -> Tensor:
+        """(B, 2, T) -> (B, D): the sum of `by_position`, in far less time and memory."""
+        texts, height, words = len(terms), len(self.lengths), self.config.vocab_size
+        keys = terms + torch.arange(texts, device=terms.device)[:, None, None] * height
+        keys = keys.flatten().index_select(0, terms.flatten().nonzero()[:, 0])
+        keys, counts = (
+            (keys.int() if texts * height < 2**31 else keys).sort().values.unique_consecutive(return_counts=True)
+        )
+        text = (keys // height).long()
+        term = keys - text * height
+        shares = 1 + counts.to(self.dtype).log()
+        length = shares.new_zeros(texts).index_add_(0, text, (shares * _take(self.lengths, term)).square()).sqrt()
+        shares = shares / _take(length, text).clamp(min=1e-6)
+
+        present = torch.zeros(height, dtype=torch.bool, device=terms.device).index_fill_(0, term, True)
+        distinct = present.nonzero()[:, 0]
+        runs = self.runs.index_select(0, distinct[distinct < words])
+        features = torch.cat([distinct[: len(runs), None].int(), runs], dim=1)
+        sizes = F.pad(features.count_nonzero(1), (0, len(distinct) - len(runs)), value=1)
+        features = torch.cat([features[features > 0], distinct[len(runs) :].int()])
+        table = Bags.apply(self.embeddings.weight, features, _take(self.weights, features), sizes)
+        return Bags.apply(table, _take(present.cumsum(0) - 1, term), shares, torch.bincount(text, minlength=texts))
+
+
+def _take(values: Tensor, places: Tensor) -> Tensor:
+    """`values[places]`, which this does faster."""
+    return values.index_select(0, places.flatten()).view(places.shape)
+
+
+class NgramsForSequenceClassification(PooledClassifier):
+    config_class = NgramsConfig
+    encoder_class = NgramsModel
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear):
+            init.normal_(module.weight, std=self.config.head_std)
+            init.zeros_(module.bias)

@@ -1,0 +1,55 @@
+"""Which words made an n-gram model decide as it did. The model is linear, so the account is exact."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from audience_reg.errors import InputError
+from audience_reg.models.ngrams import NgramsForSequenceClassification
+from audience_reg.models.ngrams_tokenizer import INSIDE, RESERVED
+from audience_reg.models.token_columns import Texts, token_column
+
+
+@torch.no_grad()
+def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> list[list[tuple[str, float]]]:
+    """For each text, the `top` words that weighed most for the predicted class, as (word, weight).
+
+    A weight is what the word adds to that class's logit over the mean of the other classes'. With several labels it is
+    what it adds to the likeliest label's logit. For regression it is what it adds to the value, and the largest in size
+    come first. A pair's weight is halved between its words. All of a text's weights, plus the empty text's result,
+    make the text's result.
+    """
+    if not isinstance(model, NgramsForSequenceClassification):
+        raise InputError(f"Only ngrams can list its words' weights, and this is a {type(model).__name__}. Use Captum.")
+    encoder, classes, kind = model.model, model.num_labels, model.config.problem_type
+    head = model.classifier.weight.float()
+    empty = model.classifier.bias + head[:, -1]
+    explained = []
+    for ids in token_column(tokenizer, texts).to_numpy():
+        terms = encoder.terms(torch.tensor(ids[None], device=model.device))
+        own, paired = (part[0].float() @ head[:, :-1].T for part in encoder.by_position(terms))
+        paired[2:] /= 2  # the first word's pair is with the start token
+        parts = own + paired
+        parts[1:-1] += paired[2:]
+        best = (parts.sum(0) + empty).argmax()
+        weights = parts[:, best]
+        if classes > 1 and kind in (None, "single_label_classification"):
+            weights = weights - (parts.sum(1) - weights) / (classes - 1)
+        words = _by_word(tokenizer.convert_ids_to_tokens(ids.tolist()), weights)
+        words.sort(key=lambda word: -abs(word[1]) if kind == "regression" else -word[1])
+        explained.append(words[:top])
+    return explained
+
+
+def _by_word(tokens: list[str], weights: Tensor) -> list[tuple[str, float]]:
+    """Join the pieces of a word, and add up its occurrences."""
+    totals: dict[str, float] = defaultdict(float)
+    rest, pending = "", 0.0
+    for token, weight in zip(reversed(tokens), reversed(weights.tolist()), strict=True):
+        rest, pending = token.removeprefix(INSIDE) + rest, pending + weight
+        if not token.startswith(INSIDE):
+            totals[rest] += pending
+            rest, pending = "", 0.0
+    return [(word, weight) for word, weight in totals.items() if weight or word not in RESERVED]

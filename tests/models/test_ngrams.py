@@ -1,0 +1,207 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from transformers import DataCollatorWithPadding, Trainer, TrainingArguments, pipeline
+
+from audience_reg.errors import InputError
+from audience_reg.models import DEFAULTS, IdCollator, build, build_classifier, explain, token_column, token_columns
+from audience_reg.models.ngrams import pair_keys
+from audience_reg.study.fit import recipes
+from audience_reg.study.fit.classifiers import classify, favour_rare_classes, new_classifier
+from audience_reg.study.setups import Run
+
+TEXTS = [
+    "The council passed its budget, and the mayor agreed.",
+    "SHOCKING: aliens are hiding the moon!!! Share before they delete it",
+    "The budget of the council grows; the mayor is silent",
+    "Aliens bought the moon, says @secret_handle at https://x.example/secret_page or secret@mail.example",
+    "市议会通过了预算",
+    "外星人藏起了月亮",
+    "परिषद ने बजट पारित किया",
+]
+UNSEEN = ["", " ", "the the the moon moon", "Councillors budgeting alienation", "月亮预算 ☃", "<pad> <s>", TEXTS[1]]
+
+
+def drawn(names=("a", "b", "c"), **config):
+    """A model with random weights, since a new one's are zero."""
+    torch.manual_seed(0)
+    model, tokenizer = build_classifier("ngrams", TEXTS, names, **config)
+    torch.nn.init.normal_(model.model.embeddings.weight)
+    torch.nn.init.normal_(model.classifier.weight)
+    return model.eval(), tokenizer
+
+
+def batch(tokenizer, texts, **options):
+    return tokenizer(texts, padding=True, truncation=True, return_tensors="pt", **options)
+
+
+def by_loop(encoder, ids):
+    config, table = encoder.config, encoder.embeddings.weight
+    known = {encoder.keys[number].item(): number for number in encoder.slots.tolist() if number}
+    pairs = [known[key] + config.vocab_size for key in map(pair_keys, ids, ids[1:]) if key in known]
+    total, squares = torch.zeros(config.hidden_size - 1), 1e-12
+    for term, count in Counter(ids + pairs).items():
+        runs = [run for run in encoder.runs[term].tolist() if run] if term < config.vocab_size else []
+        for feature in [term, *runs]:
+            weight = (1 + math.log(count)) * encoder.weights[feature]
+            total, squares = total + weight * table[feature], squares + weight**2
+    return total / squares**0.5
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_vectors_and_gradients_equal_a_plain_loop(side):
+    model, tokenizer = drawn()
+    encoder, texts = model.model, TEXTS + UNSEEN
+    inputs = batch(tokenizer, texts, padding_side=side)
+    expected = torch.stack([by_loop(encoder, ids) for ids in tokenizer(texts)["input_ids"]])
+    direction = torch.randn_like(expected)
+    (gradient,) = torch.autograd.grad(expected, encoder.embeddings.weight, direction)
+    plain = torch.add(*encoder.by_position(encoder.terms(**inputs))).sum(1)
+    for found in (encoder(**inputs).pooler_output[:, :-1], plain):
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(torch.autograd.grad(found, encoder.embeddings.weight, direction)[0], gradient)
+
+
+def test_arrow_tokenizing_equals_the_tokenizer_on_any_text(monkeypatch):
+    monkeypatch.setattr(token_columns, "BLOCK_BYTES", 500)
+    rng = np.random.default_rng(0)
+    parts = [
+        *map(chr, range(128)),
+        *"    ’“—éÉİΣßﬁ①月亮ि\u0301\u200b\u00a0\u3000😀",
+        "www.",
+        "http://",
+        "u/",
+        "@a",
+        "<pad>",
+    ]
+    parts += ["moon", "The ", "budget", "x" * 45]
+    texts = ["".join(rng.choice(np.array(parts, object), rng.integers(40))) for _ in range(1500)]
+    for length in (20, 100):
+        _, tokenizer = build_classifier("ngrams", texts[:200] + TEXTS, ["a", "b"], max_length=length)
+        expected = tokenizer([*texts, ""], truncation=True)["input_ids"]
+        assert token_column(tokenizer, [*texts, None]).to_pylist() == expected
+
+
+def test_the_collator_pads_as_the_stock_one():
+    _, tokenizer = drawn()
+    rows = [{"input_ids": ids, "labels": n} for n, ids in enumerate(tokenizer(TEXTS)["input_ids"])]
+    for tokenizer.padding_side in ("right", "left"):
+        torch.testing.assert_close(IdCollator(tokenizer)(rows), dict(DataCollatorWithPadding(tokenizer)(rows)))
+
+
+def test_no_handle_or_address_is_saved(tmp_path):
+    for part in drawn():
+        part.save_pretrained(tmp_path)
+    assert b"aliens" in (tmp_path / "tokenizer.json").read_bytes()
+    assert not any(b"secret" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+def test_the_stock_trainer_teaches_it_unseen_words_in_any_script(tmp_path):
+    torch.manual_seed(0)
+    model, tokenizer = build_classifier("ngrams", TEXTS, ["real", "fake"])
+    rows = Dataset.from_dict({**tokenizer(TEXTS), "labels": [0, 1, 0, 1, 0, 1, 0]})
+    args = TrainingArguments(tmp_path, **DEFAULTS["ngrams"], max_steps=30, save_strategy="no", use_cpu=True)
+    Trainer(model, args, train_dataset=rows, processing_class=tokenizer).train()
+    scores, _ = classify(model, tokenizer, ["councillors", "alienish", "预算", "月亮", "बजट"])
+    assert scores.argmax(1).tolist() == [0, 1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("task", "names"), [("single_label", ["a", "b", "c"]), ("multi_label", ["a", "b"]), ("regression", ["target"])]
+)
+def test_classify_gives_what_a_pipeline_of_the_saved_model_gives(task, names, tmp_path):
+    model, tokenizer = new_classifier(Run(model="ngrams"), TEXTS, names, task)
+    torch.nn.init.normal_(model.model.embeddings.weight, std=10)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    loaded = pipeline("text-classification", str(tmp_path), top_k=None, device="cpu")
+    expected = [[{one["label"]: one["score"] for one in row}[name] for name in names] for row in loaded(UNSEEN)]
+    np.testing.assert_allclose(classify(model, tokenizer, UNSEEN)[0], expected, atol=1e-5)
+    pair = loaded({"text": TEXTS[0], "text_pair": TEXTS[1]})
+    assert all(math.isfinite(one["score"]) for one in pair)
+    assert pair != loaded({"text": TEXTS[0], "text_pair": TEXTS[2]})
+
+
+def test_onnx_gives_the_same_logits_at_other_shapes(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model, tokenizer = drawn()
+    shapes = {name: {0: "batch", 1: "length"} for name in tokenizer.model_input_names}
+    example = dict(batch(tokenizer, TEXTS[:2]))
+    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=example, dynamic_shapes=shapes, dynamo=True)
+    inputs = batch(tokenizer, UNSEEN + TEXTS)
+    (logits,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    np.testing.assert_allclose(logits, model(**inputs).logits.detach(), atol=1e-4)
+
+
+def test_half_precision_and_added_tokens_do_not_break_it():
+    model, tokenizer = drawn()
+    inputs = batch(tokenizer, TEXTS)
+    expected = model(**inputs).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(model(**inputs).logits.float(), expected, atol=0.2, rtol=0.05)
+    tokenizer.add_tokens(["[new]"])
+    torch.testing.assert_close(model(**batch(tokenizer, [text + " [new]" for text in TEXTS])).logits, expected)
+    torch.testing.assert_close(model.bfloat16()(**inputs).logits.float(), expected, atol=0.3, rtol=0.05)
+
+
+def test_the_words_weights_add_up_to_the_decision():
+    model, tokenizer = drawn()
+    logits = model(**batch(tokenizer, UNSEEN)).logits.detach().numpy()
+    explained = explain(model, tokenizer, UNSEEN, top=None)
+    for row, words in zip(logits, explained, strict=True):
+        gain, best = row - logits[0], row.argmax()
+        assert sum(weight for _, weight in words) == pytest.approx(gain[best] - (gain.sum() - gain[best]) / 2, abs=1e-4)
+        assert [weight for _, weight in words] == sorted((weight for _, weight in words), reverse=True)
+    assert explained[0] == []
+    assert {word for word, _ in explained[3]} == {"councillors", "budgeting", "alienation"}
+    with pytest.raises(InputError, match="Only ngrams"):
+        explain(*build_classifier("cnn", TEXTS, ["a", "b"]), TEXTS)
+
+
+def test_a_large_corpus_gives_a_bounded_model_and_number_of_steps(monkeypatch):
+    monkeypatch.setattr(build, "VOCABULARY_BYTES", 1000)
+    texts = [f"w{number:04} common" for number in range(5000)]
+    _, tokenizer = build_classifier("ngrams", texts, ["a", "b"])
+    numbers = [int(token[1:]) for token in tokenizer.get_vocab() if len(token) == 5 and token[0] == "w"]
+    assert len(numbers) < 100
+    assert max(numbers) - min(numbers) > 4000
+    config = build_classifier("ngrams", TEXTS, ["a", "b"], vocab_size=30, num_pairs=5, num_runs=7)[0].config
+    assert (config.vocab_size <= 30, config.num_pairs, config.num_runs) == (True, 5, 7)
+    assert recipes.fitted_settings(Run(model="ngrams"), 100, 10**7, 0)["max_steps"] == recipes.NGRAMS_STEPS[1]
+
+
+@pytest.mark.parametrize("name", ["ngrams", "cnn", "han"])
+def test_a_saved_model_gets_its_own_recipe(name, tmp_path):
+    for part in build_classifier(name, TEXTS, ["a", "b"]):
+        part.save_pretrained(tmp_path)
+    saved = Run("base", str(tmp_path))
+    assert recipes.fitted_settings(saved, 30, 0, 0) == recipes.fitted_settings(Run("base", name), 30, 0, 0)
+    model, tokenizer = new_classifier(saved, TEXTS, ["x", "y", "z"])
+    assert classify(model, tokenizer, TEXTS)[0].shape == (len(TEXTS), 3)
+
+
+def test_rare_labels_are_favoured_and_unseen_ones_are_not():
+    model, _ = drawn()
+    favour_rare_classes(model, np.array([[1, 0, 0], [1, 1, 0]] + [[1, 0, 0]] * 6 + [[np.nan] * 3]))
+    np.testing.assert_allclose(model.classifier.bias.detach(), [0, math.log(4) / 2, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "message"),
+    [
+        (["", " ", None], {}, "no words"),
+        ([], {}, "no words"),
+        ("one text", {}, "one string"),
+        ([1, 2], {}, "as a string"),
+        (TEXTS, {"word_vectors": "glove.txt"}, "Word vectors are for"),
+        (TEXTS, {"num_pair": 3}, 'Did you mean "num_pairs"'),
+        (TEXTS, {"hidden_size": 1}, "2 or more"),
+    ],
+)
+def test_bad_input_is_named(texts, options, message):
+    with pytest.raises(InputError, match=message):
+        build_classifier("ngrams", texts, ["a", "b"], **options)
