@@ -178,7 +178,7 @@ def test_joined_ids_cannot_collide(folder):
     first = Corpus.load(folder(TABLES, "news"))
     articles = {"id": ["a"], "text": ["three"], "label": ["fake"], "source": ["wire"], "split": ["test"]}
     second = Corpus.from_tables(articles, {"article_id": ["a"], "user_id": [1]}, {"id": [1]}, name="news")
-    joined = join_corpora([first, second])
+    joined = join_corpora([first, second], users="separate")
     assert joined.articles["id"][:] == joined.shares["article_id"][:] == ["news:a", "news:b", "news-2:a"]
     assert (joined.shares["user_id"][:], joined.users["id"][:]) == (["news:1", "news:2", "news-2:1"], ["news-2:1"])
     assert (joined.articles["source"][:], joined.articles["split"][:]) == (["news", "news", "wire"], [None] * 3)

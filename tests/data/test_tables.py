@@ -144,14 +144,13 @@ REFUSED = {
     "line 2: a quote is not closed": {"articles.csv": 'id,text\na,"No" he said\nb,two\n'},
     'no column "text"; it has "id", "body"': {"articles.csv": "id,body\na,one\n"},
     'two columns named "text"': {"articles.csv": "id,text,Text\na,one,two\n"},
-    'line 2: label "NA" could be a class or a missing value': {"articles.csv": "id,text,label\na,one,NA\n"},
     'line 3: label "real." looks like another spelling of "real"': {
         "articles.csv": "id,text,label\na,one,real\nb,two,Real.\nc,three,real\n"
     },
     'line 3: label "ｒｅａｌ" looks like': {"articles.csv": "id,text,label\na,one,real\nb,two,ｒｅａｌ\n"},
     "two files for one table": {"articles.tsv": TWO},
-    "shares.xlsx is not in a format that we read": {"shares.xlsx": b"PK"},
-    "shares.parquet is a folder": {"shares.parquet/part-0.parquet": b""},
+    "shares.xls is not in a format that we read": {"shares.xls": b"PK"},
+    "shares.parquet/part-0.parquet could not be read": {"shares.parquet/part-0.parquet": b""},
     "shares.parquet could not be read": {"shares.parquet": b"PAR1 and no more"},
     "shares.csv.gz could not be read": {"shares.csv.gz": gzip.compress(b"article_id,user_id\n" * 99)[:-9]},
     "shares.csv is empty": {"shares.csv": ""},
@@ -159,7 +158,7 @@ REFUSED = {
     "not text in one encoding": {"articles.csv": "id,text\na,café\n".encode() + b"b,caf\xe9\n"},
     "holds lists or records": {"follows.parquet": pd.DataFrame({"follower": [1], "followee": [[2, 3]]}).to_parquet()},
     '"followee" holds lists': {"follows.jsonl": '{"follower": 1, "followee": [2, 3]}'},
-    "format version 2.*Upgrade": {"corpus.json": {"format_version": 2}},
+    "format version 3.*Upgrade": {"corpus.json": {"format_version": 3}},
 }
 
 

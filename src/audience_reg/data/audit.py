@@ -1,6 +1,5 @@
 """Count a corpus, and look for what would make a score on it misleading."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +10,9 @@ import pyarrow.compute as pc
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import first_id
-from audience_reg.data.schema import UNKNOWN_ARTICLE
+from audience_reg.data.schema import PARTS, UNKNOWN_ARTICLE
 from audience_reg.data.shortcuts import score_shortcuts, shortcut_findings
-from audience_reg.data.splits import PARTS
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, is_labelled
 
 BOILERPLATE_TITLES = 5
 _EXAMPLES = 5
@@ -29,16 +28,15 @@ def audit(corpus: Corpus) -> dict[str, Any]:
     described = corpus.table("users").filter(pc.field("description").is_valid())["id"]
     sizes = np.diff(corpus.share_offsets)
     shortcuts = score_shortcuts(corpus)
-    sources = Counter(zip(articles["source"].to_pylist(), articles["label"].to_pylist(), strict=True))
+    labels, source = corpus.labels(), articles["source"].to_pandas()
     return {
         "name": corpus.name,
         "articles": articles.num_rows,
-        "labels": dict(sorted(Counter(articles["label"].drop_null().to_pylist()).items())),
-        "unlabelled": articles["label"].null_count,
-        "sources": {
-            source: {label: sources[source, label] for label in corpus.label_names}
-            for source in sorted({source for source, _ in sources if source})
-        },
+        "task": corpus.task,
+        "labels": _label_counts(corpus, labels),
+        "unlabelled": int((~is_labelled(labels)).sum()),
+        **({"target": _spread(labels)} if corpus.task == REGRESSION else {}),
+        "sources": {name: _label_counts(corpus, labels[rows]) for name, rows in source.groupby(source).indices.items()},
         "groups": pc.count_distinct(articles["group"]).as_py(),
         "shares": shares.num_rows,
         "shares_with_comment": shares.num_rows - shares["text"].null_count,
@@ -61,6 +59,19 @@ def audit(corpus: Corpus) -> dict[str, Any]:
     }
 
 
+def _label_counts(corpus: Corpus, labels: np.ndarray) -> dict[str, int]:
+    known = labels[is_labelled(labels)]
+    if corpus.task == REGRESSION:
+        return {"target": len(known)}
+    counts = known.sum(0) if corpus.task == MULTI_LABEL else np.bincount(known, minlength=len(corpus.label_names))
+    return dict(zip(corpus.label_names, map(int, counts), strict=True))
+
+
+def _spread(targets: np.ndarray) -> dict[str, float]:
+    measures = {"min": np.nanmin, "median": np.nanmedian, "mean": np.nanmean, "max": np.nanmax}
+    return {name: float(measure(targets)) for name, measure in measures.items()}
+
+
 def _among(ids: pa.Array, others: pa.ChunkedArray) -> int:
     return pc.is_in(ids, others.unique()).true_count
 
@@ -75,6 +86,10 @@ def _finding(kind: str, count: int, message: str, examples: Any = (), **figures:
 def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
     articles = corpus.table("articles")
     frame = articles.select(["id", "title", "label", "split"]).to_pandas().assign(copy=corpus.copies)
+    if corpus.task == MULTI_LABEL:
+        frame["label"] = pc.binary_join(articles["labels"], "|").to_pandas()
+    elif corpus.task == REGRESSION:
+        frame["label"] = corpus.labels()
     by_text = frame.groupby("copy")
 
     def distinct(column: str) -> pd.Series:
@@ -119,8 +134,8 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
     empty = pc.and_(pc.equal(articles["text"], ""), articles["title"].is_null()).to_numpy()
     message = f"Articles with no title and no text: {empty.sum():,}. Only their audience can tell their class."
     yield from _finding("empty_texts", empty.sum(), message, frame["id"][empty].tolist())
-    counts = frame["label"].value_counts()
-    rare = sorted(counts.index[counts < 3])
+    counts = {} if corpus.task == REGRESSION else _label_counts(corpus, corpus.labels())
+    rare = [name for name, count in counts.items() if count < 3]
     message = f"Labels with fewer than 3 articles: {', '.join(rare[:_EXAMPLES])}. Check them for typing errors."
     yield from _finding("rare_labels", len(rare), message, rare)
 

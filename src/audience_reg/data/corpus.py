@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,15 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
+from audience_reg.data import sources
 from audience_reg.data.duplicates import copy_groups
-from audience_reg.data.ingest.columns import expression
-from audience_reg.data.ingest.files import is_archive
-from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.loading import cached, cached_tables, new_draft
-from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE, arrow_schema
+from audience_reg.data.ingest import memory
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.loading import Entry, Options, cached, cached_draft, local_path, new_draft, opening
+from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
-from audience_reg.storage import new_folder
+from audience_reg.storage import hold, new_folder
 
 logger = logging.getLogger(__name__)
 
@@ -33,34 +35,90 @@ class Corpus:
     Every table has all its columns, null where the data has none. Shares hold one row per article and user, in the
     order of the articles and earliest first. Posts are grouped by user, oldest first. Follows are distinct edges
     without self-loops. Make one with `Corpus.load` or `Corpus.from_tables`.
+
+    `task` is "single_label", "multi_label" (the articles then have a column `labels`) or "regression" (`target`).
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, entry: Entry | Path) -> None:
+        folder = entry if isinstance(entry, Path) else entry.folder
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         self._folder = folder
         self.name: str = manifest["name"]
         self.fingerprint: str = manifest["fingerprint"]
         self.skipped: dict[str, int] = manifest["skipped"]
         self.twitter_ids: bool = manifest["twitter_ids"]
+        self.joined: list[str] = manifest["joined"]
+        self._notes: list[str] = manifest["notes"]
         self._tables = {name: MemoryMappedTable.from_file(str(folder / f"{name}.arrow")) for name in COLUMNS}
         self.articles, self.shares, self.users, self.posts, self.follows = (
             Dataset(table, fingerprint=f"{self.fingerprint}-{name}") for name, table in self._tables.items()
         )
-        self.label_names: list[str] = sorted(self.table("articles")["label"].drop_null().unique().to_pylist())
+        hold(folder, self, self.articles, self.shares, self.users, self.posts, self.follows)
+        articles = self.table("articles")
+        self.task, names = SINGLE_LABEL, articles["label"]
+        if "labels" in articles.column_names:
+            self.task, names = MULTI_LABEL, pc.list_flatten(articles["labels"])
+        elif "target" in articles.column_names:
+            self.task, names = REGRESSION, pa.array(["target"])
+        self.label_names: list[str] = sorted(names.drop_null().unique().to_pylist())
 
     @classmethod
-    def load(cls, data: "str | os.PathLike[str] | Corpus", *, columns: Mapping[str, str] | None = None) -> "Corpus":
-        """Read a corpus folder, one table of articles, or a public data set's folder, archive or URL.
+    def load(
+        cls,
+        data: Any,
+        columns: Mapping[str, str] | None = None,
+        *,
+        articles: str = "posts",
+        labels: Any = None,
+        unlabelled: Sequence[str] = (),
+        classes: Sequence[str] = (),
+    ) -> "Corpus":
+        """Read a corpus. What comes from files is cached until they change.
 
-        `columns` gives your names for our columns: `{"text": "body"}`, or `{"shares.user_id": "account"}` for one
-        table. The result is cached until the files change.
+        Args:
+            data: A corpus folder; one table of articles; a platform's dump; a public data set's folder, archive or
+                URL; the id of a data set on the Hub; or a DataFrame, Dataset or DatasetDict.
+            columns: Your names for our columns: `{"text": "body"}`, or `{"shares.user_id": "account"}` for one table.
+            articles: What is classified in a platform's dump: its "posts", or the "links" in them.
+            labels: A table of `id` and `label`, or its path, if it does not lie beside the data.
+            unlabelled: Labels that mean that an article has none, such as "unknown".
+            classes: Labels that are classes although they look like a missing value or a slip.
         """
-        if isinstance(data, Corpus):
+        unlabelled, classes = ([str(n) for n in ([x] if np.isscalar(x) else x or ())] for x in (unlabelled, classes))
+        sheet = labels if memory.is_path(labels) else None
+        options = Options(dict(columns or {}), articles, sheet, unlabelled, classes)
+        if memory.is_path(data):
+            theirs = {key: name for key, name in options.columns.items() if key.startswith("labels.")}
+            if labels is sheet:
+                return cls.read(data, options)
+            data = cls.read(data, replace(options, columns=dict(options.columns.items() - theirs.items())))
+            options = replace(options, columns=theirs)
+        if isinstance(data, Corpus) and labels is None and not unlabelled:
             return data
-        corpus = cls(cached(data, columns))._with_articles(os.fspath(data))
-        if unknown := corpus.skipped.get(UNKNOWN_ARTICLE):
-            logger.warning("%s: left out %d shares whose article_id is not among the articles", corpus.name, unknown)
-        return corpus
+        with opening(), new_draft(options) as draft:
+            if isinstance(data, Corpus):
+                data.copy_to(draft)
+            else:
+                for table, raw in memory.open_tables(draft, data):
+                    draft.put(table, raw)
+            if memory.is_path(labels):
+                sources.read_labels(sources.labels_at(local_path(labels)), draft)
+            elif labels is not None:
+                draft.put("labels", memory.open_table(draft, labels, "labels"))
+            name = data.name if isinstance(data, Corpus) else "corpus"
+            return cls(cached_draft(draft, name))._checked(name)
+
+    @classmethod
+    def read(cls, data: str | os.PathLike[str], options: Options) -> "Corpus":
+        return cls(cached(data, options))._checked(os.fspath(data))
+
+    def copy_to(self, draft: Draft) -> None:
+        draft.twitter_ids, draft.joined = self.twitter_ids, self.joined
+        draft.skipped.update(self.skipped)
+        for table in COLUMNS:
+            raw = memory.open_table(draft, self.table(table), table)
+            raw.stored = True
+            draft.put(table, raw)
 
     @classmethod
     def from_tables(
@@ -75,11 +133,17 @@ class Corpus:
         name: str = "corpus",
     ) -> "Corpus":
         """Make a corpus from dicts of lists, DataFrames, Arrow tables or Datasets, with the same checks as `load`."""
-        with new_draft(columns) as draft:
-            given = dict(zip(COLUMNS, (articles, shares, users, posts, follows), strict=True))
-            return cls(cached_tables(given, name, draft))._with_articles(name)
+        with new_draft(Options(dict(columns or {}))) as draft:
+            for table, data in zip(COLUMNS, (articles, shares, users, posts, follows), strict=True):
+                if data is not None:
+                    draft.put(table, memory.open_table(draft, data, table))
+            return cls(cached_draft(draft, name))._checked(name)
 
-    def _with_articles(self, shown: str) -> "Corpus":
+    def _checked(self, shown: str) -> "Corpus":
+        for note in self._notes:
+            logger.warning("%s: %s", self.name, note)
+        if unknown := self.skipped.get(UNKNOWN_ARTICLE):
+            logger.warning("%s: left out %d shares whose article_id is not among the articles", self.name, unknown)
         if not len(self.articles):
             reasons = "".join(f" Skipped: {reason} ({count})." for reason, count in self.skipped.items())
             raise InputError(f"{shown} has no articles.{reasons} A corpus needs an articles table with id and text.")
@@ -91,7 +155,10 @@ class Corpus:
             for name in COLUMNS:
                 if self.table(name).num_rows:
                     pq.write_table(self.table(name), folder / f"{name}.parquet", compression="zstd")
-            manifest = {"format_version": FORMAT_VERSION, "twitter_ids": self.twitter_ids, "skipped": self.skipped}
+            # Any release reads a corpus with one label an article. An early one would find no labels in the others.
+            version = 1 if self.task == SINGLE_LABEL else FORMAT_VERSION
+            manifest = {"format_version": version, "twitter_ids": self.twitter_ids, "skipped": self.skipped}
+            manifest |= {"joined": self.joined} if self.joined else {}
             (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
     def table(self, name: str) -> pa.Table:
@@ -99,9 +166,30 @@ class Corpus:
         return self._tables[name].table
 
     def labels(self) -> np.ndarray:
-        """Each article's position in `label_names`, or -1 if it has no label."""
-        found = pc.index_in(self.table("articles")["label"], pa.array(self.label_names, pa.string()))
-        return found.fill_null(-1).to_numpy().astype(np.int64)
+        """The articles' labels, in the form that the task has.
+
+        single_label: (n,) positions in `label_names`, and -1 where unlabelled.
+        multi_label: (n, C) floats, 1 where `label_names[c]` applies, and a row of NaN where unlabelled.
+        regression: (n,) floats, and NaN where unlabelled.
+        """
+        articles, names = self.table("articles"), pa.array(self.label_names, pa.string())
+        if self.task == REGRESSION:
+            return articles["target"].fill_null(np.nan).to_numpy().copy()
+        if self.task == SINGLE_LABEL:
+            return pc.index_in(articles["label"], names).fill_null(-1).to_numpy().astype(np.int64)
+        lists = articles["labels"].combine_chunks()
+        found = np.zeros((len(lists), len(names)), np.float32)
+        found[pc.list_parent_indices(lists).to_numpy(), pc.index_in(pc.list_flatten(lists), names).to_numpy()] = 1
+        found[lists.is_null().to_numpy(zero_copy_only=False)] = np.nan
+        return found
+
+    def text_column(self) -> pa.Array:
+        """`texts()` as an Arrow array, which takes far less memory."""
+        title, text = (self.table("articles")[name].cast(pa.large_string()) for name in ("title", "text"))
+        if title.null_count < len(title):
+            both = pc.binary_join_element_wise(title, text, pa.scalar("\n", pa.large_string()))
+            text = pc.if_else(title.is_null(), text, pc.if_else(pc.equal(text, ""), title, both))
+        return text.combine_chunks()
 
     def texts(self) -> list[str]:
         """What a model reads of each article: the title, then the text."""
@@ -115,9 +203,18 @@ class Corpus:
         return np.searchsorted(article, np.arange(len(ids) + 1))
 
     @cached_property
+    def _copies_and_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        return copy_groups(self.table("articles"))
+
+    @property
+    def text_keys(self) -> np.ndarray:
+        """A 64-bit hash of each article's text, which is the same in any corpus."""
+        return self._copies_and_keys[1]
+
+    @property
     def copies(self) -> np.ndarray:
         """A number for each article, the same for articles with the same text."""
-        return copy_groups(self.table("articles"))
+        return self._copies_and_keys[0]
 
     def __reduce__(self) -> tuple[type["Corpus"], tuple[Path]]:
         return Corpus, (self._folder,)
@@ -131,29 +228,3 @@ def article_texts(articles: Dataset | pa.Table) -> list[str]:
     table = articles.with_format("arrow")[:] if isinstance(articles, Dataset) else articles
     parts = [table[name].to_pylist() for name in ("title", "text") if name in table.column_names]
     return ["\n".join(filter(None, row)) for row in zip(*parts, strict=True)]
-
-
-def read_articles(file: str | os.PathLike[str], *, columns: Mapping[str, str] | None = None) -> Dataset:
-    """Read articles to classify: `id`, `title` and `text` of each row of a table file, in order.
-
-    Rows without an id get their number, from 0. A folder or an archive gives the articles of that corpus.
-    """
-    path = Path(file).expanduser()
-    if not path.is_file() or (path.suffix.lower() != ".xlsx" and is_archive(path)):
-        return Corpus.load(file, columns=columns).articles.select_columns(["id", "title", "text"])
-    with new_draft(columns) as draft:
-        raw = from_file(draft.db, path, str(file), draft.columns.wanted("articles"), draft.scratch)
-        found = draft.columns.locate(raw, "articles", required=["text"])
-        draft.columns.require_all_used()
-        id_, title, text = (expression(raw, found[c], c) if c in found else "NULL" for c in ("id", "title", "text"))
-        # A row without text still gets its place, so that predictions line up with the file.
-        query = f"""SELECT coalesce({id_}, (row_number() OVER (ORDER BY n) - 1)::VARCHAR), {title}, coalesce({text}, '')
-            FROM (SELECT rowid AS n, * FROM {raw.table} WHERE {raw.filled}) ORDER BY n"""
-        schema = arrow_schema(["id", "title", "text"])
-        return Dataset(draft.db.sql(query).to_arrow_table().rename_columns(schema.names).cast(schema))
-
-
-def load_follows(data: str | os.PathLike[str] | Corpus, *, columns: Mapping[str, str] | None = None) -> pa.Table:
-    """The `follower` and `followee` columns of a corpus, or of a folder that has only a `follows` table."""
-    corpus = data if isinstance(data, Corpus) else Corpus(cached(data, columns))
-    return corpus.table("follows")

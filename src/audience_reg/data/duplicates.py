@@ -28,8 +28,14 @@ def first_id(id_: str, ids: set[str]) -> str:
     return base if base in ids else id_
 
 
-def copy_groups(articles: pa.Table) -> np.ndarray:
+def text_key(text: str) -> np.uint64:
+    return np.uint64(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little"))
+
+
+def copy_groups(articles: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     """Number the articles so that copies share a number. Case and spacing do not count; empty texts are no copies.
+
+    Also gives each article a 64-bit hash of its text, or of its id if it has none.
 
     Articles are copies if their title and text agree, or their text alone does (a story under a new headline), unless
     that is a placeholder: a few words that fill much of the corpus, where the titles are the real texts.
@@ -40,12 +46,14 @@ def copy_groups(articles: pa.Table) -> np.ndarray:
     counts = Counter(" ".join(_words(text)) for text in short.to_pylist())
     placeholders = {text for text, count in counts.items() if count > max(10, len(ids) / 20)}
     first: dict[str | bytes, int] = {}
-    links = []
+    links, keys = [], bytearray()
     rows = (row for batch in articles.select(["title", "text"]).to_batches(1024) for row in batch.to_pylist())
     for i, row in enumerate(rows):
         title, body = _words(row["title"]), _words(row["text"])
         links.append((i, first.setdefault(first_id(ids[i], known), i)))
-        for text in {" ".join(title + body), " ".join(body)} - {""} - (placeholders if title else set()):
-            links.append((i, first.setdefault(hashlib.sha256(text.encode()).digest(), i)))
+        texts = {" ".join(title + body), " ".join(body)} - {""} - (placeholders if title else set())
+        digests = [hashlib.sha256(text.encode()).digest() for text in sorted(texts, key=len)]
+        links += [(i, first.setdefault(digest, i)) for digest in digests]
+        keys += (digests[0] if digests else hashlib.sha256(ids[i].encode()).digest())[:8]
     graph = coo_array((np.ones(len(links)), np.array(links).T), shape=(len(ids), len(ids)))
-    return connected_components(graph, directed=False)[1].astype(np.int64)
+    return connected_components(graph, directed=False)[1].astype(np.int64), np.frombuffer(keys, "<u8")

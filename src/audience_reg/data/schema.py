@@ -1,10 +1,10 @@
-"""The five tables of a corpus, and the limits on what is read."""
+"""The tables of a corpus, and the limits on what is read."""
 
 import re
 
 import pyarrow as pa
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 2 adds `articles.labels` and `articles.target`; a corpus without them is saved as 1
 SCIENTIFIC = r"-?\d([.,]\d+[eE]\+?|[eE]\+)\d+"  # how a spreadsheet saves a long id
 MANIFEST = "corpus.json"
 MAX_CELL = 16 * 2**20
@@ -16,16 +16,28 @@ COLUMNS = {
     "posts": ["user_id", "text", "id", "time"],
     "follows": ["follower", "followee"],
 }
-REQUIRED = {table: names[: 1 if table == "users" else 2] for table, names in COLUMNS.items()}
+LABEL_COLUMNS = ["label", "labels", "target"]  # one for each task
+# What people's files may hold. A `labels` table is merged into the articles.
+READ = COLUMNS | {"articles": [*COLUMNS["articles"], "labels", "target"], "labels": ["id", *LABEL_COLUMNS]}
+REQUIRED = {table: names[: 1 if table in ("users", "labels") else 2] for table, names in READ.items()}
 ID_COLUMNS = {"id", "article_id", "user_id", "follower", "followee"}
+USER_COLUMNS = {"shares": ["user_id"], "users": ["id"], "posts": ["user_id"], "follows": ["follower", "followee"]}
+# What the column `split` may call each part.
+PARTS = {
+    "train": ["train", "training"],
+    "validation": ["validation", "valid", "val", "dev", "development"],
+    "test": ["test", "testing"],
+}
 
 # An id that stands under two labels is kept twice, the second time as "ID~2".
 SECOND_LABEL = re.compile(r"~\d+$")
 UNKNOWN_ARTICLE = "share that names no known article"
 
+_TYPES = {"time": pa.timestamp("us", "UTC"), "labels": pa.list_(pa.string()), "target": pa.float64()}
+
 
 def arrow_schema(names: list[str]) -> pa.Schema:
-    return pa.schema([(name, pa.timestamp("us", "UTC") if name == "time" else pa.string()) for name in names])
+    return pa.schema([(name, _TYPES.get(name, pa.string())) for name in names])
 
 
 def plain(name: str) -> str:

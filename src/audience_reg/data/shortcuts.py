@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audience_reg.data.corpus import Corpus
+from audience_reg.data.strata import strata
 
 MARGIN = 0.05
 _FOLDS = 5
@@ -77,14 +78,16 @@ def score_shortcuts(corpus: Corpus) -> list[dict[str, Any]]:
     """The cross-validated macro-F1 of each shortcut that varies in this corpus, best first.
 
     `chance` is the macro-F1 of guessing at the classes' own rates. A shortcut `counts` if it beats that by `MARGIN`
-    and by more than luck allows in a corpus of this size.
+    and by more than luck allows in a corpus of this size. With several labels, an article's class is its rarest
+    label here; with a target, it is the quintile.
     """
     rng = np.random.default_rng(0)
-    rows = rng.permutation(np.flatnonzero(corpus.labels() >= 0))[:_MAX_ARTICLES]
-    if len(corpus.label_names) < 2 or len(rows) < 2 * _FOLDS:
+    classes = strata(corpus.labels())
+    rows = rng.permutation(np.flatnonzero(classes >= 0))[:_MAX_ARTICLES]
+    if classes.max() < 1 or len(rows) < 2 * _FOLDS:
         return []
-    rows = rows[np.argsort(corpus.labels()[rows], kind="stable")]
-    labels, folds = corpus.labels()[rows], np.arange(len(rows)) % _FOLDS
+    rows = rows[np.argsort(classes[rows], kind="stable")]
+    labels, folds = classes[rows], np.arange(len(rows)) % _FOLDS
     chance = 1 / len(np.unique(labels))
     luck = 3 * float(np.std([_macro_f1(labels, rng.permutation(labels)) for _ in range(50)]))
     scores = []

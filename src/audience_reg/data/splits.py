@@ -3,21 +3,21 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from audience_reg.data.corpus import Corpus
+from audience_reg.data.duplicates import text_key
+from audience_reg.data.schema import PARTS
+from audience_reg.data.strata import strata
+from audience_reg.data.targets import SINGLE_LABEL
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 SPLIT_METHODS = ("auto", "stratified", "kfold", "group", "group-kfold", "time", "given")
-PARTS = {
-    "train": ["train", "training"],
-    "validation": ["validation", "valid", "val", "dev", "development"],
-    "test": ["test", "testing"],
-}
 
 _Parts = tuple[np.ndarray, np.ndarray, np.ndarray, str]
 
@@ -41,11 +41,15 @@ def make_splits(
     test_size: float = 0.1,
     validation_size: float = 0.1,
     keep_duplicates_together: bool = True,
+    version: int = 2,
 ) -> list[Split]:
     """One split, or one per fold. The sizes are shares of all labelled articles.
 
     Random splits keep copies of a text on one side. Where the side is decided by group, time or a column, copies
     of a held-out text are left out of training instead.
+
+    An article's luck in a draw comes from the seed and its own text, so test articles stay test articles as a corpus
+    grows. `version=1` draws by position instead, as the checkpoints of format version 1 did.
     """
     if method.partition(":")[0] not in SPLIT_METHODS or (":" in method and not method.startswith("given:")):
         raise InputError(f'There is no split method "{method}". Choose from {", ".join(SPLIT_METHODS)}, given:NAME.')
@@ -53,12 +57,13 @@ def make_splits(
         raise InputError("test_size must be above 0, validation_size at least 0, and their sum below 1.")
     if folds < 2 and method.endswith("kfold"):
         raise InputError(f"folds is {folds}. Cross-validation needs at least 2.")
-    if len(corpus.label_names) < 2:
+    if corpus.task == SINGLE_LABEL and len(corpus.label_names) < 2:
         found = f'only the label "{corpus.label_names[0]}"' if corpus.label_names else "no labels"
         raise InputError(f'{corpus.name} has {found}. Give the articles a "label" column with two classes or more.')
     if method == "auto":
         method = "given" if corpus.table("articles")["split"].null_count < len(corpus.articles) else "stratified"
-    splitter = _Splitter(corpus, seed, folds, test_size, validation_size, keep_duplicates_together)
+    kind = _Splitter if version > 1 else _SplitterByPosition
+    splitter = kind(corpus, seed, folds, test_size, validation_size, keep_duplicates_together)
     methods = {
         "stratified": splitter.stratified,
         "kfold": splitter.kfold,
@@ -69,13 +74,20 @@ def make_splits(
     return [splitter.finish(*parts) for parts in (methods[method]() if method in methods else splitter.given(method))]
 
 
+def _mix(keys: np.ndarray) -> np.ndarray:
+    """SplitMix64's last step: each bit of a key changes half the bits of its result."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return keys
+
+
 class _Splitter:
     """Each method yields masks (may train, validation, test) and a name; `finish` removes what would leak."""
 
     def __init__(self, corpus: Corpus, seed: int, folds: int, test: float, validation: float, together: bool) -> None:
         self.corpus, self.folds, self.test_size, self.validation_size = corpus, folds, test, validation
-        self.rng = np.random.default_rng(seed)
-        self.labels = corpus.labels()
+        self.seed = seed
+        self.labels = strata(corpus.labels())
         self.labelled = self.labels >= 0
         self.totals = np.bincount(self.labels[self.labelled])
         self.everything = np.ones(len(self.labels), bool)
@@ -91,18 +103,31 @@ class _Splitter:
             )
         return articles[name].to_pandas()
 
-    def _counts(self, units: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _order(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
+        """A random order of these units, in which two of them stand alike whatever else the corpus holds."""
+        keys = self.corpus.text_keys if units is self.units else self.group_keys
+        if units is self.units and units is not self.corpus.copies:  # copies must fall apart as if by chance
+            keys = keys + _mix(pd.Series(keys).groupby(keys).cumcount().to_numpy().astype(np.uint64))
+        rows = np.flatnonzero(units >= 0)
+        lowest = np.full(units.max() + 1, 2**64 - 1, np.uint64)
+        np.minimum.at(lowest, units[rows], keys[rows])
+        return np.argsort(_mix(lowest[ids] ^ text_key(f"{self.seed} {draw}")), kind="stable")
+
+    def _reorder(self, groups: np.ndarray, ids: np.ndarray, attempt: int) -> np.ndarray:
+        return self._order(groups, ids, 2 + attempt)
+
+    def _counts(self, units: np.ndarray, pool: np.ndarray, draw: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The units with a labelled article in `pool`, in random order, and their articles per class."""
         pool = pool & self.labelled
         ids, position = np.unique(units[pool], return_inverse=True)
         counts = np.zeros((len(ids), len(self.totals)), np.int64)
         np.add.at(counts, (position, self.labels[pool]), 1)
-        order = self.rng.permutation(len(ids))
+        order = self._order(units, ids, draw)
         return ids[order], counts[order]
 
-    def _sample(self, pool: np.ndarray, share: float) -> np.ndarray:
+    def _sample(self, pool: np.ndarray, share: float, draw: int = 1) -> np.ndarray:
         """About `share` of each class, drawn from `pool` in whole units. Every class keeps a unit for training."""
-        ids, counts = self._counts(self.units, pool)
+        ids, counts = self._counts(self.units, pool, draw)
         room = np.maximum(np.round(self.totals * share), 1) if share else np.zeros(len(self.totals))
         room = np.minimum(room, counts.sum(0) - 1).clip(0)
         chosen = np.zeros(len(ids), bool)
@@ -131,13 +156,36 @@ class _Splitter:
             held[fold[i]] += counts[i]
         return (pool & np.isin(units, ids[fold == k]) for k in range(folds))
 
+    def _fill(self) -> Iterator[np.ndarray]:
+        """Fill one fold after another in the order of the draw, so that few articles move when some are added."""
+        ids, counts = self._counts(self.units, self.labelled)
+        sizes = counts.sum(1)
+        ends = np.r_[0, self.totals.cumsum()]
+        # Each class's remainder goes to the folds after those that took the last one.
+        room = np.diff((ends - np.arange(self.folds)[:, None] + self.folds - 1) // self.folds)
+        if (sizes == 1).sum() < len(ids) / 2 or len(ids) < self.folds:  # too few single articles to even out folds
+            return self._deal(self.units, self.labelled, self.folds)
+        fold = np.empty(len(ids), np.int64)
+        for i in np.argsort(-sizes, kind="stable")[: (sizes > 1).sum()]:
+            fold[i] = i * self.folds // len(ids)
+            if (counts[i] > room[fold[i]].clip(0)).any():
+                fold[i] = (room @ counts[i]).argmax()
+            room[fold[i]] -= counts[i]
+        for label in range(len(self.totals)):
+            singles = np.flatnonzero((sizes == 1) & (counts[:, label] == 1))
+            places = np.repeat(np.arange(self.folds), room[:, label].clip(0))
+            fold[singles] = places[np.arange(len(singles)) * len(places) // max(len(singles), 1)]
+        if len(np.unique(fold)) < self.folds:
+            return self._deal(self.units, self.labelled, self.folds)
+        return (self.labelled & np.isin(self.units, ids[fold == k]) for k in range(self.folds))
+
     def _pick_groups(self, groups: np.ndarray, pool: np.ndarray, share: float) -> np.ndarray:
         """Random whole groups of about the wanted size, with every class on both sides if a few tries find that."""
         ids, counts = self._counts(groups, pool & (groups >= 0))
         target = share * self.totals.sum()
         tries = []
-        for _ in range(50):
-            order = self.rng.permutation(len(ids))
+        for attempt in range(50):
+            order = self._reorder(groups, ids, attempt)
             held = counts[order].cumsum(0)[:-1]
             k = int(np.abs(held.sum(1) - target).argmin())
             missing = 2 * (held[k] == counts.sum(0)).sum() + (held[k] == 0).sum()
@@ -147,6 +195,7 @@ class _Splitter:
     def _groups(self, method: str) -> tuple[np.ndarray, pd.Index, np.ndarray]:
         """Each article's group (-1 for none, which only trains), the groups' names, and those that have labels."""
         groups, names = pd.factorize(self._column("group", method), sort=True)
+        self.group_keys = np.array([text_key(name) for name in names], np.uint64)[groups]
         present = np.unique(groups[self.labelled & (groups >= 0)])
         if len(present) < 2:
             raise InputError(f"{self.corpus.name} has labels in fewer than two groups. Use a stratified split.")
@@ -160,11 +209,12 @@ class _Splitter:
         return ~test, self._sample(pool, self.validation_size), test, name
 
     def stratified(self) -> Iterator[_Parts]:
-        test = self._sample(self.everything, self.test_size)
-        yield self.everything, self._sample(~test, self.validation_size), test, "stratified"
+        # One draw for both: a test article that newer ones push out goes to validation, and is still not trained on.
+        test = self._sample(self.everything, self.test_size, draw=0)
+        yield self.everything, self._sample(~test, self.validation_size, draw=0), test, "stratified"
 
     def kfold(self) -> Iterator[_Parts]:
-        for k, test in enumerate(self._deal(self.units, self.labelled, self.folds)):
+        for k, test in enumerate(self._fill()):
             yield self.everything, self._sample(~test, self.validation_size), test, f"fold-{k + 1}"
 
     def group(self) -> Iterator[_Parts]:
@@ -214,9 +264,10 @@ class _Splitter:
         if dropped := int((train & leaking).sum()):
             logger.info("%s: %d copies of held-out texts are left out of training", name, dropped)
         train = train & ~leaking
-        classes = np.unique(self.labels[train & self.labelled])
-        if not test.any() or len(classes) < 2:
-            lack = "fewer than two classes to train on" if test.any() else "no labelled article to test on"
+        taught = self.corpus.labels()[train & self.labelled]
+        if not test.any() or (taught == taught[:1]).all():
+            kinds = "classes" if self.corpus.task == SINGLE_LABEL else "different labels"
+            lack = f"fewer than two {kinds} to train on" if test.any() else "no labelled article to test on"
             raise InputError(
                 f'The split "{name}" of {self.corpus.name} has {lack}. '
                 "Label more articles (copies of one text count once), or choose another split."
@@ -224,18 +275,15 @@ class _Splitter:
         return Split(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), name)
 
 
-def visible_labels(corpus: Corpus, split: Split, fraction: float, seed: int) -> np.ndarray:
-    """The labels that training may see: `fraction` of each class in train and in validation, and -1 elsewhere.
+class _SplitterByPosition(_Splitter):
+    """The draw of version 1. Its checkpoints hold a hash of their split's rows, and resume only on the same."""
 
-    With one seed, a smaller fraction shows a subset of what a larger one shows. Each class keeps a training label.
-    """
-    if not 0 < fraction <= 1:
-        raise InputError(f"The label fraction is {fraction}. It must be above 0 and at most 1.")
-    labels = corpus.labels()
-    visible = np.full_like(labels, -1)
-    rng = np.random.default_rng([seed, 1])  # not the stream that made the split
-    for part, least in ((split.train, 1), (split.validation, 0)):
-        for label in range(len(corpus.label_names)):
-            rows = rng.permutation(part[labels[part] == label])
-            visible[rows[: max(round(fraction * len(rows)), least)]] = label
-    return visible
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
+
+    def _order(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
+        return self.rng.permutation(len(ids))
+
+    def _fill(self) -> Iterator[np.ndarray]:
+        return self._deal(self.units, self.labelled, self.folds)

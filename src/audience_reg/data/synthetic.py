@@ -1,10 +1,12 @@
 """An invented corpus in which the worth of the audience is known."""
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from audience_reg.data.corpus import Corpus
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 
 _CUES = 60  # words that point to one class: too many to learn from a few labels
@@ -21,13 +23,19 @@ def synthetic_corpus(
     audience_signal: float = 0.9,
     text_signal: float = 0.15,
     seed: int = 0,
+    task: str = SINGLE_LABEL,
 ) -> Corpus:
     """Invent a corpus with all five tables, in made-up words that are the same for every seed.
 
     Each class has a community of users, who write in words of their own and mostly follow each other.
     `audience_signal` is the chance that a sharer is drawn from the article's community and not from everyone: at 0,
     audiences say nothing about labels. `text_signal` is the chance that a word of an article points to its class.
+
+    With `task="multi_label"`, a third of the articles have a second class, which takes half their words and sharers.
+    With `task="regression"`, every article is a blend of the first and the last class, and `target` says how much.
     """
+    if task not in (SINGLE_LABEL, MULTI_LABEL, REGRESSION):
+        raise InputError(f'There is no task "{task}". Choose from {SINGLE_LABEL}, {MULTI_LABEL}, {REGRESSION}.')
     n_users = max(n_articles // 2, 20 * n_classes) if n_users is None else n_users
     if not (2 <= n_classes <= min(n_articles, n_users, 50) and 0 <= audience_signal <= 1 and 0 <= text_signal <= 1):
         raise InputError(
@@ -41,10 +49,13 @@ def synthetic_corpus(
     cues, interests = own_words[:, :_CUES], own_words[:, _CUES:]
 
     def write(classes: np.ndarray, length: int, *vocabularies: tuple[np.ndarray, float]) -> list[str]:
-        """A text for each entry of `classes`; each (words by class, share) takes its share of the places."""
+        """A text for each entry of `classes`, or for each row of a class per word.
+
+        Each (words by class, share) takes its share of the places.
+        """
         grid = rng.choice(fillers, (len(classes), length))
         for vocabulary, share in vocabularies:
-            own = vocabulary[classes[:, None], rng.integers(vocabulary.shape[1], size=grid.shape)]
+            own = vocabulary[classes.reshape(len(classes), -1), rng.integers(vocabulary.shape[1], size=grid.shape)]
             grid = np.where(rng.random(grid.shape) < share, own, grid)
         return [" ".join(row) for row in grid.tolist()]
 
@@ -55,14 +66,31 @@ def synthetic_corpus(
 
     names = np.array(["fake", "real"] if n_classes == 2 else [f"class-{k:02d}" for k in range(n_classes)])
     labels = rng.permutation(np.arange(n_articles) % n_classes)
+    extra = np.random.default_rng([seed, 1])  # a stream of its own leaves the rest the same for every task
+    second, blend = labels, np.zeros(n_articles)
+    known: dict[str, Any] = {"label": names[labels]}
+    if task == MULTI_LABEL:
+        second = (labels + extra.integers(1, n_classes, n_articles) * (extra.random(n_articles) < 1 / 3)) % n_classes
+        blend += 0.5
+        known = {"labels": [sorted(set(pair)) for pair in names[np.c_[labels, second]].tolist()]}
+    elif task == REGRESSION:
+        labels, second, blend = labels * 0, labels * 0 + n_classes - 1, extra.random(n_articles).round(3)
+        known = {"target": blend}
+
+    def blended(rows: np.ndarray) -> np.ndarray:
+        return np.where(extra.random(rows.shape) < blend[rows], second[rows], labels[rows])
+
+    def article_text(length: int) -> list[str]:
+        return write(blended(np.arange(n_articles)[:, None].repeat(length, 1)), length, (cues, text_signal))
+
     article_ids = np.array([f"a{i}" for i in range(n_articles)])
     published = _START + np.arange(n_articles).astype("timedelta64[h]")
-    sentences = [write(labels, 10, (cues, text_signal)) for _ in range(2)]
+    sentences = [article_text(10) for _ in range(2)]
     articles = {
         "id": article_ids,
-        "title": write(labels, 4, (cues, text_signal)),
-        "text": [f"{first}. {second}." for first, second in zip(*sentences, strict=True)],
-        "label": names[labels],
+        "title": article_text(4),
+        "text": [f"{one}. {other}." for one, other in zip(*sentences, strict=True)],
+        **known,
         "source": rng.choice(["north", "south"], n_articles),
         "group": rng.choice([f"event-{k}" for k in range(1, 7)], n_articles),
         "time": published,
@@ -72,7 +100,7 @@ def synthetic_corpus(
     user_ids = np.array([f"u{i}" for i in rng.permutation(n_users)])  # an id says nothing of its community
     voice = (cues, 0.3), (interests, 0.4)
     article = np.repeat(np.arange(n_articles), rng.integers(6, 15, n_articles))
-    article, sharer = np.unique([article, draw_users(labels[article], audience_signal)], axis=1)
+    article, sharer = np.unique([article, draw_users(blended(article), audience_signal)], axis=1)
     shares = {
         "article_id": article_ids[article],
         "user_id": user_ids[sharer],

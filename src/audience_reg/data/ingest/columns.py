@@ -4,14 +4,18 @@ import logging
 import re
 from collections.abc import Mapping
 
-from audience_reg.data.ingest.tables import TOO_LONG, Raw
+from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw
 from audience_reg.data.ingest.times import time_expression
-from audience_reg.data.schema import COLUMNS, ID_COLUMNS, MAX_CELL, SCIENTIFIC, plain
+from audience_reg.data.schema import ID_COLUMNS, LABEL_COLUMNS, MAX_CELL, READ, SCIENTIFIC, plain
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_OWN_ID = {"articles": "article_id", "users": "user_id"}  # a table may call its id what the shares call it
+# A table may call its id what the shares call it.
+_OWN_ID = {"articles": ["article_id"], "users": ["user_id"], "labels": ["article_id", "uri", "url", "link"]}
+# How databases, R and Reddit write an empty cell. "NA", "nan", "null" and "None" can be someone's name.
+_NOTHING = ("NULL", "\\N", "<NA>")
+NOBODY = (*_NOTHING, "(null)", "N/A", "#N/A", "[deleted]", "[removed]")
 _LOST_DIGITS = "has lost digits, as ids do when a spreadsheet saves them as numbers. Export the column as text."
 
 
@@ -23,7 +27,7 @@ class ColumnNames:
         self._unused = dict(self.given)
         for key, name in self.given.items():
             table, _, column = key.rpartition(".")
-            known = COLUMNS.get(table, []) if table else [c for names in COLUMNS.values() for c in names]
+            known = READ.get(table, []) if table else [c for names in READ.values() for c in names]
             if column not in known or not isinstance(name, str):
                 raise InputError(
                     f'columns: "{key}" is not a column of a corpus. Put our name first and yours second, '
@@ -34,35 +38,62 @@ class ColumnNames:
         return self.given.get(f"{table}.{column}") or self.given.get(column) or column
 
     def wanted(self, table: str) -> list[str]:
-        return [*COLUMNS[table], *(self.theirs(table, column) for column in COLUMNS[table])]
+        return [*READ[table], *(self.theirs(table, column) for column in READ[table]), *_OWN_ID.get(table, ())]
+
+    def _find(self, raw: Raw, name: str, mapped: bool) -> int | None:
+        """The column of this name. Case and punctuation count only where two columns differ in nothing else."""
+        found = [i for i, title in enumerate(raw.header) if plain(title) == plain(name)]
+        if not found and mapped and plain(name) in ("", "index") and NAMELESS in raw.header:
+            return raw.header.index(NAMELESS)
+        if len(found) > 1:
+            found = [i for i in found if raw.header[i].casefold() == name.casefold()] or found
+        if len(found) > 1 and mapped:
+            found = [i for i in found if raw.header[i] == name] or found
+        if len(found) > 1:
+            raise InputError(f'{raw.name} has two columns named "{name}". Rename or remove one.')
+        return found[0] if found else None
+
+    def _id(self, raw: Raw, table: str) -> int | None:
+        """An id column under another name, or a pandas index."""
+        own, *others = _OWN_ID[table]
+        for name in (self.theirs("shares", own), own, *others):
+            if (position := self._find(raw, name, mapped=False)) is not None:
+                return position
+        # Beside a column such as "news_id", the index may only count the rows.
+        if NAMELESS in raw.header and not has_other_id(raw):
+            cell = f"c{raw.header.index(NAMELESS)}"
+            query = f"SELECT count(DISTINCT {cell}) = count(*) FROM {raw.table} WHERE {raw.filled}"
+            if raw.db.execute(query).fetchall()[0][0]:
+                return raw.header.index(NAMELESS)
+        return None
 
     def locate(self, raw: Raw, table: str, required: list[str]) -> dict[str, int]:
-        """The position in `raw` of each of our columns that it has."""
-        keys = [plain(name) for name in raw.header]
+        """The position in `raw` of each of our columns that it has. Of the label columns, only one is read."""
         found: dict[str, int] = {}
-        for column in COLUMNS[table]:
-            name = self.theirs(table, column)
+        mapped = []
+        for column in READ[table]:
             key = f"{table}.{column}" if f"{table}.{column}" in self.given else column
+            position = self._find(raw, self.given[key], mapped=True) if key in self.given else None
             # With {"id": "article_id"} for the articles, a share's article_id is still not its own id.
-            taken = key == "id" and plain(name) in [keys[i] for i in found.values()]
-            if key == column and (taken or plain(name) not in keys):
-                name = column
-            elif plain(name) in keys:
+            if position is not None and not (key == "id" and position in found.values()):
                 self._unused.pop(key, None)
-            if column == "id" and key == column and "id" not in keys and name == "id" and table in _OWN_ID:
-                name = self.theirs("shares", _OWN_ID[table])
-            if keys.count(plain(name)) > 1:
-                raise InputError(f'{raw.name} has two columns named "{name}". Rename or remove one.')
-            if plain(name) in keys:
-                found[column] = keys.index(plain(name))
-            elif column in required or key != column:
-                raise InputError(
-                    f'{raw.name} has no column "{self.theirs(table, column)}"; it has {_listed(raw.header)}. '
-                    f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} '
-                    f"(--columns {table}.{column}=NAME)."
-                )
+                mapped.append(column)
+            else:
+                position = self._find(raw, column, mapped=False)
+            if position is None and column == "id" and table in _OWN_ID:
+                position = self._id(raw, table)
+            if position is not None:
+                found[column] = position
+            elif column in required:
+                raise self.missing(raw, table, column)
         if "title" in found and found["title"] == found["text"]:
             del found["title"]
+        taken = {found[column] for column in mapped if column in found}
+        offered = [c for c in LABEL_COLUMNS if c in found and (c in mapped or found[c] not in taken)]
+        offered.sort(key=lambda c: (c not in mapped, not raw.first(f"c{found[c]}::VARCHAR <> ''")))
+        found = {column: i for column, i in found.items() if column not in LABEL_COLUMNS or column in offered[:1]}
+        if table == "labels" and not offered:
+            raise self.missing(raw, table, "label")
         for i, name in enumerate(raw.header if table == "articles" else []):
             if i not in found.values() and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
                 found[f"split_{name[6:].lower()}"] = i
@@ -70,9 +101,20 @@ class ColumnNames:
             logger.info("%s: not reading the columns %s", raw.name, _listed(ignored))
         return dict(sorted(found.items(), key=lambda item: item[0] if item[0].startswith("split_") else ""))
 
+    def missing(self, raw: Raw, table: str, column: str) -> InputError:
+        return InputError(
+            f'{raw.name} has no column "{self.theirs(table, column)}"; it has {_listed(raw.header)}. '
+            f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} (--columns {table}.{column}=NAME).'
+        )
+
     def require_all_used(self) -> None:
         for key, name in self._unused.items():
             raise InputError(f'columns: no table has a column "{name}" to read as "{key}". Check its spelling.')
+
+
+def has_other_id(raw: Raw) -> bool:
+    names = (name for name in raw.header if re.search(r"(?i:^id|[\W_]id)(_str)?$|[a-z]I[dD]$", name))
+    return any(not re.match(r"(?i)user|author|account", name) for name in names)
 
 
 def _listed(names: list[str]) -> str:
@@ -83,19 +125,35 @@ def _trimmed(text: str) -> str:
     return f"nullif(trim({text}, ' \t\r\n\u00a0'), '')"
 
 
-def expression(raw: Raw, position: int, column: str) -> str:
+def _quoted(values: tuple[str, ...]) -> str:
+    return "('" + "', '".join(values) + "')"
+
+
+def expression(raw: Raw, position: int, column: str, is_user: bool = False) -> str:
     """SQL for the clean values of one column; NULL where a cell is empty. Refuses values that cannot be trusted."""
-    cell = f"c{position}"
-    kind = str(raw.db.sql(f"SELECT {cell} FROM {raw.table}").types[0])
-    if kind.endswith("]") or kind.startswith(("STRUCT", "MAP")) or plain(raw.header[position]) in raw.nested:
-        raise InputError(f'{raw.name}: "{raw.header[position]}" holds lists or records. Give one value a cell.')
-    text = f"decode({cell})" if kind == "BLOB" else f"{cell}::VARCHAR"
+    cell, kind, title = f"c{position}", raw.kind(position), raw.header[position]
+    if title in raw.unreadable:
+        raise InputError(f'{raw.name}: "{title}" has a type that we cannot read. Save it as text.')
+    if kind.endswith("]") and column in ("label", "labels"):
+        return f"to_json({cell})::VARCHAR"
+    nested = kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
+    if nested or (plain(title) in raw.nested and column not in ("label", "labels") and _holds_json(raw, cell)):
+        fix = f'Give one value a cell, or map a field of it, as in --columns {column}="{title}.NAME".'
+        raise InputError(f'{raw.name}: "{title}" holds lists or records. {fix}')
+    text = f"{cell}::VARCHAR"
+    if kind == "BLOB" and column in ID_COLUMNS:
+        text = f"if(regexp_full_match(try(decode({cell})), '\\PC*'), try(decode({cell})), lower(hex({cell})))"
+    elif kind == "BLOB":
+        text = f"try(decode({cell}))"
+        if bad := raw.first(f"{cell} NOTNULL AND {text} IS NULL"):
+            raise raw.error(bad[0], f'"{title}" holds bytes that are not UTF-8. Save it as text.')
     if kind in ("FLOAT", "DOUBLE"):
-        text = f"nullif({text}, 'nan')"
+        text = f"nullif(nullif({text}, 'nan'), '-nan')"
     if kind in ("VARCHAR", "BLOB") and (bad := raw.first(f"strlen({text}) > {MAX_CELL}")):
         raise raw.error(bad[0], TOO_LONG)
     if column in ("text", "title", "description"):
-        return f"CASE WHEN regexp_matches({text}, '[^\\s\\p{{Z}}]') THEN {text} END"
+        text = f"CASE WHEN regexp_matches({text}, '[^\\s\\p{{Z}}]') THEN {text} END"
+        return text if raw.stored else f"if({cell}::VARCHAR IN {_quoted(_NOTHING)}, NULL, {text})"
     if column == "time" and kind.startswith(("TIMESTAMP", "DATE")):
         return f"{cell}::TIMESTAMP"
     if "INT" not in kind:
@@ -104,22 +162,29 @@ def expression(raw: Raw, position: int, column: str) -> str:
         text = _trimmed(text) if padded else f"nullif({text}, '')"
     if column == "time":
         return time_expression(raw, text)
-    if column in ID_COLUMNS:
-        return text if "INT" in kind else _id(raw, text, column, exact_below=2**24 if kind == "FLOAT" else 2**53)
-    if column == "label":
-        if bad := raw.first(f"lower({text}) IN ('na', 'n/a', '#n/a', 'nan', 'null', '\\n')", text):
-            fix = "Leave the cell empty if the article is unlabelled, or give the class another name."
-            raise raw.error(bad[0], f'label "{bad[1]}" could be a class or a missing value. {fix}')
-        return f"regexp_replace(lower(nfc_normalize({text})), '^(-?\\d+)[.,]0+$', '\\1')"
+    if column in LABEL_COLUMNS:
+        return text
+    nothing = _quoted(NOBODY if is_user else _NOTHING)
+    if "INT" not in kind and not raw.stored and raw.first(f"{text} IN {nothing}"):
+        text = f"if({text} IN {nothing}, NULL, {text})"
+    if column in ID_COLUMNS and "INT" not in kind:
+        return _id(raw, text, column, 2**24 if kind == "FLOAT" else 2**53, is_user)
     return f"lower({text})" if column.startswith("split") else text
 
 
-def _id(raw: Raw, text: str, column: str, exact_below: int) -> str:
+def _holds_json(raw: Raw, cell: str) -> bool:
+    return bool(raw.first(f"left({cell}::VARCHAR, 1) IN ('[', '{{')"))
+
+
+def _id(raw: Raw, text: str, column: str, exact_below: int, is_user: bool) -> str:
     if not raw.first(f"contains({text}, '.') OR contains({text}, '+')"):
         return text
     scientific = f"regexp_full_match({text}, '{SCIENTIFIC}')"
     float_like = f"regexp_full_match({text}, '-?\\d+\\.0+')"
     if bad := raw.first(f"{scientific} OR ({float_like} AND abs(try_cast({text} AS DOUBLE)) >= {exact_below})", text):
         raise raw.error(bad[0], f'{column} "{bad[1]}" {_LOST_DIGITS}')
-    # One empty cell makes pandas write a whole column as 12.0, 13.0; beside "12.1", "12.0" is a name.
-    return text if raw.first(f"NOT {float_like}") else f"split_part({text}, '.', 1)"
+    # One empty cell makes pandas write numbers as 12.0, 13.0. But beside "12.1", "12.0" is an article's name.
+    others = f"NOT {float_like}" if raw.stored else f"regexp_full_match({text}, '-?\\d+\\.\\d*[1-9]\\d*')"
+    if not raw.first(float_like) or ((raw.stored or not is_user) and raw.first(others)):
+        return text
+    return f"if({float_like}, split_part({text}, '.', 1), {text})"

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-import unicodedata
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audience_reg.data.ingest import tables
-from audience_reg.data.ingest.columns import ColumnNames, expression
+from audience_reg.data.ingest.columns import ColumnNames, expression, has_other_id
 from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.labels import LIST, Labels
 from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.ingest.tables import Raw
-from audience_reg.data.schema import COLUMNS, MANIFEST, REQUIRED, UNKNOWN_ARTICLE, arrow_schema
+from audience_reg.data.ingest.tables import PART, Parts, Raw
+from audience_reg.data.schema import (
+    COLUMNS,
+    LABEL_COLUMNS,
+    MANIFEST,
+    REQUIRED,
+    UNKNOWN_ARTICLE,
+    USER_COLUMNS,
+    arrow_schema,
+)
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION
 
 _BATCH = 2**15
 _NUMERIC_ID = "try_cast(id AS HUGEINT)"
@@ -26,20 +36,36 @@ _NUMERIC_ID = "try_cast(id AS HUGEINT)"
 class Draft:
     """A corpus being read. Give it whole tables with `put`, or rows with `add`; then `write` it."""
 
-    def __init__(self, db: duckdb.DuckDBPyConnection, scratch: Path, columns: Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        db: duckdb.DuckDBPyConnection,
+        scratch: Path,
+        columns: Mapping[str, str] | None,
+        articles: str = "posts",
+        unlabelled: Sequence[str] = (),
+        classes: Sequence[str] = (),
+    ) -> None:
         self.db, self.scratch = db, scratch
         self.columns = ColumnNames(columns)
+        self.articles = articles  # what a platform's dump gives as articles: "posts" or "links"
         self.skipped: Counter[str] = Counter()
+        self.notes: list[str] = []  # warnings, which are shown each time that the corpus is loaded
         self.name: str | None = None
         self.twitter_ids = False  # whether a user id means the same account in other corpora
-        self.stored = False  # whether it was a corpus before, in which case its classes are settled
-        self._raw: dict[str, Raw] = {}
+        self.joined: list[str] = []  # the names that a join put before ids
+        self.aliases: dict[str, str] = {}  # other ids by which a labels table may name articles
+        self.reads_labels = True
+        self.edges = False  # whether a single table is an edge list
+        self.parts: dict[str, Parts] = defaultdict(Parts)
+        self._labels = Labels(db, self.parts, self.skipped, self.notes, unlabelled, classes)
+        self._queries: dict[str, str] = {}
+        self._added: dict[str, Raw] = {}
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._names = dict(COLUMNS)
         self._ids: Counter[str] = Counter()
 
-    def open(self, files: Files, name: str, wanted: list[str]) -> Raw:
-        return from_file(self.db, files.path(name), name, wanted, self.scratch)
+    def open(self, files: Files, name: str, wanted: list[str], sheet: str | None = None) -> Raw:
+        return from_file(self.db, files.path(name), name, wanted, self.scratch, sheet)
 
     def fields(self, files: Files, name: str, count: int) -> Iterator[list[str]]:
         """The first `count` fields of each line of a file without header or quotes. Shorter lines are counted."""
@@ -56,7 +82,12 @@ class Draft:
         return article_id if self._ids[article_id] == 1 else f"{article_id}~{self._ids[article_id]}"
 
     def put(self, table: str, raw: Raw) -> None:
-        self._raw[table] = raw
+        """Add a table, or one more part of it."""
+        self.parts[table].append(raw)
+
+    def put_query(self, table: str, query: str) -> None:
+        """Add rows that need no cleaning: a SELECT of all the table's columns, and of an `n` that breaks ties."""
+        self._queries[table] = query
 
     def add(self, table: str, **row: Any) -> None:
         rows = self._rows[table]
@@ -72,56 +103,83 @@ class Draft:
             rows.sort(key=lambda row: hashlib.sha256(row["id"].encode(errors="replace")).digest())
             names = list(dict.fromkeys([*names, *(key for row in rows for key in row)]))
         raw = tables.from_memory(self.db, {name: [row.get(name) for row in rows] for name in names}, table)
-        if (first := self._raw.setdefault(table, raw)) is not raw:
+        if (first := self._added.setdefault(table, raw)) is raw:
+            self.parts[table].insert(0, raw)
+        else:
             self.db.execute(f"INSERT INTO {first.table} FROM {raw.table}; DROP TABLE {raw.table}")
 
     def _count(self, source: str) -> int:
         return self.db.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
 
-    def _clean(self, table: str) -> None:
-        """Make the DuckDB table `table`: our columns, and each row's position `n`, without blank rows."""
-        raw = self._raw.get(table)
-        found = self.columns.locate(raw, table, REQUIRED[table]) if raw else {}
-        names = self._names[table] = list(dict.fromkeys([*COLUMNS[table], *found]))
-        values = {name: "NULL::TIMESTAMP" if name == "time" else "NULL::VARCHAR" for name in names}
-        if raw:
-            values |= {name: expression(raw, position, name) for name, position in found.items()}
-        select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
-        if raw is None:
-            self.db.execute(f"CREATE TABLE {table} AS SELECT 0 AS n, {select} LIMIT 0")
-            return
-        filled = " OR ".join(f'"{name}" IS NOT NULL' for name in found)
-        self.db.execute(f"CREATE TABLE {table} AS FROM (SELECT rowid AS n, {select} FROM {raw.table}) WHERE {filled}")
-        self.db.execute(f"DROP TABLE {raw.table}")
+    def _locate(self, raw: Raw, table: str) -> dict[str, int]:
+        if table != "articles":
+            return self.columns.locate(raw, table, REQUIRED[table])
+        found = self.columns.locate(raw, table, ["text"])
+        # Articles that no other table names may go by their numbers.
+        if "id" not in found and (self.parts["shares"] or any(not sheet.optional for sheet in self.parts["labels"])):
+            raise self.columns.missing(raw, table, "id")
+        if "id" not in found and not raw.optional and has_other_id(raw):
+            raise self.columns.missing(raw, table, "id")
+        return found
+
+    def clean(self, table: str) -> None:
+        """Make the DuckDB table `table`: our columns, and each row's part and position `n`, without blank rows."""
+        located = [self._locate(raw, table) for raw in self.parts[table]]
+        splits = sorted({name for found in located for name in found if name.startswith("split_")})
+        names = self._names[table] = [*COLUMNS.get(table, ["id", "label"]), *splits]
+        columns = ", ".join(f'"{name}" {"TIMESTAMP" if name == "time" else "VARCHAR"}' for name in names)
+        self.db.execute(f"CREATE TABLE {table} (n BIGINT, {columns})")
+        first = 0
+        if table in self._queries:
+            self.db.execute(f"INSERT INTO {table} BY NAME {self._queries[table]}")
+            first = self.db.execute(f"SELECT coalesce(max(n), 0) // {PART} + 1 FROM {table}").fetchall()[0][0]
+        for part, (raw, found) in enumerate(zip(self.parts[table], located, strict=True), first):
+            values = {}
+            for name, position in found.items():
+                if name not in LABEL_COLUMNS:
+                    values[name] = expression(raw, position, name, name in USER_COLUMNS.get(table, ()))
+                elif self.reads_labels:
+                    values["label"] = expression(raw, position, name)
+                    self._labels.found(table, part, name, position)
+            select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
+            filled = " OR ".join(f'"{name}" IS NOT NULL' for name in values)
+            rows = f"FROM (SELECT {part * PART} + rowid AS n, {select} FROM {raw.table})"
+            if table == "articles" and "id" not in found:
+                rows = f"SELECT *, ({self._count(table)} + row_number() OVER (ORDER BY n) - 1)::VARCHAR AS id {rows}"
+                self.parts["labels"].clear()
+            else:
+                rows += f" WHERE {filled}"
+            self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
 
     def _drop(self, table: str, condition: str, reason: str) -> None:
         self.skipped[reason] += self.db.execute(f"DELETE FROM {table} WHERE {condition}").fetchall()[0][0]
 
-    def _check_label_spellings(self) -> None:
-        """A stray "real." would otherwise be a class of its own, and a third of the macro-F1."""
-        query = (
-            "SELECT label, min(n) FROM articles WHERE label IS NOT NULL GROUP BY label ORDER BY count(*) DESC, label"
-        )
-        usual: dict[str, str] = {}
-        for label, n in self.db.execute(query).fetchall():
-            bare = " ".join(unicodedata.normalize("NFKC", label).split()).rstrip(".,;。") or label
-            if usual.setdefault(bare, label) != label:
-                problem = f'label "{label}" looks like another spelling of "{usual[bare]}".'
-                raise self._raw["articles"].error(n, f"{problem} Spell them alike, or give the class another name.")
+    def _rename_articles(self, table: str, column: str) -> None:
+        """Let a table name an article as it was before a join put "NAME:" in front, or "7" for "7.0"."""
+        prefixes = "|".join(map(re.escape, self.joined)) or "$^"
+        if self.joined or self._count("articles WHERE id LIKE '%.0'"):
+            self.db.execute(
+                f"""UPDATE {table} SET {column} = real_id FROM (
+                    SELECT regexp_replace(id, $spare, '', 'g') AS other, min(id) AS real_id FROM articles
+                    GROUP BY 1 HAVING count(DISTINCT id) = 1 AND other NOT IN (SELECT id FROM articles)
+                ) WHERE {column} = other""",
+                {"spare": rf"^(({prefixes}):)+|\.0$"},
+            )
 
     def _articles(self) -> str:
-        if not self.stored:
-            self._check_label_spellings()
+        parts = self.parts["articles"]
         if missing := self.db.execute("SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1").fetchone():
-            raise self._raw["articles"].error(missing[0], "the article has no id. Give it one, or remove the row.")
+            raise parts.error(missing[0], "the article has no id. Give it one, or remove the row.")
+        self.clean("labels")
+        self._rename_articles("labels", "id")
+        task = self._labels.settle(self.aliases)
         repeated = "id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1)"
         rows = self.db.execute(f"SELECT n, id, title, text, label FROM articles WHERE {repeated} ORDER BY n").fetchall()
         first: dict[str, tuple[int, tuple[str, str]]] = {}
         for n, id_, title, text, _ in rows:
             if first.setdefault(id_, (n, (title, text)))[1] != (title, text):
-                raw = self._raw["articles"]
-                problem = f'id "{id_}" is also on {raw.place(first[id_][0])}, with different text.'
-                raise raw.error(n, f"{problem} Give each article an id of its own.")
+                problem = f'id "{id_}" is also on {parts.place(first[id_][0], seen_from=n)}, with different text.'
+                raise parts.error(n, f"{problem} Give each article an id of its own.")
         if rows:
             spare = """SELECT n FROM articles QUALIFY row_number() OVER (PARTITION BY id, label ORDER BY n) > 1
                 OR (label IS NULL AND count(label) OVER (PARTITION BY id) > 0)"""
@@ -131,7 +189,14 @@ class Draft:
                 FROM (SELECT n, row_number() OVER (PARTITION BY id ORDER BY n) AS copy FROM articles) copies
                 WHERE copies.n = articles.n AND copy > 1"""
             )
-        return "SELECT * REPLACE (coalesce(text, '') AS text) FROM articles ORDER BY n"
+        # Until here, `label` has held the labels of any task as text.
+        label = "label"
+        if task in (MULTI_LABEL, REGRESSION):
+            name = "target" if task == REGRESSION else "labels"
+            value = "articles.label::DOUBLE" if task == REGRESSION else f"string_split(articles.label, '{LIST}')[2:-2]"
+            label = f"NULL::VARCHAR AS label, {value} AS {name}"
+            self._names["articles"].insert(len(COLUMNS["articles"]), name)
+        return f"SELECT * EXCLUDE (label, text), {label}, coalesce(text, '') AS text FROM articles ORDER BY n"
 
     def _in_time_order(self, table: str, owner: str) -> str:
         """An SQL ordering of one owner's rows, earliest first: by time, then id as a number, then position."""
@@ -144,6 +209,7 @@ class Draft:
 
     def _shares(self) -> str:
         self._drop("shares", "article_id IS NULL OR user_id IS NULL", "share without an article id or user id")
+        self._rename_articles("shares", "article_id")
         self._drop("shares", "article_id NOT IN (SELECT id FROM articles)", UNKNOWN_ARTICLE)
         order = self._in_time_order("shares", "article_id")
         source = "shares JOIN (SELECT id AS article_id, n AS article FROM articles) USING (article_id)"
@@ -158,6 +224,12 @@ class Draft:
             QUALIFY row_number() OVER (PARTITION BY article_id, user_id ORDER BY rowid) > 1"""
         self._drop("ordered", f"rowid IN ({later})", "later share of an article by the same user")
         return "FROM ordered"
+
+    def shares_alone(self) -> str:
+        """The query for a log of shares that comes without its articles."""
+        self.clean("shares")
+        self.db.execute("CREATE TABLE articles AS SELECT article_id AS id, min(n) AS n FROM shares GROUP BY 1")
+        return self._shares()
 
     def _users(self) -> str:
         self._drop("users", "id IS NULL", "user without an id")
@@ -189,7 +261,7 @@ class Draft:
         steps = [self._articles, self._shares, self._users, self._posts, self._follows]
         digest = hashlib.sha256()
         for table, step in zip(COLUMNS, steps, strict=True):
-            self._clean(table)
+            self.clean(table)
             digest.update(self._write_table(step(), self._names[table], folder / f"{table}.arrow"))
         self.columns.require_all_used()
         fingerprint = digest.hexdigest()[:32]
@@ -197,7 +269,10 @@ class Draft:
             "name": self.name or name,
             "fingerprint": fingerprint,
             "twitter_ids": self.twitter_ids,
+            "joined": self.joined,
             "skipped": dict(sorted((+self.skipped).items())),
+            "notes": self.notes,
+            "sizes": {path.name: path.stat().st_size for path in folder.glob("*.arrow")},
         }
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         return fingerprint
@@ -207,11 +282,15 @@ class Draft:
         # One digest for each column's sizes and one for its bytes, so that batch borders do not matter.
         digests = [(hashlib.sha256(name.encode()), hashlib.sha256()) for name in names]
         with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-            for batch in self.db.sql(query).to_arrow_reader(_BATCH):
+            for batch in tables.arrow_batches(self.db, query):
                 batch = batch.select(names).cast(schema)
                 writer.write_batch(batch)
                 for column, (sizes, content) in zip(batch.columns, digests, strict=True):
-                    if column.type == pa.string():
+                    if pa.types.is_list(column.type):
+                        content.update("".join(map(json.dumps, column.to_pylist())).encode())
+                    elif column.type == pa.float64():
+                        sizes.update(column.fill_null(float("inf")).to_numpy())
+                    elif column.type == pa.string():
                         lengths = pc.binary_length(column).fill_null(-1).to_numpy()
                         sizes.update(lengths)
                         content.update(memoryview(column.buffers()[2] or b"")[: lengths.clip(0).sum()])

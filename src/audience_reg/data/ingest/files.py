@@ -1,5 +1,6 @@
 """The files of a data set, seen alike in a folder and in an archive."""
 
+import copy
 import json
 import lzma
 import os
@@ -9,19 +10,19 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from tqdm.auto import tqdm
 
 from audience_reg.errors import InputError
-from audience_reg.storage import open_bytes
+from audience_reg.storage import ZstdError, open_bytes
 
 MAX_UNPACKED = 2**36
 MAX_RATIO = 200
 ALWAYS_ALLOWED = 2**29
-DAMAGED = (EOFError, OSError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
+DAMAGED = (EOFError, OSError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, ZstdError)
 
 
 def check_unpacked(path: Path, size: int) -> None:
@@ -33,13 +34,31 @@ def check_unpacked(path: Path, size: int) -> None:
         )
 
 
+def is_workbook(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "xl/workbook.xml" in archive.namelist()
+    except DAMAGED:
+        return False
+
+
+def refuse_page(start: bytes, name: str) -> None:
+    """Refuse what a site sends in place of a file."""
+    if re.match(
+        rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype html|html|head|body|script)\b", start
+    ):
+        raise InputError(f"{name}: this is a web page, not data. Download the file itself; you may have to sign in.")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+
+
 def is_archive(path: Path) -> bool:
     try:
         with open_bytes(path) as file:
             start = file.read(262)
     except DAMAGED as error:
         raise _damaged(path, error) from error
-    return start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or start[257:] == b"ustar"
+    return (start.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not is_workbook(path)) or start[257:] == b"ustar"
 
 
 def _damaged(path: Path, error: Exception) -> InputError:
@@ -73,6 +92,11 @@ class Files:
                 self.empty_folders.append(prefix)
             yield from (f"{prefix}/{name}" if prefix else name for name in names)
 
+    def without(self, names: Iterable[str]) -> "Files":
+        rest, left_out = copy.copy(self), set(names)
+        rest.names = [name for name in self.names if name not in left_out]
+        return rest
+
     def folders(self) -> list[str]:
         """Every folder, empty ones too."""
         found = {name.rpartition("/")[0] for name in self.names} | set(self.empty_folders)
@@ -101,6 +125,19 @@ class Files:
 
     def lines(self, name: str) -> list[str]:
         return [line.decode("utf-8-sig", "replace") for line in self.read(name).splitlines()]
+
+
+class OneFile(Files):
+    """A single file, under the name by which its owner knows it."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        super().__init__(path, [name])
+
+    def read(self, name: str) -> bytes:
+        return self.root.read_bytes()
+
+    def path(self, name: str) -> Path:
+        return self.root
 
 
 class Archive(Files):

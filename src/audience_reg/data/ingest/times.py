@@ -11,7 +11,7 @@ from audience_reg.data.ingest.tables import Raw
 _NUMBER = r"-?\d+(\.\d*)?([eE]\+?\d+)?"
 _ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d./-])")
-_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'nat', 'null', 'none', '-', '\\n')"
+_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'nat', 'null', 'none', '-', '\\n', '<na>')"
 _FIX = "Write times as 2024-02-01 or 2024-02-01T13:30:00Z."
 
 
@@ -45,11 +45,32 @@ def _from_number(raw: Raw, text: str) -> str:
             return f"strptime({number}::BIGINT::VARCHAR, '{spelling}')"
     if 30_000 <= low <= high < 60_000:  # a spreadsheet's count of days, 1982 to 2064
         return f"make_timestamp(round(({number} - 25569) * 86400)::BIGINT * 1000000)"
-    microseconds = next((scale for limit, scale in ((1e11, 1e6), (1e14, 1e3), (1e17, 1)) if high < limit), 1e-3)
-    return f"make_timestamp(round({number} * {microseconds}::DOUBLE)::BIGINT)"
+    # Each number since 1973 tells its unit by its size. Smaller ones, such as delays, go by the largest.
+    size = f"if(abs({number}) < 1e8, {high}, {number})"
+    microseconds = (
+        f"CASE WHEN {size} < 1e11 THEN 1e6 WHEN {size} < 1e14 THEN 1e3 WHEN {size} < 1e17 THEN 1 ELSE 1e-3 END"
+    )
+    return f"make_timestamp(round({number} * {microseconds})::BIGINT)"
+
+
+def _refuse_year_first(raw: Raw, values: dict[str, int]) -> None:
+    """Refuse dates such as 24/02/13 if all of them can be read with the year first, too."""
+    dates = [match for value in values if (match := _DAY_AND_MONTH.search(value))]
+
+    def year_first(date: re.Match[str]) -> bool:
+        try:
+            datetime(2000 + int(date[1]), int(date[3]), int(date[4]))
+        except ValueError:
+            return False
+        return date[2] != "." and len(date[1]) == len(date[4]) == 2
+
+    if all(map(year_first, dates)):
+        for date in (date for date in dates if date[1] != date[4]):
+            raise raw.error(values[date.string], f'time "{date.string}" could have the year first or last. {_FIX}')
 
 
 def _day_first(raw: Raw, values: dict[str, int]) -> bool:
+    _refuse_year_first(raw, values)
     dates = [(int(m[1]), int(m[3]), m[2], value) for value in values if (m := _DAY_AND_MONTH.search(value))]
     day_first = next((value for first, _, _, value in dates if first > 12), None)
     month_first = next((value for _, second, _, value in dates if second > 12), None)

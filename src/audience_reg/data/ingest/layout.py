@@ -1,0 +1,102 @@
+"""Which files of a folder are parts of which table, and which only look so."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from audience_reg.data.ingest.files import DAMAGED
+from audience_reg.data.ingest.table_files import COMPRESSED, ENDING
+from audience_reg.data.schema import READ, plain
+from audience_reg.storage import open_bytes
+
+_TABLES = "|".join(READ)
+# A table's name, then perhaps more that does not make it another word: shares-2, shares_monday, shares.snappy.
+_NAMED = re.compile(rf"({_TABLES})((?:[\W_\d][^/]*)?)(?:/(.+))?", re.IGNORECASE)
+_ALIKE = re.compile(rf"(?i)(?<![a-z])({'|'.join(table[:-1] for table in READ)})(?:s|ers|(?![a-z]))")
+_SPARE = re.compile(r"(?i)(?<![a-z])(old|bak|backup|copy|orig|original|raw|te?mp|pred\w*|erased?|deleted?)(?![a-z])")
+_IS_TABLE = re.compile(f"{ENDING}$", re.IGNORECASE)
+_OTHER_TABLE = re.compile(r"(?i)\.(xlsb?|ods|txt|tab|dat|arrow|feather|orc|avro|pkl|pickle|rds|dta|7z|rar|lz4|br)$")
+_HEADERS = {
+    "shares": {"articleid", "userid"},
+    "follows": {"follower", "followee"},
+    "articles": {"id", "text", "label"},
+    "labels": {"id", "label"},
+}
+
+
+@dataclass
+class Layout:
+    parts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    unreadable: list[tuple[str, str]] = field(default_factory=list)  # (table, file) in a format that we do not read
+    notes: list[str] = field(default_factory=list)
+
+    def names(self) -> list[str]:
+        return [name for names in self.parts.values() for name in names] + [name for _, name in self.unreadable]
+
+
+def is_table_file(name: str) -> bool:
+    return bool(_IS_TABLE.search(name))
+
+
+def is_table_folder(name: str) -> bool:
+    return bool(_NAMED.fullmatch(name))
+
+
+def stem(name: str) -> str:
+    return re.sub(rf"(?i)({ENDING}|(\.tar)?{COMPRESSED}|\.(tar|tgz|tbz2|txz))$", "", name)
+
+
+def _order(name: str) -> list[str]:
+    """The plain file first, then shares-2 before shares-10."""
+    return [piece.zfill(30) if piece.isdigit() else piece for piece in re.split(r"(\d+)", stem(name).casefold())]
+
+
+def find_tables(names: Iterable[str], home: str = "") -> Layout:
+    """Sort out the files in the folder `home`, which is "" or ends in a slash."""
+    layout = Layout()
+    for name in sorted((name for name in names if name.startswith(home)), key=lambda name: (_order(name), name)):
+        here = name[len(home) :]
+        top, _, inside = here.partition("/")
+        if not (match := _NAMED.fullmatch(here)):
+            alike = not inside and not top.startswith("~$") and _ALIKE.search(top)
+            if alike and (is_table_file(top) or _OTHER_TABLE.search(top)):
+                layout.notes.append(unread(name, f"{alike[1].lower()}s"))
+            continue
+        table, rest = match[1].lower(), match[2]
+        if any(piece.startswith("_") for piece in inside.split("/")):
+            continue  # Spark's _SUCCESS
+        # Only a number makes a part of a folder's name, since "shares-run" may hold a training run.
+        is_part = not inside or not re.search(r"[a-z]", stem(top)[len(table) :], re.I) or re.search(r"\d", rest)
+        if _SPARE.search(rest) or not is_part:
+            if (note := unread(home + top, table)) not in layout.notes and _is_data(here):
+                layout.notes.append(note)
+        elif is_table_file(here):
+            layout.parts[table].append(name)
+        elif _is_data(here):
+            layout.unreadable.append((table, name))
+    return layout
+
+
+def _is_data(name: str) -> bool:
+    return bool(re.search(rf"(?i){ENDING}(\.|$)|{COMPRESSED}$|(^|/)[^.]*$", name) or _OTHER_TABLE.search(name))
+
+
+def unread(name: str, table: str) -> str:
+    return f"{name} is not read. If it is a part of the table {table}, give it a name such as {table}-2.csv"
+
+
+def table_by_header(path: Path) -> str | None:
+    """The table whose columns a file of another name has."""
+    with suppress(*DAMAGED, pa.ArrowException), open_bytes(path) as file:
+        start = file.read(2048)
+        line = start.decode(errors="replace").replace("\0", "").partition("\n")[0]
+        header = set(map(plain, pq.read_schema(path).names if start[:4] == b"PAR1" else re.split(r"[,;:|\t]", line)))
+        if "score" not in header:  # what `predict` and `label` write
+            return next((table for table, columns in _HEADERS.items() if columns <= header), None)
+    return None

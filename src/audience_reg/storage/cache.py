@@ -1,0 +1,203 @@
+"""The cache: one folder for each kind of entry, kept within a size limit, and never pulled from under a process."""
+
+import json
+import os
+import re
+import time
+import uuid
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from audience_reg.errors import InputError
+from audience_reg.storage.writing import is_locked, remove, sweep, write_text, writing_to
+
+DEFAULT_LIMIT_GB = 20
+SOURCE = "source.json"
+_DAY = 86_400
+_KINDS = {"corpora", "downloads", "scratch", "users", "user-vectors"}  # what a cache may hold without saying so
+# AUDIENCE_REG_CACHE may name a folder that holds other things too. Only names such as we give are ever removed.
+_ENTRY = re.compile(r"\.?((?:[\w-]*-)?[0-9a-f]{16,}|tmp\w{8})(\..*)?")
+
+
+def _root() -> Path:
+    return Path(os.environ.get("AUDIENCE_REG_CACHE") or user_cache_path("audience-reg")).expanduser().resolve()
+
+
+@contextmanager
+def writing_to_cache() -> Iterator[None]:
+    with writing_to(_root(), "set AUDIENCE_REG_CACHE to another folder for the cache"):
+        yield
+
+
+def cache_folder(kind: str) -> Path:
+    """One part of the cache. It holds users' data, so only its owner may open it. Name its entries by a hash."""
+    folder = _root() / kind
+    with writing_to_cache():
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if kind not in _KINDS:
+            folder.with_suffix(".kind").touch()
+    return folder
+
+
+def _name(path: Path) -> str:
+    """What an entry shares with its lock, its journal and its half-written copy."""
+    return f"{path.parent.name}.{path.name.lstrip('.').partition('.')[0]}"
+
+
+def _release(lock: FileLock, process: int) -> None:
+    if os.getpid() == process:  # a forked worker must not end its parent's lease
+        lock.release(force=True)
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
+class Lease:
+    """Keeps an entry in the cache until `end`, or until this object or its process is gone."""
+
+    def __init__(self, entry: Path) -> None:
+        root = entry.parent.parent
+        lock = FileLock(root / "leases" / f"{_name(entry)}.{uuid.uuid4().hex}.lock", thread_local=False)
+        with writing_to_cache(), FileLock(root / "cache.lock"):
+            lock.acquire()
+        self.end = weakref.finalize(self, _release, lock, os.getpid())
+        _OURS[Path(lock.lock_file).name] = self
+        with suppress(OSError):
+            os.utime(entry)  # the entries used longest ago go first
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
+
+_OURS: "weakref.WeakValueDictionary[str, Lease]" = weakref.WeakValueDictionary()
+
+
+def hold(entry: Path, *owners: object) -> None:
+    """Keep a file or folder of the cache for as long as any of `owners` lives."""
+    lease = Lease(entry)
+    for owner in owners:
+        weakref.finalize(owner, id, lease)
+
+
+def _stamp(path: str | Path) -> list[int] | None:
+    try:
+        stat = Path(path).stat()
+    except OSError:
+        return None
+    return [stat.st_size, stat.st_mtime_ns]
+
+
+def note_source(entry: Path, origin: Path, files: Iterable[Path], state: str) -> None:
+    """Say what a folder was made from. `state` is a hash of all that `origin` holds, so it shows new files too."""
+    source = {"origin": str(origin), "state": state, "files": {str(path): _stamp(path) for path in files}}
+    text = json.dumps(source)
+    if not (entry / SOURCE).exists() or (entry / SOURCE).read_bytes() != text.encode():
+        write_text(entry / SOURCE, text)
+
+
+def _source(paths: list[Path]) -> dict:
+    for path in paths:
+        with suppress(OSError, ValueError):
+            return json.loads((path / SOURCE).read_bytes())
+    return {}
+
+
+def _entries(root: Path) -> dict[str, list[Path]]:
+    entries = defaultdict(list)
+    for kind in _KINDS | {marker.stem for marker in root.glob("*.kind")}:
+        for path in (root / kind).glob("*"):
+            if _ENTRY.fullmatch(path.name):
+                entries[_name(path)].append(path)
+    return entries
+
+
+def _leases(root: Path) -> Iterator[tuple[str, bool]]:
+    """The name of each entry in use, and whether it is this process that uses it."""
+    for path in (root / "leases").glob("*.lock"):
+        if (ours := path.name in _OURS) or is_locked(path):
+            yield path.name.rsplit(".", 2)[0], ours
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _size(paths: Iterable[Path | os.DirEntry]) -> int:
+    size = 0
+    for path in paths:
+        with suppress(OSError):  # its process may be removing it just now
+            if not path.is_symlink():
+                size += _size(list(os.scandir(path))) if path.is_dir() else path.stat().st_size
+    return size
+
+
+def _limit() -> float:
+    given = os.environ.get("AUDIENCE_REG_CACHE_GB") or DEFAULT_LIMIT_GB
+    with suppress(ValueError):
+        if float(given) >= 0:
+            return float(given) * 1e9
+    raise InputError(f'AUDIENCE_REG_CACHE_GB is "{given}". Set it to a number of gigabytes, such as 50.')
+
+
+def prune_cache(origin: Path | None = None, state: str = "") -> None:
+    """Drop entries whose source has changed or gone, then the longest unused ones until the cache fits its limit.
+
+    `origin` has just been found to be in `state`, so whatever was made from it in another state is out of date.
+    """
+    root, limit = cache_folder("corpora").parent, _limit()
+    with writing_to_cache(), FileLock(root / "cache.lock"):
+        sweep(root / "corpora")
+        sweep(root / "downloads")
+        held = {name for name, _ in _leases(root)}
+        total, spare = 0, []
+        for name, paths in _entries(root).items():
+            kind, source = name.partition(".")[0], _source(paths)
+            idle = time.time() - max((_stamp(path) or [0, 0])[1] for path in paths) / 1e9
+            if source:
+                stale = source["origin"] == str(origin) and source["state"] != state
+                stale = stale or any(_stamp(path) != stamp for path, stamp in source["files"].items())
+            elif kind == "scratch":
+                stale = not name.startswith("scratch.tmp") or idle > _DAY  # earlier releases take no leases
+            else:  # made from something in a process's memory, which nobody can check
+                stale = kind != "downloads" and idle > (_DAY if kind == "corpora" else 30 * _DAY)
+            if stale and name not in held:
+                _try_removing(paths)
+                continue
+            total += (size := _size(paths))
+            if name not in held and (kind in ("corpora", "downloads") or idle > 3600):
+                spare.append((idle, size, paths))
+        for _, size, paths in sorted(spare, reverse=True):
+            if total > limit:
+                _try_removing(paths)
+                total -= size
+
+
+def _try_removing(paths: list[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):  # Windows keeps a file that is still mapped; the next pruning gets it
+            remove(path)
+
+
+def clear_cache() -> int:
+    """Remove everything from the cache, and return the bytes freed. Refuses while another process is using it."""
+    root = _root()
+    if not root.is_dir():
+        return 0
+    with writing_to_cache(), FileLock(root / "cache.lock"):
+        if used := sorted({name for name, ours in _leases(root) if not ours}):
+            entry = root / used[0].replace(".", os.sep)
+            raise InputError(
+                f"Another running process is using {_source([entry]).get('origin', entry)} from the cache, "
+                "so nothing was removed. Let it finish or stop it, then try again."
+            )
+        paths = [path for paths in _entries(root).values() for path in paths]
+        size = _size(paths)
+        for path in paths:
+            remove(path)
+    return size

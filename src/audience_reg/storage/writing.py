@@ -1,0 +1,118 @@
+"""Write files whole or not at all, and say so when the disk is at fault."""
+
+import errno
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from audience_reg.errors import InputError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_RIGHT = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+_SCRATCH = re.compile(r"(\.(.+)\.[0-9a-f]{32})(\.writing)?")
+
+
+class DiskError(InputError):
+    """The machine is at fault, and not the user's data."""
+
+
+def _disk_fault(error: BaseException | None, folder: Path) -> str | None:
+    """What is wrong with the disk, if that lies behind `error`."""
+    while error is not None and not isinstance(error, DiskError):
+        number, name = getattr(error, "errno", None), getattr(error, "filename", None)
+        for code in _NO_ROOM:
+            # DuckDB and Arrow pass on the system's words without its number.
+            if number == code or (not isinstance(error, InputError) and os.strerror(code) in str(error)):
+                return f"there is no room left ({os.strerror(code)}). Free some space"
+        ours = isinstance(name, str | Path) and (Path(name).is_relative_to(folder) or folder.is_relative_to(name))
+        if number in _NO_RIGHT and ours:
+            return f"{os.strerror(number).lower()} ({name}). Make it a folder that you may write to"
+        error = error.__cause__
+    return None
+
+
+@contextmanager
+def writing_to(folder: Path, otherwise: str = "choose another place") -> Iterator[None]:
+    """Report a full or read-only disk as that, even where a reader has blamed the file that it was copying."""
+    try:
+        yield
+    except Exception as error:
+        if fault := _disk_fault(error, folder):
+            raise DiskError(f"Could not write to {folder}: {fault}, or {otherwise}.") from error
+        raise
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a running process holds this lock file. The system frees a lock when its process dies."""
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def sweep(folder: Path, name: str = "") -> None:
+    """Remove what killed processes left half-written in `folder`."""
+    for match in filter(None, (_SCRATCH.fullmatch(entry.name) for entry in folder.glob(".*"))):
+        scratch, lock = folder / match[1], folder / f"{match[1]}.writing"
+        # Without our lock file beside it, only the name shows that it is ours.
+        with suppress(OSError):
+            if scratch.exists() and (not is_locked(lock) if lock.exists() else match[2] == name):
+                remove(scratch)
+                lock.unlink(missing_ok=True)
+
+
+def require_unused(path: str | os.PathLike[str]) -> None:
+    """Refuse a path that is a file, or a folder with something in it."""
+    path = Path(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists and is not an empty folder. Choose another, or remove it first.")
+
+
+@contextmanager
+def whole(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder made there becomes `path` only if the block ends without an error."""
+    path = Path(path).resolve()
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    lock = scratch.with_name(f"{scratch.name}.writing")
+    with writing_to(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sweep(path.parent, path.name)
+        try:
+            with FileLock(lock):
+                yield scratch
+                if path.is_dir():
+                    for entry in scratch.iterdir():  # the empty folder may be a mount point or a working directory
+                        shutil.move(entry, path)
+                else:
+                    scratch.replace(path)
+        finally:
+            with suppress(OSError):
+                remove(scratch)
+                lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    require_unused(path)
+    with whole(path) as scratch:
+        scratch.mkdir()
+        yield scratch
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
