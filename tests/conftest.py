@@ -1,8 +1,11 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+gc.set_threshold(100_000)  # torch and transformers keep a million objects, which frequent collections would walk again
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -250,7 +250,9 @@ def test_an_adapter_on_a_hub_model_is_uploaded_and_predicts_the_same(hub, tmp_pa
     assert set(files) == COMMON - {"config.json", "model.safetensors"} | {
         "adapter_config.json",
         "adapter_model.safetensors",
+        "labels.json",
     }
+    assert json.loads(files["labels.json"])["id2label"] == {"0": "a", "1": "b", "2": "c"}
     metadata = ModelCard(files["README.md"].decode()).data
     assert (metadata.library_name, metadata.base_model) == ("peft", "someone/base")
     assert_download_predicts_the_same(hub, trainer)

@@ -4,6 +4,7 @@ Trainer uploads whatever lies in the output folder, sends optimizer state with c
 which words users wrote), and pickles the Hub token into training_args.bin.
 """
 
+import json
 import logging
 import shutil
 import tempfile
@@ -19,7 +20,7 @@ from transformers.utils import PushInProgress
 
 from audience_reg.errors import InputError
 from audience_reg.training.hub.model_card import model_card
-from audience_reg.training.hub.staging import has_weights, replaced_files, stage
+from audience_reg.training.hub.staging import LABELS, has_weights, replaced_files, stage
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,12 @@ class PublishingTrainer(Trainer):
             super().save_model(output_dir, _internal_call=True)
         finally:
             self.args.hub_token = token
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if hasattr(model, "peft_config") and self.args.should_save:  # an adapter is saved without the model's config
+            labels = {key: getattr(model.config, key) for key in ("id2label", "problem_type")}
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / LABELS).write_text(json.dumps(labels, indent=2) + "\n", encoding="utf-8")
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 

@@ -14,10 +14,12 @@ from audience_reg.training.hub.names import is_hub_id, public_name
 logger = logging.getLogger(__name__)
 
 CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+LABELS = "labels.json"
 WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "adapter_model.safetensors")
 PUBLISHED = (
     *CONFIGS,
     *WEIGHTS,
+    LABELS,
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
