@@ -1,5 +1,8 @@
+import io
 import json
+import re
 import socket
+import sys
 
 import pandas as pd
 import pytest
@@ -41,7 +44,7 @@ def test_train_takes_training_arguments_and_predict_prints_only_json_lines(run, 
     (tmp_path / "new.csv").write_text("ID;Body\n007;some words\n9007199254740993;\n")
     rows = [json.loads(line) for line in run("predict out new.csv --columns text=Body").splitlines()]
     assert [row["id"] for row in rows] == ["007", "9007199254740993"]
-    assert all(list(row) == ["id", "label", "score"] and row["label"] in ("fake", "real") for row in rows)
+    assert all(list(row) == ["id", "label", "score", "scores"] and row["label"] in ("fake", "real") for row in rows)
 
 
 def test_convert_joins_and_inspect_counts(run):
@@ -50,7 +53,43 @@ def test_convert_joins_and_inspect_counts(run):
     counts = json.loads(run("inspect both --json"))
     assert counts["articles"] == 140 and counts["labels"] == {"fake": 70, "real": 70}
     assert counts["shares"] == len(Corpus.load("corpus").shares) + len(Corpus.load("other").shares)
-    assert "fake 70, real 70" in run("inspect both")
+    assert re.search(r"^fake +70\nreal +70$", run("inspect both"), re.MULTILINE)
+
+
+def test_train_needs_no_option_and_predict_explains_standard_input(run, monkeypatch):
+    printed = run("train corpus --labels 30 --folds 2 --max_steps 2 --output_dir out")
+    assert re.search(r"macro-F1 [\d.]+ \(95% interval [\d.]+ to [\d.]+\)", printed) and "30 labels" in printed
+    text = Corpus.load("corpus").texts()[0]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps({"text": text}).encode())))
+    row = json.loads(run("predict out - --explain"))
+    assert row["words"] and all(word in text for word, _ in row["words"])
+
+
+def test_label_and_erase(run):
+    rows = [json.loads(line) for line in run("label corpus").splitlines()]
+    assert len(rows) == 100 and all("doubt" in row for row in rows)
+    run("erase corpus --users u1 u2")
+    assert not {"u1", "u2"} & set(Corpus.load("corpus").shares["user_id"])
+
+
+def test_a_label_cannot_steer_the_terminal(run, tmp_path):
+    labels = ["\x1b]0;title\x07red", "\x9b2Jtwo\nlines"] * 2
+    pd.DataFrame({"id": list("abcd"), "text": list("wxyz"), "label": labels}).to_csv("odd.csv", index=False)
+    printed = run("inspect odd.csv")
+    assert r"\x1b]0;title\x07red" in printed and printed.replace("\n", "").isprintable()
+    with pytest.raises(SystemExit) as stopped:
+        main(["inspect", "no\x1b[2Jwhere"])
+    assert "\x1b" not in str(stopped.value)
+
+
+def test_reading_options_reach_the_corpus(run):
+    pd.DataFrame({"id": list("abcdef"), "text": list("uvwxyz")}).to_csv("plain.csv", index=False)
+    pd.DataFrame({"id": list("abcdef"), "label": ["x", "y", "unknown"] * 2}).to_csv("sheet.csv", index=False)
+    with pytest.raises(SystemExit, match="--unlabelled"):
+        run("inspect plain.csv --labels_file sheet.csv")
+    for option, unlabelled in [("--unlabelled", 2), ("--classes", 0)]:
+        counts = json.loads(run(f"inspect plain.csv --labels_file sheet.csv {option} unknown --json"))
+        assert counts["unlabelled"] == unlabelled
 
 
 def test_embed_saves_an_encoder(run):
@@ -71,7 +110,10 @@ def test_compare_adds_its_controls(run):
     [
         ("train nowhere --setup base --output_dir out", "nowhere"),
         ("train corpus --setup base --output_dir corpus", "already exists"),
-        ("train corpus --setup base --split kfold --output_dir out", "Use `compare`"),
+        ("train corpus --folds 1 --output_dir out", "needs at least 2"),
+        ("train corpus --labels 20 --label_fraction 0.5 --output_dir out", "not both"),
+        ("train corpus --resume_from_checkpoint --output_dir out", "Leave out --resume_from_checkpoint"),
+        ("erase corpus", "id"),
         ("train corpus --setup posts --user_user_weight -1 --output_dir out", "not negative"),
         ("train corpus --setup base --deepspeed x.json --output_dir out", "accelerate launch"),
         ("predict ./nowhere corpus", "no model in"),

@@ -1,23 +1,32 @@
 """The `audience-reg` command: parses arguments and prints."""
 
 import argparse
+import io
 import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from typing import Any
 
 from audience_reg import __version__
 from audience_reg.errors import InputError
 from audience_reg.study.setups import SETUPS, Run
+from audience_reg.study.terminal import audit_text, printable
 
-DATA_HELP = "a corpus folder, or a public data set: its folder, its archive or the archive's URL"
+DATA_HELP = "a corpus folder, a table, a platform's dump, or a public data set: its folder, archive, URL or Hub id"
 METHODS = ["prone", "deepwalk", "graphsage", "cluster_gcn"]
 RELATIONS = ["auto", "followers", "friends", "co-share"]
 RUN_FIELDS = {option.name for option in fields(Run)}
 SPLIT_OPTIONS = ("split", "split_seed", "folds", "test_size", "validation_size")
+READING = {
+    "columns": "columns",
+    "articles": "articles",
+    "labels_file": "labels",
+    "unlabelled": "unlabelled",
+    "classes": "classes",
+}
 ALSO = "Every field of transformers.TrainingArguments is an option too, such as --num_train_epochs, --bf16 or --seed."
 
 
@@ -72,12 +81,29 @@ def _add_run_options(parser: argparse.ArgumentParser, several: dict[str, Any]) -
     add("--patience", type=int, help="evaluations without a gain before training stops (3); 0 never stops")
     add(
         "--split",
-        help="auto, stratified, group, time, given, given:NAME; to compare also kfold, group-kfold",
+        help="auto, stratified, group, time, given, given:NAME, kfold or group-kfold",
         **several,
     )
+    add("--folds", type=int, help="for cross-validation (5)")
     add("--split_seed", type=int, help="default: 42, whatever --seed is")
     add("--test_size", type=float, help="default: 0.1")
-    add("--validation_size", type=float, help="default: 0.1")
+    add("--validation_size", type=float, help="default: 0.1, or none where labels are few")
+
+
+def _add_reading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading the data").add_argument
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add("--columns", type=_mapping, metavar="OURS=YOURS", help="names of your own, such as articles.text=body", **many)
+    add(
+        "--articles",
+        choices=["posts", "links"],
+        help="in a platform's dump, what is classified: posts, or the pages that they link to",
+    )
+    add("--labels_file", metavar="FILE", help="a table of id and label, if it does not lie beside the data")
+    add("--unlabelled", metavar="NAME", help="labels that mean that an article has none, such as unknown", **many)
+    add(
+        "--classes", metavar="NAME", help="labels that are real classes although they look like a missing value", **many
+    )
 
 
 def _parser(command: str | None) -> argparse.ArgumentParser:
@@ -91,15 +117,14 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name,
             help=summary,
-            description=summary.capitalize() + ".",
+            description=summary[0].upper() + summary[1:] + ".",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
             parents=[_training_fields()] if trains and name == command else [],
             epilog=ALSO if trains else None,
         )
-        if name != "demo":
-            text = "names of your own, such as articles.text=body; may be repeated"
-            sub.add_argument("--columns", type=_mapping, nargs="+", action="extend", metavar="OURS=YOURS", help=text)
+        if name not in ("demo", "erase"):
+            _add_reading_options(sub)
         return sub
 
     sub = add("demo", "run the whole job on a built-in synthetic corpus")
@@ -111,6 +136,7 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
 
     sub = add("convert", "write one or several data sets as one corpus folder")
     sub.add_argument("data", nargs="+", help=DATA_HELP)
+    sub.add_argument("--users", choices=["same", "separate"], help="whether one user id in two corpora is one person")
     sub.add_argument("--output_dir", required=True)
 
     sub = add("train", "train and save one classifier", trains=True)
@@ -120,10 +146,23 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     sub.add_argument("--control", choices=["none", "shuffled", "recomposed"])
     _add_run_options(sub, {})
 
-    sub = add("predict", "label articles, one JSON line each")
+    sub = add("predict", "label new articles with a saved classifier, one JSON line each")
     sub.add_argument("model", help="a folder that `train` wrote, or a Hub id")
-    sub.add_argument("data", help="a table of articles, or a corpus folder")
+    sub.add_argument("data", help="a table of articles, a corpus, or - for standard input")
+    sub.add_argument("--explain", action="store_true", help="add the words that weighed most; for ngrams and tfidf")
     sub.add_argument("--per_device_eval_batch_size", type=int, dest="batch_size")
+
+    sub = add("label", "judge every article of a corpus by its text and its audience, one JSON line each")
+    sub.add_argument("data", help=DATA_HELP)
+    sub.add_argument("--text_encoder", help="a pretrained model, by Hub id or folder, as one more view of the text")
+    sub.add_argument("--seed", type=int)
+
+    sub = add("erase", "erase users from corpus folders, graph encoders and UNES classifiers, and empty the cache")
+    sub.add_argument(
+        "paths", nargs="*", default=[], metavar="PATH", help="a corpus folder, graph encoder or UNES classifier"
+    )
+    sub.add_argument("--users", nargs="+", action="extend", metavar="ID", help="the users' ids")
+    sub.add_argument("--users_file", metavar="FILE", help="a file with one id a line, or a table with a user_id column")
 
     sub = add("embed", "fit a user graph encoder")
     sub.add_argument("data", help=DATA_HELP + "; or a folder with only follows")
@@ -139,7 +178,6 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     sub.add_argument("data", help=DATA_HELP)
     sub.add_argument("--setups", nargs="+", help=", ".join(SETUPS) + "; default: auto")
     sub.add_argument("--seeds", type=int, help="how many (5)")
-    sub.add_argument("--folds", type=int, help="for kfold and group-kfold (5)")
     sub.add_argument("--controls", nargs="+", choices=["shuffled", "recomposed"], help="shuffled is always run")
     sub.add_argument("--show_user_text", action="store_true", help="quote users in the report")
     sub.add_argument("--map_articles", nargs=2, metavar="ID", help="two articles whose audiences the report maps")
@@ -151,89 +189,125 @@ def _take(options: dict[str, Any], names: Any) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
-def _demo(**options: Any) -> None:
+def _say(text: object) -> None:
+    print(printable(text), flush=True)
+
+
+def _json_lines(rows: Iterable[dict[str, Any]]) -> None:
+    for row in rows:
+        print(json.dumps(row))  # which escapes all but ASCII
+
+
+def _reading(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the options that say how to read the data, under the names that `Corpus.load` has for them."""
+    found = {READING[name]: value for name, value in _take(options, READING).items()}
+    return found | {"columns": dict(found.get("columns", ())) or None}
+
+
+def _load(options: dict[str, Any]) -> Any:
+    from audience_reg.data import Corpus
+
+    return Corpus.load(options.pop("data"), **_reading(options))
+
+
+def _demo(options: dict[str, Any]) -> None:
     from audience_reg.study.demo import demo
 
     for line in demo(**options):
-        print(line, flush=True)
+        _say(line)
 
 
-def _inspect(data: str, columns: dict[str, str] | None, **options: Any) -> None:
-    from audience_reg.data import Corpus, audit
+def _inspect(options: dict[str, Any]) -> None:
+    from audience_reg.data import audit
 
-    result = audit(Corpus.load(data, columns=columns))
-    if options.get("json"):
-        print(json.dumps(result, indent=2))
-        return
-    for name, value in result.items():
-        if name != "findings" and value != {}:
-            parts = (f"{key} {count}" for key, count in value.items()) if isinstance(value, dict) else [str(value)]
-            print(f"{name.replace('_', ' '):<16}{', '.join(parts)}")
-    print("\nFindings" if result["findings"] else "\nNo findings.")
-    for finding in result["findings"]:
-        print(f"- {finding['message']}")
+    result = audit(_load(options))
+    _say(json.dumps(result, indent=2) if options.get("json") else audit_text(result))
 
 
-def _convert(data: list[str], columns: dict[str, str] | None, output_dir: str) -> None:
+def _convert(options: dict[str, Any]) -> None:
     from audience_reg.data import Corpus, join_corpora
     from audience_reg.storage import require_unused
 
-    require_unused(output_dir)
-    corpora = [Corpus.load(one, columns=columns) for one in data]
-    corpus = corpora[0] if len(corpora) == 1 else join_corpora(corpora)
+    require_unused(output_dir := options["output_dir"])
+    reading = _reading(options)
+    corpora = [Corpus.load(one, **reading) for one in options["data"]]
+    corpus = corpora[0] if len(corpora) == 1 else join_corpora(corpora, users=options.get("users"))
     corpus.save(output_dir)
-    print(f"{len(corpus.articles)} articles and {len(corpus.shares)} shares are in {output_dir}.")
+    _say(f"{len(corpus.articles)} articles and {len(corpus.shares)} shares are in {output_dir}.")
     for reason, count in corpus.skipped.items():
-        print(f"Skipped {count}: {reason}")
+        _say(f"Skipped {count}: {reason}")
 
 
-def _train(data: str, columns: dict[str, str] | None, output_dir: str, **options: Any) -> None:
+def _train(options: dict[str, Any]) -> None:
     from audience_reg.study.fit import train
 
+    corpus, output_dir = _load(options), options.pop("output_dir")
     splitting, run = _take(options, SPLIT_OPTIONS), _take(options, RUN_FIELDS)
-    scores = train(data, Run(**run, training=options), output_dir, columns=columns, **splitting)
+    scores = train(corpus, Run(**run, training=options), output_dir, **splitting)
     if os.environ.get("RANK", "0") == "0":
-        print(f"Test macro-F1 {scores['test_macro_f1']:.3f} on {scores['test_articles']} articles.")
-        print(f"The classifier and test_results.json are in {output_dir}.")
+        _say(f"{scores.summary}\nThe classifier and test_results.json are in {output_dir}.")
 
 
-def _predict(**options: Any) -> None:
+def _predict(options: dict[str, Any]) -> None:
     from audience_reg.study.predict import predict
 
-    for row in predict(**options):
-        print(json.dumps(row))
+    reading = _reading(options)
+    _json_lines(predict(**options, **reading))
 
 
-def _embed(**options: Any) -> None:
+def _label(options: dict[str, Any]) -> None:
+    from audience_reg.study.label import label
+
+    corpus = _load(options)
+    _json_lines(label(corpus, **options))
+
+
+def _erase(options: dict[str, Any]) -> None:
+    from audience_reg.study.erase import erase, read_user_ids
+
+    listed = read_user_ids(options["users_file"]) if "users_file" in options else []
+    _say(erase([*options.get("users", []), *listed], options["paths"]))
+
+
+def _embed(options: dict[str, Any]) -> None:
     from audience_reg.study.fit.graphs import embed
 
-    embed(**options)
-    print(f"The encoder is in {options['output_dir']}. It holds a vector for each user: keep it private.")
+    # Follows alone make no corpus, and need none of the options that say what an article or a label is.
+    reads_articles = set(options) & set(READING) - {"columns"}
+    data = _load(options) if reads_articles else options.pop("data")
+    reading = _reading(options)
+    embed(data, **options, **reading)
+    _say(f"The encoder is in {options['output_dir']}. It holds a vector for each user: keep it private.")
 
 
-def _compare(data: str, columns: dict[str, str] | None, output_dir: str, **options: Any) -> None:
-    from audience_reg.data import Corpus
+def _compare(options: dict[str, Any]) -> None:
     from audience_reg.study.compare import compare
 
-    own = ("setups", "seeds", "controls", "show_user_text", "map_articles", *SPLIT_OPTIONS, *RUN_FIELDS)
-    named = _take(options, own)
-    comparison = compare(Corpus.load(data, columns=columns), output_dir=output_dir, training=options, **named)
-    print(comparison)
-    print(f"\nThe report is {os.path.join(output_dir, 'report.html')}")  # noqa: PTH118
+    own = ("output_dir", "setups", "seeds", "controls", "show_user_text", "map_articles", *SPLIT_OPTIONS, *RUN_FIELDS)
+    corpus, named = _load(options), _take(options, own)
+    comparison = compare(corpus, training=options, **named)
+    _say(f"{comparison}\n\nThe report is {comparison.output_dir / 'report.html'}")
+
+
+class _PrintableLog(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     options = vars(_parser(argv[0] if argv else None).parse_args(argv))
     command = options.pop("command")
-    if command != "demo":
-        options["columns"] = dict(options.get("columns", ())) or None
-    logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    log = logging.StreamHandler()
+    log.setFormatter(_PrintableLog())
+    logging.basicConfig(handlers=[log])
     logging.getLogger("audience_reg").setLevel(logging.INFO)
-    handlers = (_demo, _inspect, _convert, _train, _predict, _embed, _compare)
+    handlers = (_demo, _inspect, _convert, _train, _predict, _label, _erase, _embed, _compare)
     try:
-        next(handler for handler in handlers if handler.__name__ == f"_{command}")(**options)
+        next(handler for handler in handlers if handler.__name__ == f"_{command}")(options)
     except BrokenPipeError:  # as in `predict ... | head`; the redirection keeps the last flush quiet
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, OSError) as error:
-        sys.exit(f"audience-reg: {error}")
+        sys.exit(printable(f"audience-reg: {error}"))

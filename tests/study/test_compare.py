@@ -10,14 +10,18 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from sklearn.metrics import f1_score
-from study.invented_runs import pretend_to_train
+from study.invented_runs import corpus_for, pretend_to_train
 
 from audience_reg.data import Corpus, make_splits, synthetic_corpus
 from audience_reg.errors import InputError
 from audience_reg.study import fit
-from audience_reg.study.compare.running import Job, compare, run_comparison, time_left
+from audience_reg.study.compare import compare, run_comparison
+from audience_reg.study.compare.jobs import Job, time_left
 from audience_reg.study.compare.store import MARKER, RunStore
+from audience_reg.study.compare.verdicts import Circumstances, judge, verdict
+from audience_reg.study.results import Arm, Interval
 from audience_reg.study.setups import Run
 
 QUICK = {"training": {"num_train_epochs": 1, "disable_tqdm": True}, "report": False}
@@ -33,13 +37,13 @@ def with_articles(corpus, **columns):
     return Corpus.from_tables(articles=articles, shares=corpus.table("shares"), users=corpus.table("users"))
 
 
-@pytest.mark.parametrize(("signal", "expected"), [(0.9, "helps"), (0.0, "no-effect")])
+@pytest.mark.parametrize(("signal", "expected"), [(0.9, "helps"), (0.0, "inconclusive")])
 def test_the_verdict_is_helps_only_where_an_effect_of_audiences_is_planted(tmp_path, signal, expected):
     planted = synthetic_corpus(300, audience_signal=signal, text_signal=0)
     # After a few steps base gives one answer throughout, and any guess beats that in macro-F1.
     compare(planted, ["unes"], output_dir=tmp_path, seeds=2, test_size=0.4, training={"max_steps": 80}, report=False)
     verdicts = json.loads((tmp_path / "verdicts.json").read_text())
-    assert verdicts == {"base": "no-effect", "tfidf": "no-effect", "unes": expected}
+    assert verdicts == {"base": "no-effect", "tfidf": "inconclusive", "unes": expected}
 
 
 def test_killed_half_way_and_started_again_gives_the_same_results(tmp_path):
@@ -62,15 +66,15 @@ def test_each_verdict_follows_from_base_and_the_shuffled_control(corpus, tmp_pat
     levels |= {("comment", "none"): 0.3, ("tfidf", "none"): 0.95}
     pretend_to_train(monkeypatch, lambda run: levels.get((run.setup, run.control), 0.65))
     setups = ["teacher", "posts", "comment", "description"]
-    result = compare(corpus, setups, output_dir=tmp_path, test_size=0.5, controls="recomposed", **QUICK)
+    result = compare(corpus, setups, output_dir=tmp_path, test_size=0.5, labels=90, controls="recomposed", **QUICK)
     assert result.verdicts == {
         "base": "no-effect",
         "teacher": "helps",
         "posts": "helps-without-audience",
         "comment": "hurts",
-        "description": "no-effect",
+        "description": "inconclusive",
         "tfidf": "helps-without-audience",
-        "self-training": "no-effect",
+        "self-training": "inconclusive",
     }
     teacher = result.differences.query("setup == 'teacher'").set_index("against")
     assert list(teacher.index) == ["base", "shuffled", "recomposed", "self-training"]
@@ -208,6 +212,66 @@ def test_a_store_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
     (tmp_path / MARKER).write_text('{"format_version": 2}')
     with pytest.raises(InputError, match="Upgrade audience-reg"):
         RunStore(tmp_path)
+
+
+def test_no_effect_is_said_only_when_a_useful_gain_is_ruled_out():
+    assert verdict(Interval(0.01, -0.02, 0.04), None) == "no-effect"
+    assert verdict(Interval(0.10, -0.01, 0.21), None) == verdict(Interval(0, -0.06, 0.06), None) == "inconclusive"
+
+
+def test_the_labels_that_would_settle_a_question_are_those_of_a_power_analysis():
+    spread, gain, count = 0.8, 0.1, 150
+    margin = stats.norm.ppf(0.975) * spread / count**0.5
+    gap = {"base": Interval(gain, gain - margin, gain + margin)}
+    found = judge(Arm.of(Run(), "kfold"), gap, Circumstances(count, count))
+    expected = ((stats.norm.ppf(0.975) + stats.norm.ppf(0.8)) * spread / gain) ** 2
+    assert found.labels_needed == pytest.approx(expected, rel=0.06)
+    assert f"About {found.labels_needed} labelled articles" in found.explanation
+
+
+def test_a_teacher_with_nothing_to_judge_is_not_trained_and_is_told_so(corpus, tmp_path, monkeypatch):
+    trained = pretend_to_train(monkeypatch)
+    result = compare(corpus, "teacher", output_dir=tmp_path, seeds=1, **QUICK)
+    assert sorted(run.setup for run in trained) == ["base", "tfidf"]
+    assert result.verdicts["teacher"] == "no-effect"
+    assert (
+        "nothing to judge" in result.findings[0].explanation
+        and "labelled articles" not in result.findings[0].explanation
+    )
+
+
+def test_the_default_needs_no_option_and_no_shares_and_lets_every_kept_label_train(corpus, tmp_path, monkeypatch):
+    pretend_to_train(monkeypatch)
+    invented, counts = fit.fit, set()
+
+    def counting(corpus, split, run):
+        counts.add(int((fit.run_labels(corpus, split, run)[split.train] >= 0).sum()))
+        return invented(corpus, split, run)
+
+    monkeypatch.setattr(fit, "fit", counting)
+    result = compare(corpus.table("articles").to_pandas(), output_dir=tmp_path, labels=[16, 64], seeds=1, report=False)
+    assert counts == set(pd.read_csv(tmp_path / "results.csv")["labels"]) == {16, 64}
+    assert set(result.results["control"]) == {"none"} and "no shares" in result.findings[0].explanation
+
+
+def test_a_used_folder_takes_a_grown_corpus_and_no_other_and_names_no_path(corpus, tmp_path, monkeypatch):
+    pretend_to_train(monkeypatch)
+    monkeypatch.setattr(fit, "check", lambda *_: None)
+    options = {"output_dir": tmp_path / "out", "seeds": 1, "model": str(tmp_path / "bert"), **QUICK}
+    compare(Corpus.from_tables(corpus.table("articles")[:100]), [], **options)
+    compare(corpus, [], **options)
+    before = (tmp_path / "out" / "results.csv").read_text()
+    with pytest.raises(InputError, match="another corpus"):
+        compare(synthetic_corpus(400, seed=1), [], **options)
+    assert (tmp_path / "out" / "results.csv").read_text() == before and tmp_path.name not in before
+
+
+@pytest.mark.parametrize(("task", "metric"), [("multi_label", "macro-F1"), ("regression", "R²")])
+def test_each_task_gets_verdicts_and_a_report(tmp_path, monkeypatch, task, metric):
+    pretend_to_train(monkeypatch, lambda run: 0.9 if (run.setup, run.control) == ("auto", "none") else -1000)
+    result = compare(corpus_for(task, 200, 150), output_dir=tmp_path, test_size=0.6)
+    assert result.verdicts["auto"] == "helps"
+    assert f"points of {metric}" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_time_left_goes_by_the_finished_runs_of_each_kind():

@@ -13,8 +13,7 @@ from transformers import AutoConfig, pipeline
 
 from audience_reg import AudienceTrainer, Corpus, InputError
 from audience_reg.data import Split, make_splits, synthetic_corpus, visible_labels
-from audience_reg.study.fit import classifiers, fit, recipes, train
-from audience_reg.study.fit import training as fitting
+from audience_reg.study.fit import checks, classifiers, design, fit, recipes, train
 from audience_reg.study.fit.baselines import TfidfClassifier
 from audience_reg.study.fit.classifiers import classify
 from audience_reg.study.predict import predict
@@ -37,7 +36,7 @@ def split(corpus):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_setup_predicts_and_repeats_itself(corpus, split, setup):
     run = Run(setup, label_fraction=0.5, training=SHORT)
-    fitting.check(corpus, split, run)
+    checks.check(corpus, split, run)
     outcome = fit(corpus, split, run)
     assert outcome.probabilities.shape == (len(split.test), 2)
     np.testing.assert_allclose(outcome.probabilities.sum(1), 1, rtol=1e-5)
@@ -56,7 +55,7 @@ def test_controls_and_selection_reach_the_weights(corpus, split, change):
 @pytest.mark.parametrize("setup", ["base", "self-training", "teacher+description+posts", "teacher+graph", "comment"])
 def test_test_articles_and_hidden_labels_change_no_weight(corpus, split, setup, tmp_path, monkeypatch):
     labels = visible_labels(corpus, split, 0.3, 0)
-    monkeypatch.setattr(fitting, "visible_labels", lambda *_: labels)
+    monkeypatch.setattr(design, "visible_labels", lambda *_, **__: labels)
     tables = {name: corpus.table(name).to_pandas() for name in TABLES}
     articles, shares = tables["articles"], tables["shares"]
     hidden = labels < 0
@@ -169,7 +168,7 @@ def test_the_paper_preset_has_section_4_2s_settings(model, expected):
 
 
 def test_few_labels_train_for_longer_and_choose_no_checkpoint_by_luck():
-    few = recipes.fitted_settings(Run("base"), 30, 0, 4)
+    few = recipes.fitted_settings(Run("base", "cnn"), 30, 0, 4)
     assert few["num_train_epochs"] == 200 and not few["load_best_model_at_end"]
     assert recipes.fitted_settings(Run("base", training={"num_train_epochs": 2}), 30, 0, 4)["num_train_epochs"] == 2
 
@@ -221,9 +220,9 @@ def test_neftune_reaches_the_word_models(corpus, split, model):
 
 
 def test_a_teacher_with_nothing_to_judge_says_so(corpus, split, caplog):
-    fitting.check(corpus, split, Run("teacher", label_fraction=0.5))
+    checks.check(corpus, split, Run("teacher", label_fraction=0.5))
     assert "nothing to judge" not in caplog.text
-    fitting.check(corpus, split, Run("teacher"))
+    checks.check(corpus, split, Run("teacher"))
     assert "nothing to judge" in caplog.text
 
 
@@ -236,7 +235,7 @@ def long_articles():
 
 
 def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_articles, tmp_path):
-    run = Run("base", training={"max_steps": 25, "disable_tqdm": True})
+    run = Run("base", "cnn", training={"max_steps": 25, "disable_tqdm": True})
     assert train(long_articles, run, tmp_path / "out", test_size=0.25)["test_macro_f1"] == 1
     piped = pipeline("text-classification", str(tmp_path / "out"))(long_articles.texts()[:2], truncation=True)
     assert [row["label"] for row in piped] == ["fake", "real"]
@@ -253,7 +252,7 @@ def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_artic
 )
 def test_how_much_a_cnn_reads(corpus, split, tmp_path, monkeypatch, options, few, tokens):
     monkeypatch.setattr(classifiers, "FEW_ARTICLES", few)
-    fit(corpus, split, Run("base", training=SHORT, **options), tmp_path / "out")
+    fit(corpus, split, Run("base", "cnn", training=SHORT, **options), tmp_path / "out")
     assert AutoConfig.from_pretrained(tmp_path / "out").max_tokens == tokens
 
 
@@ -261,7 +260,7 @@ def test_a_resumed_cnn_keeps_the_length_and_vocabulary_of_its_checkpoint(long_ar
     training = {"max_steps": 2, "save_steps": 1, "disable_tqdm": True}
     with monkeypatch.context() as patch:
         patch.setattr(classifiers, "LONG_READ", 500)
-        train(long_articles, Run("base", training=training), tmp_path / "unbroken")
+        train(long_articles, Run("base", "cnn", training=training), tmp_path / "unbroken", test_size=0.1)
     resume = {"resume_from_checkpoint": str(tmp_path / "unbroken" / "checkpoint-1")}
-    train(long_articles, Run("base", training=training | resume), tmp_path / "out")
+    train(long_articles, Run("base", "cnn", training=training | resume), tmp_path / "out", test_size=0.1)
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "unbroken")), rtol=0, atol=0)

@@ -31,6 +31,33 @@ def test_scores_agree_with_scikit_learn(seed, classes):
     assert got["brier"] == pytest.approx(sk.brier_score_loss(labels, probabilities))
 
 
+@given(st.integers(0, 999))
+def test_several_labels_and_regression_agree_with_scikit_learn_also_with_a_unit_left_out(seed):
+    rng, units = np.random.default_rng(seed), np.arange(40) % 5
+    truth, probabilities = rng.random((40, 3)) < 0.5, rng.random((40, 3)).round(1)
+    targets, values = 1e6 + rng.normal(size=(2, 40))
+    several = jackknife(truth.astype(float), probabilities, list("abc"), units)
+    numeric = jackknife(targets, values[:, None], ["target"], units)
+    for place, rows in enumerate([units >= 0, units != 0]):
+        pair = truth[rows], probabilities[rows] > 0.5
+        expected = {
+            "macro_f1": sk.f1_score(*pair, average="macro"),
+            "micro_f1": sk.f1_score(*pair, average="micro"),
+            "accuracy": sk.accuracy_score(*pair),
+            "auc": sk.roc_auc_score(truth[rows], probabilities[rows]),
+            "brier": sk.brier_score_loss(truth[rows].ravel(), probabilities[rows].ravel()),
+        }
+        assert {name: several[name][place] for name in expected} == pytest.approx(expected)
+        pair = targets[rows], values[rows]
+        expected = {
+            "r2": sk.r2_score(*pair),
+            "rmse": sk.root_mean_squared_error(*pair),
+            "mae": sk.mean_absolute_error(*pair),
+            "pearson": np.corrcoef(*pair)[0, 1],
+        }
+        assert {name: numeric[name][place] for name in expected} == pytest.approx(expected)
+
+
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
     probabilities = [[0.95, 0.05]] * 2 + [[0.35, 0.65]] * 2
     assert score([0, 1, 1, 1], probabilities, ["a", "b"])["ece"] == pytest.approx((0.45 + 0.35) / 2)

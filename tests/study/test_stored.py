@@ -10,7 +10,7 @@ import tiny
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from audience_reg import InputError
+from audience_reg import InputError, Run, train
 from audience_reg.study.fit.baselines import TfidfClassifier
 
 STORED = Path(__file__).parent / "stored-v1"
@@ -28,6 +28,16 @@ def test_a_checkpoint_restores_its_user_encoder(tmp_path):
     assert_close(dict(restored), load_file(STORED / "checkpoint-2" / "audience" / "weights.safetensors"))
 
 
+def test_a_run_resumes_with_the_command_that_began_it_although_the_defaults_have_changed(tmp_path):
+    checkpoint = STORED / "train" / "checkpoint-1"
+    training = {"max_steps": 2, "save_steps": 1, "resume_from_checkpoint": str(checkpoint)}
+    assert (
+        train(STORED / "train" / "corpus", Run(label_fraction=0.5, training=training), tmp_path)["test_articles"] == 4
+    )
+    before, after = (load_file(folder / "model.safetensors") for folder in (checkpoint, tmp_path))
+    assert_close(after, before, rtol=0, atol=0.05)
+
+
 def test_a_tfidf_classifier_gives_the_same_probabilities():
     probabilities = TfidfClassifier.load(STORED / "tfidf").probabilities(["the moon budget", "council"])
     np.testing.assert_allclose(probabilities, json.loads((STORED / "tfidf" / "expected.json").read_text()))
@@ -36,7 +46,7 @@ def test_a_tfidf_classifier_gives_the_same_probabilities():
 def test_newer_formats_are_refused(tmp_path):
     newer = shutil.copytree(STORED, tmp_path / "newer")
     for file in (newer / "tfidf" / "tfidf.json", newer / "checkpoint-2" / "audience" / "audience.json"):
-        file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 2}))
+        file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 99}))
     with pytest.raises(InputError, match="Upgrade audience-reg"):
         TfidfClassifier.load(newer / "tfidf")
     with pytest.raises(InputError, match="Upgrade audience-reg"):

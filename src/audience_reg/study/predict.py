@@ -1,70 +1,124 @@
 """Label new articles with a saved classifier of any kind."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from audience_reg import models
 from audience_reg.data import Corpus, article_texts, read_articles
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 from audience_reg.study.fit import graphs
 from audience_reg.study.fit.baselines import TfidfClassifier
-from audience_reg.study.fit.classifiers import classify, loading
-from audience_reg.training.user_encoders import length_limit
+from audience_reg.study.fit.classifiers import classify
+from audience_reg.study.saved import load_text_model
 
 BLOCK = 4096  # articles held in memory at a time
+SHOWN_WORDS = 10
+TASKS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
+
+
+class _Reader(NamedTuple):
+    """A classifier of texts."""
+
+    names: list[str]
+    scores: Callable[[Sequence[str]], np.ndarray]
+    task: str = SINGLE_LABEL
+    explain: Callable[[Sequence[str]], Any] | None = None
 
 
 def predict(
     model: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: Any,
     *,
     columns: dict[str, str] | None = None,
-    batch_size: int = 32,
+    batch_size: int | None = None,
+    explain: bool = False,
+    **reading: Any,
 ) -> Iterator[dict[str, Any]]:
-    """The `id`, `label` and `score` of each article in a table or a corpus folder, in order."""
-    folder = Path(model)
-    if graphs.is_unes(folder):
-        if Path(data).is_file() and Path(data).suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet"):
-            raise InputError(f"{model} classifies audiences, so it needs a corpus folder with shares, not one table.")
-        corpus = Corpus.load(data, columns=columns)
-        yield from _rows(corpus.articles["id"], *graphs.predict_unes(folder, corpus))
+    """For each article, in order: `id`, the likeliest `label`, its `score`, and every label's in `scores`.
+
+    With several labels per article, `labels` lists those that apply. A regression's value is `target`.
+
+    Args:
+        model: A folder that `train` or `save_model` wrote, or a Hub id.
+        data: A table or a corpus, on disk or in memory; a list of texts; or "-" for standard input.
+        explain: Add `words`: the words that weighed most for the label, with their weights. For ngrams and tfidf.
+        reading: Other options of `Corpus.load`, such as `articles="links"`.
+    """
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"The batch size is {batch_size}. It must be 1 or more.")
+    folder, is_unes = Path(model), graphs.is_unes(model)
+    if is_unes and not explain and (corpus := _with_shares(data, columns=columns, **reading)):
+        names, scores = graphs.predict_unes(folder, corpus)
+        for start in range(0, len(scores), BLOCK):
+            ids = corpus.table("articles")["id"][start : start + BLOCK].to_pylist()
+            yield from _rows(ids, names, scores[start : start + BLOCK], SINGLE_LABEL)
         return
 
-    articles = read_articles(data, columns=columns)
-    if (folder / "tfidf.json").exists():
-        tfidf = TfidfClassifier.load(folder)
-        names, probabilities = tfidf.label_names, tfidf.probabilities
-    else:
-        classifier, tokenizer = _load_text_model(str(model))
-        names = [classifier.config.id2label[index] for index in range(classifier.config.num_labels)]
-
-        def probabilities(texts: Any) -> np.ndarray:
-            return classify(classifier, tokenizer, texts, batch_size=batch_size)[0]
-
-    for start in range(0, len(articles), BLOCK):
-        block = articles.select(range(start, min(start + BLOCK, len(articles))))
-        yield from _rows(block["id"], names, probabilities(article_texts(block)))
-
-
-def _load_text_model(name: str) -> tuple[Any, Any]:
-    with loading(name):
-        options = {"trust_remote_code": False, "output_loading_info": True}
-        classifier, report = AutoModelForSequenceClassification.from_pretrained(name, **options)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if report["missing_keys"]:
-        raise InputError(f"{name} is not a trained classifier: it lacks {min(report['missing_keys'])}. Train it first.")
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{name} has no tokenizer. Save one beside the model with `tokenizer.save_pretrained`.")
-    if tokenizer.model_max_length > 1e6:  # the library's way of saying that it is not set
-        tokenizer.model_max_length = length_limit(classifier.base_model, tokenizer)
-    return classifier.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), tokenizer
+    reader = _Reader(*graphs.unes_on_texts(folder)) if is_unes else _text_reader(model, batch_size)
+    if explain and reader.explain is None:
+        raise InputError(
+            f"{model} has no weight for each word, as ngrams and tfidf have. Leave out --explain; "
+            "docs/models.md shows how Captum explains the other models."
+        )
+    if (
+        set(reading) - {"articles"} and isinstance(data, str | os.PathLike) and Path(data).is_dir()
+    ):  # a corpus opens only once its labels are settled
+        data, columns = Corpus.load(data, columns=columns, **reading), None
+    articles = read_articles(data, columns=columns, articles=reading.get("articles", "posts"))
+    for block in articles.with_format("arrow").iter(BLOCK):
+        texts = article_texts(block)
+        rows = _rows(block["id"].to_pylist(), reader.names, reader.scores(texts), reader.task)
+        if explain and reader.explain:
+            rows = (row | {"words": _heaviest(pairs)} for row, pairs in zip(rows, reader.explain(texts), strict=True))
+        yield from rows
 
 
-def _rows(ids: Any, names: list[str], probabilities: np.ndarray) -> Iterator[dict[str, Any]]:
-    for article, row in zip(ids, probabilities, strict=True):
-        yield {"id": article, "label": names[row.argmax()], "score": round(float(row.max()), 6)}
+def _with_shares(data: Any, **options: Any) -> Corpus | None:
+    """None for articles alone, which need not make a corpus: they may lack ids. `read_articles` names any fault."""
+    if (isinstance(data, str) and data == "-") or not isinstance(data, str | os.PathLike | Corpus):
+        return None
+    try:
+        corpus = Corpus.load(data, **options)
+    except InputError:
+        return None
+    return corpus if len(corpus.shares) else None
+
+
+def _text_reader(model: str | os.PathLike[str], batch_size: int | None) -> _Reader:
+    if (Path(model) / "tfidf.json").exists():
+        tfidf = TfidfClassifier.load(Path(model))
+        return _Reader(tfidf.label_names, tfidf.probabilities, tfidf.task, tfidf.explain)
+    classifier, tokenizer = load_text_model(str(model))
+    config = classifier.config
+    is_ngrams = isinstance(config, models.NgramsConfig)
+    size = batch_size or (256 if is_ngrams else 32)
+    return _Reader(
+        [config.id2label[index] for index in range(config.num_labels)],
+        lambda texts: classify(classifier, tokenizer, texts, batch_size=size)[0],
+        TASKS.get(config.problem_type, SINGLE_LABEL),
+        partial(models.explain, classifier, tokenizer) if is_ngrams else None,
+    )
+
+
+def _rows(ids: list[str], names: list[str], scores: np.ndarray, task: str) -> Iterator[dict[str, Any]]:
+    shown = scores.astype(np.float64)
+    shown = shown if task == REGRESSION else shown.round(6)  # a target may be of any size
+    for article, best, values in zip(ids, scores.argmax(axis=1).tolist(), shown.tolist(), strict=True):
+        by_name = dict(zip(names, values, strict=True))
+        row = {"id": article, "label": names[best], "score": values[best], "scores": by_name}
+        if task == MULTI_LABEL:
+            row["labels"] = [name for name, value in by_name.items() if value > 0.5]
+        elif task == REGRESSION and len(names) == 1:
+            row["target"] = values[0]
+        yield row
+
+
+def _heaviest(pairs: Sequence[tuple[str, float]]) -> list[list[Any]]:
+    heaviest = sorted(pairs, key=lambda pair: -abs(pair[1]))[:SHOWN_WORDS]
+    return [[word, float(f"{weight:.4g}")] for word, weight in sorted(heaviest, key=lambda pair: -pair[1]) if weight]

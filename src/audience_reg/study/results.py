@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from audience_reg.data import Corpus, Split
+from audience_reg.data.targets import task_of
+from audience_reg.study.fit.metrics import MAIN_METRIC
 from audience_reg.study.setups import Run, get_setup
 
-METRIC = "macro_f1"
 VARIANTS = ("selection", "post_selection", "graph_method", "relation")
 WORDS = {
     "helps": "helps",
     "helps-without-audience": "helps, but not because of who shared",
-    "no-effect": "no measurable effect",
+    "inconclusive": "the data could not tell",
+    "no-effect": "no useful gain",
     "hurts": "hurts",
 }
 KEPT_VECTORS = 500  # enough for a map
@@ -37,6 +39,13 @@ def mapped_positions(test_size: int) -> np.ndarray:
     return np.unique(np.linspace(0, test_size - 1, min(test_size, KEPT_VECTORS)).round().astype(np.int64))
 
 
+def public_name(source: Any) -> str:
+    """A file or folder on this machine goes by its last part: results get passed on, and paths name people."""
+    path = Path(source)
+    local = path.is_absolute() or str(source).startswith((".", "~")) or len(path.parts) > 2
+    return path.resolve().name if local else str(source)
+
+
 class Arm(NamedTuple):
     """What the runs that are averaged together have in common. A choice that has no effect on them is "none"."""
 
@@ -55,7 +64,7 @@ class Arm(NamedTuple):
     def of(cls, run: Run, split: str) -> "Arm":
         setup = get_setup(run.setup)
         variants = {name: getattr(run, name) if name in setup.varies else "none" for name in VARIANTS}
-        model = "none" if setup.own_model else str(run.model)
+        model = "none" if setup.own_model else public_name(run.model)
         return cls(
             run.setup, run.control, model, split, float(run.label_fraction), **variants, labels=run.labels or "all"
         )
@@ -81,8 +90,9 @@ class Finding(NamedTuple):
     arm: Arm
     differences: dict[str, Interval]  # against "base", and against its controls and rival where they were run
     verdict: str
-    too_small: bool
+    too_small: bool  # whether more labels might change the verdict
     explanation: str
+    labels_needed: int | None = None  # about how many labelled articles would settle it
 
 
 @dataclass(repr=False, eq=False)
@@ -96,6 +106,8 @@ class Outcomes:
 
     def __post_init__(self) -> None:
         self.arms = list(self.outcomes)
+        self.task = task_of(self.corpus.labels())
+        self.metric = MAIN_METRIC[self.task]  # the one that verdicts go by
         self.rows = {name: np.concatenate([fold.test for fold in folds]) for name, folds in self.splits.items()}
         self.labels = {name: self.corpus.labels()[rows] for name, rows in self.rows.items()}
         self.sources = {name: _sources(self.corpus, rows) for name, rows in self.rows.items()}
@@ -142,3 +154,7 @@ class Results(Outcomes):
     tests: dict[tuple[Arm, str], list[dict[str, float]]]  # the papers' tests by arm and opponent, for each seed
     levels: dict[str, float]  # of the intervals against "base" and against "shuffled"
     cautions: list[str]
+
+    def has(self, split: str, metric: str) -> bool:
+        """Whether the metric is defined on this split's test articles."""
+        return any((arm, metric, "all") in self.scores for arm in self.arms if arm.split == split)

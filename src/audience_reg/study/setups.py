@@ -6,7 +6,6 @@ from typing import Any
 
 from audience_reg.errors import InputError
 
-DEFAULT_MODEL = "cnn"
 USER_TEXTS = {
     "description": "users' descriptions",
     "posts": "users' posts",
@@ -136,7 +135,7 @@ class Run:
 
     def __post_init__(self) -> None:
         if not self.model:
-            object.__setattr__(self, "model", "cnn" if self.preset == "paper" or self.word_vectors else DEFAULT_MODEL)
+            object.__setattr__(self, "model", "cnn" if self.preset == "paper" or self.word_vectors else "ngrams")
 
     def essential(self) -> "Run":
         """This run with the defaults in every field that cannot affect it, so that equal runs compare equal."""

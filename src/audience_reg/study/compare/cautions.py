@@ -3,7 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from audience_reg.study.compare.significance import ASSUMED_SEED_SD, ENOUGH_DF, Sample
+from audience_reg.data.targets import REGRESSION
+from audience_reg.study.compare.significance import ASSUMED_SEED_SD, ENOUGH_DF
+from audience_reg.study.fit.metrics import decisions
+from audience_reg.study.fit.sample import Sample
 from audience_reg.study.results import Arm, Finding, Outcomes
 
 ERRATIC = 0.06  # a standard deviation between seeds from which a few of them no longer hold the level
@@ -35,18 +38,18 @@ def cautions(
                 "One seed shows nothing of the luck of training, so the intervals assume that it has a standard "
                 f"deviation of {100 * ASSUMED_SEED_SD:.0f} points. Run five seeds."
             )
-        scores = results.query("split == @split and source == 'all' and metric == 'macro_f1'")
+        scores = results.query("split == @split and source == 'all' and metric == @comparison.metric")
         spread = scores.groupby([*Arm._fields, "fold"])["value"].std().max()
         if (seeds - 1) * folds < ENOUGH_DF and spread > ERRATIC:
             notes.append(
                 f"Scores vary by up to {100 * spread:.0f} points between seeds. With so few seeds, even these "
                 "intervals may be too narrow. Run five."
             )
-    for arm in comparison.arms:
-        guesses = comparison.probabilities(arm).argmax(axis=2)
-        if arm.control == "none" and (count := int((np.ptp(guesses, axis=1) == 0).sum())):
+    for arm in comparison.arms if comparison.task != REGRESSION else ():
+        guesses = decisions(comparison.probabilities(arm), comparison.task)
+        if arm.control == "none" and (count := int((guesses == guesses[:, :1]).all(axis=(1, 2)).sum())):
             notes.append(
-                f"{comparison.name(arm)} gave every test article the same class with {count} of {len(guesses)} "
+                f"{comparison.name(arm)} gave every test article the same answer with {count} of {len(guesses)} "
                 "seeds, so it is easy to beat. It may need more epochs or labels."
             )
     return list(dict.fromkeys(notes))

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from audience_reg.data import Corpus, Split
+from audience_reg.data.targets import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
 from audience_reg.study.compare.cautions import cautions
 from audience_reg.study.compare.plan import CONTROLS
-from audience_reg.study.compare.significance import Sample, Scores, classical_tests, interval, measure
-from audience_reg.study.compare.verdicts import LEVEL, corrected_level, deciding, judge
-from audience_reg.study.fit.metrics import score
-from audience_reg.study.results import METRIC, WORDS, Arm, Finding, Interval, Outcomes, Results, points
+from audience_reg.study.compare.significance import Scores, classical_tests, interval, measure
+from audience_reg.study.compare.verdicts import LEVEL, Circumstances, corrected_level, deciding, judge
+from audience_reg.study.fit.metrics import in_prose, score
+from audience_reg.study.fit.sample import Sample
+from audience_reg.study.results import WORDS, Arm, Finding, Interval, Outcomes, Results, points
 from audience_reg.study.setups import get_setup
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Comparison(Outcomes):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.samples = {name: _sample(self.corpus, folds) for name, folds in self.splits.items()}
+        self.samples = {name: Sample.of(self.corpus, folds) for name, folds in self.splits.items()}
         self._measured: dict[tuple[Arm, str, tuple[int, ...]], dict[str, Scores]] = {}
 
     @cached_property
@@ -62,7 +63,7 @@ class Comparison(Outcomes):
 
     @cached_property
     def differences(self) -> pd.DataFrame:
-        """The paired differences in macro-F1 behind the verdicts, with intervals at the corrected level."""
+        """The paired differences in macro-F1, or R², behind the verdicts, with intervals at the corrected level."""
         rows = [
             (finding.arm.setup, against, *difference, self.level(against), finding.verdict, *finding.arm[2:])
             for finding in self.findings
@@ -83,10 +84,11 @@ class Comparison(Outcomes):
         )
 
     def interval(
-        self, setup: str, metric: str = METRIC, *, source: str = "all", level: float = LEVEL, **where: Any
+        self, setup: str, metric: str | None = None, *, source: str = "all", level: float = LEVEL, **where: Any
     ) -> Interval:
         """A setup's mean score, with an interval over seeds and test articles. Folds are pooled.
 
+        `metric` is macro-F1 by default, or R² for regression.
         `where` picks among its runs by columns of `results`, such as `control="shuffled"` or `label_fraction=0.1`.
         """
         return self.estimate(self.find(setup, **where), None, metric, source, level)
@@ -95,7 +97,7 @@ class Comparison(Outcomes):
         self,
         setup: str,
         against: str | dict[str, Any] = "base",
-        metric: str = METRIC,
+        metric: str | None = None,
         *,
         source: str = "all",
         level: float = LEVEL,
@@ -136,7 +138,7 @@ class Comparison(Outcomes):
             (arm, metric, source): self.estimate(arm, None, metric, source)
             for arm in self.arms
             for source in shown[arm.split]
-            for metric in (self._measure(arm, source, self.seeds(arm)) if source == "all" else [METRIC])
+            for metric in (self._measure(arm, source, self.seeds(arm)) if source == "all" else [self.metric])
         }
         tests = {
             (one.arm, against): list(self.classical(one.arm, other).values())
@@ -148,14 +150,14 @@ class Comparison(Outcomes):
             f"{one.arm.setup} helps this model, yet plain tfidf scores at least as well."
             for one in self.headlines
             if one.verdict == "helps" and (tfidf := self.partner(one.arm, setup="tfidf"))
-            if scores[tfidf, METRIC, "all"].estimate >= scores[one.arm, METRIC, "all"].estimate
+            if scores[tfidf, self.metric, "all"].estimate >= scores[one.arm, self.metric, "all"].estimate
         ]
         found = (scores, shown, self.findings, self.headlines, tests, levels, notes)
         return Results(self.corpus, self.splits, self.runs, self.outcomes, *found)
 
     def __str__(self) -> str:
         return "\n".join(
-            f"{self.name(one.arm)}: {WORDS[one.verdict]}. {one.explanation}\n  macro-F1 points "
+            f"{self.name(one.arm)}: {WORDS[one.verdict]}. {one.explanation}\n  {in_prose(self.metric)} points "
             + ", ".join(f"against {other} {points(difference)}" for other, difference in one.differences.items())
             for one in self.findings
         )
@@ -174,9 +176,30 @@ class Comparison(Outcomes):
         setups = list(dict.fromkeys(arm.setup for arm in self.arms))
         arms = sorted(self._tested, key=lambda arm: (not get_setup(arm.setup).uses_audience, setups.index(arm.setup)))
         return [
-            judge(arm, {name: self.estimate(arm, to, level=self.level(name)) for name, to in others.items()})
-            for arm, others in zip(arms, map(self.opponents, arms), strict=True)
+            judge(
+                arm,
+                {name: self.estimate(arm, to, level=self.level(name)) for name, to in self.opponents(arm).items()},
+                self._circumstances(arm),
+            )
+            for arm in arms
         ]
+
+    def _circumstances(self, arm: Arm) -> Circumstances:
+        sample, known = self.samples[arm.split], is_labelled(self.corpus.labels())
+        runs = [run for by_fold in self.outcomes[arm].values() for run in by_fold]
+        return Circumstances(
+            labelled=int(known.sum()),
+            tested=len(sample.labels),
+            groups=None if sample.groups is None else len(np.unique(sample.groups)),
+            seeds=len(self.seeds(arm)),
+            has_shares=bool(len(self.corpus.shares)),
+            nothing_to_judge=all(run.details.get("unlabelled") == 0 for run in runs),
+            same_as_base=self._identical(arm, self.opponents(arm)["base"]),
+        )
+
+    def _identical(self, arm: Arm, other: Arm) -> bool:
+        seeds = self.seeds(arm, other)
+        return np.array_equal(self.probabilities(arm, seeds), self.probabilities(other, seeds))
 
     @cached_property
     def headlines(self) -> list[Finding]:
@@ -212,14 +235,14 @@ class Comparison(Outcomes):
         return tuple(seed for seed in self.outcomes[arms[0]] if all(seed in self.outcomes[arm] for arm in arms))
 
     def estimate(
-        self, arm: Arm, other: Arm | None = None, metric: str = METRIC, source: str = "all", level: float = LEVEL
+        self, arm: Arm, other: Arm | None = None, metric: str | None = None, source: str = "all", level: float = LEVEL
     ) -> Interval:
         """The interval of an arm's score, or of its difference from another's."""
         if not 0 < level < 1:
             raise InputError(f"level must be between 0 and 1, not {level}. For 95%, give 0.95.")
         if source not in self.sources[arm.split]:
             raise InputError(f"No test article has the source {source!r}. Choose from {list(self.sources[arm.split])}.")
-        arms = [arm] if other is None else [arm, other]
+        arms, metric = [arm] if other is None else [arm, other], metric or self.metric
         seeds, places = self.seeds(*arms), self.sources[arm.split][source]
         if not seeds or not np.array_equal(self.rows[arm.split], self.rows[arms[-1].split]):
             raise InputError("Runs can be paired only if they share their test articles and some seeds.")
@@ -228,6 +251,8 @@ class Comparison(Outcomes):
             if metric not in (measured := self._measure(one, source, seeds)):
                 raise InputError(f"Source {source!r} has no metric {metric!r}. Choose from {', '.join(measured)}.")
             scores.append(measured[metric])
+        if other is not None and self._identical(arm, other) and get_setup(arm.setup).teacher:
+            return Interval(0.0, 0.0, 0.0)  # one and the same model, on any test set
         return interval(sample, scores[0] if other is None else scores[0] - scores[1], level)
 
     def _measure(self, arm: Arm, source: str, seeds: tuple[int, ...]) -> dict[str, Scores]:
@@ -250,14 +275,3 @@ def _matches(arm: Arm, wanted: dict[str, Any]) -> bool:
         raise InputError(f"Runs cannot be picked by {unknown[0]!r}. Choose from {', '.join(Arm._fields)}.")
     own = arm._asdict()
     return all(own[name] == value or (own[name] == "none" and name != "control") for name, value in wanted.items())
-
-
-def _sample(corpus: Corpus, folds: Sequence[Split]) -> Sample:
-    """The pooled test set. Groups count as units where the split keeps them out of training, however it was made."""
-    rows, labels = np.concatenate([fold.test for fold in folds]), corpus.labels()
-    groups = pd.factorize(corpus.table("articles")["group"].to_pandas())[0]
-    held_out = (groups[rows] >= 0).any()
-    groups = np.where(groups < 0, len(groups) + np.arange(len(groups)), groups)  # without a group: a group of one
-    held_out &= not any(np.isin(groups[fold.test], groups[fold.train[labels[fold.train] >= 0]]).any() for fold in folds)
-    numbers = np.repeat(np.arange(len(folds)), [len(fold.test) for fold in folds])
-    return Sample(labels[rows], corpus.label_names, numbers, corpus.copies[rows], groups[rows] if held_out else None)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from audience_reg.data import Corpus, Split, make_splits
+from audience_reg.data.targets import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.study.results import VARIANTS, Arm
 from audience_reg.study.setups import Run, get_setup
@@ -86,7 +87,7 @@ def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str
             designs[name if name not in designs else f"{name} ({len(designs) + 1})"] = folds
     if not designs:
         raise InputError("split is empty, so there is nothing to test on. Give a method such as 'stratified'.")
-    labelled = corpus.labels() >= 0
+    labelled = is_labelled(corpus.labels())
     for name, folds in designs.items():
         if not folds or not _disjoint(folds):
             raise InputError(f"Split {name!r} needs folds whose test sets do not overlap. Name such splits apart.")

@@ -1,48 +1,19 @@
 """Intervals that cover both the luck of training and the luck of the test set, and the papers' own tests."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import stats
 
-from audience_reg.study.fit.metrics import OVERALL, jackknife
+from audience_reg.data.targets import REGRESSION, task_of
+from audience_reg.study.fit.metrics import IN_TARGET_UNITS, decisions, jackknife, truth_table
+from audience_reg.study.fit.sample import CROSS_VALIDATION, Sample, effective_count, jackknife_variance
 from audience_reg.study.results import Interval
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
 ASSUMED_SEED_SD = 0.12
 ENOUGH_DF = 4  # five seeds, or five folds
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The test articles of all folds, and how they depend on each other."""
-
-    labels: np.ndarray
-    label_names: Sequence[str]
-    folds: np.ndarray  # which fold tested each article
-    units: np.ndarray  # articles that are not independent, such as copies of one text, share a number
-    groups: np.ndarray | None = None  # only where the split holds whole groups out
-
-    def take(self, rows: np.ndarray) -> "Sample":
-        groups = None if self.groups is None else self.groups[rows]
-        return Sample(self.labels[rows], self.label_names, self.folds[rows], self.units[rows], groups)
-
-    @cached_property
-    def partitions(self) -> dict[str, np.ndarray]:
-        """Each way to leave articles out, numbered from 0 without gaps."""
-        parts = {"units": self.units, "folds": self.folds, "groups": self.groups}
-        return {name: np.unique(ids, return_inverse=True)[1] for name, ids in parts.items() if ids is not None}
-
-    def support(self, metric: str) -> float:
-        """How many articles a metric rests on. A rare class weighs on a macro average as much as a common one."""
-        counts = np.bincount(self.labels, minlength=len(self.label_names))
-        if metric not in OVERALL:
-            return counts[list(self.label_names).index(metric.split("_", 1)[1])]
-        present = counts[counts > 0]
-        return len(self.labels) if metric in ("accuracy", "ece", "brier") else len(present) ** 2 / (1 / present).sum()
 
 
 @dataclass(frozen=True)
@@ -53,12 +24,12 @@ class Scores:
     by_seed: np.ndarray  # (S,)
     without_fold: np.ndarray  # (S, K)
     without: dict[str, np.ndarray]  # the mean over seeds without each unit or group
-    floor: float = 0.0  # the lowest value that it can take
+    is_difference: bool = False
 
     def __sub__(self, other: "Scores") -> "Scores":
         without = {name: values - other.without[name] for name, values in self.without.items()}
         by_seed, without_fold = self.by_seed - other.by_seed, self.without_fold - other.without_fold
-        return Scores(self.metric, by_seed, without_fold, without, floor=-1.0)
+        return Scores(self.metric, by_seed, without_fold, without, is_difference=True)
 
 
 def measure(sample: Sample, probabilities: np.ndarray) -> dict[str, Scores]:
@@ -79,27 +50,21 @@ def interval(sample: Sample, scores: Scores, level: float = 0.95) -> Interval:
     """The mean over seeds, and the range in which it would lie with new seeds and new test articles."""
     estimate = float(scores.by_seed.mean())
     margin = _margin(sample, scores, quantile=(1 + level) / 2)
-    scale = 2.0 if scores.metric == "brier" and len(sample.label_names) > 2 else 1.0
-    return Interval(estimate, max(estimate - margin, scores.floor * scale), min(estimate + margin, scale))
+    low, high = sample.bounds(scores.metric)
+    if scores.is_difference:
+        low, high = low - high, high - low
+    return Interval(estimate, max(estimate - margin, low), min(estimate + margin, high))
 
 
 def _margin(sample: Sample, scores: Scores, quantile: float) -> float:
     seeds, folds = scores.without_fold.shape
-    units = sample.partitions["units" if sample.groups is None else "groups"]
-    if units.max() == 0:
-        return np.inf  # one group says nothing of other groups
-    test_df = max(_effective_count(np.bincount(units)) - 1, 1)
-    # A few groups may agree by chance, but they are never surer than their articles.
-    test = max(_jackknife_variance(values) for values in scores.without.values())
-    if folds > 1 and seeds > 1:
-        # Each article is tested once and trains the other folds' models, which up to doubles the variance. With
-        # one seed the second half comes from the spread between folds.
-        test *= 2
-    # No error among n articles does not make the error rate 0: this keeps a margin of about 3 / n.
-    test += 2 / sample.support(scores.metric) ** 2
+    if not (test_df := sample.degrees_of_freedom):
+        return np.inf
+    # With one seed, what cross-validation adds comes from the spread between folds.
+    test = sample.variance(scores.metric, scores.without, CROSS_VALIDATION if folds > 1 and seeds > 1 else 1)
     runs = _variance_of_runs(scores)
     fold_sizes = np.bincount(sample.partitions["folds"]).astype(np.float64)
-    runs_df = folds - 1 if seeds == 1 else (seeds - 1) * _effective_count(fold_sizes**2)
+    runs_df = folds - 1 if seeds == 1 else (seeds - 1) * effective_count(fold_sizes**2)
 
     def banerjee(runs_df: float, runs_quantile: float = quantile) -> float:
         """The squared margin. Unlike Satterthwaite's, it holds its level whatever the ratio of the variances."""
@@ -109,25 +74,17 @@ def _margin(sample: Sample, scores: Scores, quantile: float) -> float:
         return float(np.sqrt(banerjee(runs_df)))
     # With fewer runs, Student's factor (13 for two seeds) hides even large gains. The margin is capped by what
     # the assumed spread of runs allows; the uncapped one may be taken at half the error rate, since it is a second try.
-    assumed = stats.norm.ppf(quantile) ** 2 * ASSUMED_SEED_SD**2 / (1 + runs_df) / (seeds * folds)
+    spread = ASSUMED_SEED_SD * (sample.labels.std() if scores.metric in IN_TARGET_UNITS else 1)
+    assumed = stats.norm.ppf(quantile) ** 2 * spread**2 / (1 + runs_df) / (seeds * folds)
     uncapped = banerjee(runs_df, (1 + quantile) / 2) if runs_df else np.inf
     return float(np.sqrt(min(uncapped, banerjee(ENOUGH_DF) + assumed)))
-
-
-def _effective_count(weights: np.ndarray) -> float:
-    """How many equal parts these unequal ones are worth."""
-    return float(weights.sum() ** 2 / (weights**2).sum())
-
-
-def _jackknife_variance(without: np.ndarray) -> float:
-    return float((len(without) - 1) * without.var())
 
 
 def _variance_of_runs(scores: Scores) -> float:
     """What training adds to the variance of the mean. Every run has its own seed."""
     seeds, folds = scores.without_fold.shape
     if seeds == 1:
-        return _jackknife_variance(scores.without_fold[0])
+        return jackknife_variance(scores.without_fold[0])
     # Each fold's part of its seed's score; the parts add up to the score.
     influence = scores.without_fold.mean(axis=1, keepdims=True) - scores.without_fold
     parts = (scores.by_seed[:, None] + (folds - 1) * influence) / folds
@@ -137,9 +94,16 @@ def _variance_of_runs(scores: Scores) -> float:
 def classical_tests(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
     """The papers' tests between two trained models' (n, C) probabilities. They know nothing of seeds.
 
-    McNemar's exact test is on who is right; the t-test and the Kruskal-Wallis test are on confidences.
+    McNemar's exact test is on who is right; the t-test and the Kruskal-Wallis test are on confidences. With several
+    labels per article, right means that all are; in regression, that a prediction is the nearer one.
     """
-    we, they = ours.argmax(axis=1) == labels, theirs.argmax(axis=1) == labels
+    task = task_of(labels)
+    if task == REGRESSION:
+        gap = np.abs(ours[:, 0] - labels) - np.abs(theirs[:, 0] - labels)
+        we, they = gap < 0, gap > 0
+    else:
+        truth = truth_table(labels, ours.shape[1])
+        we, they = ((decisions(one, task) == truth).all(axis=1) for one in (ours, theirs))
     only_ours, only_theirs = int((we & ~they).sum()), int((~we & they).sum())
     result = {
         "only_setup_right": only_ours,
@@ -148,7 +112,7 @@ def classical_tests(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) ->
     }
     a, b = ours.max(axis=1), theirs.max(axis=1)
     t = h = (np.nan, np.nan)
-    if len(a) > 1 and a.std() + b.std() > 1e-12:
+    if task != REGRESSION and len(a) > 1 and a.std() + b.std() > 1e-12:
         t = stats.ttest_ind_from_stats(a.mean(), a.std(ddof=1), len(a), b.mean(), b.std(ddof=1), len(b))
         h = stats.kruskal(a, b)
     return result | {"t": float(t[0]), "t_p": float(t[1]), "kruskal_h": float(h[0]), "kruskal_p": float(h[1])}

@@ -1,6 +1,7 @@
 """The folder of a comparison: finished runs, each under a key of everything that decided its outcome."""
 
 import hashlib
+import html
 import json
 import os
 from dataclasses import asdict
@@ -13,12 +14,21 @@ from filelock import FileLock
 
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
-from audience_reg.storage import check_version, whole
+from audience_reg.storage import check_version, whole, write_text
+from audience_reg.study.fit.texts import Texts
 from audience_reg.study.results import StoredRun
 from audience_reg.study.setups import Run
 
 FORMAT_VERSION = 1
 MARKER = "audience-reg-comparison.json"
+CORPUS = "runs/corpus.json"
+KEPT_HASHES = 64
+
+
+def _article_hashes(corpus: Corpus) -> np.ndarray:
+    """Of each article's text. Ids would not do: unrelated corpora number their articles alike."""
+    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in Texts(corpus.text_column()))
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 class RunStore:
@@ -34,11 +44,32 @@ class RunStore:
         if marker.exists():
             check_version(folder, json.loads(marker.read_bytes() or "{}").get("format_version", 1), FORMAT_VERSION)
 
-    def create(self) -> None:
+    def require_own(self, corpus: Corpus) -> None:
+        """Refuse to replace the results of another corpus. One that has grown, or been corrected, is the same."""
+        record, report = self.folder / CORPUS, self.folder / "report.html"
+        if record.exists():
+            then = json.loads(record.read_bytes())
+            if then["fingerprint"] == corpus.fingerprint:
+                return
+            other = np.isin(np.array(then["articles"], np.uint64), _article_hashes(corpus)).mean() < 0.5
+        elif report.exists():  # only the report says what an older release compared
+            page = html.unescape(report.read_text(encoding="utf-8"))
+            other = corpus.fingerprint[:16] not in page and f"help on {corpus.name}?" not in page
+        else:
+            return
+        if other:
+            raise InputError(
+                f"{self.folder} holds a comparison on another corpus than {corpus.name}, whose results would be "
+                "replaced. Choose a new folder."
+            )
+
+    def create(self, corpus: Corpus) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (self.folder / MARKER).exists():
             (self.folder / MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n", encoding="utf-8")
         (self.folder / "runs").mkdir(exist_ok=True)
+        some = np.unique(_article_hashes(corpus))[:KEPT_HASHES].tolist()
+        write_text(self.folder / CORPUS, json.dumps({"fingerprint": corpus.fingerprint, "articles": some}) + "\n")
 
     def key(self, corpus: Corpus, split: Split, run: Run) -> str:
         settings = asdict(run.essential())

@@ -1,12 +1,15 @@
 """From paired intervals to a verdict, in a word and in a sentence."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from audience_reg.study.results import WORDS, Arm, Finding, Interval
 from audience_reg.study.setups import get_setup
 
 LEVEL = 0.95
-USEFUL_GAIN = 0.05  # a comparison that could have missed a gain of this much is called too small
+USEFUL_GAIN = 0.05  # "no-effect" is said only when a gain of this much is ruled out
+POWER = 1.4  # an effect of this many margins is found four times in five
 
 
 def corrected_level(tested: int, against: str = "base") -> float:
@@ -17,42 +20,96 @@ def corrected_level(tested: int, against: str = "base") -> float:
     return 1 - (1 - LEVEL) / max(tested, 1) * (1 if against == "base" else 2)
 
 
+class Circumstances(NamedTuple):
+    """What a verdict's explanation needs to know beside the intervals."""
+
+    labelled: int  # articles of the corpus
+    tested: int
+    groups: int | None = None  # that are held out for testing
+    seeds: int = 5
+    has_shares: bool = True
+    nothing_to_judge: bool = False  # every training article has a label
+    same_as_base: bool = False
+
+
 def verdict(against_base: Interval, against_shuffled: Interval | None) -> str:
     """The second test needs no correction of its own: "helps" is said only when both are passed."""
     if against_base.high < 0:
         return "hurts"
     if against_base.low <= 0:
-        return "no-effect"
+        return "no-effect" if against_base.high < USEFUL_GAIN else "inconclusive"
     return "helps" if against_shuffled and against_shuffled.low > 0 else "helps-without-audience"
 
 
-def judge(arm: Arm, differences: dict[str, Interval]) -> Finding:
-    said = verdict(differences["base"], differences.get("shuffled"))
-    # An interval that withholds a better verdict may be so wide that it hides a useful gain.
-    gap = differences.get({"no-effect": "base", "helps-without-audience": "shuffled"}.get(said, ""))
-    too_small = gap is not None and min(gap.high, max(gap.high - gap.estimate, gap.estimate - gap.low)) > USEFUL_GAIN
-    return Finding(arm, differences, said, too_small, _explain(arm, differences, said, too_small))
+def growth(gap: Interval) -> float:
+    """How many times more test articles would give four chances in five of a verdict, if the estimate holds.
+
+    A margin shrinks with the root of their number. It must come to exclude 0 or a useful gain, whichever is further.
+    """
+    margin = max(gap.high - gap.estimate, gap.estimate - gap.low)
+    return (POWER * margin / max(gap.estimate, USEFUL_GAIN - gap.estimate)) ** 2
 
 
-def _explain(arm: Arm, differences: dict[str, Interval], said: str, too_small: bool) -> str:
+def judge(arm: Arm, differences: dict[str, Interval], facts: Circumstances) -> Finding:
+    said, shuffled = verdict(differences["base"], differences.get("shuffled")), differences.get("shuffled")
+    gap = differences["base"] if said == "inconclusive" else None
+    if said == "helps-without-audience" and shuffled and shuffled.high >= USEFUL_GAIN:
+        gap = shuffled
+    text, needed = _explain(arm, differences, said, facts), None
+    if gap is not None:
+        advice, needed = _advice(gap, facts)
+        text += f" {advice}"
+    return Finding(arm, differences, said, gap is not None, text, needed)
+
+
+def _advice(gap: Interval, facts: Circumstances) -> tuple[str, int | None]:
+    """What would settle an open question, and the number of labelled articles in that."""
+    if facts.groups == 1 or not math.isfinite(growth(gap)):
+        return "One held-out group cannot settle it: use the group-kfold split.", None
+    needed = _rounded(facts.labelled * growth(gap))
+    text = f"About {needed:,} labelled articles, in place of {facts.labelled:,}, would probably settle it"
+    if facts.groups:
+        text += f", if they come from about {_rounded(facts.groups * growth(gap)):,} groups to test on"
+    cheaper = [f"the {'group-' * bool(facts.groups)}kfold split"] * (facts.tested < facts.labelled / 2)
+    cheaper += ["five seeds"] * (facts.seeds < 5)
+    return f"{text}." + f" Try {' and '.join(cheaper)} first, which may need fewer." * bool(cheaper), needed
+
+
+def _rounded(count: float) -> int:
+    """Up, to two digits."""
+    unit = 10 ** max(int(math.log10(count)) - 1, 0)
+    return math.ceil(count / unit) * unit
+
+
+def _explain(arm: Arm, differences: dict[str, Interval], said: str, facts: Circumstances) -> str:
     setup, base = get_setup(arm.setup), differences["base"]
+    notes = []
+    if setup.teacher and facts.nothing_to_judge:
+        notes.append(
+            "Every training article has a label, so the teacher had nothing to judge. "
+            "Add unlabelled articles, or hide labels with --labels."
+        )
+    if setup.uses_audience and not facts.has_shares:
+        notes.append("The corpus has no shares.")
+    if setup.teacher and facts.same_as_base:
+        return " ".join([*notes, "It is the same model as base."])
     if said == "hurts":
-        return "It scores below the base model, by more than chance explains."
-    if said == "no-effect" and too_small:
-        return f"This comparison is too small to tell: a gain of {100 * base.high:.0f} points could have gone unseen."
-    if said == "no-effect":
-        return f"It is within chance of the base model. A gain above {100 * base.high:.1f} points is unlikely."
-    if not setup.uses_audience:
-        return "It beats the base model, and it reads no audience."
-    if "shuffled" not in differences:
-        return "It beats the base model, but no shuffled control was run to show why."
-    if said != "helps":
+        text = "It scores below the base model, by more than chance explains."
+    elif said == "inconclusive":
+        text = "Neither a useful gain nor none at all is ruled out."
+    elif said == "no-effect":
+        text = f"It is within chance of the base model. A gain above {100 * base.high:.1f} points is unlikely."
+    elif not setup.uses_audience or not facts.has_shares:
+        text = "It beats the base model, and it reads no audience."
+    elif "shuffled" not in differences:
+        text = "It beats the base model, but no shuffled control was run to show why."
+    elif said != "helps":
         text = "It beats the base model, but not measurably its own shuffled control, so who shared gets no credit."
-        return text + " A larger comparison might yet tell the two apart." * too_small
-    text = "It beats the base model, and it beats itself with audiences swapped between articles."
-    if setup.rival in differences and differences[setup.rival].low <= 0:
-        text += f" It is not measurably better than {setup.rival}, which needs no audience."
-    return text
+    else:
+        text = "It beats the base model, and it beats itself with audiences swapped between articles."
+        if setup.rival in differences and differences[setup.rival].low <= 0:
+            text += f" It is not measurably better than {setup.rival}, which needs no audience."
+    return " ".join([*notes, text])
 
 
 def deciding(findings: Sequence[Finding]) -> Finding:

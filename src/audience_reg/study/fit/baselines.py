@@ -1,23 +1,28 @@
 """Classifiers without a neural network: TF-IDF with a linear model, and the UNES paper's SVM and guess."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
-from sklearn.svm import SVC
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC, SVR
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.features import WORDS, Tfidf
 from audience_reg.storage import check_version
-from audience_reg.study.fit.outcome import Outcome
+from audience_reg.study.fit.metrics import activate
+from audience_reg.study.fit.outcome import Outcome, Unsaved
+from audience_reg.study.fit.texts import Texts
 from audience_reg.study.setups import Run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no task
 
 
 def _per_class(scores: np.ndarray, seen: np.ndarray, classes: int) -> np.ndarray:
@@ -28,38 +33,79 @@ def _per_class(scores: np.ndarray, seen: np.ndarray, classes: int) -> np.ndarray
     return full
 
 
+def _each_label(
+    labels: np.ndarray, fit_one: Callable[[np.ndarray], Any], constant: Callable[[float], Any]
+) -> list[Any]:
+    """One result for each label. A label that always or never applies gets a constant logit."""
+    odds = np.log(len(labels) + 1)
+    return [fit_one(one) if np.ptp(one) else constant(odds if one[0] else -odds) for one in labels.T.astype(np.int64)]
+
+
+def _linear_model(features: Any, labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Weights (terms, C) and biases (C,)."""
+    task = task_of(labels)
+    if task == REGRESSION:
+        ridge = Ridge(alpha=1.0).fit(features, labels)
+        return ridge.coef_[:, None], np.array([ridge.intercept_])
+    model = LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
+    if task == MULTI_LABEL:
+        rows = _each_label(
+            labels,
+            lambda column: np.r_[model.fit(features, column).coef_[0], model.intercept_],
+            lambda logit: np.r_[np.zeros(features.shape[1]), logit],
+        )
+        return np.column_stack(rows)[:-1], np.column_stack(rows)[-1]
+    model.fit(features, labels)
+    weight = _per_class(model.coef_.T, model.classes_, classes)
+    weight[:, np.setdiff1d(np.arange(classes), model.classes_)] = 0
+    return weight, _per_class(model.intercept_[None], model.classes_, classes)[0]
+
+
 @dataclass
 class TfidfClassifier:
-    """Logistic regression on words and word pairs."""
+    """Logistic regression on words and word pairs; ridge regression for a number."""
 
     label_names: list[str]
     vectorizer: Tfidf
     weight: np.ndarray  # (terms, classes)
     bias: np.ndarray
+    task: str = SINGLE_LABEL
 
     @classmethod
     def fit(cls, texts: Sequence[str], labels: np.ndarray, label_names: list[str]) -> "TfidfClassifier":
         rare = 2 if len(texts) > 2000 else 1
         vectorizer = Tfidf(**WORDS, min_df=rare, max_features=300_000)
-        model = LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
-        model.fit(vectorizer.fit_transform(texts), labels)
-        bias = _per_class(model.intercept_[None], model.classes_, len(label_names))[0]
-        weight = _per_class(model.coef_.T, model.classes_, len(label_names))
-        weight[:, np.setdiff1d(np.arange(len(label_names)), model.classes_)] = 0
-        return cls(label_names, vectorizer, weight, bias)
+        weight, bias = _linear_model(vectorizer.fit_transform(texts), labels, len(label_names))
+        return cls(label_names, vectorizer, weight, bias, task_of(labels))
 
     def probabilities(self, texts: Sequence[str]) -> np.ndarray:
-        return softmax(self.vectorizer.transform(texts) @ self.weight + self.bias, axis=1)
+        if not len(texts):
+            return np.empty((0, len(self.label_names)))
+        return activate(self.vectorizer.transform(texts) @ self.weight + self.bias, self.task)
+
+    def scale(self, factor: float) -> None:
+        self.weight, self.bias = self.weight * factor, self.bias * factor
+
+    def explain(self, texts: Sequence[str]) -> list[list[tuple[str, float]]]:
+        """For each text, its terms and what each adds to the logit of the likeliest class, beyond the classes' mean."""
+        weight = self.weight - self.weight.mean(axis=1, keepdims=True) if self.task == SINGLE_LABEL else self.weight
+        terms, chosen = self.vectorizer.terms, self.probabilities(texts).argmax(axis=1)
+        return [
+            [(terms[term], value * weight[term, label]) for term, value in zip(row.indices, row.data, strict=True)]
+            for row, label in zip(self.vectorizer.transform(texts), chosen, strict=True)
+        ]
 
     def save(self, folder: Path) -> None:
         description = {
             "format_version": FORMAT_VERSION,
+            "task": self.task,
             "labels": self.label_names,
             "token_pattern": self.vectorizer.token_pattern,
             "terms": self.vectorizer.terms,
         }
         (folder / "tfidf.json").write_text(json.dumps(description), encoding="utf-8")
-        save_file({"idf": self.vectorizer.idf, "weight": self.weight, "bias": self.bias}, folder / "tfidf.safetensors")
+        arrays = {"idf": self.vectorizer.idf, "weight": self.weight, "bias": self.bias}
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / "tfidf.safetensors")
 
     @classmethod
     def load(cls, folder: Path) -> "TfidfClassifier":
@@ -67,7 +113,7 @@ class TfidfClassifier:
         check_version(folder, saved["format_version"], FORMAT_VERSION)
         arrays = load_file(folder / "tfidf.safetensors")
         vectorizer = Tfidf(saved["terms"], arrays["idf"], **WORDS, token_pattern=saved["token_pattern"])
-        return cls(saved["labels"], vectorizer, arrays["weight"], arrays["bias"])
+        return cls(saved["labels"], vectorizer, arrays["weight"], arrays["bias"], saved.get("task", SINGLE_LABEL))
 
 
 def has_comments(corpus: Corpus) -> bool:
@@ -90,25 +136,44 @@ def comments(corpus: Corpus, split: Split, run: Run) -> list[str]:
 
 
 def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    texts, train = corpus.texts(), split.train[labels[split.train] >= 0]
-    classifier = TfidfClassifier.fit([texts[row] for row in train], labels[train], corpus.label_names)
-    if folder:
-        classifier.save(folder)
-    return Outcome(classifier.probabilities([texts[row] for row in split.test]))
+    texts, train = Texts(corpus.text_column()), split.train[is_labelled(labels)[split.train]]
+    classifier = TfidfClassifier.fit(texts.take(train), labels[train], corpus.label_names)
+
+    def predict(rows: np.ndarray) -> np.ndarray:
+        return classifier.probabilities(texts.take(rows))
+
+    unsaved = Unsaved(predict, classifier.scale, lambda assessment: classifier.save(folder)) if folder else None
+    return Outcome(predict(split.test), unsaved=unsaved)
 
 
 def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
     """UNES paper, sections 4.2 and 4.4. The scores are squashed margins: they rank well and are not calibrated."""
-    texts = corpus.texts()
+    texts, task = corpus.texts(), task_of(labels)
     if has_comments(corpus):
         texts = [f"{text}\n{replies}" for text, replies in zip(texts, comments(corpus, split, run), strict=True)]
-    train = split.train[labels[split.train] >= 0]
-    vectorizer = Tfidf(damp=False, max_features=10_000)
-    model = SVC(C=10, gamma=0.1).fit(vectorizer.fit_transform(texts[row] for row in train), labels[train])
-    margins = model.decision_function(vectorizer.transform(texts[row] for row in split.test))
-    return Outcome(softmax(_per_class(margins, model.classes_, len(corpus.label_names)), axis=1))
+    train = split.train[is_labelled(labels)[split.train]]
+    vectorizer, known = Tfidf(damp=False, max_features=10_000), labels[train]
+    features = vectorizer.fit_transform(texts[row] for row in train)
+    tested = vectorizer.transform(texts[row] for row in split.test)
+    if task == REGRESSION:
+        ruler = TransformedTargetRegressor(SVR(C=10, gamma=0.1), transformer=StandardScaler())
+        return Outcome(ruler.fit(features, known).predict(tested)[:, None])
+    model = SVC(C=10, gamma=0.1)
+
+    def margins(targets: np.ndarray) -> np.ndarray:
+        return model.fit(features, targets).decision_function(tested)
+
+    if task == MULTI_LABEL:
+        logits = np.column_stack(_each_label(known, margins, lambda logit: np.full(len(split.test), logit)))
+    else:
+        logits = _per_class(margins(known), model.classes_, len(corpus.label_names))
+    return Outcome(activate(logits, task))
 
 
 def guess(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    rng = np.random.default_rng([run.seed, *split.test[:8]])
-    return Outcome(rng.dirichlet(np.ones(len(corpus.label_names)), len(split.test)))
+    rng, task, classes = np.random.default_rng([run.seed, *split.test[:8]]), task_of(labels), len(corpus.label_names)
+    if task == REGRESSION:
+        return Outcome(rng.choice(labels[split.train[is_labelled(labels)[split.train]]], (len(split.test), 1)))
+    if task == MULTI_LABEL:
+        return Outcome(rng.random((len(split.test), classes)))
+    return Outcome(rng.dirichlet(np.ones(classes), len(split.test)))

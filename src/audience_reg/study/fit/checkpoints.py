@@ -2,20 +2,25 @@
 
 import hashlib
 import json
+import logging
 import shutil
-from dataclasses import asdict
+import uuid
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
-from audience_reg.storage import check_version
+from audience_reg.storage import check_version, require_unused, write_text
 from audience_reg.study.setups import Run
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2  # version 1 has other defaults, and draws splits and labels in another way
 RECORD = "run.json"
 # Training arguments, by how their names start, that a resumed run may change: they say when to stop, and how to report.
 MAY_CHANGE = (
@@ -54,38 +59,103 @@ class RunCheckpoints(TrainerCallback):
             "corpus": corpus.fingerprint,
             "split": hashlib.sha256(rows.encode()).hexdigest(),
         }
-        self.folder = folder
+        self.folder, self.version = folder, FORMAT_VERSION
         self.keep = any(name.startswith("save_") for name in run.training)
 
-    def _whole(self) -> list[Path]:
-        found = (path.parent for path in self.folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*/{RECORD}"))
-        return sorted(found, key=lambda path: int(path.name.rpartition("-")[2]))
-
-    def resume_from(self, asked: Any) -> str | None:
-        """The checkpoint for `resume_from_checkpoint`, which is a folder or "true" for the newest."""
-        if not asked:
+    def start(self, asked: Any) -> str | None:
+        """The checkpoint that `resume_from_checkpoint` names, or None to begin. Refuses one of another run."""
+        resume = checkpoint_to_resume(self.folder, asked)
+        if resume is None:
             return None
-        if str(asked).lower() == "true":
-            if not self._whole():
-                raise InputError(f"{self.folder} has no checkpoint to resume from.")
-            asked = self._whole()[-1]
-        if not (Path(asked) / RECORD).is_file():
-            raise InputError(f"{asked} is not a whole checkpoint of `audience-reg train`: it has no {RECORD}.")
-        record = json.loads((Path(asked) / RECORD).read_text(encoding="utf-8"))
-        check_version(asked, record["format_version"], FORMAT_VERSION)
+        record = _record(resume)
         # A setting that a later release adds is absent from the record, and counts only if it is not the default.
         then = {name: value for name, value in asdict(Run()).items() if name != "training"} | record["run"]
         if changed := sorted(name for name in then | self.identity if then.get(name) != self.identity.get(name)):
-            raise InputError(f"{asked} belongs to a run with another {' and '.join(changed)}. Resume with the same.")
+            raise InputError(f"{resume} belongs to a run with another {' and '.join(changed)}. Resume with the same.")
         self.keep |= record["keep"]
-        return str(asked)
+        self.version = record["format_version"]
+        return str(resume)
+
+    def clear_cut_short(self) -> None:
+        """Remove what a kill left. A checkpoint that `Trainer` finished may be another program's, so it is kept."""
+        for path in _cut_short(self.folder):
+            if (path / TRAINER_STATE_NAME).exists():
+                aside = path.rename(path.with_name(f"unfinished-{path.name}-{uuid.uuid4().hex[:6]}"))
+                logger.warning("%s has no %s, and was moved to %s. Remove it if it is of no use.", path, RECORD, aside)
+            else:
+                shutil.rmtree(path)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.should_save:
-            record = {"format_version": FORMAT_VERSION, "run": self.identity, "keep": self.keep}
+            record = {"format_version": self.version, "run": self.identity, "keep": self.keep}
             checkpoint = self.folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-            (checkpoint / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
+            write_text(checkpoint / RECORD, json.dumps(record, indent=2))
 
     def tidy(self) -> None:
-        for checkpoint in [] if self.keep else self._whole():
+        for checkpoint in [] if self.keep else _whole(self.folder):
             shutil.rmtree(checkpoint)
+
+
+def checkpoint_to_resume(folder: Path, asked: Any) -> Path | None:
+    """None to train from the start. Refuses a folder that holds anything but the run that is resumed."""
+    resume, cut_short = _named(folder, asked), _cut_short(folder)
+    if resume is None and cut_short and set(cut_short) >= set(folder.iterdir()) - {folder / "runs"}:  # TensorBoard's
+        if asked:
+            return None
+        raise InputError(
+            f"{folder} already exists, and holds only a checkpoint that was cut short. "
+            "Add --resume_from_checkpoint to train there from the start, or choose another folder."
+        )
+    if resume is None and asked:
+        raise InputError(f"{folder} has no checkpoint to resume from. Leave out --resume_from_checkpoint.")
+    if resume is None and _whole(folder):
+        raise InputError(
+            f"{folder} already exists, and holds checkpoints. "
+            "Add --resume_from_checkpoint to go on from the newest, or choose another folder."
+        )
+    if resume is None or resume.resolve().parent != folder.resolve():
+        require_unused(folder)
+    return resume
+
+
+def begun_in_version_1(run: Run, folder: Path) -> Run | None:
+    """The run that this command meant when it wrote the checkpoint that it resumes, if that has format version 1.
+
+    The defaults were then `base` and `cnn`. Neither `auto` nor `ngrams` existed, so they can only be today's defaults.
+    """
+    checkpoint = _named(folder, run.training.get("resume_from_checkpoint"))
+    if checkpoint is None or _record(checkpoint)["format_version"] > 1:
+        return None
+    setup, model = "base" if run.setup == "auto" else run.setup, "cnn" if run.model == "ngrams" else run.model
+    return replace(run, setup=setup, model=model)
+
+
+def _all(folder: Path) -> list[Path]:
+    found = (path for path in folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*") if path.name.partition("-")[2].isdecimal())
+    return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.partition("-")[2]))
+
+
+def _whole(folder: Path) -> list[Path]:
+    return [path for path in _all(folder) if (path / RECORD).is_file()]
+
+
+def _cut_short(folder: Path) -> list[Path]:
+    return [path for path in _all(folder) if not (path / RECORD).is_file()]
+
+
+def _named(folder: Path, asked: Any) -> Path | None:
+    """`asked` is a checkpoint, or "true" for the newest whole one."""
+    if str(asked).lower() == "true":
+        return next(reversed(_whole(folder)), None)
+    return Path(asked) if asked else None
+
+
+def _record(checkpoint: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((checkpoint / RECORD).read_text(encoding="utf-8"))
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        raise InputError(
+            f"{checkpoint} is not a whole checkpoint of `audience-reg train`: its {RECORD} is missing or cut short."
+        ) from error
+    check_version(checkpoint, record["format_version"], FORMAT_VERSION)
+    return record

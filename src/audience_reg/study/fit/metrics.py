@@ -7,27 +7,79 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse, special
 
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.errors import InputError
 from audience_reg.storage import cache_folder
 
-OVERALL = ("accuracy", "macro_f1", "macro_precision", "macro_recall", "auc", "ece", "brier")
+MAIN_METRIC = {SINGLE_LABEL: "macro_f1", MULTI_LABEL: "macro_f1", REGRESSION: "r2"}
+NAMES = {
+    "macro_f1": "Macro-F1",
+    "micro_f1": "Micro-F1",
+    "accuracy": "Accuracy",
+    "auc": "AUC",
+    "ece": "Calibration error",
+    "brier": "Brier",
+    "r2": "R²",
+    "pearson": "Correlation",
+    "rmse": "RMSE",
+    "mae": "Mean absolute error",
+}
+OVERALL = (*NAMES, "macro_precision", "macro_recall")
 PER_CLASS = ("precision", "recall", "f1")
+IN_TARGET_UNITS = ("rmse", "mae")
 CALIBRATION_BINS = 10
+
+_Sums = Callable[[np.ndarray], np.ndarray]
+
+
+def in_prose(metric: str) -> str:
+    """A metric's name inside a sentence."""
+    return NAMES[metric].replace("Macro", "macro")
+
+
+def truth_table(labels: np.ndarray, classes: int) -> np.ndarray:
+    """(n, C) bool: the labels that apply."""
+    return labels > 0.5 if labels.ndim == 2 else labels[:, None] == np.arange(classes)
+
+
+def decisions(probabilities: np.ndarray, task: str) -> np.ndarray:
+    """Bool, shaped like `probabilities`: the likeliest class, or every label that is likelier than not."""
+    if task == MULTI_LABEL:
+        return probabilities > 0.5
+    return probabilities.argmax(axis=-1)[..., None] == np.arange(probabilities.shape[-1])
+
+
+def activate(logits: np.ndarray, task: str) -> np.ndarray:
+    if task == REGRESSION:
+        return logits
+    return special.expit(logits) if task == MULTI_LABEL else special.softmax(logits, axis=-1)
+
+
+def confidence_and_outcome(labels: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What calibration compares: the probability of the chosen class and whether it is right, each (n, 1).
+
+    With several labels per article: every label's probability and whether it applies, each (n, C).
+    """
+    if labels.ndim == 2:
+        return probabilities, labels > 0.5
+    return probabilities.max(axis=1, keepdims=True), (probabilities.argmax(axis=1) == labels)[:, None]
 
 
 def score(labels: ArrayLike, probabilities: ArrayLike, label_names: Sequence[str]) -> dict[str, float]:
-    """Every metric, from (n,) class numbers and (n, C) probabilities. Rows with a negative label are ignored.
+    """Every metric, from the labels of any task and (n, C) probabilities, or (n, 1) values for regression.
 
-    Macro averages run over the classes that occur in `labels`, so that two models are averaged over the same
-    classes. A metric that is undefined is left out: those of a class that does not occur, and AUC with one class.
+    Unlabelled rows are ignored. Macro averages run over the classes that occur in `labels`, so that two models are
+    averaged over the same classes. A metric that is undefined is left out: those of a class that does not occur, and
+    AUC with one class.
     """
-    labels, probabilities = np.asarray(labels, dtype=np.int64), np.asarray(probabilities, dtype=np.float64)
-    if probabilities.shape != (len(labels), len(label_names)) or (labels >= len(label_names)).any():
+    labels, probabilities = np.asarray(labels), np.asarray(probabilities, dtype=np.float64)
+    unknown = task_of(labels) == SINGLE_LABEL and (labels >= len(label_names)).any()
+    if probabilities.shape != (len(labels), len(label_names)) or unknown:
         raise InputError(
             f"Expected one probability for each of {len(labels)} articles and {len(label_names)} classes, and labels "
             f"below {len(label_names)}; got probabilities of shape {probabilities.shape}."
         )
-    known = labels >= 0
+    known = is_labelled(labels)
     if not known.any():
         raise InputError("There is no labelled article to score. Give the evaluation set some labels.")
     scores = jackknife(labels[known], probabilities[known], label_names, np.zeros(known.sum(), dtype=np.int64))
@@ -41,28 +93,31 @@ def jackknife(
 
     Every metric is a function of sums over rows, so leaving a unit out is a subtraction.
     """
-    n = len(labels)
+    n, task = len(labels), task_of(labels)
     member = sparse.csr_array((np.ones(n), (units + 1, np.arange(n))))
 
     def sums(values: np.ndarray) -> np.ndarray:
         values = values.astype(np.float64)
         return values.sum(axis=0) - member @ values
 
-    classes = np.arange(len(label_names))
-    truth, guess = labels[:, None] == classes, probabilities.argmax(axis=1)[:, None] == classes
+    if task == REGRESSION:
+        return _regression(labels.astype(np.float64), probabilities[:, 0].astype(np.float64), sums)
+    truth, guess = truth_table(labels, len(label_names)), decisions(probabilities, task)
     actual, predicted, hits = sums(truth), sums(guess), sums(truth & guess)
-    size, present = actual.sum(axis=1), actual > 0
+    size, present = sums(np.ones(n)), actual > 0
     per_class = {
         "precision": _ratio(hits, predicted),
         "recall": _ratio(hits, actual),
         "f1": _ratio(2 * hits, actual + predicted),
     }
-    scores = {"accuracy": _ratio(hits.sum(axis=1), size)}
+    scores = {"accuracy": _ratio(sums((truth == guess).all(axis=1)), size)}
     for name in ("f1", "precision", "recall"):
         scores[f"macro_{name}"] = _ratio((per_class[name] * present).sum(axis=1), present.sum(axis=1))
+    if task == MULTI_LABEL:
+        scores["micro_f1"] = _ratio(2 * hits.sum(axis=1), (actual + predicted).sum(axis=1))
 
-    if present[0].sum() > 1:
-        pairs = actual * (size[:, None] - actual)
+    pairs = actual * (size[:, None] - actual)
+    if pairs[0].any():
         everyone, own_unit = _rivals_below(probabilities, truth, 0 * units), _rivals_below(probabilities, truth, units)
         # A pair is lost with either of its rows; pairs inside one unit would be taken away twice.
         lost = np.where(truth, everyone - own_unit, actual[0] - everyone)
@@ -70,15 +125,34 @@ def jackknife(
         counted = (pairs > 0).sum(axis=1)
         scores["auc"] = np.where(counted, _ratio(_ratio(ordered, pairs).sum(axis=1), counted), 0.5)
 
-    confidence = probabilities.max(axis=1)
+    confidence, outcome = confidence_and_outcome(labels, probabilities)
     bins = np.clip(np.ceil(confidence * CALIBRATION_BINS), 1, CALIBRATION_BINS)
-    gaps = (bins[:, None] == np.arange(1, CALIBRATION_BINS + 1)) * ((truth & guess).any(axis=1) - confidence)[:, None]
-    scores["ece"] = _ratio(np.abs(sums(gaps)).sum(axis=1), size)
+    gaps = [((bins == number + 1) * (outcome - confidence)).mean(axis=1) for number in range(CALIBRATION_BINS)]
+    scores["ece"] = _ratio(np.abs(sums(np.column_stack(gaps))).sum(axis=1), size)
     # Halved for two classes, as is usual: then it is the squared error of one class's probability.
-    scores["brier"] = _ratio(sums(((probabilities - truth) ** 2).sum(axis=1)), size) / (2 if len(classes) == 2 else 1)
+    parts = len(label_names) if task == MULTI_LABEL or len(label_names) == 2 else 1
+    scores["brier"] = _ratio(sums(((probabilities - truth) ** 2).sum(axis=1)), size) / parts
     for c in np.flatnonzero(present[0]).tolist():
         scores |= {f"{name}_{label_names[c]}": per_class[name][:, c] for name in PER_CLASS}
     return scores
+
+
+def _regression(targets: np.ndarray, values: np.ndarray, sums: _Sums) -> dict[str, np.ndarray]:
+    """R² and the correlation are 0 where the targets, or the predictions, do not vary."""
+    size, errors = sums(np.ones(len(targets))), values - targets
+    y, x = targets - np.median(targets), values - np.median(values)  # or large means would swallow the variances
+
+    def scatter(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        total = sums(a * b) - _ratio(sums(a) * sums(b), size)
+        return np.where(np.abs(total) > 1e-12 * np.abs(a * b).sum(), total, 0)
+
+    squared, spread = sums(errors**2).clip(min=0), scatter(y, y)
+    return {
+        "r2": _ratio(spread - squared, spread),
+        "pearson": _ratio(scatter(x, y), np.sqrt(spread * scatter(x, x))),
+        "rmse": np.sqrt(_ratio(squared, size)),
+        "mae": _ratio(sums(np.abs(errors)), size),
+    }
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
@@ -97,27 +171,36 @@ def _rivals_below(probabilities: np.ndarray, truth: np.ndarray, units: np.ndarra
     return below
 
 
-def trainer_metrics(label_names: Sequence[str]) -> Callable[[Any], dict[str, float]]:
-    """A `compute_metrics` for `Trainer`. It needs no network, and shares no file between processes."""
+def trainer_metrics(
+    label_names: Sequence[str], task: str = SINGLE_LABEL, unit: float = 1.0
+) -> Callable[[Any], dict[str, float]]:
+    """A `compute_metrics` for `Trainer`. It needs no network, and shares no file between processes.
+
+    `unit` is what regression targets were divided by.
+    """
     import datasets
     import evaluate  # slow to import, and only training needs it
 
     class ArticleMetrics(evaluate.Metric):
         def _info(self) -> evaluate.MetricInfo:
-            columns = {"predictions": datasets.List(datasets.Value("float64")), "references": datasets.Value("int64")}
+            numbers = [datasets.Value("float64")]
+            one = datasets.Value("int64" if task == SINGLE_LABEL else "float64")
+            columns = {"predictions": numbers, "references": numbers if task == MULTI_LABEL else one}
             return evaluate.MetricInfo(
-                description="Precision, recall, F1, accuracy, AUC and calibration, from class probabilities.",
+                description="Precision, recall, F1, accuracy, AUC and calibration; or the errors of a regression.",
                 citation="",
                 features=datasets.Features(columns),
             )
 
-        def _compute(self, predictions: list[list[float]], references: list[int]) -> dict[str, float]:
-            return score(references, predictions, label_names)
+        def _compute(self, predictions: list[list[float]], references: list[Any]) -> dict[str, float]:
+            scores = score(references, predictions, label_names)
+            return {name: value * (unit if name in IN_TARGET_UNITS else 1) for name, value in scores.items()}
 
     def compute_metrics(prediction: Any) -> dict[str, float]:
         logits = prediction.predictions[0] if isinstance(prediction.predictions, tuple) else prediction.predictions
-        probabilities = special.softmax(np.asarray(logits, dtype=np.float64), axis=1)
+        probabilities = activate(np.asarray(logits, dtype=np.float64).reshape(len(logits), -1), task)
+        labels = prediction.label_ids if task == MULTI_LABEL else np.ravel(prediction.label_ids)
         metric = ArticleMetrics(keep_in_memory=True, cache_dir=str(cache_folder("metrics")), seed=0)
-        return metric.compute(predictions=probabilities.tolist(), references=np.ravel(prediction.label_ids).tolist())
+        return metric.compute(predictions=probabilities.tolist(), references=labels.tolist())
 
     return compute_metrics

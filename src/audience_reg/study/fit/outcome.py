@@ -1,29 +1,27 @@
-"""What a run gives back, and its scores."""
+"""What a run gives back."""
 
-import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from audience_reg.data import Corpus, Split
-from audience_reg.study.fit.metrics import score
+from audience_reg.study.fit.assessment import Assessment
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """A trained classifier that waits to be calibrated and saved."""
+
+    predict: Callable[[np.ndarray], np.ndarray]  # from rows of the corpus
+    scale: Callable[[float], None] | None  # multiplies its logits for good, if its last layer allows
+    save: Callable[[Assessment], None]
 
 
 @dataclass
 class Outcome:
-    probabilities: np.ndarray  # (test articles, classes)
+    probabilities: np.ndarray  # (test articles, classes); for regression, (test articles, 1) values
     article_vectors: np.ndarray | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-
-
-def scores_on_test(corpus: Corpus, split: Split, probabilities: np.ndarray) -> dict[str, float]:
-    scores = score(corpus.labels()[split.test], probabilities, corpus.label_names)
-    return {"test_articles": len(split.test), **{f"test_{name}": value for name, value in scores.items()}}
-
-
-def write_scores(scores: dict[str, float], folder: Path) -> None:
-    defined = {name: None if np.isnan(value) else value for name, value in scores.items()}
-    (folder / "test_results.json").write_text(json.dumps(defined, indent=2) + "\n", encoding="utf-8")
+    unsaved: Unsaved | None = None

@@ -3,9 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION
+from audience_reg.study.fit.metrics import confidence_and_outcome
 from audience_reg.study.report.canvas import GREY, INK, Panel, canvas, legend, look, plain, scatter
+from audience_reg.study.report.classes import map_classes
 from audience_reg.study.report.projections import overlap, robust_mds, robust_pca
 from audience_reg.study.report.score_figures import short_name
 from audience_reg.study.results import Arm, Results, mapped_positions
@@ -13,9 +17,10 @@ from audience_reg.training.term_log import COLLAPSED
 
 CURVES = {
     "eval_macro_f1": ("Validation macro-F1", "Macro-F1"),
-    "eval_loss": ("Validation loss", "Cross-entropy"),
-    "prediction_loss": ("Loss on training labels", "Cross-entropy"),
-    "teacher_loss": ("Loss on the teacher's labels", "Cross-entropy"),
+    "eval_r2": ("Validation R²", "R²"),
+    "eval_loss": ("Validation loss", "Loss"),
+    "prediction_loss": ("Loss on training labels", "Loss"),
+    "teacher_loss": ("Loss on the teacher's labels", "Loss"),
     "article_user_loss": ("Article–user loss", "Cosine distance"),
     "user_user_loss": ("User–user loss", "Cosine distance"),
     "user_spread": ("Spread between audiences", "Cosine distance"),
@@ -63,9 +68,17 @@ def confidences(comparison: Results, shown: Sequence[Arm], sources: Sequence[str
     split = shown[0].split
     labels = comparison.labels[split]
     probabilities = [comparison.probabilities(arm) for arm in shown]
+    if comparison.task == REGRESSION:
+        pairs = [(one.ravel(), np.tile(labels, len(one))) for one in probabilities]
+        figure = _against_truth("Predictions and targets", "Mean prediction", "Mean target", shown, pairs, len(labels))
+        yield "calibration", Panel("confidence", figure, "Below the dotted line, a model predicts too much.")
+        return
+    several = comparison.task == MULTI_LABEL
     for source in sources:
         title = "Confidence" if source == "all" else f"Confidence on {source}"
-        figure, axes = canvas(title, 1.2 + 0.5 * len(shown), "Probability of the chosen class")
+        figure, axes = canvas(
+            title, 1.2 + 0.5 * len(shown), f"Probability of the {'likeliest label' if several else 'chosen class'}"
+        )
         for number, one in enumerate(probabilities):
             values = one[:, comparison.sources[split][source]].max(axis=2).ravel()
             if values.std() > 1e-6:
@@ -78,24 +91,37 @@ def confidences(comparison: Results, shown: Sequence[Arm], sources: Sequence[str
         axes.grid(axis="x")
         yield f"confidence/{source}", Panel("confidence", figure, "Ticks mark the least, the mean and the most.")
 
-    figure, axes = canvas("Calibration", 2.7, "Mean confidence", "Accuracy")
-    handles = {}
-    for number, (arm, one) in enumerate(zip(shown, probabilities, strict=True)):
-        confidence, right = one.max(axis=2).ravel(), (one.argmax(axis=2) == labels).ravel()
-        bins = np.array_split(np.argsort(confidence, kind="stable"), np.clip(len(labels) // 25, 1, 8))
-        means = np.array([(confidence[part].mean(), right[part].mean()) for part in bins])
+    pairs = [
+        tuple(np.ravel(part) for part in zip(*(confidence_and_outcome(labels, seed) for seed in one), strict=True))
+        for one in probabilities
+    ]
+    axes_names = ("Mean probability", "Share that apply") if several else ("Mean confidence", "Accuracy")
+    figure = _against_truth("Calibration", *axes_names, shown, pairs, len(labels), evenly=several)
+    yield "calibration", Panel("confidence", figure, "Below the dotted line, a model's scores are too high.")
+
+
+def _against_truth(
+    title: str, x: str, y: str, shown: Sequence[Arm], pairs: Sequence[tuple], articles: int, evenly: bool = False
+) -> Figure:
+    """What was said against what was so, in bins of equal count; or of equal width, where most scores are near 0."""
+    figure, axes = canvas(title, 2.7, x, y)
+    handles, ends, count = {}, [], int(np.clip(articles // 25, 1, 8))
+    for number, (arm, (said, truth)) in enumerate(zip(shown, pairs, strict=True)):
+        order = np.argsort(said, kind="stable")
+        bins = np.array_split(order, np.searchsorted(said[order], np.arange(1, count) / count) if evenly else count)
+        means = np.array([(said[part].mean(), truth[part].mean()) for part in bins if len(part)])
         (handles[arm.setup],) = axes.plot(*means.T, ms=5, lw=1.2, **look(number))
-    chance = 1 / probabilities[0].shape[2]
-    (handles["calibrated"],) = axes.plot([chance, 1], [chance, 1], color=GREY, ls=":", zorder=1)
+        ends += [means.min(), means.max()]
+    (handles["calibrated"],) = axes.plot(*[[min(ends), max(ends)]] * 2, color=GREY, ls=":", zorder=1)
     axes.grid()
     legend(figure, list(handles.items()))
-    yield "calibration", Panel("confidence", figure, "Below the dotted line, a model is surer than it should be.")
+    return figure
 
 
 def article_maps(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
     fold = comparison.splits[shown[0].split][0]
-    labels = comparison.corpus.labels()[fold.test[mapped_positions(len(fold.test))]]
-    names = comparison.corpus.label_names
+    classes, names = map_classes(comparison.corpus)
+    labels = classes[fold.test[mapped_positions(len(fold.test))]]
     for arm in shown:
         vectors = next(iter(comparison.outcomes[arm].values()))[0].vectors
         if len(vectors) < 10 or not np.ptp(vectors, axis=0).any():

@@ -10,10 +10,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from audience_reg.data import audit
+from audience_reg.study.fit.metrics import in_prose
 from audience_reg.study.report import model_figures, score_figures, tables
 from audience_reg.study.report.canvas import Panel, styled
 from audience_reg.study.report.user_maps import user_maps
-from audience_reg.study.results import WORDS, Arm, Results, points
+from audience_reg.study.results import WORDS, Arm, Results, points, public_name
 from audience_reg.study.setups import get_setup
 
 
@@ -47,6 +48,7 @@ def render(comparison: Results, show_user_text: bool, map_articles: Sequence[str
         corpus=corpus,
         answer=_answer(comparison),
         words=WORDS,
+        metric=in_prose(comparison.metric),
         get_setup=get_setup,
         cautions=comparison.cautions,
         collapses=model_figures.collapses(comparison),
@@ -70,7 +72,9 @@ def _shown(comparison: Results) -> list[Arm]:
     focus = (deciding or comparison.arms)[0]
     chosen: dict[str, Arm] = {}
     for arm in comparison.arms:
-        alike = (arm.split, arm.label_fraction, arm.control) == (focus.split, focus.label_fraction, focus.control)
+        alike = all(
+            getattr(arm, name) == getattr(focus, name) for name in ("split", "label_fraction", "labels", "control")
+        )
         if alike and (arm.model == focus.model or "none" in (arm.model, focus.model)):
             chosen[arm.setup] = arm if arm in deciding else chosen.get(arm.setup, arm)
     return list(chosen.values())
@@ -82,20 +86,26 @@ def _answer(comparison: Results) -> str:
         return f"Yes, with {' and '.join(helped)}."
     if not found:
         return "No setup in this comparison uses audiences."
+    if not len(comparison.corpus.shares):
+        return "This corpus has no shares."
     if any(one.verdict == "helps-without-audience" for one in found):
         return "There is a gain, but it cannot be traced to who shared."
     if all(one.verdict == "hurts" for one in found):
         return "No. It made the model worse."
-    return "This comparison is too small to tell." if any(one.too_small for one in found) else "Not measurably."
+    if any(one.verdict == "inconclusive" for one in found):
+        return "This comparison is too small to tell."
+    return "No, or too little to matter."
 
 
 def _settings(comparison: Results) -> dict[str, Any]:
     """What a reader needs to repeat the runs. Reports get passed on, so secrets and folders stay out."""
     run = asdict(comparison.runs[0])
-    chosen = {name: run[name] for name in ("model", "preset", "word_vectors", "max_length", "user_encoder")}
+    chosen = {
+        name: run[name] for name in ("model", "preset", "word_vectors", "max_length", "user_encoder", "text_encoder")
+    }
     chosen |= {name: value for name, value in run["training"].items() if not name.endswith("token")}
     return {
-        name: Path(value).name if isinstance(value, str | Path) and Path(value).is_absolute() else value
+        name: public_name(value) if isinstance(value, str | Path) else value
         for name, value in chosen.items()
         if value is not None
     }

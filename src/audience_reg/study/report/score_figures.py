@@ -6,11 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from audience_reg.data.targets import is_labelled
+from audience_reg.study.fit.metrics import NAMES, in_prose
 from audience_reg.study.report.canvas import COLOURS, GREY, INK, Panel, canvas, legend, look, plain
-from audience_reg.study.results import METRIC, VARIANTS, Arm, Finding, Results
+from audience_reg.study.results import VARIANTS, Arm, Finding, Results
 from audience_reg.study.setups import get_setup
 
-METRIC_NAMES = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC"}
+CURVES = ("macro_f1", "micro_f1", "accuracy", "auc", "r2", "pearson")
 
 
 def differences(comparison: Results) -> Iterator[tuple[str, Panel]]:
@@ -18,8 +20,15 @@ def differences(comparison: Results) -> Iterator[tuple[str, Panel]]:
     if not comparison.findings:
         return
     rows = [(comparison.name(one.arm), one) for one in comparison.headlines]
-    figure = _forest(comparison, "Gain in macro-F1, with its interval", rows)
-    yield "differences", Panel("verdicts", figure, "An interval that crosses 0 shows no measurable effect.")
+    figure = _forest(comparison, f"Gain in {in_prose(comparison.metric)}, with its interval", rows)
+    yield (
+        "differences",
+        Panel(
+            "verdicts",
+            figure,
+            "An interval that crosses 0 shows no gain. It rules out a useful one only if it also ends below 5.",
+        ),
+    )
     for setup in [one.arm.setup for one in comparison.headlines]:
         rows = [(comparison.name(one.arm, ["setup"]), one) for one in comparison.findings if one.arm.setup == setup]
         if len(rows) > 1:
@@ -56,7 +65,7 @@ def bars(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel
         return
     base = [("base", [("no audience", arm)]) for arm in shown if arm.setup == "base"]
     others = [name for name in Arm._fields if name not in ("control", *VARIANTS)]
-    conditions = ("setup", "model", "split", "label_fraction")
+    conditions = ("setup", "model", "split", "label_fraction", "labels")
     shuffling, selection = [], []
     for arm in arms:
         kin = [one for one in comparison.arms if all(getattr(one, name) == getattr(arm, name) for name in others)]
@@ -64,10 +73,9 @@ def bars(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel
         variants = [(comparison.name(one, omit=conditions), one) for one in kin if one.control == "none"]
         shuffling += [(arm.setup, [("own audience", arm), *controls])] * bool(controls)
         selection += [(arm.setup, variants)] * (len(variants) > 1)
-    labels, names = comparison.labels[arms[0].split], comparison.corpus.label_names
-    metrics = {METRIC: "Macro-F1"}
+    metrics, names = {comparison.metric: NAMES[comparison.metric]}, comparison.corpus.label_names
     if len(names) == 2:
-        metrics |= {f"f1_{names[c]}": f"F1 of {names[c]}" for c in np.unique(labels)}
+        metrics |= {f"f1_{name}": f"F1 of {name}" for name in names if comparison.has(arms[0].split, f"f1_{name}")}
     for section, groups in {"shuffling": shuffling, "selection": selection}.items():
         for metric, title in metrics.items() if groups else ():
             yield f"{section}/{metric}", Panel(section, _bars(comparison, base + groups, metric, title))
@@ -78,12 +86,13 @@ def _bars(comparison: Results, groups: list[tuple[str, list[tuple[str, Arm]]]], 
     step = 1.5 if any(len(name) > 15 for _, members in groups for name, _ in members) else 1.0
     rows = sum(step * len(members) + 1.2 for _, members in groups)
     figure, axes = canvas(title, 0.95 + 0.22 * rows, "Score in %, with 95% interval")
-    y = 0.0
+    y = least = 0.0
     for setup, members in groups:
         _heading(axes, y, setup)
         for number, (name, arm) in enumerate(members):
             y += step
             estimate, low, high = (100 * value for value in comparison.scores[arm, metric, "all"])
+            least, low = min(least, estimate - 5), max(low, estimate - 200)  # R² has no floor
             colour = GREY if setup == "base" else COLOURS[number % 6]
             axes.barh(y, estimate, height=0.78, color=colour, alpha=0.6)
             axes.plot([low, high], [y, y], color=INK, lw=1.3)
@@ -92,19 +101,21 @@ def _bars(comparison: Results, groups: list[tuple[str, list[tuple[str, Arm]]]], 
         y += 1.2
     axes.set_yticks(list(ticks), list(ticks.values()), fontsize=9.5)
     axes.tick_params(axis="y", length=0)
-    axes.set(xlim=(0, 100), ylim=(y - 0.5, -0.7))
+    axes.set(xlim=(least if metric == "r2" else 0, 100), ylim=(y - 0.5, -0.7))
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
     return figure
 
 
 def label_curves(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel]]:
-    """Scores against the share of labels: over label fractions, or else over splits that train on more and more."""
-    labelled = comparison.corpus.labels() >= 0
+    """Scores against the share of labels: over counts or fractions, or else over splits that train on more and more."""
+    labelled = is_labelled(comparison.corpus.labels())
     sizes = {name: 100 * labelled[folds[0].train].sum() / labelled.sum() for name, folds in comparison.splits.items()}
     fractions = sorted({arm.label_fraction for arm in comparison.arms})
     steps: list[tuple[float, dict[str, object]]]
-    if len(fractions) > 1:
+    if len(counts := sorted({arm.labels for arm in comparison.arms if isinstance(arm.labels, int)})) > 1:
+        steps, axis = [(one, {"labels": one}) for one in counts], "Labels kept"
+    elif len(fractions) > 1:
         steps, axis = [(100 * one, {"label_fraction": one}) for one in fractions], "Training labels kept (%)"
     elif max(sizes.values()) > 1.5 * min(sizes.values()):
         steps = [(sizes[name], {"split": name}) for name in sorted(sizes, key=sizes.__getitem__)]
@@ -113,10 +124,10 @@ def label_curves(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[st
         return
     lines = list(enumerate(shown))
     lines += [(number, arm._replace(control="shuffled")) for number, arm in enumerate(shown)]
-    for metric, title in METRIC_NAMES.items():
-        if metric == "auc" and any(len(np.unique(labels)) < 2 for labels in comparison.labels.values()):
+    for metric in CURVES:
+        if not all(comparison.has(split, metric) for split in comparison.splits):
             continue
-        figure, axes = canvas(title, 3.0, axis, "Score in %")
+        figure, axes = canvas(NAMES[metric], 3.0, axis, "Score in %")
         handles = {}
         for number, arm in lines:
             along = [(x, one) for x, change in steps if (one := arm._replace(**change)) in comparison.outcomes]  # type: ignore[arg-type]

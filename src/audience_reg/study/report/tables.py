@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from audience_reg.data import Corpus, select_audiences
-from audience_reg.study.fit.metrics import PER_CLASS
+from audience_reg.data.targets import REGRESSION
+from audience_reg.study.fit.metrics import IN_TARGET_UNITS, NAMES, PER_CLASS, decisions, truth_table
+from audience_reg.study.fit.texts import Texts
 from audience_reg.study.report.user_maps import clip
-from audience_reg.study.results import METRIC, Arm, Results
+from audience_reg.study.results import Arm, Results
 
-OVERALL = {"macro_f1": "Macro-F1", "accuracy": "Accuracy", "auc": "AUC", "ece": "Calibration error", "brier": "Brier"}
 VIEWS = {"audience": "Who shared", "user_vectors": "Follows", "description": "Descriptions", "comment": "Comments"}
 CASES = 3  # of each kind
 
@@ -29,17 +30,23 @@ def score_tables(comparison: Results) -> dict[str, list[Table]]:
     tables: dict[str, list[Table]] = {"overall": [], "details": []}
     for split, labels in comparison.labels.items():
         arms = [arm for arm in comparison.arms if arm.split == split]
-        present = [names[c] for c in np.unique(labels)]
+        present = [name for name in names if comparison.has(split, f"f1_{name}")]
         suffix = f", {split} split" * (len(comparison.splits) > 1)
-        metrics = {name: (metric, "all") for metric, name in OVERALL.items() if metric != "auc" or len(present) > 1}
+        metrics = {name: (metric, "all") for metric, name in NAMES.items() if comparison.has(split, metric)}
         tables["overall"].append(_table(comparison, f"All test articles{suffix}", arms, metrics))
         if len(sources[split]) > 1:
             places = comparison.sources[split]
-            title = "Macro-F1 by source" + " (the largest)" * (len(places) > len(sources[split])) + suffix
-            columns = {f"{source} ({len(places[source]):,})": (METRIC, source) for source in sources[split][1:]}
+            title = (
+                f"{NAMES[comparison.metric]} by source"
+                + " (the largest)" * (len(places) > len(sources[split]))
+                + suffix
+            )
+            columns = {
+                f"{source} ({len(places[source]):,})": (comparison.metric, source) for source in sources[split][1:]
+            }
             tables["overall"].append(_table(comparison, title, arms, columns))
         for label in present:
-            count = (labels == names.index(label)).sum()
+            count = truth_table(labels, len(names))[:, names.index(label)].sum()
             columns = {name.capitalize(): (f"{name}_{label}", "all") for name in PER_CLASS}
             tables["details"].append(_table(comparison, f"{label} ({count:,} test articles){suffix}", arms, columns))
     return tables
@@ -47,7 +54,10 @@ def score_tables(comparison: Results) -> dict[str, list[Table]]:
 
 def _table(comparison: Results, title: str, arms: Sequence[Arm], columns: dict[str, tuple[str, str]]) -> Table:
     def cell(arm: Arm, metric: str, source: str) -> tuple[str, str]:
-        estimate, low, high = (f"{100 * value:.1f}" for value in comparison.scores[arm, metric, source])
+        estimate, low, high = (
+            f"{value:.4g}" if metric in IN_TARGET_UNITS else f"{100 * value:.1f}"
+            for value in comparison.scores[arm, metric, source]
+        )
         return estimate, f"{low} to {high}"
 
     rows = [(comparison.name(arm, omit=["split"]), [cell(arm, *column) for column in columns.values()]) for arm in arms]
@@ -72,7 +82,9 @@ def teacher_table(comparison: Results) -> Table:
         (comparison.name(arm), [cell([run[view] for run in runs if view in run]) for view in views])
         for arm, runs in weights.items()
     ]
-    return Table("What the teacher relied on", [VIEWS.get(view, view.capitalize()) for view in views], rows)
+    return Table(
+        "What the teacher relied on", [VIEWS.get(view, view.replace("_", " ").capitalize()) for view in views], rows
+    )
 
 
 def classical_table(comparison: Results) -> Table:
@@ -96,33 +108,39 @@ def classical_table(comparison: Results) -> Table:
 def disagreements(comparison: Results, shown: Sequence[Arm], show_user_text: bool) -> list[dict[str, Any]]:
     """For each setup, the test articles on which it and base differ most, with every setup's answer."""
     corpus, split = comparison.corpus, shown[0].split
-    labels, rows, names, texts = (
-        comparison.labels[split],
-        comparison.rows[split],
-        corpus.label_names,
-        corpus.texts(),
-    )
+    labels, rows, names = comparison.labels[split], comparison.rows[split], corpus.label_names
     means = {arm.setup: comparison.probabilities(arm).mean(axis=0) for arm in shown}
     if "base" not in means:
         return []
-    ids, sharers = corpus.table("articles")["id"], corpus.table("shares")["article_id"]
+    ids, texts, numeric = corpus.table("articles")["id"], Texts(corpus.text_column()), comparison.task == REGRESSION
+    truth = labels[:, None] if numeric else truth_table(labels, len(names))
+    errors = {setup: np.abs(one - truth).sum(axis=1) for setup, one in means.items()}
+    if numeric:  # right is to be nearer than base usually is
+        right = {setup: one <= np.median(errors["base"]) for setup, one in errors.items()}
+    else:
+        right = {setup: (decisions(one, comparison.task) == truth).all(axis=1) for setup, one in means.items()}
+
+    def answer(values: np.ndarray) -> str:
+        if numeric:
+            return f"{values[0]:.4g}"
+        chosen = np.flatnonzero(decisions(values, comparison.task))
+        return "; ".join(f"{names[c]}, {values[c]:.2f}" for c in chosen) or "none"
 
     def case(place: int) -> dict[str, Any]:
         row = int(rows[place])
+        given = f"{labels[place]:.4g}" if numeric else "; ".join(names[c] for c in np.flatnonzero(truth[place]))
         return {
             "id": ids[row].as_py(),
             "text": clip(texts[row], 300),
-            "label": names[labels[place]],
-            "shares": pc.sum(pc.equal(sharers, ids[row])).as_py() or 0,
-            "answers": [(setup, names[one[place].argmax()], one[place].max()) for setup, one in means.items()],
+            "label": given or "none",
+            "shares": int(corpus.share_offsets[row + 1] - corpus.share_offsets[row]),
+            "answers": [(setup, answer(one[place]), right[setup][place]) for setup, one in means.items()],
             "users": _user_texts(corpus, row) if show_user_text else [],
         }
 
-    right = {setup: one.argmax(axis=1) == labels for setup, one in means.items()}
     found = []
     for setup in [one.arm.setup for one in comparison.headlines if one.arm.setup in means]:
-        gaps = np.abs(means[setup] - means["base"])[np.arange(len(labels)), labels]
-        order = np.argsort(-gaps, kind="stable")
+        order = np.argsort(-np.abs(errors[setup] - errors["base"]), kind="stable")
         won, lost = order[(right[setup] & ~right["base"])[order]], order[(~right[setup] & right["base"])[order]]
         cases = [case(place) for places in (won, lost) for place in _distinct(places, corpus.copies[rows])[:CASES]]
         found.append({"setup": setup, "won": len(won), "lost": len(lost), "cases": cases})

@@ -10,7 +10,9 @@ from scipy import sparse
 from audience_reg.data import Corpus
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UserGraphEncoder
+from audience_reg.study.fit.texts import Texts
 from audience_reg.study.report.canvas import Panel, scatter
+from audience_reg.study.report.classes import map_classes
 from audience_reg.study.report.projections import nearest, pca, separation
 
 SAMPLED_USERS = 10_000
@@ -35,7 +37,7 @@ def article_rows(corpus: Corpus, ids: Sequence[str] | None) -> list[int] | None:
 
 def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tuple[str, Panel]]:
     pair = article_rows(corpus, map_articles)
-    shares, labels, rng = corpus.table("shares"), corpus.labels(), np.random.default_rng(0)
+    shares, (labels, class_names), rng = corpus.table("shares"), map_classes(corpus), np.random.default_rng(0)
     if not len(shares):
         return
     coded = pc.dictionary_encode(shares["user_id"].combine_chunks())
@@ -61,7 +63,7 @@ def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tu
 
     def classes_of(numbers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """The class that each user shared most; ties are broken by lot."""
-        counts = shared[numbers] @ (labels[:, None] == np.arange(len(corpus.label_names)))
+        counts = shared[numbers] @ (labels[:, None] == np.arange(len(class_names)))
         return (counts + rng.random(counts.shape) / 2).argmax(axis=1)
 
     drawn = linked(sampled[shared[sampled] @ (labels >= 0) > 0])[:DRAWN_USERS]
@@ -74,15 +76,15 @@ def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tu
             chance.append(separation(neighbours, classes_of(drawn, dealt)))
         note = f", against {np.mean(chance):.2f} with the articles' labels shuffled" * bool(np.isfinite(chance).all())
         title = f"Users in the {encoder.relation} graph"
-        yield "users/graph", _map(title, vectors, classes, corpus.label_names, note)
-        yield "users/random", _map("Random vectors", rng.normal(size=vectors.shape), classes, corpus.label_names)
+        yield "users/graph", _map(title, vectors, classes, class_names, note)
+        yield "users/random", _map("Random vectors", rng.normal(size=vectors.shape), classes, class_names)
 
     if len(pair) == 2:
         either = linked(np.union1d(*audiences))
         sides = np.column_stack([shared[either][:, [row]].toarray() > 0 for row in pair]) @ [1, 2] - 1
         if len(either) >= 4:
-            texts = corpus.texts()
-            kinds = [corpus.label_names[labels[row]] if labels[row] >= 0 else "unlabelled" for row in pair]
+            texts = Texts(corpus.text_column())
+            kinds = [class_names[labels[row]] if labels[row] >= 0 else "unlabelled" for row in pair]
             names = [f"shared A, {kinds[0]}", f"shared B, {kinds[1]}", "shared both"]
             note = " (in a graph of shares, two audiences lie apart by construction)" * (encoder.relation == "co-share")
             note += f". A: “{clip(texts[pair[0]], 110)}” B: “{clip(texts[pair[1]], 110)}”"

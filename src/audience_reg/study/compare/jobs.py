@@ -1,0 +1,118 @@
+"""Train a comparison's runs: each once, whichever process gets to it first."""
+
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from filelock import Timeout
+from tqdm import tqdm
+
+from audience_reg.data import Corpus, Split
+from audience_reg.data.targets import is_labelled
+from audience_reg.errors import InputError
+from audience_reg.study import fit
+from audience_reg.study.compare.store import RunStore
+from audience_reg.study.fit.teaching import fit_teacher, likely_twin, teacher_details
+from audience_reg.study.results import StoredRun, mapped_positions
+from audience_reg.study.setups import Run, get_setup
+
+
+class Job(NamedTuple):
+    """One model to train."""
+
+    run: Run
+    split: Split
+    name: str
+    turn: tuple[int, ...] = ()  # split, fold and seed: jobs that share views and graph embeddings follow each other
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        """Jobs of one kind take about equally long."""
+        return self.run.setup + " control" * bool(likely_twin(self.run)), str(self.run.model)
+
+
+def unlabelled(corpus: Corpus, split: Split, run: Run) -> int:
+    """How many training articles this run sees no label of."""
+    return int((~is_labelled(fit.run_labels(corpus, split, run))[split.train]).sum())
+
+
+def as_trained(corpus: Corpus, split: Split, run: Run) -> Run:
+    """A teacher alone adds nothing where every article has a label, so such a run is base's, and is trained once."""
+    setup = get_setup(run.setup)
+    if setup.teacher and not setup.cosine and not unlabelled(corpus, split, run):
+        return replace(run, setup="base", control="none")
+    return run
+
+
+def train_all(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredRun], store: RunStore) -> None:
+    """Fill `finished`: first with the runs that no other process holds, then by waiting for the rest."""
+    if finished:
+        tqdm.write(f"Reusing {len(finished)} of {len(jobs)} runs from {store.folder}.", file=sys.stderr)
+    twins = {key: store.key(corpus, job.split, twin) for key, job in jobs.items() if (twin := likely_twin(job.run))}
+    for wait in (False, True):
+        for key in sorted([key for key in jobs if key not in finished], key=lambda key: (jobs[key].turn, key in twins)):
+            if (twin_key := twins.get(key)) in jobs and twin_key not in finished and not store.load(twin_key):
+                continue  # another process is training its twin, which the second pass waits for
+            if wait and not store.load(key):
+                tqdm.write(f"Waiting for another process to finish {jobs[key].name}.", file=sys.stderr)
+            try:
+                lock = store.lock(key).acquire(blocking=wait)
+            except Timeout:
+                continue
+            with lock:
+                if not (stored := store.load(key)):
+                    progress = f"Run {len(finished) + 1} of {len(jobs)}: {jobs[key].name}. {time_left(jobs, finished)}"
+                    tqdm.write(progress.strip(), file=sys.stderr)
+                    store.save(key, _repeat(corpus, jobs[key], store) or _train(corpus, jobs[key]))
+                    stored = store.load(key)  # so that a fresh run and a reused one give the same bytes
+            assert stored is not None
+            finished[key] = stored
+
+
+def _repeat(corpus: Corpus, job: Job, store: RunStore) -> StoredRun | None:
+    """The outcome of a finished run that learned from exactly the targets that this job would."""
+    twin, start = likely_twin(job.run), time.monotonic()
+    if not (stored := twin and store.load(store.key(corpus, job.split, twin))):
+        return None
+    labels = fit.run_labels(corpus, job.split, job.run)
+    teacher = fit_teacher(corpus, job.split, job.run, labels)
+    if teacher.informative_views:
+        return None
+    tqdm.write(f"With {job.run.control} audiences this is self-training, whose outcome is reused.", file=sys.stderr)
+    return replace(stored, details=stored.details | teacher_details(teacher), seconds=time.monotonic() - start)
+
+
+def _train(corpus: Corpus, job: Job) -> StoredRun:
+    start = time.monotonic()
+    outcome = fit.fit(corpus, job.split, job.run)
+    if not np.isfinite(outcome.probabilities).all():
+        raise InputError(f"Training diverged in {job.name}: its predictions are not numbers. Lower learning_rate.")
+    vectors = np.empty((0, 0), dtype=np.float32)
+    if outcome.article_vectors is not None:
+        vectors = np.asarray(outcome.article_vectors[mapped_positions(len(job.split.test))], dtype=np.float32)
+    probabilities = np.asarray(outcome.probabilities, dtype=np.float64)
+    details = outcome.details | {"unlabelled": unlabelled(corpus, job.split, job.run)}
+    return StoredRun(probabilities, vectors, outcome.history, details, time.monotonic() - start)
+
+
+def time_left(jobs: Mapping[str, Job], finished: Mapping[str, StoredRun]) -> str:
+    """From the finished runs of each kind. A kind not yet timed counts as long as the slowest, a twin as nothing."""
+    timed: dict[tuple[str, str], list[float]] = {}
+    for key, stored in finished.items():
+        timed.setdefault(jobs[key].kind, []).append(stored.seconds)
+    if not timed:
+        return ""
+    typical = {kind: float(np.median(seconds)) for kind, seconds in timed.items()}
+    left = [job for key, job in jobs.items() if key not in finished]
+    seconds = sum(typical.get(job.kind, 0 if likely_twin(job.run) else max(typical.values())) for job in left)
+    rough = any(job.kind not in typical and not get_setup(job.run.setup).own_model for job in left)
+    return f"{'At least' if rough else 'About'} {tqdm.format_interval(seconds)} left."
+
+
+def job_name(run: Run, fold: int, folds: int) -> str:
+    parts = [run.setup, run.control * (run.control != "none"), f"seed {run.seed}"]
+    parts += [f"{run.label_fraction * 100:g}% of labels" * (run.label_fraction < 1), f"fold {fold}" * (folds > 1)]
+    return ", ".join(filter(None, [*parts, run.labels and f"{run.labels} labels"]))

@@ -1,0 +1,79 @@
+"""Find what would stop a run before anything is trained or written."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from audience_reg.data import Corpus, Split, apply_control, select_audiences
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
+from audience_reg.errors import InputError
+from audience_reg.study.fit import graphs
+from audience_reg.study.fit.classifiers import check_model
+from audience_reg.study.fit.design import can_learn, run_labels
+from audience_reg.study.fit.metrics import score
+from audience_reg.study.fit.text import training_arguments
+from audience_reg.study.fit.texts import Texts
+from audience_reg.study.setups import Run, get_setup
+from audience_reg.training.arguments import uses_audience
+
+logger = logging.getLogger(__name__)
+
+
+def check(corpus: Corpus, split: Split, run: Run) -> None:
+    """Raise now what would otherwise stop this run, or let it train without the users that it names."""
+    setup = get_setup(run.setup)
+    if run.preset not in (None, "paper"):
+        raise InputError(f"There is no preset {run.preset!r}; the only one is 'paper'.")
+    labels = run_labels(corpus, split, run)
+    _check_labels(labels[split.train], corpus.label_names)
+    if "text" in setup.reads and not any(text.strip() for text in Texts(corpus.text_column(), split.train)):
+        raise InputError(f"No training article has any text, which {run.setup} reads. Only unes needs none.")
+    if setup.teacher and run.setup != "auto" and is_labelled(labels)[split.train].all():
+        logger.warning(
+            "%s: every training article has a label, so the teacher has nothing to judge and adds nothing. "
+            "Add unlabelled articles, or hide labels with --labels.",
+            run.setup,
+        )
+    if setup.uses_audience and run.setup != "auto":
+        _check_audiences(corpus, split, run)
+    if setup.uses_graph and (setup.own_model or len(corpus.follows) or run.relation != "auto"):
+        graphs.check_graph(corpus, split, run)
+    if not setup.own_model:
+        args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
+        if setup.cosine not in (None, "auto") and not uses_audience(args):
+            raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
+        metrics = ["loss", *_metric_names(task_of(labels), corpus.label_names)]
+        if (args.metric_for_best_model or "loss").removeprefix("eval_") not in metrics:
+            raise InputError(f"There is no metric {args.metric_for_best_model!r}. Choose from {', '.join(metrics)}.")
+        check_model(run.essential())
+
+
+def _check_labels(labels: np.ndarray, names: list[str]) -> None:
+    if can_learn(labels):
+        return
+    if task_of(labels) == SINGLE_LABEL:
+        found = [names[label] for label in np.unique(labels[labels >= 0])]
+        raise InputError(f"Training needs labels of two classes or more, and the training articles have {found}.")
+    raise InputError("No two training articles differ in their labels, so there is nothing to learn. Label more.")
+
+
+def _check_audiences(corpus: Corpus, split: Split, run: Run) -> None:
+    text = get_setup(run.setup).user_text
+    options = {"selection": run.selection, "post_selection": run.post_selection}
+    audiences = select_audiences(corpus, split.train, text=text, size=1, **options)
+    if not len(audiences.indices):
+        lack = "has a share" if text is None else f"has a user with text of the kind {text!r}"
+        raise InputError(
+            f"The setup {run.setup} needs audiences, and no training article of {corpus.name} {lack}. "
+            "`audience-reg inspect` shows what the corpus holds; the setups auto and base need no users."
+        )
+    apply_control(audiences, run.control, run.seed)
+
+
+def _metric_names(task: str, names: list[str]) -> list[str]:
+    if task == REGRESSION:
+        return list(score([0.0], [[0.0]], names))
+    right = np.eye(len(names) + 1, len(names))
+    return list(score(right if task == MULTI_LABEL else np.arange(len(right)) % len(names), right, names))
