@@ -1,7 +1,9 @@
 """Each public layout, on invented files and, where they are at hand, on the real ones."""
 
+import gzip
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,7 +123,7 @@ def test_fang(load):
     )
     assert rows(corpus.articles, "id", "text", "group")[:2] == [("news_a", '"so he', "wire"), ("news_b", "", None)]
     assert corpus.shares["user_id"][:] == ["user_1", "user_2", "user_3"]
-    assert rows(corpus.follows, "follower", "followee") == [("user_1", "user_2")]
+    assert rows(corpus.follows, "follower", "followee") == [("user_1", "user_2"), ("user_2", "user_1")]
     for method, expected in [("auto", ["news_c"]), ("given:10", ["news_a"])]:
         assert corpus.articles[make_splits(corpus, method)[0].test]["id"] == expected
     assert corpus.skipped["id in a split that names no article"] == 1
@@ -224,6 +226,81 @@ def test_recovery_by_publisher_is_not_joined_to_the_tweets(load):
         ("wire-1", "real", "recovery", "Wire"),
     ]
     assert (len(corpus.shares), corpus.skipped) == (0, {"tweet id that cannot be joined to an article": 3})
+
+
+def test_hydrated_tweets_are_read_whole_in_any_wrapping(load):
+    long = {"id": "1", "author_id": "5", "text": "Cut…", "note_tweet": {"text": "Not cut"}}
+    news = {"recovery-news-data.csv": NEWS + "0,0,Wire,,T,one,1\n"}
+    news["recovery-social-media-data.csv"] = "news_id,tweet_id\n0,1\n0,2\n"
+    retweet = {"id": "3", "text": "RT @a: Cut…", "referenced_tweets": [{"type": "retweeted", "id": "1"}]}
+    old_retweet = tweet(4, 5, "RT @b: Old…") | {"retweeted_status": tweet(9, 9) | {"full_text": "Old and whole"}}
+    corpus = load(
+        news
+        | {
+            "tweets.jsonl.gz": gzip.compress(json.dumps({"data": [long]}).encode()),
+            "search.json": {"statuses": [tweet(2, 6, "found")]},
+            "user_timeline_tweets/5.json": {"data": [retweet, old_retweet], "includes": {"tweets": [long]}},
+        }
+    )
+    assert rows(corpus.shares, "user_id", "text") == [("5", "Not cut"), ("6", "found")]
+    assert sorted(corpus.posts["text"]) == ["RT @a: Not cut", "RT @b: Old and whole"]
+
+
+def test_twitter15_and_16(load):
+    def tree(*children):
+        edges = [f"['1', '10', '0.0']->{list(child)}" for child in children]
+        return "\n".join(["['ROOT', 'ROOT', '0.0']->['1', '10', '0.0']", *edges, "['1', '10', '0.0']->['9"])
+
+    corpus = load(
+        {
+            "README.txt": "",
+            "twitter15/label.txt": "non-rumor:10\r\nfalse:20\r\ntrue:30\r\n",
+            "twitter15/source_tweets.txt": '10\t"Tea &amp; kites URL\n20\tNo tree\n40\tNo label\n',
+            "twitter15/tree/10.txt": tree((str(BIG), "10", "12.5"), ("3", "11", "2.0"), ("1", "12", "3.0")),
+            "twitter16/label.txt": "non-rumor:10\nunverified:50\n",
+            "twitter16/source_tweets.txt": "10\tTea &amp; kites URL\n50\tNew\n",
+        }
+    )
+    assert rows(corpus.articles, "id", "text", "label", "source") == [
+        ("10", '"Tea & kites URL', "non-rumor", "twitter15"),
+        ("20", "No tree", "false", "twitter15"),
+        ("50", "New", "unverified", "twitter16"),
+    ]
+    assert corpus.shares["user_id"][:] == ["3", str(BIG)]
+    assert (len(corpus.skipped), sum(corpus.skipped.values())) == (5, 5)
+
+
+def test_rumoureval_unpacked_and_with_its_inner_archives(load, folder):
+    def listing(**thing):
+        return {"kind": "Listing", "data": {"children": [{"kind": "t3", "data": thing}]}}
+
+    training = {
+        "train-key.json": {"subtaskaenglish": {"11": "deny"}, "subtaskbenglish": {"10": "false"}},
+        "dev-key.json": {"subtaskaenglish": {}, "subtaskbenglish": {"ab": "unverified"}},
+        "twitter-english/flood/10/source-tweet/10.json": tweet(10, 1, "Sharks"),
+        "twitter-english/flood/10/replies/11.json": tweet(11, 2, "No", "bio"),
+        "twitter-english/flood/10/replies/12.json": tweet(12, 1, "Yes"),
+        "twitter-english/flood/10/structure.json": {},
+        "reddit-dev-data/ab/source-tweet/ab.json": listing(title="Is it so?", selftext="", author="ann", subreddit="r"),
+        "reddit-dev-data/ab/replies/c.json": {"kind": "t1", "data": {"body": "So", "author": "2", "created_utc": 9e8}},
+        "reddit-dev-data/ab/replies/d.json": {"kind": "more", "data": {"children": ["e"]}},
+    }
+    parts = {
+        "rumoureval-2019-training-data": training,
+        "rumoureval-2019-test-data": {"twitter-en-test-data/fire/20/source-tweet/20.json": tweet(20, 3, "Smoke")},
+    }
+    key = {"final-eval-key.json": {"subtaskbenglish": {"20": "true"}}}
+    corpus = load(key | {f"{top}/{name}": value for top, part in parts.items() for name, value in part.items()})
+    assert rows(corpus.articles, "id", "label", "split", "source", "group") == [
+        ("10", "false", "train", "twitter", "flood"),
+        ("20", "true", "test", "twitter", "fire"),
+        ("ab", "unverified", "validation", "reddit", "r"),
+    ]
+    assert rows(corpus.shares, "article_id", "user_id", "text") == [("10", "2", "No"), ("ab", "u/2", "So")]
+    roots = [folder(part, top) for top, part in parts.items()]
+    zips = [Path(shutil.make_archive(str(root), "zip", root.parent, root.name)) for root in roots]
+    published = load(key | {path.name: path.read_bytes() for path in zips})
+    assert (published.fingerprint, published.skipped) == (corpus.fingerprint, corpus.skipped)
 
 
 def test_merged_recovery_is_joined_unless_its_ids_start_again(load):

@@ -1,47 +1,66 @@
-"""One reader for each layout. Each has `recognises(files)` and `read(files, draft)`."""
+"""One reader for each layout. A public set is known by its files' names, and a platform's dump by their content."""
 
-import re
 from pathlib import Path
 
 from audience_reg.data.ingest.draft import Draft
-from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.files import Files, OneFile
 from audience_reg.data.ingest.table_files import ENDING
-from audience_reg.data.readers import fakenewsnet, fakenewsnet_2017, fakenewsnet_index, fang, own, pheme, recovery
+from audience_reg.data.readers import (
+    dumps,
+    fakenewsnet,
+    fakenewsnet_2017,
+    fakenewsnet_index,
+    fang,
+    own,
+    pheme,
+    recovery,
+    rumoureval,
+    twitter15,
+)
+from audience_reg.data.readers.dumps import is_dump
 from audience_reg.errors import InputError
 
-# A crawl often lies beside the index files that it was made from, and says more than they do.
-_PUBLIC = [pheme, fang, fakenewsnet, fakenewsnet_2017, recovery, fakenewsnet_index]
+_PUBLIC = [pheme, rumoureval, twitter15, fang, fakenewsnet, fakenewsnet_2017, recovery, fakenewsnet_index]
 
 
 def read(files: Files, draft: Draft) -> None:
     found = [reader for reader in _PUBLIC if reader.recognises(files)]
+    # A crawl often lies beside the index files that it was made from, and says more than they do.
     if fakenewsnet in found and fakenewsnet_index in found:
         found.remove(fakenewsnet_index)
+    if rumoureval in found and pheme in found and not files.find(r"reactions/[^/]+\.json"):
+        found.remove(pheme)  # both keep a thread's first tweet in `source-tweet`
     if len(found) > 1:
         kinds = " and ".join(reader.__name__.rpartition(".")[2] for reader in found)
         raise InputError(f"{files.root} holds several data sets ({kinds}). Pass each on its own; convert joins them.")
+    if not found and not _has_articles_table(files, draft) and dumps.read(files, draft):
+        return
     if not found and not own.recognises(files):
         seen = ", ".join(files.names[:5]) + (", ..." if len(files.names) > 5 else "") or "nothing"
         raise InputError(
-            f"{files.root} is neither a corpus nor a data set that we know; it holds {seen}. "
-            "A corpus needs articles.csv, articles.tsv, articles.jsonl or articles.parquet."
+            f"{files.root} is neither a corpus nor a data set that we know, nor a dump from Bluesky, Mastodon, Reddit "
+            f"or X; it holds {seen}. A corpus needs articles.csv, articles.tsv, articles.jsonl or articles.parquet."
         )
+    if found:
+        _refuse_links(files, draft)
     (found[0] if found else own).read(files, draft)
 
 
-class _OneFile(Files):
-    def __init__(self, path: Path, name: str) -> None:
-        super().__init__(path, [name])
+def _has_articles_table(files: Files, draft: Draft) -> bool:
+    tables = files.find(f"articles{ENDING}")
+    return any(not is_dump(files.path(match.string), draft.columns.given) for match in tables)
 
-    def path(self, name: str) -> Path:
-        return self.root
+
+def _refuse_links(files: Files, draft: Draft) -> None:
+    if draft.articles == "links":
+        raise InputError(f"{files.root} is no platform's dump, so it has no links to read. Leave out --articles links.")
 
 
 def read_one_file(path: Path, name: str, draft: Draft) -> None:
-    """A file of a public set, or else a table of articles under any name."""
-    files = _OneFile(path, name)
-    if recovery.recognises(files) or fakenewsnet_index.recognises(files):
+    """A file of a public set, a dump, or else a table under any name."""
+    files = OneFile(path, name)
+    if recovery.recognises(files) or fakenewsnet_index.recognises(files) or is_dump(path, draft.columns.given):
         read(files, draft)
     else:
-        table = "follows" if re.fullmatch(f"follows{ENDING}", name, re.IGNORECASE) else "articles"
-        draft.put(table, draft.open(files, name, draft.columns.wanted(table)))
+        _refuse_links(files, draft)
+        own.read_one_file(files, name, draft)

@@ -13,7 +13,8 @@ from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.tweets import Sharers, read_tweets
 
 _ARTICLE = re.compile(r"(?:^|/)(?:(politifact|gossipcop)/)?(fake|real)/((politifact|gossipcop)?[^/]+)$", re.IGNORECASE)
-_PART = r"(news[ _]content)\.json|(tweets|retweets)/[^/]+\.json"
+_TWEETS = r"\.(?:json|jsonl|ndjson)(?:\.(?:gz|bz2|xz|zst))?"
+_PART = rf"(news[ _]content)\.json|(tweets|retweets)/[^/]+{_TWEETS}"
 
 
 def _articles(files: Files) -> dict[str, re.Match[str]]:
@@ -90,7 +91,7 @@ def read(files: Files, draft: Draft) -> None:
 
 def read_users(files: Files, draft: Draft, sharers: Sharers) -> None:
     """The crawler's four folders with a file for each user."""
-    found = files.find(r"user_(profiles|timeline_tweets|following|followers)/([^/]+)\.json")
+    found = files.find(rf"user_(profiles|timeline_tweets|following|followers)/([^/]+){_TWEETS}")
     for match in tqdm(found, desc="Reading users", delay=2, leave=False, disable=None):
         kind, user_id = match[1].lower(), match[2]
         if kind == "timeline_tweets":

@@ -50,5 +50,7 @@ def read(files: Files, draft: Draft) -> None:
         draft.add("shares", article_id=article_id, user_id=user_id)
     for user_id in sorted({row[0] for row in shares}):
         draft.add("users", id=user_id)
-    for follower, followee in rows("user_relationships", 2):
+    # FANG's own code takes each line as a link in both directions.
+    pairs = [(one, other) for one, other in rows("user_relationships", 2)]
+    for follower, followee in dict.fromkeys(pairs + [(other, one) for one, other in pairs]):
         draft.add("follows", follower=follower, followee=followee)

@@ -9,7 +9,7 @@ from audience_reg.data.readers.fakenewsnet import read_users
 from audience_reg.data.readers.tweets import Sharers, read_tweets
 from audience_reg.errors import InputError
 
-_CSV = r"\.csv(?:\.(?:gz|bz2|xz))?"
+_CSV = r"\.csv(?:\.(?:gz|bz2|xz|zst))?"
 _MERGED = rf"(recovery-news-data){_CSV}"
 _PER_PUBLISHER = rf"news-dataset[_-]([^/]+){_CSV}"
 _LABELS = {"0": "fake", "1": "real", "": None}
@@ -61,7 +61,7 @@ def _read_shares(files: Files, draft: Draft, joinable: set[str]) -> None:
                 articles[tweet_id].append(news_id)
             else:
                 draft.skipped["tweet id that cannot be joined to an article"] += 1
-    for match in files.find(r"[^/]+\.(json|jsonl|ndjson)") if articles else []:
+    for match in files.find(r"[^/]+\.(json|jsonl|ndjson)(\.(gz|bz2|xz|zst))?") if articles else []:
         if not re.search(r"(^|/)user_\w+/", match.string):
             for tweet in read_tweets(files, match.string, draft):
                 for news_id in articles.pop(tweet.id, []):

@@ -1,0 +1,136 @@
+"""What people did on a platform, in terms that all platforms share. Readers note it here in any order."""
+
+import math
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+import pyarrow as pa
+
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.urls import page_url
+
+MALFORMED = "record that lacks a field or has one of the wrong type"
+OTHER_EVENT = "event of another kind"
+ERROR_REPLY = "error message from the server"
+UNAVAILABLE = "post that the server withheld or no longer has"
+
+_BATCH = 2**15
+_TEXT, _NUMBER, _FLAG = pa.string(), pa.float64(), pa.bool_()
+_TYPES = {"time": _NUMBER, "version": _NUMBER, "is_repost": _FLAG, "active": _FLAG}
+_TABLES = {
+    "posts": ["id", "user_id", "time", "version", "title", "text", "forum", "thread", "quoted"],
+    "links": ["post", "version", "page", "title", "text"],
+    "reactions": ["id", "user_id", "post", "time", "is_repost"],
+    "follows": ["id", "user_id", "followee"],
+    "profiles": ["user_id", "description", "version"],
+    "accounts": ["user_id", "active", "version"],
+    "deletions": ["id", "version"],
+    "aliases": ["alias", "id"],
+}
+
+
+def moment(value: Any) -> float | None:
+    """Seconds since 1970, from ISO 8601 or from such a number. None for anything else: clients write what they like."""
+    try:
+        time = datetime.fromisoformat(value)
+        seconds = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
+    except (TypeError, ValueError):
+        try:
+            seconds = float(value)
+        except (TypeError, ValueError, OverflowError):
+            return None
+    return seconds if 0 < seconds < 1e10 else None
+
+
+class Activity:
+    """Rows on their way into the DuckDB tables `dump_posts`, `dump_reactions` and so on.
+
+    Times are seconds since 1970. Of several rows about one thing, that with the highest `version` holds.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        self.db, self.skipped = draft.db, draft.skipped
+        self.wants_links = draft.articles == "links"
+        self._rows: dict[str, list[tuple[Any, ...]]] = {table: [] for table in _TABLES}
+        for table in _TABLES:
+            self._insert(table, f"CREATE TABLE dump_{table} AS")
+
+    def post(
+        self,
+        id_: str,
+        user: str | None,
+        time: float | None,
+        version: float | None,
+        text: str | None,
+        *,
+        thread: str | None = None,
+        quoted: str | None = None,
+        title: str | None = None,
+        forum: str | None = None,
+    ) -> None:
+        """`thread` makes it a reply: the first post of its thread, or any other post above it."""
+        if not id_:
+            raise KeyError("id")
+        self._rows["posts"].append((id_, user, time, version or 0, title, text, forum, thread, quoted))
+
+    def link(self, post: str, version: float | None, address: Any, title: Any = None, text: Any = None) -> None:
+        """A link in that version of a post, with the title and description of its card if it has one."""
+        if isinstance(address, str) and (page := page_url(address)):
+            self._rows["links"].append((post, version or 0, page, title, text))
+
+    def reaction(self, id_: str | None, user: str | None, post: str, time: float | None, is_repost: bool) -> None:
+        """A repost or a like. Those without a time are taken to be noted latest first, as every API lists them."""
+        self._rows["reactions"].append((id_, user, post, time, is_repost))
+
+    def follow(self, id_: str | None, user: str, followee: str) -> None:
+        self._rows["follows"].append((id_, user, followee))
+
+    def profile(self, user: str, description: str | None, version: float | None) -> None:
+        self._rows["profiles"].append((user, description, version or 0))
+
+    def account(self, user: str, active: bool, version: float | None) -> None:
+        """Nothing is kept of an account that ends up inactive."""
+        self._rows["accounts"].append((user, active, version or 0))
+
+    def delete(self, id_: str, version: float | None = None) -> None:
+        """Remove a post, reaction or follow. With `version`, a post that was written again later stays."""
+        self._rows["deletions"].append((id_, version or math.inf))
+
+    def alias(self, alias: str, id_: str) -> None:
+        """Another id under which a post or a user may be named."""
+        self._rows["aliases"].append((alias, id_))
+
+    def each(self, records: Iterable[Any] | None, read: Callable[[Any], None]) -> None:
+        """Read every record. One that is not shaped as the platform says is counted, and costs no other."""
+        for number, record in enumerate(records or ()):
+            try:
+                read(record)
+            except (LookupError, TypeError, AttributeError, RecursionError):
+                self.skipped[MALFORMED] += 1
+            if not number & 255:
+                self.flush(_BATCH)
+
+    def flush(self, at_least: int = 1) -> None:
+        for table, rows in self._rows.items():
+            if len(rows) >= at_least:
+                self._insert(table, f"INSERT INTO dump_{table}")
+
+    def _insert(self, table: str, statement: str) -> None:
+        rows = self._rows[table]
+        shape = pa.struct([(name, _TYPES.get(name, _TEXT)) for name in _TABLES[table]])
+        array = _array(rows, shape)
+        if array is None:
+            array = _array([row for row in rows if _array([row], shape) is not None], shape)
+            self.skipped[MALFORMED] += len(rows) - len(array)
+        self.db.register("dump_batch", pa.Table.from_batches([pa.RecordBatch.from_struct_array(array)]))
+        self.db.execute(f"{statement} FROM dump_batch")
+        self.db.unregister("dump_batch")
+        rows.clear()
+
+
+def _array(rows: list[tuple[Any, ...]], shape: pa.DataType) -> Any:
+    try:
+        return pa.array(rows, shape)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None

@@ -1,0 +1,194 @@
+"""Turn a platform's activity into a corpus: settle copies and deletions, then decide what is an article and a share."""
+
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.tables import Raw
+
+REPEATED = "repeated copy of a post, repost, like or follow"
+DELETED = "post, repost, like or follow that was deleted"
+GONE = "post, repost, like or follow of a deleted or suspended account"
+STRAY_DELETION = "deletion of something that the dump lacks"
+NO_POST = "share of a post that the dump lacks"
+OF_DELETED = "share of a deleted post"
+OF_REPLY = "repost, like or quote of a reply"
+NO_USER = "share by a deleted, unnamed or automatic account"
+NO_LINK = "post without a link to a page with a title or description"
+OF_NO_LINK = "share of a post without such a link"
+NOT_PASSED_ON = "like or reply, which does not pass the link on"
+
+_RECORDS = ["dump_posts", "dump_reactions", "dump_follows"]
+_REFERENCES = {
+    "posts": ["thread", "quoted", "user_id"],
+    "reactions": ["post", "user_id"],
+    "follows": ["user_id", "followee"],
+    "profiles": ["user_id"],
+    "deletions": ["id"],
+}
+_TIME = "make_timestamp(round(time * 1e6)::BIGINT)"
+
+
+def put_tables(draft: Draft, platform: str) -> None:
+    """Make the draft's tables from those that an `Activity` filled."""
+    _use_lasting_ids(draft)
+    _drop_copies(draft)
+    _find_threads(draft)
+    _drop_deleted(draft)
+    (_links_as_articles if draft.articles == "links" else _posts_as_articles)(draft)
+    # Order by a hash: the corpus is then the same in whatever order the files came.
+    draft.db.execute(
+        f"""CREATE TABLE dump_sorted AS SELECT id AS c0, text AS c1, title AS c2, '{platform}' AS c3, forum AS c4,
+        {_TIME} AS c5 FROM dump_articles ORDER BY md5_number(id)"""
+    )
+    draft.put("articles", Raw(draft.db, "dump_sorted", platform, ["id", "text", "title", "source", "group", "time"]))
+    _put_shares(draft)
+    _put_users(draft)
+
+
+def _change(draft: Draft, statement: str) -> int:
+    return draft.db.execute(statement).fetchall()[0][0]
+
+
+def _drop(draft: Draft, table: str, condition: str, reason: str) -> None:
+    draft.skipped[reason] += _change(draft, f"DELETE FROM {table} WHERE {condition}")
+
+
+def _use_lasting_ids(draft: Draft) -> None:
+    if not _change(draft, "CREATE TABLE dump_renames AS SELECT alias, min(id) AS id FROM dump_aliases GROUP BY 1"):
+        return
+    for table, columns in _REFERENCES.items():
+        for column in columns:
+            draft.db.execute(f"UPDATE dump_{table} t SET {column} = r.id FROM dump_renames r WHERE t.{column} = alias")
+    query = "SELECT alias, id FROM dump_renames WHERE id IN (SELECT id FROM dump_posts)"
+    draft.aliases.update(draft.db.execute(query).fetchall())
+
+
+def _drop_copies(draft: Draft) -> None:
+    """Captures overlap, and a post comes again with every repost. Its latest version stays."""
+    best = ["version DESC, user_id NULLS FIRST, strlen(text) DESC, text, thread, quoted, time", "time", "followee"]
+    for table, order in zip(_RECORDS, best, strict=True):
+        # Hashes find the few candidates; grouping ten million strings would not fit in memory.
+        repeated = f"SELECT hash(id) FROM {table} WHERE id NOTNULL GROUP BY 1 HAVING count(*) > 1"
+        spare = f"""SELECT rowid FROM {table} WHERE hash(id) IN ({repeated})
+            QUALIFY row_number() OVER (PARTITION BY id ORDER BY {order}) > 1"""
+        _drop(draft, table, f"rowid IN ({spare})", REPEATED)
+
+
+def _find_threads(draft: Draft) -> None:
+    """Point every reply at its thread's first post. Each round halves the way; the limit ends a circle of replies."""
+    step = """UPDATE dump_posts reply SET thread = above.thread FROM dump_posts above
+        WHERE reply.thread = above.id AND above.thread <> reply.thread"""
+    for _ in range(20):
+        if not _change(draft, step):
+            break
+
+
+def _drop_deleted(draft: Draft) -> None:
+    db = draft.db
+    db.execute(
+        """CREATE TABLE dump_deleted AS SELECT id, max(version) AS version FROM dump_deletions GROUP BY 1;
+        CREATE TABLE dump_gone AS SELECT user_id FROM dump_accounts GROUP BY 1
+            HAVING NOT first(active ORDER BY version DESC, active)"""
+    )
+    deleted, gone = "id IN (SELECT id FROM dump_deleted)", "user_id IN (FROM dump_gone)"
+    db.execute(
+        f"""CREATE TABLE dump_undone AS
+            SELECT id, user_id, post AS object, is_repost FROM dump_reactions WHERE {deleted}
+            UNION ALL SELECT id, user_id, followee, NULL FROM dump_follows WHERE {deleted}"""
+    )
+    stray = "dump_deleted ANTI JOIN dump_undone USING (id) ANTI JOIN dump_posts USING (id)"
+    draft.skipped[STRAY_DELETION] += _change(draft, f"SELECT count(*) FROM {stray}")
+    written_again = "SELECT id FROM dump_posts p JOIN dump_deleted d USING (id) WHERE p.version > d.version"
+    db.execute(f"DELETE FROM dump_deleted WHERE id IN ({written_again})")
+    for table in _RECORDS:
+        _drop(draft, table, deleted, DELETED)
+    # The API lists likes and follows without the id that their deletion names.
+    undone = "id ISNULL AND EXISTS (FROM dump_undone u WHERE u.user_id = t.user_id AND {})"
+    _drop(draft, "dump_reactions t", undone.format("object = post AND u.is_repost = t.is_repost"), DELETED)
+    _drop(draft, "dump_follows t", undone.format("object = followee"), DELETED)
+    db.execute(f"INSERT INTO dump_deleted SELECT id, version FROM dump_posts WHERE {gone}")
+    for table in _RECORDS:
+        _drop(draft, table, gone, GONE)
+    _drop(draft, "dump_follows", "followee IN (FROM dump_gone)", GONE)
+    db.execute(f"DELETE FROM dump_profiles WHERE {gone}")
+
+
+# Both ways to choose articles make three things. `dump_articles`. `dump_targets`: for a post, each article that sharing
+# it shares, or else the reason why there is none. `dump_acts`: who did something with which post.
+_REACTIONS = "SELECT post, user_id, id, time, NULL::VARCHAR AS text, rowid AS place FROM dump_reactions"
+_WRITTEN = "SELECT {} AS post, user_id, id, time, concat_ws(chr(10), title, text), 0 FROM dump_posts WHERE {}"
+_QUOTES = _WRITTEN.format("quoted", "quoted NOTNULL")
+
+
+def _posts_as_articles(draft: Draft) -> None:
+    draft.db.execute(
+        f"""CREATE VIEW dump_articles AS FROM dump_posts WHERE thread ISNULL;
+        CREATE TABLE dump_targets AS
+            SELECT id AS post, id AS article_id, NULL::VARCHAR AS reason FROM dump_articles
+            UNION ALL SELECT id, NULL, '{OF_REPLY}' FROM dump_posts WHERE thread NOTNULL
+            UNION ALL SELECT id, NULL, '{OF_DELETED}' FROM dump_deleted;
+        CREATE VIEW dump_acts AS
+            {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("thread", "thread NOTNULL")}"""
+    )
+
+
+def _links_as_articles(draft: Draft) -> None:
+    # Of a page's cards, the one most often shown: on some platforms a poster can write their own.
+    draft.db.execute(
+        """CREATE TABLE dump_linked AS SELECT DISTINCT post, page, nullif(trim(l.title), '') AS title,
+                nullif(trim(l.text), '') AS text, p.time
+            FROM dump_links l JOIN dump_posts p ON p.id = l.post AND p.version = l.version;
+        CREATE TABLE dump_articles AS SELECT page AS id, title, text, regexp_extract(page, '//([^/?#]+)', 1) AS forum,
+                min(min(time)) OVER (PARTITION BY page) AS time
+            FROM dump_linked GROUP BY page, title, text
+            QUALIFY coalesce(title, text) NOTNULL AND 1 = row_number() OVER (PARTITION BY page
+                ORDER BY coalesce(title, text) ISNULL, count(*) DESC, text ISNULL, min(dump_linked.time), title, text);
+        CREATE TABLE dump_targets AS SELECT DISTINCT post, page AS article_id, NULL::VARCHAR AS reason
+            FROM dump_linked WHERE page IN (SELECT id FROM dump_articles)"""
+    )
+    linking = "id IN (SELECT post FROM dump_targets WHERE reason ISNULL)"
+    others = f"FROM dump_posts WHERE NOT {linking}"
+    _drop(draft, "dump_reactions", "NOT is_repost", NOT_PASSED_ON)
+    draft.skipped[NOT_PASSED_ON] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread NOTNULL")
+    draft.skipped[NO_LINK] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread ISNULL")
+    draft.db.execute(
+        f"""INSERT INTO dump_targets SELECT id, NULL, '{OF_NO_LINK}' {others}
+            UNION ALL SELECT id, NULL, '{OF_DELETED}' FROM dump_deleted;
+        CREATE VIEW dump_acts AS {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("id", linking)}"""
+    )
+
+
+def _put_shares(draft: Draft) -> None:
+    reason = f"""CASE WHEN t.post ISNULL THEN '{NO_POST}' WHEN reason NOTNULL THEN reason
+        WHEN user_id ISNULL THEN '{NO_USER}' END"""
+    counts = f"SELECT {reason}, count(*) FROM dump_acts a LEFT JOIN dump_targets t ON a.post = t.post GROUP BY 1"
+    draft.skipped.update({why: count for why, count in draft.db.execute(counts).fetchall() if why})
+    # A user counts once, by their earliest share. One who liked a post and then replied to it still wrote something.
+    draft.db.execute(
+        """CREATE VIEW dump_shares AS
+            FROM dump_acts JOIN dump_targets USING (post) WHERE reason ISNULL AND user_id NOTNULL;
+        CREATE TABLE dump_comments AS SELECT article_id, user_id, arg_min(text, (coalesce(time, 1e10), id)) AS comment
+            FROM dump_shares WHERE trim(text) <> '' GROUP BY ALL"""
+    )
+    order = "if(time ISNULL, -place, (hash(user_id, id) >> 2)::BIGINT)"
+    draft.put_query(
+        "shares",
+        f"""SELECT {order} AS n, article_id, user_id, id, {_TIME} AS time, comment AS text
+        FROM dump_shares LEFT JOIN dump_comments USING (article_id, user_id)""",
+    )
+
+
+def _put_users(draft: Draft) -> None:
+    draft.db.execute(
+        """CREATE TABLE dump_bios AS SELECT user_id, description FROM (FROM dump_profiles WHERE user_id NOTNULL
+            QUALIFY row_number() OVER (PARTITION BY user_id ORDER BY version DESC, description) = 1)
+            WHERE regexp_matches(description, '\\S');
+        CREATE TABLE dump_users AS SELECT user_id FROM dump_shares UNION SELECT user_id FROM dump_bios"""
+    )
+    draft.put_query(
+        "users",
+        """SELECT row_number() OVER (ORDER BY user_id) AS n, user_id AS id, description
+        FROM dump_users LEFT JOIN dump_bios USING (user_id)""",
+    )
+    draft.put_query(
+        "follows",
+        "SELECT row_number() OVER (ORDER BY user_id, followee) AS n, user_id AS follower, followee FROM dump_follows",
+    )

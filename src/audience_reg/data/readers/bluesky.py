@@ -1,0 +1,166 @@
+"""Bluesky: Jetstream's events, in versions 1 and 2, and the answers of the API."""
+
+from typing import Any
+
+from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, moment
+
+_POST, _REPOST, _LIKE = "app.bsky.feed.post", "app.bsky.feed.repost", "app.bsky.feed.like"
+_FOLLOW, _PROFILE = "app.bsky.graph.follow", "app.bsky.actor.profile"
+_RECORDS = {_POST, _REPOST, _LIKE, _FOLLOW}
+_EVENTS = {"commit", "collection", "identity", "account", "sync"}
+_LISTS = {"feed", "posts", "thread", "likes", "repostedBy", "follows", "followers", "profiles", "actors"}
+_ONLY_UNREACHABLE = ("desynchronized", "throttled")  # the account's server has trouble; nobody removed anything
+
+
+def _starts(value: Any, key: str, prefix: str) -> bool:
+    return isinstance(value, dict) and str(value.get(key)).startswith(prefix)
+
+
+def _is_view(value: Any) -> bool:
+    """Whether this is a post, an item of a feed or thread, or a profile, as the API gives them."""
+    if not isinstance(value, dict):
+        return False
+    post = value.get("post") or value
+    has_post = _starts(post, "uri", "at://") and (isinstance(post.get("record"), dict) or "notFound" in post)
+    return has_post or _is_view(value.get("value")) or (_starts(value, "did", "did:") and "handle" in value)
+
+
+class Bluesky:
+    name = "bluesky"
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        event = value["payload"] if isinstance(value.get("payload"), dict) else value
+        if _starts(event, "$type", "network.bsky.jetstream"):
+            return True
+        if _starts(event, "did", "did:") and ("time_us" in event or "seq" in event):
+            return "kind" in event or not _EVENTS.isdisjoint(event)
+        for key in _LISTS.intersection(value):
+            items = value[key] if isinstance(value[key], list) else [value[key]]
+            named = _starts(value, "uri", "at://") or _starts(value.get("subject"), "did", "did:")
+            if named or any(map(_is_view, items)) or (key == "feed" and not items):
+                return True
+        return _is_view(value)
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+
+    def start(self, file: str) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def read(self, value: dict[str, Any]) -> None:
+        if "time_us" in value:
+            seen = value["time_us"] / 1e6
+            self._event(value, value.get("commit"), seen if 0 < seen < 1e10 else None)
+        elif "payload" in value:
+            self.read(value["payload"])
+        elif "seq" in value:
+            self._event(value, value if "collection" in value else None, moment(value.get("time")))
+        else:
+            self._answer(value)
+
+    def _event(self, event: dict[str, Any], commit: dict[str, Any] | None, seen: float | None) -> None:
+        activity, did = self.activity, event["did"]
+        collection = commit["collection"] if commit else None
+        if commit and collection in _RECORDS:
+            uri = "/".join(("at:/", did, commit["collection"], commit["rkey"]))
+            if commit["operation"] == "delete":
+                activity.delete(uri, seen)
+                return
+            record = commit["record"]
+            if collection == _POST:
+                self._post(uri, did, record, seen)
+            elif collection == _FOLLOW:
+                activity.follow(uri, did, record["subject"])
+            else:
+                activity.reaction(uri, did, record["subject"]["uri"], _time(record, seen), collection == _REPOST)
+        elif commit and collection == _PROFILE:
+            deleted = commit["operation"] == "delete"
+            activity.profile(did, None if deleted else commit["record"].get("description"), seen)
+        elif account := event.get("account"):
+            activity.account(did, account["active"] or account.get("status") in _ONLY_UNREACHABLE, seen)
+        else:
+            activity.skipped[OTHER_EVENT] += 1
+
+    def _post(self, uri: str, did: str, record: dict[str, Any], seen: float | None) -> None:
+        reply, embed = record.get("reply"), record.get("embed") or {}
+        thread = (reply.get("root") or reply["parent"])["uri"] if reply else None
+        quoted = _quoted(embed).get("uri")
+        if quoted and f"/{_POST}/" not in quoted:  # a feed or a list can be embedded too
+            quoted = None
+        self.activity.post(uri, did, _time(record, seen), seen, record.get("text"), thread=thread, quoted=quoted)
+        if self.activity.wants_links:
+            card = (embed.get("media") or embed).get("external") or {}
+            if not str(card.get("uri")).startswith(("https://media.tenor.com/", "https://static.klipy.com/")):  # a GIF
+                self.activity.link(uri, seen, card.get("uri"), card.get("title"), card.get("description"))
+            for facet in record.get("facets") or ():
+                for feature in facet["features"]:
+                    self.activity.link(uri, seen, feature.get("uri"))
+
+    def _answer(self, value: dict[str, Any]) -> None:
+        activity, each = self.activity, self.activity.each
+        if "likes" in value:
+            each(value["likes"], lambda like: self._listed(like["actor"], value["uri"], _time(like), False))
+        elif "repostedBy" in value:  # the times here are those of the accounts
+            each(value["repostedBy"], lambda actor: self._listed(actor, value["uri"], None, True))
+        elif "follows" in value:
+            subject = self._actor(value["subject"])
+            each(value["follows"], lambda actor: activity.follow(None, subject, self._actor(actor)))
+        elif "followers" in value:
+            subject = self._actor(value["subject"])
+            each(value["followers"], lambda actor: activity.follow(None, self._actor(actor), subject))
+        elif key := next(iter(_LISTS.intersection(value)), None):
+            self._walk(value[key] if isinstance(value[key], list) else [value[key]])
+        elif _is_view(value):
+            self._walk([value])
+        else:
+            activity.skipped[OTHER_EVENT] += 1
+
+    def _listed(self, actor: dict[str, Any], post: str, time: float | None, is_repost: bool) -> None:
+        self.activity.reaction(None, self._actor(actor), post, time, is_repost)
+
+    def _actor(self, actor: dict[str, Any]) -> str:
+        if "description" in actor:  # the short form of a profile leaves it out
+            self.activity.profile(actor["did"], actor["description"], moment(actor.get("indexedAt")))
+        return actor["did"]
+
+    def _walk(self, nodes: list[Any]) -> None:
+        """Read views, and the views inside them. The list grows as it is read, since threads can be very deep."""
+        self.activity.each(nodes, lambda node: nodes.extend(filter(None, self._node(node))))
+
+    def _node(self, node: dict[str, Any]) -> list[Any]:
+        if "post" in node:
+            post, reason, reply = node["post"], node.get("reason") or {}, node.get("reply") or {}
+            if "by" in reason:  # otherwise the post is only pinned
+                by = self._actor(reason["by"])
+                self.activity.reaction(reason.get("uri"), by, post["uri"], moment(reason.get("indexedAt")), True)
+            return [post, reply.get("root"), reply.get("parent"), node.get("parent"), *(node.get("replies") or ())]
+        if node.get("notFound") or node.get("blocked") or node.get("detached"):
+            self.activity.skipped[UNAVAILABLE] += 1
+            if node.get("notFound"):
+                self.activity.delete(node["uri"])
+        elif "handle" in node:
+            self._actor(node)
+        elif "author" in node:
+            record = node.get("record") or node["value"]  # the second, in a post that is quoted
+            self._post(node["uri"], self._actor(node["author"]), record, moment(node.get("indexedAt")))
+            quoted = [_quoted(embed) for embed in (node.get("embed"), *(node.get("embeds") or ())) if embed]
+            return [view for view in quoted if f"/{_POST}/" in view.get("uri", "")]
+        else:
+            return [node["value"]]
+        return []
+
+
+def _quoted(embed: dict[str, Any]) -> dict[str, Any]:
+    """What an embed quotes. Beside a picture or a link, it lies one level deeper."""
+    record = embed.get("record") or {}
+    return record if "uri" in record else record.get("record") or {}
+
+
+def _time(record: dict[str, Any], seen: float | None = None) -> float | None:
+    """The time that the record claims, unless the server saw it earlier: a client's clock can say anything."""
+    claimed = moment(record.get("createdAt"))
+    return claimed if claimed and (not seen or claimed < seen) else seen

@@ -1,0 +1,119 @@
+"""Dumps from Bluesky, Mastodon, Reddit and X: tell whose they are by content, and read a folder of them as one."""
+
+import logging
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.json_objects import CUT_OFF, json_objects, starts_like_json
+from audience_reg.data.readers.activity import ERROR_REPLY, Activity
+from audience_reg.data.readers.activity_tables import put_tables
+from audience_reg.data.readers.bluesky import Bluesky
+from audience_reg.data.readers.mastodon import Mastodon
+from audience_reg.data.readers.reddit import Reddit
+from audience_reg.data.readers.x import X
+from audience_reg.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Platform = type[Bluesky] | type[Mastodon] | type[Reddit] | type[X]
+PLATFORMS: list[Platform] = [Bluesky, Mastodon, Reddit, X]
+NOT_A_DUMP = "file that is no dump, such as a note or a script"
+
+_ERROR = {"error", "errors", "error_description", "message", "title", "detail", "status", "type", "$type", "data"}
+_NOTES = re.compile(
+    r"(^|/)((readme|licen[cs]e|notes?|requirements|\w+sums?)(\.txt)?|thumbs\.db|desktop\.ini|nohup\.out)$"
+    r"|\.(md|rst|pdf|log|py|ipynb|sh|r|js|ts|toml|ya?ml|sha256|md5|torrent|png|jpe?g|cursor|pid|lock)$",
+    re.IGNORECASE,
+)
+_JSON = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|bz2|xz|zstd?))?$|\.zst$", re.IGNORECASE)
+
+
+def _first_objects(path: Path, name: str) -> list[dict[str, Any]]:
+    """The first object may be a page of megabytes, so a file that starts like JSON gets a longer look."""
+    most = 2**26 if starts_like_json(path, name) else 2**16
+    with closing(json_objects(path, name, Counter(), most=most)) as objects:
+        return list(islice(objects, 20))
+
+
+def _is_error(value: dict[str, Any]) -> bool:
+    """What a server answers when it has nothing to give: an error, or an empty page."""
+    return value.keys() <= _ERROR and not value.get("data") and "resource_type" not in str(value.get("errors"))
+
+
+def _platform(objects: list[dict[str, Any]]) -> Platform | None:
+    return next((platform for value in objects for platform in PLATFORMS if platform.recognises(value)), None)
+
+
+def is_dump(path: Path, columns: Mapping[str, str] | None = None) -> bool:
+    """Whether a file holds a platform's records. To name one of their fields as the text is to read it as a table."""
+    if not path.is_file() or {"text", "articles.text"} & {key.strip().lower() for key in columns or {}}:
+        return False
+    return _platform(_first_objects(path, path.name)) is not None
+
+
+def read(files: Files, draft: Draft) -> bool:
+    """Read the files if any is a dump, and say whether one was."""
+    found: dict[str, Platform] = {}
+    empty, foreign = [], []
+    for name in files.names:
+        path = files.path(name)
+        objects = _first_objects(path, name)
+        if platform := _platform(objects):
+            found[name] = platform
+        elif _JSON.search(name) and all(map(_is_error, objects)) and starts_like_json(path, name):
+            empty.append(name)  # a capture that had only begun, or a request that failed
+        else:
+            foreign.append(name)
+    if not found:
+        return False
+    platform = _one_platform(files, found, foreign, draft)
+    activity = Activity(draft)
+    reader = platform(activity)
+    with tqdm(desc="Reading", unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+        for name in found:
+            reader.start(name)
+            cut_off = draft.skipped[CUT_OFF]
+            activity.each(json_objects(files.path(name), name, draft.skipped, bar.update), reader.read)
+            if draft.skipped[CUT_OFF] > cut_off:
+                draft.notes.append(
+                    f"{name} is cut off, and was read up to the cut. If it is a download, fetch it again."
+                )
+    for name in empty:
+        draft.skipped[ERROR_REPLY] += sum(1 for _ in json_objects(files.path(name), name, draft.skipped))
+    reader.finish()
+    activity.flush()
+    put_tables(draft, platform.name)
+    draft.twitter_ids = platform is X
+    return True
+
+
+def _one_platform(files: Files, found: dict[str, Platform], foreign: list[str], draft: Draft) -> Platform:
+    """Refuse what lies among the dumps and may be data of another kind. Folders without a dump are left alone."""
+    first, platform = next(iter(found.items()))
+    for name, other in found.items():
+        if other is not platform:
+            raise InputError(
+                f"{files.root} holds dumps of two platforms: {first} ({platform.name}) and {name} ({other.name}). "
+                "Give each platform a folder of its own; convert joins them."
+            )
+    folders = {"", *map(posixpath.dirname, found)}
+    for name in foreign:
+        if posixpath.dirname(name) in folders and not _NOTES.search(name):
+            raise InputError(
+                f"{name} is no {platform.name} dump, unlike {first} in {files.root}. Move it out of the folder or, "
+                "if it holds the labels, name it labels.csv."
+            )
+    if foreign:
+        logger.info("%s: not reading %s", files.root, ", ".join(foreign[:10]))
+        draft.skipped[NOT_A_DUMP] += len(foreign)
+    return platform

@@ -1,0 +1,193 @@
+"""Mastodon: statuses, contexts, searches and lists of accounts from the API, and the events of its stream."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from selectolax.lexbor import LexborHTMLParser
+
+from audience_reg.data.readers.activity import OTHER_EVENT, Activity, moment
+
+PRIVATE = "post that is not public"
+UNNAMED_LIST = "account in a list whose file name has no known status or account id"
+UNCLEAR_DELETION = "deletion that names no known status"
+
+
+def _is_account(value: Any) -> bool:
+    return isinstance(value, dict) and "acct" in value and ("url" in value or "uri" in value)
+
+
+def _is_status(value: Any) -> bool:
+    return isinstance(value, dict) and "uri" in value and "content" in value and isinstance(value.get("account"), dict)
+
+
+@lru_cache(2**12)
+def _plain(markup: str) -> tuple[str, list[str | None]]:
+    """The text of some HTML, and its links other than mentions and hashtags."""
+    tree = LexborHTMLParser(markup)
+    for added in tree.css(".quote-inline"):  # "RE: address", for servers that cannot show quotes
+        added.remove()
+    for node in tree.css("br, p, li, blockquote, pre, h1, h2, h3, h4"):
+        node.insert_after("\n")
+    links = [anchor.attributes.get("href") for anchor in tree.css("a:not(.mention):not(.hashtag)")]
+    return tree.text().strip(), links
+
+
+class _Seen(NamedTuple):
+    """A status or account, and where its local id was seen."""
+
+    uri: str
+    file: str
+    owner: str | None
+
+
+class Mastodon:
+    """Replies, deletions and lists name things by an `id` that holds on one server only, so they wait for `finish`."""
+
+    name = "mastodon"
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        if "event" in value and isinstance(value.get("payload"), str | dict):
+            return "stream" in value or value["event"] in ("update", "status.update", "delete")
+        found = [item for key in ("statuses", "accounts") if isinstance(value.get(key), list) for item in value[key]]
+        is_context = isinstance(value.get("ancestors"), list) and "descendants" in value
+        return is_context or any(_is_status(item) or _is_account(item) for item in [value, *found])
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+        self._file = ""
+        self._servers: dict[str, set[str]] = defaultdict(set)  # the server that a file came from, where it shows
+        self._statuses: dict[str, set[_Seen]] = defaultdict(set)
+        self._accounts: dict[str, set[_Seen]] = defaultdict(set)
+        self._listed: dict[str, list[str]] = defaultdict(list)
+        self._waiting: list[Callable[[], None]] = []
+
+    def start(self, file: str) -> None:
+        self._file = file
+
+    def read(self, value: dict[str, Any]) -> None:
+        each = self.activity.each
+        if _is_status(value):
+            self._status(value)
+        elif _is_account(value):
+            self._listed[self._file].append(self._account(value))
+        elif "descendants" in value:
+            # A context leaves out the status that was asked about, but its first ancestor began the thread.
+            above = value.get("ancestors") or []
+            first = above[0]["uri"] if above else None
+            each(above, self._status)
+            each(value["descendants"], partial(self._status, first=first))
+        elif "statuses" in value or "accounts" in value:
+            each(value.get("statuses"), self._status)
+            each(value.get("accounts"), self._account)
+        elif value.get("event") == "delete":
+            self._waiting.append(partial(self._delete, str(value["payload"]), self._file))
+        elif value.get("event") in ("update", "status.update"):
+            self._status(_unwrapped(value["payload"]))
+        else:
+            self.activity.skipped[OTHER_EVENT] += 1
+
+    def _account(self, account: dict[str, Any]) -> str:
+        user, url = account.get("uri") or account["url"], account.get("url")
+        known = self._accounts[str(account.get("id"))]
+        known.add(_Seen(user, self._file, None))
+        if url and url != user:  # servers before version 4.2 give only the url
+            self.activity.alias(url, user)
+        if "@" not in account.get("acct", "@"):
+            self._servers[self._file].add(user.split("/")[2])
+        if "note" in account:
+            self.activity.profile(user, _plain(account["note"] or "")[0], moment(account.get("last_status_at")))
+        return user
+
+    def _status(self, status: dict[str, Any], first: str | None = None) -> str:
+        activity, uri = self.activity, status["uri"]
+        if status.get("visibility") in ("private", "direct"):
+            activity.skipped[PRIVATE] += 1
+            return uri
+        user, time = self._account(status["account"]), moment(status.get("created_at"))
+        self._statuses[str(status.get("id"))].add(_Seen(uri, self._file, str(status["account"].get("id"))))
+        if status.get("reblog"):
+            activity.reaction(uri, user, self._status(status["reblog"]), time, True)
+            return uri
+        text, links = _plain(status["content"] or "")
+        version = moment(status.get("edited_at"))
+        if status.get("url") and status["url"] != uri:
+            activity.alias(status["url"], uri)
+        if activity.wants_links:
+            card = status.get("card") or {}
+            activity.link(uri, version, card.get("url"), card.get("title"), card.get("description"))
+            for address in links:
+                activity.link(uri, version, address)
+        post = partial(activity.post, uri, user, time, version, text, title=status.get("spoiler_text") or None)
+        quote = status.get("quote") or {}
+        shown = quote if _is_status(quote) else quote.get("quoted_status")  # forks put the status here itself
+        quoted = self._status(shown) if shown and quote.get("state") not in ("pending", "rejected", "revoked") else None
+        parent, quoted_id = status.get("in_reply_to_id"), quote.get("quoted_status_id")
+        if not parent and not quoted_id:
+            post(quoted=quoted)
+            return uri
+        file, owner = self._file, status.get("in_reply_to_account_id")
+
+        def later() -> None:
+            thread = (first or self._find(self._statuses, parent, file, owner) or "unknown") if parent else None
+            post(
+                thread=thread, quoted=self._find(self._statuses, quoted_id, file) or "unknown" if quoted_id else quoted
+            )
+
+        self._waiting.append(later)
+        return uri
+
+    def _find(self, known: dict[str, set[_Seen]], local_id: Any, file: str, owner: Any = None) -> str | None:
+        """What a local id in `file` names, if only one thing can be meant. `owner` is its account's local id."""
+
+        def same_server(seen: _Seen) -> bool:
+            here, there = self._servers[file], self._servers[seen.file]
+            if here and there:
+                return bool(here & there)
+            return seen.file == file or not owner or seen.owner == str(owner)
+
+        fits = list(filter(same_server, known.get(str(local_id), ())))
+        for narrowed in (fits, [s for s in fits if s.owner == str(owner)], [s for s in fits if s.file == file]):
+            if len(uris := {seen.uri for seen in narrowed}) == 1:
+                return uris.pop()
+        return None
+
+    def _delete(self, local_id: str, file: str) -> None:
+        if uri := self._find(self._statuses, local_id, file):
+            self.activity.delete(uri)
+        else:
+            self.activity.skipped[UNCLEAR_DELETION] += 1
+
+    def finish(self) -> None:
+        self.activity.each(self._waiting, lambda step: step())
+        for file, users in self._listed.items():
+            self._list(file, users)
+
+    def _list(self, file: str, users: list[str]) -> None:
+        """A list of accounts does not say what it lists. Its file's name must, as in "1234/reblogged_by.json"."""
+        kind = [None, *re.findall("followers|following|reblog|boost|favou?rite", file.lower())][-1]
+        known = self._accounts if kind in ("followers", "following") else self._statuses
+        ids = sorted(re.findall(r"[^\W_]+", file) + re.findall(r"\d+", file), key=len, reverse=True)
+        subject = next(filter(None, (self._find(known, local_id, file) for local_id in ids)), None)
+        if subject is None:
+            self.activity.skipped[UNNAMED_LIST] += len(users)
+            return
+        for user in users:
+            if kind == "followers":
+                self.activity.follow(None, user, subject)
+            elif kind == "following":
+                self.activity.follow(None, subject, user)
+            else:
+                self.activity.reaction(None, user, subject, None, not str(kind).startswith("fav"))
+
+
+def _unwrapped(payload: Any) -> Any:
+    """The stream sends a status as JSON inside a string."""
+    try:
+        return json.loads(payload) if isinstance(payload, str) else payload
+    except ValueError:
+        return None

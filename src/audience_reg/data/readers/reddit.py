@@ -1,0 +1,95 @@
+"""Reddit: submissions and comments as Pushshift and Arctic Shift archive them, and as Reddit's own API lists them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from xml.sax.saxutils import unescape
+
+from audience_reg.data.readers.activity import OTHER_EVENT, Activity, moment
+
+_NO_AUDIENCE = {"[deleted]", "[removed]", "AutoModerator"}
+_NO_TEXT = re.compile(
+    r"\s*\[ ?(deleted|removed)( by [\w ]+)? ?\]\s*|\[ Removed by [^\]]*\].*", re.IGNORECASE | re.DOTALL
+)
+_OWN_SITE = re.compile(r"https?://([^/]+\.)?(reddit\.com|redd\.it|redditmedia\.com)(/|$)", re.IGNORECASE)
+
+
+def things(value: Any) -> Iterator[dict[str, Any]]:
+    """The submissions and comments in a value: itself, or those under "data", "children" and "replies"."""
+    waiting = [value]
+    for item in waiting:
+        if isinstance(item, list):
+            waiting += item
+        elif isinstance(item, dict) and ("title" in item or "body" in item):
+            yield item
+            waiting.append(item.get("replies"))
+        elif isinstance(item, dict):
+            waiting += [item.get("data"), item.get("children")]
+
+
+def text_of(thing: dict[str, Any], key: str) -> str | None:
+    text = thing.get(key)
+    return unescape(text) if text and not _NO_TEXT.fullmatch(text) else None
+
+
+def author_of(thing: dict[str, Any]) -> str | None:
+    """The name, which never changes. The older archives have no other id."""
+    return None if thing.get("author") in _NO_AUDIENCE else thing.get("author")
+
+
+def _full_name(id_: str, kind: str) -> str:
+    return id_ if id_.startswith(kind) else kind + id_
+
+
+class Reddit:
+    name = "reddit"
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        thing = next(things(value), {})
+        if not {"id", "author", "created_utc"} <= thing.keys() or {"label", "labels", "target"} & thing.keys():
+            return False
+        return "link_id" in thing or ("title" in thing and bool({"subreddit", "selftext", "permalink"} & thing.keys()))
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+
+    def start(self, file: str) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def read(self, value: dict[str, Any]) -> None:
+        if "link_id" in value and not value.get("replies"):
+            self._thing(value)
+        elif found := list(things(value)):
+            self.activity.each(found, self._thing)
+        else:
+            self.activity.skipped[OTHER_EVENT] += 1
+
+    def _thing(self, thing: dict[str, Any]) -> None:
+        activity, is_comment = self.activity, "link_id" in thing
+        user, text = author_of(thing), text_of(thing, "body" if is_comment else "selftext")
+        time = moment(thing.get("created_utc"))
+        version = moment(thing.get("retrieved_on") or thing.get("retrieved_utc"))
+        # Arctic Shift looks a second time, and marks what has gone. Keep only what Reddit then still showed.
+        meta = thing.get("_meta") or {}
+        if meta.get("was_deleted_later"):
+            text, version = None, moment(meta.get("retrieved_2nd_on")) or version
+            user = None if meta.get("removal_type") in (None, "deleted", "author") else user
+        if is_comment:
+            thread = _full_name(thing["link_id"], "t3_")
+            activity.post(f"{thread}/{_full_name(thing['id'], 't1_')}", user, time, version, text, thread=thread)
+            return
+        id_, title = _full_name(thing["id"], "t3_"), text_of(thing, "title")
+        quoted, forum = thing.get("crosspost_parent"), thing.get("subreddit")
+        activity.post(id_, user, time, version, text, title=title, forum=forum, quoted=quoted)
+        activity.each(thing.get("crosspost_parent_list"), self._thing)
+        address = thing.get("url_overridden_by_dest") or thing.get("url")
+        if activity.wants_links and address and not _OWN_SITE.match(address):
+            # Reddit makes a card for videos only. Otherwise the submission's title stands for the page's.
+            card = (thing.get("media") or {}).get("oembed") or {}
+            activity.link(
+                id_, version, unescape(address), text_of(card, "title") or title, text_of(card, "description")
+            )

@@ -1,0 +1,138 @@
+"""X: posts from version 2 of the API, as twarc2 saves them (pages, flattened or a stream), and from version 1.1."""
+
+import html
+import re
+from typing import Any
+
+from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, moment
+from audience_reg.data.readers.tweets import full_text, id_of, iso_time
+
+NO_ORIGINAL = "retweet that does not name its original"
+
+_MARKS = {"referenced_tweets", "edit_history_tweet_ids", "note_tweet", "retweeted_status", "in_reply_to_status_id_str"}
+_OWN_SITE = re.compile(r"https?://([^/]+\.)?(twitter\.com|x\.com|t\.co)(/|$)", re.IGNORECASE)
+_ASKED = re.compile(r"/(?:tweets|users)/(\d+)/(retweeted_by|liking_users|liked_tweets|followers|following)\b")
+
+
+def _is_post(value: Any) -> bool:
+    """A table of one's own may have `id` and `text` too, so more is needed. With labels, it is such a table."""
+    if not isinstance(value, dict) or not id_of(value) or {"label", "labels", "target"} & value.keys():
+        return False
+    in_version_1 = "created_at" in value and isinstance(value.get("user"), dict) and "id_str" in value
+    in_version_2 = "author_id" in value and ("author" in value or {"conversation_id", "created_at"} <= value.keys())
+    return ("text" in value or "full_text" in value) and (in_version_1 or in_version_2 or bool(_MARKS & value.keys()))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _deleted(value: dict[str, Any]) -> str | None:
+    """The id in a notice of deletion, from the stream of either version or from a compliance job."""
+    if isinstance(notice := value.get("delete"), dict):
+        return id_of(notice.get("status") or notice.get("tweet") or {})
+    return id_of(value) if value.get("action") == "delete" and "reason" in value else None
+
+
+class X:
+    name = "x"
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        if "__twarc" in value and not {"label", "labels", "target"} & value.keys():
+            return True
+        is_page = "includes" in value or "matching_rules" in value
+        if ("data" in value and is_page) or (isinstance(value.get("meta"), dict) and "result_count" in value["meta"]):
+            return True
+        items = [value, *_as_list(value.get("data"))[:1], *_as_list(value.get("statuses"))[:1]]
+        return any(_is_post(item) or (isinstance(item, dict) and _deleted(item)) for item in items)
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+
+    def start(self, file: str) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def read(self, value: dict[str, Any]) -> None:
+        each, request = self.activity.each, value.get("__twarc") or {}
+        self._asked = _ASKED.search(request.get("url") or "")
+        self._seen = moment(request.get("retrieved_at"))
+        includes = value.get("includes") or {}
+        self._authors = {id_of(user): user for user in includes.get("users") or ()}
+        each(value.get("errors"), self._error)
+        each(includes.get("tweets"), self._post)
+        if {"data", "statuses", "meta", "errors"} & value.keys() and not id_of(value):
+            each(_as_list(value.get("data") or value.get("statuses")), self._item)
+        else:
+            self._item(value)
+
+    def _error(self, error: dict[str, Any]) -> None:
+        if error.get("resource_type") == "tweet":
+            self.activity.skipped[UNAVAILABLE] += 1
+            if error.get("type", "").endswith("/resource-not-found"):
+                self.activity.delete(error.get("resource_id") or error["value"])
+
+    def _item(self, item: dict[str, Any]) -> None:
+        subject, kind = self._asked.groups() if self._asked else ("", None)
+        if "text" in item or "full_text" in item:
+            self._post(item)
+            if kind == "liked_tweets":
+                self.activity.reaction(None, subject, id_of(item), None, False)
+        elif deleted := _deleted(item):
+            self.activity.delete(deleted)
+        elif "username" in item:
+            user = self._user(item, None)
+            if kind in ("followers", "following"):
+                self.activity.follow(None, *((user, subject) if kind == "followers" else (subject, user)))
+            elif kind:
+                self.activity.reaction(None, user, subject, None, kind == "retweeted_by")
+        else:
+            self.activity.skipped[OTHER_EVENT] += 1
+
+    def _user(self, user: dict[str, Any], time: float | None) -> str:
+        if "description" in user:
+            self.activity.profile(id_of(user), html.unescape(user["description"] or ""), self._seen or time)
+        return id_of(user)
+
+    def _post(self, post: dict[str, Any]) -> None:
+        activity, id_ = self.activity, id_of(post)
+        time, author_id = moment(iso_time(post.get("created_at"))), str(post.get("author_id") or "")
+        author = post.get("author") or post.get("user") or self._authors.get(author_id) or {}
+        user = self._user(author, time) or author_id or None
+        named = self._references(post)
+        if "retweeted" in named:  # its own text is only the start of the original's
+            activity.reaction(id_, user, named["retweeted"], time, True)
+            return
+        text = full_text(post)
+        if text.startswith("RT @") and "user" not in post and not named:
+            activity.skipped[NO_ORIGINAL] += 1
+            return
+        # Each edit has an id of its own. The first lasts, and the last has the text.
+        edits = [str(edit) for edit in post.get("edit_history_tweet_ids") or [id_]]
+        version = edits.index(id_) if id_ in edits else len(edits)
+        for edit in {*edits, id_} - {edits[0]}:
+            activity.alias(edit, edits[0])
+        first = str(post.get("conversation_id") or id_)
+        is_reply = "replied_to" in named or post.get("in_reply_to_user_id")
+        thread = first if is_reply and first not in edits else named.get("replied_to")
+        activity.post(edits[0], user, time, version, text, thread=thread, quoted=named.get("quoted"))
+        for part in (post, post.get("note_tweet"), post.get("extended_tweet")) if activity.wants_links else ():
+            for link in ((part or {}).get("entities") or {}).get("urls") or ():
+                card = link.get("unwound") or link
+                address = link.get("unwound_url") or (link.get("unwound") or {}).get("url") or link.get("expanded_url")
+                if address and not _OWN_SITE.match(address):
+                    activity.link(edits[0], version, address, card.get("title"), card.get("description"))
+
+    def _references(self, post: dict[str, Any]) -> dict[str, str]:
+        """The ids that a post retweets, quotes and replies to. Posts that come inside it are read too."""
+        inside = [*(post.get("referenced_tweets") or ()), post.get("retweeted_status"), post.get("quoted_status")]
+        self.activity.each([one for one in inside if one and ("text" in one or "full_text" in one)], self._post)
+        named = {
+            "retweeted": id_of(post.get("retweeted_status") or {}),
+            "quoted": post.get("quoted_status_id_str") or id_of(post.get("quoted_status") or {}),
+            "replied_to": post.get("in_reply_to_status_id_str") or post.get("in_reply_to_status_id"),
+        } | {one["type"]: one["id"] for one in post.get("referenced_tweets") or ()}
+        return {kind: str(id_) for kind, id_ in named.items() if id_}
