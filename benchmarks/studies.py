@@ -51,8 +51,6 @@ def measure(name, corpus, runs, splits, *, metrics, quick, against=()):
     """Train `runs` and record each cell with its 95% interval. `against` names further pairs, as column changes."""
     from audience_reg.study.compare import run_comparison
 
-    global _results
-    _results = scratch() if quick else RESULTS
     comparison = run_comparison(corpus, runs, splits, output_dir=(scratch() if quick else HERE / "runs") / name)
     scores = comparison.results.groupby([*comparison.arms[0]._fields, "source", "metric"])["value"]
     lone_run = all(len(by_seed) == 1 for by_seed in comparison.outcomes.values())
@@ -89,7 +87,13 @@ def measure(name, corpus, runs, splits, *, metrics, quick, against=()):
         "intervals": "test articles" if lone_run else "runs and test articles",
         "limits": {**trained.training, **({"max_length": trained.max_length} if trained.max_length else {})},
     }
-    lists = {"cells": cells, "verdicts": verdicts}
+    save(name, head, {"cells": cells, "verdicts": verdicts}, quick)
+
+
+def save(name, head, lists, quick):
+    """Write a result file with a line for each row of `lists`. After a quick run, `recorded` sees only quick runs."""
+    global _results
+    _results = scratch() if quick else RESULTS
     parts = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
     parts += [f' "{key}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]" for key, rows in lists.items()]
     (_results / f"{name}.json").write_text("{\n" + ",\n".join(parts) + "\n}\n", encoding="utf-8")
