@@ -3,16 +3,15 @@
 import numpy as np
 import pandas as pd
 from common import data, parser, record
-from few_labels import SPLIT
 from scipy.stats import ttest_rel
 from sklearn.metrics import f1_score
 
 from audience_reg import Corpus
 from audience_reg.data import make_splits, synthetic_corpus, visible_labels
-from audience_reg.study.fit.teaching import fit_teacher
-from audience_reg.study.setups import Run
+from audience_reg.training.teacher import teach
 
 AUDIENCE = 5
+SPLIT = {"seed": 42, "test_size": 0.25, "validation_size": 0.05}
 
 
 def planted(tweets, loyalty):
@@ -30,12 +29,12 @@ def planted(tweets, loyalty):
     return Corpus.from_tables(tweets.table("articles"), shares, follows=follows)
 
 
-def scores(corpus, setup, seeds):
+def scores(corpus, seeds, use_audience=True):
     split = make_splits(corpus, "stratified", **SPLIT)[0]
     found = []
     for seed in seeds:
         labels = visible_labels(corpus, split, 0.1, seed)
-        guesses = fit_teacher(corpus, split, Run(setup, seed=seed), labels).probabilities.argmax(1)
+        guesses = teach(corpus, split.train, labels, use_audience=use_audience, seed=seed).probabilities.argmax(1)
         hidden = labels[split.train] < 0
         found.append(100 * f1_score(corpus.labels()[split.train][hidden], guesses[hidden], average="macro"))
     return np.array(found)
@@ -43,8 +42,8 @@ def scores(corpus, setup, seeds):
 
 def row(name, corpus, seeds):
     tables = {table: corpus.table(table) for table in ("articles", "shares", "users", "posts")}
-    text, whole = scores(corpus, "self-training", seeds), scores(corpus, "teacher", seeds)
-    without = scores(Corpus.from_tables(**tables), "teacher", seeds)
+    text, whole = scores(corpus, seeds, use_audience=False), scores(corpus, seeds)
+    without = scores(Corpus.from_tables(**tables), seeds)
     low, high = ttest_rel(whole, without).confidence_interval() if (whole != without).any() else (0, 0)
     means = {"Text alone": text, "Without follows": without, "With follows": whole}
     gain = f"{(whole - without).mean():+.1f} ({low:+.1f} to {high:+.1f})"

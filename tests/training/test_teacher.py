@@ -185,14 +185,14 @@ def test_a_judge_never_sees_the_label_that_it_is_scored_on(corpus):
     view, visible = views.text_view(pa.array(corpus.texts())), keep(corpus.labels(), 100, 100)
     noise = np.where(visible >= 0, np.random.default_rng(0).integers(2, size=len(visible)), -1)
     folds = folds_of(noise)
-    for scores in (judges.ridge(view.features, folds), judges.propagate(view.graph, folds)):
+    for scores in (judges.sparse_ridge(view.features, folds), folds.unseen(judges.propagate(view.graph, folds))):
         assert (scores.argmax(1) == noise)[noise >= 0].mean() < 0.6
 
 
 def test_the_ridge_judge_agrees_with_scikit_learn(corpus):
     features, visible = views.text_view(pa.array(corpus.texts())).features, keep(corpus.labels(), 30, 10)
     known = visible >= 0
-    scores = judges.ridge(features, folds_of(visible))
+    scores = judges.sparse_ridge(features, folds_of(visible))
     expected = Ridge().fit(features[known].toarray(), visible[known]).predict(features[~known])
     assert np.corrcoef(scores[~known, 1], expected)[0, 1] > 0.9999
 

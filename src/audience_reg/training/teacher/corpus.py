@@ -45,17 +45,13 @@ def teach(
     labels = np.asarray(labels)[rows]
     options = {"control": control, "seed": seed, "user_vectors": user_vectors, "follows": not is_labelled(labels).all()}
     return AudienceTeacher(use_audience, seed).fit(
-        _texts(corpus).take(rows),
+        corpus.text_column().take(rows),
         labels,
         num_labels=len(corpus.label_names),
         text_vectors=text_vectors,
         judge=judge,
         **(corpus_views(corpus, rows, **options) if use_audience else {"copies": corpus.copies[rows]}),
     )
-
-
-def _texts(corpus: Corpus) -> Any:
-    return corpus.text_column() if hasattr(corpus, "text_column") else pa.array(corpus.texts(), pa.large_string())
 
 
 def corpus_views(

@@ -86,7 +86,7 @@ class AudienceTeacher:
         self.informative_views = [
             name
             for name, view in others.items()  # a follow graph's communities are often topics, and no more
-            if is_informative(view.graph, beliefs, task.known, self._random(name), confirm=name == USER_VECTORS)
+            if is_informative(view.links(), beliefs, task.known, self._random(name), confirm=name == USER_VECTORS)
         ]
         if others and not self.informative_views:
             logger.info("The audiences agree with the labels and texts no more than by chance, so they are not used.")

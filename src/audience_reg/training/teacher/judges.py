@@ -1,4 +1,4 @@
-"""The teacher's two kinds of judge, each fitted on every fold of the labels at once.
+"""The teacher's kinds of judge, each fitted on every fold of the labels at once.
 
 Arrays here are (articles, fits, classes). Fit 0 sees every label; each other fit goes without one fold.
 """
@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from scipy.sparse import csr_matrix
 
 from audience_reg.training.teacher.tasks import SingleLabel, Task
@@ -15,6 +14,8 @@ from audience_reg.training.teacher.work import in_blocks, times
 
 REACH = 0.9  # the share of a label's weight that is passed on at each link
 ROUNDS = 2
+RETRAINING_ROUNDS = 4
+ARTICLES_PER_PENALTY = 200  # when retraining, the ridge penalty grows by 1 for so many
 MAX_ITERATIONS = 30
 MAX_RIDGE_LABELS = 10_000
 MAX_KERNEL_LABELS = 300  # up to here the labelled articles' products are worth working out once
@@ -48,30 +49,44 @@ class Folds:
         fit = self.fit_of[self.sample, None]
         self._unseen = ((fit == 0) | (fit == np.arange(folds + 1))).astype(np.float32)
 
-    def moments(self, sampled: np.ndarray) -> tuple[np.ndarray, np.float32]:
+    def moments(self, sampled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean for each fit and class, and 1 / spread, of the `sample`'s scores where a fit saw no label."""
         counts = self._unseen.sum(0)[:, None] + 5  # a few articles say little about the mean
         mean = np.einsum("nfc,nf->fc", sampled, self._unseen) / counts
         centred = sampled - mean
-        squares = np.einsum("nfc,nfc->nf", centred, centred) * self._unseen
-        spread = np.sqrt(squares.sum() / (self._unseen.sum() * sampled.shape[2] or 1))
-        return mean, np.float32(1 / spread if spread > 1e-7 else 0)
+        squares = np.einsum("nfc,nf->c", centred**2, self._unseen) / self._unseen.sum()
+        spread = (squares * squares.mean()) ** 0.25  # halfway to each class's own, or a rare one would stay faint
+        return mean, 1 / np.where(spread > 1e-7, spread, np.float32("inf"))
 
     def standardise(self, scores: np.ndarray) -> np.ndarray:
-        """Mean 0 and variance 1, in place."""
+        """Mean 0 and variance about 1, in place."""
         mean, scale = self.moments(scores[self.sample])
         scores -= mean
         scores *= scale
         return scores
 
+    def votes(self, scores: np.ndarray) -> np.ndarray:
+        """The labels that each fit sees, and its guesses for the other articles, less their mean."""
+        votes = self.task.votes(scores).astype(np.float32, copy=False)
+        votes[self.known] = np.where(self.seen, self.values, votes[self.known])
+        votes -= votes.mean(0, dtype=np.float64)
+        return votes
 
-def ridge(features: Any, folds: Folds) -> np.ndarray:
-    """(articles, classes): ridge regression on the labelled articles, solved in the dual."""
+    def unseen(self, scores: np.ndarray) -> np.ndarray:
+        """(articles, classes): each article as scored by the fullest fit that lacks its label."""
+        return scores[np.arange(len(scores)), self.fit_of]
+
+
+def sparse_ridge(features: Any, folds: Folds) -> np.ndarray:
+    """(articles, classes): ridge regression on the labelled articles, solved in the dual.
+
+    A wide matrix is costly to read, so each article is scored by one fit only.
+    """
     labelled, seen = features[folds.known[:MAX_RIDGE_LABELS]], folds.seen[:MAX_RIDGE_LABELS]
-    transposed = labelled.T.tocsr() if sparse.issparse(labelled) else labelled.T
-    columns = np.flatnonzero(np.diff(transposed.indptr)) if sparse.issparse(labelled) else slice(None)
-    labelled, transposed = labelled[:, columns], transposed[columns]
-    products = labelled @ transposed if len(seen) <= MAX_KERNEL_LABELS else None
+    columns = np.flatnonzero(np.bincount(labelled.indices, minlength=labelled.shape[1]))
+    labelled = labelled[:, columns]
+    transposed = labelled.T.tocsr()
+    products = (labelled @ transposed).toarray() if len(seen) <= MAX_KERNEL_LABELS else None
 
     def centred(values: np.ndarray) -> np.ndarray:
         return (values - (values * seen).sum(0) / seen.sum(0, dtype=np.float32).clip(min=1)) * seen
@@ -90,28 +105,66 @@ def ridge(features: Any, folds: Folds) -> np.ndarray:
     else:
         scores = times(features, full)
     for fit in range(1, weights.shape[1]):
-        for rows in np.array_split(np.flatnonzero(folds.fit_of == fit), 1 + len(folds.known) // MAX_RIDGE_LABELS):
-            full[columns] = weights[:, fit]
+        full[columns], held = weights[:, fit], np.flatnonzero(folds.fit_of == fit)
+        for rows in np.array_split(held, 1 + len(held) // MAX_RIDGE_LABELS):
             scores[rows] = times(features[rows], full)
     return (scores - mean[folds.fit_of]) * scale
 
 
+def ridge(vectors: np.ndarray, folds: Folds) -> np.ndarray:
+    """Ridge regression on the labelled articles' vectors."""
+    weights = []
+    for fit in range(folds.seen.shape[1]):
+        seen = folds.seen[:, fit, 0]
+        inputs, targets = vectors[folds.known[seen]], folds.targets[seen, fit]
+        inputs -= inputs.mean(0)
+        if len(inputs) < inputs.shape[1]:
+            weights.append(inputs.T @ np.linalg.solve(inputs @ inputs.T + np.eye(len(inputs)), targets))
+        else:
+            weights.append(np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ targets))
+    return folds.standardise(times(vectors, np.stack(weights, axis=1)))
+
+
 def propagate(graph: csr_matrix, folds: Folds) -> np.ndarray:
-    """(articles, classes): spread the labels along the graph (Zhou et al. 2004), then let neighbours vote."""
-    degrees = np.asarray(graph.sum(1)).ravel()
-    scale = (1 / np.sqrt(degrees + (0.1 * degrees.mean() or 1))).astype(np.float32)  # a lone weak link stays weak
-    weights = graph.data * scale[graph.indices]
-    weights *= np.repeat(scale, np.diff(graph.indptr))
-    links = csr_matrix((weights, graph.indices, graph.indptr), graph.shape)
-    targets = np.zeros((len(degrees), *folds.targets.shape[1:]), np.float32)
+    """Spread the labels along the graph (Zhou et al. 2004), then let each article's neighbours vote on it."""
+    links = _links(graph)
+    targets = np.zeros((graph.shape[0], *folds.targets.shape[1:]), np.float32)
     targets[folds.known] = folds.targets
     spread = folds.standardise(_solve(lambda x: x - REACH * times(links, x), targets))
     scores = spread = folds.standardise(np.arcsinh(spread))  # copies of a labelled article would dwarf the rest
     for _ in range(ROUNDS):
-        votes = folds.task.votes(scores).astype(np.float32, copy=False)
-        votes[folds.known] = np.where(folds.seen, folds.values, votes[folds.known])
-        scores = folds.standardise(spread + folds.standardise(times(links, votes - votes.mean(0))))
-    return scores[np.arange(len(scores)), folds.fit_of]
+        scores = folds.standardise(spread + folds.standardise(times(links, folds.votes(scores))))
+    return scores
+
+
+def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, folds: Folds) -> np.ndarray:
+    """Improve the `start` scores by a ridge regression on every article's guess, and by its neighbours' votes.
+
+    Thousands of fair guesses teach more than a few labels. No article's own guess counts for it, so none is
+    merely confirmed.
+    """
+    penalty = max(1, len(vectors) / ARTICLES_PER_PENALTY)
+    inverse = np.linalg.inv(vectors.T @ vectors + penalty * np.eye(vectors.shape[1])).astype(np.float32)
+    leverages = in_blocks(lambda rows: (vectors[rows] @ inverse * vectors[rows]).sum(1), len(vectors), 2**14)
+    own, links = np.concatenate(list(leverages))[:, None, None], None if graph is None else _links(graph)
+    scores = start = folds.standardise(start)
+    for _ in range(RETRAINING_ROUNDS):
+        votes = folds.votes(scores)
+        fitted = times(vectors, times(inverse, times(vectors.T, votes)))
+        scores = start + 1.5 * folds.standardise((fitted - own * votes) / (1 - own))
+        if links is not None:
+            scores += folds.standardise(times(links, votes))
+        folds.standardise(scores)
+    return scores
+
+
+def _links(graph: csr_matrix) -> csr_matrix:
+    """Each link divided by the roots of both its ends' degrees."""
+    degrees = np.asarray(graph.sum(1)).ravel()
+    scale = (1 / np.sqrt(degrees + (0.1 * degrees.mean() or 1))).astype(np.float32)  # a lone weak link stays weak
+    weights = graph.data * scale[graph.indices]
+    weights *= np.repeat(scale, np.diff(graph.indptr))
+    return csr_matrix((weights, graph.indices, graph.indptr), graph.shape)
 
 
 def _solve(apply: Callable[[np.ndarray], np.ndarray], targets: np.ndarray) -> np.ndarray:

@@ -1,29 +1,28 @@
 """Link each article to those most like it, at a cost that grows in line with their number."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
-from audience_reg.training.teacher.work import in_blocks, kernel
+from audience_reg.training.teacher.work import in_blocks, kernel, progress, threads
 
-MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index
-MAX_PRODUCTS = 5e8  # multiplications that the search of a sparse matrix may take,
+MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index, and each has half the links
+MAX_PRODUCTS = 2e8  # multiplications that the search of a sparse matrix may take,
 PRODUCTS_PER_ARTICLE = 5000  # or this many for each article if that is more
+INDEX: dict[str, Any] = {"connectivity": 12, "expansion_add": 32, "expansion_search": 24}
 BLOCK = 2**21  # similarities held at once
 
 
 def neighbour_graph(features: Any, size: int, power: int) -> csr_matrix:
     """Link each article to the `size` with the largest dot product, weighted by that product to the `power`."""
     articles = features.shape[0]
+    size = size if articles <= MAX_EXACT else (size + 1) // 2
     shuffle = np.random.default_rng(0).permutation(articles)  # ties must not follow the rows, often sorted by label
     nearest, products = np.zeros((articles, size), np.int32), np.zeros((articles, size), np.float32)
     search = _search_sparse if sparse.issparse(features) else _search_all if articles <= MAX_EXACT else _search_index
-    work, step = search(features[shuffle].astype(np.float32, copy=False), nearest, products)
-    list(in_blocks(work, articles, step, "Finding neighbours"))
-    del work
+    search(features[shuffle].astype(np.float32, copy=False), nearest, products)
     back, offsets = np.argsort(shuffle), np.arange(articles + 1) * size
     columns = shuffle.astype(np.int32)[nearest[back].ravel()]
     graph = csr_matrix((products[back].ravel() ** power, columns, offsets), (articles, articles))
@@ -49,26 +48,44 @@ def searchable(counts: np.ndarray, articles: int) -> np.ndarray:
     return kept
 
 
-_Search = tuple[Callable[[slice], None], int]
-
-
-def _search_sparse(features: csr_matrix, nearest: np.ndarray, products: np.ndarray) -> _Search:
+def _search_sparse(features: csr_matrix, nearest: np.ndarray, products: np.ndarray) -> None:
     kept = searchable(np.bincount(features.indices, minlength=features.shape[1]), features.shape[0])
     by_row = features if kept.all() else features[:, kept]
     rows, columns = ((matrix.indptr, matrix.indices, matrix.data) for matrix in (by_row, by_row.tocsc()))
-    step = max(256, len(nearest) // 200)
-    return lambda block: _best_of_sparse(rows, columns, block.start, block.stop, nearest, products), step
+
+    def work(block: slice) -> None:
+        _best_of_sparse(rows, columns, block.start, block.stop, nearest, products)
+
+    list(in_blocks(work, len(nearest), max(256, len(nearest) // 200), "Finding neighbours"))
 
 
-def _search_all(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) -> _Search:
+def _search_all(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) -> None:
     def work(block: slice) -> None:
         _best_of_dense(vectors[block] @ vectors.T, block.start, nearest, products)
 
-    return work, max(1, BLOCK // len(vectors))
+    list(in_blocks(work, len(nearest), max(1, BLOCK // len(nearest)), "Finding neighbours"))
 
 
-def _search_index(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) -> _Search:
-    return _search_all(vectors, nearest, products)
+def _search_index(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) -> None:
+    """Approximate search in USearch's HNSW graph."""
+    from usearch.index import Index
+
+    rows = np.flatnonzero(vectors.any(1))
+    # Equal vectors would fill each other's places in the graph and cut it apart, so one stands for all.
+    factors = np.random.default_rng(0).integers(2**32, size=vectors.shape[1], dtype=np.uint32) | 1
+    distinct = rows[np.sort(np.unique((vectors.view(np.uint32) @ factors)[rows], return_index=True)[1])]
+    index = Index(ndim=vectors.shape[1], metric="cos", dtype="i8", **INDEX)
+    with progress("Searching vectors", len(distinct) + len(rows)) as bar:
+        for start in range(0, len(distinct), 8192):
+            keys = distinct[start : start + 8192]
+            index.add(keys, vectors[keys], threads=1)  # several threads would build another graph each time
+            bar.update(len(keys))
+        for start in range(0, len(rows), 8192):
+            keys = rows[start : start + 8192]
+            # A second query keeps the answer to a lone one in the form of a batch's.
+            found = index.search(vectors[np.r_[keys, keys[0]]], nearest.shape[1] + 1, threads=threads())
+            _best_of_found(vectors, keys, found.keys.astype(np.int64), found.counts, nearest, products)
+            bar.update(len(keys))
 
 
 @kernel
@@ -91,6 +108,17 @@ def _best_of_dense(block: np.ndarray, start: int, nearest: np.ndarray, products:
                 if totals[other] > least:
                     _offer(nearest[row], products[row], other, totals[other])
                     least = products[row, 0]
+
+
+@kernel
+def _best_of_found(
+    vectors: np.ndarray, rows: np.ndarray, found: np.ndarray, counts: Any, nearest: np.ndarray, products: np.ndarray
+) -> None:
+    for index, row in enumerate(rows):
+        for other in found[index, : counts[index]]:
+            product = (vectors[row] * vectors[other]).sum()
+            if product > products[row, 0] and other != row:
+                _offer(nearest[row], products[row], other, product)
 
 
 @kernel

@@ -1,56 +1,104 @@
 """Which judges look at which views, and what each is trusted with before the labels are consulted."""
 
+from dataclasses import dataclass
+
 import numpy as np
+from scipy import sparse
+from scipy.sparse import csr_matrix
 
 from audience_reg.training.teacher.evidence import weigh
-from audience_reg.training.teacher.judges import Folds, propagate, ridge
+from audience_reg.training.teacher.judges import Folds, propagate, retrain, ridge, sparse_ridge
+from audience_reg.training.teacher.neighbours import normalised
 from audience_reg.training.teacher.views import View, joint_graph
 
 TEXT, TEXT_VECTORS, AUDIENCE, USER_VECTORS = "text", "text_vectors", "audience", "user_vectors"
-AUDIENCE_GUESS = 0.8  # the weight of the judges that see an informative audience
+Guess = dict[int, float]  # a weight for some of the judges, by their number
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One way to read the text: by its words, or with a pretrained model's help."""
+
+    views: tuple[str, ...]
+    graph: csr_matrix
+    vectors: list[np.ndarray]
+    linear: np.ndarray  # the scores of a ridge regression on the vectors
+    guess: Guess
 
 
 class Panel:
-    """Judges, and several guesses at their weights. `logits` (n, C) is their verdict, weighed by the labels."""
+    """Judges, and several guesses at their weights. `logits` (n, C) is their verdict, weighed by the labels.
+
+    Each guess is one way that a corpus can be: only the words tell, or the pretrained vectors too, or the audience
+    alone, or audience and text together. A few labels can choose among these, though not set every weight.
+    """
 
     def __init__(self, folds: Folds, text: View, pretrained: View | None) -> None:
-        self._folds, self._text = folds, text
+        assert text.outline
+        self._folds = folds
         self._scores: list[np.ndarray] = []
-        self._credit: list[dict[str, float]] = []
-        self._guesses = [self._seat(TEXT, ridge(text.features, folds), propagate(text.graph, folds))]
+        self._views: list[tuple[str, ...]] = []
+        alone = self._seat((TEXT,), sparse_ridge(text.features, folds))
+        graph, vectors = normalised(text.graph + text.outline.graph), [text.outline.features]
+        self._readings = [self._read((TEXT,), graph, vectors, alone)]
         if pretrained:
-            both = self._seat(TEXT_VECTORS, ridge(pretrained.features, folds), propagate(pretrained.graph, folds))
-            self._guesses.append(_blend((0.3, self._guesses[0]), (0.7, both)))
+            alone = self._seat((TEXT_VECTORS,), ridge(pretrained.features, folds))
+            graph, vectors = normalised(graph + pretrained.graph), [*vectors, pretrained.features]
+            self._readings.append(self._read((TEXT, TEXT_VECTORS), graph, vectors, alone))
+        self._guesses = [reading.guess for reading in self._readings]
         self._weigh()
 
     def add_audience(self, views: dict[str, View]) -> None:
+        """Seat judges of these views of the audience, alone and together with each reading of the text."""
         if not views:
             return
-        linked, outlined, folds = [], [], self._folds
-        for name, view in views.items():
-            self._seat(name, ridge(view.features, folds))
+        folds, words = self._folds, self._readings[0]
+        alone = [found for name, view in views.items() if (found := self._look_at(name, view))]
+        vectors, linear = [one for one, _ in alone], sum(scores for _, scores in alone)
+        graphs = [view.graph for view in views.values()]
+        for name, view in views.items() if len(views) > 1 else ():  # one of them may follow only the topic
+            spread = self._seat((TEXT, name), propagate(joint_graph(words.graph, view.graph), folds))
+            self._guesses.append(_blend((0.2, words.guess), (0.8, spread)))
+        graph = graphs[0] if len(graphs) == 1 else normalised(sum(graphs))
+        for reading in self._readings:
             # On one graph a label can reach a retelling of its story through the text, then go on through the users.
-            linked.append(self._seat(name, propagate(joint_graph(self._text.graph, view.graph), folds), joint=True))
-            if view.outline:
-                outlined.append(
-                    self._seat(name, ridge(view.outline.features, folds), propagate(view.outline.graph, folds))
-                )
-        audience = [_blend(*((1 / len(linked), one) for one in linked)), *outlined]
-        self._guesses += [
-            _blend((1 - AUDIENCE_GUESS, text), (AUDIENCE_GUESS, one)) for text in self._guesses for one in audience
-        ]
+            names, joint = (*reading.views, *views), joint_graph(reading.graph, graph)
+            scores = propagate(joint, folds)
+            start, joint = 3 * scores + reading.linear + linear, joint + 3 * graph
+            spread = self._seat(names, scores)
+            retrained = self._seat(names, retrain(start, np.hstack(reading.vectors + vectors), joint, folds))
+            self._guesses += [_blend((0.8, spread), (0.2, retrained)), _blend((0.2, spread), (0.8, retrained))]
         self._weigh()
 
-    def view_weights(self, names: list[str]) -> dict[str, float]:
-        shares = self._weights / self._weights.sum() if self._weights.any() else np.eye(len(self._weights))[0]
-        return {name: float(shares @ [parts.get(name, 0.0) for parts in self._credit]) for name in names}
+    def _read(self, views: tuple[str, ...], graph: csr_matrix, vectors: list[np.ndarray], alone: Guess) -> _Reading:
+        linear, scores = ridge(vectors[-1], self._folds), propagate(graph, self._folds)
+        spread = self._seat(views, scores)
+        retrained = self._seat(views, retrain(scores + linear, np.hstack(vectors), None, self._folds))
+        return _Reading(views, graph, vectors, linear, _blend((0.2, alone), (0.3, spread), (0.5, retrained)))
 
-    def _seat(self, name: str, *scores: np.ndarray, joint: bool = False) -> dict[int, float]:
-        """Add judges of one view. Returns the guess that they decide, with equal weights."""
-        first = len(self._scores)
-        self._scores += scores
-        self._credit += [{TEXT: 0.5, name: 0.5} if joint else {name: 1.0}] * len(scores)
-        return dict.fromkeys(range(first, len(self._scores)), 1 / len(scores))
+    def _look_at(self, name: str, view: View) -> tuple[np.ndarray, np.ndarray] | None:
+        """Seat the judges that see nothing but this view. If it has vectors, returns them and their ridge scores."""
+        if sparse.issparse(view.features):
+            self._seat((name,), sparse_ridge(view.features, self._folds))
+            if not view.outline:
+                return None
+            view = view.outline
+        scores = ridge(view.features, self._folds)
+        linear = self._seat((name,), scores)
+        retrained = self._seat((name,), retrain(scores.copy(), view.features, view.graph, self._folds))
+        self._guesses.append(_blend((0.15, self._readings[0].guess), (0.3, linear), (0.55, retrained)))
+        return view.features, scores
+
+    def view_weights(self, names: list[str]) -> dict[str, float]:
+        """Each view's share of the decision. The views that a judge looks at divide its weight equally."""
+        shares = self._weights / self._weights.sum() if self._weights.any() else np.eye(len(self._weights))[0]
+        return {name: float(shares @ [(name in views) / len(views) for views in self._views]) for name in names}
+
+    def _seat(self, views: tuple[str, ...], scores: np.ndarray) -> Guess:
+        """Add a judge of these views. Returns the guess that it alone decides."""
+        self._scores.append(self._folds.unseen(scores) if scores.ndim == 3 else scores)
+        self._views.append(views)
+        return {len(self._scores) - 1: 1.0}
 
     def _weigh(self) -> None:
         stacked, rows, task = np.stack(self._scores, axis=2), self._folds.held_out, self._folds.task
@@ -61,6 +109,6 @@ class Panel:
         self.logits = stacked @ self._weights + task.offset
 
 
-def _blend(*parts: tuple[float, dict[int, float]]) -> dict[int, float]:
+def _blend(*parts: tuple[float, Guess]) -> Guess:
     judges = {judge for _, guess in parts for judge in guess}
     return {judge: sum(share * guess.get(judge, 0.0) for share, guess in parts) for judge in judges}

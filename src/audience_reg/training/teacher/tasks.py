@@ -9,6 +9,7 @@ from scipy.special import expit, log_softmax, logit, softmax
 from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
 
 SHARPNESS = 2.0  # logits are multiplied by this: a student learns a little more from firmer targets
+FIRMNESS = 2.0  # from standardised scores to the logits of a vote
 SHIFT_ERRORS = 3.0  # standard errors by which the unlabelled articles must differ from the labelled ones
 SHARE_SPREAD = 0.3  # prior standard deviation of a class's share, once they do
 
@@ -33,7 +34,7 @@ class Task:
 
     def votes(self, scores: np.ndarray) -> np.ndarray:
         """What articles with these standardised scores tell their neighbours, on the scale of `values`."""
-        return self.expect(2 * scores + self.offset)
+        return self.expect(FIRMNESS * scores + self.offset)
 
     def verdicts(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Calibrated predictions for all articles, and a student's targets for the unlabelled ones."""
@@ -72,7 +73,7 @@ class SingleLabel(Task):
         return -(logs * values).sum(), np.exp(logs) - values
 
     def votes(self, scores: np.ndarray) -> np.ndarray:
-        return self.expect(2 * scores)
+        return self.expect(FIRMNESS * scores)
 
     def verdicts(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         judged, unknown = self.expect(logits), ~self.known

@@ -20,8 +20,8 @@ from audience_reg.training.teacher.work import in_blocks, remembered, times
 MAX_USER_CHARACTERS = 1000
 MAX_WRITERS = 100  # users of one article whose words are read
 MAX_HELD_TERMS = 40_000_000  # a larger TF-IDF matrix is built anew, block by block, whenever it is read
-TEXT_COMPONENTS, SHARE_COMPONENTS = 64, 32
-SVD_ENTRIES, SVD_COLUMNS = 10_000_000, 2**16  # the most of a matrix from which its components are found
+TEXT_COMPONENTS, SHARE_COMPONENTS = 96, 32
+SVD_ENTRIES, SVD_COLUMNS = 6_000_000, 2**16  # the most of a matrix from which its components are found
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ class View:
     features: Any
     graph: csr_matrix
     outline: "View | None" = None
+
+    def links(self) -> csr_matrix:
+        return self.graph + self.outline.graph if self.outline else self.graph
 
 
 @remembered

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import wraps
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
@@ -33,12 +34,18 @@ def threads() -> int:
 def in_blocks(work: Callable[[slice], T], rows: int, size: int, name: str | None = None) -> Iterator[T]:
     """`work` on each range of `size` rows, in order. A `name` gets a progress bar once the job has taken a while."""
     jobs = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-    bar = {"desc": name, "total": len(jobs), "delay": 10, "mininterval": 1, "leave": False}
-    if len(jobs) < 2 or threads() < 2:
-        yield from tqdm(map(work, jobs), **bar) if name else map(work, jobs)
-        return
-    with ThreadPool(threads()) as pool:
-        yield from tqdm(pool.imap(work, jobs), **bar) if name else pool.imap(work, jobs)
+    with ExitStack() as stack:
+        alone = len(jobs) < 2 or threads() < 2
+        run: Any = map if alone else stack.enter_context(ThreadPool(threads())).imap
+        bar = stack.enter_context(progress(name, len(jobs))) if name else None
+        for result in run(work, jobs):
+            if bar is not None:
+                bar.update()
+            yield result
+
+
+def progress(name: str, total: int) -> tqdm:
+    return tqdm(desc=name, total=total, delay=5, mininterval=1, leave=False)
 
 
 @kernel
