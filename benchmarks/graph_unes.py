@@ -1,39 +1,72 @@
-"""UNES with every method on FANG's co-share graph and on PHEME's real follows, and what directed walks do there."""
+"""UNES with 64 labels on new gossipcop articles, by how many of their sharers it sees; and directed walks on PHEME."""
 
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import held_out
 import numpy as np
 from common import data, parser, record
-from sklearn.metrics import log_loss, roc_auc_score
+from scipy import stats
+from sklearn.metrics import f1_score
 
-from audience_reg.data import Corpus, make_splits, select_audiences, synthetic_corpus
-from audience_reg.graph import METHODS, FollowGraph, UNESClassifier, UserGraphEncoder
+from audience_reg.data import Corpus, make_splits, select_audiences, synthetic_corpus, visible_labels
+from audience_reg.graph import FollowGraph, UNESClassifier
 from audience_reg.graph.methods.walks import random_walks
+from audience_reg.study.fit.graphs import fit_unes
+from audience_reg.study.setups import Run
 
-VARIANTS = {
-    "Sum, as in the paper": {"pooling": "sum", "history": False, "calibrate": False},
-    "Calibrated mean": {"history": False},
-    "With history (default)": {},
-    "With history and text": {},
+LABELS = 64
+SHARERS = {"No sharer": 0, "First 1": 1, "First 5": 5, "First 20": 20, "All": None}
+# Each row's setup (None: the class without a teacher), and whether it is tested on the latest articles.
+ROWS = {
+    "`unes+text`": ("unes+text", False),
+    "`unes`": ("unes", False),
+    "`unes+text` without the teacher": (None, False),
+    "`unes+text`, tested on the latest fifth": ("unes+text", True),
 }
 
 
-def cross_validate(corpus, splits, encoder, variant, graph=None, groups=None):
-    """Mean AUC over the folds, its standard error, and the log loss."""
-    labels, texts, scores = corpus.labels(), np.array(corpus.texts(), object), []
+def train(corpus, split, setup, seed):
+    labels = visible_labels(corpus, split, seed=seed, count=LABELS)
+    if setup is None:
+        audiences, texts = select_audiences(corpus, split.train, size=None), corpus.text_column().take(split.train)
+        return UNESClassifier(seed=seed).fit(audiences, labels[split.train], texts=texts, groups=corpus.copies[split.train])
+    with tempfile.TemporaryDirectory() as folder:
+        fit_unes(corpus, replace(split, test=split.test[:0]), Run(setup, seed=seed), labels, Path(folder))
+        return UNESClassifier.from_pretrained(folder)
 
-    def inputs(rows):
-        audiences = select_audiences(corpus, rows, size=None)
-        return {"audiences": audiences, "graph": graph, "texts": texts[rows] if "text" in variant else None}
 
-    for split in splits:
-        model = UNESClassifier(encoder, **VARIANTS[variant])
-        model.fit(
-            labels=labels[split.train], groups=groups and [groups[row] for row in split.train], **inputs(split.train)
-        )
-        truth, chances = labels[split.test], model.predict_proba(**inputs(split.test))
-        auc = np.mean([roc_auc_score(truth == label, chances[:, label]) for label in np.unique(truth)])
-        scores.append((auc, log_loss(truth, chances, labels=model.label_names)))
-    auc, loss = np.mean(scores, axis=0)
-    return f"{auc:.3f} ± {np.std(scores, axis=0, ddof=1)[0] / len(scores) ** 0.5:.3f} ({loss:.2f})"
+def calibration_error(probabilities, truth):
+    """The mean gap between confidence and accuracy, over ten bins of confidence."""
+    confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == truth
+    return np.abs(np.bincount((confidence * 10).astype(int).clip(max=9), confidence - right)).sum() / len(truth)
+
+
+def curve(corpus, name, draws):
+    setup, latest = ROWS[name]
+    split = make_splits(corpus, "time" if latest else "stratified", test_size=0.2, validation_size=0)[0]
+    if not latest:
+        kept = held_out.kept_back(corpus)
+        split = replace(split, train=np.flatnonzero(~kept), test=np.flatnonzero(kept))
+    truth, texts = corpus.labels()[split.test], corpus.text_column().take(split.test)
+    found, seconds = {heading: [] for heading in SHARERS}, []
+    for seed in range(draws):
+        start = time.process_time()
+        model = train(corpus, split, setup, seed)
+        seconds.append(time.process_time() - start)
+        for heading, size in SHARERS.items():
+            audiences = [[]] * len(truth) if size == 0 else select_audiences(corpus, split.test, size=size)
+            found[heading].append(model.predict_proba(audiences, texts=texts if model.reads_text else None))
+    row = {"Setup": name}
+    for heading, runs in found.items():
+        scores = [100 * f1_score(truth, run.argmax(axis=1), average="macro") for run in runs]
+        row[heading] = f"{np.mean(scores):.1f} ± {stats.t.ppf(0.975, draws - 1) * stats.sem(scores):.1f}"
+    errors = [np.mean([calibration_error(run, truth) for run in runs]) for runs in found.values()]
+    row |= {"Calibration error": f"{max(errors):.3f}", "CPU seconds": f"{np.median(seconds):.0f}"}
+    print(row, flush=True)
+    return row
 
 
 def walk_rows(graph):
@@ -51,29 +84,10 @@ def walk_rows(graph):
 
 def main():
     quick = parser(__doc__).parse_args().quick
-    names = ("fang.tar.xz", "pheme-scheme.tar.xz")
-    fang, pheme = (synthetic_corpus(80) if quick else Corpus.load(data(name)) for name in names)
-    methods, folds = (["prone"], 2) if quick else (METHODS, 5)
-
-    splits, rows = make_splits(fang, "kfold", folds=folds, validation_size=0), []
-    for method in methods:
-        encoder = UserGraphEncoder(method, "co-share")
-        rows.append(
-            {"Method": f"`{method}`"} | {name: cross_validate(fang, splits, encoder, name) for name in VARIANTS}
-        )
-    record("graph-unes-fang", rows, quick)
-
-    graph, stories = FollowGraph.from_corpus(pheme, "followers"), list(pheme.articles["group"])
-    record("graph-walks", list(walk_rows(graph)), quick)
-    splits, rows = make_splits(pheme, "group-kfold", folds=folds, validation_size=0), []
-    for method in methods:
-        row = {"Method": f"`{method}`"}
-        for relation in ("followers", "friends"):
-            # Pruned without a look at any share, so that one fit serves every fold.
-            encoder = UserGraphEncoder(method, relation).fit(graph.prune())
-            row[relation] = cross_validate(pheme, splits, encoder, "Calibrated mean", graph, stories)
-        rows.append(row)
-    record("graph-unes-pheme", rows, quick)
+    corpus = synthetic_corpus(150) if quick else held_out.load("gossipcop")
+    record("graph-unes-sharers", [curve(corpus, name, 2 if quick else 5) for name in ROWS], quick)
+    rumours = corpus if quick else Corpus.load(data("pheme-scheme.tar.xz"))
+    record("graph-walks", list(walk_rows(FollowGraph.from_corpus(rumours, "followers"))), quick)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from audience_reg.data import Corpus, Split, apply_control, load_follows, select_audiences
 from audience_reg.data.splits import PARTS
-from audience_reg.data.targets import SINGLE_LABEL, task_of
+from audience_reg.data.targets import REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
 from audience_reg.graph.audiences import audience_matrix, require_overlap
@@ -48,8 +47,8 @@ def _training_graph(corpus: Corpus, rows: np.ndarray, relation: str) -> FollowGr
 
 def check_graph(corpus: Corpus, split: Split, run: Run) -> None:
     """Raise the InputError that fitting this run's graph would, before anything is trained."""
-    if get_setup(run.setup).own_model and (task := task_of(corpus.labels())) != SINGLE_LABEL:
-        has = "a number to predict" if task == "regression" else "several labels each"
+    if get_setup(run.setup).own_model and (task := corpus.task) != SINGLE_LABEL:
+        has = "a number to predict" if task == REGRESSION else "several labels each"
         raise InputError(f"{run.setup} gives an article one class, and those of {corpus.name} have {has}. Use auto.")
     _training_graph(corpus, split.train, _new_encoder(corpus, run).relation)
 
@@ -64,7 +63,7 @@ def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
     """Unlabelled articles teach too, except under the paper's preset. A control mixes audiences within each part."""
     encoder = _new_encoder(corpus, run)
     graph = None if encoder.relation == "co-share" else FollowGraph.from_corpus(corpus, encoder.relation)
-    texts = _texts(corpus) if "text" in get_setup(run.setup).reads else None
+    texts = corpus.text_column() if "text" in get_setup(run.setup).reads else None
 
     def inputs(rows: np.ndarray) -> dict:
         audiences = apply_control(select_audiences(corpus, rows, size=None), run.control, run.seed)
@@ -83,10 +82,6 @@ def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
     if folder:
         model.save_pretrained(folder)
     return Outcome(probabilities)
-
-
-def _texts(corpus: Corpus) -> pa.Array:
-    return corpus.text_column() if hasattr(corpus, "text_column") else pa.array(corpus.texts(), pa.large_string())
 
 
 def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> Teacher:
@@ -122,7 +117,7 @@ def predict_unes(folder: str | os.PathLike[str], corpus: Corpus) -> tuple[list[s
     return model.label_names, model.predict_proba(
         select_audiences(corpus, np.arange(len(corpus.articles)), size=None),
         graph=FollowGraph.from_corpus(corpus, "followers") if follows else None,
-        texts=_texts(corpus) if model.reads_text else None,
+        texts=corpus.text_column() if model.reads_text else None,
     )
 
 
