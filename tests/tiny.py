@@ -2,6 +2,7 @@
 
 import random
 
+import pandas as pd
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -9,6 +10,9 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 
 from audience_reg import AudienceTrainer, AudienceTrainingArguments
 
+CHECKPOINTING = (
+    f"{'activation' if hasattr(AudienceTrainingArguments, 'activation_checkpointing') else 'gradient'}_checkpointing"
+)
 WORDS = [f"w{number}" for number in range(40)]
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 DECODER = {**ENCODER, "num_key_value_heads": 2, "head_dim": 8}
@@ -87,6 +91,29 @@ def arguments(folder, kind=AudienceTrainingArguments, **settings):
     defaults = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0, "num_train_epochs": 1, "save_strategy": "no"}
     quiet = {"use_cpu": True, "disable_tqdm": True, "dataloader_pin_memory": False}
     return kind(str(folder), **{**defaults, **quiet, **settings})
+
+
+def planted(count=96, labelled=24, signal=True, seed=0):
+    """Rows whose text hints at their class, and a share log in which each class has users of its own."""
+    rng, encode, data, log = random.Random(seed), tokenizer(), [], []
+    for index in range(count):
+        kind = index % 2
+        text = " ".join(
+            rng.choice(WORDS[20 * kind : 20 * kind + 20] if rng.random() < 0.4 else WORDS) for _ in range(9)
+        )
+        data.append({"id": f"a{index}", **encode(text), "labels": kind if index < labelled else None})
+        users = rng.sample(range(30 * kind, 30 * kind + 30) if signal else range(60), 2 + index % 5)
+        log += [{"article_id": f"a{index}", "user_id": f"u{user}"} for user in users]
+    return data, pd.DataFrame(log)
+
+
+def joint_trainer(*args, **settings):
+    """With the audience paper's jointly trained user encoder."""
+    return trainer(*args, **{"freeze_user_encoder": False, **settings})
+
+
+def train_jointly(*args, **settings):
+    return train(*args, **{"freeze_user_encoder": False, **settings})
 
 
 def trainer(folder, model=None, data=None, extra=None, **settings):

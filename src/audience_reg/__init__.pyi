@@ -10,6 +10,8 @@ from .models import CNNConfig as CNNConfig
 from .models import CNNForSequenceClassification as CNNForSequenceClassification
 from .models import HANConfig as HANConfig
 from .models import HANForSequenceClassification as HANForSequenceClassification
+from .models import NgramsConfig as NgramsConfig
+from .models import NgramsForSequenceClassification as NgramsForSequenceClassification
 from .models import PooledTransformerConfig as PooledTransformerConfig
 from .models import PooledTransformerForSequenceClassification as PooledTransformerForSequenceClassification
 from .study.compare import compare as compare

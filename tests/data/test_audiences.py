@@ -127,3 +127,10 @@ def test_empty_cells_are_nobody_and_a_number_is_its_digits():
 def test_damaged_audiences_are_refused(audience):
     with pytest.raises(InputError, match=r"audiences\[1\]"):
         parse_audiences([["a"], audience])
+
+
+@given(st.lists(st.none() | st.lists(st.sampled_from(["a", "b", "007", "", " ", None])), max_size=6), st.integers(0, 3))
+def test_an_arrow_column_is_read_as_the_same_lists_are(lists, cut):
+    column = pa.array(lists, pa.list_(pa.string()))
+    found, expected = parse_audiences(pa.chunked_array([column[:cut], column[cut:]])), parse_audiences(lists)
+    assert (found.user_ids, found.to_arrow().to_pylist()) == (expected.user_ids, expected.to_arrow().to_pylist())

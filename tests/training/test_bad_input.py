@@ -1,6 +1,5 @@
 import pytest
 import tiny
-from transformers import TrainingArguments
 
 from audience_reg import AudienceTrainingArguments, InputError
 
@@ -16,12 +15,11 @@ IDS = {"audience_texts": "drop"}
 @pytest.mark.parametrize(
     ("columns", "extra", "message"),
     [
-        ({"audience_texts": "drop"}, {}, "no `audience_texts` column"),
+        ({"audience_texts": "drop"}, {}, "as `audience_ids` or `audience_texts`"),
         ({"audience_texts": []}, {}, "is empty in all 8"),
         ({"audience_texts": ["", "  ", None]}, {}, "every user's text is empty"),
         ({"audience_texts": "w1 w2"}, {}, "Give a list"),
         ({"audience_texts": [1, 2]}, {}, "must hold strings"),
-        ({**IDS, "audience_ids": ["1"]}, {}, "pass `users=`"),
         ({**IDS, "audience_ids": ["10", "x"]}, {"users": USERS}, "such as '10', match no user"),
         ({**IDS, "audience_ids": ["2"]}, {"users": USERS}, "every user's text is empty"),
         ({**IDS, "audience_ids": [1.0]}, {"users": USERS}, "lose.* digits"),
@@ -32,14 +30,19 @@ IDS = {"audience_texts": "drop"}
         ({"labels": "drop"}, {}, "no `labels` column"),
         ({"labels": None}, {}, "No training row has a label"),
         ({"labels": "fake"}, {}, "class numbers"),
+        ({"labels": 0.5}, {}, "no class number"),
+        ({"labels": [1, -1]}, {}, "only partly labelled"),
+        ({"labels": [1, 0, 1]}, {}, "needs 2 numbers"),
         ({"labels": 2}, {}, "2 classes"),
         ({"teacher_probs": [0.2, 0.3, 0.5]}, {}, "one probability for each"),
         ({"teacher_probs": [-2.0, 3.0]}, {}, "not logits"),
     ],
 )
-def test_bad_data_gets_one_message_before_training(tmp_path, columns, extra, message):
+@pytest.mark.parametrize("freeze", [None, False])
+def test_bad_data_gets_one_message_before_training(tmp_path, columns, extra, message, freeze):
+    settings = {"save_strategy": "epoch", "article_user_weight": 1, "freeze_user_encoder": freeze}
     with pytest.raises(InputError, match=message):
-        tiny.train(tmp_path, data=changed(**columns), extra=extra, save_strategy="epoch")
+        tiny.train(tmp_path, data=changed(**columns), extra=extra, **settings)
     assert not any(tmp_path.iterdir())
 
 
@@ -61,8 +64,6 @@ def test_a_few_unknown_ids_are_counted(tmp_path, caplog):
         ({"prediction_weight": float("nan")}, "prediction_weight is nan"),
         ({"audience_size": 0}, "1 or more"),
         ({"article_pooling": "sum"}, "max, mean"),
-        ({"fsdp": True}, "FSDP.*accelerate launch"),
-        ({"deepspeed": "config.json"}, "DeepSpeed.*accelerate launch"),
     ],
 )
 def test_bad_arguments_are_refused_when_they_are_made(tmp_path, settings, message):
@@ -70,16 +71,10 @@ def test_bad_arguments_are_refused_when_they_are_made(tmp_path, settings, messag
         AudienceTrainingArguments(tmp_path, **settings)
 
 
-def test_data_parallel_is_refused_with_the_command_to_use(tmp_path, monkeypatch):
-    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
-    with pytest.raises(InputError, match=r"DataParallel.*accelerate launch"):
-        tiny.trainer(tmp_path)
-
-
 def test_an_earlier_run_is_never_overwritten(tmp_path):
     tiny.train(tmp_path, save_strategy="epoch")
     saved = (tmp_path / "checkpoint-2" / "model.safetensors").read_bytes()
-    with pytest.raises(InputError, match="earlier run"):
+    with pytest.raises(InputError, match=r"earlier run.*notebook"):
         tiny.train(tmp_path, save_strategy="epoch", learning_rate=0.1)
     assert (tmp_path / "checkpoint-2" / "model.safetensors").read_bytes() == saved
 
@@ -87,13 +82,7 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
 def test_a_checkpoint_without_a_user_encoder_is_not_resumed_with_a_fresh_one(tmp_path):
     tiny.train(tmp_path, save_strategy="epoch", article_user_weight=0, user_user_weight=0)
     with pytest.raises(InputError, match="holds no user encoder"):
-        tiny.trainer(tmp_path).train(True)
-
-
-def test_regression_with_missing_targets_is_refused(tmp_path):
-    data = [{**row, "labels": 0.5 if index else None} for index, row in enumerate(tiny.rows(8))]
-    with pytest.raises(InputError, match="only class numbers allow"):
-        tiny.train(tmp_path, tiny.classifier(classes=1), data)
+        tiny.joint_trainer(tmp_path).train(True)
 
 
 def test_a_subclass_cannot_drop_the_audience_losses_in_silence(tmp_path):

@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
+from datasets import Dataset
 from torch.testing import assert_close
-from training.two_processes import CASES, run
+from training.two_processes import CASES, run, swap
+from transformers import Trainer, TrainingArguments
 
 from audience_reg.data import synthetic_corpus
 
@@ -22,7 +25,7 @@ def launch(script, *arguments):
     # `--cpu` would start one process only.
     options = ["--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
     command = [sys.executable, "-m", "accelerate.commands.launch", *options, script, *arguments]
-    environment = {**os.environ, "PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path]), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
@@ -44,15 +47,27 @@ def test_two_processes_give_the_same_weights_and_logs_as_one(ranks, case, tmp_pa
         assert result["logs"] == pytest.approx(alone["logs"], abs=1e-5)
 
 
+def test_a_sharded_model_gets_the_update_of_a_whole_one(ranks, tmp_path):
+    args, data = tiny.arguments(tmp_path, TrainingArguments), Dataset.from_list(tiny.rows())
+    stock = Trainer(tiny.classifier(), args, train_dataset=data, processing_class=tiny.tokenizer())
+    stock.train()
+    assert_close(ranks[1]["sharded, no audience"], stock.model.state_dict(prefix="classifier."))
+    assert_close(ranks[1]["sharded"], tiny.weights(tiny.train(tmp_path, **swap())))
+
+
+def test_the_first_process_alone_fits_the_teacher(ranks):
+    assert [rank["teachers"] for rank in ranks] == [1, 0]
+
+
 def test_two_processes_resume_exactly(ranks):
     assert_close(*ranks[0]["resume"], rtol=0, atol=0)
 
 
 def test_the_example_script_trains_in_two_processes(tmp_path):
     synthetic_corpus(160).save(tmp_path / "corpus")
-    options = ["--setup", "description", "--num_train_epochs", 1, "--per_device_train_batch_size", 16]
-    best = ["--load_best_model_at_end", "--output_dir", tmp_path / "out"]
+    options = ["--labels", 40, "--split", "stratified", "--max_steps", 4, "--per_device_train_batch_size", 16]
+    best = ["--output_dir", tmp_path / "out"]
     printed = launch(TESTS.parent / "examples" / "run.py", tmp_path / "corpus", *options, *best)
-    assert printed.count("Test macro-F1") == 1
-    assert json.loads((tmp_path / "out" / "trainer_state.json").read_text())["global_step"] == 128 / (2 * 16)
+    assert printed.count("test_results.json") == 1
+    assert json.loads((tmp_path / "out" / "trainer_state.json").read_text())["global_step"] == 4
     assert not list((tmp_path / "out").glob("checkpoint-*"))

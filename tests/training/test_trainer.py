@@ -1,331 +1,311 @@
-import copy
-import itertools
+"""The default path: fixed user vectors and a teacher, from a share log."""
 
+import copy
+import logging
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import tiny
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file
-from tokenizers import Tokenizer
-from torch.nn.functional import cosine_similarity, cross_entropy
+from safetensors.numpy import load_file
+from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity, cross_entropy, mse_loss
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import DataCollatorWithPadding, EarlyStoppingCallback, Trainer, TrainingArguments, pipeline
+from transformers import Trainer, TrainingArguments
 
-from audience_reg import AudienceCollator, AudienceTrainer
+from audience_reg import AudienceCollator, AudienceTeacher, AudienceTrainer, InputError
+from audience_reg.training.lesson import FILE
+from audience_reg.training.objective import projection
 
-
-def lora(dropout=False):
-    config = LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query", "value"], init_lora_weights=False)
-    return get_peft_model(tiny.classifier(dropout=dropout), config)
-
-
-def moved(before, after):
-    return {name for name in before if not torch.equal(before[name], after[name])}
+ROWS, LOG = tiny.planted()
+AUDIENCES = LOG.groupby("article_id", sort=False)["user_id"].agg(list).tolist()
+BIOS = {"id": [f"u{n}" for n in range(60)], "text": [f"w{n // 30} w{2 + n % 7} w{9 + n % 5}" for n in range(60)]}
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.2])
-@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2"])
-def test_one_update_equals_equation_10_written_as_loops(tmp_path, family, smoothing):
-    data, tokenizer, model = tiny.rows(8, classes=3), tiny.tokenizer(), tiny.classifier(family, classes=3)
-    data[1]["labels"] = None
-    data[2]["teacher_probs"], data[1]["teacher_probs"] = [0.2, 0.3, 0.5], [0.9, 0.1, 0.0]
-    data = [{"teacher_probs": None, **row} for row in data]
-    classifier, users = copy.deepcopy(model), copy.deepcopy(model.base_model)
+class Vectors:
+    """A large part that all users have in common, and a small one that tells the classes apart."""
+
+    def encode(self, ids):
+        numbers = np.array([int(user[1:]) for user in ids])
+        return 50 + np.column_stack([numbers // 30 * 3, np.sin(numbers), np.cos(numbers)])
+
+
+def make(folder, data=ROWS, model=None, extra=None, **settings):
+    return tiny.trainer(folder, model, data, {"shares": LOG, **(extra or {})}, **{"max_steps": 3, **settings})
+
+
+def train(*args, **settings):
+    made = make(*args, **settings)
+    made.train()
+    return made
+
+
+def differ(first, second):
+    return any(not torch.allclose(tensor, tiny.weights(second)[name]) for name, tensor in tiny.weights(first).items())
+
+
+@pytest.fixture(scope="module")
+def swapped(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("swap"), kind=TrainingArguments)
+
+
+def test_the_swap_fits_a_teacher_pulls_articles_and_says_so(swapped, tmp_path, capsys):
+    hidden = np.arange(24, 96)
+    assert (swapped.teacher.probabilities[hidden].argmax(1) == hidden % 2).mean() > 0.95
+    assert swapped.model_wrapped is swapped.model and swapped.user_encoder is None
+    assert min(swapped.state.log_history[-1][name] for name in ("article_user_loss", "teacher_loss")) > 0
+    train(tmp_path)
+    said = capsys.readouterr().err
+    assert "24 labelled and 72 unlabelled" in said and f"{len(LOG)} shares" in said and "who shared" in said
+
+
+def test_one_update_equals_the_loss_written_as_loops(tmp_path):
+    model = tiny.classifier()
+    start, weights = copy.deepcopy(model), {"article_user_weight": 0.3, "teacher_weight": 0.7, "prediction_weight": 0.5}
+    whole = {"per_device_train_batch_size": 96, "max_steps": 1, "train_sampling_strategy": "sequential"}
+    trained = train(tmp_path, model=model, save_strategy="steps", **weights, **whole)
+    targets = torch.from_numpy(load_file(tmp_path / "checkpoint-1" / FILE)["targets"])[:, :16]
     loss = 0
-    for row in data:
+    for row, target, judged in zip(ROWS, targets, torch.from_numpy(trained.teacher.probabilities), strict=True):
         ids = torch.tensor([row["input_ids"]])
-        logits, article = classifier(ids).logits, classifier.base_model(ids)[0][0].amax(0)
-        audience = [users(**tokenizer(text, return_tensors="pt"))[0][0].amax(0) for text in row["audience_texts"][:10]]
-        pairs = list(itertools.permutations(audience, 2))
-        if row["labels"] is not None:
-            loss += 0.5 * cross_entropy(logits, torch.tensor([row["labels"]]), label_smoothing=smoothing) / 7
-        if row["teacher_probs"]:
-            loss += 0.7 * cross_entropy(logits, torch.tensor([row["teacher_probs"]])) / 2
-        loss += sum(0.3 * (1 - cosine_similarity(article, user, dim=0)) / len(audience) / 8 for user in audience)
-        loss += sum(0.2 * (1 - cosine_similarity(*pair, dim=0)) / len(pairs) / 8 for pair in pairs)
+        logits, article = start(ids).logits, start.bert(ids)[0][0, 0] @ projection(16, 16)
+        if row["labels"] is None:
+            loss += 0.7 * cross_entropy(logits, judged[None]) / 72
+        else:
+            loss += 0.5 * cross_entropy(logits, torch.tensor([row["labels"]])) / 24
+        loss += 0.3 * (1 - cosine_similarity(article, target, dim=0)) / 96
     loss.backward()
-    torch.optim.SGD([*classifier.parameters(), *users.parameters()], lr=0.3).step()
+    torch.optim.SGD(start.parameters(), lr=0.3).step()
+    assert_close(model.state_dict(), start.state_dict())
 
-    weights = {"prediction_weight": 0.5, "article_user_weight": 0.3, "user_user_weight": 0.2, "teacher_weight": 0.7}
-    trained = tiny.train(tmp_path, model, data, label_smoothing_factor=smoothing, **weights)
-    assert_close(trained.model.state_dict(), classifier.state_dict())
-    assert_close(trained.user_encoder.state_dict(), users.state_dict())
-    assert trained.state.log_history[-1]["train_loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+@pytest.mark.parametrize("form", ["dataset", "arrow", "file", "column", "frame", "text", "torch", "transform"])
+def test_every_form_of_rows_and_log_gives_the_same_weights(swapped, tmp_path, form):
+    LOG.rename(columns=str.upper).to_csv(tmp_path / "log.csv", sep=";", index=False)
+    texts = tiny.tokenizer().batch_decode([row["input_ids"] for row in ROWS], skip_special_tokens=True)
+    data, log = {
+        "dataset": (ROWS, Dataset.from_pandas(LOG)),
+        "arrow": (tuple(ROWS), pa.Table.from_pandas(pd.concat([LOG, LOG[:9]]))),
+        "file": (ROWS, tmp_path / "log.csv"),
+        "column": (Dataset.from_list(ROWS).add_column("audience_ids", AUDIENCES), None),
+        "frame": (pd.DataFrame(ROWS).set_index("id"), LOG),
+        "text": (Dataset.from_list(ROWS).add_column("text", texts), LOG),
+        "torch": (Dataset.from_list(ROWS).with_format("torch", ["input_ids", "attention_mask", "labels"]), LOG),
+        "transform": (Dataset.from_list(ROWS).with_transform(lambda batch: batch), LOG),
+    }[form]
+    assert_close(tiny.weights(train(tmp_path / "out", data, extra={"shares": log})), tiny.weights(swapped))
+
+
+def test_a_stream_learns_what_the_same_rows_do(tmp_path):
+    order = {"train_sampling_strategy": "sequential", "max_steps": 6}
+    streamed = train(tmp_path, Dataset.from_list(ROWS).to_iterable_dataset(), **order)
+    assert_close(tiny.weights(streamed), tiny.weights(train(tmp_path, **order)))
+
+
+def test_shares_of_articles_outside_the_training_set_change_no_weight(swapped, tmp_path):
+    others = pd.DataFrame({"article_id": ["test-1", "test-2"] * 40, "user_id": [f"u{n}" for n in range(80)]})
+    trained = train(tmp_path, extra={"shares": pd.concat([others[:50], LOG, others[50:]])})
+    assert_close(tiny.weights(trained), tiny.weights(swapped), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", [{"article_user_weight": 0}, {"user_user_weight": 0}, {"teacher_weight": 0}])
+def test_each_term_changes_the_result(swapped, tmp_path, change):
+    assert differ(train(tmp_path, **change), swapped)
+
+
+@pytest.mark.parametrize("users", [None, BIOS, Vectors(), [BIOS, Vectors()]])
+def test_users_are_pulled_together_by_the_weight_and_keep_their_spread(tmp_path, users):
+    runs = [
+        make(
+            tmp_path,
+            extra={"users": users},
+            max_steps=1,
+            article_user_weight=1,
+            user_user_weight=weight,
+            teacher_weight=0,
+        )
+        for weight in (0, 1, 1000)
+    ]
+    logs = [run.train().metrics for run in runs]
+    assert logs[0]["user_user_loss"] > logs[1]["user_user_loss"] > logs[2]["user_user_loss"]
+    assert min(log["user_spread"] for log in logs) > 0.9
+
+
+def test_accumulation_gives_the_same_weights_as_one_large_batch(swapped, tmp_path):
+    parts = train(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    assert_close(tiny.weights(parts), tiny.weights(swapped))
+
+
+def test_audiences_that_fail_the_test_take_no_part_unless_a_weight_is_given(tmp_path):
+    data, log = tiny.planted(labelled=96, signal=False)
+    stock = Trainer(
+        tiny.classifier(dropout=True),
+        tiny.arguments(tmp_path, TrainingArguments, max_steps=3),
+        train_dataset=Dataset.from_list(data),
+        processing_class=tiny.tokenizer(),
+    )
+    stock.train()
+    ours = train(tmp_path, data, tiny.classifier(dropout=True), {"shares": log})
+    assert_close(ours.model.state_dict(), stock.model.state_dict())
+    assert ours.teacher is None and "cosine losses are off" in ours.audience_summary[-1]
+    assert differ(train(tmp_path, data, tiny.classifier(dropout=True), {"shares": log}, article_user_weight=1), ours)
+
+
+def test_rows_that_bring_judgements_get_no_second_teacher(swapped, tmp_path):
+    data = Dataset.from_list(ROWS).add_column("teacher_probs", swapped.teacher.probabilities.tolist())
+    trained = train(tmp_path, data)
+    assert trained.teacher is None
+    assert_close(tiny.weights(trained), tiny.weights(swapped))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_family_trains_with_users_and_saves_the_stock_keys(tmp_path, family):
-    stock = tiny.classifier(family, classes=3)
-    stock.save_pretrained(tmp_path / "stock")
-    trained = tiny.train(tmp_path / "run", copy.deepcopy(stock), tiny.rows(8, classes=3), prediction_weight=0)
-    start = stock.base_model.state_dict()
-    assert moved(start, trained.model.base_model.state_dict()) and moved(start, trained.user_encoder.state_dict())
-    assert all(tensor.isfinite().all() for tensor in tiny.weights(trained).values())
-    assert trained.predict(Dataset.from_list(tiny.rows(5))).predictions.shape == (5, 3)
-    trained.save_model(tmp_path / "saved")
-    keys = [set(load_file(tmp_path / name / "model.safetensors")) for name in ("saved", "stock")]
-    assert keys[0] == keys[1]
-    assert not (tmp_path / "saved" / "audience").exists()
+def test_the_cosine_loss_alone_moves_every_family(tmp_path, family):
+    model = tiny.classifier(family)
+    start = copy.deepcopy(model.base_model.state_dict())
+    train(tmp_path, model=model, max_steps=1, prediction_weight=0, teacher_weight=0, article_user_weight=1)
+    assert any(not torch.equal(tensor, start[name]) for name, tensor in model.base_model.state_dict().items())
+    assert all(weight.isfinite().all() for weight in model.parameters())
 
 
-@pytest.mark.parametrize("unlabelled", [False, True])
-@pytest.mark.parametrize("settings", [{}, {"max_grad_norm": 0.05}, {"label_smoothing_factor": 0.1}])
-def test_accumulation_gives_the_same_weights_as_one_large_batch(tmp_path, settings, unlabelled):
-    data = tiny.rows(21, unlabelled=unlabelled)
-    whole = tiny.train(tmp_path, data=data, **settings)
-    parts = tiny.train(tmp_path, data=data, per_device_train_batch_size=2, gradient_accumulation_steps=4, **settings)
-    assert_close(tiny.weights(parts), tiny.weights(whole))
+def test_a_pretrained_classifier_lends_the_teacher_its_encoder(tmp_path, monkeypatch):
+    tiny.classifier().save_pretrained(tmp_path / "pretrained")
+    model, seen, fit = type(tiny.classifier()).from_pretrained(tmp_path / "pretrained").eval(), [], AudienceTeacher.fit
+    expected = model.bert(torch.tensor([ROWS[5]["input_ids"]]))[0][0].mean(0).detach()
+    monkeypatch.setattr(AudienceTeacher, "fit", lambda *a, **k: seen.append(k["text_vectors"]) or fit(*a, **k))
+    for classifier, extra in [(model, {}), (None, {}), (model, {"text_encoder": False})]:
+        train(tmp_path / "out", model=classifier, extra=extra, max_steps=1)
+    assert_close(torch.from_numpy(seen[0][5]), expected)
+    assert seen[1:] == [None, None]
 
 
-def test_without_audience_weights_it_equals_the_stock_trainer(tmp_path):
-    data = Dataset.from_list(tiny.rows())
-    args = tiny.arguments(tmp_path, TrainingArguments)
-    stock = Trainer(tiny.classifier(dropout=True), args, train_dataset=data, processing_class=tiny.tokenizer())
-    stock.train()
-    weights = {"prediction_weight": 1, "article_user_weight": 0, "user_user_weight": 0}
-    ours = tiny.train(tmp_path, tiny.classifier(dropout=True), data, **weights)
-    assert ours.user_encoder is None
-    assert_close(ours.model.state_dict(), stock.model.state_dict())
-    assert ours.evaluate(data)["eval_loss"] == pytest.approx(stock.evaluate(data)["eval_loss"])
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_resumed_run_equals_an_unbroken_one_and_checkpoints_hold_no_user(tmp_path, adapter):
+    def new(folder):
+        model = tiny.classifier(dropout=True)
+        if adapter:
+            model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query"]))
+        settings = {"optim": "adamw_torch", "learning_rate": 0.01, "save_strategy": "steps", "save_steps": 2}
+        return make(folder, model=model, extra={"users": BIOS}, max_steps=4, freeze_user_encoder=True, **settings)
 
-
-def test_clipping_covers_the_user_encoder(tmp_path):
-    start = tiny.classifier()
-    trained = tiny.train(tmp_path, data=tiny.rows(8), max_grad_norm=0.01, learning_rate=1.0)
-    before = [*start.parameters(), *start.base_model.parameters()]
-    after = [*trained.model.parameters(), *trained.user_encoder.parameters()]
-    step = torch.cat([(new - old).flatten() for old, new in zip(before, after, strict=True)])
-    assert step.norm().item() == pytest.approx(0.01, rel=1e-2)
-
-
-def stream(data):
-    return Dataset.from_list(data).to_iterable_dataset()
-
-
-@pytest.mark.parametrize("freeze", [False, True])
-@pytest.mark.parametrize(
-    "form", ["ids", "stream", "stream of ids", "workers", "list", "torch", "collator", "transform"]
-)
-def test_every_form_of_the_data_gives_the_same_weights(tmp_path, form, freeze):
-    settings = {"train_sampling_strategy": "sequential", "max_steps": 2, "freeze_user_encoder": freeze}
-    data, extra = tiny.rows(), {}
-    expected = tiny.weights(tiny.train(tmp_path, data=data, **settings))
-    if form in ("ids", "stream of ids", "workers"):
-        data, extra["users"] = tiny.by_id(data)
-    if "stream" in form:
-        data = stream(list(data))
-    elif form == "list":
-        data = tuple(data)
-    elif form == "torch":
-        data = Dataset.from_list(data).with_format("torch")
-    elif form == "transform":
-        data = Dataset.from_list(data).with_transform(lambda batch: batch)
-    elif form == "collator":
-        extra["data_collator"] = DataCollatorWithPadding(tiny.tokenizer(), pad_to_multiple_of=32)
-    trained = tiny.train(tmp_path, data=data, extra=extra, dataloader_num_workers=int(form == "workers"), **settings)
-    assert_close(tiny.weights(trained), expected)
-
-
-def test_a_given_audience_collator_keeps_its_settings(tmp_path):
-    data, users = tiny.by_id(tiny.rows())
-    collator = AudienceCollator(tiny.tokenizer(), users, audience_size=2)
-    given = tiny.train(tmp_path, data=data, extra={"data_collator": collator})
-    assert_close(tiny.weights(given), tiny.weights(tiny.train(tmp_path, audience_size=2)))
-
-
-def test_plain_and_missing_arguments_train_with_the_default_weights(tmp_path, monkeypatch):
-    plain = tiny.train(tmp_path, kind=TrainingArguments)
-    assert_close(tiny.weights(plain), tiny.weights(tiny.train(tmp_path)))
-    monkeypatch.chdir(tmp_path)
-    for _ in range(2):
-        bare = AudienceTrainer(tiny.classifier(), train_dataset=tiny.rows(8), processing_class=tiny.tokenizer())
-        assert bare.train().metrics["article_user_loss"] > 0
-
-
-def test_activation_checkpointing_changes_nothing_and_keeps_less(tmp_path):
-    def run(checkpointing):
-        sizes = []
-        model = tiny.classifier(dropout=True, intermediate_size=128)
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            return tiny.weights(tiny.train(tmp_path, model, activation_checkpointing=checkpointing)), sum(sizes)
-
-    (plain, plain_size), (checkpointed, size) = run(False), run(True)
-    assert_close(checkpointed, plain)
-    assert size < plain_size / 3
-
-
-def test_bf16_reaches_both_encoders_and_evaluation(tmp_path):
-    model, seen = tiny.classifier(), []
-    model.bert.encoder.layer[0].output.dense.register_forward_hook(
-        lambda module, _, out: seen.append((module, out.dtype))
-    )
-    trained = tiny.train(tmp_path, model, bf16=True)
-    assert len({module for module, dtype in seen if dtype == torch.bfloat16}) == 2
-    seen.clear()
-    trained.evaluate(Dataset.from_list(tiny.rows(4)))
-    assert {dtype for _, dtype in seen} == {torch.bfloat16}
-
-
-def test_lora_trains_adapters_on_both_sides_and_shares_the_rest(tmp_path):
-    model = lora()
-    start = copy.deepcopy(model.get_base_model().bert.state_dict())
-    trained = tiny.train(tmp_path, model, activation_checkpointing=True)
-    backbone = model.get_base_model().bert
-    for side in (backbone, trained.user_encoder):
-        assert moved(start, side.state_dict()) == {name for name in start if "lora" in name}
-    assert trained.user_encoder.get_input_embeddings().weight is backbone.get_input_embeddings().weight
-    assert moved(backbone.state_dict(), trained.user_encoder.state_dict())
-
-
-@pytest.mark.parametrize("kind", ["full", "lora", "frozen", "unlabelled", "projection"])
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, kind):
-    def make(folder):
-        return tiny.trainer(
-            folder,
-            lora(dropout=True) if kind == "lora" else tiny.classifier(dropout=True),
-            tiny.rows(unlabelled=kind == "unlabelled"),
-            {"user_encoder": tiny.classifier(hidden_size=8, seed=1).bert} if kind == "projection" else {},
-            freeze_user_encoder=kind == "frozen",
-            optim="adamw_torch",
-            learning_rate=0.01,
-            per_device_train_batch_size=4,
-            num_train_epochs=3,
-            save_strategy="steps",
-            save_steps=6,
-        )
-
-    unbroken, resumed = make(tmp_path / "unbroken"), make(tmp_path / "resumed")
+    unbroken, resumed = new(tmp_path / "unbroken"), new(tmp_path / "resumed")
     unbroken.train()
-    resumed.train(str(tmp_path / "unbroken" / "checkpoint-6"))
+    checkpoint = tmp_path / "unbroken" / "checkpoint-2"
+    resumed.train(str(checkpoint))
     assert_close(tiny.weights(resumed), tiny.weights(unbroken), rtol=0, atol=0)
+    weights = "adapter_model.safetensors" if adapter else "model.safetensors"
+    assert {file.name for file in checkpoint.rglob("*.safetensors")} == {weights, FILE}
+    unbroken.save_model(tmp_path / "saved")
+    assert not (tmp_path / "saved" / FILE).exists()
 
 
-def test_early_stopping_returns_to_the_best_weights_of_both_encoders(tmp_path):
-    scores = iter([0.1, 0.9, 0.2, 0.3, 1.0])
-    extra = {
-        "eval_dataset": Dataset.from_list(tiny.rows(4)),
-        "compute_metrics": lambda _: {"score": next(scores)},
-        "callbacks": [EarlyStoppingCallback(2)],
-    }
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "lr_scheduler_type": "constant"}
-    trained = tiny.train(
-        tmp_path, extra=extra, num_train_epochs=9, eval_strategy="epoch", save_strategy="epoch", **best
+@pytest.mark.parametrize("blank", [None, -100, "filled"])
+@pytest.mark.parametrize("task", ["multi_label_classification", "regression"])
+def test_several_labels_and_regression_learn_from_unlabelled_rows(tmp_path, task, blank):
+    several = task != "regression"
+    if blank == "filled":
+        blank = [-1.0, -1.0, -1.0] if several else float("nan")
+    truth = [[n % 2, 1 - n % 2, int(n % 3 == 0)] if several else n % 2 * 3 - 1 for n in range(96)]
+    data = tuple({**row, "labels": blank if row["labels"] is None else truth[n]} for n, row in enumerate(ROWS))
+    model = tiny.classifier(classes=3 if several else 1)
+    trained = train(tmp_path, data, model, learning_rate=0.01)
+    assert model.config.problem_type == task
+    assert np.corrcoef(trained.teacher.probabilities[24:, 0], np.arange(72) % 2)[0, 1] > 0.8
+
+    result = trained.predict(data)
+    logits, labels = torch.from_numpy(result.predictions[:24]), torch.tensor(truth[:24]).float().reshape(24, -1)
+    expected = (binary_cross_entropy_with_logits if several else mse_loss)(logits, labels)
+    assert len(result.predictions) == 96 and result.metrics["test_loss"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("cast", [float, bool, np.int8])
+def test_classes_may_be_floats_or_booleans(swapped, tmp_path, cast):
+    data = tuple({**row, "labels": None if row["labels"] is None else cast(row["labels"])} for row in ROWS)
+    assert_close(tiny.weights(train(tmp_path, data)), tiny.weights(swapped))
+
+
+def test_the_loss_of_a_partly_labelled_set_is_that_of_its_labelled_rows(swapped):
+    rows = [{**row, "labels": -100 if n % 3 else row["labels"]} for n, row in enumerate(ROWS[:24])]
+    result = swapped.predict(rows)
+    expected = cross_entropy(torch.from_numpy(result.predictions), torch.tensor([row["labels"] for row in rows])).item()
+    assert [result.metrics["test_loss"], swapped.evaluate(rows)["eval_loss"]] == pytest.approx([expected] * 2)
+    assert "test_loss" not in swapped.predict(ROWS[24:]).metrics and "eval_loss" not in swapped.evaluate(ROWS[24:])
+
+
+def test_a_weighted_loss_is_finite_in_a_batch_without_labels(tmp_path):
+    def weighted(output, labels, num_items_in_batch):
+        return cross_entropy(output.logits, labels, weight=torch.tensor([1.0, 3.0]))
+
+    options = {"max_steps": 5, "logging_steps": 1, "logging_nan_inf_filter": False}
+    trained = train(tmp_path, extra={"compute_loss_func": weighted}, train_sampling_strategy="sequential", **options)
+    assert np.isfinite([value for entry in trained.state.log_history for value in entry.values()]).all()
+
+
+def test_one_transform_serves_training_and_evaluation(tmp_path):
+    raw = Dataset.from_dict({"body": ["w1 w2", "w3"] * 4, "y": [0, 1] * 4, "bios": [["w5", "w6"], ["w7"]] * 4})
+    raw.set_transform(
+        lambda rows: {**tiny.tokenizer()(rows["body"]), "labels": rows["y"], "audience_texts": rows["bios"]}
     )
-    assert trained.state.epoch == 4
-    two_epochs = tiny.train(tmp_path / "two", num_train_epochs=2, lr_scheduler_type="constant")
-    assert_close(tiny.weights(trained), tiny.weights(two_epochs))
+    assert tiny.train(tmp_path, data=raw, article_user_weight=1).evaluate(raw)["eval_loss"] > 0
 
 
-def test_a_search_varies_the_weights_and_starts_every_trial_afresh(tmp_path):
-    weights, results = [0.0, 0.5, 0.25, 0.5], []
-    extra = {
-        "model_init": lambda: tiny.classifier(),
-        "eval_dataset": Dataset.from_list(tiny.rows(4)),
-        "user_encoder": tiny.classifier(seed=1).bert,
-    }
-    searching = tiny.trainer(tmp_path, extra=extra, save_strategy="epoch", article_user_weight=1)
-
-    def space(trial):
-        weight = weights[trial.number]
-        names = ("article_user_weight", "user_user_weight")
-        return {"prediction_weight": 1 - weight, **{name: trial.suggest_float(name, weight, weight) for name in names}}
-
-    def objective(metrics):
-        results.append(metrics["eval_loss"])
-        return results[-1]
-
-    searching.hyperparameter_search(space, objective, n_trials=4, backend="optuna")
-    assert results[1] == results[3] and len(set(results)) == 3
-    assert [len(list(tmp_path.glob(f"run-{n}/checkpoint-*/audience"))) for n in range(4)] == [0, 1, 1, 1]
+def test_the_final_metrics_have_the_terms_under_logging_by_epoch(tmp_path):
+    metrics = make(tmp_path, logging_strategy="epoch", max_steps=-1).train().metrics
+    assert {"prediction_loss", "teacher_loss", "article_user_loss", "user_user_loss", "user_spread"} < set(metrics)
 
 
-def test_a_second_train_goes_on_with_the_same_user_encoder(tmp_path):
-    trained = tiny.train(tmp_path, save_strategy="epoch")
-    encoder, before = trained.user_encoder, tiny.weights(trained)
+@pytest.mark.parametrize("freeze", [None, False])
+def test_a_collator_sets_the_audience_size_and_its_subclass_sees_the_audiences(tmp_path, freeze):
+    class Counting(AudienceCollator):
+        seen = 0
+
+        def __call__(self, rows):
+            self.seen += sum(len(row.get("audience_texts", ())) for row in rows)
+            return super().__call__(rows)
+
+    settings, collator = (
+        {"freeze_user_encoder": freeze, "article_user_weight": 1},
+        Counting(tiny.tokenizer(), audience_size=10),
+    )
+    args = tiny.arguments(tmp_path, audience_size=3, **settings)
+    before = args.to_dict()
+    trained = AudienceTrainer(tiny.classifier(), args, collator, Dataset.from_list(tiny.rows()))
     trained.train()
-    assert trained.user_encoder is encoder
-    assert any(name.startswith("users.") for name in moved(before, tiny.weights(trained)))
+    assert args.to_dict() == before and collator.seen == sum(len(row["audience_texts"]) for row in tiny.rows())
+    assert_close(tiny.weights(trained), tiny.weights(tiny.train(tmp_path, audience_size=10, **settings)))
+    assert differ(trained, tiny.train(tmp_path, audience_size=3, **settings))
 
 
-def test_a_ready_made_optimizer_trains_the_user_encoder(tmp_path):
-    model = tiny.classifier()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
-    given = tiny.train(tmp_path, model, extra={"optimizers": (optimizer, scheduler)})
-    assert_close(tiny.weights(given), tiny.weights(tiny.train(tmp_path, lr_scheduler_type="constant")))
+def test_the_summary_goes_to_the_log_where_that_is_read(tmp_path, caplog, capsys):
+    with caplog.at_level(logging.INFO, "audience_reg"):
+        train(tmp_path, max_steps=1)
+    assert "24 labelled" in caplog.text and "24 labelled" not in capsys.readouterr().err
 
 
-def test_compute_loss_func_is_scaled_as_in_trainer(tmp_path):
-    def loss(output, labels, num_items_in_batch):
-        return cross_entropy(output.logits, labels, reduction="sum") / num_items_in_batch
-
-    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-    own = tiny.train(tmp_path, extra={"compute_loss_func": loss}, **settings)
-    assert_close(tiny.weights(own), tiny.weights(tiny.train(tmp_path)))
-
-
-@pytest.mark.parametrize(("classes", "label"), [(1, -0.5), (3, [1.0, 0.0, 1.0])])
-def test_regression_and_several_labels_use_the_models_own_loss(tmp_path, classes, label):
-    data, model = [{**row, "labels": label} for row in tiny.rows(8)], tiny.classifier(classes=classes)
-    batch = AudienceCollator(tiny.tokenizer())(data)
-    del batch["audience"]
-    expected = model(**batch).loss.item()
-    assert tiny.trainer(tmp_path, model, data).train().metrics["prediction_loss"] == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("change", "log", "message"),
+    [
+        (lambda rows: rows.remove_columns("id"), LOG, "by their `id` column"),
+        (lambda rows: rows, LOG.assign(article_id="x" + LOG["article_id"]), "'xa0', match no `id`, such as 'a0'"),
+        (lambda rows: rows.add_column("audience_ids", AUDIENCES), LOG, "Give one of them"),
+        (lambda rows: rows.add_column("audience_id", AUDIENCES), None, "audience_id'.*Pass the share log"),
+        (lambda rows: rows.map(lambda row: {"labels": 1 if row["labels"] else -1}), LOG, "one class is nothing"),
+    ],
+)
+def test_a_log_that_cannot_be_used_is_refused(tmp_path, change, log, message):
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, change(Dataset.from_list(ROWS)), extra={"shares": log})
 
 
-@pytest.mark.parametrize("remove", [True, False])
-def test_evaluation_and_the_saved_classifier_take_no_users(tmp_path, remove):
-    data, users = tiny.by_id(tiny.rows())
-    trained = tiny.train(tmp_path, data=data, extra={"users": users}, remove_unused_columns=remove)
-    plain = trained.predict(data.remove_columns("audience_ids"))
-    for with_users in (data, list(data)):
-        assert trained.predict(with_users).metrics["test_loss"] == plain.metrics["test_loss"]
-    trained.save_model(tmp_path / "saved")
-    text = tiny.tokenizer().decode(data[0]["input_ids"], skip_special_tokens=True)
-    score = pipeline("text-classification", str(tmp_path / "saved"))(text)[0]["score"]
-    assert score == pytest.approx(torch.tensor(plain.predictions[0]).softmax(0).max().item(), abs=1e-6)
+def test_unlabelled_rows_that_would_feed_no_loss_are_refused(tmp_path):
+    data = Dataset.from_list(ROWS).add_column("teacher_prob", [[0.5, 0.5]] * 96)
+    with pytest.raises(InputError, match=r"teacher_prob'.*72 unlabelled rows"):
+        train(tmp_path, data, extra={"shares": None}, article_user_weight=0, user_user_weight=0)
 
 
-def test_logged_terms_add_up_and_a_collapse_is_reported(tmp_path, caplog):
-    healthy = tiny.train(tmp_path, logging_steps=1).state.log_history[0]
-    terms = 0.8 * healthy["prediction_loss"] + 0.1 * healthy["article_user_loss"] + 0.1 * healthy["user_user_loss"]
-    assert healthy["loss"] == pytest.approx(terms, rel=1e-5)
-    assert healthy["user_spread"] > 0.01 and "collapsed" not in caplog.text
-
-    model = tiny.classifier()
-    model.bert.encoder.layer[0].output.LayerNorm.bias.data.fill_(100)
-    assert tiny.trainer(tmp_path, model, per_device_train_batch_size=1).train().metrics["user_spread"] < 0.01
-    assert "collapsed" in caplog.text
-
-
-def test_users_add_no_reading_of_tensor_values_to_a_step(tmp_path):
-    class Reads(TorchDispatchMode):
-        count = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.count += any(name in str(function) for name in ("_local_scalar", "nonzero", "masked_select", "unique"))
-            return function(*args, **(kwargs or {}))
-
-    def reads(**settings):
-        trained = tiny.train(tmp_path, **settings)
-        (batch,), counts = trained.get_batch_samples(iter(trained.get_train_dataloader()), 1, torch.device("cpu"))
-        with Reads() as mode:
-            trained.training_step(trained.model_wrapped, batch, counts)
-        return mode.count
-
-    without = reads(article_user_weight=0, user_user_weight=0)
-    assert reads() == reads(freeze_user_encoder=True) == without
-
-
-def test_unlabelled_rows_change_neither_eval_loss_nor_training_in_torch_format(tmp_path):
-    data = Dataset.from_list(tiny.rows(unlabelled=True))
-    trained = tiny.train(tmp_path, data=data, per_device_eval_batch_size=2)
-    assert trained.evaluate(data)["eval_loss"] == trained.evaluate(data.select([0, 1, 8, 9]))["eval_loss"]
-    assert_close(tiny.weights(tiny.train(tmp_path, data=data.with_format("torch"))), tiny.weights(trained))
-
-
-def test_the_saved_tokenizer_keeps_nothing_of_the_users_limit(tmp_path):
-    tiny.train(tmp_path, max_user_length=4, neftune_noise_alpha=5).save_model(tmp_path / "saved")
-    assert len(Tokenizer.from_file(str(tmp_path / "saved" / "tokenizer.json")).encode("w1 " * 9)) == 11
+def test_a_checkpoint_that_was_cut_off_blocks_neither_a_new_run_nor_a_resumed_one(tmp_path):
+    (tmp_path / "checkpoint-9").mkdir()
+    train(tmp_path, save_strategy="steps", save_steps=2)
+    assert make(tmp_path, max_steps=4).train(True).global_step == 4

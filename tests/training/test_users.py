@@ -8,10 +8,16 @@ import torch
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
+from scipy.linalg import subspace_angles
+from sklearn.manifold import spectral_embedding
+from sklearn.preprocessing import normalize
 from torch.testing import assert_close
 
 from audience_reg import AudienceCollator, InputError, losses
+from audience_reg.data import parse_audiences
 from audience_reg.models import build_classifier
+from audience_reg.training import user_vectors
 from audience_reg.training.batching import MAX_GROUP_TOKENS, length_groups
 from audience_reg.training.pooling import pool
 from audience_reg.training.rows import MixedSampler
@@ -92,7 +98,10 @@ def encoded(monkeypatch, tmp_path):
 
 
 def test_frozen_users_are_encoded_once_for_all_epochs_and_runs(tmp_path, encoded):
-    data, settings = tiny.rows(), {"freeze_user_encoder": True, "num_train_epochs": 2, "audience_size": None}
+    data, settings = (
+        tiny.rows(),
+        {"freeze_user_encoder": True, "article_user_weight": 1, "num_train_epochs": 2, "audience_size": None},
+    )
     cold = tiny.train(tmp_path, data=data, **settings)
     assert sum(encoded) == len({text for row in data for text in row["audience_texts"]})
     encoded.clear()
@@ -107,18 +116,10 @@ def test_frozen_users_are_encoded_once_for_all_epochs_and_runs(tmp_path, encoded
     "change", [{"model": tiny.classifier(seed=1)}, {"user_pooling": "mean"}, {"max_user_length": 5}]
 )
 def test_the_cache_is_not_used_for_other_weights_or_settings(tmp_path, encoded, change):
-    tiny.train(tmp_path, freeze_user_encoder=True)
+    tiny.train(tmp_path, freeze_user_encoder=True, article_user_weight=1)
     users = sum(encoded)
-    tiny.train(tmp_path, freeze_user_encoder=True, **change)
+    tiny.train(tmp_path, freeze_user_encoder=True, article_user_weight=1, **change)
     assert sum(encoded) == 2 * users
-
-
-def test_a_frozen_step_has_the_gradient_of_the_full_losses(tmp_path):
-    settings = {"data": tiny.rows(8), "logging_steps": 1}
-    frozen, full = tiny.train(tmp_path, freeze_user_encoder=True, **settings), tiny.train(tmp_path, **settings)
-    assert_close(frozen.model.state_dict(), full.model.state_dict())
-    for name in ("article_user_loss", "user_user_loss", "user_spread"):
-        assert frozen.state.log_history[0][name] == pytest.approx(full.state.log_history[0][name], abs=1e-5)
 
 
 class Vectors:
@@ -129,7 +130,7 @@ class Vectors:
 def test_users_that_a_graph_encoder_does_not_know_take_no_place(tmp_path):
     def run(ids):
         data = [{**row, "audience_ids": ids} for row in tiny.rows(8)]
-        return tiny.train(tmp_path, data=data, extra={"users": Vectors()}, audience_size=2, logging_steps=1)
+        return tiny.train_jointly(tmp_path, data=data, extra={"users": Vectors()}, audience_size=2, logging_steps=1)
 
     known = run(["a", "bb"])
     assert_close(tiny.weights(run(["stranger", "a", "stranger 2", "a", "bb", "ccc"])), tiny.weights(known))
@@ -139,9 +140,11 @@ def test_users_that_a_graph_encoder_does_not_know_take_no_place(tmp_path):
         run(["stranger"])
 
 
-def test_the_projection_learns_to_reach_a_sentence_encoders_space(tmp_path):
+def test_a_projection_learns_to_reach_a_sentence_encoders_space(tmp_path):
     data = [{**row, "audience_texts": ["w1"]} for row in tiny.rows(8)]
-    trained = tiny.train(tmp_path, data=data, extra={"user_encoder": Vectors()}, num_train_epochs=20, logging_steps=1)
+    trained = tiny.train_jointly(
+        tmp_path, data=data, extra={"user_encoder": Vectors()}, num_train_epochs=20, logging_steps=1
+    )
     history = [entry["article_user_loss"] for entry in trained.state.log_history[:-1]]
     assert history[-1] < history[0] / 2
 
@@ -151,7 +154,7 @@ def test_an_encoder_from_a_folder_brings_its_own_tokenizer(tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.model_max_length = 4
     tokenizer.save_pretrained(tmp_path / "encoder")
-    trained = tiny.train(tmp_path / "run", extra={"user_encoder": str(tmp_path / "encoder")})
+    trained = tiny.train_jointly(tmp_path / "run", extra={"user_encoder": str(tmp_path / "encoder")})
     groups = next(iter(trained.get_train_dataloader()))["audience"]["groups"]
     assert trained.user_encoder.config.dim == 8 and max(group["input_ids"].shape[1] for group in groups) == 4
 
@@ -165,7 +168,7 @@ def test_users_words_reach_the_user_encoder_and_its_checkpoints_only(tmp_path, n
     data = Dataset.from_dict({**tokenizer(texts), "labels": [0, 1] * 4, "audience_texts": audiences})
 
     def make(folder, model):
-        args = tiny.arguments(folder, num_train_epochs=2, save_strategy="epoch", activation_checkpointing=False)
+        args = tiny.arguments(folder, num_train_epochs=2, save_strategy="epoch", freeze_user_encoder=False)
         return tiny.AudienceTrainer(model, args, train_dataset=data, processing_class=tokenizer)
 
     trained, resumed = make(tmp_path / "run", copy.deepcopy(model)), make(tmp_path / "resumed", model)
@@ -177,3 +180,28 @@ def test_users_words_reach_the_user_encoder_and_its_checkpoints_only(tmp_path, n
     assert not any(b"zebrafan" in file.read_bytes() for file in (tmp_path / "saved").iterdir())
     resumed.train(str(tmp_path / "run" / "checkpoint-1"))
     assert_close(tiny.weights(resumed), tiny.weights(trained))
+
+
+def test_users_from_shares_span_the_leading_eigenvectors_of_the_graph():
+    rng = np.random.default_rng(0)
+    groups = np.arange(150) % 3
+    graph = np.triu(rng.random((150, 150)) < np.where(groups[:, None] == groups, 0.3, 0.01), 1)
+    users = user_vectors.from_shares(
+        sparse.identity(150, np.float32, "csr"), sparse.csr_matrix(graph + graph.T, dtype=float)
+    )
+    exact = spectral_embedding((graph + graph.T).astype(float), n_components=2, random_state=0)
+    assert np.cos(subspace_angles(users[:, :2], exact)).min() > 0.95
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=5), min_size=2, max_size=8), st.integers(0, 9))
+def test_the_logged_terms_of_fixed_users_are_those_of_the_losses(lists, seed):
+    audiences = parse_audiences([*lists, [0, 1], [2, 3]])
+    start = np.random.default_rng(seed).normal(size=(len(audiences.user_ids), 4)).astype(np.float32)
+    members = [audiences.indices[first:last] for first, last in itertools.pairwise(audiences.indptr)]
+    units = normalize(start)
+    units = normalize(units - np.mean([units[users].mean(0) for users in members if len(users)], 0))
+    pulled = user_vectors.pull_together(start, audiences, 0)
+    inside = [np.mean([1 - a @ b for a, b in itertools.permutations(units[users], 2)] or [0]) for users in members]
+    across = [1 - a @ b for one, other in itertools.combinations(members, 2) for a in units[one] for b in units[other]]
+    assert pulled[1:] == pytest.approx((np.mean(inside), np.mean(across)), abs=1e-4)
+    assert pulled.targets.any(1).tolist() == [len(users) > 0 for users in members]

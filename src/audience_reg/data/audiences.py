@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from scipy.sparse import csr_matrix
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.schema import SCIENTIFIC
 from audience_reg.errors import InputError
-from audience_reg.storage import cache_folder, whole
+from audience_reg.storage import cache_folder, hold, whole
 
 MAX_POSTS = 200
 USER_TEXTS = ("description", "posts", "description+posts", "comment")
@@ -50,6 +51,28 @@ class Audiences:
         # A copy, since SciPy sorts indices in place and their order here means something.
         return csr_matrix((ones, self.indices, self.indptr), shape=(len(self), len(self.user_ids)), copy=True)
 
+    def take(self, rows: np.ndarray) -> "Audiences":
+        starts, ends = self.indptr[rows], self.indptr[rows + 1]
+        return replace(self, indptr=_offsets(ends - starts), indices=self.indices[_spans(starts, ends)])
+
+    def first(self, size: int | None) -> "Audiences":
+        """The first `size` users of each article."""
+        if size is None:
+            return self
+        indices = self.indices[_spans(self.indptr[:-1], self.indptr[1:], limit=size)]
+        return replace(self, indptr=_offsets(np.diff(self.indptr).clip(max=size)), indices=indices)
+
+    def compact(self) -> "Audiences":
+        """Without the ids and texts of users who are in no audience."""
+        used = np.bincount(self.indices, minlength=len(self.user_ids)) > 0
+        texts = None if self.texts is None else self.texts.filter(used)
+        return Audiences(self.indptr, (np.cumsum(used) - 1)[self.indices], self.user_ids.filter(used), texts)
+
+    def only(self, users: np.ndarray) -> "Audiences":
+        """Without the users for whom this mask is false."""
+        kept = users[self.indices]
+        return replace(self, indptr=_offsets(kept)[self.indptr], indices=self.indices[kept])
+
     def users(self) -> Dataset:
         """The `id` and `text` of each user, memory-mapped so that loader workers share one copy."""
         texts = pa.nulls(len(self.user_ids), pa.string()) if self.texts is None else self.texts
@@ -58,10 +81,14 @@ class Audiences:
         for batch in table.to_batches(4096):
             digest.update(repr(batch.to_pydict()).encode())
         path = cache_folder("users") / f"{digest.hexdigest()[:32]}.arrow"
-        if not path.exists():
-            with whole(path) as part, pa.ipc.new_stream(str(part), table.schema) as writer:
-                writer.write_table(table, 4096)
-        return Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=path.stem)
+        with suppress(pa.ArrowInvalid, OSError):  # it is new, or was cut off
+            if (stored := MemoryMappedTable.from_file(str(path))).num_rows == table.num_rows:
+                hold(path, stored)
+                return Dataset(stored, fingerprint=path.stem)
+        with whole(path) as part, pa.ipc.new_stream(str(part), table.schema) as writer:
+            writer.write_table(table, 4096)
+        hold(path, stored := MemoryMappedTable.from_file(str(path)))
+        return Dataset(stored, fingerprint=path.stem)
 
 
 def is_missing(value: Any) -> bool:
@@ -91,12 +118,40 @@ def parse_audiences(audiences: Any, name: str = "audiences", *, texts: bool = Fa
         if texts and audiences.texts is None:
             raise InputError(f"{name} holds no texts. Choose them with `select_audiences(..., text=...)`.")
         return audiences
+    if isinstance(audiences, pa.Array | pa.ChunkedArray) and not texts and _lists_ids(audiences.type):
+        return group_shares(
+            pc.list_parent_indices(audiences).to_numpy(), pc.list_flatten(audiences), len(audiences), name
+        )
     lists = audiences.to_pylist() if hasattr(audiences, "to_pylist") else audiences
     lists = [members(users, f"{name}[{row}]", texts=texts) for row, users in enumerate(lists)]
     flat = pa.array([user for users in lists for user in users], pa.large_string())
     users = flat.unique().sort()
     offsets = _offsets(np.array([len(users) for users in lists]))
     return Audiences(offsets, pc.index_in(flat, users).to_numpy().astype(np.int64), users, users if texts else None)
+
+
+def _lists_ids(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    return is_list and (pa.types.is_integer(kind.value_type) or kind.value_type in (pa.string(), pa.large_string()))
+
+
+def group_shares(articles: np.ndarray, users: Any, count: int, name: str, *, texts: bool = False) -> Audiences:
+    """`parse_audiences` for an Arrow column of `users`, each with the number of their article. Order is kept."""
+    distinct = pc.unique(users).drop_null()
+    words = distinct.cast(pa.large_string())
+    if not texts:
+        members(words.filter(pc.match_substring_regex(words, f"^{SCIENTIFIC}$"))[:1].to_pylist(), name)  # refuses
+    order = pc.sort_indices(words)
+    order = order.filter(pc.not_equal(pc.utf8_trim_whitespace(words.take(order)), ""))
+    indices = pc.index_in(users, distinct.take(order)).fill_null(-1).to_numpy().astype(np.int64)
+    kept = np.flatnonzero(indices >= 0)
+    if not texts:
+        kept = kept[
+            np.sort(np.unique(articles[kept].astype(np.int64) * len(order) + indices[kept], return_index=True)[1])
+        ]
+    kept, words = kept[np.argsort(articles[kept], kind="stable")], words.take(order)
+    sizes = np.bincount(articles[kept], minlength=count)
+    return Audiences(_offsets(sizes), indices[kept], words, words if texts else None)
 
 
 def _require(name: str, value: object, options: Sequence[object]) -> None:
@@ -211,8 +266,7 @@ def shuffle_audiences(audiences: Audiences, rng: np.random.Generator) -> Audienc
     ring = rng.permutation(len(audiences))
     donor = np.empty_like(ring)
     donor[ring] = np.roll(ring, 1)  # passing along a ring leaves no article with its own
-    starts, ends = audiences.indptr[donor], audiences.indptr[donor + 1]
-    return replace(audiences, indptr=_offsets(ends - starts), indices=audiences.indices[_spans(starts, ends)])
+    return audiences.take(donor)
 
 
 def recompose_audiences(audiences: Audiences, rng: np.random.Generator) -> Audiences:

@@ -1,7 +1,7 @@
 """`TrainingArguments` with the audience settings, and the checks on them."""
 
+import copy
 import math
-import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,7 +11,10 @@ from audience_reg.errors import InputError
 from audience_reg.training.pooling import POOLINGS
 
 WEIGHTS = ("prediction_weight", "article_user_weight", "user_user_weight", "teacher_weight")
-USE_DDP = "Run one process per GPU instead: accelerate launch --multi_gpu --num_processes N your_script.py"
+AUTOMATIC = -1
+WRITERS = 10  # the automatic audience size, where users' text is read
+# What is left open becomes this under the audience paper's jointly trained user encoder.
+JOINT = {"prediction_weight": 0.8, "article_user_weight": 0.1, "user_user_weight": 0.1, "article_pooling": "max"}
 
 
 def _option(default: Any, text: str) -> Any:
@@ -20,17 +23,28 @@ def _option(default: Any, text: str) -> Any:
 
 @dataclass
 class AudienceTrainingArguments(TrainingArguments):
-    """Every field of `TrainingArguments`, and those below. All can be searched with `hyperparameter_search`."""
+    """Every field of `TrainingArguments`, and those below. All can be searched with `hyperparameter_search`.
 
-    prediction_weight: float = _option(0.8, "Weight of the loss on labels.")
-    article_user_weight: float = _option(0.1, "Weight of the cosine distance between an article and its users.")
-    user_user_weight: float = _option(0.1, "Weight of the cosine distance between the users of one article.")
+    The trainer chooses a weight that is None. A weight that you give is always used.
+    """
+
+    prediction_weight: float | None = _option(None, "Weight of the loss on labels. Default: 1.")
+    article_user_weight: float | None = _option(
+        None, "How hard an article is pulled towards its users. Default: 0.1 to 1, or 0 if audiences say nothing."
+    )
+    user_user_weight: float | None = _option(None, "How far the users of one article are pulled together. Default: 1.")
     # The few labels recur in every batch, and at equal weight the student overfits them.
-    teacher_weight: float = _option(2.5, "Weight of the loss on `teacher_probs`, where rows have them.")
-    audience_size: int | None = _option(10, "How many users of each article to use, in the order given.")
-    article_pooling: str = _option("max", "How token states become an article vector: max, mean, first or last.")
+    teacher_weight: float = _option(2.5, "Weight of the loss on the teacher's judgements; 0 goes without a teacher.")
+    audience_size: int | None = _option(
+        AUTOMATIC, "How many users of each article the cosine losses use. -1 takes all, but reads the text of 10."
+    )
+    article_pooling: str | None = _option(
+        None, "How token states become an article vector: max, mean, first or last. Default: as the model's head."
+    )
     user_pooling: str | None = _option(None, "The same for users. Default: as articles; mean for another encoder.")
-    freeze_user_encoder: bool = _option(False, "Encode each user once, with fixed weights, and cache the vectors.")
+    freeze_user_encoder: bool | None = _option(
+        None, "False trains a user encoder beside the classifier, as the audience paper does. Default: fixed vectors."
+    )
     max_user_length: int | None = _option(None, "Tokens kept of each user's text. Default: the model's limit, or 512.")
     min_labelled_share: float = _option(0.25, "Labelled rows are repeated until they make up this share of batches.")
 
@@ -39,34 +53,48 @@ class AudienceTrainingArguments(TrainingArguments):
         super().__post_init__()
 
 
-def with_audience_defaults(args: TrainingArguments) -> Any:
-    """Give plain `TrainingArguments`, or someone's subclass of them, the fields that they lack."""
-    stock = {option.name for option in fields(TrainingArguments)}
-    for option in fields(AudienceTrainingArguments):
-        if option.name not in stock and not hasattr(args, option.name):
-            setattr(args, option.name, option.default)
+OWN_FIELDS = {
+    option.name: option.default for option in fields(AudienceTrainingArguments)[len(fields(TrainingArguments)) :]
+}
+
+
+def with_values(args: TrainingArguments, **values: Any) -> Any:
+    """`args` with these values, and with the audience fields that it lacks. The caller's object is never changed."""
+    values = {name: default for name, default in OWN_FIELDS.items() if not hasattr(args, name)} | values
+    if values:
+        args = copy.copy(args)
+        vars(args).update(values)
     check_arguments(args)
     return args
 
 
+def with_defaults(args: AudienceTrainingArguments, defaults: dict[str, Any]) -> Any:
+    """`args`, with these values in the fields that it leaves open."""
+    return with_values(args, **{name: value for name, value in defaults.items() if getattr(args, name) is None})
+
+
 def uses_audience(args: AudienceTrainingArguments) -> bool:
-    return args.article_user_weight > 0 or args.user_user_weight > 0
+    """Whether the cosine losses are left on. Without the article–user term, nothing of users reaches the classifier."""
+    if args.freeze_user_encoder is False:
+        return args.article_user_weight != 0 or args.user_user_weight != 0
+    return args.article_user_weight != 0 or bool(args.user_user_weight)
+
+
+def audience_size(args: AudienceTrainingArguments, automatic: int | None = WRITERS) -> int | None:
+    return automatic if args.audience_size == AUTOMATIC else args.audience_size
 
 
 def check_arguments(args: AudienceTrainingArguments) -> None:
     for name in WEIGHTS:
-        weight = float(getattr(args, name))
-        if not 0 <= weight < math.inf:
-            raise InputError(f"{name} is {weight}. Loss weights must be finite and not negative.")
-        setattr(args, name, weight)  # a search casts its values to the type that it finds here
-    for name in ("audience_size", "max_user_length"):
-        if (value := getattr(args, name)) is not None and value < 1:
+        if (weight := getattr(args, name)) is not None:
+            if not 0 <= float(weight) < math.inf:
+                raise InputError(f"{name} is {weight}. Loss weights must be finite and not negative.")
+            setattr(args, name, float(weight))  # a search casts its values to the type that it finds here
+    for name, value in (("audience_size", audience_size(args)), ("max_user_length", args.max_user_length)):
+        if value is not None and value < 1:
             raise InputError(f"{name} is {value}. It must be 1 or more.")
     for name in ("article_pooling", "user_pooling"):
         if (getattr(args, name) or "max") not in POOLINGS:
             raise InputError(f"{name} is {getattr(args, name)!r}. Choose one of {', '.join(POOLINGS)}.")
     if not 0 <= args.min_labelled_share < 1:
         raise InputError(f"min_labelled_share is {args.min_labelled_share}. It must be at least 0 and below 1.")
-    for name, asked in (("FSDP", args.fsdp), ("DeepSpeed", args.deepspeed)):
-        if asked or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
-            raise InputError(f"AudienceTrainer does not support {name}. {USE_DDP}")

@@ -1,4 +1,4 @@
-"""All that training adds beside the classifier: the user encoder, the projection, and their place in checkpoints."""
+"""The audience paper's way: a user encoder and a projection that are trained beside the classifier."""
 
 import copy
 import json
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -19,9 +20,9 @@ from audience_reg import losses
 from audience_reg.errors import InputError
 from audience_reg.storage import check_version
 from audience_reg.training import frozen, user_encoders
-from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
 from audience_reg.training.batching import pad_in_groups
-from audience_reg.training.collator import ArticleCollator, AudienceCollator, Collate
+from audience_reg.training.collator import AudienceCollator, Collate
 from audience_reg.training.pooling import classify_and_pool
 from audience_reg.training.users import BLOCK, Users, UserTable, UserVectors, tokenize
 
@@ -73,7 +74,7 @@ class AudienceSide(nn.Module):
         checkpoint: Path | None,
     ) -> None:
         super().__init__()
-        self.users, self.audience_size = users, args.audience_size
+        self.users, self.audience_size = users, audience_size(args)
         self.encoder: user_encoders.TextUserEncoder | None = None
         self.frozen: frozen.FrozenUsers | None = None
         self.words: list[str] = []
@@ -101,15 +102,16 @@ class AudienceSide(nn.Module):
                 limit = user_encoders.positions(encoder.backbone)
                 raise InputError(f"max_user_length is {self.max_length}, and the user encoder reads {limit} tokens.")
             self.tokenizer = copy.deepcopy(self.tokenizer)  # or the saved classifier's would keep users' truncation
-            if args.freeze_user_encoder:
+            if checkpoint and not _has_encoder(checkpoint):  # version 1 trained a projection onto a frozen encoder
                 if user_encoder is None:  # a resumed classifier has moved on, so checkpoints keep where it started
                     self._frozen_copy = encoder.state_dict(prefix="frozen.")
-                    if checkpoint:
-                        _restore(self._frozen_copy, checkpoint)
+                    _restore(self._frozen_copy, checkpoint)
                 cache = frozen.cached_backbone(encoder, self.tokenizer, self.max_length)
                 self.frozen = frozen.FrozenUsers(users, cache, example)
             else:
                 self.encoder = encoder.to(args.device)
+                for weight in self.encoder.parameters():  # half precision would round most updates away
+                    weight.data = weight.data.float() if weight.requires_grad else weight.data
 
         width = self.frozen.width if self.frozen else self._encoder_width(example, args.device)
         foreign = self.frozen is not None and not self._frozen_copy
@@ -145,22 +147,16 @@ class AudienceSide(nn.Module):
         [group], _ = pad_in_groups(tokenize(self.tokenizer, list(self._texts([[example]])), self.max_length), 0, 0)
         return self.encoder.eval()([{name: part.to(device) for name, part in group.items()}]).shape[-1]
 
-    def collator(self, articles: Collate, device: torch.device) -> Collate:
+    def collator(self, given: AudienceCollator, device: torch.device) -> Collate:
         if self.encoder is None:
-            return frozen.FrozenCollator(ArticleCollator(articles), self.users.column)
+            return frozen.FrozenCollator(given, self.users.column)
         # Small calls cost a CPU little. They leave a GPU idle, and the word models spend their time per call.
         if user_encoders.reads_words(self.tokenizer) and getattr(self.encoder.backbone, "pools_text", False):
             call_cost = 32768
         else:
             call_cost = 64 if device.type == "cpu" else 2048
-        return AudienceCollator(
-            self.tokenizer,
-            self.users,
-            audience_size=self.audience_size,
-            max_user_length=self.max_length,
-            article_collator=articles,
-            call_cost=call_cost,
-        )
+        given.read_users(self.users, self.tokenizer, self.audience_size, self.max_length, call_cost)
+        return given
 
     def sum_all(self, chosen: list[list[Any]], show_progress: bool) -> np.ndarray | None:
         if self.frozen is None:
@@ -209,6 +205,17 @@ class AudienceSide(nn.Module):
         _restore(self._changing_weights(), checkpoint)
 
 
+def is_joint(checkpoint: Path | None) -> bool:
+    """Whether a checkpoint holds weights that were trained beside the classifier."""
+    return checkpoint is not None and (checkpoint / FOLDER).is_dir()
+
+
+def _has_encoder(checkpoint: Path) -> bool:
+    _read_description(checkpoint)
+    with safe_open(checkpoint / FOLDER / "weights.safetensors", "pt") as file:
+        return any(name.startswith("encoder.") for name in file.keys())  # noqa: SIM118 (it is no dict)
+
+
 def _read_description(checkpoint: Path) -> dict[str, Any]:
     path = checkpoint / FOLDER / "audience.json"
     if not path.exists():
@@ -234,18 +241,13 @@ def _restore(tensors: Mapping[str, Tensor], checkpoint: Path) -> None:
 class JointModel(nn.Module):
     """The classifier and the audience side as one module, so that both are synchronised, autocast and clipped."""
 
-    def __init__(self, classifier: nn.Module, side: AudienceSide | None, pooling: str) -> None:
+    def __init__(self, classifier: nn.Module, side: AudienceSide, pooling: str) -> None:
         super().__init__()
         self.classifier, self.side, self.pooling = classifier, side, pooling
 
-    def forward(self, audience: Mapping[str, Any] | None = None, with_audience: bool = False, **inputs: Any) -> Any:
+    def forward(self, audience: Mapping[str, Any] | None = None, **inputs: Any) -> Any:
         """The classifier's output, and what `AudienceSide` gives if there are users."""
-        if not with_audience:
-            raise InputError(
-                "This `compute_loss` calls the model itself, so it would train without the audience losses and their "
-                "scaling. Pass your loss on labels as `compute_loss_func=`, or call `super().compute_loss`."
-            )
-        if self.side is None or audience is None:
+        if audience is None:
             return self.classifier(**inputs), None
         output, articles = classify_and_pool(self.classifier, inputs, self.pooling)
         return output, self.side(articles, audience)

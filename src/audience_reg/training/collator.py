@@ -1,6 +1,5 @@
 """Rows to batches: articles padded as usual, and each distinct user of the batch tokenized and padded once."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -9,27 +8,27 @@ import numpy as np
 import torch
 from transformers import DataCollatorWithPadding, default_data_collator
 
+from audience_reg.data.audiences import is_missing
 from audience_reg.errors import InputError
+from audience_reg.training.arguments import AUTOMATIC, WRITERS
 from audience_reg.training.batching import pad_in_groups
+from audience_reg.training.targets import LABEL_COLUMNS, UNLABELLED, plain
 from audience_reg.training.users import AUDIENCE_COLUMNS, UserTable, UserVectors, as_users, require_column
 
-UNLABELLED = -100
-LABEL_COLUMNS = ("labels", "label")
-NOT_FOR_THE_MODEL = (*AUDIENCE_COLUMNS, "audience_sums", "teacher_probs")
+TARGET = "audience_target"  # where the trainer puts a row's fixed audience vector, or None
+FIXED = "audience_is_fixed"  # true in rows whose users need no tokenizing
+NOT_FOR_THE_MODEL = (*AUDIENCE_COLUMNS, TARGET, FIXED, "audience_sums", "teacher_probs")
 
 Rows = Sequence[Mapping[str, Any]]
 Collate = Callable[[Any], Mapping[str, Any]]
 
 
-def is_unlabelled(label: Any) -> bool:
-    """None, NaN, or a negative integer: `datasets` writes -1 and torch -100."""
-    if getattr(label, "ndim", None) == 0:
-        label = label.item()
-    return label is None or (isinstance(label, int) and label < 0) or (isinstance(label, float) and math.isnan(label))
+def _is_unlabelled(label: Any) -> bool:
+    return is_missing(label := plain(label)) or (isinstance(label, int) and label < 0)
 
 
 class ArticleCollator:
-    """Hands the articles, and no users, to another collator; then adds the teacher's targets."""
+    """Hands the articles, and no users, to another collator; then adds the teacher's and the audiences' targets."""
 
     def __init__(self, collate: Collate) -> None:
         self.collate = collate
@@ -37,16 +36,24 @@ class ArticleCollator:
     def __call__(self, rows: Rows) -> dict[str, Any]:
         articles = [{key: value for key, value in row.items() if key not in NOT_FOR_THE_MODEL} for row in rows]
         for name in LABEL_COLUMNS:
-            if name in articles[0] and any(is_unlabelled(row[name]) for row in articles):
+            # The trainer has read its rows' labels already. In a loop of your own, they are class numbers.
+            if name in articles[0] and TARGET not in rows[0] and any(_is_unlabelled(row[name]) for row in articles):
                 for row in articles:  # one missing label turns a formatted batch's others into floats
-                    row[name] = UNLABELLED if is_unlabelled(row[name]) else int(row[name])
-        batch = dict(self.collate(articles))
-        targets = [row.get("teacher_probs") for row in rows]
-        width = max((len(target) for target in targets if target is not None), default=0)
-        if width:
-            filled = [np.zeros(width) if target is None or not len(target) else target for target in targets]
-            batch["teacher_probs"] = torch.from_numpy(np.stack(filled).astype(np.float32))
-        return batch
+                    row[name] = UNLABELLED if _is_unlabelled(row[name]) else int(row[name])
+        return {**self.collate(articles), **batch_targets(rows)}
+
+
+def batch_targets(rows: Rows) -> dict[str, torch.Tensor]:
+    """The teacher's judgements, and the audiences' vectors. A row without one is all NaN for the trainer, or all 0."""
+    batch = {}
+    for name in ("teacher_probs", TARGET):
+        given = [None if is_missing(value := row.get(name)) or not len(value) else value for row in rows]
+        if width := max((len(value) for value in given if value is not None), default=0):
+            nothing = np.full(width, np.nan if name != TARGET and TARGET in rows[0] else 0)
+            batch[name] = torch.from_numpy(
+                np.stack([nothing if one is None else one for one in given], dtype=np.float32)
+            )
+    return batch
 
 
 class AudienceCollator:
@@ -61,7 +68,7 @@ class AudienceCollator:
     Args:
         tokenizer: The classifier's. It tokenizes users too, unless `user_tokenizer` is given.
         users: For rows with `audience_ids`: a table with `id`, and `text` or `description`.
-        audience_size: The first so many users with text are kept; None keeps all.
+        audience_size: The first so many users with text are kept: 10 by default, and all with None.
         max_user_length: Tokens kept of each user; by default the tokenizer's limit, or 512.
         article_collator: Replaces the padding of articles.
         call_cost: How many padding tokens it is worth to save one call of the user encoder.
@@ -73,27 +80,28 @@ class AudienceCollator:
         users: Any = None,
         *,
         user_tokenizer: Any = None,
-        audience_size: int | None = 10,
+        audience_size: int | None = AUTOMATIC,
         max_user_length: int | None = None,
         article_collator: Collate | None = None,
         call_cost: int = 64,
     ) -> None:
         self.tokenizer = tokenizer
-        self.user_tokenizer = tokenizer if user_tokenizer is None else user_tokenizer
-        self.audience_size = audience_size
-        self.max_user_length = max_user_length or min(getattr(self.user_tokenizer, "model_max_length", 512), 512)
-        self.call_cost = call_cost
         # A trainer that is given this collator takes over what was set here.
-        self.chosen_settings: dict[str, int | None] = {} if audience_size == 10 else {"audience_size": audience_size}
-        if max_user_length:
-            self.chosen_settings["max_user_length"] = max_user_length
+        self.chosen_settings: dict[str, int | None] = {"max_user_length": max_user_length} if max_user_length else {}
+        if audience_size != AUTOMATIC:
+            self.chosen_settings["audience_size"] = audience_size
         self.articles = ArticleCollator(article_collator or self._pad)
-        source = as_users(users)
-        if isinstance(source, UserVectors):
+        self.users = as_users(users)
+        if isinstance(self.users, UserVectors):
             raise InputError("AudienceCollator tokenizes users' text. Give a graph encoder to AudienceTrainer instead.")
-        if isinstance(source, UserTable):
-            source = source.tokenized(self.user_tokenizer, self.max_user_length)
-        self.users = source
+        self.read_users(self.users, user_tokenizer or tokenizer, audience_size, max_user_length, call_cost)
+
+    def read_users(self, users: Any, tokenizer: Any, size: int | None, max_length: int | None, call_cost: int) -> None:
+        """Say how users are to be read, as the trainer does once it has a user encoder."""
+        self.user_tokenizer, self.call_cost = tokenizer, call_cost
+        self.audience_size = WRITERS if size == AUTOMATIC else size
+        self.max_user_length = max_length or min(getattr(tokenizer, "model_max_length", 512), 512)
+        self.users = users.tokenized(tokenizer, self.max_user_length) if isinstance(users, UserTable) else users
 
     def _pad(self, rows: Rows) -> Mapping[str, Any]:
         numeric = [{key: value for key, value in row.items() if not isinstance(value, str)} for row in rows]
@@ -102,7 +110,7 @@ class AudienceCollator:
     def __call__(self, rows: Rows) -> dict[str, Any]:
         batch = self.articles(rows)
         columns = {column for row in rows for column in AUDIENCE_COLUMNS if column in row}
-        if columns:
+        if columns and not rows[0].get(FIXED):
             require_column(self.users, columns)
             batch["audience"] = self._audience([row.get(self.users.column) for row in rows])
         return batch

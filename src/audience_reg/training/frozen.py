@@ -14,9 +14,10 @@ from accelerate import PartialState
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from audience_reg.storage import cache_folder
+from audience_reg.errors import InputError
+from audience_reg.storage import cache_folder, hold
 from audience_reg.training.batching import MAX_GROUP_TOKENS, pad_in_groups
-from audience_reg.training.collator import ArticleCollator, Rows
+from audience_reg.training.collator import Collate, Rows
 from audience_reg.training.user_encoders import TextUserEncoder
 from audience_reg.training.users import BLOCK, Users, UserVectors, tokenize
 
@@ -45,6 +46,7 @@ class VectorCache:
     def __init__(self, encode: Encode, key: str) -> None:
         self._encode = encode
         self._path = cache_folder("user-vectors") / f"v1-{key}.sqlite"
+        hold(self._path, self)
 
     def __call__(self, texts: list[str], together: bool = False) -> np.ndarray:
         """With `together`, every process must ask for the same texts, and each encodes a part of them."""
@@ -58,6 +60,15 @@ class VectorCache:
         return np.stack([np.frombuffer(found[key], dtype="<f4") for key in keys])
 
     def _fetch(self, wanted: dict[bytes, str]) -> dict[bytes, bytes]:
+        try:
+            return self._read_and_add(wanted)
+        except sqlite3.OperationalError as error:
+            raise InputError(f"{self._path.parent}: {error}. Set AUDIENCE_REG_CACHE to another folder.") from error
+        except sqlite3.DatabaseError:  # the file was cut off
+            self._path.unlink(missing_ok=True)
+            return self._read_and_add(wanted)
+
+    def _read_and_add(self, wanted: dict[bytes, str]) -> dict[bytes, bytes]:
         with closing(sqlite3.connect(self._path, timeout=600)) as database:
             database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
             query = f"SELECT key, vector FROM vectors WHERE key IN ({','.join('?' * len(wanted))})"
@@ -71,13 +82,12 @@ class VectorCache:
         return found
 
 
-def cached_backbone(encoder: TextUserEncoder, tokenizer: Any, max_length: int) -> VectorCache:
+def cached_backbone(encoder: TextUserEncoder, tokenizer: Any, max_length: int, *, move: bool = True) -> VectorCache:
     """Encode in evaluation mode and outside autocast, so that runs of any precision can share the vectors."""
 
     @torch.no_grad()
     def encode(texts: list[str]) -> np.ndarray:
-        device = PartialState().device
-        encoder.eval().to(device)
+        device = next((encoder.to(PartialState().device) if move else encoder).eval().parameters()).device
         tokens = tokenize(tokenizer, texts, max_length)
         groups, places = pad_in_groups(tokens, tokenizer.pad_token_id or 0, MAX_GROUP_TOKENS // 16)
         vectors = [encoder([{name: part.to(device) for name, part in group.items()}]).float().cpu() for group in groups]
@@ -129,7 +139,7 @@ class FrozenUsers:
 class FrozenCollator:
     """Stacks the rows' ready sums. A stream has none, so its audiences go as they are to the training process."""
 
-    def __init__(self, articles: ArticleCollator, column: str) -> None:
+    def __init__(self, articles: Collate, column: str) -> None:
         self.articles, self.column = articles, column
 
     def __call__(self, rows: Rows) -> dict[str, Any]:

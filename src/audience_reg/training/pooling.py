@@ -1,6 +1,7 @@
 """One vector for a text, from the backbone of any classifier."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) ->
         mask = states.new_ones(states.shape[:2])
     if mask.shape[1] != states.shape[1]:  # Funnel shortens the sequence as it goes
         mask = nn.functional.adaptive_max_pool1d(mask.float(), states.shape[1])
-    real = mask.bool().unsqueeze(-1)
+    real = mask.to(states.device).bool().unsqueeze(-1)
     if pooling == "max":
         pooled = states.masked_fill(~real, -torch.inf).max(1).values
     elif pooling == "mean":
@@ -41,26 +42,60 @@ def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) ->
     return pooled.where(real.any(1), 0.0)
 
 
-def classify_and_pool(model: nn.Module, inputs: Mapping[str, Any], pooling: str) -> tuple[Any, Tensor]:
-    """Run a classifier once; return its output and the (B, D) article vectors.
+def head_pooling(model: Any) -> str:
+    """The pooling that is closest to what the classifier's own head reads."""
+    config = model.config
+    if getattr(config, "classifier_pooling", None) == "mean":
+        return "mean"
+    causal = hasattr(model, "score") or getattr(config, "is_encoder_decoder", False) or config.model_type == "xlnet"
+    return "last" if causal else "first"
 
-    The vectors are taken where the backbone ends. The input of the head would not do: decoders feed it a state per
-    token, and other models feed it after dropout.
-    """
+
+def _keep_states(backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    # On the module itself, since DataParallel runs a copy of it in each thread.
+    backbone.kept_states = (output, kwargs.get("attention_mask"))
+
+
+def _widen_logits(pooling: str, model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
     backbone = backbone_of(model)
-    vectors = []
-
-    def keep(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        mask = kwargs.get("attention_mask")  # prompt tuning makes it longer than the one that we passed
-        if not isinstance(mask, Tensor) or mask.dim() != 2:
-            mask = inputs.get("attention_mask")
-        vectors.append(pool(module, output, mask, pooling))
-
-    with backbone.register_forward_hook(keep, with_kwargs=True):
-        output = model(**inputs)
-    if backbone is model or not vectors:
+    if backbone is model or getattr(backbone, "kept_states", None) is None:
         raise InputError(
             f"{type(model).__name__} has no `base_model` that it calls, so there is no article vector to regularize. "
             "Use a model from AutoModelForSequenceClassification, or set `base_model_prefix` on your class."
         )
-    return output, vectors[-1]
+    (states, mask), backbone.kept_states = backbone.kept_states, None
+    if not isinstance(mask, Tensor) or mask.dim() != 2:  # else it is the better one: prompt tuning makes it longer
+        mask = kwargs.get("attention_mask")
+    vectors = pool(backbone, states, mask, pooling)
+    logits = output[_logits_place(output)]
+    return _with_logits(output, torch.cat([logits.float(), vectors.float().to(logits.device)], 1))
+
+
+def _logits_place(output: Any) -> Any:
+    return "logits" if isinstance(output, dict) else next(place for place, part in enumerate(output) if part.dim() > 1)
+
+
+def _with_logits(output: Any, logits: Tensor) -> Any:
+    place = _logits_place(output)
+    if isinstance(output, dict):
+        output[place] = logits
+        return output
+    return (*output[:place], logits, *output[place + 1 :])
+
+
+def classify_and_pool(
+    model: Any, inputs: Mapping[str, Any], pooling: str | None, through: nn.Module | None = None
+) -> tuple[Any, Tensor]:
+    """Run a classifier once, or the wrapper `through` which it is trained; return its output and (B, D) vectors.
+
+    The vectors are taken where the backbone ends. The input of the head would not do: decoders feed it a state per
+    token, and other models feed it after dropout. They leave the model as further columns of the logits, which every
+    wrapper knows how to gather, move and differentiate.
+    """
+    with (
+        backbone_of(model).register_forward_hook(_keep_states, with_kwargs=True),
+        model.register_forward_hook(partial(_widen_logits, pooling or head_pooling(model)), with_kwargs=True),
+    ):
+        output = (model if through is None else through)(**inputs)
+    classes, wide = model.config.num_labels, output[_logits_place(output)]
+    return _with_logits(output, wide[:, :classes].contiguous()), wide[:, classes:]

@@ -1,73 +1,138 @@
-"""What the classifier is asked to predict: labels, and a teacher's probabilities. Losses here are sums over rows."""
+"""What the classifier is asked to predict: labels, and a teacher's judgements. Losses here are sums over rows."""
 
-from collections.abc import Mapping
-from itertools import islice
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
+from audience_reg.data.audiences import is_missing
+from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled
 from audience_reg.errors import InputError
-from audience_reg.training.arguments import AudienceTrainingArguments, uses_audience
-from audience_reg.training.collator import LABEL_COLUMNS, UNLABELLED, is_unlabelled
+
+UNLABELLED = -100
+LABEL_COLUMNS = ("labels", "label", "label_ids")
+PROBLEM_TYPES = {
+    SINGLE_LABEL: "single_label_classification",
+    MULTI_LABEL: "multi_label_classification",
+    REGRESSION: "regression",
+}
 
 
-def check_targets(
-    columns: Mapping[str, list[Any]], classes: int, args: AudienceTrainingArguments, *, whole: bool
-) -> np.ndarray:
-    """Refuse targets that cannot be learned, and say which rows have a label. `whole` is false for a stream's start."""
-    labels = next((columns[name] for name in LABEL_COLUMNS if name in columns), None)
-    targets = [target for target in columns.get("teacher_probs", []) if target is not None and len(target)]
-    if labels is None and not targets:
-        raise InputError("The training rows have no `labels` column.")
-    for label in labels or []:
-        if isinstance(label, str):
-            raise InputError(f"`labels` holds the name {label!r}. Use class numbers: `dataset.class_encode_column`.")
-        if isinstance(label, int | np.integer) and 1 < classes <= label:
-            raise InputError(f"`labels` holds {label}, and the model has {classes} classes. Set `num_labels`.")
-    labelled = np.array([not is_unlabelled(label) for label in labels or []], dtype=bool)
-    kinds = (torch.as_tensor(label) for label, known in zip(labels or [], labelled, strict=True) if known)
-    if not labelled.all() and (classes == 1 or any(one.dim() or one.is_floating_point() for one in islice(kinds, 1))):
-        raise InputError(
-            "Some rows are unlabelled (None or a negative integer), which only class numbers allow. Make `labels` "
-            "integers; or, for regression and several labels per row, floats with no row left out."
-        )
-    if any(len(target) != classes for target in targets):
-        raise InputError(f"`teacher_probs` needs one probability for each of the model's {classes} classes.")
-    if targets and not (np.stack(targets) >= 0).all():
-        raise InputError("`teacher_probs` holds negative numbers or NaN. Give probabilities, not logits.")
-    if whole and not labelled.any() and not targets:
-        raise InputError("No training row has a label.")
-    if not (args.prediction_weight or uses_audience(args) or (targets and args.teacher_weight)):
-        raise InputError("Every loss weight is 0, so nothing would be learned.")
-    return labelled
+def plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@dataclass(frozen=True)
+class Task:
+    """The kind of labels that a model learns, and its number of outputs."""
+
+    kind: str
+    outputs: int
+
+    @classmethod
+    def of(cls, config: Any, labels: Sequence[Any]) -> Self:
+        """As the model says or, if it does not, as its labels look."""
+        kind = {name: kind for kind, name in PROBLEM_TYPES.items()}.get(getattr(config, "problem_type", None) or "")
+        if kind is None and config.num_labels > 1:
+            kind = MULTI_LABEL if any(isinstance(plain(label), list | tuple) for label in labels) else SINGLE_LABEL
+        return cls(kind or REGRESSION, config.num_labels)
+
+    def read(self, labels: Sequence[Any]) -> np.ndarray:
+        """Labels as people write them, in the one form of `data.targets`."""
+        width = 1 if self.kind == SINGLE_LABEL else self.outputs
+        values = np.full((len(labels), width), np.nan)
+        for row, label in enumerate(map(plain, labels)):
+            parts = label if isinstance(label, list | tuple) else [label]
+            if any(isinstance(part, str) for part in parts):
+                raise InputError(
+                    f"`labels` holds the name {label!r}. Use class numbers: `dataset.class_encode_column`."
+                )
+            if len(parts) == width:
+                values[row] = [np.nan if is_missing(part) else part for part in parts]
+            elif len(parts) > 1 or (parts and not is_missing(parts[0]) and parts[0] >= 0):
+                raise InputError(
+                    f"`labels` holds {label!r}, and a {PROBLEM_TYPES[self.kind]} model with {self.outputs} outputs "
+                    f"needs {width} number{'s' * (width > 1)} in each row. Check `num_labels` and `problem_type`."
+                )
+        values[values == UNLABELLED if self.kind == REGRESSION else values < 0] = np.nan
+        unknown = np.isnan(values)
+        if (partly := unknown.any(1) & ~unknown.all(1)).any():
+            raise InputError(
+                f"`labels` holds {plain(labels[int(partly.argmax())])}, which is only partly labelled. "
+                "Give a value for each output (0 where a label does not apply), or None for the whole row."
+            )
+        known = values[~unknown]
+        if np.isinf(known).any() or (self.kind == MULTI_LABEL and (known > 1).any()):
+            wanted = "0 or 1 for each label" if self.kind == MULTI_LABEL else "finite numbers"
+            raise InputError(f"`labels` holds {known[np.abs(known).argmax()]:g}. Give {wanted}.")
+        if self.kind != SINGLE_LABEL:
+            return (values[:, 0] if self.kind == REGRESSION and width == 1 else values).astype(np.float32)
+        if (known % 1).any():
+            raise InputError(
+                f"`labels` holds {known[known % 1 > 0][0]:g}, no class number. For regression, set num_labels=1."
+            )
+        if (known >= self.outputs).any():
+            raise InputError(
+                f"`labels` holds {known.max():g}, and the model has {self.outputs} classes. Set `num_labels`."
+            )
+        return np.nan_to_num(values[:, 0], nan=UNLABELLED).astype(np.int64)
+
+    def check(self, labels: np.ndarray) -> None:
+        """Refuse training labels from which there is nothing to learn."""
+        if not is_labelled(labels).any():
+            raise InputError("No training row has a label.")
+        if self.kind == SINGLE_LABEL and len(found := np.unique(labels[labels >= 0])) < 2:
+            raise InputError(
+                f"Every labelled training row has the class {found[0]}, and one class is nothing to learn. "
+                "Number the classes from 0: a negative label marks an unlabelled row."
+            )
+
+    def check_judgements(self, judgements: Sequence[Any]) -> None:
+        given = [plain(row) for row in judgements if not is_missing(row) and len(row)]
+        if any(len(row) != self.outputs for row in given):
+            raise InputError(f"`teacher_probs` needs one probability for each of the model's {self.outputs} classes.")
+        values = np.array(given, np.float32)
+        if not np.isfinite(values).all() or (self.kind != REGRESSION and (values < 0).any()):
+            raise InputError("`teacher_probs` holds negative numbers or NaN. Give probabilities, not logits.")
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The usual loss of the task, on (B, outputs) targets. A row of NaN has none."""
+        targets = targets.to(logits.device).reshape(logits.shape)
+        known, targets = ~targets.isnan().any(1), targets.nan_to_num()
+        if self.kind == SINGLE_LABEL:
+            return cross_entropy(logits, targets, reduction="sum")
+        if self.kind == MULTI_LABEL:
+            return (binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1) * known).sum()
+        return ((logits - targets).square().mean(1) * known).sum()
+
+
+def has_target(targets: Tensor) -> Tensor:
+    """(B,) bool, for a batch's labels or a teacher's judgements."""
+    known = ~targets.isnan() if targets.is_floating_point() else targets != UNLABELLED
+    return known.reshape(len(known), -1).all(1)
 
 
 def count_targets(batch: Mapping[str, Any]) -> Tensor:
-    """The numbers of articles, of labelled ones, and of those with a teacher's target. Reads no value back."""
-    labels, targets = batch.get("labels"), batch.get("teacher_probs")
-    like = next(value for value in (labels, targets, *batch.values()) if isinstance(value, Tensor))
+    """The numbers of articles, of labelled ones, and of those that a teacher judged. Reads no value back."""
+    labels, judgements = batch.get("labels"), batch.get("teacher_probs")
+    like = next(value for value in (labels, judgements, *batch.values()) if isinstance(value, Tensor))
     articles = torch.full((), len(like), device=like.device)
-    none = torch.zeros_like(articles)
-    labelled = none if labels is None else (labels != UNLABELLED).reshape(len(labels), -1).any(1).sum()
-    return torch.stack([articles, labelled, none if targets is None else targets.any(1).sum()])
+    counts = [articles * 0 if part is None else has_target(part).sum() for part in (labels, judgements)]
+    return torch.stack([articles, *counts])
 
 
-def _logits(output: Any) -> Tensor:
-    return (output["logits"] if isinstance(output, Mapping) else next(part for part in output if part.dim())).float()
+def logits_of(output: Any) -> Tensor:
+    return (
+        output["logits"] if isinstance(output, Mapping) else next(part for part in output if part.dim() > 1)
+    ).float()
 
 
-def label_loss(output: Any, labels: Tensor | None, count: Tensor, smoothing: float) -> Tensor:
-    """The model's own loss unless labels are smoothed, so regression and custom losses work as in `Trainer`."""
-    if labels is None:
-        return _logits(output).sum() * 0
-    if smoothing:
-        return cross_entropy(_logits(output), labels, reduction="sum", label_smoothing=smoothing)
-    mean = output["loss"] if isinstance(output, Mapping) else output[0]
-    return mean.where(count > 0, 0.0) * count  # the mean over no labels is NaN
-
-
-def teacher_loss(output: Any, targets: Tensor) -> Tensor:
-    return cross_entropy(_logits(output), targets, reduction="sum")
+def own_loss(output: Any, labels: Tensor) -> Tensor:
+    """The model's own loss, so that custom heads work as in `Trainer`. DataParallel gives a mean for each GPU."""
+    means = (output["loss"] if isinstance(output, Mapping) else output[0]).reshape(-1)
+    counts = torch.stack([part.sum() for part in has_target(labels).chunk(len(means))]).to(means.device)
+    return (means.where(counts > 0, 0.0) * counts).sum()  # the mean over no labels is NaN

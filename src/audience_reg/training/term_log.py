@@ -15,13 +15,16 @@ NAMES = ("prediction_loss", "article_user_loss", "user_user_loss", "teacher_loss
 
 
 class TermLog:
-    def __init__(self) -> None:
+    """`known` holds the terms that were settled before training."""
+
+    def __init__(self, known: dict[str, float] | None = None) -> None:
+        self._known, self.latest = known or {}, dict(known or {})
         self._sums: dict[str, Tensor] = {}
         self._previous: tuple[Tensor, Tensor] | None = None
         self._warned = False
 
     def add(self, name: str, total: Tensor, count: Tensor) -> None:
-        entry = torch.stack([total.detach().float(), count.float()])
+        entry = torch.stack([total.detach().float(), count.float().to(total.device)])
         self._sums[name] = self._sums[name] + entry if name in self._sums else entry
 
     def add_users(self, total: Tensor, size: Tensor) -> None:
@@ -34,14 +37,17 @@ class TermLog:
     def take(self, accelerator: Any) -> dict[str, float]:
         """The means over all processes since the last call. Every process must call it."""
         nothing = torch.zeros(2, device=accelerator.device)
-        sums = accelerator.reduce(torch.stack([self._sums.pop(name, nothing) for name in NAMES]), "sum").tolist()
+        sums = accelerator.reduce(
+            torch.stack([self._sums.pop(name, nothing).to(nothing) for name in NAMES]), "sum"
+        ).tolist()
         means = {name: total / count for name, (total, count) in zip(NAMES, sums, strict=True) if count}
         if means.get("user_spread", 1) < COLLAPSED and not self._warned and accelerator.is_main_process:
             self._warned = True
             logger.warning(
                 "User vectors have collapsed: users of different articles are only %.4f apart in cosine distance, so "
-                "the audience losses are near 0 and teach nothing. A frozen encoder (freeze_user_encoder) cannot "
-                "drift into this.",
+                "the audience losses are near 0 and teach nothing. Leave freeze_user_encoder unset: fixed user "
+                "vectors cannot collapse.",
                 means["user_spread"],
             )
-        return means
+        self.latest |= means
+        return self._known | means

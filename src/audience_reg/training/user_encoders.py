@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerFast
 
 from audience_reg.errors import InputError
+from audience_reg.training import compat
 from audience_reg.training.pooling import backbone_of, pool
 
 # Encoders in which every token attends to every other, and which take ready embeddings and a ready mask.
@@ -35,7 +36,7 @@ class TextUserEncoder(nn.Module):
     def save_memory(self) -> None:
         """Recompute activations in the backward pass: layer by layer where the backbone can, else group by group."""
         if getattr(self.backbone, "supports_gradient_checkpointing", False):
-            self.backbone.activation_checkpointing_enable({"use_reentrant": False})
+            compat.enable_checkpointing(self.backbone)
         else:
             self.recompute_groups = True
 
@@ -88,7 +89,9 @@ def load_encoder(encoder: Any, tokenizer: Any, classifier: Any, classifier_token
     """The backbone and tokenizer for `user_encoder=`, which is a model, a folder or a Hub id."""
     if isinstance(encoder, str | Path):
         try:
-            return AutoModel.from_pretrained(encoder), tokenizer or AutoTokenizer.from_pretrained(encoder)
+            return AutoModel.from_pretrained(encoder, dtype=torch.float32), tokenizer or AutoTokenizer.from_pretrained(
+                encoder
+            )
         except (OSError, ValueError) as error:
             raise InputError(f"The user encoder {str(encoder)!r} could not be loaded: {error}") from error
     if not isinstance(encoder, nn.Module):

@@ -90,13 +90,19 @@ class UserTable:
         places = np.searchsorted(self._ids, wanted.astype(self._ids.dtype)).clip(max=len(self._ids) - 1)
         return np.where(self._ids[places] == wanted, self._rows[places], -1)
 
+    def has_text(self, rows: np.ndarray) -> np.ndarray:
+        return (rows >= 0) & self._written[rows]
+
+    def text_column(self, rows: np.ndarray) -> pa.Array:
+        return self._table[:][self._text].cast(pa.large_string()).take(rows).combine_chunks()
+
     def unknown(self, audiences: Iterable[Any]) -> set[str]:
         ids = list(set(chain.from_iterable(map(_ids, audiences))))
         return {user for user, row in zip(ids, self.find(ids), strict=True) if row < 0}
 
     def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
         found = (self.find(_ids(audience)) for audience in audiences)
-        return [rows[(rows >= 0) & self._written[rows]][:size].tolist() for rows in found]
+        return [rows[self.has_text(rows)][:size].tolist() for rows in found]
 
     def texts(self, keys: Sequence[Any]) -> list[str]:
         return self._table[list(keys)][self._text].to_pylist() if keys else []
@@ -161,7 +167,7 @@ def require_column(users: Users, columns: Iterable[str]) -> None:
     if users.column in columns:
         return
     if "audience_ids" in columns:
-        raise InputError("The rows have `audience_ids`, so pass `users=`: a table of users or a UserGraphEncoder.")
+        raise InputError("A user encoder needs more than the rows' `audience_ids`, so pass `users=`: a table of users.")
     if "audience_texts" in columns:
         raise InputError("`users=` is for rows with `audience_ids`, and these have `audience_texts`. Leave it out.")
     raise InputError(

@@ -1,0 +1,22 @@
+"""Where the releases of transformers differ."""
+
+from typing import Any
+
+
+def leave_scaling_to_us(trainer: Any) -> None:
+    """Our loss is a part of the whole update's mean already, so nothing may divide it by the accumulation steps."""
+    trainer.loss_is_scaled_for_ga = True  # from 5.20
+    trainer.model_accepts_loss_kwargs = True  # what earlier releases go by
+    if not trainer.is_deepspeed_enabled:  # which is told not to scale, and counts its steps by this number
+        trainer.accelerator.gradient_accumulation_steps = 1  # before 5.8, accelerate divides a second time
+
+
+def wants_checkpointing(args: Any, model: Any) -> bool:
+    """Gradient checkpointing is called activation checkpointing from 5.23."""
+    name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    return bool(getattr(args, name) or getattr(model, f"is_{name}", False))
+
+
+def enable_checkpointing(model: Any) -> None:
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})

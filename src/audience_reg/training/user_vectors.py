@@ -1,0 +1,150 @@
+"""Fixed vectors for users, and from them one target for each article. Nothing here is trained, so nothing collapses."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import linalg
+from scipy.sparse import csr_matrix, diags
+from sklearn.utils.extmath import randomized_svd
+
+from audience_reg.data import Audiences
+from audience_reg.errors import InputError
+from audience_reg.features import Tfidf
+
+SIZE = 64
+REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles outweigh the finer ones
+ROUNDS = 2  # of pulling users together
+SAMPLE = 20_000  # users from whom the main directions of their vectors are found
+BLOCK = 8192
+MAX_CHARACTERS = 2000
+
+
+class Pulled(NamedTuple):
+    """What became of one kind of users' vectors."""
+
+    targets: np.ndarray  # (articles, D): rows of length 1, or 0 without an audience
+    user_user_loss: float
+    user_spread: float
+
+
+def from_shares(members: csr_matrix, graph: csr_matrix) -> np.ndarray:
+    """Each user as the mean of their articles' places in the graph of who shared what (a spectral embedding)."""
+    degrees = np.asarray(graph.sum(1)).ravel()
+    if not degrees.any():
+        return np.zeros((members.shape[1], 1), np.float32)
+    # The added degree keeps a few articles that share nobody with the rest from taking a dimension each.
+    roots = np.sqrt(degrees + 0.1 * degrees.mean())
+    links = (diags(1 / roots) @ graph @ diags(1 / roots)).astype(np.float32)
+    first = (roots / np.linalg.norm(roots)).astype(np.float32)[:, None]  # this direction only tells how much was shared
+    basis = np.random.default_rng(0).standard_normal((len(degrees), min(SIZE + 8, len(degrees))), np.float32)
+    for _ in range(6 if len(degrees) < 100_000 else 3):
+        for _ in range(3):
+            basis += 2 * (links @ basis)
+            basis -= first @ (first.T @ basis)
+        basis = linalg.qr(basis, mode="economic", overwrite_a=True, check_finite=False)[0]
+    basis -= first @ (first.T @ basis)
+    values, vectors = np.linalg.eigh(basis.T @ (links @ basis))
+    values, vectors = values[::-1][:SIZE], vectors[:, ::-1][:, :SIZE]
+    places = basis @ (vectors * (values > 1e-4) / np.sqrt(1 - REACH * values.clip(max=1)))
+    return members.T @ _unit(places * (degrees > 0)[:, None])
+
+
+def from_words(texts: pa.Array) -> np.ndarray:
+    """Latent semantic analysis of users' texts, which needs no second model."""
+    texts = pc.utf8_slice_codeunits(texts, 0, MAX_CHARACTERS)
+    sample = texts.take(_sample(len(texts))).to_pylist()
+    words = Tfidf(max_features=50_000)
+    weights = words.fit_transform(sample).astype(np.float32)
+    directions = randomized_svd(weights, min(SIZE, *weights.shape), n_iter=4, random_state=0)[2]
+    if len(sample) == len(texts):
+        return weights @ directions.T
+    return _in_blocks(lambda block: words.transform(block) @ directions.T, texts)
+
+
+def from_encoder(encode: Callable[[list[str]], Any], keys: pa.Array) -> np.ndarray:
+    """The vectors of a sentence encoder or a graph encoder, cut down to their main directions. All -1 means unknown."""
+
+    def units(block: list[str]) -> np.ndarray:
+        vectors = np.asarray(encode(block), np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(block) or not np.isfinite(vectors).all():
+            raise InputError(
+                f"`encode` gave the shape {vectors.shape} for {len(block)} users, or NaN. Give a row each."
+            )
+        return _unit(vectors * (vectors != -1).any(1, keepdims=True))
+
+    sample = _in_blocks(units, keys.take(_sample(len(keys))))
+    mean = sample.sum(0) / max(sample.any(1).sum(), 1)
+
+    def centred(vectors: np.ndarray) -> np.ndarray:
+        return (vectors - mean) * vectors.any(1, keepdims=True)
+
+    directions = main_directions(centred(sample))
+    if len(sample) == len(keys):
+        return centred(sample) @ directions
+    return _in_blocks(lambda block: centred(units(block)) @ directions, keys)
+
+
+def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pulled:
+    """Move each user towards the others who shared the same articles, and give each article its users' mean.
+
+    This lowers the user–user loss while every user stays tied to where they began: `weight` is the pull of the
+    others against that tie. The mean over articles is taken out each time, so no common direction can grow.
+    """
+    members = audiences.only(users.any(1)).matrix()
+    sizes = np.diff(members.indptr)
+    articles = np.maximum(np.bincount(members.indices, minlength=len(users)), 1).astype(np.float32)[:, None]
+    present = (sizes > 0)[:, None]
+
+    def means(vectors: np.ndarray) -> np.ndarray:
+        return (members @ vectors) / sizes.clip(min=1).astype(np.float32)[:, None]
+
+    def centre(vectors: np.ndarray) -> np.ndarray:
+        return (vectors - vectors.sum(0) / max(present.sum(), 1)).astype(np.float32) * present
+
+    start = _unit(users)
+    start = users = _unit(
+        (start - means(start).sum(0) / np.float32(max(present.sum(), 1))) * start.any(1, keepdims=True)
+    )
+    for _ in range(ROUNDS if weight else 0):
+        users = members.T @ centre(means(users))
+        users *= weight / articles
+        users = _unit(np.add(users, start, out=users))
+    totals = means(users).astype(np.float64) * sizes[:, None]
+    inside, pairs = np.square(totals).sum(1), sizes * (sizes - 1.0)
+    user_user = ((1 - (inside - sizes) / pairs.clip(min=1)) * (pairs > 0)).mean()
+    across = float(sizes.sum()) ** 2 - np.square(sizes.astype(np.float64)).sum()
+    spread = 1 - (np.square(totals.sum(0)).sum() - inside.sum()) / max(across, 1)
+    return Pulled(_unit(centre(means(users))), float(user_user), float(spread))
+
+
+def merge(parts: list[Pulled]) -> Pulled:
+    """One target from several kinds. Its dimensions are in order of variance, so a narrow model can take the first."""
+    targets = np.hstack([part.targets for part in parts])
+    losses, spreads = np.mean([part[1:] for part in parts], axis=0)
+    return Pulled(_unit(targets @ main_directions(targets)), float(losses), float(spreads))
+
+
+def main_directions(vectors: np.ndarray) -> np.ndarray:
+    """(D, at most SIZE), for centred vectors. Signs are settled, since libraries differ in them."""
+    directions = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))[1][:, ::-1][:, :SIZE]
+    largest = np.take_along_axis(directions, np.abs(directions).argmax(0)[None], 0)
+    return (directions * np.sign(largest)).astype(np.float32)
+
+
+def _sample(count: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])
+
+
+def _in_blocks(encode: Callable[[list[str]], np.ndarray], keys: pa.Array) -> np.ndarray:
+    blocks = (keys[start : start + BLOCK].to_pylist() for start in range(0, len(keys), BLOCK))
+    return np.concatenate([encode(block).astype(np.float32) for block in blocks])
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    """Rows of length 1, in place. What is left of a row after centring may be only rounding, and becomes 0."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
+    vectors /= np.where(lengths > 1e-5, lengths, np.inf)
+    return vectors
