@@ -22,6 +22,12 @@ def folder(tmp_path):
     return write
 
 
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUDIENCE_REG_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session")
 def invented():
     return synthetic_corpus()

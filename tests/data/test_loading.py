@@ -26,12 +26,6 @@ TABLES = {
 }
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("AUDIENCE_REG_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 def pack(root, kind="gztar"):
     return Path(shutil.make_archive(str(root), kind, root.parent, root.name))
 
@@ -163,6 +157,7 @@ def test_a_corpus_of_format_version_1_opens():
     assert corpus.shares[0]["time"].isoformat() == "2024-01-02T03:04:05+00:00"
     assert [len(table) for table in (corpus.shares, corpus.users, corpus.posts, corpus.follows)] == [2, 1, 1, 1]
     assert corpus.skipped == {"share that names no known article": 1}
+    assert corpus.fingerprint == "3a9bf8caa5fa01e44f5bb11313a4433f"  # as stored checkpoints hold it
 
 
 def test_what_is_not_a_corpus_is_named(folder, tmp_path):

@@ -1,9 +1,12 @@
+import hashlib
+
 import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from audience_reg.data import Corpus, make_splits, select_audiences, synthetic_corpus, visible_labels
+from audience_reg.data.targets import is_labelled
 from audience_reg.errors import InputError
 
 N = 600
@@ -121,6 +124,43 @@ def test_fewer_visible_labels_are_a_stratified_subset_of_more(invented):
     assert np.bincount(tenth[split.validation] + 1).tolist() == [54, 3, 3]
     assert sorted(tiny[tiny >= 0]) == [0, 1]
     assert (tenth == tiny)[tiny >= 0].all() and (whole == tenth)[tenth >= 0].all()
+
+
+@pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
+def test_a_number_of_labels_is_kept_exactly_in_every_task(task):
+    corpus = synthetic_corpus(200, n_classes=3, task=task)
+    splits = make_splits(corpus, "kfold")
+    assert sorted(np.concatenate([split.test for split in splits])) == list(range(200))
+    few, more = (visible_labels(corpus, splits[0], seed=1, count=count) for count in (16, 64))
+    shown = is_labelled(more)
+    assert (is_labelled(few).sum(), shown.sum()) == (16, 64)
+    assert shown[is_labelled(few)].all() and not shown[splits[0].test].any() and shown[splits[0].validation].any()
+    assert (more[shown] == corpus.labels()[shown]).all()
+
+
+def test_test_articles_stay_when_labels_and_articles_are_added():
+    def week(rows, labelled):
+        return Corpus.load([{"id": i, "text": f"story {i}", "label": i % 2 if i < labelled else None} for i in rows])
+
+    before, after = week(range(300), 150), week(np.random.default_rng(0).permutation(400), 200)
+    ids = [np.array(corpus.articles["id"][:]) for corpus in (before, after)]
+    stayed, trained = [], []
+    for seed in range(100):
+        [old], [new] = make_splits(before, seed=seed), make_splits(after, seed=seed)
+        stayed += np.isin(ids[0][old.test], ids[1][new.test]).tolist()
+        assert all(8 <= count <= 12 for count in np.bincount(after.labels()[new.test]))
+        trained += np.isin(ids[0][old.test], ids[1][new.train]).tolist()
+    print("STAYED", np.mean(stayed))
+    assert np.mean(stayed) > 0.93 and not any(trained)
+
+
+def test_version_1_draws_the_rows_that_its_checkpoints_were_made_with(invented):
+    digest = hashlib.sha256()
+    for method in ("stratified", "kfold", "group", "group-kfold"):
+        for split in make_splits(invented, method, version=1):
+            parts = split.train, split.validation, split.test, visible_labels(invented, split, 0.3, 1)
+            digest.update(repr([part.tolist() for part in parts]).encode())
+    assert digest.hexdigest().startswith("4b5ed5b8347e")
 
 
 def test_in_the_synthetic_corpus_audiences_know_what_few_labels_cannot_teach(invented):

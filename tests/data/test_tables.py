@@ -4,11 +4,13 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 from datetime import UTC, datetime
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import ClassLabel, Dataset
 from hypothesis import HealthCheck, given, settings
@@ -37,7 +39,19 @@ def values(table, *names):
     return list(zip(*(table[name] for name in names), strict=True))
 
 
+def saved(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def zipped(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("export.csv", CLEAN)
+
+
 CLEAN = as_csv(ROWS)
+FRAME = pd.DataFrame(ROWS[1:], columns=ROWS[0])
+BY_ID = FRAME.set_index("id").rename_axis(None)
 SAVED_AS = {
     "clean": ("articles.csv", CLEAN),
     "semicolons": ("articles.csv", "sep=;\n" + as_csv(ROWS, delimiter=";")),
@@ -51,6 +65,16 @@ SAVED_AS = {
     "header case": ("Articles.CSV", CLEAN.replace("id,text,label", "Article ID,TEXT ,Label")),
     "index and spare columns": ("articles.csv", as_csv([[i or "", *row, ""] for i, row in enumerate(ROWS)])),
     "spaces": ("articles.csv", CLEAN.replace("id,text,label", "id, text, label").replace(",niño", ", niño")),
+    "two files strung together": ("articles.csv", as_csv(ROWS[:2]) + "\ufeff" + as_csv([ROWS[0], *ROWS[2:]])),
+    "trailing commas": ("articles.csv", as_csv([ROWS[0], *([*row, ""] for row in ROWS[1:])])),
+    "nameless index": ("articles.csv", BY_ID.to_csv()),
+    "index in parquet": ("articles.parquet", BY_ID.assign(spare=np.ones(3, np.float16)).to_parquet()),
+    "workbook": ("articles.xlsx", saved(lambda file: FRAME.to_excel(file, startrow=2, index=False))),
+    "zip": ("articles.zip", saved(zipped)),
+    **{f"to_json {way}": ("articles.json", BY_ID.to_json(orient=way)) for way in ("columns", "index", "split")},
+    "to_json table": ("articles.json", FRAME.to_json(orient="table", indent=1)),
+    "json columns": ("articles.json", json.dumps(FRAME.to_dict("list"))),
+    "json wrapper": ("articles.json", json.dumps({"id": 1, "data": FRAME.to_dict("records")}).replace("}", ",}")),
     "gzip": ("articles.csv.gz", gzip.compress(CLEAN.encode())),
     "json lines": (
         "articles.jsonl",
@@ -154,6 +178,9 @@ REFUSED = {
     "shares.parquet could not be read": {"shares.parquet": b"PAR1 and no more"},
     "shares.csv.gz could not be read": {"shares.csv.gz": gzip.compress(b"article_id,user_id\n" * 99)[:-9]},
     "shares.csv is empty": {"shares.csv": ""},
+    "shares.zip: this is a web page": {"shares.zip": "\n<!DOCTYPE html><title>Sign in</title>"},
+    "line 3: a second header": {"articles.csv": "id,text\na,one\ntext,id\ntwo,b\n"},
+    "differ in their number of cells": {"articles.csv": "id,text,label\na,one,x\nb,two, three,\n"},
     "has no articles": {"articles.csv": "id,text\n"},
     "not text in one encoding": {"articles.csv": "id,text\na,café\n".encode() + b"b,caf\xe9\n"},
     "holds lists or records": {"follows.parquet": pd.DataFrame({"follower": [1], "followee": [[2, 3]]}).to_parquet()},
@@ -193,6 +220,51 @@ def test_tabs_may_separate_text_whose_quotes_mean_nothing(folder):
     corpus = Corpus.load(folder({"articles.tsv": 'id\ttext\na\t"No" he said\nb\t"open\n'}))
     assert corpus.texts() == ['"No" he said', '"open']
     assert Corpus.load(folder({"articles.tsv": 'id\ttext\na\t"open\nb\ttwo\n'})).texts() == ['"open', "two"]
+
+
+def test_two_stray_quotes_swallow_no_rows(folder):
+    corpus = Corpus.load(folder({"articles.tsv": 'id\ttext\tlabel\na\t"one\tx\nb\ttwo\ty\nc\tthree"\ty\n'}))
+    assert values(corpus.articles, "text", "label") == [('"one', "x"), ("two", "y"), ('three"', "y")]
+
+
+def test_placeholders_are_nobody_and_a_number_is_one_user(folder):
+    users = ["NULL", "\\N", "[deleted]", "NA", "nan", "None", "7", "7.0"]
+    shares = as_csv([["article_id", "user_id"], *(["a", user] for user in users)])
+    corpus = Corpus.load(folder({"articles.csv": TWO, "shares.csv": shares}))
+    assert corpus.shares["user_id"][:] == ["NA", "nan", "None", "7"]
+    assert corpus.skipped["share without an article id or user id"] == 3
+
+
+def test_half_an_emoji_and_nan_in_json_are_read(folder):
+    lines = '{"id": 1, "text": "cut \\ud83d", "title": NaN}\n{"id": 2, "text": "\\ud83d\\ude00"},\n'
+    assert Corpus.load(folder({"articles.jsonl": lines})).texts() == ["cut ?", "😀"]
+
+
+def test_the_exact_name_maps_and_reaches_into_records(folder):
+    row = {"article_id": "a", "author_id": "flat", "author.id": "dotted", "user": {"id_str": "nested"}}
+    for files in ({"shares.jsonl": row}, {"shares.parquet": pd.DataFrame([row]).to_parquet()}):
+        root = folder({"articles.csv": TWO} | files)
+        for name, user in (("author_id", "flat"), ("author.id", "dotted"), ("user.id_str", "nested")):
+            assert Corpus.load(root, {"user_id": name}).shares["user_id"][:] == [user]
+
+
+def test_binary_ids_and_a_counted_index_are_read(folder):
+    root = folder({})
+    pd.DataFrame({"text": ["x", "y"]}, pd.RangeIndex(5, 7, name="id")).to_parquet(root / "articles.parquet")
+    pq.write_table(pa.table({"article_id": [b"5", b"6"], "user_id": [b"\xff\x01", b"ann"]}), root / "shares.parquet")
+    assert values(Corpus.load(root).shares, "article_id", "user_id") == [("5", "ff01"), ("6", "ann")]
+
+
+def test_a_workbook_may_hold_several_tables_but_no_long_id_as_a_number(tmp_path):
+    def workbook(user):
+        with pd.ExcelWriter(tmp_path / "week.xlsx") as writer:
+            pd.DataFrame({"article_id": ["007"], "user_id": [user]}).to_excel(writer, sheet_name="Shares")
+            FRAME.to_excel(writer, sheet_name="Sheet 1")
+        return tmp_path / "week.xlsx"
+
+    assert values(Corpus.load(workbook(5)).shares, "article_id", "user_id") == [("007", "5")]
+    with pytest.raises(InputError, match=r'sheet "Shares", line 2: user_id .* has lost digits'):
+        Corpus.load(workbook(1034180558460720370))
 
 
 def test_labels_differ_in_more_than_case_and_spaces_and_numbers_stay_numbers():
@@ -247,7 +319,7 @@ def times(*spelled):
         ["1 Feb 2024 1:30 PM", "2024/02/01 13:30", "01.02.2024 13:30", "Thu, 01 Feb 2024 15:30:00 GMT+0200"],
         [datetime(2024, 2, 1, 13, 30), pd.Timestamp("2024-02-01 08:30", tz="America/New_York")],
         [1706794200],
-        ["1706794200000"],
+        ["1706794200000", 1706794200, 1706794200 * 10**6],
         [45323.5625],
         [20240201133000],
     ],
@@ -266,6 +338,7 @@ def test_one_clear_date_settles_the_order_of_day_and_month():
     [
         (["01/01/2024", "01/02/2024"], "row 2: .* could have the day or the month first"),
         (["13/01/2024", "01/13/2024"], "has the month first, but"),
+        (["24/02/13", "24/03/01"], "could have the year first or last"),
         (["2024-01-01", "soon"], 'row 2: time "soon" is not a date'),
         (["2024-02-31"], "is not a date"),
         (["13:30"], "is not a date"),

@@ -13,6 +13,7 @@ from audience_reg.data.audiences import (
 )
 from audience_reg.data.audit import audit
 from audience_reg.data.corpus import Corpus, article_texts
+from audience_reg.data.erasing import erase_users
 from audience_reg.data.join import join_corpora
 from audience_reg.data.rows import load_follows, read_articles, read_shares
 from audience_reg.data.splits import SPLIT_METHODS, Split, make_splits

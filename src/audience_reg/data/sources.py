@@ -23,7 +23,6 @@ from audience_reg.data.schema import MANIFEST
 from audience_reg.errors import InputError
 
 _MOST_SNIFFED = 200
-vars(readers).setdefault("is_dump", lambda path, columns=None: False)
 
 
 class Source:

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 SPLIT_METHODS = ("auto", "stratified", "kfold", "group", "group-kfold", "time", "given")
 
+_SMALL = 20  # test articles of one class
+
 _Parts = tuple[np.ndarray, np.ndarray, np.ndarray, str]
 
 
@@ -84,6 +86,8 @@ def _mix(keys: np.ndarray) -> np.ndarray:
 class _Splitter:
     """Each method yields masks (may train, validation, test) and a name; `finish` removes what would leak."""
 
+    grows = True
+
     def __init__(self, corpus: Corpus, seed: int, folds: int, test: float, validation: float, together: bool) -> None:
         self.corpus, self.folds, self.test_size, self.validation_size = corpus, folds, test, validation
         self.seed = seed
@@ -104,14 +108,17 @@ class _Splitter:
         return articles[name].to_pandas()
 
     def _order(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
-        """A random order of these units, in which two of them stand alike whatever else the corpus holds."""
+        return np.argsort(self._luck(units, ids, draw), kind="stable")
+
+    def _luck(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
+        """A random 64-bit number for each of these units, which is the same whatever else the corpus holds."""
         keys = self.corpus.text_keys if units is self.units else self.group_keys
         if units is self.units and units is not self.corpus.copies:  # copies must fall apart as if by chance
             keys = keys + _mix(pd.Series(keys).groupby(keys).cumcount().to_numpy().astype(np.uint64))
         rows = np.flatnonzero(units >= 0)
         lowest = np.full(units.max() + 1, 2**64 - 1, np.uint64)
         np.minimum.at(lowest, units[rows], keys[rows])
-        return np.argsort(_mix(lowest[ids] ^ text_key(f"{self.seed} {draw}")), kind="stable")
+        return _mix(lowest[ids] ^ text_key(f"{self.seed} {draw}"))
 
     def _reorder(self, groups: np.ndarray, ids: np.ndarray, attempt: int) -> np.ndarray:
         return self._order(groups, ids, 2 + attempt)
@@ -125,10 +132,16 @@ class _Splitter:
         order = self._order(units, ids, draw)
         return ids[order], counts[order]
 
-    def _sample(self, pool: np.ndarray, share: float, draw: int = 1) -> np.ndarray:
+    def _sample(self, pool: np.ndarray, share: float, draw: int = 1, loosely: bool = False) -> np.ndarray:
         """About `share` of each class, drawn from `pool` in whole units. Every class keeps a unit for training."""
         ids, counts = self._counts(self.units, pool, draw)
         room = np.maximum(np.round(self.totals * share), 1) if share else np.zeros(len(self.totals))
+        if loosely:
+            # An exact count would push old articles out as new ones come, which a small test set feels. So it takes
+            # those whose own luck is good enough, as long as that is within two articles of the count.
+            lucky = counts[self._luck(self.units, ids, draw) < share * 2.0**64].sum(0)
+            slack = np.where(room <= _SMALL, np.minimum((room + 1) // 4, 2), 0)
+            room = lucky.clip(room - slack, room + slack)
         room = np.minimum(room, counts.sum(0) - 1).clip(0)
         chosen = np.zeros(len(ids), bool)
         for i, count in enumerate(counts):
@@ -210,7 +223,9 @@ class _Splitter:
 
     def stratified(self) -> Iterator[_Parts]:
         # One draw for both: a test article that newer ones push out goes to validation, and is still not trained on.
-        test = self._sample(self.everything, self.test_size, draw=0)
+        test = self._sample(
+            self.everything, self.test_size, draw=0, loosely=self.grows and self.units is self.corpus.copies
+        )
         yield self.everything, self._sample(~test, self.validation_size, draw=0), test, "stratified"
 
     def kfold(self) -> Iterator[_Parts]:
@@ -277,6 +292,8 @@ class _Splitter:
 
 class _SplitterByPosition(_Splitter):
     """The draw of version 1. Its checkpoints hold a hash of their split's rows, and resume only on the same."""
+
+    grows = False
 
     @cached_property
     def rng(self) -> np.random.Generator:

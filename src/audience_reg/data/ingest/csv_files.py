@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw, new_table
+from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw, from_memory, new_table
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
@@ -114,6 +114,10 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
         if raw.first(swallowed) and (is_even() or not read(quote)):
             quote = ""
     raw.dialect = skip, separator, quote
+    if separator == NO_SEPARATOR:  # in a table of one column a blank line is a row, which DuckDB would drop
+        column = ["".join(cells) for _, cells in records(path, skip, separator, quote)][:-1]
+        db.execute(f"DROP TABLE {raw.table}")
+        raw.table = from_memory(db, {"c0": column}, name).table
 
     def place(row: int) -> str:
         try:

@@ -141,6 +141,8 @@ class Draft:
                 elif self.reads_labels:
                     values["label"] = expression(raw, position, name)
                     self._labels.found(table, part, name, position)
+            if table == "articles":
+                self._take_audiences(raw, values.get("id") or f"({self._count(table)} + rowid)::VARCHAR")
             select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
             filled = " OR ".join(f'"{name}" IS NOT NULL' for name in values)
             rows = f"FROM (SELECT {part * PART} + rowid AS n, {select} FROM {raw.table})"
@@ -150,6 +152,22 @@ class Draft:
             else:
                 rows += f" WHERE {filled}"
             self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
+
+    def _take_audiences(self, raw: Raw, article_id: str) -> None:
+        """Rows made for `AudienceTrainer` list their sharers in `audience_ids`."""
+        has_shares = "shares" in self._queries or any(part.name != "audience_ids" for part in self.parts["shares"])
+        if has_shares or "audience_ids" not in raw.header:
+            return
+        position = raw.header.index("audience_ids")
+        cell = f"c{position}" if raw.kind(position) == "VARCHAR" else f"to_json(c{position})::VARCHAR"
+        if bad := raw.first(f"{cell} <> '' AND NOT (json_valid({cell}) AND starts_with({cell}, '['))"):
+            raise raw.error(bad[0], 'audience_ids is not a list such as ["ann", "bob"]. Or give a shares table.')
+        shares = Raw(self.db, tables.new_table(), "audience_ids", ["article_id", "user_id"])
+        self.db.execute(
+            f"""CREATE TABLE {shares.table} AS SELECT {article_id} AS c0,
+                nullif(unnest(json_extract_string(nullif({cell}, ''), '$[*]')), 'NaN') AS c1 FROM {raw.table}"""
+        )
+        self.put("shares", shares)
 
     def _drop(self, table: str, condition: str, reason: str) -> None:
         self.skipped[reason] += self.db.execute(f"DELETE FROM {table} WHERE {condition}").fetchall()[0][0]

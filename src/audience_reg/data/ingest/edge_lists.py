@@ -1,15 +1,15 @@
 """Read who follows whom from an edge list: with or without a header, comments, weights and commas."""
 
 import re
+from itertools import islice
 from pathlib import Path
 
 import duckdb
 
 from audience_reg.data.ingest.csv_files import find_header, from_csv
 from audience_reg.data.ingest.table_files import as_utf8, from_file, head_of, is_json, kind_of, reading, unzip_one
-from audience_reg.data.ingest.tables import Raw, new_table
+from audience_reg.data.ingest.tables import Raw, new_table, no_rows
 from audience_reg.data.schema import plain
-from audience_reg.errors import InputError
 
 # What other programs call the start and the end of an edge.
 ENDS = [
@@ -39,6 +39,8 @@ def from_edges(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: lis
             return from_edges(db, copy, f"{name}/{unzip_one(path, name, copy)}", wanted, scratch)
         if kind == "text":
             as_utf8(path, name, copy)
+            if not copy.stat().st_size:
+                return no_rows(db, name)
         if kind != "text" or is_json(head := head_of(copy, name)):
             raw = from_file(db, path, name, wanted, scratch)
         elif _is_csv(head, wanted):
@@ -62,13 +64,19 @@ def _is_csv(head: str, wanted: list[str]) -> bool:
 def _from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> Raw:
     lines = [line.strip() for line in head.split("\n") if line.strip() and not line.lstrip().startswith(_COMMENT)]
     if not lines:
-        raise InputError(f"{name} has no edges. Write one a line: the follower, then the account followed.")
+        return no_rows(db, name)
     mark = next((mark for mark in "\t,;|" if mark in lines[0].partition("{")[0]), None)
     separator = rf"[ ]*[{mark}][ ]*" if mark else r"\s+"
-    raw = Raw(db, new_table(), name, ["follower", "followee"], place=lambda row: f"line {row + 1}")
-    # Each line is one cell, so a row's number is its line's. NetworkX ends a line with a dict of the edge's data.
+
+    def place(row: int) -> str:
+        with path.open(encoding="utf-8") as file:
+            filled = (number for number, line in enumerate(file, 1) if line != "\n")
+            return f"line {next(islice(filled, row, None))}"
+
+    raw = Raw(db, new_table(), name, ["follower", "followee"], place=place)
+    # Each line that is not empty is one cell. NetworkX ends a line with a dict of the edge's data.
     source = """read_csv($path, columns={'line': 'VARCHAR'}, auto_detect=false, header=false, delim='\x1f', quote='',
-        escape='', new_line='\\n', parallel=false, hive_partitioning=false, compression='none')"""
+        escape='', new_line='\\n', nullstr='\x1e', parallel=false, hive_partitioning=false, compression='none')"""
     cells = rf"string_split_regex(regexp_replace(trim(line), '(^|\s)(#|%|//).*|\s*\{{.*', ''), '{separator}')"
     db.execute(
         f"""CREATE TABLE {raw.table} AS SELECT trim(v[1], '"') AS c0, trim(v[2], '"') AS c1, len(v) AS cells

@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw, new_table
+from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw, new_table, no_rows
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
@@ -20,7 +20,7 @@ _BETWEEN = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)  # NaN is how Python writes an empty cell
 
 
-def _decode(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
+def decode_values(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
     text = _SPARE_COMMA.sub(lambda match: match[1] or " ", text) if re.search(r",\s*[\]}]", text) else text
     position = counted = 0
     while (position := _BETWEEN.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -35,7 +35,7 @@ def _decode(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
         counted, position = position, end
 
 
-def json_values(path: Path, name: str) -> Iterator[tuple[int, Any]]:
+def _json_values(path: Path, name: str) -> Iterator[tuple[int, Any]]:
     """Each value at the top of a UTF-8 file, and the line on which it starts."""
     with path.open(encoding="utf-8") as file:
         first = next(filter(str.strip, file), "").strip(" \t\n,")
@@ -43,7 +43,7 @@ def json_values(path: Path, name: str) -> Iterator[tuple[int, Any]]:
         # Only JSON Lines can be larger than memory.
         pieces = enumerate(file, 1) if first.startswith("{") and first.endswith("}") else [(1, file.read())]
         for line, text in pieces:
-            yield from _decode(text.lstrip("\ufeff"), name, line)
+            yield from decode_values(text.lstrip("\ufeff"), name, line)
 
 
 def _is_rows(value: Any) -> bool:
@@ -82,7 +82,7 @@ def _as_lines(path: Path, name: str, wanted: list[str]) -> tuple[Path, bool]:
     """Write the file again as JSON Lines that DuckDB takes. Also says whether each row is still on its line."""
     copy, written, in_place = path.with_suffix(".lines"), 0, True
     with copy.open("w", encoding="utf-8", errors="replace") as file:  # half an emoji becomes a question mark
-        for line, value in json_values(path, name):
+        for line, value in _json_values(path, name):
             for row in rows_of(value, wanted):
                 if len(text := json.dumps(row, ensure_ascii=False)) > 2 * MAX_CELL:
                     raise InputError(f"{name}, line {line}: {TOO_LONG}")
@@ -135,7 +135,7 @@ def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list
         raise InputError(f"{name} holds JSON that is not an object. Write one object a row.")
     keys = sorted({key for shape in shapes for key in shape})
     if not keys:
-        raise InputError(f"{name} is empty. Give it rows, or remove it.")
+        return no_rows(db, name)
     # Keys such as "userId" and "user_id" are one column, unless some row has both.
     apart = {plain(key) for shape in shapes for key in _alike(shape)}
     groups: dict[str, list[str]] = {}

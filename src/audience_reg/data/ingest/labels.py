@@ -11,14 +11,10 @@ import pyarrow as pa
 
 from audience_reg.data.ingest.label_values import DOUBTFUL, MISSING, bare, from_indicators, listed, name_of, number_of
 from audience_reg.data.ingest.tables import PART, Parts, arrow_batches
+from audience_reg.data.ingest.urls import match_ids
 from audience_reg.data.schema import plain
 from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
-
-try:
-    from audience_reg.data.ingest.urls import match_ids
-except ImportError:
-    match_ids = lambda spelled, ids: {}  # noqa: E731
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +97,9 @@ class Labels:
             raise self.parts["labels"].error(row[0], "the label has no id. Give it one, or remove the row.")
         unknown = "id NOT IN (SELECT id FROM articles)"
         if spelled := [id_ for (id_,) in self.db.execute(f"SELECT DISTINCT id FROM labels WHERE {unknown}").fetchall()]:
-            ids = (id_ for batch in arrow_batches(self.db, "SELECT id FROM articles") for id_ in batch[0].tolist())
+            ids = (
+                id_ for batch in list(arrow_batches(self.db, "SELECT id FROM articles")) for id_ in batch[0].tolist()
+            )
             found = match_ids([id_ for id_ in spelled if id_ not in aliases], ids)
             if found := found | {id_: aliases[id_] for id_ in spelled if id_ in aliases}:
                 self.db.register("found", pa.table({"spelled": list(found), "meant": list(found.values())}))

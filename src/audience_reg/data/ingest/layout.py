@@ -64,9 +64,9 @@ def find_tables(names: Iterable[str], home: str = "") -> Layout:
         here = name[len(home) :]
         top, _, inside = here.partition("/")
         if not (match := _NAMED.fullmatch(here)):
-            alike = not inside and not top.startswith("~$") and _ALIKE.search(top)
+            alike = not inside and not top.startswith("~$") and table_by_name(top)
             if alike and (is_table_file(top) or _OTHER_TABLE.search(top)):
-                layout.notes.append(unread(name, f"{alike[1].lower()}s"))
+                layout.notes.append(unread(name, alike))
             continue
         table, rest = match[1].lower(), match[2]
         if any(piece.startswith("_") for piece in inside.split("/")):
@@ -81,6 +81,11 @@ def find_tables(names: Iterable[str], home: str = "") -> Layout:
         elif _is_data(here):
             layout.unreadable.append((table, name))
     return layout
+
+
+def table_by_name(name: str) -> str | None:
+    """The table that a file's name speaks of, as "week2_shares.csv" does."""
+    return f"{match[1].lower()}s" if (match := _ALIKE.search(name)) else None
 
 
 def _is_data(name: str) -> bool:

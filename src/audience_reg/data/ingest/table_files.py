@@ -7,6 +7,7 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import chardet
@@ -17,7 +18,7 @@ import pyarrow.parquet as pq
 from audience_reg.data.ingest.csv_files import from_csv
 from audience_reg.data.ingest.files import DAMAGED, check_unpacked, is_workbook, refuse_page
 from audience_reg.data.ingest.json_files import from_json
-from audience_reg.data.ingest.tables import Raw, from_batches, new_table
+from audience_reg.data.ingest.tables import Raw, from_batches, new_table, no_rows
 from audience_reg.data.ingest.workbooks import sheet_as_csv
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 COMPRESSED = r"\.(?:gz|bz2|xz|zst|zstd)"
 ENDING = rf"\.(?:xlsx|xlsm|(?:parquet|parq|pq|csv|tsv|jsonl|ndjson|json)(?:{COMPRESSED}|\.zip|\.gzip|\.snappy)?|zip)"
-ENCODINGS = ["utf-8", "utf-16", "gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258)))]
+ENCODINGS = ["ascii", "utf-8", "utf-16", "gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258)))]
 _CHUNK = 2**22
 
 
@@ -70,9 +71,12 @@ def from_file(
             ):
                 return from_batches(db, data.schema_arrow, data.iter_batches(8192), name, wanted)
         if kind == "workbook":
-            name = f'{name}, sheet "{sheet_as_csv(path, name, wanted, copy, sheet)}"'
-            return from_csv(db, copy, name, head_of(copy, name), wanted)
+            sheet = sheet_as_csv(path, name, wanted, copy, sheet)
+            name = f'{name}, sheet "{sheet}"'
+            return replace(from_csv(db, copy, name, head_of(copy, name), wanted), sheet=sheet)
         as_utf8(path, name, copy)
+        if not copy.stat().st_size and re.search(r"(?i)\.(jsonl|ndjson)\b", name):
+            return no_rows(db, name)
         head = head_of(copy, name)
         return from_json(db, copy, name, wanted) if is_json(head) else from_csv(db, copy, name, head, wanted)
 
@@ -90,7 +94,7 @@ def unzip_one(path: Path, name: str, copy: Path) -> str:
 
 
 def is_json(head: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*["}]', head))
+    return bool(re.match(r'\s*((\[\s*)?\{\s*["}]|\[\s*\]\s*$)', head))
 
 
 def head_of(text: Path, name: str) -> str:
@@ -108,6 +112,7 @@ def as_utf8(path: Path, name: str, copy: Path) -> str:
     with open_bytes(path) as file:
         found = chardet.detect(file.read(2**26), max_bytes=2**26, include_encodings=ENCODINGS, compat_names=False)
     encoding = (found["encoding"] or "utf-8") if found["confidence"] > 0.01 else "utf-8"  # refused below, if it is not
+    encoding = encoding.replace("ascii", "utf-8")
     if not encoding.startswith("utf"):
         logger.warning("%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8", name, encoding)
     try:

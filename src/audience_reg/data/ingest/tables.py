@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset, Features
 
-from audience_reg.data.schema import MAX_CELL, plain
+from audience_reg.data.schema import MAX_CELL, REQUIRED, plain
 from audience_reg.errors import InputError
 
 PART = 2**40
@@ -39,6 +39,7 @@ class Raw:
     nested: frozenset[str] = frozenset()  # plain names of columns whose text is a JSON list or object
     unreadable: frozenset[str] = frozenset()  # columns of a type that DuckDB lacks, which are left empty
     dialect: tuple[int, str, str] | None = None  # of a CSV file: the header's line, the separator and the quote
+    sheet: str = ""  # of a workbook
     stored: bool = False  # whether it was part of a corpus before, so that its values are settled
     optional: bool = False  # a labels table that may be meant for other articles, or articles that need no ids
     classes: frozenset[str] = frozenset()  # names that the table itself declares to be classes
@@ -108,6 +109,12 @@ def arrow_batches(db: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchRe
 
 def new_table() -> str:
     return f"raw_{uuid.uuid4().hex}"
+
+
+def no_rows(db: duckdb.DuckDBPyConnection, name: str) -> Raw:
+    """A table without rows in a format that then names no columns. It has all that any table needs."""
+    header = sorted({column for columns in REQUIRED.values() for column in columns} | {"label"})
+    return from_memory(db, {column: [] for column in header}, name)
 
 
 def text_array(values: list[Any]) -> pa.Array:

@@ -17,27 +17,27 @@ from audience_reg.errors import InputError
 from audience_reg.storage import check_version
 
 
-def _homes(files: Files) -> list[str]:
+def homes(files: Files) -> list[str]:
     """The folders that hold articles or follows, each as "" or with a slash at its end."""
     found = files.find(rf"(?:articles|follows)(?:[\W_\d][^/]*?)??(?:/.*)?{ENDING}")
-    homes = sorted({match.string[: match.start() + bool(match.start())] for match in found})
-    return [home for home in homes if {"articles", "follows"} & set(find_tables(files.names, home).parts)]
+    folders = sorted({match.string[: match.start() + bool(match.start())] for match in found})
+    return [home for home in folders if {"articles", "follows"} & set(find_tables(files.names, home).parts)]
 
 
 def recognises(files: Files) -> bool:
-    return bool(_homes(files))
+    return bool(homes(files))
 
 
 def read(files: Files, draft: Draft, home: str | None = None) -> None:
-    homes = _homes(files) if home is None else [home]
-    if len(homes) > 1:
-        listed = ", ".join(home.rstrip("/") or "." for home in homes[:5])
+    found = homes(files) if home is None else [home]
+    if len(found) > 1:
+        listed = ", ".join(home.rstrip("/") or "." for home in found[:5])
         raise InputError(f"{files.root} holds several corpora ({listed}). Pass one of them.")
-    manifest = homes[0] + MANIFEST
+    manifest = found[0] + MANIFEST
     stored = manifest in files.names and _read_manifest(files, manifest, draft)
     if draft.articles == "links" and not stored:
         raise InputError(f"{files.root} is no platform's dump, so it has no links to read. Leave out --articles links.")
-    read_tables(files, find_tables(files.names, homes[0]), draft, homes[0] if stored else None)
+    read_tables(files, find_tables(files.names, found[0]), draft, found[0] if stored else None)
 
 
 def read_tables(files: Files, layout: Layout, draft: Draft, stored_in: str | None = None) -> None:
