@@ -1,84 +1,69 @@
-"""The audience paper's tables, on its own data sets and on PHEME.
+"""The audience paper's tables, and what real audiences add when every label is known.
 
 table1          the data sets' sizes
 table2, table3  the paper's protocol; both tables come from the same runs
-defaults        our default settings, with the paper's split and with copies of a text kept on one side
-pheme           the cosine losses against base, both controls, and the latest users
-events          the same losses with each of PHEME's events held out
+defaults        our default model and setup on each data set, in five folds
+audiences       the cosine losses and UNES on corpora that have audiences, in five folds
 """
 
 import argparse
 from itertools import product
 
+import held_out
 from common import data, markdown, parser, record
-from studies import NOT_MEASURED, PUBLISHED, add_limits, cell, limits, measure, notes, points, recorded, seeds, share
+from studies import PUBLISHED, add_limits, cell, limits, measure, notes, points, seeds, share
 
 PAPER = PUBLISHED["audience"]
 MODELS = {"cnn": "cnn", "han": "han", "distilbert": "distilbert/distilbert-base-uncased"}
-NAMES = {"cnn": "CNN", "han": "HAN", "distilbert": "DistilBERT", "tfidf": "TF-IDF"}
+NAMES = {"cnn": "CNN", "han": "HAN", "distilbert": "DistilBERT"}
 SETUPS = ["base", "description", "posts", "description+posts"]
 SOURCES = {"politifact": "PolitiFact", "gossipcop": "GossipCop", "recovery": "ReCOVery"}
 SPLITS = {"plain": False, "copies together": True}
+# What stands for a user in the cosine losses. Only PHEME's users have text.
+AUDIENCES = {"politifact": "graph", "gossipcop": "graph", "pheme": "description"}
 PER_CLASS = [f"{metric}_{label}" for label in ("fake", "real") for metric in PAPER["metrics"]]
 
 
 def class_table(table, label):
+    """The rows that have been run."""
     rows = []
     for model, setup, source in product(MODELS, SETUPS, SOURCES):
         found = [cell(f"paper-{model}", setup, f"{m}_{label}", source=source, split="plain") for m in PAPER["metrics"]]
-        why = "not run: needs a GPU" if model == "distilbert" else NOT_MEASURED
-        ours = [share(one) or "not run" for one in found]
-        if not found[0]:
-            ours[-1] = why if setup == "base" else "not run: needs users' text"
-        row = {"Model": NAMES[model], "Setup": setup, "Source": SOURCES[source]}
-        for name, theirs, own in zip(
-            ["Precision", "Recall", "F1"], PAPER[table][model][setup][source], ours, strict=True
-        ):
-            row[f"{name}: paper / ours"] = f"{theirs:.3f} / {own}"
-        rows.append(row)
+        if found[0]:
+            row = {"Model": NAMES[model], "Setup": setup, "Source": SOURCES[source]}
+            paper = {name: cells[source] for name, cells in PAPER[table][model].items()}
+            for name, theirs, own in zip(["Precision", "Recall", "F1"], paper[setup], found, strict=True):
+                row[f"{name}: paper / ours"] = f"{theirs:.3f} / {share(own)}"
+            rows.append(row | {"Paper's best F1 with users": f"{max(paper[name][2] for name in SETUPS[1:]):.3f}"})
     return f"{markdown(rows)}\n\n{notes(*(f'paper-{model}' for model in MODELS))}"
 
 
 def defaults_table():
-    best = {
-        name: f"{max(cells[source][2] for setups in PAPER['table2'].values() for cells in setups.values()):.3f}"
-        for source, name in SOURCES.items()
-    }
-    rows = [{"Model": "The paper's best, on its own crawl", "Settings": "paper", "Split": "plain", **best}]
-    studies = [("defaults", "tfidf"), ("defaults", "cnn"), ("defaults", "han"), ("paper", "cnn"), ("paper", "han")]
-    studies = [
-        (kind, model) for kind, model in studies if (kind, model) != ("defaults", "han") or recorded("defaults-han")
-    ]
-    for split, (kind, model) in product(SPLITS, studies):
-        study, setup = (f"{kind}-cnn", "tfidf") if model == "tfidf" else (f"{kind}-{model}", "base")
-        found = {name: cell(study, setup, "f1_fake", source=source, split=split) for source, name in SOURCES.items()}
-        ours = {name: share(one) or NOT_MEASURED for name, one in found.items()}
-        rows.append({"Model": NAMES[model], "Settings": kind, "Split": split, **ours})
-    return f"{markdown(rows)}\n\n{notes(*(f'{kind}-{model}' for kind, model in studies))}"
+    best, ours = {"Model": "The paper's best of 12"}, {"Model": "`ngrams`, one for each data set"}
+    for source, name in SOURCES.items():
+        best[name] = f"{max(cells[source][2] for setups in PAPER['table2'].values() for cells in setups.values()):.3f}"
+        ours[name] = share(cell(f"defaults-{source}", "auto", "f1_fake")) or "–"
+    return f"{markdown([best, ours])}\n\n{notes(*(f'defaults-{source}' for source in SOURCES))}"
 
 
-def pheme_table(prefix, models):
+def audiences_table():
     rows = []
-    for model in models:
-        study = f"{prefix}-{model}"
-        if not recorded(study):
-            rows.append({"Model": NAMES[model], "Setup": "", "Macro-F1": NOT_MEASURED})
-        for setup in ("tfidf", "base", "description", "comment"):
+    for corpus, users in AUDIENCES.items():
+        study = f"audiences-{corpus}"
+        for setup in ("base", users, "unes", "unes+text"):
             if found := cell(study, setup, selection="earliest"):
-                row = {"Model": NAMES[setup if setup == "tfidf" else model], "Setup": setup, "Macro-F1": share(found)}
-                for other in ("base", "shuffled", "recomposed", "latest"):
-                    if difference := cell(study, setup, f"macro_f1 - {other}", selection="earliest"):
-                        row[f"− {other}"] = points(difference)
+                row = {"Corpus": corpus, "Setup": f"`{setup}`", "Macro-F1": share(found)}
+                for other in ("base", "shuffled", "latest"):
+                    row[f"− {other}"] = points(cell(study, setup, f"macro_f1 - {other}", selection="earliest"))
                 rows.append(row)
-    return f"{markdown(rows)}\n\n{notes(*(f'{prefix}-{model}' for model in models))}"
+    return f"{markdown(rows)}\n\n{notes(*(f'audiences-{corpus}' for corpus in AUDIENCES))}"
 
 
 TABLES = {
     "audience-table2": lambda: class_table("table2", "fake"),
     "audience-table3": lambda: class_table("table3", "real"),
     "audience-defaults": defaults_table,
-    "audience-pheme": lambda: pheme_table("pheme", MODELS),
-    "audience-events": lambda: pheme_table("events", ["cnn"]),
+    "audience-audiences": audiences_table,
 }
 
 
@@ -95,49 +80,62 @@ def count(corpus, quick):
     record("audience-table1", rows, quick)
 
 
-def on_news(corpus, model, args):
-    """With users' timelines in the data, the paper's protocol runs all four setups."""
-    from audience_reg.data import make_splits
-    from audience_reg.study.setups import Run
+def papers_protocol(corpus, model, args):
+    """With users' timelines in the data, it runs all four setups."""
+    from audience_reg import Run, make_splits
 
-    paper = args.table != "defaults"
-    setups = (SETUPS if len(corpus.posts) else ["base"]) if paper else ["base", "tfidf"][: 1 + (model == "cnn")]
-    settings = {"preset": "paper" if paper else None, **limits(args)}
-    settings["word_vectors"] = None if model == "distilbert" else args.word_vectors
-    runs = [Run(setup, MODELS[model], seed=seed, **settings) for seed in seeds(args) for setup in setups]
-    splits = {name: make_splits(corpus, "stratified", keep_duplicates_together=SPLITS[name]) for name in args.splits}
-    measure(f"{'paper' if paper else 'defaults'}-{model}", corpus, runs, splits, metrics=PER_CLASS, quick=args.quick)
+    settings = {"preset": "paper", "word_vectors": None if model == "distilbert" else args.word_vectors, **limits(args)}
+    setups = SETUPS if len(corpus.posts) else ["base"]
+    runs = [Run(setup, model=MODELS[model], seed=seed, **settings) for seed in seeds(args) for setup in setups]
+    splits = {  # version 1 draws the rows of the recorded runs
+        name: make_splits(corpus, "stratified", keep_duplicates_together=SPLITS[name], version=1)
+        for name in args.splits
+    }
+    measure(f"paper-{model}", corpus, runs, splits, metrics=PER_CLASS, quick=args.quick)
 
 
-def on_pheme(corpus, model, args):
-    from audience_reg.study.setups import Run
+def in_folds(study, corpus, arms, args, **options):
+    from audience_reg import Run, make_splits
 
-    arms = [("base", {}), *[("tfidf", {})] * (model == "cnn")]
-    for setup in ["description"] if model == "distilbert" else ["description", "comment"]:
-        arms.append((setup, {}))
-        if model != "distilbert":
-            arms.append((setup, {"control": "shuffled"}))
-        if model != "distilbert" and args.table == "pheme":
-            arms += [(setup, {"control": "recomposed"}), (setup, {"selection": "latest"})]
-    runs = [
-        Run(setup, MODELS[model], seed=seed, **more, **limits(args)) for seed in seeds(args) for setup, more in arms
-    ]
-    split = "stratified" if args.table == "pheme" else "group-kfold"
-    against = [{"selection": "latest"}] if args.table == "pheme" else []
-    measure(f"{args.table}-{model}", corpus, runs, split, metrics=["macro_f1"], quick=args.quick, against=against)
+    runs = [Run(**arm, model="ngrams", seed=seed, **limits(args)) for seed in seeds(args) for arm in arms]
+    splits = {"kfold": make_splits(corpus, "kfold", folds=2 if args.quick else 5)}
+    measure(study, corpus, runs, splits, quick=args.quick, **options)
+
+
+def defaults(corpus, args):
+    from audience_reg import Corpus
+
+    articles = corpus.table("articles").to_pandas()
+    for source in list(SOURCES)[: 1 if args.quick else None]:
+        own = Corpus.from_tables(articles[articles["source"] == source], name=source)
+        in_folds(f"defaults-{source}", own, [{"setup": "auto"}], args, metrics=PER_CLASS)
+
+
+def audiences(name, args):
+    from audience_reg.data import synthetic_corpus
+
+    users = AUDIENCES[name]
+    arms = [{"setup": "base"}, {"setup": users}, {"setup": users, "control": "shuffled"}]
+    arms += (
+        [{"setup": "unes"}, {"setup": "unes+text"}] if users == "graph" else [{"setup": users, "selection": "latest"}]
+    )
+    corpus = synthetic_corpus(60) if args.quick else held_out.load(name)
+    against = [{"selection": "latest"}] * (users != "graph")
+    in_folds(f"audiences-{name}", corpus, arms, args, metrics=["macro_f1"], against=against)
 
 
 def main():
     import invented
 
     from audience_reg import Corpus
-    from audience_reg.data import join_corpora, synthetic_corpus
+    from audience_reg.data import join_corpora
 
     options = parser(__doc__)
     options.formatter_class = argparse.RawDescriptionHelpFormatter
-    tables = ["table1", "table2", "table3", "defaults", "pheme", "events"]
+    tables = ["table1", "table2", "table3", "defaults", "audiences"]
     options.add_argument("table", nargs="?", choices=tables, help="may be left out with --quick, which then runs all")
     options.add_argument("--models", nargs="+", choices=MODELS, default=["cnn", "han"])
+    options.add_argument("--corpora", nargs="+", choices=AUDIENCES, default=list(AUDIENCES))
     options.add_argument("--data", nargs="+", help="your own crawls of FakeNewsNet and ReCOVery")
     options.add_argument("--splits", nargs="+", choices=SPLITS, default=list(SPLITS))
     options.add_argument("--word_vectors", help="the paper used 300-dimensional GloVe: NeuML/glove-6B")
@@ -147,23 +145,24 @@ def main():
         options.error("name a table")
     if args.quick:
         MODELS["distilbert"], args.splits = invented.tiny_bert(), ["plain"]
+        args.models, args.corpora = list(MODELS), args.corpora[:1]
 
     for table in [args.table] if args.table else [name for name in tables if name != "table3"]:
-        args.table = table
-        if args.table in ("pheme", "events"):
-            corpus = synthetic_corpus(60) if args.quick else Corpus.load(data("pheme-rnr.tar.xz"))
+        if table == "audiences":
+            for name in args.corpora:
+                audiences(name, args)
         else:
             shared = ("fakenewsnet-articles.tar.xz", "recovery.tar.xz")
             paths = [*invented.crawl(), *(args.data or [])] if args.quick else args.data or map(data, shared)
             corpus = join_corpora([Corpus.load(path) for path in paths])
-        if args.table == "table1":
-            count(corpus, args.quick)
-            continue
-        if args.quick:
-            args.models = list(MODELS) if args.table in ("table2", "table3") else ["cnn"]
-        for model in ["cnn"] if args.table == "events" else args.models:
-            (on_pheme if args.table in ("pheme", "events") else on_news)(corpus, model, args)
-        print(TABLES[f"audience-{args.table}"]())
+            if table == "table1":
+                count(corpus, args.quick)
+                continue
+            if table == "defaults":
+                defaults(corpus, args)
+            for model in [] if table == "defaults" else args.models:
+                papers_protocol(corpus, model, args)
+        print(TABLES[f"audience-{table}"]())
 
 
 if __name__ == "__main__":

@@ -11,31 +11,29 @@ from itertools import product
 
 import numpy as np
 from common import data, markdown, parser, record
-from studies import NOT_MEASURED, PUBLISHED, add_limits, cell, limits, measure, notes, points, seeds, share
+from studies import PUBLISHED, add_limits, cell, limits, measure, notes, points, seeds, share
 
 PAPER = PUBLISHED["unes"]
 METHODS = {"prone": "ProNE", "deepwalk": "DeepWalk", "cluster_gcn": "Cluster-GCN", "graphsage": "GraphSAGE"}
 HEADINGS = dict(zip(PAPER["metrics"], ["Accuracy", "Precision", "Recall", "F1", "AUC"], strict=True))
 PERCENTS = [10, 30, 50, 70, 90]
 BERT = "google-bert/bert-base-uncased"
-NO_GRAPH = "not run: needs `user_relationships.tsv`"
 
 
 def fang_rows(study):
-    """Each row's name, its key in the paper's table, why it may be missing, and how to find its cells."""
-    yield "Random", "random", NOT_MEASURED, (study, "random", {})
-    yield "SVM on TF-IDF (ours: titles)", "svm", NOT_MEASURED, (study, "svm", {})
-    yield "BERT on articles (ours: titles)", "bert-articles", NOT_MEASURED, (f"{study}-bert", "base", {})
-    yield "BERT on tweets", "bert-replies", "not run: needs the tweets' text", None
-    yield "GCN", "gcn", "quoted only", None
-    yield "FANG", "fang", "quoted only", None
+    """Each row's name, its key in the paper's table, and how to find its cells."""
+    yield "Random", "random", (study, "random", {})
+    yield "SVM on TF-IDF (ours: titles)", "svm", (study, "svm", {})
+    yield "BERT on articles (ours: titles)", "bert-articles", (f"{study}-bert", "base", {})
+    yield "BERT on tweets", "bert-replies", None
+    yield "GCN", "gcn", None
+    yield "FANG", "fang", None
     for method, relation in product(METHODS, ("friends", "followers", "co-share")):
         lookup = (study, "unes", {"graph_method": method, "relation": relation})
         if relation == "co-share" or f"{method} {relation}" in PAPER["table3"]:
-            why = NOT_MEASURED if relation == "co-share" else NO_GRAPH
-            yield f"{METHODS[method]}, {relation}", f"{method} {relation}", why, lookup
-    yield "TF-IDF, linear", None, NOT_MEASURED, (study, "tfidf", {})
-    yield "ProNE, co-share, with titles", None, NOT_MEASURED, (study, "unes+text", {"relation": "co-share"})
+            yield f"{METHODS[method]}, {relation}", f"{method} {relation}", lookup
+    yield "TF-IDF, linear", None, (study, "tfidf", {})
+    yield "ProNE, co-share, with titles", None, (study, "unes+text", {"relation": "co-share"})
 
 
 def _cell(lookup, metric, **more):
@@ -44,11 +42,11 @@ def _cell(lookup, metric, **more):
 
 def table3():
     rows = []
-    for name, key, why, lookup in fang_rows("fang-official"):
+    for name, key, lookup in fang_rows("fang-official"):
         row = {"Model": name}
         for place, (metric, heading) in enumerate(HEADINGS.items()):
             theirs = f"{PAPER['table3'][key][place]:.3f}" if key in PAPER["table3"] else "–"
-            ours = share(_cell(lookup, metric, split="given:90")) or (why if metric == "auc" else "–")
+            ours = share(_cell(lookup, metric, split="given:90")) or "–"
             row[f"{heading}: paper / ours"] = f"{theirs} / {ours}"
         rows.append(row)
     return f"{markdown(rows)}\n\n{notes('fang-official', 'fang-official-bert')}"
@@ -56,25 +54,20 @@ def table3():
 
 def figure4():
     rows = [
-        {"Model": name, "Metric": HEADINGS[metric]}
-        | {f"{n}%": share(_cell(lookup, metric, split=f"given:{n}")) or "not run" for n in PERCENTS}
-        for metric in ("accuracy", "macro_f1", "auc")
-        for name, _, _, lookup in fang_rows("fang-official")
-        if _cell(lookup, metric)
+        {"Model": name} | {f"{n}%": share(_cell(lookup, "auc", split=f"given:{n}")) or "–" for n in PERCENTS}
+        for name, _, lookup in fang_rows("fang-official")
+        if _cell(lookup, "auc")
     ]
     return markdown(rows)
 
 
 def folds():
     rows = [
-        {
-            "Model": name,
-            "Paper's AUC, 48 articles": f"{PAPER['table3'][key][-1]:.3f}" if key in PAPER["table3"] else "–",
-        }
-        | {HEADINGS[metric]: share(_cell(lookup, metric)) or why for metric in ("macro_f1", "auc")}
+        {"Model": name}
+        | {HEADINGS[metric]: share(_cell(lookup, metric)) for metric in ("macro_f1", "auc")}
         | {"AUC, untouched half": share(_cell(lookup, "auc", source="untouched"))}
-        for name, key, why, lookup in fang_rows("fang-folds")
-        if _cell(lookup, "auc") or why == NOT_MEASURED
+        for name, _, lookup in fang_rows("fang-folds")
+        if _cell(lookup, "auc")
     ]
     return f"{markdown(rows)}\n\n{notes('fang-folds', 'fang-folds-bert')}"
 
@@ -89,7 +82,7 @@ def scheme():
         lookups[f"{METHODS[method]}, {relation}"] = ("scheme", "unes", {"graph_method": method, "relation": relation})
     rows = [
         {"Model": name}
-        | {HEADINGS[metric]: share(_cell(lookup, metric)) or NOT_MEASURED for metric in ("auc", "macro_f1")}
+        | {HEADINGS[metric]: share(_cell(lookup, metric)) or "–" for metric in ("auc", "macro_f1")}
         | {"F1 − followers": points(_cell(lookup, "macro_f1 - followers"))}
         for name, lookup in lookups.items()
     ]
@@ -106,8 +99,7 @@ def table1(corpus, quick):
     rows = [
         {"": name}
         | {
-            f"{column}: paper / ours": f"{theirs:g} / "
-            + (f"{figures[name](part):.4g}" if name in figures else "not kept")
+            f"{column}: paper / ours": f"{theirs:g} / " + (f"{figures[name](part):.4g}" if name in figures else "–")
             for column, theirs, part in zip(PAPER["table1_columns"], values, parts, strict=True)
         }
         for name, values in PAPER["table1"].items()
@@ -120,7 +112,7 @@ def table2(fang, rumours, quick):
 
     def summary(corpus):
         if not len(corpus.follows):
-            return [[NO_GRAPH] * len(PAPER["table2"])] * 2
+            return [["–"] * len(PAPER["table2"])] * 2
         edges = corpus.table("follows").to_pandas()
         mutual = edges.merge(edges, left_on=["follower", "followee"], right_on=["followee", "follower"])
         sharers = corpus.table("shares")["user_id"].unique().to_pylist()
@@ -164,7 +156,7 @@ def compare_models(corpus, args, bert):
             articles["source"] = np.where(articles["split_50"] == "train", "tuning", "untouched")
             corpus = Corpus.from_tables(articles, corpus.shares, follows=corpus.follows, name=corpus.name)
         method = "group-kfold" if study == "scheme" else "kfold"
-        splits = {method: make_splits(corpus, method, folds=2 if args.quick else 5)}
+        splits = {method: make_splits(corpus, method, folds=2 if args.quick else 5, version=1)}  # as recorded
     common = {"metrics": PAPER["metrics"], "quick": args.quick}
 
     if "graph" in args.parts:
@@ -178,7 +170,8 @@ def compare_models(corpus, args, bert):
         measure(study, corpus, runs, splits, against=[{"relation": "followers"}] * (study == "scheme"), **common)
     if "bert" in args.parts:
         runs = [
-            Run("replies" if study == "scheme" else "base", bert, seed=seed, **limits(args)) for seed in seeds(args)
+            Run("replies" if study == "scheme" else "base", model=bert, seed=seed, **limits(args))
+            for seed in seeds(args)
         ]
         measure(f"{study}-bert", corpus, runs, splits, **common)
 
