@@ -294,7 +294,7 @@ def test_the_stock_trainer_moves_every_weight_in_bf16(built, tmp_path):
     assert [name for name, value in model.state_dict().items() if torch.equal(value, before[name])] == []
 
 
-@pytest.mark.skipif(Version(transformers.__version__) < Version("5.8"), reason="their Trainer divides the loss twice")
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.5.4"), reason="their Trainer divides the loss twice")
 def test_accumulation_gives_the_same_weights_as_one_large_batch(tmp_path):
     plain = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
     whole, halves = (
