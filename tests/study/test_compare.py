@@ -236,7 +236,7 @@ def test_a_teacher_with_nothing_to_judge_is_not_trained_and_is_told_so(corpus, t
     assert result.verdicts["teacher"] == "no-effect"
     assert (
         "nothing to judge" in result.findings[0].explanation
-        and "labelled articles" not in result.findings[0].explanation
+        and not result.findings[0].too_small
     )
 
 
