@@ -309,5 +309,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         next(handler for handler in handlers if handler.__name__ == f"_{command}")(options)
     except BrokenPipeError:  # as in `predict ... | head`; the redirection keeps the last flush quiet
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except MemoryError:
+        sys.exit("audience-reg: the machine ran out of memory. docs/scaling.md says how much each job needs.")
     except (InputError, OSError) as error:
         sys.exit(printable(f"audience-reg: {error}"))

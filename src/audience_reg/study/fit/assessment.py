@@ -37,6 +37,7 @@ class Assessment:
     method: str  # how the predictions were come by
     calibration: str | None = None
     findings: list[dict[str, Any]] = field(default_factory=list)
+    reads_audience: bool = False
 
     def __post_init__(self) -> None:
         sample = self.sample
@@ -52,6 +53,11 @@ class Assessment:
             metric: self._interval(metric, {name: part[metric][1:] for name, part in left_out.items()})
             for metric in self.values
         }
+
+    @property
+    def shortcuts(self) -> tuple[str, ...]:
+        """Those of the audit's shortcuts that can flatter this classifier."""
+        return ("group", "source", "time", "id", *("audience_size", "has_users", "has_follows") * self.reads_audience)
 
     def _interval(self, metric: str, without: dict[str, np.ndarray]) -> tuple[float, float]:
         sample, margin = self.sample, np.inf
@@ -69,7 +75,7 @@ class Assessment:
         low, high = self.intervals[metric]
         lines = [f"Test {in_prose(metric)} {self.values[metric]:.3f} (95% interval {low:.3f} to {high:.3f})."]
         lines += [self.method, self.calibration or ""]
-        lines += [f"Caution: {one['message']}" for one in self.findings if one["kind"] == "shortcut"]
+        lines += [f"Caution: {one['message']}" for one in self.findings if one.get("shortcut") in self.shortcuts]
         scores.summary = "\n".join(filter(None, lines))
         return scores
 

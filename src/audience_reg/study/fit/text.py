@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
-from transformers import EarlyStoppingCallback, PrinterCallback, set_seed
+from transformers import EarlyStoppingCallback, PrinterCallback, ProgressCallback, set_seed
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.targets import REGRESSION, SINGLE_LABEL, is_labelled, task_of
@@ -37,6 +37,11 @@ from audience_reg.study.fit.texts import Texts, token_table
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.trainer import AudienceTrainer
+
+
+class _BarAlone(ProgressCallback):
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
 def training_rows(split: Split, run: Run, labels: np.ndarray) -> np.ndarray:
@@ -71,7 +76,8 @@ def training_arguments(
 def fit_text(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
     """Train on the `labels` that are visible, and predict the test articles. Checkpoints go to `folder`."""
     if folder:
-        return _fit_in(corpus, split, run, labels, folder, scratch=False)
+        with quiet_library():
+            return _fit_in(corpus, split, run, labels, folder, scratch=False)
     with tempfile.TemporaryDirectory() as scratch, quiet_library():
         return _fit_in(corpus, split, run, labels, Path(scratch), scratch=True)
 
@@ -109,8 +115,12 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
         callbacks=[checkpoints, *stopping],
         **audience_options,
     )
-    if scratch or args.logging_strategy == "no":
+    # ngrams is done in seconds, and its log would only bury what the trainer says of the audiences.
+    brief = run.model == "ngrams" and not any(name.startswith(("logging_", "eval_")) for name in run.training)
+    if scratch or brief or args.logging_strategy == "no":
         trainer.remove_callback(PrinterCallback)
+    if brief and trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(_BarAlone)
     facts = {"data": corpus.name, "setup": run.setup, "base_model": run.model, "label_fraction": run.label_fraction}
     trainer.card_facts.update(facts)
     trainer.train(resume)
@@ -131,7 +141,8 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
 
     def save(assessment: Assessment) -> None:
         trainer.card_facts.update(assessment.card_facts())
-        trainer.save_model(_internal_call=True)
+        with quiet_library():
+            trainer.save_model(_internal_call=True)
         trainer.create_model_card()
         trainer.save_state()
         trainer.accelerator.wait_for_everyone()

@@ -107,7 +107,8 @@ def _keep(corpus: Corpus, design: Design, run: Run, folder: Path) -> tuple[Outco
             tested = outcome.probabilities
         else:
             tested = rescale_across_folds(sample.labels, unseen, sample.folds) if calibration else unseen
-        assessment = Assessment(sample, tested, design.labels_trained, design.describe(), calibration, findings)
+        said = design.describe(), calibration, findings
+        assessment = Assessment(sample, tested, design.labels_trained, *said, setup.reads_audience)
         if unsaved:
             unsaved.save(assessment)
         if setup.own_model:
