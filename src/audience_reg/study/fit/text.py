@@ -123,6 +123,7 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
         trainer.add_callback(_BarAlone)
     facts = {"data": corpus.name, "setup": run.setup, "base_model": run.model, "label_fraction": run.label_fraction}
     trainer.card_facts.update(facts)
+    trainer.quiet = scratch
     trainer.train(resume)
 
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
