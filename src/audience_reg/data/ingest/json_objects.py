@@ -39,14 +39,14 @@ def json_objects(
         yield from _objects_in(text, skipped)
         return
     for block in chain([first], blocks):
-        for line in block.splitlines():
+        for line in block.split(b"\n"):
             try:
                 value = None if line[:1] == b"[" else orjson.loads(line)  # a list may be huge
             except ValueError:
                 value = None
             if type(value) is dict:
                 yield value
-            else:
+            elif line:
                 yield from _objects_in(line, skipped)
 
 
@@ -56,8 +56,9 @@ def starts_like_json(path: Path, name: str) -> bool:
 
 
 def _spans_lines(start: bytes) -> bool:
-    """Whether the first line opens a value that later lines go on with, unlike a line that was merely cut off."""
-    first, _, rest = start.lstrip().partition(b"\n")
+    """Whether the first line of JSON opens a value that later lines go on with, unlike one that was merely cut off."""
+    opening = re.search(rb"(?m)^[ \t]*([\[{])", start)
+    first, _, rest = start[opening.start(1) if opening else 0 :].partition(b"\n")
     first = first.rstrip()
     if first.startswith(b"["):
         return first.endswith((b"[", b"{", b",", b"}"))
@@ -68,7 +69,7 @@ def _chunks(
     path: Path, name: str, skipped: Counter[str], progress: Callable[[int], Any], most: int | None
 ) -> Iterator[bytes]:
     """The file unpacked, in UTF-8."""
-    size, decoder = 0, None
+    size, packed, decoder = 0, path.stat().st_size, None
     try:
         with open_bytes(path) as file:
             # `read` would lose what it has unpacked when it meets the cut.
@@ -76,7 +77,8 @@ def _chunks(
                 if not size and (encoding := json.detect_encoding(chunk)) != "utf-8":
                     decoder = codecs.getincrementaldecoder(encoding)("audience_reg.mark")
                 size += len(chunk)
-                check_unpacked(path, size)
+                if size > packed:  # a file that is not compressed may have any size
+                    check_unpacked(path, size)
                 progress(len(chunk))
                 yield decoder.decode(chunk).encode(errors="surrogateescape") if decoder else chunk
     except EOFError:
@@ -121,9 +123,8 @@ def _objects_in(content: bytes | bytearray, skipped: Counter[str]) -> Iterator[d
         if not isinstance(value, dict):
             skipped[NOT_JSON] += 1
             before = text[text.rfind("\n", 0, start) + 1 : start]
-            position = text.find("\n" + before * before.isspace() + "{", start)
-            if position < 0:
-                return
+            following = re.compile("\n" + before * before.isspace() + r"[\[{]").search(text, start)
+            position = following.start() if following else len(text)
         elif _UNDECODED in (source := text[start:position]):
             skipped[NOT_UTF8] += 1
         elif re.search(r"\\u[dD][89a-fA-F]", source):  # perhaps half an emoji, left where a text was cut short

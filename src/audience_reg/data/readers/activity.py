@@ -15,18 +15,21 @@ OTHER_EVENT = "event of another kind"
 ERROR_REPLY = "error message from the server"
 UNAVAILABLE = "post that the server withheld or no longer has"
 
-_BATCH = 2**15
-_TEXT, _NUMBER, _FLAG = pa.string(), pa.float64(), pa.bool_()
-_TYPES = {"time": _NUMBER, "version": _NUMBER, "is_repost": _FLAG, "active": _FLAG}
+_BATCH = 2**17
 _TABLES = {
-    "posts": ["id", "user_id", "time", "version", "title", "text", "forum", "thread", "quoted"],
+    "posts": ["key", "id", "user_id", "time", "version", "title", "text", "forum", "thread", "quoted"],
     "links": ["post", "version", "page", "title", "text"],
-    "reactions": ["id", "user_id", "post", "time", "is_repost"],
-    "follows": ["id", "user_id", "followee"],
+    "reactions": ["key", "id", "user_id", "post", "time", "is_repost"],
+    "follows": ["key", "user_id", "followee"],
     "profiles": ["user_id", "description", "version"],
     "accounts": ["user_id", "active", "version"],
-    "deletions": ["id", "version"],
-    "aliases": ["alias", "id"],
+    "deletions": ["key", "version"],
+    "aliases": ["alias", "id", "alias_key", "key"],
+}
+_TYPES = {
+    **dict.fromkeys(["key", "alias_key", "post", "thread", "quoted"], pa.int64()),
+    **dict.fromkeys(["time", "version"], pa.float64()),
+    **dict.fromkeys(["is_repost", "active"], pa.bool_()),
 }
 
 
@@ -47,6 +50,7 @@ class Activity:
     """Rows on their way into the DuckDB tables `dump_posts`, `dump_reactions` and so on.
 
     Times are seconds since 1970. Of several rows about one thing, that with the highest `version` holds.
+    Rows name each other by a `key`, the 64-bit hash of an id: long ids would be most of the time and memory.
     """
 
     def __init__(self, draft: Draft) -> None:
@@ -72,19 +76,21 @@ class Activity:
         """`thread` makes it a reply: the first post of its thread, or any other post above it."""
         if not id_:
             raise KeyError("id")
-        self._rows["posts"].append((id_, user, time, version or 0, title, text, forum, thread, quoted))
+        above, other = hash(thread) if thread else None, hash(quoted) if quoted else None
+        self._rows["posts"].append((hash(id_), id_, user, time, version or 0, title, text, forum, above, other))
 
     def link(self, post: str, version: float | None, address: Any, title: Any = None, text: Any = None) -> None:
         """A link in that version of a post, with the title and description of its card if it has one."""
         if isinstance(address, str) and (page := page_url(address)):
-            self._rows["links"].append((post, version or 0, page, title, text))
+            self._rows["links"].append((hash(post), version or 0, page, title, text))
 
     def reaction(self, id_: str | None, user: str | None, post: str, time: float | None, is_repost: bool) -> None:
         """A repost or a like. Those without a time are taken to be noted latest first, as every API lists them."""
-        self._rows["reactions"].append((id_, user, post, time, is_repost))
+        number = id_ if id_ and id_.isdigit() else None  # a share keeps its id only if that tells its order
+        self._rows["reactions"].append((hash(id_) if id_ else None, number, user, hash(post), time, is_repost))
 
     def follow(self, id_: str | None, user: str, followee: str) -> None:
-        self._rows["follows"].append((id_, user, followee))
+        self._rows["follows"].append((hash(id_) if id_ else None, user, followee))
 
     def profile(self, user: str, description: str | None, version: float | None) -> None:
         self._rows["profiles"].append((user, description, version or 0))
@@ -95,18 +101,18 @@ class Activity:
 
     def delete(self, id_: str, version: float | None = None) -> None:
         """Remove a post, reaction or follow. With `version`, a post that was written again later stays."""
-        self._rows["deletions"].append((id_, version or math.inf))
+        self._rows["deletions"].append((hash(id_), version or math.inf))
 
     def alias(self, alias: str, id_: str) -> None:
         """Another id under which a post or a user may be named."""
-        self._rows["aliases"].append((alias, id_))
+        self._rows["aliases"].append((alias, id_, hash(alias), hash(id_)))
 
     def each(self, records: Iterable[Any] | None, read: Callable[[Any], None]) -> None:
         """Read every record. One that is not shaped as the platform says is counted, and costs no other."""
         for number, record in enumerate(records or ()):
             try:
                 read(record)
-            except (LookupError, TypeError, AttributeError, RecursionError):
+            except (LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                 self.skipped[MALFORMED] += 1
             if not number & 255:
                 self.flush(_BATCH)
@@ -118,7 +124,7 @@ class Activity:
 
     def _insert(self, table: str, statement: str) -> None:
         rows = self._rows[table]
-        shape = pa.struct([(name, _TYPES.get(name, _TEXT)) for name in _TABLES[table]])
+        shape = pa.struct([(name, _TYPES.get(name, pa.string())) for name in _TABLES[table]])
         array = _array(rows, shape)
         if array is None:
             array = _array([row for row in rows if _array([row], shape) is not None], shape)
@@ -132,5 +138,5 @@ class Activity:
 def _array(rows: list[tuple[Any, ...]], shape: pa.DataType) -> Any:
     try:
         return pa.array(rows, shape)
-    except (pa.ArrowInvalid, pa.ArrowTypeError):
+    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeError):
         return None

@@ -16,12 +16,12 @@ OF_NO_LINK = "share of a post without such a link"
 NOT_PASSED_ON = "like or reply, which does not pass the link on"
 
 _RECORDS = ["dump_posts", "dump_reactions", "dump_follows"]
-_REFERENCES = {
-    "posts": ["thread", "quoted", "user_id"],
-    "reactions": ["post", "user_id"],
+_NAMING_POSTS = {"posts": ["thread", "quoted"], "reactions": ["post"], "deletions": ["key"]}
+_NAMING_USERS = {
+    "posts": ["user_id"],
+    "reactions": ["user_id"],
     "follows": ["user_id", "followee"],
     "profiles": ["user_id"],
-    "deletions": ["id"],
 }
 _TIME = "make_timestamp(round(time * 1e6)::BIGINT)"
 
@@ -52,69 +52,67 @@ def _drop(draft: Draft, table: str, condition: str, reason: str) -> None:
 
 
 def _use_lasting_ids(draft: Draft) -> None:
-    if not _change(draft, "CREATE TABLE dump_renames AS SELECT alias, min(id) AS id FROM dump_aliases GROUP BY 1"):
+    renames = "SELECT alias, alias_key, min(id) AS id, arg_min(key, id) AS key FROM dump_aliases GROUP BY ALL"
+    if not _change(draft, f"CREATE TABLE dump_renames AS {renames}"):
         return
-    for table, columns in _REFERENCES.items():
-        for column in columns:
-            draft.db.execute(f"UPDATE dump_{table} t SET {column} = r.id FROM dump_renames r WHERE t.{column} = alias")
-    query = "SELECT alias, id FROM dump_renames WHERE id IN (SELECT id FROM dump_posts)"
+    for places, old, new in ((_NAMING_POSTS, "alias_key", "key"), (_NAMING_USERS, "alias", "id")):
+        for table, column in ((table, column) for table, columns in places.items() for column in columns):
+            change = f"SET {column} = r.{new} FROM dump_renames r WHERE t.{column} = r.{old}"
+            draft.db.execute(f"UPDATE dump_{table} t {change}")
+    query = "SELECT alias, id FROM dump_renames WHERE key IN (SELECT key FROM dump_posts)"
     draft.aliases.update(draft.db.execute(query).fetchall())
 
 
 def _drop_copies(draft: Draft) -> None:
-    """Captures overlap, and a post comes again with every repost. Its latest version stays."""
-    best = ["version DESC, user_id NULLS FIRST, strlen(text) DESC, text, thread, quoted, time", "time", "followee"]
-    for table, order in zip(_RECORDS, best, strict=True):
-        # Hashes find the few candidates; grouping ten million strings would not fit in memory.
-        repeated = f"SELECT hash(id) FROM {table} WHERE id NOTNULL GROUP BY 1 HAVING count(*) > 1"
-        spare = f"""SELECT rowid FROM {table} WHERE hash(id) IN ({repeated})
-            QUALIFY row_number() OVER (PARTITION BY id ORDER BY {order}) > 1"""
+    """Captures overlap, and a post comes again with every repost. Its latest and fullest version stays."""
+    fullest = "version DESC, user_id NULLS FIRST, strlen(text) DESC, text, thread ISNULL, quoted ISNULL, time"
+    for table, order in zip(_RECORDS, [fullest, "time", "followee"], strict=True):
+        repeated = f"SELECT key FROM {table} GROUP BY 1 HAVING count(*) > 1"
+        spare = f"""SELECT rowid FROM {table} WHERE key IN ({repeated})
+            QUALIFY row_number() OVER (PARTITION BY key ORDER BY {order}) > 1"""
         _drop(draft, table, f"rowid IN ({spare})", REPEATED)
 
 
 def _find_threads(draft: Draft) -> None:
     """Point every reply at its thread's first post. Each round halves the way; the limit ends a circle of replies."""
     step = """UPDATE dump_posts reply SET thread = above.thread FROM dump_posts above
-        WHERE reply.thread = above.id AND above.thread <> reply.thread"""
+        WHERE reply.thread = above.key AND above.thread <> reply.thread"""
     for _ in range(20):
         if not _change(draft, step):
             break
 
 
 def _drop_deleted(draft: Draft) -> None:
-    db = draft.db
-    db.execute(
-        """CREATE TABLE dump_deleted AS SELECT id, max(version) AS version FROM dump_deletions GROUP BY 1;
+    deleted, gone = "key IN (SELECT key FROM dump_deleted)", "user_id IN (FROM dump_gone)"
+    draft.db.execute(
+        f"""CREATE TABLE dump_deleted AS SELECT key, max(version) AS version FROM dump_deletions GROUP BY 1;
         CREATE TABLE dump_gone AS SELECT user_id FROM dump_accounts GROUP BY 1
-            HAVING NOT first(active ORDER BY version DESC, active)"""
+            HAVING NOT first(active ORDER BY version DESC, active);
+        CREATE TABLE dump_undone AS
+            FROM dump_reactions WHERE {deleted} UNION ALL BY NAME FROM dump_follows WHERE {deleted}"""
     )
-    deleted, gone = "id IN (SELECT id FROM dump_deleted)", "user_id IN (FROM dump_gone)"
-    db.execute(
-        f"""CREATE TABLE dump_undone AS
-            SELECT id, user_id, post AS object, is_repost FROM dump_reactions WHERE {deleted}
-            UNION ALL SELECT id, user_id, followee, NULL FROM dump_follows WHERE {deleted}"""
-    )
-    stray = "dump_deleted ANTI JOIN dump_undone USING (id) ANTI JOIN dump_posts USING (id)"
+    stray = "dump_deleted ANTI JOIN dump_undone USING (key) ANTI JOIN dump_posts USING (key)"
     draft.skipped[STRAY_DELETION] += _change(draft, f"SELECT count(*) FROM {stray}")
-    written_again = "SELECT id FROM dump_posts p JOIN dump_deleted d USING (id) WHERE p.version > d.version"
-    db.execute(f"DELETE FROM dump_deleted WHERE id IN ({written_again})")
+    written_again = "SELECT key FROM dump_posts p JOIN dump_deleted d USING (key) WHERE p.version > d.version"
+    draft.db.execute(f"DELETE FROM dump_deleted WHERE key IN ({written_again})")
     for table in _RECORDS:
         _drop(draft, table, deleted, DELETED)
     # The API lists likes and follows without the id that their deletion names.
-    undone = "id ISNULL AND EXISTS (FROM dump_undone u WHERE u.user_id = t.user_id AND {})"
-    _drop(draft, "dump_reactions t", undone.format("object = post AND u.is_repost = t.is_repost"), DELETED)
-    _drop(draft, "dump_follows t", undone.format("object = followee"), DELETED)
-    db.execute(f"INSERT INTO dump_deleted SELECT id, version FROM dump_posts WHERE {gone}")
+    for table, same in (("reactions", "user_id, post, is_repost"), ("follows", "user_id, followee")):
+        listed = f"SELECT t.rowid FROM dump_{table} t SEMI JOIN dump_undone USING ({same}) WHERE t.key ISNULL"
+        _drop(draft, f"dump_{table}", f"rowid IN ({listed})", DELETED)
+    draft.db.execute(f"INSERT INTO dump_deleted SELECT key, version FROM dump_posts WHERE {gone}")
     for table in _RECORDS:
         _drop(draft, table, gone, GONE)
     _drop(draft, "dump_follows", "followee IN (FROM dump_gone)", GONE)
-    db.execute(f"DELETE FROM dump_profiles WHERE {gone}")
+    draft.db.execute(f"DELETE FROM dump_profiles WHERE {gone}")
 
 
 # Both ways to choose articles make three things. `dump_articles`. `dump_targets`: for a post, each article that sharing
 # it shares, or else the reason why there is none. `dump_acts`: who did something with which post.
 _REACTIONS = "SELECT post, user_id, id, time, NULL::VARCHAR AS text, rowid AS place FROM dump_reactions"
-_WRITTEN = "SELECT {} AS post, user_id, id, time, concat_ws(chr(10), title, text), 0 FROM dump_posts WHERE {}"
+_WRITTEN = """SELECT {}, user_id, if(id SIMILAR TO '[0-9]+', id, NULL), time, concat_ws(chr(10), title, text), 0
+    FROM dump_posts WHERE {}"""
 _QUOTES = _WRITTEN.format("quoted", "quoted NOTNULL")
 
 
@@ -122,9 +120,9 @@ def _posts_as_articles(draft: Draft) -> None:
     draft.db.execute(
         f"""CREATE VIEW dump_articles AS FROM dump_posts WHERE thread ISNULL;
         CREATE TABLE dump_targets AS
-            SELECT id AS post, id AS article_id, NULL::VARCHAR AS reason FROM dump_articles
-            UNION ALL SELECT id, NULL, '{OF_REPLY}' FROM dump_posts WHERE thread NOTNULL
-            UNION ALL SELECT id, NULL, '{OF_DELETED}' FROM dump_deleted;
+            SELECT key AS post, id AS article_id, NULL::VARCHAR AS reason FROM dump_articles
+            UNION ALL SELECT key, NULL, '{OF_REPLY}' FROM dump_posts WHERE thread NOTNULL
+            UNION ALL SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
         CREATE VIEW dump_acts AS
             {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("thread", "thread NOTNULL")}"""
     )
@@ -135,7 +133,7 @@ def _links_as_articles(draft: Draft) -> None:
     draft.db.execute(
         """CREATE TABLE dump_linked AS SELECT DISTINCT post, page, nullif(trim(l.title), '') AS title,
                 nullif(trim(l.text), '') AS text, p.time
-            FROM dump_links l JOIN dump_posts p ON p.id = l.post AND p.version = l.version;
+            FROM dump_links l JOIN dump_posts p ON p.key = l.post AND p.version = l.version;
         CREATE TABLE dump_articles AS SELECT page AS id, title, text, regexp_extract(page, '//([^/?#]+)', 1) AS forum,
                 min(min(time)) OVER (PARTITION BY page) AS time
             FROM dump_linked GROUP BY page, title, text
@@ -144,15 +142,15 @@ def _links_as_articles(draft: Draft) -> None:
         CREATE TABLE dump_targets AS SELECT DISTINCT post, page AS article_id, NULL::VARCHAR AS reason
             FROM dump_linked WHERE page IN (SELECT id FROM dump_articles)"""
     )
-    linking = "id IN (SELECT post FROM dump_targets WHERE reason ISNULL)"
+    linking = "key IN (SELECT post FROM dump_targets WHERE reason ISNULL)"
     others = f"FROM dump_posts WHERE NOT {linking}"
     _drop(draft, "dump_reactions", "NOT is_repost", NOT_PASSED_ON)
     draft.skipped[NOT_PASSED_ON] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread NOTNULL")
     draft.skipped[NO_LINK] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread ISNULL")
     draft.db.execute(
-        f"""INSERT INTO dump_targets SELECT id, NULL, '{OF_NO_LINK}' {others}
-            UNION ALL SELECT id, NULL, '{OF_DELETED}' FROM dump_deleted;
-        CREATE VIEW dump_acts AS {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("id", linking)}"""
+        f"""INSERT INTO dump_targets SELECT key, NULL, '{OF_NO_LINK}' {others}
+            UNION ALL SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
+        CREATE VIEW dump_acts AS {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("key", linking)}"""
     )
 
 
@@ -165,10 +163,10 @@ def _put_shares(draft: Draft) -> None:
     draft.db.execute(
         """CREATE VIEW dump_shares AS
             FROM dump_acts JOIN dump_targets USING (post) WHERE reason ISNULL AND user_id NOTNULL;
-        CREATE TABLE dump_comments AS SELECT article_id, user_id, arg_min(text, (coalesce(time, 1e10), id)) AS comment
+        CREATE TABLE dump_comments AS SELECT article_id, user_id, arg_min(text, (coalesce(time, 1e10), text)) AS comment
             FROM dump_shares WHERE trim(text) <> '' GROUP BY ALL"""
     )
-    order = "if(time ISNULL, -place, (hash(user_id, id) >> 2)::BIGINT)"
+    order = "if(time ISNULL, -place, (hash(user_id) >> 2)::BIGINT)"
     draft.put_query(
         "shares",
         f"""SELECT {order} AS n, article_id, user_id, id, {_TIME} AS time, comment AS text

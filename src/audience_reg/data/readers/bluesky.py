@@ -22,7 +22,8 @@ def _is_view(value: Any) -> bool:
         return False
     post = value.get("post") or value
     has_post = _starts(post, "uri", "at://") and (isinstance(post.get("record"), dict) or "notFound" in post)
-    return has_post or _is_view(value.get("value")) or (_starts(value, "did", "did:") and "handle" in value)
+    is_profile = _starts(value, "did", "did:") and "handle" in value and not {"id", "text", "user_id"} & value.keys()
+    return has_post or _is_view(value.get("value")) or is_profile
 
 
 class Bluesky:
@@ -53,7 +54,10 @@ class Bluesky:
 
     def read(self, value: dict[str, Any]) -> None:
         if "time_us" in value:
-            seen = value["time_us"] / 1e6
+            try:
+                seen = float(value["time_us"]) / 1e6
+            except (TypeError, ValueError):
+                seen = 0
             self._event(value, value.get("commit"), seen if 0 < seen < 1e10 else None)
         elif "payload" in value:
             self.read(value["payload"])
@@ -64,24 +68,25 @@ class Bluesky:
 
     def _event(self, event: dict[str, Any], commit: dict[str, Any] | None, seen: float | None) -> None:
         activity, did = self.activity, event["did"]
-        collection = commit["collection"] if commit else None
-        if commit and collection in _RECORDS:
-            uri = "/".join(("at:/", did, commit["collection"], commit["rkey"]))
+        if commit is None:
+            if account := event.get("account"):
+                activity.account(did, account["active"] or account.get("status") in _ONLY_UNREACHABLE, seen)
+            else:
+                activity.skipped[OTHER_EVENT] += 1
+        elif (collection := commit["collection"]) in _RECORDS:
+            uri = "/".join(("at:/", did, collection, commit["rkey"]))
             if commit["operation"] == "delete":
                 activity.delete(uri, seen)
-                return
-            record = commit["record"]
-            if collection == _POST:
-                self._post(uri, did, record, seen)
+            elif collection == _POST:
+                self._post(uri, did, commit["record"], seen)
             elif collection == _FOLLOW:
-                activity.follow(uri, did, record["subject"])
+                activity.follow(uri, did, commit["record"]["subject"])
             else:
+                record = commit["record"]
                 activity.reaction(uri, did, record["subject"]["uri"], _time(record, seen), collection == _REPOST)
-        elif commit and collection == _PROFILE:
+        elif collection == _PROFILE:
             deleted = commit["operation"] == "delete"
             activity.profile(did, None if deleted else commit["record"].get("description"), seen)
-        elif account := event.get("account"):
-            activity.account(did, account["active"] or account.get("status") in _ONLY_UNREACHABLE, seen)
         else:
             activity.skipped[OTHER_EVENT] += 1
 

@@ -5,8 +5,8 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import closing
-from itertools import islice
+from contextlib import closing, suppress
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +29,20 @@ Platform = type[Bluesky] | type[Mastodon] | type[Reddit] | type[X]
 PLATFORMS: list[Platform] = [Bluesky, Mastodon, Reddit, X]
 NOT_A_DUMP = "file that is no dump, such as a note or a script"
 
-_ERROR = {"error", "errors", "error_description", "message", "title", "detail", "status", "type", "$type", "data"}
+_ERROR = {"error", "errors", "error_description", "message", "title", "detail", "status", "type", "$type", "cursor"}
 _NOTES = re.compile(
-    r"(^|/)((readme|licen[cs]e|notes?|requirements|\w+sums?)(\.txt)?|thumbs\.db|desktop\.ini|nohup\.out)$"
-    r"|\.(md|rst|pdf|log|py|ipynb|sh|r|js|ts|toml|ya?ml|sha256|md5|torrent|png|jpe?g|cursor|pid|lock)$",
+    r"(^|/)((readme|licen[cs]e|notes?|requirements|\w+sums?)(\.txt)?|thumbs\.db|desktop\.ini)$"
+    r"|\.(md|rst|pdf|py|ipynb|sh|r|js|ts|toml|ya?ml|sha256|md5|torrent|png|jpe?g|cursor|pid|lock)$",
     re.IGNORECASE,
 )
+_LOGS = (".log", ".out")  # may be a capture, or only tell of one
 _JSON = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|bz2|xz|zstd?))?$|\.zst$", re.IGNORECASE)
 
 
 def _first_objects(path: Path, name: str) -> list[dict[str, Any]]:
     """The first object may be a page of megabytes, so a file that starts like JSON gets a longer look."""
+    if _NOTES.search(name):  # it may show a record as an example
+        return []
     most = 2**26 if starts_like_json(path, name) else 2**16
     with closing(json_objects(path, name, Counter(), most=most)) as objects:
         return list(islice(objects, 20))
@@ -47,11 +50,17 @@ def _first_objects(path: Path, name: str) -> list[dict[str, Any]]:
 
 def _is_error(value: dict[str, Any]) -> bool:
     """What a server answers when it has nothing to give: an error, or an empty page."""
-    return value.keys() <= _ERROR and not value.get("data") and "resource_type" not in str(value.get("errors"))
+    return all(key in _ERROR or content in (None, [], {}) for key, content in value.items())
 
 
 def _platform(objects: list[dict[str, Any]]) -> Platform | None:
-    return next((platform for value in objects for platform in PLATFORMS if platform.recognises(value)), None)
+    if any("label" in value or "target" in value for value in objects):
+        return None  # someone has made these records a table of articles
+    for value, platform in product(objects, PLATFORMS):
+        with suppress(TypeError, AttributeError, RecursionError):  # JSON of another kind can have any shape
+            if platform.recognises(value):
+                return platform
+    return None
 
 
 def is_dump(path: Path, columns: Mapping[str, str] | None = None) -> bool:
@@ -108,7 +117,7 @@ def _one_platform(files: Files, found: dict[str, Platform], foreign: list[str], 
             )
     folders = {"", *map(posixpath.dirname, found)}
     for name in foreign:
-        if posixpath.dirname(name) in folders and not _NOTES.search(name):
+        if posixpath.dirname(name) in folders and not _NOTES.search(name) and not name.endswith(_LOGS):
             raise InputError(
                 f"{name} is no {platform.name} dump, unlike {first} in {files.root}. Move it out of the folder or, "
                 "if it holds the labels, name it labels.csv."

@@ -17,7 +17,7 @@ UNCLEAR_DELETION = "deletion that names no known status"
 
 
 def _is_account(value: Any) -> bool:
-    return isinstance(value, dict) and "acct" in value and ("url" in value or "uri" in value)
+    return isinstance(value, dict) and "acct" in value and "text" not in value and bool({"url", "uri"} & value.keys())
 
 
 def _is_status(value: Any) -> bool:
@@ -124,9 +124,11 @@ class Mastodon:
                 activity.link(uri, version, address)
         post = partial(activity.post, uri, user, time, version, text, title=status.get("spoiler_text") or None)
         quote = status.get("quote") or {}
+        if quote.get("state") in ("pending", "rejected", "revoked"):  # the author has not agreed to be quoted
+            quote = {}
         shown = quote if _is_status(quote) else quote.get("quoted_status")  # forks put the status here itself
-        quoted = self._status(shown) if shown and quote.get("state") not in ("pending", "rejected", "revoked") else None
-        parent, quoted_id = status.get("in_reply_to_id"), quote.get("quoted_status_id")
+        quoted = self._status(shown) if shown else None
+        parent, quoted_id = status.get("in_reply_to_id"), None if shown else quote.get("quoted_status_id")
         if not parent and not quoted_id:
             post(quoted=quoted)
             return uri

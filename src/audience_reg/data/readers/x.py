@@ -10,6 +10,7 @@ from audience_reg.data.readers.tweets import full_text, id_of, iso_time
 NO_ORIGINAL = "retweet that does not name its original"
 
 _MARKS = {"referenced_tweets", "edit_history_tweet_ids", "note_tweet", "retweeted_status", "in_reply_to_status_id_str"}
+_ACTIVE = {"user_delete": False, "user_suspend": False, "user_undelete": True, "user_unsuspend": True}
 _OWN_SITE = re.compile(r"https?://([^/]+\.)?(twitter\.com|x\.com|t\.co)(/|$)", re.IGNORECASE)
 _ASKED = re.compile(r"/(?:tweets|users)/(\d+)/(retweeted_by|liking_users|liked_tweets|followers|following)\b")
 
@@ -19,7 +20,9 @@ def _is_post(value: Any) -> bool:
     if not isinstance(value, dict) or not id_of(value) or {"label", "labels", "target"} & value.keys():
         return False
     in_version_1 = "created_at" in value and isinstance(value.get("user"), dict) and "id_str" in value
-    in_version_2 = "author_id" in value and ("author" in value or {"conversation_id", "created_at"} <= value.keys())
+    in_version_2 = "author_id" in value and (
+        isinstance(value.get("author"), dict) or {"conversation_id", "created_at"} <= value.keys()
+    )
     return ("text" in value or "full_text" in value) and (in_version_1 or in_version_2 or bool(_MARKS & value.keys()))
 
 
@@ -34,6 +37,10 @@ def _deleted(value: dict[str, Any]) -> str | None:
     return id_of(value) if value.get("action") == "delete" and "reason" in value else None
 
 
+def _is_notice(value: Any) -> bool:
+    return isinstance(value, dict) and bool(_deleted(value) or _ACTIVE.keys() & value.keys())
+
+
 class X:
     name = "x"
 
@@ -44,11 +51,17 @@ class X:
         is_page = "includes" in value or "matching_rules" in value
         if ("data" in value and is_page) or (isinstance(value.get("meta"), dict) and "result_count" in value["meta"]):
             return True
+        if any(isinstance(error, dict) and "resource_type" in error for error in _as_list(value.get("errors"))):
+            return True
         items = [value, *_as_list(value.get("data"))[:1], *_as_list(value.get("statuses"))[:1]]
-        return any(_is_post(item) or (isinstance(item, dict) and _deleted(item)) for item in items)
+        return any(_is_post(item) or _is_notice(item) for item in items)
 
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
+        # Of the page that is being read: the list that was asked for, when, and the profiles that came with it.
+        self._asked: re.Match[str] | None = None
+        self._seen: float | None = None
+        self._authors: dict[str, dict[str, Any]] = {}
 
     def start(self, file: str) -> None:
         pass
@@ -83,6 +96,8 @@ class X:
                 self.activity.reaction(None, subject, id_of(item), None, False)
         elif deleted := _deleted(item):
             self.activity.delete(deleted)
+        elif change := next(iter(_ACTIVE.keys() & item.keys()), None):
+            self.activity.account(id_of(item[change]["user"]), _ACTIVE[change], moment(item[change].get("event_at")))
         elif "username" in item:
             user = self._user(item, None)
             if kind in ("followers", "following"):
@@ -113,6 +128,8 @@ class X:
         # Each edit has an id of its own. The first lasts, and the last has the text.
         edits = [str(edit) for edit in post.get("edit_history_tweet_ids") or [id_]]
         version = edits.index(id_) if id_ in edits else len(edits)
+        if re.search(r"\d\.\d|\de\+\d", f"{edits[0]} {user}"):
+            raise TypeError("an id has lost digits, as it does when it is saved as a decimal number")
         for edit in {*edits, id_} - {edits[0]}:
             activity.alias(edit, edits[0])
         first = str(post.get("conversation_id") or id_)
