@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -90,10 +90,15 @@ def _add_run_options(parser: argparse.ArgumentParser, several: dict[str, Any]) -
     add("--validation_size", type=float, help="default: 0.1, or none where labels are few")
 
 
+def _add_columns(add: Callable[..., Any]) -> None:
+    text = "names of your own, such as articles.text=body"
+    add("--columns", type=_mapping, nargs="+", action="extend", metavar="OURS=YOURS", help=text)
+
+
 def _add_reading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading the data").add_argument
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add("--columns", type=_mapping, metavar="OURS=YOURS", help="names of your own, such as articles.text=body", **many)
+    _add_columns(add)
     add(
         "--articles",
         choices=["posts", "links"],
@@ -155,6 +160,8 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     sub = add("label", "judge every article of a corpus by its text and its audience, one JSON line each")
     sub.add_argument("data", help=DATA_HELP)
     sub.add_argument("--text_encoder", help="a pretrained model, by Hub id or folder, as one more view of the text")
+    sub.add_argument("--labels", type=int, metavar="N", help="keep so many labels, to see what a few would give")
+    sub.add_argument("--label_fraction", type=float, help="the same, as a share")
     sub.add_argument("--seed", type=int)
 
     sub = add("erase", "erase users from corpus folders, graph encoders and UNES classifiers, and empty the cache")
@@ -162,6 +169,7 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
         "paths", nargs="*", default=[], metavar="PATH", help="a corpus folder, graph encoder or UNES classifier"
     )
     sub.add_argument("--users", nargs="+", action="extend", metavar="ID", help="the users' ids")
+    _add_columns(sub.add_argument)
     sub.add_argument("--users_file", metavar="FILE", help="a file with one id a line, or a table with a user_id column")
 
     sub = add("embed", "fit a user graph encoder")
@@ -265,8 +273,9 @@ def _label(options: dict[str, Any]) -> None:
 def _erase(options: dict[str, Any]) -> None:
     from audience_reg.study.erase import erase, read_user_ids
 
-    listed = read_user_ids(options["users_file"]) if "users_file" in options else []
-    _say(erase([*options.get("users", []), *listed], options["paths"]))
+    files = [options["users_file"]] if "users_file" in options else []
+    ids = [*options.get("users", []), *(user for file in files for user in read_user_ids(file))]
+    _say(erase(ids, options["paths"], skip=files, **_reading(options)))
 
 
 def _embed(options: dict[str, Any]) -> None:
