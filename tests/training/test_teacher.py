@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from scipy import sparse
 from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score
 
 from audience_reg.data import Corpus, select_audiences, synthetic_corpus
+from audience_reg.data.targets import hide, is_labelled
 from audience_reg.errors import InputError
-from audience_reg.training.teacher import AudienceTeacher, judges, neighbours, tasks, teach, views
+from audience_reg.training.teacher import AudienceTeacher, judges, tasks, teach, views
 
 ROWS = np.arange(240)
 
@@ -197,21 +197,97 @@ def test_the_ridge_judge_agrees_with_scikit_learn(corpus):
     assert np.corrcoef(scores[~known, 1], expected)[0, 1] > 0.9999
 
 
-@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
-def test_neighbours_found_in_blocks_are_those_of_a_full_search(layout, monkeypatch):
-    monkeypatch.setattr(neighbours, "BLOCK", 350)
-    features = np.random.default_rng(0).random((50, 8))
-    products = features @ features.T * (1 - np.eye(50))
-    expected = np.where(products >= np.sort(products)[:, [-4]], products**3, 0)
-    graph = neighbours.neighbour_graph(layout(features), 4, power=3)
-    np.testing.assert_allclose(graph.toarray(), (expected + expected.T) / (2 * expected.sum()), rtol=1e-5)
+def test_the_ridge_on_vectors_agrees_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    for width in (5, 50):
+        vectors, visible = rng.normal(size=(100, width)).astype(np.float32), keep(np.arange(100) % 2, 20, 10)
+        expected = Ridge().fit(vectors[visible >= 0], visible[visible >= 0]).predict(vectors)
+        assert np.corrcoef(judges.ridge(vectors, folds_of(visible))[:, 0, 1], expected)[0, 1] > 0.9999
 
 
-def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
-    monkeypatch.setattr(neighbours, "MAX_PRODUCTS", 20)
-    monkeypatch.setattr(neighbours, "PRODUCTS_PER_ARTICLE", 1)
-    features = sparse.csr_matrix(np.c_[np.ones(6), np.repeat(np.eye(3), 2, axis=0)])
-    assert neighbours.neighbour_graph(features, 5, power=1).tolil().rows.tolist() == [[1], [0], [3], [2], [5], [4]]
+def test_no_judge_of_a_fold_changes_with_that_folds_labels(corpus):
+    view, visible = views.text_view(pa.array(corpus.texts())), keep(corpus.labels(), 30, 30)
+    folds, results = folds_of(visible), []
+    hidden = folds.fit_of[folds.known] == 1
+    for _ in range(2):
+        start = judges.propagate(view.graph, folds) + judges.ridge(view.outline.features, folds)
+        results.append(judges.retrain(start, view.outline.features, view.graph, folds)[:, :2, 0])
+        folds.values[hidden] = 1 - folds.values[hidden]
+        folds.targets[hidden] *= -1
+    full, without = (np.corrcoef(results[0][:, fit], results[1][:, fit])[0, 1] for fit in (0, 1))
+    assert without > 0.999 > 0.99 > full
+
+
+def test_prolific_users_count_among_many_who_share_at_random():
+    rng, truth = np.random.default_rng(0), np.arange(600) % 2
+    outlets = [[f"outlet-{label}-{number}" for number in rng.choice(4, 3, replace=False)] for label in truth]
+    audiences = [[*users, *map(str, rng.integers(6000, size=20))] for users in outlets]
+    visible = keep(truth, 8, 8)
+    assert f1(AudienceTeacher().fit([""] * 600, visible, audiences=audiences), truth, visible) > 0.95
+
+
+def test_pretrained_vectors_count_only_if_the_labels_bear_them_out():
+    corpus, rng = synthetic_corpus(300, text_signal=0.12), np.random.default_rng(0)
+    truth, noise = corpus.labels(), rng.normal(size=(300, 16))
+    visible = keep(truth, 30, 30)
+    topics = noise + 4 * np.eye(16)[rng.integers(6, size=300)]
+    plain, helped, misled = (
+        AudienceTeacher(False).fit(corpus.texts(), visible, text_vectors=vectors)
+        for vectors in (None, noise + truth[:, None], topics)
+    )
+    assert f1(helped, truth, visible) > f1(plain, truth, visible) + 0.08
+    assert f1(misled, truth, visible) > f1(plain, truth, visible) - 0.03
+    assert helped.view_weights["text_vectors"] > 0.4 > 0.2 > misled.view_weights["text_vectors"]
+
+
+@pytest.mark.parametrize("task", ["multi_label", "regression"])
+def test_audiences_teach_the_other_tasks_too(task):
+    corpus = synthetic_corpus(240, task=task)
+    truth = corpus.labels()
+    visible = hide(truth, ROWS[40:])
+    teacher, rival = (teach(corpus, ROWS, visible, use_audience=use) for use in (True, False))
+    errors = [np.mean((one.judged - truth.reshape(240, -1))[40:] ** 2) for one in (teacher, rival)]
+    assert errors[0] < 0.7 * errors[1]
+    assert teacher.probabilities.any(1).tolist() == (ROWS >= 40).tolist()
+    np.testing.assert_array_equal(teach(corpus, ROWS, visible, control="shuffled").probabilities, rival.probabilities)
+    listed = [*truth[:40].tolist(), *[None] * 200]
+    same = AudienceTeacher(False).fit(corpus.texts(), listed, num_labels=len(corpus.label_names))
+    np.testing.assert_allclose(same.probabilities, rival.probabilities, atol=1e-3)
+
+
+def test_in_small_sets_planted_audiences_pass_the_test_and_random_ones_do_not():
+    passed = []
+    for seed in range(10):
+        rng, truth = np.random.default_rng(seed), np.arange(40) % 2
+        planted = [[f"{label}-{user}" for user in rng.integers(8, size=4)] for label in truth]
+        texts, visible = ["one text", "another"] * 10 + ["another", "one text"] * 10, keep(truth, 40, 40)
+        for audiences in (planted, [planted[row] for row in rng.permutation(40)]):
+            passed.append(AudienceTeacher().fit(texts, visible, audiences=audiences, judge=False).informative_views)
+    assert passed == [["audience"], []] * 10
+
+
+def test_the_test_alone_finds_what_the_whole_fit_finds(corpus):
+    visible = keep(corpus.labels(), 8, 8)
+    whole, tested = (teach(corpus, ROWS, visible, judge=judge) for judge in (True, False))
+    assert tested.informative_views == whole.informative_views != []
+    assert (tested.audience_graph != whole.audience_graph.T).nnz == 0
+    assert not tested.probabilities.any()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_tiny_and_degenerate_inputs_give_finite_answers(seed):
+    rng = np.random.default_rng(seed)
+    count = rng.integers(2, 12)
+    forms = [rng.integers(3, size=count), rng.integers(2, size=(count, 3)).astype(float), rng.normal(size=count)]
+    labels = hide(forms[seed % 3], 2 + np.flatnonzero(rng.random(count - 2) < 0.5))
+    labels[0], labels[1] = 0, 0.5 if seed % 3 == 2 else 1
+    texts = rng.choice(["", " ", "a", "a b", "İ\0 🙂", "a\ud800"][: rng.integers(1, 7)], count).tolist()
+    audiences = [list(map(str, rng.integers(3, size=rng.integers(3)))) for _ in range(count)]
+    vectors = rng.integers(2, size=(count, 2)) if seed % 2 else None
+    teacher = AudienceTeacher().fit(texts, labels, audiences=audiences, text_vectors=vectors)
+    assert np.isfinite(teacher.judged).all() and np.isfinite(teacher.probabilities).all()
+    assert not teacher.probabilities[is_labelled(labels)].any()
+    assert sum(teacher.view_weights.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -222,6 +298,12 @@ def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
         ({"labels": [0, 1, 0.5], "num_labels": 2}, "class numbers"),
         ({"labels": [1, 1, -1]}, "two classes"),
         ({"labels": [0, 2, -1], "num_labels": 2}, "num_labels is 2"),
+        ({"labels": [[0, 1], [1], None]}, "differ in length"),
+        ({"labels": [[0, 1], [1, np.nan], None]}, "NaN for all"),
+        ({"labels": [[0, 1], [0, 1], None]}, "labels differ"),
+        ({"labels": [0.5, 0.5, None]}, "two different targets"),
+        ({"text_vectors": np.ones((2, 4))}, "3 rows"),
+        ({"text_vectors": np.full((3, 4), np.nan)}, "row of zeros"),
         ({"texts": "abc"}, "one string"),
         ({"texts": ["a", ["b"], "c"]}, r"texts\[1\]"),
         ({"audiences": [["u"]]}, "1 entries for 3 articles"),

@@ -13,6 +13,7 @@ from audience_reg.data.targets import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.training.teacher import views
 from audience_reg.training.teacher.fitting import AudienceTeacher
+from audience_reg.training.teacher.memory import require_memory
 from audience_reg.training.teacher.panel import AUDIENCE
 from audience_reg.training.teacher.work import remembered
 
@@ -68,6 +69,9 @@ def corpus_views(
     Unless `user_vectors` are given or `follows` is false, they are made from the corpus's follows.
     """
     rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
+    shares = int(np.diff(corpus.share_offsets)[rows].sum())
+    edges = min(len(corpus.follows), MAX_FOLLOWS) if follows and user_vectors is None else 0
+    require_memory(len(rows), len(corpus.label_names), shares, edges)
     found = {kind: apply_control(audiences, control, seed) for kind, audiences in _audiences(corpus, rows).items()}
     if user_vectors is None and follows and AUDIENCE in found and len(corpus.follows):
         user_vectors = _follow_vectors(corpus, found[AUDIENCE].user_ids)
@@ -80,7 +84,7 @@ def _audiences(corpus: Corpus, rows: np.ndarray) -> dict[str, Audiences]:
     found = {AUDIENCE: select_audiences(corpus, rows, size=None)}
     for kind, (table, column) in USER_TEXTS.items():
         if corpus.table(table)[column].null_count < corpus.table(table).num_rows:
-            found[kind] = select_audiences(corpus, rows, text=kind, size=views.MAX_WRITERS)
+            found[kind] = select_audiences(corpus, rows, text=kind, size=views.reading_limits(len(rows))[0])
     return {kind: audiences for kind, audiences in found.items() if len(audiences.indices)}
 
 

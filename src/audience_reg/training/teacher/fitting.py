@@ -14,6 +14,7 @@ from audience_reg.errors import InputError
 from audience_reg.training.teacher import inputs, views
 from audience_reg.training.teacher.evidence import is_informative
 from audience_reg.training.teacher.judges import Folds
+from audience_reg.training.teacher.memory import require_memory
 from audience_reg.training.teacher.panel import AUDIENCE, TEXT, TEXT_VECTORS, USER_VECTORS, Panel
 from audience_reg.training.teacher.tasks import read_task
 
@@ -72,6 +73,8 @@ class AudienceTeacher:
         texts = inputs.checked_texts(texts)
         labels, width = inputs.checked_labels(labels, len(texts), num_labels)
         vectors = None if text_vectors is None else inputs.checked_vectors(text_vectors, len(texts))
+        shares = len(audiences.indices) if isinstance(audiences, Audiences) and self.use_audience else 0
+        require_memory(len(texts), width, shares, dimensions=0 if vectors is None else vectors.shape[1])
         task = read_task(labels, width)
         others = _audience_views(len(texts), audiences, user_texts, user_vectors) if self.use_audience else {}
         self.audience_graph = others[AUDIENCE].graph if AUDIENCE in others else None

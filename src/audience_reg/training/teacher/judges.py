@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from audience_reg.training.teacher.tasks import SingleLabel, Task
-from audience_reg.training.teacher.work import in_blocks, times
+from audience_reg.training.teacher.work import column_filter, in_blocks, times
 
 REACH = 0.9  # the share of a label's weight that is passed on at each link
 ROUNDS = 2
@@ -80,11 +80,12 @@ class Folds:
 def sparse_ridge(features: Any, folds: Folds) -> np.ndarray:
     """(articles, classes): ridge regression on the labelled articles, solved in the dual.
 
-    A wide matrix is costly to read, so each article is scored by one fit only.
+    A wide matrix is costly to read, so unlabelled articles are scored by fit 0 only.
     """
     labelled, seen = features[folds.known[:MAX_RIDGE_LABELS]], folds.seen[:MAX_RIDGE_LABELS]
-    columns = np.flatnonzero(np.bincount(labelled.indices, minlength=labelled.shape[1]))
-    labelled = labelled[:, columns]
+    columns = np.bincount(labelled.indices, minlength=labelled.shape[1]) > 0
+    narrowed = column_filter(columns)
+    labelled = narrowed(labelled)
     transposed = labelled.T.tocsr()
     products = (labelled @ transposed).toarray() if len(seen) <= MAX_KERNEL_LABELS else None
 
@@ -96,7 +97,7 @@ def sparse_ridge(features: Any, folds: Folds) -> np.ndarray:
         return x + centred(image)
 
     weights = times(transposed, _solve(apply, centred(folds.targets[:MAX_RIDGE_LABELS])))
-    mean, scale = folds.moments(times(features[folds.sample][:, columns], weights))
+    mean, scale = folds.moments(times(narrowed(features[folds.sample]), weights))
     full = np.zeros((features.shape[1], weights.shape[2]), np.float32)
     full[columns] = weights[:, 0]
     if hasattr(features, "block"):
@@ -104,10 +105,9 @@ def sparse_ridge(features: Any, folds: Folds) -> np.ndarray:
         scores = np.vstack(list(blocks))
     else:
         scores = times(features, full)
-    for fit in range(1, weights.shape[1]):
-        full[columns], held = weights[:, fit], np.flatnonzero(folds.fit_of == fit)
-        for rows in np.array_split(held, 1 + len(held) // MAX_RIDGE_LABELS):
-            scores[rows] = times(features[rows], full)
+    for start in range(0, len(folds.known), SAMPLE):
+        rows = folds.known[start : start + SAMPLE]
+        scores[rows] = times(narrowed(features[rows]), weights)[np.arange(len(rows)), folds.fit_of[rows]]
     return (scores - mean[folds.fit_of]) * scale
 
 
@@ -145,8 +145,8 @@ def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, fo
     """
     penalty = max(1, len(vectors) / ARTICLES_PER_PENALTY)
     inverse = np.linalg.inv(vectors.T @ vectors + penalty * np.eye(vectors.shape[1])).astype(np.float32)
-    leverages = in_blocks(lambda rows: (vectors[rows] @ inverse * vectors[rows]).sum(1), len(vectors), 2**14)
-    own, links = np.concatenate(list(leverages))[:, None, None], None if graph is None else _links(graph)
+    leverages = [(part @ inverse * part).sum(1) for part in np.array_split(vectors, 1 + len(vectors) // 2**14)]
+    own, links = np.concatenate(leverages)[:, None, None], None if graph is None else _links(graph)
     scores = start = folds.standardise(start)
     for _ in range(RETRAINING_ROUNDS):
         votes = folds.votes(scores)

@@ -1,27 +1,35 @@
 """Link each article to those most like it, at a cost that grows in line with their number."""
 
+import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_matrix
+from threadpoolctl import threadpool_limits
 
-from audience_reg.training.teacher.work import in_blocks, kernel, progress, threads
+from audience_reg.training.teacher.work import column_filter, in_blocks, kernel
 
 MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index, and each has half the links
+MAX_PART = 65_536  # articles in one index
 MAX_PRODUCTS = 2e8  # multiplications that the search of a sparse matrix may take,
 PRODUCTS_PER_ARTICLE = 5000  # or this many for each article if that is more
-INDEX: dict[str, Any] = {"connectivity": 12, "expansion_add": 32, "expansion_search": 24}
+INDEX: dict[str, Any] = {"connectivity": 8, "expansion_add": 24, "expansion_search": 16}
 BLOCK = 2**21  # similarities held at once
+
+
+def is_large(articles: int) -> bool:
+    return articles > MAX_EXACT
 
 
 def neighbour_graph(features: Any, size: int, power: int) -> csr_matrix:
     """Link each article to the `size` with the largest dot product, weighted by that product to the `power`."""
     articles = features.shape[0]
-    size = size if articles <= MAX_EXACT else (size + 1) // 2
+    size = (size + 1) // 2 if is_large(articles) else size
     shuffle = np.random.default_rng(0).permutation(articles)  # ties must not follow the rows, often sorted by label
     nearest, products = np.zeros((articles, size), np.int32), np.zeros((articles, size), np.float32)
-    search = _search_sparse if sparse.issparse(features) else _search_all if articles <= MAX_EXACT else _search_index
+    search = _search_sparse if sparse.issparse(features) else _search_index if is_large(articles) else _search_all
     search(features[shuffle].astype(np.float32, copy=False), nearest, products)
     back, offsets = np.argsort(shuffle), np.arange(articles + 1) * size
     columns = shuffle.astype(np.int32)[nearest[back].ravel()]
@@ -50,7 +58,7 @@ def searchable(counts: np.ndarray, articles: int) -> np.ndarray:
 
 def _search_sparse(features: csr_matrix, nearest: np.ndarray, products: np.ndarray) -> None:
     kept = searchable(np.bincount(features.indices, minlength=features.shape[1]), features.shape[0])
-    by_row = features if kept.all() else features[:, kept]
+    by_row = features if kept.all() else column_filter(kept)(features)
     rows, columns = ((matrix.indptr, matrix.indices, matrix.data) for matrix in (by_row, by_row.tocsc()))
 
     def work(block: slice) -> None:
@@ -63,29 +71,37 @@ def _search_all(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) 
     def work(block: slice) -> None:
         _best_of_dense(vectors[block] @ vectors.T, block.start, nearest, products)
 
-    list(in_blocks(work, len(nearest), max(1, BLOCK // len(nearest)), "Finding neighbours"))
+    with threadpool_limits(1, "blas") if len(vectors) ** 2 > BLOCK else nullcontext():  # the blocks fill the cores
+        list(in_blocks(work, len(nearest), max(1, BLOCK // len(nearest)), "Finding neighbours"))
 
 
 def _search_index(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) -> None:
-    """Approximate search in USearch's HNSW graph."""
+    """Approximate search in USearch's HNSW graph, within random parts of the corpus.
+
+    Parts keep the cost linear, and let every core build an index: threads that shared one would build another graph
+    each time.
+    """
     from usearch.index import Index
 
-    rows = np.flatnonzero(vectors.any(1))
-    # Equal vectors would fill each other's places in the graph and cut it apart, so one stands for all.
     factors = np.random.default_rng(0).integers(2**32, size=vectors.shape[1], dtype=np.uint32) | 1
-    distinct = rows[np.sort(np.unique((vectors.view(np.uint32) @ factors)[rows], return_index=True)[1])]
-    index = Index(ndim=vectors.shape[1], metric="cos", dtype="i8", **INDEX)
-    with progress("Searching vectors", len(distinct) + len(rows)) as bar:
-        for start in range(0, len(distinct), 8192):
-            keys = distinct[start : start + 8192]
-            index.add(keys, vectors[keys], threads=1)  # several threads would build another graph each time
-            bar.update(len(keys))
-        for start in range(0, len(rows), 8192):
-            keys = rows[start : start + 8192]
-            # A second query keeps the answer to a lone one in the form of a batch's.
-            found = index.search(vectors[np.r_[keys, keys[0]]], nearest.shape[1] + 1, threads=threads())
-            _best_of_found(vectors, keys, found.keys.astype(np.int64), found.counts, nearest, products)
-            bar.update(len(keys))
+
+    def work(part: slice) -> None:
+        rows = part.start + np.flatnonzero(vectors[part].any(1))
+        if len(rows) < 2:
+            return
+        queries, index = vectors[rows], Index(ndim=vectors.shape[1], metric="cos", dtype="i8", **INDEX)
+        # Equal vectors would fill each other's places in the graph and cut it apart, so one stands for all.
+        distinct = np.sort(np.unique(queries.view(np.uint32) @ factors, return_index=True)[1])
+        index.add(rows[distinct], queries[distinct], threads=1)
+        found = index.search(queries, nearest.shape[1] + 1, threads=1)
+        keys = found.keys.astype(np.int64)
+        others = (np.arange(keys.shape[1]) < found.counts[:, None]) & (keys != rows[:, None])
+        closeness = np.where(others, 1 - found.distances, 0).clip(min=0)
+        best = np.argsort(closeness, axis=1, kind="stable")[:, 1:]
+        nearest[rows], products[rows] = (np.take_along_axis(one, best, 1) for one in (keys * others, closeness))
+
+    parts = 2 * math.ceil(len(vectors) / (2 * MAX_PART))
+    list(in_blocks(work, len(vectors), math.ceil(len(vectors) / parts), "Finding neighbours"))
 
 
 @kernel
@@ -108,17 +124,6 @@ def _best_of_dense(block: np.ndarray, start: int, nearest: np.ndarray, products:
                 if totals[other] > least:
                     _offer(nearest[row], products[row], other, totals[other])
                     least = products[row, 0]
-
-
-@kernel
-def _best_of_found(
-    vectors: np.ndarray, rows: np.ndarray, found: np.ndarray, counts: Any, nearest: np.ndarray, products: np.ndarray
-) -> None:
-    for index, row in enumerate(rows):
-        for other in found[index, : counts[index]]:
-            product = (vectors[row] * vectors[other]).sum()
-            if product > products[row, 0] and other != row:
-                _offer(nearest[row], products[row], other, product)
 
 
 @kernel

@@ -14,7 +14,6 @@ from audience_reg.training.teacher.work import in_blocks, kernel
 MAX_CHARACTERS = 3000
 MAX_COLUMNS = 2**22  # for words and pairs, and as many again for runs of characters
 BLOCK_CHARACTERS = 2**19
-SHORTEST_RUN, LONGEST_RUN = CHARACTERS["ngram_range"]
 _SPACE, _ALONE, _JOINS = range(3)  # a character separates tokens, is one, or is part of one
 _SLOTS = 2**16  # well above the number of terms in one text
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -24,10 +23,11 @@ class Terms:
     """The texts' TF-IDF matrix, of which `terms[rows]` builds a part: the whole can be twenty times the texts' size.
 
     Rows have length 1 or 0, and words weigh as much as runs of characters. A term in one text only is left out.
+    `runs` gives the shortest and the longest run.
     """
 
-    def __init__(self, texts: pa.Array) -> None:
-        self.texts = texts
+    def __init__(self, texts: pa.Array, runs: tuple[int, int] = CHARACTERS["ngram_range"]) -> None:
+        self.texts, self._runs = texts, runs
         characters = int(pc.binary_length(texts).to_numpy().clip(max=MAX_CHARACTERS).sum())
         self.block = max(1, BLOCK_CHARACTERS * len(texts) // max(characters, 1))
         self._width = min(MAX_COLUMNS, 2 ** max(characters, 2**15).bit_length() * 2)
@@ -57,7 +57,7 @@ class Terms:
         kinds = np.bincount(codes)
         for code in np.flatnonzero(kinds):
             kinds[code] = _SPACE if chr(code).isspace() else _JOINS if re.fullmatch(TOKEN, chr(code) * 2) else _ALONE
-        return _count(codes, kinds, np.cumsum([0, *map(len, texts)]), self._width)
+        return _count(codes, kinds, np.cumsum([0, *map(len, texts)]), self._width, self._runs)
 
 
 @kernel
@@ -67,7 +67,7 @@ def _mixed(state: np.uint64, value: int) -> np.uint64:
 
 
 @kernel
-def _list_terms(codes: np.ndarray, kinds: np.ndarray, width: int, found: np.ndarray) -> int:
+def _list_terms(codes: np.ndarray, kinds: np.ndarray, width: int, runs: tuple[int, int], found: np.ndarray) -> int:
     """Write the column of each term of one text, which has a space at both ends. Returns how many there are."""
     size, mask = 0, np.uint64(width - 1)
     token, previous = _MIX, np.uint64(0)
@@ -83,11 +83,11 @@ def _list_terms(codes: np.ndarray, kinds: np.ndarray, width: int, found: np.ndar
         elif kinds[codes[place + 1]] == _SPACE:
             continue
         run = _mixed(_MIX, 32 if kind == _SPACE else codes[place])
-        for last in range(place + 1, place + LONGEST_RUN):
+        for last in range(place + 1, place + runs[1]):
             ends = kinds[codes[last]] == _SPACE
             run = _mixed(run, 32 if ends else codes[last])
             found[size] = width + np.int64(run & mask)
-            size += last + 1 - place >= SHORTEST_RUN
+            size += last + 1 - place >= runs[0]
             if ends:
                 break
     return size
@@ -95,15 +95,15 @@ def _list_terms(codes: np.ndarray, kinds: np.ndarray, width: int, found: np.ndar
 
 @kernel
 def _count(
-    codes: np.ndarray, kinds: np.ndarray, offsets: np.ndarray, width: int
+    codes: np.ndarray, kinds: np.ndarray, offsets: np.ndarray, width: int, runs: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The three arrays of a CSR matrix of texts by hashed terms."""
     indptr, found, slots = np.zeros(len(offsets), np.int32), np.empty(_SLOTS, np.int32), np.full(_SLOTS, -1, np.int32)
-    columns = np.empty(len(codes) * (LONGEST_RUN + 1), np.int32)
+    columns = np.empty(len(codes) * (runs[1] + 1), np.int32)
     counts, size = np.zeros(len(columns), np.int16), 0
     for row in range(len(offsets) - 1):
         first = size
-        for column in found[: _list_terms(codes[offsets[row] : offsets[row + 1]], kinds, width, found)]:
+        for column in found[: _list_terms(codes[offsets[row] : offsets[row + 1]], kinds, width, runs, found)]:
             slot = column & (_SLOTS - 1)
             while slots[slot] >= first and columns[slots[slot]] != column:
                 slot = (slot + 1) & (_SLOTS - 1)

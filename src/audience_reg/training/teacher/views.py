@@ -1,5 +1,6 @@
 """What the teacher sees of each article: a vector and a list of close articles, from its text or from its audience."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +14,19 @@ from sklearn.preprocessing import normalize
 from audience_reg.data import parse_audiences
 from audience_reg.errors import InputError
 from audience_reg.features import counter, rarity, weigh
-from audience_reg.training.teacher.neighbours import neighbour_graph, normalised, searchable
+from audience_reg.training.teacher.neighbours import is_large, neighbour_graph, normalised, searchable
 from audience_reg.training.teacher.terms import Terms
-from audience_reg.training.teacher.work import in_blocks, remembered, times
+from audience_reg.training.teacher.work import column_filter, in_blocks, remembered, times
 
-MAX_USER_CHARACTERS = 1000
-MAX_WRITERS = 100  # users of one article whose words are read
 MAX_HELD_TERMS = 40_000_000  # a larger TF-IDF matrix is built anew, block by block, whenever it is read
+ENCODED = 65_536  # users whose vectors are asked for at once
 TEXT_COMPONENTS, SHARE_COMPONENTS = 96, 32
 SVD_ENTRIES, SVD_COLUMNS = 6_000_000, 2**16  # the most of a matrix from which its components are found
+
+
+def reading_limits(articles: int) -> tuple[int, int]:
+    """Of how many of an article's users the text is read, and how many characters of each."""
+    return (10, 200) if is_large(articles) else (100, 1000)
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,11 @@ class View:
 @remembered
 def text_view(texts: pa.Array) -> View:
     """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words."""
-    terms = Terms(texts)
+    terms = Terms(texts, (4, 4)) if is_large(len(texts)) else Terms(texts)  # one length is a third of the work
     features = terms[np.arange(len(texts))] if terms.counts.sum() <= MAX_HELD_TERMS else terms
-    kept = np.flatnonzero(searchable(terms.counts, len(texts)))
-    rare = in_blocks(lambda rows: features[rows][:, kept], len(texts), 8 * terms.block, "Weighing terms")
-    graph = neighbour_graph(sparse.vstack(list(rare), format="csr"), 20, power=3)
+    rare = column_filter(searchable(terms.counts, len(texts)))
+    blocks = in_blocks(lambda rows: rare(features[rows]), len(texts), terms.block, "Weighing terms")
+    graph = neighbour_graph(sparse.vstack(list(blocks), format="csr"), 20, power=3)
     return View(features, graph, vector_view(components(features, terms.counts, TEXT_COMPONENTS)))
 
 
@@ -65,8 +70,12 @@ def share_view(shares: csr_matrix) -> View:
 @remembered
 def user_text_view(members: csr_matrix, texts: pa.Array) -> View:
     """TF-IDF of the audience's words, each counted once for a user."""
-    clipped = pc.utf8_slice_codeunits(texts, 0, MAX_USER_CHARACTERS).fill_null("").to_pylist()
-    words = counter(binary=True).fit_transform(clipped) if any(map(str.strip, clipped)) else csr_matrix((len(texts), 0))
+    clipped = pc.utf8_slice_codeunits(texts, 0, reading_limits(members.shape[0])[1]).fill_null("")
+
+    def each() -> Iterator[str]:
+        return (text for start in range(0, len(clipped), 4096) for text in clipped[start : start + 4096].to_pylist())
+
+    words = counter(binary=True).fit_transform(each()) if any(map(str.strip, each())) else csr_matrix((len(texts), 0))
     counts, _ = _repeated_columns((members @ words).astype(np.float32))
     features = weigh(counts, rarity(counts))
     return View(features, neighbour_graph(features, 20, power=3))
@@ -74,17 +83,24 @@ def user_text_view(members: csr_matrix, texts: pa.Array) -> View:
 
 def user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Any) -> View:
     """The mean direction of the audience's vectors. Users whom the encoder does not know (all -1) are left out."""
-    columns, total = shares.tocsc(), np.zeros((shares.shape[0], 1), np.float32)
-    for start in range(0, len(user_ids), 65_536):
-        ids = user_ids[start : start + 65_536].to_pylist()
-        vectors = np.asarray(encoder.encode(ids), dtype=np.float32)
-        if vectors.ndim != 2 or len(vectors) != len(ids) or not np.isfinite(vectors).all():
-            raise InputError(
-                f"user_vectors.encode must give one row of finite numbers for each user. For {len(ids)} users it gave "
-                f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
-            )
-        total = total + columns[:, start : start + len(ids)] @ (_unit(vectors) * (vectors != -1).any(1, keepdims=True))
+    total, step = np.zeros((shares.shape[0], 1), np.float32), max(ENCODED, len(user_ids) // 4 + 1)
+    for first in range(0, len(user_ids), step):  # a quarter of all users' vectors is held at a time
+        ids = user_ids[first : first + step]
+        vectors = np.vstack(
+            [_directions(encoder, ids[start : start + ENCODED]) for start in range(0, len(ids), ENCODED)]
+        )
+        total = total + times(shares[:, first : first + step], vectors)
     return dense_view(total)
+
+
+def _directions(encoder: Any, ids: pa.Array) -> np.ndarray:
+    vectors = np.asarray(encoder.encode(ids.to_pylist()), dtype=np.float32)
+    if vectors.ndim != 2 or len(vectors) != len(ids) or not np.isfinite(vectors).all():
+        raise InputError(
+            f"user_vectors.encode must give one row of finite numbers for each user. For {len(ids)} users it gave "
+            f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
+        )
+    return _unit(vectors) * (vectors != -1).any(1, keepdims=True)
 
 
 def vector_view(vectors: np.ndarray) -> View:
@@ -102,11 +118,12 @@ dense_view = remembered(vector_view)
 def components(features: Any, counts: np.ndarray, size: int) -> np.ndarray:
     """(n, `size` or fewer): the rows along their leading singular vectors, by a randomised SVD of a sample."""
     rng, articles = np.random.default_rng(0), features.shape[0]
-    columns = np.sort(np.argsort(-counts, kind="stable")[:SVD_COLUMNS])
-    if not len(columns):
+    if not len(counts):
         return np.zeros((articles, 1), np.float32)
-    step = max(1, int(SVD_ENTRIES * articles / counts.sum()))
-    sample = features[np.sort(rng.permutation(articles)[:step])][:, columns]
+    chosen = np.zeros(len(counts), bool)
+    chosen[np.argsort(-counts, kind="stable")[:SVD_COLUMNS]] = True
+    common, step = column_filter(chosen), max(1, int(SVD_ENTRIES * articles / counts.sum()))
+    sample = common(features[np.sort(rng.permutation(articles)[:step])])
     transposed = sample.T.tocsr()
     basis = rng.standard_normal((sample.shape[0], size + 16), np.float32)
     for _ in range(3):
@@ -117,7 +134,8 @@ def components(features: Any, counts: np.ndarray, size: int) -> np.ndarray:
     axes = axes @ (rotation[:, kept] / np.sqrt(squares[kept])).astype(np.float32)
     if step >= articles:
         return times(sample, axes)
-    return np.vstack(list(in_blocks(lambda rows: times(features[rows][:, columns], axes), articles, step // 4 + 1)))
+    blocks = in_blocks(lambda rows: times(common(features[rows]), axes), articles, step // 8 + 1, "Outlining")
+    return np.vstack(list(blocks))
 
 
 def memberships(audiences: Any, name: str, articles: int, *, words: bool = False) -> tuple[csr_matrix, pa.Array]:
@@ -127,7 +145,8 @@ def memberships(audiences: Any, name: str, articles: int, *, words: bool = False
     audiences = parse_audiences(audiences, name, texts=words)
     matrix, values = audiences.matrix(), audiences.texts if words else audiences.user_ids
     if words:
-        matrix.data[np.arange(matrix.nnz) - np.repeat(matrix.indptr[:-1], np.diff(matrix.indptr)) >= MAX_WRITERS] = 0
+        places = np.arange(matrix.nnz) - np.repeat(matrix.indptr[:-1], np.diff(matrix.indptr))
+        matrix.data[places >= reading_limits(articles)[0]] = 0
         matrix.eliminate_zeros()
     matrix.sum_duplicates()
     matrix.data[:] = 1
@@ -143,7 +162,7 @@ def joint_graph(first: csr_matrix, second: csr_matrix) -> csr_matrix:
 def _repeated_columns(matrix: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
     """Only what occurs in two articles can link them. Returns those columns, and in how many articles each is."""
     counts = np.bincount(matrix.indices, minlength=matrix.shape[1])
-    return matrix[:, counts > 1], counts[counts > 1]
+    return column_filter(counts > 1)(matrix), counts[counts > 1]
 
 
 def _unit(rows: Any) -> Any:

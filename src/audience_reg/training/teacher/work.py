@@ -2,11 +2,12 @@
 
 import hashlib
 import os
-from collections import OrderedDict
+import threading
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import wraps
-from multiprocessing.pool import ThreadPool
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache, wraps
 from typing import Any, TypeVar
 
 import numba
@@ -23,25 +24,38 @@ MAX_REMEMBERED = 64
 BLOCK_PRODUCTS = 2**23  # a smaller product is not worth a thread
 
 kernel = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+_cores = cache(cpu_count)
 _remembered: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
 
 
 def threads() -> int:
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cpu_count(), int(limit)) if limit.isdigit() and int(limit) else cpu_count()
+    return min(_cores(), int(limit)) if limit.isdigit() and int(limit) else _cores()
 
 
 def in_blocks(work: Callable[[slice], T], rows: int, size: int, name: str | None = None) -> Iterator[T]:
     """`work` on each range of `size` rows, in order. A `name` gets a progress bar once the job has taken a while."""
     jobs = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-    with ExitStack() as stack:
-        alone = len(jobs) < 2 or threads() < 2
-        run: Any = map if alone else stack.enter_context(ThreadPool(threads())).imap
-        bar = stack.enter_context(progress(name, len(jobs))) if name else None
-        for result in run(work, jobs):
+    with progress(name, len(jobs)) if name else nullcontext() as bar:
+        alone = len(jobs) < 2 or threads() < 2 or threading.current_thread().name.startswith(__name__)
+        for result in map(work, jobs) if alone else _in_threads(work, jobs):
             if bar is not None:
                 bar.update()
             yield result
+
+
+def _in_threads(work: Callable[[slice], T], jobs: list[slice]) -> Iterator[T]:
+    """Only a few results wait at a time, however slowly they are taken."""
+    pool, waiting = ThreadPoolExecutor(threads(), __name__), deque[Future[T]]()
+    try:
+        for job in jobs:
+            waiting.append(pool.submit(work, job))
+            if len(waiting) > 2 * threads():
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def progress(name: str, total: int) -> tqdm:
@@ -71,6 +85,26 @@ def times(matrix: Any, values: np.ndarray) -> np.ndarray:
     parts = min(1 + matrix.nnz * flat.shape[1] // BLOCK_PRODUCTS, 4 * threads())
     list(in_blocks(work, len(out), len(out) // parts + 1))
     return out.reshape(len(out), *values.shape[1:])
+
+
+@kernel
+def _select(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, column_of: np.ndarray) -> tuple[Any, Any, Any]:
+    offsets, columns, values, size = np.zeros_like(indptr), np.empty_like(indices), np.empty_like(data), 0
+    for row in range(len(indptr) - 1):
+        for entry in range(indptr[row], indptr[row + 1]):
+            column = column_of[indices[entry]]
+            columns[size], values[size] = column, data[entry]
+            size += column >= 0
+        offsets[row + 1] = size
+    return values[:size].copy(), columns[:size].copy(), offsets
+
+
+def column_filter(kept: np.ndarray) -> Callable[[csr_matrix], csr_matrix]:
+    """`lambda block: block[:, kept]`, without SciPy's pass over all columns for each block."""
+    column_of, width = np.where(kept, kept.cumsum(dtype=np.int32) - 1, np.int32(-1)), int(kept.sum())
+    return lambda block: csr_matrix(
+        _select(block.indptr, block.indices, block.data, column_of), (block.shape[0], width)
+    )
 
 
 def remembered(make: Callable[..., T]) -> Callable[..., T]:

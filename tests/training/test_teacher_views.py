@@ -1,0 +1,114 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy import sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.preprocessing import normalize
+
+from audience_reg.data import synthetic_corpus
+from audience_reg.data.targets import hide
+from audience_reg.errors import InputError
+from audience_reg.features import CHARACTERS, TOKEN, WORDS
+from audience_reg.training.teacher import memory, neighbours, teach, terms, views, work
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_views():
+    work.forget()
+    yield
+    work.forget()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_hashed_terms_give_the_products_of_scikit_learns_tfidf(seed, monkeypatch):
+    monkeypatch.setattr(terms, "BLOCK_CHARACTERS", 200)
+    rng, words = np.random.default_rng(seed), ["a", "It's", "Longer", "word!", "假新闻", "झूठी", "🙂", "x_1", "\n", "\t"]
+    texts = [" ".join(rng.choice(words, size)) for size in rng.integers(12, size=40)]
+    shared = {"token_pattern": TOKEN, "min_df": 2, "sublinear_tf": True}
+    parts = [TfidfVectorizer(**shared | options).fit_transform(texts) for options in (WORDS, CHARACTERS)]
+    theirs, ours = normalize(sparse.hstack(parts)), terms.Terms(pa.array(texts))[np.arange(40)]
+    np.testing.assert_allclose((ours @ ours.T).toarray(), (theirs @ theirs.T).toarray(), atol=0.01)
+
+
+def test_components_span_what_a_full_svd_finds(monkeypatch):
+    rng = np.random.default_rng(0)
+    matrix = (rng.random((200, 4)) @ rng.random((4, 60)) + rng.normal(0, 0.01, (200, 60))).astype(np.float32)
+    left, values, _ = np.linalg.svd(matrix)
+    for entries in (10**6, 6000):
+        monkeypatch.setattr(views, "SVD_ENTRIES", entries)
+        found = views.components(sparse.csr_matrix(matrix), np.full(60, 200), 4)
+        np.testing.assert_allclose(found @ found.T, left[:, :4] * values[:4] ** 2 @ left[:, :4].T, atol=0.01)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
+def test_neighbours_found_in_blocks_are_those_of_a_full_search(layout, monkeypatch):
+    monkeypatch.setattr(neighbours, "BLOCK", 350)
+    features = np.random.default_rng(0).random((50, 8))
+    products = features @ features.T * (1 - np.eye(50))
+    expected = np.where(products >= np.sort(products)[:, [-4]], products**3, 0)
+    graph = neighbours.neighbour_graph(layout(features), 4, power=3)
+    np.testing.assert_allclose(graph.toarray(), (expected + expected.T) / (2 * expected.sum()), rtol=1e-5)
+
+
+def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
+    monkeypatch.setattr(neighbours, "MAX_PRODUCTS", 20)
+    monkeypatch.setattr(neighbours, "PRODUCTS_PER_ARTICLE", 1)
+    features = sparse.csr_matrix(np.c_[np.ones(6), np.repeat(np.eye(3), 2, axis=0)])
+    assert neighbours.neighbour_graph(features, 5, power=1).tolil().rows.tolist() == [[1], [0], [3], [2], [5], [4]]
+
+
+def test_the_index_finds_the_neighbours_within_its_part(monkeypatch):
+    monkeypatch.setattr(neighbours, "MAX_EXACT", 0)
+    vectors = normalize(np.random.default_rng(0).normal(size=(600, 8)))
+    vectors[:5] = 0
+    graph = neighbours.neighbour_graph(vectors, 20, power=1)
+    closest = np.argsort(-vectors @ vectors.T)[5:, 1:11]
+    assert np.take_along_axis(graph.toarray()[5:] > 0, closest, 1).mean() > 0.45  # half lie in the other part
+    assert not graph[:5].nnz and not graph.diagonal().any()
+
+
+def test_the_large_path_teaches_too_and_alike_on_any_number_of_cores(monkeypatch):
+    corpus, results = synthetic_corpus(300), []
+    for module, name, value in [
+        (neighbours, "MAX_EXACT", 0),
+        (views, "MAX_HELD_TERMS", 0),
+        (terms, "BLOCK_CHARACTERS", 5000),
+        (work, "BLOCK_PRODUCTS", 100_000),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    for cores in (1, 3):
+        monkeypatch.setattr(work, "threads", lambda cores=cores: cores)
+        results.append(teach(corpus, np.arange(300), hide(corpus.labels(), np.arange(20, 300))).judged)
+        work.forget()
+    np.testing.assert_array_equal(*results)
+    assert (results[0].argmax(1) == corpus.labels()).mean() > 0.95
+
+
+def test_views_are_remembered_by_content_up_to_a_limit(monkeypatch):
+    texts = pa.array(["red apple", "red cherry", "blue sea", "blue sky"])
+    first = views.text_view(texts[:3])
+    assert views.text_view(texts[:3]) is first
+    assert views.text_view(texts[1:]) is not first
+    assert views.text_view(pa.array(["red app", "lered cherry", "blue sea"])) is not first
+    monkeypatch.setattr(work, "MAX_REMEMBERED", 1)
+    views.text_view(texts)
+    assert views.text_view(texts[:3]) is not first
+
+
+def test_a_job_too_large_is_refused_before_any_view_with_a_size_that_fits(monkeypatch):
+    corpus = synthetic_corpus(200)
+    need = memory.needed(200, 2, len(corpus.shares), len(corpus.follows))
+    monkeypatch.setattr(memory, "ALWAYS_TRIED", 0)
+    monkeypatch.setattr(memory, "available", lambda: need // 2)
+    with pytest.raises(InputError, match="About 90 articles would fit"):
+        teach(corpus, np.arange(200), hide(corpus.labels(), np.arange(20, 200)))
+    assert not work._remembered
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 500\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.available() > 10**6
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert memory.available() == 700
