@@ -99,8 +99,9 @@ def scores(quick):
 
 def cleanlab_doubts(texts, given):
     """cleanlab's two scores for a label, from a logistic regression's cross-validated probabilities."""
-    from audience_reg.training.text_vectors import encode_texts
     from cleanlab.rank import get_label_quality_scores
+
+    from audience_reg.training.text_vectors import encode_texts
 
     vectors = encode_texts(MINILM, texts)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -163,7 +164,7 @@ def cores(quick):
     for name, corpus in corpora(["gossipcop", "reddit-college"], quick):
         given, seconds = drawn(corpus, 64, 0), {1: [], 2: []}
         for count in [1, 2] * (1 if quick else 3):
-            with patch.dict(os.environ, OMP_NUM_THREADS=str(count)), threadpool_limits(count):
+            with patch.dict(os.environ, OMP_NUM_THREADS=str(count)), threadpool_limits(1 if quick else count):
                 warm_up()
                 start = time.perf_counter()
                 teach(corpus, np.arange(len(given)), given)

@@ -7,6 +7,7 @@ from scipy.sparse import csr_matrix
 from scipy.special import softmax
 
 from audience_reg.training.teacher.tasks import Task
+from audience_reg.training.teacher.views import View
 from audience_reg.training.teacher.work import times
 
 PERMUTATIONS = 300
@@ -18,14 +19,15 @@ WEIGHT_SPREAD = 0.15  # prior standard deviation of a judge's weight: 30 labels 
 
 
 def is_informative(
-    graph: csr_matrix, beliefs: np.ndarray, known: np.ndarray, rng: np.random.Generator, *, confirm: bool = False
+    view: View, beliefs: np.ndarray, known: np.ndarray, rng: np.random.Generator, *, confirm: bool = False
 ) -> bool:
-    """Whether `graph` links like with like more than it does under any of many shuffles of the articles.
+    """Whether `view` links like with like more than it does under any of many shuffles of the articles.
 
     `beliefs` (n, C) are the labels, and the text's guesses where none is `known`. They cover every article, so the
     first test is strong when labels are few. The second uses labels alone, for corpora whose text gives no hint.
     Guesses follow topics, so links by topic alone pass the first; with `confirm`, the labels must lean that way too.
     """
+    graph = view.graph + view.outline.graph if view.outline else view.graph
     suggested = _beats_shuffles(graph, beliefs, rng)
     if suggested and not confirm:
         return True
@@ -33,6 +35,9 @@ def is_informative(
     direct, indirect = graph[rows][:, rows], graph[rows] @ graph[rows].T  # few labelled pairs have a direct link
     indirect = sparse.triu(indirect, 1, format="csr")
     links = direct / (direct.sum() or 1) + indirect / (indirect.sum() or 1)
+    if view.outline:  # this compares every labelled pair, however far apart
+        products = np.triu(view.outline.features[rows] @ view.outline.features[rows].T, 1)
+        links = links + csr_matrix(4 * products / (np.abs(products).sum() or 1))
     return _beats_shuffles(links.astype(np.float32), beliefs[rows], rng, losses=CONFIRMING_LOSSES if suggested else 0)
 
 
@@ -55,6 +60,20 @@ def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Gener
         if enough and observed > shuffled.mean() + PLAIN_DEVIATIONS * shuffled.std():
             break
     return True
+
+
+def weigh_across_folds(
+    scores: np.ndarray, values: np.ndarray, folds: np.ndarray, counted: np.ndarray, task: Task, guesses: np.ndarray
+) -> np.ndarray:
+    """Logits for labelled articles, each from weights that were fitted on the `counted` ones of the other folds.
+
+    Weights fitted on all would lean towards whichever judge happens to agree with a wrong label.
+    """
+    logits = np.zeros(values.shape)
+    for fold in np.unique(folds):
+        others = counted & (folds != fold)
+        logits[folds == fold] = scores[folds == fold] @ weigh(scores[others], values[others], task, guesses)
+    return logits + task.offset
 
 
 def weigh(scores: np.ndarray, values: np.ndarray, task: Task, guesses: np.ndarray) -> np.ndarray:

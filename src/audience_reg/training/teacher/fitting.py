@@ -2,7 +2,8 @@
 
 import logging
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from audience_reg.training.teacher.evidence import is_informative
 from audience_reg.training.teacher.judges import Folds
 from audience_reg.training.teacher.memory import require_memory
 from audience_reg.training.teacher.panel import AUDIENCE, TEXT, TEXT_VECTORS, USER_VECTORS, Panel
-from audience_reg.training.teacher.tasks import read_task
+from audience_reg.training.teacher.tasks import Task, read_task
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,6 @@ class AudienceTeacher:
     """
 
     probabilities: np.ndarray
-    judged: np.ndarray
     view_weights: dict[str, float]
     informative_views: list[str]
     audience_graph: csr_matrix | None
@@ -78,8 +78,8 @@ class AudienceTeacher:
         task = read_task(labels, width)
         others = _audience_views(len(texts), audiences, user_texts, user_vectors) if self.use_audience else {}
         self.audience_graph = others[AUDIENCE].graph if AUDIENCE in others else None
-        self.probabilities, self.judged = np.zeros((2, len(texts), width), np.float32)
-        self.view_weights = {}
+        self.probabilities, self.view_weights = np.zeros((len(texts), width), np.float32), {}
+        self._judged: np.ndarray | partial[np.ndarray] = self.probabilities
 
         beliefs = task.values
         if judge or (others and not task.known.all()):
@@ -89,19 +89,31 @@ class AudienceTeacher:
         self.informative_views = [
             name
             for name, view in others.items()  # a follow graph's communities are often topics, and no more
-            if is_informative(view.links(), beliefs, task.known, self._random(name), confirm=name == USER_VECTORS)
+            if is_informative(view, beliefs, task.known, self._random(name), confirm=name == USER_VECTORS)
         ]
         if others and not self.informative_views:
             logger.info("The audiences agree with the labels and texts no more than by chance, so they are not used.")
         if judge:
             panel.add_audience({name: others[name] for name in self.informative_views})
-            self.judged[:], self.probabilities[~task.known] = task.verdicts(panel.logits)
+            self.probabilities[~task.known] = task.verdicts(panel.logits)[1]
+            self._judged = partial(_judge_all, task, panel.logits, folds.known, panel.labelled_logits)
             self.view_weights = panel.view_weights([TEXT, *([] if vectors is None else [TEXT_VECTORS]), *others])
         return self
+
+    @property
+    def judged(self) -> np.ndarray:
+        if isinstance(self._judged, partial):  # it takes a weighing for each fold, which training has no use for
+            self._judged = self._judged()
+        return self._judged
 
     def _random(self, purpose: str) -> np.random.Generator:
         """A stream for each purpose, so that adding a view changes nothing about the others."""
         return np.random.default_rng([self.seed, zlib.crc32(str(purpose).encode())])
+
+
+def _judge_all(task: Task, logits: np.ndarray, rows: np.ndarray, of_rows: Callable[[], np.ndarray]) -> np.ndarray:
+    logits[rows] = of_rows()
+    return task.verdicts(logits)[0].astype(np.float32)
 
 
 def _audience_views(

@@ -26,7 +26,8 @@ class Folds:
     """Deals the labelled articles into stratified folds, so that each is also judged by a fit that never saw it.
 
     Articles with the same number in `copies` go into one fold. `held_out` are those that can show how good a judge
-    is: a class's only label is not, since the fit that goes without it cannot predict its class.
+    is: a class's only label is not, since the fit that goes without it cannot predict its class. Of k copies, which
+    are right or wrong together, only √k are.
     """
 
     def __init__(self, task: Task, copies: np.ndarray, rng: np.random.Generator) -> None:
@@ -43,8 +44,11 @@ class Folds:
         self.values = task.values[known, None]
         means = (self.values * self.seen).sum(0) / self.seen.sum(0)
         self.targets = ((self.values - means) * self.seen).astype(np.float32)
-        teachable = means[self.fit_of[known], task.strata[known]] > 0 if isinstance(task, SingleLabel) else slice(None)
-        self.held_out = known[teachable]
+        single = isinstance(task, SingleLabel)
+        teachable = means[self.fit_of[known], task.strata[known]] > 0 if single else np.ones(len(known), bool)
+        self.covers_every_class = bool(teachable.all())
+        sizes, place = np.bincount(group), np.argsort(np.argsort(group, kind="stable"))
+        self.held_out = known[teachable & ((place - (sizes.cumsum() - sizes)[group]) ** 2 < sizes[group])]
         self.sample = np.sort(rng.permutation(len(copies))[:SAMPLE])
         fit = self.fit_of[self.sample, None]
         self._unseen = ((fit == 0) | (fit == np.arange(folds + 1))).astype(np.float32)

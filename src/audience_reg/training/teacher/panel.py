@@ -1,12 +1,13 @@
 """Which judges look at which views, and what each is trusted with before the labels are consulted."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
-from audience_reg.training.teacher.evidence import weigh
+from audience_reg.training.teacher.evidence import weigh, weigh_across_folds
 from audience_reg.training.teacher.judges import Folds, propagate, retrain, ridge, sparse_ridge
 from audience_reg.training.teacher.neighbours import normalised
 from audience_reg.training.teacher.views import View, joint_graph
@@ -31,6 +32,7 @@ class Panel:
 
     Each guess is one way that a corpus can be: only the words tell, or the pretrained vectors too, or the audience
     alone, or audience and text together. A few labels can choose among these, though not set every weight.
+    `labelled_logits()` judges `folds.known` with weights that have not seen their labels either.
     """
 
     def __init__(self, folds: Folds, text: View, pretrained: View | None) -> None:
@@ -102,11 +104,14 @@ class Panel:
 
     def _weigh(self) -> None:
         stacked, rows, task = np.stack(self._scores, axis=2), self._folds.held_out, self._folds.task
-        if len(rows) == len(self._folds.known):
+        if self._folds.covers_every_class:
             stacked -= stacked[rows].mean(0)  # the offset describes the labelled articles, not always the others
         guesses = np.array([[guess.get(judge, 0.0) for judge in range(len(self._scores))] for guess in self._guesses])
         self._weights = weigh(stacked[rows], task.values[rows], task, guesses)
         self.logits = stacked @ self._weights + task.offset
+        known = self._folds.known
+        labelled = stacked[known], task.values[known], self._folds.fit_of[known], np.isin(known, rows)
+        self.labelled_logits = partial(weigh_across_folds, *labelled, task, guesses)
 
 
 def _blend(*parts: tuple[float, Guess]) -> Guess:

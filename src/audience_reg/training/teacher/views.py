@@ -41,9 +41,6 @@ class View:
     graph: csr_matrix
     outline: "View | None" = None
 
-    def links(self) -> csr_matrix:
-        return self.graph + self.outline.graph if self.outline else self.graph
-
 
 @remembered
 def text_view(texts: pa.Array) -> View:
