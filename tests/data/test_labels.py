@@ -66,6 +66,11 @@ def test_a_dataset_gives_several_labels_by_name_or_by_place():
     np.testing.assert_array_equal(places, [[1, 0, 1], [0, 1, 0], [np.nan] * 3])
 
 
+def test_a_sheet_of_targets_has_decimal_commas_and_a_total(folder):
+    corpus = Corpus.load(folder({"articles.csv": "id;text;target\na;x;1,5\nb;y;2,250\nTotal;;3,75\n"}))
+    assert (corpus.labels().tolist(), corpus.skipped) == ([1.5, 2.25], {"row of totals": 1})
+
+
 def test_the_columns_settle_the_task():
     assert labelled("labels", ["a", "b"]).task == "single_label"
     assert (
@@ -80,6 +85,8 @@ def test_the_columns_settle_the_task():
     [
         ("target", [1, "high"], 'row 2: target "high" is not a plain number'),
         ("target", ["1,500"], "not a plain number"),
+        ("target", ["1,5", "1.500"], "not a plain number"),
+        ("label", ["spam", "spam", "spam\0"], "another spelling"),
         ("label", ["a", "a|b"], "looks like several labels"),
         ("labels", ["a", "a, b"], "looks like several labels"),
         ("label", np.arange(30) / 7, "--columns target=label"),

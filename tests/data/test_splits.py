@@ -150,7 +150,6 @@ def test_test_articles_stay_when_labels_and_articles_are_added():
         stayed += np.isin(ids[0][old.test], ids[1][new.test]).tolist()
         assert all(8 <= count <= 12 for count in np.bincount(after.labels()[new.test]))
         trained += np.isin(ids[0][old.test], ids[1][new.train]).tolist()
-    print("STAYED", np.mean(stayed))
     assert np.mean(stayed) > 0.93 and not any(trained)
 
 

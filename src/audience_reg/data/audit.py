@@ -68,7 +68,7 @@ def _label_counts(corpus: Corpus, labels: np.ndarray) -> dict[str, int]:
 
 
 def _spread(targets: np.ndarray) -> dict[str, float]:
-    measures = {"min": np.nanmin, "median": np.nanmedian, "mean": np.nanmean, "max": np.nanmax}
+    measures: dict[str, Any] = {"min": np.nanmin, "median": np.nanmedian, "mean": np.nanmean, "max": np.nanmax}
     return {name: float(measure(targets)) for name, measure in measures.items()}
 
 

@@ -128,12 +128,12 @@ def _leases(root: Path) -> Iterator[tuple[str, bool]]:
             path.unlink(missing_ok=True)
 
 
-def _size(paths: Iterable[Path | os.DirEntry]) -> int:
+def _size(paths: Iterable["Path | os.DirEntry[str]"]) -> int:
     size = 0
     for path in paths:
         with suppress(OSError):  # its process may be removing it just now
             if not path.is_symlink():
-                size += _size(list(os.scandir(path))) if path.is_dir() else path.stat().st_size
+                size += _size(list(os.scandir(os.fspath(path)))) if path.is_dir() else path.stat().st_size
     return size
 
 

@@ -56,9 +56,9 @@ def rewrite_csv(old: IO[str], new: IO[str], header: list[str], dialect: tuple[in
                 continue
             if edited is not row:
                 values = [*(value or "" for value in edited.values()), *cells[len(titles) :]]
-                line = io.StringIO()
-                csv.writer(line, **options).writerow(values) if quote else line.write(separator.join(values))
-                text = line.getvalue().removesuffix("\r\n") + text[len(text.rstrip("\r\n")) :]
+                written = io.StringIO()
+                csv.writer(written, **options).writerow(values) if quote else written.write(separator.join(values))
+                text = written.getvalue().removesuffix("\r\n") + text[len(text.rstrip("\r\n")) :]
         new.write(text)
 
 

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _OWN_ID = {"articles": ["article_id"], "users": ["user_id"], "labels": ["article_id", "uri", "url", "link"]}
 # How databases, R and Reddit write an empty cell. "NA", "nan", "null" and "None" can be someone's name.
 _NOTHING = ("NULL", "\\N", "<NA>")
-NOBODY = (*_NOTHING, "(null)", "N/A", "#N/A", "[deleted]", "[removed]")
+NOBODY = (*_NOTHING, "(null)", "N/A", "#N/A", "#REF!", "#VALUE!", "#NAME?", "[deleted]", "[removed]")
 _LOST_DIGITS = "has lost digits, as ids do when a spreadsheet saves them as numbers. Export the column as text."
 
 

@@ -36,12 +36,14 @@ def find_header(head: str, wanted: list[str]) -> tuple[int, str, list[str]]:
     return max(options, key=merit, default=(1, ",", [""]))
 
 
-def records(path: Path, skip: int, separator: str, quote: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    path: Path, skip: int, separator: str, quote: str, strict: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """Each record with the line on which it starts, for error messages. A csv.Error carries that line too."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     with path.open(encoding="utf-8", newline="") as file:
         quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
-        lines = islice(file, skip, None)
+        lines = islice(file, 1, None)  # where the first `skip` lines were
         reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
         line = skip + 1
         try:
@@ -60,6 +62,10 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
     # DuckDB lets an unclosed quote swallow the rest of the file in silence. A last row of our own shows when it did.
     end = uuid.uuid4().hex
     with path.open("r+b") as file:
+        # DuckDB's releases differ in how they skip blank lines and quotes, so the title and header become one line.
+        above = sum(len(file.readline()) for _ in range(skip))
+        file.seek(0)
+        file.write(b"x" * (above - 1) + b"\n")
         file.seek(max(file.seek(0, os.SEEK_END) - 2**16, 0))
         file.seek(len((tail := file.read()).rstrip(b"\n")) - len(tail), os.SEEK_END)
         file.write(f"\n{end}\n".encode())
@@ -67,23 +73,26 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
 
     def read(quote: str, cells: int = width) -> bool:
         """Whether the file could be read to its end. Only absent cells become NULL, so that short rows show."""
-        columns = {f"c{i}": "VARCHAR" for i in range(cells)}
+        columns = {f"c{i}": "VARCHAR" for i in range(cells + 1)}
         try:
             db.execute(
                 f"""CREATE OR REPLACE TABLE {raw.table} AS FROM read_csv($path, columns={columns}, auto_detect=false,
-                header=false, skip={skip}, delim=$separator, quote=$quote, escape=$quote, new_line='\\n',
+                header=false, skip=1, delim=$separator, quote=$quote, escape=$quote, new_line='\\n',
                 nullstr='never-{end}', null_padding=true, parallel=false, hive_partitioning=false, compression='none',
                 max_line_size={2 * MAX_CELL}, buffer_size={4 * MAX_CELL})""",
                 {"path": str(path), "separator": separator, "quote": quote},
             )
         except duckdb.InvalidInputException:
             return False
-        return db.execute(f"DELETE FROM {raw.table} WHERE c0 = '{end}'").fetchall() == [(1,)]
+        too_long = raw.first(f"c{cells} NOTNULL AND (c{cells} <> '' OR {raw.filled})")
+        for spare in range(width, cells + 1):
+            db.execute(f"ALTER TABLE {raw.table} DROP COLUMN c{spare}")
+        return not too_long and db.execute(f"DELETE FROM {raw.table} WHERE c0 = '{end}'").fetchall() == [(1,)]
 
     def fault(quote: str) -> tuple[int, str]:
         line = skip + 1
         try:
-            for line, cells in records(path, skip, separator, quote, strict=True):
+            for line, cells in _records(path, skip, separator, quote, strict=True):
                 if any(cells[len(header) :]):
                     return line, f"{len(cells)} cells, but the header has {len(header)}. {_ADVICE}"
         except csv.Error as error:
@@ -96,7 +105,7 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
 
     def has_spare_separators() -> bool:
         """Whether all rows end in the same empty cells. If only some do, a separator in their text has moved cells."""
-        rows = (cells for _, cells in records(path, skip, separator, '"') if any(cells) and cells != header)
+        rows = (cells for _, cells in _records(path, skip, separator, '"') if any(cells) and cells != header)
         widths = {len(cells) for cells in rows if cells != [end]}
         return len(widths) == 1 and read('"', widths.pop())
 
@@ -115,13 +124,13 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
             quote = ""
     raw.dialect = skip, separator, quote
     if separator == NO_SEPARATOR:  # in a table of one column a blank line is a row, which DuckDB would drop
-        column = ["".join(cells) for _, cells in records(path, skip, separator, quote)][:-1]
+        column = ["".join(cells) for _, cells in _records(path, skip, separator, quote)][:-1]
         db.execute(f"DROP TABLE {raw.table}")
         raw.table = from_memory(db, {"c0": column}, name).table
 
     def place(row: int) -> str:
         try:
-            return f"line {next(islice(records(path, skip, separator, quote), row, None))[0]}"
+            return f"line {next(islice(_records(path, skip, separator, quote), row, None))[0]}"
         except csv.Error as error:  # a cell too long for the csv module, at or before this row
             raise InputError(f"{name}, line {error.args[1]}: {TOO_LONG}") from error
 

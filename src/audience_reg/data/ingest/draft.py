@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from audience_reg.data.ingest import tables
+from audience_reg.data.ingest.arrow_files import write_table
 from audience_reg.data.ingest.columns import ColumnNames, expression, has_other_id
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.labels import LIST, Labels
 from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.ingest.tables import PART, Parts, Raw
+from audience_reg.data.ingest.tables import PART, Parts, Raw, first_row
 from audience_reg.data.schema import (
     COLUMNS,
     LABEL_COLUMNS,
@@ -25,7 +24,6 @@ from audience_reg.data.schema import (
     REQUIRED,
     UNKNOWN_ARTICLE,
     USER_COLUMNS,
-    arrow_schema,
 )
 from audience_reg.data.targets import MULTI_LABEL, REGRESSION
 
@@ -186,7 +184,10 @@ class Draft:
 
     def _articles(self) -> str:
         parts = self.parts["articles"]
-        if missing := self.db.execute("SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1").fetchone():
+        unsettled = [part for part, raw in enumerate(parts) if not raw.stored]
+        total = "text ISNULL AND title ISNULL AND regexp_full_match(id, '(?i)(grand )?(total|sum|average):?')"
+        self._drop("articles", f"{total} AND list_contains({unsettled}::BIGINT[], n // {PART})", "row of totals")
+        if missing := first_row(self.db, "SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1"):
             raise parts.error(missing[0], "the article has no id. Give it one, or remove the row.")
         self.clean("labels")
         self._rename_articles("labels", "id")
@@ -280,7 +281,7 @@ class Draft:
         digest = hashlib.sha256()
         for table, step in zip(COLUMNS, steps, strict=True):
             self.clean(table)
-            digest.update(self._write_table(step(), self._names[table], folder / f"{table}.arrow"))
+            digest.update(write_table(self.db, step(), self._names[table], folder / f"{table}.arrow"))
         self.columns.require_all_used()
         fingerprint = digest.hexdigest()[:32]
         manifest = {
@@ -294,24 +295,3 @@ class Draft:
         }
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         return fingerprint
-
-    def _write_table(self, query: str, names: list[str], path: Path) -> bytes:
-        schema = arrow_schema(names)
-        # One digest for each column's sizes and one for its bytes, so that batch borders do not matter.
-        digests = [(hashlib.sha256(name.encode()), hashlib.sha256()) for name in names]
-        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-            for batch in tables.arrow_batches(self.db, query):
-                batch = batch.select(names).cast(schema)
-                writer.write_batch(batch)
-                for column, (sizes, content) in zip(batch.columns, digests, strict=True):
-                    if pa.types.is_list(column.type):
-                        content.update("".join(map(json.dumps, column.to_pylist())).encode())
-                    elif column.type == pa.float64():
-                        sizes.update(column.fill_null(float("inf")).to_numpy())
-                    elif column.type == pa.string():
-                        lengths = pc.binary_length(column).fill_null(-1).to_numpy()
-                        sizes.update(lengths)
-                        content.update(memoryview(column.buffers()[2] or b"")[: lengths.clip(0).sum()])
-                    else:
-                        sizes.update(column.cast(pa.int64()).fill_null(-(2**63)).to_numpy())
-        return b"".join(digest.digest() for pair in digests for digest in pair)

@@ -10,7 +10,7 @@ MISSING = {"-100", "na", "<na>", "n/a", "#n/a", "nan", "null", "\\n"} | {
     f"{start}{end}" for start in ("un", "not ", "not_") for end in ("labeled", "labelled")
 }
 # Each is a class in some corpora, and stands for "not looked at yet" in others.
-DOUBTFUL = re.compile(r"none|unknown|unk|undefined|missing|nil|tbd|todo|pending|no[ _]label|\?+|[-–—]+|\.")
+DOUBTFUL = re.compile(r"none|unknown|unk|undefined|missing|nil|tbd|todo|pending|no[ _]label|#\S+[!?]|\?+|[-–—]+|\.")
 _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^,\s'"][^,'"]*)""")
 
 
@@ -48,9 +48,16 @@ def from_indicators(lists: list[list[str]]) -> list[list[str]]:
 _YES = ("1", "true")
 
 
-def number_of(text: str) -> float | None:
-    """The finite number that a cell spells, if any. "1,5" is one, but "1,500" could be two different ones."""
-    if re.fullmatch(r"-?\d+,\d+", text) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
+def has_decimal_comma(text: str) -> bool:
+    """True for "1,5". "1,500" could be two different numbers."""
+    return bool(re.fullmatch(r"-?\d+,\d+", text)) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text)
+
+
+def number_of(text: str, decimal_comma: bool = False) -> float | None:
+    """The finite number that a cell spells, if any. `decimal_comma` says that its column writes numbers so."""
+    if decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text):
+        return None
+    if decimal_comma or has_decimal_comma(text):
         text = text.replace(",", ".")
     with suppress(ValueError):
         if math.isfinite(number := float(text.replace("−", "-"))):
@@ -59,5 +66,6 @@ def number_of(text: str) -> float | None:
 
 
 def bare(name: str) -> str:
-    """A label without what a slip of the hand adds: a final stop, more spaces, wide letters."""
+    """A label without what a slip of the hand adds: a final stop, more spaces, wide letters, unseen characters."""
+    name = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x7f\u200b-\u200f\ufeff]", "", name) or name
     return " ".join(unicodedata.normalize("NFKC", name).split()).rstrip(".,;。") or name

@@ -9,8 +9,17 @@ from typing import NamedTuple
 import duckdb
 import pyarrow as pa
 
-from audience_reg.data.ingest.label_values import DOUBTFUL, MISSING, bare, from_indicators, listed, name_of, number_of
-from audience_reg.data.ingest.tables import PART, Parts, arrow_batches
+from audience_reg.data.ingest.label_values import (
+    DOUBTFUL,
+    MISSING,
+    bare,
+    from_indicators,
+    has_decimal_comma,
+    listed,
+    name_of,
+    number_of,
+)
+from audience_reg.data.ingest.tables import PART, Parts, arrow_batches, first_row
 from audience_reg.data.ingest.urls import match_ids
 from audience_reg.data.schema import plain
 from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
@@ -93,7 +102,7 @@ class Labels:
         if not self.parts["labels"]:
             return
         self.db.execute("DELETE FROM labels WHERE label IS NULL")
-        if row := self.db.execute("SELECT n FROM labels WHERE id IS NULL ORDER BY n LIMIT 1").fetchone():
+        if row := first_row(self.db, "SELECT n FROM labels WHERE id IS NULL ORDER BY n LIMIT 1"):
             raise self.parts["labels"].error(row[0], "the label has no id. Give it one, or remove the row.")
         unknown = "id NOT IN (SELECT id FROM articles)"
         if spelled := [id_ for (id_,) in self.db.execute(f"SELECT DISTINCT id FROM labels WHERE {unknown}").fetchall()]:
@@ -133,8 +142,9 @@ class Labels:
 
     def _targets(self, cells: list[_Cell]) -> list[str | None]:
         values: list[str | None] = []
+        commas = {(cell.table, cell.part) for cell in cells if has_decimal_comma(cell.text)}
         for cell in cells:
-            number = number_of(cell.text)
+            number = number_of(cell.text, (cell.table, cell.part) in commas)
             if number is None or self.unlabelled:
                 name = name_of(cell.text)
                 if number is None and name not in MISSING | self.unlabelled and not DOUBTFUL.fullmatch(name):
@@ -209,7 +219,7 @@ class Labels:
         sheets = self.parts["labels"]
         query = f"""SELECT id, min(n), max(n) FROM (SELECT id, label, min(n) AS n FROM labels WHERE label NOTNULL
             GROUP BY id, label, n // {PART}) GROUP BY id, n // {PART} HAVING count(*) > 1 ORDER BY 3 LIMIT 1"""
-        if clash := self.db.execute(query).fetchone():
+        if clash := first_row(self.db, query):
             problem = f'id "{clash[0]}" is also on {sheets.place(clash[1], clash[2])}, with another label.'
             raise sheets.error(clash[2], f'{problem} Keep one, or write both as "a|b" in a column "labels".')
         if not sheets and len(self.parts["articles"]) < 2:

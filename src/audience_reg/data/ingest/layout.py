@@ -60,7 +60,8 @@ def _order(name: str) -> list[str]:
 def find_tables(names: Iterable[str], home: str = "") -> Layout:
     """Sort out the files in the folder `home`, which is "" or ends in a slash."""
     layout = Layout()
-    for name in sorted((name for name in names if name.startswith(home)), key=lambda name: (_order(name), name)):
+    near = (n for n in names if n.startswith(home) and (n.find("/", len(home)) < 0 or _NAMED.match(n, len(home))))
+    for name in sorted(near, key=lambda name: (_order(name), name)):
         here = name[len(home) :]
         top, _, inside = here.partition("/")
         if not (match := _NAMED.fullmatch(here)):

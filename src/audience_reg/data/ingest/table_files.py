@@ -27,7 +27,16 @@ logger = logging.getLogger(__name__)
 
 COMPRESSED = r"\.(?:gz|bz2|xz|zst|zstd)"
 ENDING = rf"\.(?:xlsx|xlsm|(?:parquet|parq|pq|csv|tsv|jsonl|ndjson|json)(?:{COMPRESSED}|\.zip|\.gzip|\.snappy)?|zip)"
-ENCODINGS = ["ascii", "utf-8", "utf-16", "gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258)))]
+ENCODINGS = [
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "gb18030",
+    *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258))),
+]
 _CHUNK = 2**22
 
 

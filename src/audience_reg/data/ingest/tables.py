@@ -65,7 +65,7 @@ class Raw:
     def first(self, condition: str, value: str = "NULL") -> tuple[int, Any] | None:
         """The first row that meets an SQL condition, and `value` there."""
         query = f"SELECT rowid, {value} FROM {self.table} WHERE {condition} ORDER BY rowid LIMIT 1"
-        return self.db.execute(query).fetchone()
+        return first_row(self.db, query)
 
     def rows(self, *required: str) -> Iterator[dict[str, str]]:
         """Each row that is not blank, keyed by plain column names."""
@@ -100,6 +100,11 @@ def connect(scratch: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     with duckdb.connect(config=config) as db:
         db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
         yield db
+
+
+def first_row(db: duckdb.DuckDBPyConnection, query: str) -> Any:
+    """`fetchone` would leave the result open, and DuckDB then refuses to take another table."""
+    return next(iter(db.execute(query).fetchall()), None)
 
 
 def arrow_batches(db: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchReader:
@@ -216,7 +221,8 @@ def _paths(schema: pa.Schema, wanted: Sequence[str]) -> Iterator[tuple[str, int,
     for i, field in enumerate(schema):
         yield NAMELESS if field.name == "__index_level_0__" else field.name, i, [], field.type
     for name in dict.fromkeys(wanted):
-        kind, path = pa.struct(list(schema)), []
+        kind = pa.struct(list(schema))
+        path: list[int] = []
         for key in name.split(".") if name not in schema.names else ():
             if not pa.types.is_struct(kind) or (position := kind.get_field_index(key)) < 0:
                 path = []
@@ -241,7 +247,7 @@ def from_batches(
 ) -> Raw:
     if not schema.names:
         raise InputError(f"{name} has no columns. Leave it out, or name its columns.")
-    paths = [(*path, _plain_type(kind)) for *path, kind in _paths(schema, wanted)]
+    paths = [(title, i, path, _plain_type(kind)) for title, i, path, kind in _paths(schema, wanted)]
     odd = {title for title, _, _, kind in paths if not _readable(db, kind)}
     raw = Raw(db, new_table(), name, [path[0] for path in paths], unreadable=frozenset(odd))
     numbered = pa.schema([(f"c{i}", pa.string() if path[0] in odd else path[3]) for i, path in enumerate(paths)])

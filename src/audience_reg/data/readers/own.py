@@ -61,6 +61,8 @@ def read_tables(files: Files, layout: Layout, draft: Draft, stored_in: str | Non
                 continue  # a worker that had no rows to write
             for own_table, raw in open_part(files, name, table, draft):
                 raw.stored = name == stored
+                if not raw.stored and len(names) == 1 and not raw.first("true"):
+                    draft.notes.append(f"{raw.name} has no rows")
                 if _fits(raw, name, own_table, draft):
                     draft.put(own_table, raw)
 
