@@ -28,6 +28,7 @@ def test_a_table_in_parts_is_the_table(folder):
             "articles/part-0.csv": "id,text\na,one\n",
             "articles/part-1.csv": "text,id\ntwo,b\none,a\n",
             "articles/_SUCCESS": "",
+            "posts-seed1/config.json": {"model_type": "cnn"},
             "shares.snappy.parquet": frames[0].to_parquet(),
             "shares_2.jsonl.zst": zstd.compress(lines[:9]) + zstd.compress(lines[9:]),
             "shares_10.csv": frames[2].to_csv(),

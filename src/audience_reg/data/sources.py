@@ -186,7 +186,10 @@ def _home(files: Files) -> str:
     home = ""
     while files.names and len(tops := {name[len(home) :].partition("/")[:2] for name in files.names}) == 1:
         top, slash = tops.pop()
-        if not slash or (is_table_folder(top) and stem(top).lower() in ("articles", "follows")):
+        holds_parts = (
+            stem(top).lower() in ("articles", "follows") and not find_tables(files.names, f"{home}{top}/").parts
+        )
+        if not slash or holds_parts:
             break
         home += top + slash
     return home

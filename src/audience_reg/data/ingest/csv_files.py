@@ -16,7 +16,7 @@ from audience_reg.errors import InputError
 
 NO_SEPARATOR = "\x1f"
 _OPEN_QUOTE = "a quote is not closed where its cell ends."
-_INVALID = "the rows up to here are not valid CSV, differ in their number of cells, or one is longer than 32 MiB."
+_INVALID = "the rows differ in their number of cells, are not valid CSV, or one is longer than 32 MiB."
 _ADVICE = "Put quotes around cells that hold a separator or a line break, and double the quotes inside them."
 
 
@@ -90,14 +90,15 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
         return not too_long and db.execute(f"DELETE FROM {raw.table} WHERE c0 = '{end}'").fetchall() == [(1,)]
 
     def fault(quote: str) -> tuple[int, str]:
-        line = skip + 1
+        line, longer = skip + 1, 0
         try:
             for line, cells in _records(path, skip, separator, quote, strict=True):
+                longer = longer or line * (len(cells) > width)
                 if any(cells[len(header) :]):
                     return line, f"{len(cells)} cells, but the header has {len(header)}. {_ADVICE}"
         except csv.Error as error:
             return error.args[1], TOO_LONG if "limit" in error.args[0] else f"{_OPEN_QUOTE} {_ADVICE}"
-        return line, f"{_INVALID} {_ADVICE}"
+        return longer or line, f"{_INVALID} {_ADVICE}"
 
     def is_even() -> bool:
         """Whether the file has no quoting: read so, every line is one whole row."""
@@ -122,6 +123,17 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
         swallowed = " OR ".join(f"(contains(c{i}, '\n') AND contains(c{i}, '{separator}'))" for i in range(width))
         if raw.first(swallowed) and (is_even() or not read(quote)):
             quote = ""
+    elif width > 1:
+        # Here quotes are the rule. But if every line is a whole row without them, they were probably text.
+        rows = f"\\n([^\\n{separator}]*{separator}){{{width - 1}}}[^\\n{separator}]*\\n"
+        if found := raw.first(" OR ".join(f"regexp_matches(c{i}, '{rows}')" for i in range(width))):
+            if is_even():
+                line = next(islice(_records(path, skip, separator, quote), found[0], None))[0]
+                raise InputError(
+                    f"{name}, line {line}: a quote opens here and closes some rows later, so those rows would vanish. "
+                    f"{_ADVICE} If they are meant as one cell, save the table as JSON Lines or Parquet."
+                )
+            read(quote)
     raw.dialect = skip, separator, quote
     if separator == NO_SEPARATOR:  # in a table of one column a blank line is a row, which DuckDB would drop
         column = ["".join(cells) for _, cells in _records(path, skip, separator, quote)][:-1]

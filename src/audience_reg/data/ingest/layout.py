@@ -22,6 +22,7 @@ _ALIKE = re.compile(rf"(?i)(?<![a-z])({'|'.join(table[:-1] for table in READ)})(
 _SPARE = re.compile(r"(?i)(?<![a-z])(old|bak|backup|copy|orig|original|raw|te?mp|pred\w*|erased?|deleted?)(?![a-z])")
 _IS_TABLE = re.compile(f"{ENDING}$", re.IGNORECASE)
 _OTHER_TABLE = re.compile(r"(?i)\.(xlsb?|ods|txt|tab|dat|arrow|feather|orc|avro|pkl|pickle|rds|dta|7z|rar|lz4|br)$")
+_OF_A_RUN = re.compile(r"/(\w*config\.json|test_results\.json|verdicts\.json|checkpoint-\d+/)")
 _HEADERS = {
     "shares": {"articleid", "userid"},
     "follows": {"follower", "followee"},
@@ -60,7 +61,8 @@ def _order(name: str) -> list[str]:
 def find_tables(names: Iterable[str], home: str = "") -> Layout:
     """Sort out the files in the folder `home`, which is "" or ends in a slash."""
     layout = Layout()
-    near = (n for n in names if n.startswith(home) and (n.find("/", len(home)) < 0 or _NAMED.match(n, len(home))))
+    near = [n for n in names if n.startswith(home) and (n.find("/", len(home)) < 0 or _NAMED.match(n, len(home)))]
+    runs = {name[len(home) :].partition("/")[0] for name in near if _OF_A_RUN.search(name, len(home))}
     for name in sorted(near, key=lambda name: (_order(name), name)):
         here = name[len(home) :]
         top, _, inside = here.partition("/")
@@ -70,9 +72,9 @@ def find_tables(names: Iterable[str], home: str = "") -> Layout:
                 layout.notes.append(unread(name, alike))
             continue
         table, rest = match[1].lower(), match[2]
-        if any(piece.startswith("_") for piece in inside.split("/")):
-            continue  # Spark's _SUCCESS
-        # Only a number makes a part of a folder's name, since "shares-run" may hold a training run.
+        if top in runs or any(piece.startswith("_") for piece in inside.split("/")):  # or Spark's _SUCCESS
+            continue
+        # A folder may hold anything, so only a number after the table's name makes it a part.
         is_part = not inside or not re.search(r"[a-z]", stem(top)[len(table) :], re.I) or re.search(r"\d", rest)
         if _SPARE.search(rest) or not is_part:
             if (note := unread(home + top, table)) not in layout.notes and _is_data(here):

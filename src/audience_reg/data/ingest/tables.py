@@ -145,6 +145,7 @@ def from_memory(db: duckdb.DuckDBPyConnection, data: Any, name: str, wanted: Seq
         nested: dict[str, list[str | None]] = {}
         if isinstance(data, Mapping | pd.DataFrame):
             columns = [*_index(data), *((str(key), values) for key, values in data.items())]
+            columns = [(key, list(v.values()) if isinstance(v, Mapping) else v) for key, v in columns]
             columns += _fields(dict(columns), wanted)
             nested = {key: _json(values) for key, values in columns if _is_nested(values)}
             arrays = [_column(nested.get(key, values)) for key, values in columns]
