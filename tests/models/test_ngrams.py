@@ -129,9 +129,10 @@ def test_classify_gives_what_a_pipeline_of_the_saved_model_gives(task, names, tm
 def test_onnx_gives_the_same_logits_at_other_shapes(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     model, tokenizer = drawn()
-    shapes = {name: {0: "batch", 1: "length"} for name in tokenizer.model_input_names}
+    shapes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in tokenizer.model_input_names}
     example = dict(batch(tokenizer, TEXTS[:2]))
-    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=example, dynamic_shapes=shapes, dynamo=True)
+    program = torch.export.export(model, (), example, dynamic_shapes=shapes, strict=False)
+    torch.onnx.export(program, f=tmp_path / "model.onnx", dynamo=True)
     inputs = batch(tokenizer, UNSEEN + TEXTS)
     (logits,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
     np.testing.assert_allclose(logits, model(**inputs).logits.detach(), atol=1e-4)

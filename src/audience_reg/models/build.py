@@ -17,6 +17,7 @@ from audience_reg.models.cnn import CNNForSequenceClassification
 from audience_reg.models.han import HANForSequenceClassification
 from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification
 from audience_reg.models.ngrams_features import choose_features
+from audience_reg.models.ngrams_tokenizer import ngram_tokenizer
 from audience_reg.models.token_columns import Texts, in_one_piece, text_column
 from audience_reg.models.tokenizer import RESERVED, clip_words, frequent_words, word_tokenizer
 from audience_reg.models.word_vectors import read_word_vectors
@@ -129,10 +130,11 @@ def _ngrams(texts: pa.Array, config: dict[str, Any]) -> tuple[PreTrainedModel, P
     for field, value in least.items():
         if getattr(settings, field) < value:
             raise InputError(f"{field} is {getattr(settings, field)}. It must be {value} or more.")
-    tokenizer, buffers = choose_features(texts, settings)
+    tokens, counts, buffers = choose_features(texts, settings)
+    settings.update(counts)
     if not buffers["weights"][: settings.vocab_size].any():
         raise InputError(NO_WORDS)
     model = NgramsForSequenceClassification(settings)
     for field, values in buffers.items():
         model.model.get_buffer(field).copy_(torch.from_numpy(values))
-    return model, tokenizer
+    return model, ngram_tokenizer(tokens, settings.max_tokens)

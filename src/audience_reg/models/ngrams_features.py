@@ -1,6 +1,8 @@
 """Choose the features of a new `ngrams` model from its training articles, and weigh them."""
 
-from typing import Any
+import copy
+import hashlib
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -8,19 +10,49 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
 from audience_reg.models.ngrams import NgramsConfig, pair_keys
-from audience_reg.models.ngrams_tokenizer import INSIDE, RESERVED, count_words, encode, ngram_tokenizer
+from audience_reg.models.ngrams_tokenizer import (
+    INSIDE,
+    RESERVED,
+    Words,
+    count_words,
+    encode,
+    ngram_tokenizer,
+    split_words,
+)
 
 RUN_LENGTHS = (2, 3, 4, 5)
 PIECE_SHARE = 0.2  # of the vocabulary, kept for the pieces in which other words are spelled
-RUN_WEIGHT, PAIR_WEIGHT, FLOOR = 0.35, 1.0, 1.0
+RUN_WEIGHT = 0.35  # a word has many runs, which together should count about as much as it and its pair
+COUNTS = ("vocab_size", "num_pairs", "num_runs")
 
 
-def choose_features(texts: pa.Array, config: NgramsConfig) -> tuple[Any, dict[str, np.ndarray]]:
-    """The tokenizer and the model's buffers. The counts in `config` are upper limits, and are set to those found."""
-    tokens, spellings = _vocabulary(texts, config.vocab_size - len(RESERVED))
-    tokenizer = ngram_tokenizer(tokens, config.max_tokens)
+class Features(NamedTuple):
+    tokens: list[str]
+    counts: dict[str, int]  # the fields of the config that say how many there are of each kind
+    buffers: dict[str, np.ndarray]
+
+
+_last: dict[tuple[Any, ...], Features] = {}
+
+
+def choose_features(texts: pa.Array, limits: NgramsConfig) -> Features:
+    """The last answer is remembered, since the setups of a comparison ask for the same one in turn."""
+    digest = hashlib.sha256(str((texts.offset, len(texts))).encode())
+    for buffer in texts.buffers()[1:]:
+        digest.update(buffer or b"")
+    key = (digest.digest(), *(getattr(limits, name) for name in (*COUNTS, "runs_per_token", "max_tokens")))
+    if (found := _last.get(key)) is None:
+        _last.clear()
+        found = _last[key] = _choose(texts, copy.copy(limits))
+    return found
+
+
+def _choose(texts: pa.Array, config: NgramsConfig) -> Features:
+    """The counts in `config` are upper limits, and are set to those found."""
+    words = split_words(texts)
+    tokens, spellings = _vocabulary(words, config.vocab_size - len(RESERVED))
     config.vocab_size = len(RESERVED) + len(tokens)
-    encoded = encode(tokenizer, texts)
+    encoded = encode(ngram_tokenizer(tokens, config.max_tokens), words)
     ids, offsets = encoded.values.to_numpy().astype(np.int64), encoded.offsets.to_numpy()
 
     counts = csr_matrix((np.ones(len(ids), np.float32), ids, offsets), (len(texts), config.vocab_size), copy=True)
@@ -36,18 +68,19 @@ def choose_features(texts: pa.Array, config: NgramsConfig) -> tuple[Any, dict[st
     weights = np.concatenate([np.sqrt(own**2 + rest * (articles > 0)), pair_weights, run_weights])
     lengths = np.sqrt(weights[: config.vocab_size] ** 2 + (weights[runs] ** 2).sum(1))
     lengths = np.concatenate([lengths, pair_weights])
-    return tokenizer, {"weights": weights, "runs": runs, "lengths": lengths, "slots": slots, "keys": keys}
+    buffers = {"weights": weights, "runs": runs, "lengths": lengths, "slots": slots, "keys": keys}
+    return Features(tokens, {name: getattr(config, name) for name in COUNTS}, buffers)
 
 
 def _rarity(articles: np.ndarray, total: int) -> np.ndarray:
-    return FLOOR + np.log((1 + total) / (1 + articles))
+    return 1 + np.log((1 + total) / (1 + articles))
 
 
 def _top(counts: np.ndarray, limit: int) -> np.ndarray:
     return np.argsort(-counts, kind="stable")[:limit]
 
 
-def _vocabulary(texts: pa.Array, room: int) -> tuple[list[str], list[str]]:
+def _vocabulary(texts: Words, room: int) -> tuple[list[str], list[str]]:
     """The tokens, and how each is spelled, with a space where a word starts or ends."""
     words, counts = count_words(texts)
     chosen = {words[index]: f" {words[index]} " for index in _top(counts, room - int(PIECE_SHARE * room))}
@@ -86,7 +119,7 @@ def _pairs(ids: np.ndarray, offsets: np.ndarray, config: NgramsConfig) -> tuple[
     filled, first = np.unique(keys[1:] % config.pair_slots, return_index=True)
     slots[filled] = first + 1
     total = max(1, len(offsets) - 1)
-    return keys, slots, PAIR_WEIGHT * _rarity(-total * np.expm1(-counts / total), total)
+    return keys, slots, _rarity(-total * np.expm1(-counts / total), total)
 
 
 def _runs(

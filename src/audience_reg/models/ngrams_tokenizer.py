@@ -6,7 +6,7 @@ once, which is several times faster, and makes no Python object for a text.
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -71,8 +71,13 @@ def is_ngram_tokenizer(tokenizer: Any) -> bool:
     )
 
 
-def _words(texts: pa.Array) -> tuple[pa.DictionaryArray, np.ndarray]:
-    """The words of all texts in a row, and where each text starts among them (n + 1,)."""
+class Words(NamedTuple):
+    words: pa.DictionaryArray  # of all texts in a row
+    starts: np.ndarray  # (n + 1,): where each text starts among them
+
+
+def split_words(texts: pa.Array) -> Words:
+    """The words that the tokenizer finds in these texts, of which none may be null."""
     backend = _backend({})
     normalize, split = backend.normalizer.normalize_str, backend.pre_tokenizer.pre_tokenize_str
     stretches = pc.ascii_split_whitespace(pc.ascii_lower(texts))
@@ -83,20 +88,20 @@ def _words(texts: pa.Array) -> tuple[pa.DictionaryArray, np.ndarray]:
     ]
     lists = pa.array(spelled, pa.large_list(pa.string()))
     words = pa.LargeListArray.from_arrays(lists.offsets, lists.values.dictionary_encode()).take(coded.indices)
-    return words.values, words.offsets.to_numpy()[stretches.offsets.to_numpy()]
+    return Words(words.values, words.offsets.to_numpy()[stretches.offsets.to_numpy()])
 
 
-def count_words(texts: pa.Array) -> tuple[list[str], np.ndarray]:
+def count_words(texts: Words) -> tuple[list[str], np.ndarray]:
     """The distinct words of these texts, and how often each occurs."""
-    words, _ = _words(texts)
+    words = texts.words
     counts = np.bincount(words.indices.to_numpy(), minlength=len(words.dictionary))
     short = pc.utf8_length(words.dictionary).to_numpy() <= LONGEST_WORD
     return words.dictionary.filter(short).to_pylist(), counts[short]
 
 
-def encode(tokenizer: Any, texts: pa.Array) -> pa.Array:
-    """The same ids as `tokenizer(texts, truncation=True)`, for an array without nulls."""
-    words, starts = _words(texts)
+def encode(tokenizer: Any, texts: Words) -> pa.Array:
+    """The same ids as `tokenizer(texts, truncation=True)`."""
+    words, starts = texts
     model = tokenizer.backend_tokenizer.model
     spelled = [[piece.id for piece in model.tokenize(word)] for word in words.dictionary.to_pylist()]
     pieces = pa.array(spelled, pa.large_list(pa.int32())).take(words.indices)

@@ -11,7 +11,7 @@ from tokenizers.models import WordLevel
 from transformers import default_data_collator
 
 from audience_reg.errors import InputError
-from audience_reg.models.ngrams_tokenizer import encode, is_ngram_tokenizer
+from audience_reg.models.ngrams_tokenizer import encode, is_ngram_tokenizer, split_words
 from audience_reg.models.tokenizer import clip_words
 
 Texts = Iterable[str] | pa.Array | pa.ChunkedArray
@@ -48,7 +48,7 @@ def token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     """Each text's ids, truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
     texts = text_column(texts)
     if is_ngram_tokenizer(tokenizer):
-        return pa.chunked_array([encode(tokenizer, block) for block in _blocks(texts, len(texts))], IDS)
+        return pa.chunked_array([encode(tokenizer, split_words(one)) for one in _blocks(texts, len(texts))], IDS)
     reads_words = isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordLevel)
     parts = []
     for block in map(pa.Array.to_pylist, _blocks(texts, 512)):

@@ -166,10 +166,6 @@ def favour_rare_classes(model: Any, labels: np.ndarray) -> None:
     model.classifier.bias -= torch.from_numpy(shift).to(model.classifier.bias)
 
 
-def token_ids(tokenizer: Any, texts: Texts) -> list[list[int]]:
-    return token_column(tokenizer, texts).to_pylist()
-
-
 @torch.no_grad()
 def classify(
     model: Any, tokenizer: Any, texts: Texts, *, pooling: str = "max", batch_size: int = 32, quiet: bool = False
