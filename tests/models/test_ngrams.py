@@ -172,7 +172,7 @@ def test_a_large_corpus_gives_a_bounded_model_and_number_of_steps(monkeypatch):
     assert max(numbers) - min(numbers) > 4000
     config = build_classifier("ngrams", TEXTS, ["a", "b"], vocab_size=30, num_pairs=5, num_runs=7)[0].config
     assert (config.vocab_size <= 30, config.num_pairs, config.num_runs) == (True, 5, 7)
-    assert recipes.fitted_settings(Run(model="ngrams"), 100, 10**7, 0)["max_steps"] == recipes.NGRAMS_STEPS[1]
+    assert recipes.fitted_settings(Run(model="ngrams"), 100, 10**7, 0)["max_steps"] == recipes.MAX_NGRAMS_STEPS
 
 
 @pytest.mark.parametrize("name", ["ngrams", "cnn", "han"])

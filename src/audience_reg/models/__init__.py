@@ -2,7 +2,7 @@
 
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from audience_reg.models.build import CLASSIFIERS, DEFAULTS, build_classifier
+from audience_reg.models.build import CLASSIFIERS, DEFAULTS, build_classifier, ngrams_arguments
 from audience_reg.models.cnn import CNNConfig, CNNForSequenceClassification, CNNModel
 from audience_reg.models.han import HANConfig, HANForSequenceClassification, HANModel
 from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification, NgramsModel

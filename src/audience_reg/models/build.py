@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -43,15 +44,25 @@ _SCHEDULE = {"per_device_train_batch_size": 32, "lr_scheduler_type": "linear", "
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ngrams": {
         **_SCHEDULE,
-        "learning_rate": 0.04,
+        "learning_rate": 0.025,
         "num_train_epochs": 3,
-        "per_device_train_batch_size": 256,
-        "adam_epsilon": 1e-4,
+        "per_device_train_batch_size": 64,
+        "adam_epsilon": 1e-4,  # or Adam would move a feature of one article as far as one of thousands
         "max_grad_norm": 0.0,
     },
     "cnn": {"learning_rate": 3e-3, "num_train_epochs": 3, **_SCHEDULE},
     "han": {"learning_rate": 5e-3, "num_train_epochs": 3, **_SCHEDULE},
 }
+
+
+def ngrams_arguments(articles: int) -> dict[str, Any]:
+    """`DEFAULTS["ngrams"]`, with the batch size and epochs that suit this many training articles.
+
+    The model learns best in about 80 steps: fewer leave rare classes unlearned, and many more learn noise.
+    """
+    batch = min(max(math.ceil(articles / 27), 32), 512)
+    epochs = max(3, math.ceil(40 / math.ceil(max(articles, 1) / batch)))
+    return DEFAULTS["ngrams"] | {"per_device_train_batch_size": batch, "num_train_epochs": epochs}
 
 
 def build_classifier(
@@ -125,7 +136,8 @@ def _sample(texts: pa.ChunkedArray) -> pa.Array:
 
 
 def _ngrams(texts: pa.Array, config: dict[str, Any]) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
-    settings = NgramsConfig(**config)
+    room = min(max(len(config["id2label"]) + 1, NgramsConfig.hidden_size), 65)  # a number for each class
+    settings = NgramsConfig(**{"hidden_size": room} | config)
     least = {"vocab_size": 8, "num_pairs": 1, "num_runs": 0, "runs_per_token": 1, "hidden_size": 2}
     for field, value in least.items():
         if getattr(settings, field) < value:

@@ -28,7 +28,6 @@ class NgramsConfig(ClassifierConfig):
     runs_per_token: int = 24
     hidden_size: int = 17
     max_tokens: int = 1000
-    head_std: float = 0.05
     pad_token_id: int = 0
     unk_token_id: int = 1
 
@@ -176,5 +175,8 @@ class NgramsForSequenceClassification(PooledClassifier):
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear):
-            init.normal_(module.weight, std=self.config.head_std)
+            # A small head has to learn from the labels, and so uses what a cosine loss puts in the article vector.
+            # The loss on several labels is a mean over them, so there a larger head passes on as large a gradient.
+            several = self.config.problem_type == "multi_label_classification"
+            init.normal_(module.weight, std=0.05 * (self.config.num_labels**0.5 if several else 1))
             init.zeros_(module.bias)

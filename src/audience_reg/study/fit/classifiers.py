@@ -17,6 +17,7 @@ from audience_reg.errors import InputError
 from audience_reg.models import (
     DEFAULTS,
     CNNConfig,
+    NgramsConfig,
     PooledTransformerForSequenceClassification,
     build_classifier,
     token_column,
@@ -32,6 +33,7 @@ PROBLEM_TYPES = {
     MULTI_LABEL: "multi_label_classification",
     REGRESSION: "regression",
 }
+MEMORISED = 256  # with this many training articles, the two shifts of `favour_rare_classes` count alike
 LONG_READ = 2000  # tokens. The rest of a long article adds to few examples, and only slows training on many
 
 
@@ -149,11 +151,12 @@ def new_classifier(run: Run, texts: Texts, label_names: Sequence[str], task: str
 
 
 @torch.no_grad()
-def favour_rare_classes(model: Any, labels: np.ndarray) -> None:
-    """Take half of the log prior out of the bias of a trained n-gram model, CNN or HAN; with several labels, half of
-    each one's log odds.
+def favour_rare_classes(model: Any, labels: np.ndarray, tokenizer: Any = None, texts: Sequence[str] = ()) -> None:
+    """Move the bias of a trained n-gram model, CNN or HAN towards rare classes. The arguments are its training rows.
 
-    Cross-entropy aims at accuracy and names a rare class too seldom for a good macro-F1.
+    Cross-entropy aims at accuracy and names a rare class too seldom for a good macro-F1. So half of the log prior is
+    taken out, or with several labels half of each one's log odds. An n-gram model fits a few articles perfectly,
+    which leaves its bias to chance: the fewer they are, the more the shift comes from their mean logits instead.
     """
     known = labels[is_labelled(labels)]
     if task_of(labels) == REGRESSION:
@@ -162,6 +165,12 @@ def favour_rare_classes(model: Any, labels: np.ndarray) -> None:
         shift = np.log((known.sum(0) + 1) / ((1 - known).sum(0) + 1)).clip(max=0) / 2 * known.any(0)
     else:
         shift = np.log(np.bincount(known, minlength=model.num_labels).clip(min=1)) / 2
+        if isinstance(model.config, NgramsConfig) and len(texts):
+            _, vectors = classify(model, tokenizer, texts[:: len(texts) // 512 + 1], batch_size=256, quiet=True)
+            logits = model.classifier(torch.from_numpy(vectors.mean(0)).to(model.classifier.bias)).float().cpu().numpy()
+            seen = np.bincount(known, minlength=model.num_labels) > 0  # a class without a label must stay unlikely
+            gap = 0.75 * logits - shift
+            shift += (gap - gap[seen].mean()) * seen * MEMORISED / (MEMORISED + len(texts))
         shift -= shift.mean()
     model.classifier.bias -= torch.from_numpy(shift).to(model.classifier.bias)
 

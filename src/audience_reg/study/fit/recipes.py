@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from audience_reg.errors import InputError
-from audience_reg.models import DEFAULTS
+from audience_reg.models import DEFAULTS, ngrams_arguments
 from audience_reg.study.fit.classifiers import family
 from audience_reg.study.fit.teaching import audience_settings
-from audience_reg.study.setups import Run
+from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.rows import labelled_draws
 
@@ -42,7 +42,8 @@ PAPER = {
 PAPER_BATCH_AND_WEIGHTS = {"cnn": (32, 0.8, 0.1, 0.1), "han": (32, 0.5, 0.25, 0.25), None: (8, 0.33, 0.33, 0.33)}
 
 MIN_STEPS = 200  # a few epochs over a few labels would be over before anything is learned
-NGRAMS_STEPS = 40, 4000  # at least and at most; a large corpus is learned from part of an epoch
+MAX_NGRAMS_STEPS = 2000  # a large corpus is learned from part of an epoch
+LABEL_WORTH = 6  # to an n-gram model, one label weighs as much as this many of the teacher's judgements
 MAX_PRETRAINED_EPOCHS = 50
 MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
 
@@ -69,7 +70,10 @@ def settings(run: Run) -> dict[str, Any]:
 
 def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -> dict[str, Any]:
     """`settings`, with the length of training and the use of validation suited to these numbers of articles."""
-    chosen = settings(run)
+    kind, chosen = family(run.model), settings(run)
+    if kind == "ngrams" and run.preset is None:
+        suited = _for_ngrams(run, labelled, unlabelled)
+        chosen |= {name: value for name, value in suited.items() if name not in run.training}
     share = chosen.get("min_labelled_share", AudienceTrainingArguments.min_labelled_share)
     batch = chosen["per_device_train_batch_size"] * chosen.get("gradient_accumulation_steps", 1)
     batch *= int(os.environ.get("WORLD_SIZE", 1))
@@ -77,8 +81,7 @@ def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -
 
     schedule: dict[str, Any] = {"eval_strategy": "epoch"}
     if run.preset is None and not {"num_train_epochs", "max_steps"} & set(run.training):
-        kind = family(run.model)
-        least, most = NGRAMS_STEPS if kind == "ngrams" else (MIN_STEPS, math.inf)
+        least, most = (1, MAX_NGRAMS_STEPS) if kind == "ngrams" else (MIN_STEPS, math.inf)
         epochs = min(math.ceil(least / epoch), least if kind else MAX_PRETRAINED_EPOCHS)
         if epoch * chosen["num_train_epochs"] > most:
             schedule = {"max_steps": most, "eval_strategy": "steps", "eval_steps": most // 4}
@@ -98,6 +101,16 @@ def fitted_settings(run: Run, labelled: int, unlabelled: int, validation: int) -
     if not validation and (chosen["eval_strategy"] != "no" or asked.get("eval_on_start")):
         raise InputError("This split has no labelled validation articles, so there is nothing to evaluate on.")
     return _with_checkpoints(chosen)
+
+
+def _for_ngrams(run: Run, labelled: int, unlabelled: int) -> dict[str, Any]:
+    """A linear model memorises labels that recur in every batch, so they recur less and weigh by their number."""
+    suited = ngrams_arguments(int(labelled + unlabelled)) | {"per_device_eval_batch_size": 256}
+    if get_setup(run.setup).teacher and unlabelled and not {"prediction_weight", "teacher_weight"} & set(run.training):
+        on_labels = float(LABEL_WORTH * labelled / (LABEL_WORTH * labelled + unlabelled))
+        suited |= {"prediction_weight": 2.8 * on_labels, "teacher_weight": 2.8 * (1 - on_labels)}
+        suited["min_labelled_share"] = 0.1
+    return suited
 
 
 def _with_checkpoints(chosen: dict[str, Any]) -> dict[str, Any]:
