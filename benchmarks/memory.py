@@ -18,7 +18,9 @@ def peak(name, users, tokens, checkpointing):
     audiences = [[f"{row} {user} {text}" for user in range(users)] for row in range(8)]
     rows = [{**tokenizer(text, truncation=True), "labels": 0, "audience_texts": texts} for texts in audiences]
     settings = {"max_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
-    args = AudienceTrainingArguments(tempfile.gettempdir(), activation_checkpointing=checkpointing, **settings)
+    args = AudienceTrainingArguments(
+        tempfile.gettempdir(), activation_checkpointing=checkpointing, freeze_user_encoder=False, **settings
+    )
     model = AutoModelForSequenceClassification.from_pretrained(name)
     trainer = AudienceTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
     trainer.remove_callback(PrinterCallback)

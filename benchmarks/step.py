@@ -19,6 +19,8 @@ from audience_reg import AudienceTrainer, AudienceTrainingArguments, Corpus
 from audience_reg.data import select_audiences, synthetic_corpus
 
 BATCH, SIZE = 16, 10
+ON = {"article_user_weight": 1.0}  # so that the losses are at work, whatever these few audiences say
+JOINT = {"freeze_user_encoder": False}
 
 
 class PaddedGrid(AudienceTrainer):
@@ -111,22 +113,28 @@ def main():
     stock = "Stock `Trainer`"
     light = {
         stock: make(Trainer, articles),
-        "Both audience weights 0": make(AudienceTrainer, articles, article_user_weight=0, user_user_weight=0),
-        "Frozen encoder, 10 users": make(AudienceTrainer, by_id, users, freeze_user_encoder=True),
-        "Frozen encoder, 1,000 users": make(
-            AudienceTrainer, crowded, users, freeze_user_encoder=True, audience_size=None
-        ),
+        "Default, users' ids": make(AudienceTrainer, by_id, **ON),
+        "Default, 1,000 ids an article": make(AudienceTrainer, crowded, **ON),
+        "Default, users' text": make(AudienceTrainer, by_text, **ON),
     }
-    times = seconds(light, 4 * steps)
+    assert all("article_user_loss" in one.trainer.state.log_history[-1] for one in list(light.values())[1:])
+    times = seconds(light, 3 * steps)
     rows = [{"Step": name, "ms": round(1000 * t), "× stock": f"{t / times[stock]:.2f}"} for name, t in times.items()]
 
-    heavy = {stock: light[stock], "ours": make(AudienceTrainer, by_id, users), "grid": make(PaddedGrid, by_text)}
+    heavy = {
+        stock: light[stock],
+        "ours": make(AudienceTrainer, by_id, users, **JOINT),
+        "grid": make(PaddedGrid, by_text, **JOINT),
+    }
     (loss, gradient), (grid_loss, grid_gradient) = heavy["ours"].loss_and_gradient(), heavy["grid"].loss_and_gradient()
     error = ((gradient - grid_gradient).norm() / grid_gradient.norm()).item()
     assert abs(loss - grid_loss) < (1e-2 if args.bf16 else 1e-5) and error < (5e-2 if args.bf16 else 1e-3)
-    times = seconds(heavy, steps)
+    times = seconds(heavy, steps // 2)
     same = f"{times['grid'] / times['ours']:.2f} times faster; gradients differ by {error:.0e} of their norm"
-    for key, name, note in (("ours", "Trained encoder, 10 users", same), ("grid", "The same on a padded grid", "")):
+    for key, name, note in (
+        ("ours", "`freeze_user_encoder=False`, 10 users", same),
+        ("grid", "The same on a padded grid", ""),
+    ):
         ratio = f"{times[key] / times[stock]:.2f}"
         rows.append({"Step": name, "ms": round(1000 * times[key]), "× stock": ratio, "Against the grid": note})
     record("step-bf16" if args.bf16 else "step", rows, args.quick)

@@ -1,25 +1,40 @@
+import pandas as pd
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments, pipeline
 
-from audience_reg import AudienceTrainer, AudienceTrainingArguments
+from audience_reg import AudienceTrainer
+
+# Invented data. Only the first 12 articles have a label, and the log says who shared each one.
+towns = [
+    "Avon",
+    "Brill",
+    "Corby",
+    "Deal",
+    "Ely",
+    "Frome",
+    "Goole",
+    "Hove",
+    "Ince",
+    "Jarrow",
+    "Kew",
+    "Leek",
+    "Mold",
+    "Neath",
+    "Oban",
+    "Poole",
+]
+texts = [text for town in towns for text in (f"Aliens secretly run {town}", f"{town} passes its budget")]
+articles = Dataset.from_dict({"id": range(32), "text": texts, "labels": [0, 1] * 6 + [None] * 20})
+log = pd.DataFrame({"article_id": range(32), "user_id": ["ufo_fan", "reporter"] * 16})
 
 name = "sentence-transformers/all-MiniLM-L6-v2"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForSequenceClassification.from_pretrained(name, id2label={0: "fake", 1: "real"})
+train = articles.map(lambda row: tokenizer(row["text"], truncation=True))
 
-rows = [  # the usual text and label, and what the people who shared it say about themselves
-    {"text": "Moon to be sold at auction", "labels": 0, "audience_texts": ["Question everything", "UFO spotter"]},
-    {"text": "Council passes its budget", "labels": 1, "audience_texts": ["Local reporter"]},
-]
-train = Dataset.from_list(rows * 16).map(lambda row: tokenizer(row["text"], truncation=True))
-
-trainer = AudienceTrainer(
-    model=model,
-    args=AudienceTrainingArguments("out", prediction_weight=0.8, article_user_weight=0.1, user_user_weight=0.1),
-    train_dataset=train,
-    processing_class=tokenizer,
-)
+args = TrainingArguments("out", save_strategy="no")
+trainer = AudienceTrainer(model=model, args=args, train_dataset=train, processing_class=tokenizer, shares=log)
 trainer.train()
 trainer.save_model("classifier")  # the plain classifier; it reads articles only
 
-print(pipeline("text-classification", "classifier")("The moon is for sale"))
+print(pipeline("text-classification", "classifier")("Aliens have bought the moon"))

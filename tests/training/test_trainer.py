@@ -12,7 +12,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load_file
-from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity, cross_entropy, mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
 
@@ -76,7 +76,7 @@ def test_one_update_equals_the_loss_written_as_loops(tmp_path):
             loss += 0.7 * cross_entropy(logits, judged[None]) / 72
         else:
             loss += 0.5 * cross_entropy(logits, torch.tensor([row["labels"]])) / 24
-        loss += 0.3 * (1 - cosine_similarity(article, target, dim=0)) / 96
+        loss += 0.3 * (1 - article @ target / target.norm() / (1 + article @ article).sqrt()) / 96
     loss.backward()
     torch.optim.SGD(start.parameters(), lr=0.3).step()
     assert_close(model.state_dict(), start.state_dict())

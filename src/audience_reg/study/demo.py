@@ -4,7 +4,6 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from audience_reg.data import synthetic_corpus
 from audience_reg.storage import require_unused
@@ -14,9 +13,8 @@ from audience_reg.study.fit.classifiers import quiet_library
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import Run
 
-PHEME = "https://ndownloader.figshare.com/files/6453753"
-LABEL_FRACTION, TEST_SIZE = 0.04, 0.4
-TRAINING = {"max_steps": 100}
+REAL_DATA = "Twitter15 (Ma, Gao and Wong 2017), which docs/public-data.md tells you where to get"
+LABELS, TEST_SIZE = 48, 0.4
 
 
 def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
@@ -29,24 +27,21 @@ def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
     corpus = synthetic_corpus(1500, text_signal=0.1)
     yield (
         f"This corpus is synthetic: {len(corpus.articles)} articles in made-up words, built so that who shared one "
-        f"gives its class away. The scores say nothing about real news. It keeps {LABEL_FRACTION:.0%} of the labels."
+        f"gives its class away. The scores say nothing about real news. It keeps {LABELS} labels."
     )
 
-    yield "\n1. Does the audience help? The teacher is held against labels alone and against shuffled audiences."
-    shared: dict[str, Any] = {"label_fraction": LABEL_FRACTION, "training": TRAINING}
-    yield str(compare(corpus, "teacher", seeds=5, test_size=TEST_SIZE, output_dir=folder, **shared))
+    yield "\n1. Does the audience help? Training with it is held against labels alone and against shuffled audiences."
+    yield str(compare(corpus, labels=LABELS, split="stratified", test_size=TEST_SIZE, output_dir=folder))
 
-    yield "\n2. Train one classifier with the teacher, and predict from text alone."
+    yield "\n2. Train one classifier, and predict from text alone."
     corpus.save(folder / "corpus")
-    run = Run(
-        "teacher", label_fraction=LABEL_FRACTION, training={**TRAINING, "logging_strategy": "no", "disable_tqdm": True}
-    )
+    run = Run(labels=LABELS, training={"logging_strategy": "no", "disable_tqdm": True})
     with quiet_library():
         scores = train(corpus, run, folder / "classifier", test_size=TEST_SIZE)
         first = list(itertools.islice(predict(folder / "classifier", folder / "corpus"), 3))
-    yield f"Test macro-F1 {scores['test_macro_f1']:.3f}. The first articles:"
+    yield f"{scores.summary}\nThe first articles:"
     for row in first:
         yield f"  {row['id']}: {row['label']} ({row['score']:.2f})"
 
-    yield f"\nOpen {folder / 'report.html'} for the report. Now try real rumours, from PHEME:"
-    yield f"audience-reg train {PHEME} --model cnn --setup description --output_dir pheme-cnn"
+    yield f"\nOpen {folder / 'report.html'} for the report. Audiences help on real data too, such as {REAL_DATA}:"
+    yield "audience-reg compare twitter15 --labels 64 --output_dir twitter15-study"

@@ -30,7 +30,7 @@ class AudienceTrainingArguments(TrainingArguments):
 
     prediction_weight: float | None = _option(None, "Weight of the loss on labels. Default: 1.")
     article_user_weight: float | None = _option(
-        None, "How hard an article is pulled towards its users. Default: 0.1 to 1, or 0 if audiences say nothing."
+        None, "How hard an article is pulled towards its users. Default: 0.1 to 2, or 0 if audiences say nothing."
     )
     user_user_weight: float | None = _option(None, "How far the users of one article are pulled together. Default: 1.")
     # The few labels recur in every batch, and at equal weight the student overfits them.

@@ -142,4 +142,4 @@ class Planner:
 
 def default_weights(labelled: np.ndarray) -> dict[str, float]:
     """The more articles have a label, the less an audience adds to it."""
-    return {"prediction_weight": 1.0, "article_user_weight": max(LEAST_WEIGHT, float(1 - labelled.mean()))}
+    return {"prediction_weight": 1.0, "article_user_weight": max(LEAST_WEIGHT, 2 * float(1 - labelled.mean()))}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 
 from audience_reg import losses
 from audience_reg.data.targets import SINGLE_LABEL
@@ -109,4 +109,6 @@ class Objective:
             self._projection = projection(vectors.shape[1], targets.shape[1]).to(vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
             projected = vectors.float() @ self._projection
-        return losses.article_user_loss(projected, targets[:, None], targets.any(1, keepdim=True))
+        # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
+        articles, users = pad(projected, (0, 1), value=1.0), pad(targets, (0, 1))
+        return losses.article_user_loss(articles, users[:, None], targets.any(1, keepdim=True))

@@ -124,7 +124,10 @@ def merge(parts: list[Pulled]) -> Pulled:
     """One target from several kinds. Its dimensions are in order of variance, so a narrow model can take the first."""
     targets = np.hstack([part.targets for part in parts])
     losses, spreads = np.mean([part[1:] for part in parts], axis=0)
-    return Pulled(_unit(targets @ main_directions(targets)), float(losses), float(spreads))
+    targets = targets @ main_directions(targets)
+    # Each dimension counts by its spread once more: the broad divisions carry over to new articles, the fine ones less.
+    spread = targets.std(0)
+    return Pulled(_unit(targets * (spread / (spread.max() or 1))), float(losses), float(spreads))
 
 
 def main_directions(vectors: np.ndarray) -> np.ndarray:
