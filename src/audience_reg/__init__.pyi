@@ -16,6 +16,7 @@ from .models import PooledTransformerConfig as PooledTransformerConfig
 from .models import PooledTransformerForSequenceClassification as PooledTransformerForSequenceClassification
 from .study.compare import compare as compare
 from .study.fit import train as train
+from .study.label import label as label
 from .study.predict import predict as predict
 from .study.setups import Run as Run
 from .training.arguments import AudienceTrainingArguments as AudienceTrainingArguments
