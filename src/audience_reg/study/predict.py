@@ -15,6 +15,7 @@ from audience_reg.errors import InputError
 from audience_reg.study.fit import graphs
 from audience_reg.study.fit.baselines import TfidfClassifier
 from audience_reg.study.fit.classifiers import classify
+from audience_reg.study.lines import score_lines
 from audience_reg.study.saved import load_text_model
 
 BLOCK = 4096  # articles held in memory at a time
@@ -57,7 +58,7 @@ def predict(
         names, scores = graphs.predict_unes(folder, corpus)
         for start in range(0, len(scores), BLOCK):
             ids = corpus.table("articles")["id"][start : start + BLOCK].to_pylist()
-            yield from _rows(ids, names, scores[start : start + BLOCK], SINGLE_LABEL)
+            yield from score_lines(ids, names, scores[start : start + BLOCK], SINGLE_LABEL)
         return
 
     reader = _Reader(*graphs.unes_on_texts(folder)) if is_unes else _text_reader(model, batch_size)
@@ -73,7 +74,7 @@ def predict(
     articles = read_articles(data, columns=columns, articles=reading.get("articles", "posts"))
     for block in articles.with_format("arrow").iter(BLOCK):
         texts = article_texts(block)
-        rows = _rows(block["id"].to_pylist(), reader.names, reader.scores(texts), reader.task)
+        rows = score_lines(block["id"].to_pylist(), reader.names, reader.scores(texts), reader.task)
         if explain and reader.explain:
             rows = (row | {"words": _heaviest(pairs)} for row, pairs in zip(rows, reader.explain(texts), strict=True))
         yield from rows
@@ -104,19 +105,6 @@ def _text_reader(model: str | os.PathLike[str], batch_size: int | None) -> _Read
         TASKS.get(config.problem_type, SINGLE_LABEL),
         partial(models.explain, classifier, tokenizer) if is_ngrams else None,
     )
-
-
-def _rows(ids: list[str], names: list[str], scores: np.ndarray, task: str) -> Iterator[dict[str, Any]]:
-    shown = scores.astype(np.float64)
-    shown = shown if task == REGRESSION else shown.round(6)  # a target may be of any size
-    for article, best, values in zip(ids, scores.argmax(axis=1).tolist(), shown.tolist(), strict=True):
-        by_name = dict(zip(names, values, strict=True))
-        row = {"id": article, "label": names[best], "score": values[best], "scores": by_name}
-        if task == MULTI_LABEL:
-            row["labels"] = [name for name, value in by_name.items() if value > 0.5]
-        elif task == REGRESSION and len(names) == 1:
-            row["target"] = values[0]
-        yield row
 
 
 def _heaviest(pairs: Sequence[tuple[str, float]]) -> list[list[Any]]:

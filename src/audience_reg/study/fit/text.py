@@ -131,7 +131,7 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
     if task == REGRESSION and head is not None:
         transform_outputs(head, unit, middle)
     elif family(run.model) and run.preset is None:
-        favour_rare_classes(model, labels[train])
+        favour_rare_classes(model, labels[train], tokenizer, texts.take(train))
 
     def predict(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         options = {"pooling": args.article_pooling, "batch_size": args.eval_batch_size, "quiet": args.disable_tqdm}
