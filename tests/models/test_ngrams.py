@@ -188,7 +188,7 @@ def test_a_saved_model_gets_its_own_recipe(name, tmp_path):
 def test_rare_labels_are_favoured_and_unseen_ones_are_not():
     model, _ = drawn()
     favour_rare_classes(model, np.array([[1, 0, 0], [1, 1, 0]] + [[1, 0, 0]] * 6 + [[np.nan] * 3]))
-    np.testing.assert_allclose(model.classifier.bias.detach(), [0, math.log(4) / 2, 0], atol=1e-6)
+    np.testing.assert_allclose(model.classifier.bias.detach(), [0, math.log(4) * 0.75, 0], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -149,4 +149,10 @@ def _ngrams(texts: pa.Array, config: dict[str, Any]) -> tuple[PreTrainedModel, P
     model = NgramsForSequenceClassification(settings)
     for field, values in buffers.items():
         model.model.get_buffer(field).copy_(torch.from_numpy(values))
+    if settings.problem_type == "multi_label_classification":
+        # The loss is a mean over the labels, which leaves each a small gradient; and most labels seldom apply.
+        with torch.no_grad():
+            model.model.weights *= settings.num_labels**0.5
+            model.classifier.weight *= settings.num_labels**0.5
+            model.classifier.bias -= math.log((settings.num_labels + 1) / 2)
     return model, ngram_tokenizer(tokens, settings.max_tokens)

@@ -176,7 +176,5 @@ class NgramsForSequenceClassification(PooledClassifier):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear):
             # A small head has to learn from the labels, and so uses what a cosine loss puts in the article vector.
-            # The loss on several labels is a mean over them, so there a larger head passes on as large a gradient.
-            several = self.config.problem_type == "multi_label_classification"
-            init.normal_(module.weight, std=0.05 * (self.config.num_labels**0.5 if several else 1))
+            init.normal_(module.weight, std=0.05)
             init.zeros_(module.bias)

@@ -155,14 +155,14 @@ def favour_rare_classes(model: Any, labels: np.ndarray, tokenizer: Any = None, t
     """Move the bias of a trained n-gram model, CNN or HAN towards rare classes. The arguments are its training rows.
 
     Cross-entropy aims at accuracy and names a rare class too seldom for a good macro-F1. So half of the log prior is
-    taken out, or with several labels half of each one's log odds. An n-gram model fits a few articles perfectly,
-    which leaves its bias to chance: the fewer they are, the more the shift comes from their mean logits instead.
+    taken out, or with several labels three quarters of each one's log odds. An n-gram model fits a few articles
+    perfectly, which leaves its bias to chance: the fewer they are, the more of the shift comes from their mean logits.
     """
     known = labels[is_labelled(labels)]
     if task_of(labels) == REGRESSION:
         return
     if task_of(labels) == MULTI_LABEL:
-        shift = np.log((known.sum(0) + 1) / ((1 - known).sum(0) + 1)).clip(max=0) / 2 * known.any(0)
+        shift = np.log((known.sum(0) + 1) / ((1 - known).sum(0) + 1)).clip(max=0) * 0.75 * known.any(0)
     else:
         shift = np.log(np.bincount(known, minlength=model.num_labels).clip(min=1)) / 2
         if isinstance(model.config, NgramsConfig) and len(texts):
