@@ -164,7 +164,7 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
 def _drop_repeated_headers(raw: Raw, position: int) -> None:
     """Files that were strung together each bring their header."""
     keys = [plain(name) for name in raw.header]
-    spellings = "|".join("[^\\pL\\pN]*".join(["", *key, ""]) for key in keys if key)
+    spellings = "|".join(r"[\W_]*".join(["", *key, ""]) for key in keys if key)
     cells = ", ".join(f"coalesce(c{i}, '')" for i in range(len(keys)))
     query = f"SELECT rowid, [{cells}] FROM {raw.table} WHERE regexp_full_match(c{position}, '(?i){spellings}')"
     for row, values in raw.db.execute(query).fetchall() if sum(map(bool, keys)) > 1 else ():
