@@ -5,11 +5,10 @@ import re
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
 from scipy.sparse import csr_matrix
 
 from audience_reg.features import CHARACTERS, TOKEN
-from audience_reg.training.teacher.work import in_blocks, kernel
+from audience_reg.training.teacher.work import in_blocks, kernel, stacked
 
 MAX_CHARACTERS = 3000
 MAX_COLUMNS = 2**22  # for words and pairs, and as many again for runs of characters
@@ -43,8 +42,7 @@ class Terms:
     def __getitem__(self, rows: slice | np.ndarray) -> csr_matrix:
         if isinstance(rows, slice):
             return self._weighted(rows)
-        parts = in_blocks(lambda block: self._weighted(rows[block]), len(rows), self.block)
-        return sparse.vstack(list(parts), format="csr")
+        return stacked(in_blocks(lambda block: self._weighted(rows[block]), len(rows), self.block))
 
     def _weighted(self, rows: slice | np.ndarray) -> csr_matrix:
         indptr, columns, weights = _weigh(*self._count(rows), self._width, self._column, self._idf)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import linalg, sparse
+from scipy import linalg
 from scipy.sparse import csr_matrix
 from sklearn.preprocessing import normalize
 
@@ -16,7 +16,7 @@ from audience_reg.errors import InputError
 from audience_reg.features import counter, rarity, weigh
 from audience_reg.training.teacher.neighbours import is_large, neighbour_graph, normalised, searchable
 from audience_reg.training.teacher.terms import Terms
-from audience_reg.training.teacher.work import column_filter, in_blocks, remembered, times
+from audience_reg.training.teacher.work import column_filter, in_blocks, remembered, stacked, times
 
 MAX_HELD_TERMS = 40_000_000  # a larger TF-IDF matrix is built anew, block by block, whenever it is read
 ENCODED = 65_536  # users whose vectors are asked for at once
@@ -49,7 +49,7 @@ def text_view(texts: pa.Array) -> View:
     features = terms[np.arange(len(texts))] if terms.counts.sum() <= MAX_HELD_TERMS else terms
     rare = column_filter(searchable(terms.counts, len(texts)))
     blocks = in_blocks(lambda rows: rare(features[rows]), len(texts), terms.block, "Weighing terms")
-    graph = neighbour_graph(sparse.vstack(list(blocks), format="csr"), 20, power=3)
+    graph = neighbour_graph(stacked(blocks), 20, power=3)
     return View(features, graph, vector_view(components(features, terms.counts, TEXT_COMPONENTS)))
 
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache, wraps
@@ -105,6 +105,23 @@ def column_filter(kept: np.ndarray) -> Callable[[csr_matrix], csr_matrix]:
     return lambda block: csr_matrix(
         _select(block.indptr, block.indices, block.data, column_of), (block.shape[0], width)
     )
+
+
+def stacked(blocks: Iterable[csr_matrix]) -> csr_matrix:
+    """One block below the other, as SciPy's `vstack` gives them, but copied on every core."""
+    parts = list(blocks)
+    bounds = np.cumsum([0, *(part.nnz for part in parts)])
+    data, indices = np.empty(bounds[-1], np.float32), np.empty(bounds[-1], np.int32)
+
+    def work(one: slice) -> None:
+        part, place = parts[one.start], slice(bounds[one.start], bounds[one.stop])
+        data[place], indices[place] = part.data, part.indices
+
+    list(in_blocks(work, len(parts), 1))
+    indptr = np.concatenate(
+        [[0], *(part.indptr[1:].astype(np.int64) + start for part, start in zip(parts, bounds[:-1], strict=True))]
+    )
+    return csr_matrix((data, indices, indptr), (len(indptr) - 1, parts[0].shape[1]))
 
 
 def remembered(make: Callable[..., T]) -> Callable[..., T]:
