@@ -1,16 +1,16 @@
 """What audiences are worth with few labels: the same defaults on every corpus, in five folds.
 
 Trains the runs that benchmarks/runs/ lacks, then records every score that has all of its runs, and draws the picture.
+Several processes share the folds out.
 """
 
 import logging
+from itertools import product
 
 from common import HERE, parser
 from few_labels_report import TABLES, draw, record
-from few_labels_runs import ALONE, DEFAULT, RIVALLED, SETFIT, SETFIT_FOLDS, Study, plan
+from few_labels_runs import ALONE, DEFAULT, FIRST, RIVALLED, SETFIT, SETFIT_FOLDS, Study, plan
 from studies import scratch
-
-SPLIT = {"seed": 42, "test_size": 0.25, "validation_size": 0.05}  # for teacher_follows.py
 
 
 def main():
@@ -18,6 +18,7 @@ def main():
     corpora = list(dict.fromkeys(name for name, _ in plan()))
     options.add_argument("--corpora", nargs="+", choices=corpora, help="train only these, and record nothing")
     options.add_argument("--setfit", action="store_true", help="train only SetFit, and record nothing")
+    options.add_argument("--finished", action="store_true", help="train nothing, and record what is finished")
     args = options.parse_args()
     logging.getLogger("audience_reg").setLevel(logging.ERROR)
 
@@ -25,14 +26,16 @@ def main():
     if args.setfit:
         planned = {(name, "kfold"): [SETFIT] for name in RIVALLED}
     folder = scratch() if args.quick else HERE / "runs" / "few-labels"
-    studies = {}
-    for (name, method), arms in planned.items():
-        if name in (args.corpora or corpora):
-            study = Study(name, method, folder, args.quick)
-            studies[study] = arms
-            for number in range(SETFIT_FOLDS if args.setfit else study.draws):
-                for arm in arms:  # fold by fold, so that the teacher's views are made once for each
-                    study.train(arm, number)
+    chosen = {key: arms for key, arms in planned.items() if key[0] in (args.corpora or corpora)}
+    studies = {Study(*key, folder, args.quick): arms for key, arms in chosen.items()}
+    if args.setfit:
+        for number, study in product(range(SETFIT_FOLDS), studies):
+            study.train([SETFIT], number)
+    elif not args.finished:
+        for first, (study, arms) in product((True, False), studies.items()):
+            arms = [arm for arm in arms if (arm in FIRST) == first]
+            for number in range(study.draws if arms else 0):
+                study.train(arms, number)
     if not args.corpora and not args.setfit:
         record(studies, args.quick)
         draw((scratch() if args.quick else HERE.parent / "docs") / "few-labels.png")

@@ -18,7 +18,6 @@ from few_labels_runs import (
     RIVALLED,
     SELF,
     SETFIT,
-    SETFIT_FOLDS,
     SHUFFLED,
     TEACHER,
     Arm,
@@ -30,8 +29,8 @@ NAME = "few-labels"
 BALANCED = Arm("setfit-balanced")
 PAIRS = [
     *((DEFAULT, other) for other in (ALONE, SELF, SHUFFLED, TEACHER, EVERY, SETFIT, BALANCED)),
-    *((DEFAULT._replace(most_shares=most), other) for most in PROLIFIC for other in (SELF, EVERY)),
-    *((GENRES[0], other) for other in (GENRES[1], EVERY)),
+    *((DEFAULT._replace(most_shares=most), other) for most in PROLIFIC for other in (ALONE, EVERY)),
+    (GENRES[0], GENRES[1]),
     (COSINE, ALONE),
     (SHUFFLED, SELF),
     (EVERY_AUTO, EVERY),
@@ -71,14 +70,16 @@ def _cells(study, runs, parts, **where):
 def record(studies, quick):
     cells, commits = [], set()
     for study, arms in studies.items():
-        runs = {arm: study.kept(arm, study.draws) for arm in arms}
+        runs = {arm: kept for arm in arms if len(kept := study.kept(arm)) == study.draws}
+        if DEFAULT not in runs and GENRES[0] not in runs:
+            continue
         commits |= {str(run["commit"]) for kept in runs.values() for run in kept}
         cells += _cells(study, runs, ["all", "kept back"])
-        if study.method == "kfold" and not quick and (rival := study.kept(SETFIT, SETFIT_FOLDS)):
-            paired = {DEFAULT: runs[DEFAULT][:SETFIT_FOLDS]}
+        if study.method == "kfold" and not quick and (rival := study.kept(SETFIT)):
+            paired = {DEFAULT: runs[DEFAULT][: len(rival)]}
             for head, arm in enumerate((SETFIT, BALANCED)):
                 paired[arm] = [run | {"probabilities": run["probabilities"][head]} for run in rival]
-            cells += _cells(study, paired, ["all"], split="three folds")
+            cells += _cells(study, paired, ["all"], split="beside SetFit", folds=len(rival))
     save(NAME, {**provenance(), "trained_at": sorted(commits)}, {"cells": cells}, quick)
 
 
@@ -122,9 +123,16 @@ def rival():
     columns |= {"Default − SetFit": [DEFAULT, SETFIT], "Default − balanced": [DEFAULT, BALANCED]}
     rows = []
     for name in RIVALLED:
-        if all(both := [find(name, arm, split="three folds") for arm in (DEFAULT, SETFIT)]):
+        if all(both := [find(name, arm, split="beside SetFit") for arm in (DEFAULT, SETFIT)]):
             seconds = "{:.0f} against {:.0f}".format(*(one["seconds"] for one in both))
-            rows.append({"Corpus": name, **row(name, columns, split="three folds"), "CPU seconds": seconds})
+            rows.append(
+                {
+                    "Corpus": name,
+                    "Folds": both[0]["folds"],
+                    **row(name, columns, split="beside SetFit"),
+                    "CPU seconds": seconds,
+                }
+            )
     return markdown(rows)
 
 
@@ -135,14 +143,14 @@ def harder():
     rows = []
     for case, (split, arm) in cases.items():
         columns = {"Labels alone": ALONE, "Default": arm, "Every label": EVERY}
-        columns |= {"Default − self-training": [arm, SELF], "Default − every label": [arm, EVERY]}
+        columns |= {"Default − labels alone": [arm, ALONE], "Default − every label": [arm, EVERY]}
         rows.append({"Test": case, **row("gossipcop", columns, split=split)})
     return markdown(rows)
 
 
 def genres():
     default, self_training, alone = GENRES
-    columns = {"Labels alone": alone, "Self-training": self_training, "Default": default, "Every label": EVERY}
+    columns = {"Labels alone": alone, "Self-training": self_training, "Default": default}
     columns["Default − self-training"] = [default, self_training]
     parts = {"All": "all", "Kept back": "kept back"}
     return markdown([{"Films": name, **row("movielens-genres", columns, articles=one)} for name, one in parts.items()])
@@ -181,7 +189,7 @@ def draw(path):
             mean, low, high = ([100 * one[key] for one in found.values()] for key in ("estimate", "low", "high"))
             axes.plot(list(found), mean, color=colour, marker=marker, markersize=5, label=name)
             axes.fill_between(list(found), low, high, color=colour, alpha=0.13, linewidth=0)
-        if found := find(corpus, SETFIT, split="three folds"):
+        if found := find(corpus, SETFIT, split="beside SetFit"):
             axes.plot(FEW, 100 * found["estimate"], "D", color="#D55E00", markersize=7, label="SetFit with MiniLM")
         if found := find(corpus, EVERY):
             axes.axhline(100 * found["estimate"], color="black", linestyle="--", linewidth=1, label="Every label")

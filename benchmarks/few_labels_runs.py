@@ -2,13 +2,17 @@
 
 import hashlib
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
+from pathlib import Path
 from typing import NamedTuple
 
 import held_out
 import numpy as np
 from common import COMMIT
+from filelock import FileLock, Timeout
 
 FEW = 64
 FOLDS, SETFIT_FOLDS = 5, 3
@@ -30,6 +34,7 @@ COSINE, TEACHER, SHUFFLED = Arm("graph"), Arm("teacher"), Arm("auto", control="s
 EVERY, EVERY_AUTO = Arm("base", None), Arm("auto", None)
 MAIN = [DEFAULT, TEACHER, SELF, COSINE, SHUFFLED, EVERY_AUTO, EVERY, ALONE]
 GENRES = [arm._replace(labels=256) for arm in (DEFAULT, SELF, ALONE)]
+FIRST = [DEFAULT, SELF, EVERY, ALONE, *GENRES]  # trained on every corpus before the other arms are
 
 
 def plan():
@@ -38,8 +43,8 @@ def plan():
     for name in RIVALLED:
         arms[name, "kfold"] += [Arm(setup, count) for setup in ("auto", "base") for count in CURVE if count != FEW]
     arms["gossipcop", "kfold"] += [DEFAULT._replace(most_shares=most) for most in PROLIFIC]
-    arms |= {("gossipcop", split): [DEFAULT, SELF, EVERY, ALONE] for split in ("time", "group")}
-    return arms | {("movielens-genres", "kfold"): [*GENRES, EVERY]}
+    arms |= {("gossipcop", split): [DEFAULT, EVERY, ALONE] for split in ("time", "group")}
+    return arms | {("movielens-genres", "kfold"): GENRES}
 
 
 class Study:
@@ -65,7 +70,15 @@ class Study:
         words = (self.name, self.method, *arm, draw, key)
         return split, run, labels, self.folder / f"{'_'.join(map(str, words))}.npz"
 
-    def train(self, arm, draw):
+    def train(self, arms, draw):
+        """One fold's runs together, so that the teacher's views are made once. Another process may have taken it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        name = f"{self.name}_{self.method}_{draw}_{arms[0].setup}.lock"
+        with suppress(Timeout), FileLock(self.folder / name, timeout=0):
+            for arm in arms:
+                self._train(arm, draw)
+
+    def _train(self, arm, draw):
         from audience_reg.storage import whole
         from audience_reg.study.fit import fit
 
@@ -89,10 +102,10 @@ class Study:
             np.savez(file, probabilities=found, seconds=seconds, commit=COMMIT)
         print(f"{self.name}, {self.method} {draw + 1}: {arm} took {seconds:.1f} CPU seconds", flush=True)
 
-    def kept(self, arm, draws):
-        """This arm's first runs, or None if one is missing."""
-        paths = [self._job(arm, draw)[3] for draw in range(draws)]
-        return [dict(np.load(path)) for path in paths] if all(path.exists() for path in paths) else None
+    def kept(self, arm):
+        """This arm's runs, up to the first that is missing."""
+        paths = (self._job(arm, draw)[3] for draw in range(self.draws))
+        return [dict(np.load(path)) for path in takewhile(Path.exists, paths)]
 
 
 @cache

@@ -43,6 +43,7 @@ PAPER_BATCH_AND_WEIGHTS = {"cnn": (32, 0.8, 0.1, 0.1), "han": (32, 0.5, 0.25, 0.
 
 MIN_STEPS = 200  # a few epochs over a few labels would be over before anything is learned
 MAX_NGRAMS_STEPS = 2000  # a large corpus is learned from part of an epoch
+TAUGHT = 11.0  # labels and teacher together. With less, the cosine losses crowd out what the teacher knows
 LABEL_WORTH = 6  # to an n-gram model, one label weighs as much as this many of the teacher's judgements
 MAX_PRETRAINED_EPOCHS = 50
 MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
@@ -108,8 +109,8 @@ def _for_ngrams(run: Run, labelled: int, unlabelled: int) -> dict[str, Any]:
     suited = ngrams_arguments(int(labelled + unlabelled)) | {"per_device_eval_batch_size": 256}
     if get_setup(run.setup).teacher and unlabelled and not {"prediction_weight", "teacher_weight"} & set(run.training):
         on_labels = float(LABEL_WORTH * labelled / (LABEL_WORTH * labelled + unlabelled))
-        suited |= {"prediction_weight": 2.8 * on_labels, "teacher_weight": 2.8 * (1 - on_labels)}
-        suited["min_labelled_share"] = 0.1
+        suited |= {"prediction_weight": TAUGHT * on_labels, "teacher_weight": TAUGHT * (1 - on_labels)}
+        suited |= {"min_labelled_share": 0.1, "adam_epsilon": 4 * suited["adam_epsilon"]}  # as the gradients grow
     return suited
 
 
