@@ -131,3 +131,10 @@ def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, 
     comparison = run_comparison(Corpus.from_tables(**tables), runs, "stratified", output_dir=tmp_path)
     control, rival = map(comparison.probabilities, comparison.arms)
     assert (control != rival).any()
+
+
+def test_cosine_losses_whose_audiences_fail_the_test_give_the_result_of_labels_alone():
+    corpus = synthetic_corpus(200, audience_signal=0)
+    split, run = make_splits(corpus, "stratified")[0], Run("description", labels=20)
+    base, pulled = (fit.fit(corpus, split, one).probabilities for one in (replace(run, setup="base"), run))
+    np.testing.assert_array_equal(pulled, base)

@@ -170,7 +170,7 @@ def _ranks(sizes: np.ndarray) -> np.ndarray:
 
 def _spans(starts: np.ndarray, ends: np.ndarray, backwards: bool = False, limit: int | None = None) -> np.ndarray:
     """The positions in each range, from its start or from its end, `limit` at most."""
-    sizes = (ends - starts).clip(max=limit)
+    sizes = ends - starts if limit is None else (ends - starts).clip(max=limit)
     return np.repeat(ends - 1, sizes) - _ranks(sizes) if backwards else np.repeat(starts, sizes) + _ranks(sizes)
 
 

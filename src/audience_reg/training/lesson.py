@@ -66,8 +66,8 @@ class Planner:
     outputs: int
     sharers: Sharers
     texts: Callable[[], Any]
-    text_vectors: Callable[[Any], np.ndarray | None]
-    user_encoder: Callable[[], Callable[[list[str]], np.ndarray] | None]
+    text_vectors: Callable[[Any], np.ndarray | None] = lambda _: None
+    user_encoder: Callable[[], Callable[[list[str]], np.ndarray] | None] = lambda: None
 
     def plan(self, *, teach: bool, cosine: bool) -> Lesson:
         labelled = is_labelled(self.labels)
@@ -96,17 +96,22 @@ class Planner:
             judge=judge,
         )
 
-    def _add_targets(self, lesson: Lesson, teacher: AudienceTeacher | None) -> None:
+    def useful_kinds(self, teacher: AudienceTeacher | None = None) -> tuple[list[str], AudienceTeacher | None]:
+        """The kinds of users' vectors that take part, and the teacher that tested them."""
         args, sharers = self.args, self.sharers
         kinds = [AUDIENCE] * (sharers.ids is not None and sharers.ids_count)
         kinds += [*sharers.texts, *[USER_VECTORS] * (sharers.encoder is not None)]
         # Without labels, as where the rows bring another teacher's judgements, there is nothing to test against.
-        if args.article_user_weight is None and not args.user_user_weight and is_labelled(self.labels).any():
+        if is_tested(args) and is_labelled(self.labels).any():
             teacher = teacher or self._fit(sharers, judge=False)
             passed = {
                 view if view in (*sharers.texts, USER_VECTORS) else AUDIENCE for view in teacher.informative_views
             }
             kinds = [kind for kind in kinds if kind in passed]
+        return kinds, teacher
+
+    def _add_targets(self, lesson: Lesson, teacher: AudienceTeacher | None) -> None:
+        args, (kinds, teacher) = self.args, self.useful_kinds(teacher)
         if not kinds:
             lesson.summary.append(
                 "The audiences agree with the labels no more than by chance, so the cosine losses are off."
@@ -138,6 +143,11 @@ class Planner:
         graph = None if teacher is None else teacher.audience_graph
         graph = views.share_view(ids.matrix()).graph if graph is None else graph
         return user_vectors.from_shares(ids.matrix(), graph), ids.first(size)
+
+
+def is_tested(args: AudienceTrainingArguments) -> bool:
+    """Whether audiences must pass the teacher's test. A weight that was given holds without it."""
+    return args.article_user_weight is None and not args.user_user_weight
 
 
 def default_weights(labelled: np.ndarray) -> dict[str, float]:

@@ -102,6 +102,7 @@ class AudienceTrainer(PublishingTrainer):
             users = given.users if users is None else users
             if given.user_tokenizer is not given.tokenizer:
                 user_tokenizer = user_tokenizer or given.user_tokenizer
+        self.add_callback(compat.EpochToSampler)
         self._shares = shares
         self._users = [
             one

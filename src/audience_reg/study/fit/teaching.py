@@ -12,6 +12,7 @@ from audience_reg.models import DEFAULTS
 from audience_reg.study.setups import COSINE_FIELDS, Run, get_setup
 from audience_reg.training.arguments import audience_size
 from audience_reg.training.audience_side import is_joint
+from audience_reg.training.lesson import Planner, is_tested
 from audience_reg.training.sharers import Sharers
 from audience_reg.training.teacher import AudienceTeacher, teach
 from audience_reg.training.teacher.corpus import corpus_views
@@ -73,6 +74,21 @@ def audience_inputs(
         sharers = replace(sharers, for_teacher=sharers)
     options = {"shares": sharers, "user_encoder": run.essential().user_encoder, "text_encoder": run.text_encoder}
     return {"text": corpus.text_column().take(split.train)}, options
+
+
+def has_use(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, args: Any) -> bool:
+    """False where only the cosine losses could teach the unlabelled articles, and the audiences fail the test.
+
+    Such a run is that of `base`, whose vocabulary and number of steps suit the labelled articles alone.
+    """
+    setup, known = get_setup(run.setup), labels[split.train]
+    if not setup.cosine or (setup.teacher and args.teacher_weight) or is_labelled(known).all():
+        return True
+    if not is_tested(args) or args.freeze_user_encoder is False or _resumes_jointly(args):
+        return True
+    columns, options = audience_inputs(corpus, split, run, labels, args)
+    sharers, outputs = options["shares"], len(corpus.label_names)
+    return bool(sharers and Planner(args, known, outputs, sharers, lambda: columns["text"]).useful_kinds()[0])
 
 
 def _one_kind(corpus: Corpus, split: Split, run: Run, args: Any) -> Sharers:
