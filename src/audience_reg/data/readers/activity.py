@@ -107,7 +107,7 @@ class Activity:
         """Another id under which a post or a user may be named."""
         self._rows["aliases"].append((alias, id_, hash(alias), hash(id_)))
 
-    def each(self, records: Iterable[Any] | None, read: Callable[[Any], None]) -> None:
+    def each(self, records: Iterable[Any] | None, read: Callable[[Any], object]) -> None:
         """Read every record. One that is not shaped as the platform says is counted, and costs no other."""
         for number, record in enumerate(records or ()):
             try:

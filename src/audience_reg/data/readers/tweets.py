@@ -50,7 +50,7 @@ def iso_time(time: Any) -> Any:
 
 def _with_whole_original(record: dict[str, Any], included: dict[str, Any]) -> str:
     """The text. A retweet's is "RT @name: " and only the start of the original, which may come with it."""
-    named = next((one for one in record.get("referenced_tweets") or () if one.get("type") == "retweeted"), {})
+    named: Any = next((one for one in record.get("referenced_tweets") or () if one.get("type") == "retweeted"), {})
     original = full_text(record.get("retweeted_status") or included.get(id_of(named)) or named)
     text = full_text(record)
     start = re.match(r"RT @\w+: ", text)
@@ -81,9 +81,9 @@ def read_tweets(files: Files, name: str, draft: Draft, user_id: str | None = Non
     whole = files.json(name) if name.lower().endswith(".json") else None  # the quick way, for a file a tweet
     found = False
     for value in json_objects(files.path(name), name, damage) if whole is None else [whole]:
-        found, includes = True, {}
+        found = True
+        includes = (value.get("includes") if isinstance(value, dict) else None) or {}
         if isinstance(value, dict):
-            includes = value.get("includes") or {}
             value = next((value[key] or [] for key in _WRAPPERS if key in value), value)
         included = {kind: {id_of(one): one for one in includes.get(kind) or ()} for kind in ("users", "tweets")}
         for record in value if isinstance(value, list) else [value]:
