@@ -1,14 +1,28 @@
+import json
 import math
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from mock_hub import mock_hub
 from transformers import DataCollatorWithPadding, Trainer, TrainingArguments, pipeline
 
+from audience_reg import AudienceTrainer
 from audience_reg.errors import InputError
-from audience_reg.models import DEFAULTS, IdCollator, build, build_classifier, explain, token_column, token_columns
+from audience_reg.models import (
+    IdCollator,
+    build,
+    build_classifier,
+    explain,
+    ngrams_arguments,
+    token_column,
+    token_columns,
+)
 from audience_reg.models.ngrams import pair_keys
 from audience_reg.study.fit import recipes
 from audience_reg.study.fit.classifiers import classify, favour_rare_classes, new_classifier
@@ -104,7 +118,7 @@ def test_the_stock_trainer_teaches_it_unseen_words_in_any_script(tmp_path):
     torch.manual_seed(0)
     model, tokenizer = build_classifier("ngrams", TEXTS, ["real", "fake"])
     rows = Dataset.from_dict({**tokenizer(TEXTS), "labels": [0, 1, 0, 1, 0, 1, 0]})
-    args = TrainingArguments(tmp_path, **DEFAULTS["ngrams"], max_steps=30, save_strategy="no", use_cpu=True)
+    args = TrainingArguments(tmp_path, **ngrams_arguments(len(rows)), save_strategy="no", use_cpu=True)
     Trainer(model, args, train_dataset=rows, processing_class=tokenizer).train()
     scores, _ = classify(model, tokenizer, ["councillors", "alienish", "预算", "月亮", "बजट"])
     assert scores.argmax(1).tolist() == [0, 1, 0, 1, 0]
@@ -124,6 +138,54 @@ def test_classify_gives_what_a_pipeline_of_the_saved_model_gives(task, names, tm
     pair = loaded({"text": TEXTS[0], "text_pair": TEXTS[1]})
     assert all(math.isfinite(one["score"]) for one in pair)
     assert pair != loaded({"text": TEXTS[0], "text_pair": TEXTS[2]})
+
+
+def test_an_upload_holds_no_user_and_predicts_the_same_without_this_package(tmp_path):
+    model, tokenizer = drawn()
+    users = [["secret_reporter"], ["secret_fan"]] * 3 + [["secret_reporter"]]
+    rows = Dataset.from_dict({**tokenizer(TEXTS), "labels": [0, 1, 2, 1, 0, None, None], "audience_ids": users})
+    with mock_hub(tmp_path) as hub:
+        args = TrainingArguments(tmp_path / "out", max_steps=2, hub_model_id="team/ngrams", hub_token="t", use_cpu=True)
+        trainer = AudienceTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
+        trainer.train()
+        trainer.push_to_hub()
+        script = f"""
+import sys
+sys.modules["audience_reg"] = None
+from transformers import pipeline
+print([one["score"] for one in pipeline("text-classification", "team/ngrams", trust_remote_code=True)({UNSEEN!a})])
+"""
+        run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    np.testing.assert_allclose(json.loads(run.stdout), classify(model, tokenizer, UNSEEN)[0].max(1), atol=1e-5)
+    assert not any(b"secret" in content for content in hub.received)
+
+
+def test_a_model_saved_in_format_1_gives_its_recorded_scores():
+    folder = Path(__file__).parent / "ngrams_format_1"
+    loaded = pipeline("text-classification", str(folder), device="cpu")
+    expected = json.loads((folder / "scores.json").read_text())
+    np.testing.assert_allclose([one["score"] for one in loaded(UNSEEN)], expected, atol=1e-5)
+    np.testing.assert_allclose(classify(loaded.model, loaded.tokenizer, UNSEEN)[0].max(1), expected, atol=1e-5)
+
+
+def test_the_remembered_vocabulary_is_that_of_these_texts_and_limits():
+    def vocabulary(texts, **limits):
+        return set(build_classifier("ngrams", texts, ["a", "b"], **limits)[1].get_vocab())
+
+    assert {"ab", "c"} <= vocabulary(["ab", "c"])
+    assert "bc" in vocabulary(["a", "bc"])
+    assert len(vocabulary(TEXTS)) > 20 >= len(vocabulary(TEXTS, vocab_size=20))
+
+
+def test_a_bias_left_to_chance_by_few_articles_is_mostly_taken_out():
+    model, tokenizer = drawn()
+    model.classifier.bias.data = torch.tensor([20.0, -20.0, -30.0])
+    before = model(**batch(tokenizer, TEXTS[:6])).logits.mean(0)
+    favour_rare_classes(model, np.array([0, 1] * 3), tokenizer, TEXTS[:6])
+    after = model(**batch(tokenizer, TEXTS[:6])).logits.mean(0)
+    assert 0 < after[0] - after[1] < 0.3 * (before[0] - before[1])
+    assert after[2] < after[:2].min() - 10  # it has no label
 
 
 def test_onnx_gives_the_same_logits_at_other_shapes(tmp_path):

@@ -19,7 +19,7 @@ from audience_reg.models.han import HANForSequenceClassification
 from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification
 from audience_reg.models.ngrams_features import choose_features
 from audience_reg.models.ngrams_tokenizer import ngram_tokenizer
-from audience_reg.models.token_columns import Texts, in_one_piece, text_column
+from audience_reg.models.token_columns import Texts, blocks, in_one_piece, text_column
 from audience_reg.models.tokenizer import RESERVED, clip_words, frequent_words, word_tokenizer
 from audience_reg.models.word_vectors import read_word_vectors
 
@@ -30,7 +30,7 @@ CLASSIFIERS: dict[str, Any] = {
     "cnn": CNNForSequenceClassification,
     "han": HANForSequenceClassification,
 }
-# A vocabulary is made from a random sample of the texts with about this many bytes at most.
+# An n-gram model's vocabulary is made from a random sample of the texts with about this many bytes at most.
 VOCABULARY_BYTES = 2**26
 NO_WORDS = "The training articles hold no words to make a vocabulary of. Check their text column."
 
@@ -107,7 +107,8 @@ def build_classifier(
 
     # Words far past the length limit would never be trained, and counting them takes time.
     room = settings.vocab_size - len(RESERVED)
-    words = frequent_words((clip_words(text, max_length) for text in _sample(texts).to_pylist()), room)
+    every = (text for block in blocks(texts, 4096) for text in block.to_pylist())
+    words = frequent_words((clip_words(text, max_length) for text in every), room)
     if not words:
         raise InputError(NO_WORDS)
     vectors = {} if word_vectors is None else read_word_vectors(word_vectors, words, extra=room - len(words))

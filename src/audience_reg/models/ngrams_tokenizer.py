@@ -19,6 +19,7 @@ from audience_reg.features import TOKEN
 RESERVED = PAD, UNKNOWN, START = "<pad>", "<unk>", "<s>"
 INSIDE = "##"  # marks a piece that goes on with a word
 LONGEST_WORD = 40
+_NAME = r"@(?<!\w@)[\w.@-]{0,99}\w|(?<![\w.+-])[\w.+-]+@[\w.-]*\w|(?<!\w)u/[\w-]+"  # handles and e-mail addresses
 # The normalizer leaves most stretches of lower-case English as they are, and Python splits those faster.
 _PLAIN, _PLAIN_TOKEN = re.compile(r"(?!.*www\.)[!-.0-?\[-~‘’“”–—]*"), re.compile(TOKEN)
 
@@ -32,7 +33,7 @@ def _backend(vocabulary: dict[str, int]) -> Tokenizer:
             normalizers.Lowercase(),
             normalizers.Replace(Regex(r"[\p{Cf}\ufe0e\ufe0f]"), ""),  # invisible characters would split a word
             normalizers.Replace(Regex(r"(?:https?://|www\.)[!-~]*[a-z0-9/]"), " http "),  # an address may name a user
-            normalizers.Replace(Regex(r"@(?<!\w@)[\w.@-]*\w|(?<![\w.+-])[\w.+-]+@[\w.-]*\w|(?<!\w)u/[\w-]+"), "@"),
+            normalizers.Replace(Regex(_NAME), "@"),
         ]
     )
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(TOKEN), behavior="removed", invert=True)

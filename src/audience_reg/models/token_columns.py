@@ -35,7 +35,7 @@ def in_one_piece(texts: pa.ChunkedArray) -> pa.Array:
     return texts.cast(pa.large_string()).combine_chunks().fill_null("")
 
 
-def _blocks(texts: pa.ChunkedArray, most: int) -> Iterator[pa.Array]:
+def blocks(texts: pa.ChunkedArray, most: int) -> Iterator[pa.Array]:
     ends = pc.binary_length(texts).fill_null(0).to_numpy().cumsum(dtype=np.int64)
     start = 0
     while start < len(texts):
@@ -48,10 +48,10 @@ def token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     """Each text's ids, truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
     texts = text_column(texts)
     if is_ngram_tokenizer(tokenizer):
-        return pa.chunked_array([encode(tokenizer, split_words(one)) for one in _blocks(texts, len(texts))], IDS)
+        return pa.chunked_array([encode(tokenizer, split_words(one)) for one in blocks(texts, len(texts))], IDS)
     reads_words = isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordLevel)
     parts = []
-    for block in map(pa.Array.to_pylist, _blocks(texts, 512)):
+    for block in map(pa.Array.to_pylist, blocks(texts, 512)):
         block = [clip_words(text, tokenizer.model_max_length) for text in block] if reads_words else block
         ids = tokenizer(block, truncation=True, split_special_tokens=True, return_attention_mask=False)["input_ids"]
         parts.append(pa.array([text or [tokenizer.pad_token_id] for text in ids], IDS))
