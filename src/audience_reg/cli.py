@@ -185,7 +185,7 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     sub.usage = "%(prog)s DATA --output_dir DIR [options]"
     sub.add_argument("data", help=DATA_HELP)
     sub.add_argument("--setups", nargs="+", help=", ".join(SETUPS) + "; default: auto")
-    sub.add_argument("--seeds", type=int, help="how many (5)")
+    sub.add_argument("--seeds", type=int, help="how many: 5, or with few labels 2 in five folds")
     sub.add_argument("--controls", nargs="+", choices=["shuffled", "recomposed"], help="shuffled is always run")
     sub.add_argument("--show_user_text", action="store_true", help="quote users in the report")
     sub.add_argument("--map_articles", nargs=2, metavar="ID", help="two articles whose audiences the report maps")

@@ -251,6 +251,21 @@ def test_the_default_needs_no_option_and_no_shares_and_lets_every_kept_label_tra
     assert set(result.results["control"]) == {"none"} and "no shares" in result.findings[0].explanation
 
 
+def test_few_labels_are_all_tested_unless_the_caller_chooses(tmp_path, monkeypatch):
+    pretend_to_train(monkeypatch)
+    few = corpus_for("single_label")
+    assert len(compare(few, [], output_dir=tmp_path, report=False).rows["kfold"]) == 60
+    assert list(compare(few, [], output_dir=tmp_path, seeds=1, report=False).rows) == ["stratified"]
+
+
+def test_two_models_in_folders_of_one_name_stay_apart(corpus, tmp_path, monkeypatch):
+    first, second = (str(tmp_path / folder / "final") for folder in "ab")
+    pretend_to_train(monkeypatch, lambda run: float(run.model == second))
+    monkeypatch.setattr(fit, "check", lambda *_: None)
+    result = run_comparison(corpus, [Run("base", first), Run("base", second)], output_dir=tmp_path / "out")
+    assert result.difference("base", {"model": first}, model=second).estimate == 1
+
+
 def test_a_used_folder_takes_a_grown_corpus_and_no_other_and_names_no_path(corpus, tmp_path, monkeypatch):
     pretend_to_train(monkeypatch)
     monkeypatch.setattr(fit, "check", lambda *_: None)

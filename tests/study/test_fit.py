@@ -105,7 +105,7 @@ def test_the_saved_classifier_predicts_what_test_results_reports(corpus, split, 
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights_and_only_as_itself(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(design, "_is_cheap", lambda *_: False)
+    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
     training = {"num_train_epochs": 3, "eval_strategy": "epoch", "per_device_train_batch_size": 32}
     run = Run("teacher+description", label_fraction=0.5, training=training)
     train(corpus, run, tmp_path / "unbroken")
@@ -238,7 +238,7 @@ def long_articles():
 
 def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_articles, tmp_path, monkeypatch):
     run = Run("base", "cnn", training={"max_steps": 25, "disable_tqdm": True})
-    monkeypatch.setattr(design, "_is_cheap", lambda *_: False)
+    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
     assert train(long_articles, run, tmp_path / "out", test_size=0.25)["test_macro_f1"] == 1
     piped = pipeline("text-classification", str(tmp_path / "out"))(long_articles.texts()[:2], truncation=True)
     assert [row["label"] for row in piped] == ["fake", "real"]
@@ -260,7 +260,7 @@ def test_how_much_a_cnn_reads(corpus, split, tmp_path, monkeypatch, options, few
 
 
 def test_a_resumed_cnn_keeps_the_length_and_vocabulary_of_its_checkpoint(long_articles, tmp_path, monkeypatch):
-    monkeypatch.setattr(design, "_is_cheap", lambda *_: False)
+    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
     training = {"max_steps": 2, "save_steps": 1, "disable_tqdm": True}
     with monkeypatch.context() as patch:
         patch.setattr(classifiers, "LONG_READ", 500)

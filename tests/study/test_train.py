@@ -155,6 +155,15 @@ def test_predict_opens_a_lora_classifier(tmp_path):
     assert row["scores"] == pytest.approx(dict(zip("abc", expected, strict=True)), abs=1e-5)
 
 
+def test_unes_is_cross_validated_too_and_falls_back_on_the_text(tmp_path):
+    corpus = corpus_for("single_label")
+    assert train(corpus, Run("unes+text"), tmp_path, folds=2)["test_articles"] == 60
+    with_shares, alone = next(predict(tmp_path, corpus)), next(predict(tmp_path, corpus.texts()))
+    assert (
+        with_shares["label"] == alone["label"] == "abc"[corpus.labels()[0]] and with_shares["score"] != alone["score"]
+    )
+
+
 def test_tfidf_explains_with_the_terms_of_the_text(tmp_path):
     articles = {"id": list(range(20)), "text": [f"{word} story {n}" for n in range(10) for word in ("moon", "tax")]}
     train(Corpus.from_tables(articles | {"label": ["fake", "real"] * 10}), Run("tfidf"), tmp_path)
@@ -171,7 +180,7 @@ def test_a_kill_during_the_first_checkpoint_leaves_a_way_on(tmp_path, monkeypatc
             (out / "checkpoint-1" / "trainer_state.json").unlink()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(design, "_is_cheap", lambda *_: False)
+    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RunCheckpoints, "on_save", killed)
         train(corpus, Run("base", training=options), out)

@@ -1,6 +1,6 @@
 """What a comparison found, as plain data: `compare` makes it, and `report` draws it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +46,15 @@ def public_name(source: Any) -> str:
     return path.resolve().name if local else str(source)
 
 
+def model_names(runs: Sequence[Run]) -> dict[str, str]:
+    """Each model's public name, with a number where two folders have the same."""
+    names: dict[str, str] = {}
+    for number, model in enumerate(dict.fromkeys(str(run.model) for run in runs), 1):
+        name = public_name(model)
+        names[model] = f"{name} ({number})" if name in names.values() else name
+    return names
+
+
 class Arm(NamedTuple):
     """What the runs that are averaged together have in common. A choice that has no effect on them is "none"."""
 
@@ -61,10 +70,10 @@ class Arm(NamedTuple):
     labels: int | str = "all"
 
     @classmethod
-    def of(cls, run: Run, split: str) -> "Arm":
+    def of(cls, run: Run, split: str, models: Mapping[str, str] | None = None) -> "Arm":
         setup = get_setup(run.setup)
         variants = {name: getattr(run, name) if name in setup.varies else "none" for name in VARIANTS}
-        model = "none" if setup.own_model else public_name(run.model)
+        model = "none" if setup.own_model else (models or model_names([run]))[str(run.model)]
         return cls(
             run.setup, run.control, model, split, float(run.label_fraction), **variants, labels=run.labels or "all"
         )

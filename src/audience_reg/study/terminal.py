@@ -1,7 +1,9 @@
 """Text for a terminal. Labels and names come from users' files, and must not be able to steer it."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 # Control characters but for tab and newline, those that turn the direction of writing, and halves of a pair.
@@ -26,6 +28,21 @@ COUNTS = {
 def printable(text: object) -> str:
     """With every character that a terminal would obey written out, as in Python."""
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+@contextmanager
+def each_warning_once(logger: logging.Logger) -> Iterator[None]:
+    said: list[str] = []
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said.append(record.getMessage())
+        return said.count(said[-1]) == 1
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def audit_text(audit: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from audience_reg.study.compare.significance import Scores, classical_tests, int
 from audience_reg.study.compare.verdicts import LEVEL, Circumstances, corrected_level, deciding, judge
 from audience_reg.study.fit.metrics import in_prose, score
 from audience_reg.study.fit.sample import Sample
-from audience_reg.study.results import WORDS, Arm, Finding, Interval, Outcomes, Results, points
+from audience_reg.study.results import WORDS, Arm, Finding, Interval, Outcomes, Results, model_names, points
 from audience_reg.study.setups import get_setup
 
 if TYPE_CHECKING:
@@ -210,7 +210,7 @@ class Comparison(Outcomes):
     def find(self, setup: str, control: str = "none", **where: Any) -> Arm:
         """The one arm that matches. A choice that has no effect on the setup matches any value."""
         wanted = {"setup": setup, "control": control, **where}
-        found = [arm for arm in self.arms if _matches(arm, wanted)]
+        found = [arm for arm in self.arms if _matches(arm, self._as_named(wanted))]
         if not found:
             raise InputError(f"This comparison has no run with {wanted}. Its results list those that it has.")
         if differing := [name for name in CONDITIONS if len({getattr(arm, name) for arm in found}) > 1]:
@@ -220,7 +220,14 @@ class Comparison(Outcomes):
     def partner(self, arm: Arm, **changes: Any) -> Arm | None:
         """The arm that is like this one, but for `changes`."""
         wanted = {name: value for name, value in arm._asdict().items() if value != "none" or name == "control"}
-        return next((other for other in self.arms if other != arm and _matches(other, wanted | changes)), None)
+        wanted |= self._as_named(changes)
+        return next((other for other in self.arms if other != arm and _matches(other, wanted)), None)
+
+    def _as_named(self, where: dict[str, Any]) -> dict[str, Any]:
+        """A model may be asked for by the path that it was given by."""
+        if "model" not in where:
+            return where
+        return where | {"model": model_names(self.runs).get(str(where["model"]), where["model"])}
 
     def opponents(self, arm: Arm) -> dict[str, Arm]:
         """What a setup is held against: base, its controls and its rival, where they were run."""

@@ -11,17 +11,20 @@ import numpy as np
 from audience_reg.data import Corpus, Split, make_splits
 from audience_reg.data.targets import is_labelled
 from audience_reg.errors import InputError
+from audience_reg.study.fit.design import is_cheap, is_drawn
 from audience_reg.study.results import VARIANTS, Arm
 from audience_reg.study.setups import Run, get_setup
 
 CONTROLS = ("shuffled", "recomposed")
+SEEDS, SEEDS_WITH_FOLDS = 5, 2
+FEW_LABELS = 1000  # a tenth of fewer cannot show a gain of 10 points
 SEED_STEP = 10_000  # between folds
 
 
 def plan_runs(
     setups: str | Sequence[str],
     *,
-    seeds: int | Sequence[int] = 5,
+    seeds: int | Sequence[int] = SEEDS,
     controls: str | Sequence[str] = ("shuffled",),
     **settings: Any,
 ) -> list[Run]:
@@ -63,6 +66,12 @@ def plan_runs(
             )
             runs.setdefault((Arm.of(run, ""), seed), run)
     return list(runs.values())
+
+
+def needs_folds(corpus: Corpus, runs: Sequence[Run]) -> bool:
+    """Whether one test set would be too small to tell anything, and cross-validation is to be had cheaply."""
+    few = 20 <= is_labelled(corpus.labels()).sum() < FEW_LABELS
+    return bool(few) and is_drawn(corpus, "auto") and all(not run.preset and is_cheap(corpus, run) for run in runs)
 
 
 def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str, list[Split]]:

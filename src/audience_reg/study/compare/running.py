@@ -1,6 +1,7 @@
 """Train several setups on the same splits and seeds, and say whether the audience helped."""
 
 import json
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,11 +15,15 @@ from audience_reg.storage import write_text
 from audience_reg.study import fit
 from audience_reg.study.compare.comparison import Comparison
 from audience_reg.study.compare.jobs import Job, as_trained, job_name, train_all
-from audience_reg.study.compare.plan import on_fold, plan_runs, plan_splits
+from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds, on_fold, plan_runs, plan_splits
 from audience_reg.study.compare.store import RunStore
+from audience_reg.study.fit import checks
 from audience_reg.study.fit.design import HELD_OUT, is_drawn, without_idle_validation
-from audience_reg.study.results import Arm
+from audience_reg.study.results import Arm, model_names
 from audience_reg.study.setups import Run
+from audience_reg.study.terminal import each_warning_once
+
+logger = logging.getLogger(__name__)
 
 
 def compare(
@@ -27,11 +32,11 @@ def compare(
     *,
     output_dir: str | os.PathLike[str],
     model: str | None = None,
-    seeds: int | Sequence[int] = 5,
+    seeds: int | Sequence[int] | None = None,
     split: str | Split | Sequence[str | Split] | Mapping[str, Sequence[Split]] = "auto",
     folds: int = 5,
     split_seed: int = 42,
-    test_size: float = 0.1,
+    test_size: float | None = None,
     validation_size: float | None = None,
     keep_duplicates_together: bool | None = None,
     label_fraction: float | Sequence[float] = 1.0,
@@ -50,8 +55,9 @@ def compare(
 
     Args:
         data: A `Corpus`, or anything that `Corpus.load` takes.
-        seeds: How many, counted from `seed` (42), or the seeds themselves.
-        split: One or several methods of `make_splits`, or ready splits.
+        seeds: How many, counted from `seed` (42), or the seeds themselves. By default 5.
+        split: One or several methods of `make_splits`, or ready splits. With under 1,000 labels and a quick
+            model, the default is five folds and two seeds, unless `seeds` or `test_size` is given.
         validation_size: By default 0.1; but where that leaves under 50 labels to validate on, they train instead.
         keep_duplicates_together: By default true, except under `preset="paper"`.
         label_fraction: The share of training and validation labels to keep; one or several.
@@ -69,14 +75,17 @@ def compare(
         'helps'
     """
     settings |= {"model": model, "label_fraction": label_fraction, "labels": labels}
-    runs = plan_runs(setups, seeds=seeds, controls=controls, **settings)
+    runs = plan_runs(setups, seeds=SEEDS if seeds is None else seeds, controls=controls, **settings)
     RunStore(output_dir)  # refuses a folder that is not ours before the corpus is read
-    corpus = data if isinstance(data, Corpus) else Corpus.load(data, columns=columns)
+    corpus = Corpus.load(data, columns=columns)
+    if seeds is None and test_size is None and isinstance(split, str) and split == "auto" and needs_folds(corpus, runs):
+        logger.info("With so few labels, every one is tested: %d folds, and %d seeds.", folds, SEEDS_WITH_FOLDS)
+        split, runs = "kfold", plan_runs(setups, seeds=SEEDS_WITH_FOLDS, controls=controls, **settings)
     if keep_duplicates_together is None:
         keep_duplicates_together = settings.get("preset") != "paper"
     sizes = {
         "folds": folds,
-        "test_size": test_size,
+        "test_size": HELD_OUT if test_size is None else test_size,
         "validation_size": HELD_OUT if validation_size is None else validation_size,
     }
     splits = plan_splits(corpus, split, seed=split_seed, keep_duplicates_together=keep_duplicates_together, **sizes)
@@ -115,6 +124,7 @@ def run_comparison(
         raise InputError("There are no runs to compare. Give at least one.")
     store, splits = RunStore(output_dir), plan_splits(corpus, split)
     store.require_own(corpus)
+    models = model_names(runs)
     jobs: dict[str, Job] = {}
     asked: dict[tuple[str, str], tuple[Split, Run]] = {}
     merged: dict[tuple[str, int], Split] = {}
@@ -123,7 +133,7 @@ def run_comparison(
         for run in runs:
             if run.training.get("push_to_hub") or run.training.get("resume_from_checkpoint"):
                 raise InputError("compare keeps no model, so it cannot upload or resume one. Use train for that.")
-            arm, own = Arm.of(run, name), []
+            arm, own = Arm.of(run, name, models), []
             for fold, part in enumerate(folds):
                 seeded = on_fold(run, fold)
                 if (lean := without_idle_validation(corpus, part, seeded) if spare_validation else part) is not part:
@@ -144,8 +154,9 @@ def run_comparison(
         for (key, _), (part, run) in asked.items()
         if key not in finished
     }
-    for part, run in unchecked.values():
-        fit.check(corpus, part, run)
+    with each_warning_once(checks.logger):
+        for part, run in unchecked.values():
+            fit.check(corpus, part, run)
     store.create(corpus)
     train_all(corpus, jobs, finished, store)
 

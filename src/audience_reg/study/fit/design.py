@@ -89,7 +89,7 @@ def choose_design(
     """Cross-validate where that is asked for, or where labels are few and no split is; otherwise hold articles out."""
     if folds < 2:
         raise InputError(f"folds is {folds}. Cross-validation needs at least 2.")
-    rng, cheap, remark = np.random.default_rng(seed), _is_cheap(corpus, run), ""
+    rng, cheap, remark = np.random.default_rng(seed), is_cheap(corpus, run), ""
     spare = validation_size is None and is_drawn(corpus, method) and not evaluates(run)
     asked = method in ("kfold", "group-kfold")
     if asked or (method == "auto" and test_size is None and spare):
@@ -135,7 +135,7 @@ def calibrates(run: Run, labels: np.ndarray) -> bool:
     return run.preset is None and task_of(labels) != REGRESSION and not get_setup(run.setup).reads_audience
 
 
-def _is_cheap(corpus: Corpus, run: Run) -> bool:
+def is_cheap(corpus: Corpus, run: Run) -> bool:
     """By size and never by the clock, so that one command always does one thing."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return False

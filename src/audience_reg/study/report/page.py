@@ -88,6 +88,14 @@ def _answer(comparison: Results) -> str:
         return "No setup in this comparison uses audiences."
     if not len(comparison.corpus.shares):
         return "This corpus has no shares."
+    idle = all(
+        run.details.get("unlabelled") == 0
+        for one in found
+        for folds in comparison.outcomes[one.arm].values()
+        for run in folds
+    )
+    if idle and all(get_setup(one.arm.setup).teacher and not any(one.differences["base"]) for one in found):
+        return "No. Every article has a label, so the teacher had nothing to judge."
     if any(one.verdict == "helps-without-audience" for one in found):
         return "There is a gain, but it cannot be traced to who shared."
     if all(one.verdict == "hurts" for one in found):
