@@ -1,5 +1,6 @@
 """The one way to train a text model on a corpus. The command line, the examples and the benchmarks all come here."""
 
+import logging
 import tempfile
 import uuid
 from dataclasses import replace
@@ -32,11 +33,13 @@ from audience_reg.study.fit.classifiers import (
 from audience_reg.study.fit.head import output_layer, transform_outputs
 from audience_reg.study.fit.metrics import IN_TARGET_UNITS, MAIN_METRIC, trainer_metrics
 from audience_reg.study.fit.outcome import Outcome, Unsaved
-from audience_reg.study.fit.teaching import audience_inputs, trainer_details
+from audience_reg.study.fit.teaching import audience_inputs, has_use, trainer_details
 from audience_reg.study.fit.texts import Texts, token_table
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.trainer import AudienceTrainer
+
+logger = logging.getLogger(__name__)
 
 
 class _BarAlone(ProgressCallback):
@@ -86,6 +89,10 @@ def _fit_in(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: 
     checkpoints = RunCheckpoints(corpus, split, run, folder)
     resume = checkpoints.start(None if scratch else run.training.get("resume_from_checkpoint"))
     args, patience = training_arguments(split, run, labels, folder, scratch=scratch)
+    if not has_use(corpus, split, run, labels, args):  # then the unlabelled rows must not count towards the epochs
+        if not scratch:
+            logger.info("The audiences agree with the labels no more than by chance, so only the labels are used.")
+        args, patience = training_arguments(split, run := replace(run, setup="base"), labels, folder, scratch=scratch)
     with args.main_process_first(local=False):
         if args.should_save:
             checkpoints.clear_cut_short()
