@@ -36,6 +36,8 @@ def training_curves(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple
             for folds in list(comparison.outcomes.get(arm, {}).values())[:3]
             if (points := [(entry["epoch"], entry[key]) for entry in folds[0].history if {key, "epoch"} <= set(entry)])
         ]
+        if key.startswith("user_") and all(np.ptp(line[:, 1]) < 1e-6 and line[0, 1] > COLLAPSED for *_, line in lines):
+            continue  # fixed user vectors have no curve
         if not lines:
             continue
         figure, axes = canvas(title, 2.5, "Epoch", unit)
