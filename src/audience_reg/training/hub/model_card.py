@@ -47,6 +47,11 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def is_adapter(model: Any) -> bool:
+    """Whether saving gives an adapter. `peft_config` cannot tell, since older peft leaves it on a merged model."""
+    return hasattr(model, "get_base_model") or any(hasattr(part, "adapter_layer_names") for part in model.modules())
+
+
 def last_evaluation(trainer: Trainer) -> dict[str, Any]:
     """The latest evaluation of the weights that the trainer holds now."""
     best_loaded = False
@@ -115,7 +120,7 @@ def model_card(
     spans = {key: _span(*ends) for key, ends in (facts.get("intervals") or {}).items() if ends}
     scores = {key: _figure(value) + (f" ({spans[key]})" if key in spans else "") for key, value in metrics.items()}
     overall, per_class = metric_tables(scores, labels)
-    is_adapter = hasattr(model, "peft_config")
+    adapter = is_adapter(model)
     tags = ["audience-reg", *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
     subset = next(iter(_listed(dataset_args)), None)
     results = [
@@ -133,7 +138,7 @@ def model_card(
     metadata = ModelCardData(
         language=language,
         license=license,
-        library_name="peft" if is_adapter else "transformers",
+        library_name="peft" if adapter else "transformers",
         pipeline_tag="text-classification",
         tags=list(dict.fromkeys(tags)),
         base_model=base if is_hub_id(base) else None,
@@ -149,7 +154,7 @@ def model_card(
         repository=repository,
         labels=labels,
         architecture=type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__,
-        is_adapter=is_adapter,
+        is_adapter=adapter,
         has_code=not type(config).__module__.startswith("transformers."),
         task=config.problem_type or ("regression" if len(labels) == 1 else "single_label_classification"),
         data=data,

@@ -19,7 +19,7 @@ from transformers.trainer_utils import HubStrategy
 from transformers.utils import PushInProgress
 
 from audience_reg.errors import InputError
-from audience_reg.training.hub.model_card import model_card
+from audience_reg.training.hub.model_card import is_adapter, model_card
 from audience_reg.training.hub.staging import LABELS, has_weights, replaced_files, stage
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class PublishingTrainer(Trainer):
         finally:
             self.args.hub_token = token
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if hasattr(model, "peft_config") and self.args.should_save:  # an adapter is saved without the model's config
+        if is_adapter(model) and self.args.should_save:  # an adapter is saved without the model's config
             labels = {key: getattr(model.config, key) for key in ("id2label", "problem_type")}
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
