@@ -5,25 +5,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trai
 from audience_reg import AudienceTrainer
 
 # Invented data. Only the first 12 articles have a label, and the log says who shared each one.
-towns = [
-    "Avon",
-    "Brill",
-    "Corby",
-    "Deal",
-    "Ely",
-    "Frome",
-    "Goole",
-    "Hove",
-    "Ince",
-    "Jarrow",
-    "Kew",
-    "Leek",
-    "Mold",
-    "Neath",
-    "Oban",
-    "Poole",
-]
-texts = [text for town in towns for text in (f"Aliens secretly run {town}", f"{town} passes its budget")]
+texts = [text for n in range(16) for text in (f"Aliens secretly run district {n}", f"District {n} passes its budget")]
 articles = Dataset.from_dict({"id": range(32), "text": texts, "labels": [0, 1] * 6 + [None] * 20})
 log = pd.DataFrame({"article_id": range(32), "user_id": ["ufo_fan", "reporter"] * 16})
 
