@@ -30,8 +30,8 @@ def test_the_demo_needs_no_network_and_finds_the_planted_effect(run, tmp_path, m
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("the demo opened a connection"))
     printed = run("demo")
     assert "synthetic" in printed.splitlines()[0]
-    assert printed.splitlines()[-1].startswith("audience-reg train https://ndownloader.figshare.com/files/6453753")
-    assert json.loads((tmp_path / "audience-reg-demo" / "verdicts.json").read_text())["teacher"] == "helps"
+    assert printed.splitlines()[-1].startswith("audience-reg compare twitter15")
+    assert json.loads((tmp_path / "audience-reg-demo" / "verdicts.json").read_text())["auto"] == "helps"
     assert "<html" in (tmp_path / "audience-reg-demo" / "report.html").read_text(encoding="utf-8")
 
 

@@ -115,4 +115,4 @@ def time_left(jobs: Mapping[str, Job], finished: Mapping[str, StoredRun]) -> str
 def job_name(run: Run, fold: int, folds: int) -> str:
     parts = [run.setup, run.control * (run.control != "none"), f"seed {run.seed}"]
     parts += [f"{run.label_fraction * 100:g}% of labels" * (run.label_fraction < 1), f"fold {fold}" * (folds > 1)]
-    return ", ".join(filter(None, [*parts, run.labels and f"{run.labels} labels"]))
+    return ", ".join(filter(None, [*parts, f"{run.labels} labels" * bool(run.labels)]))

@@ -70,6 +70,7 @@ def confidences(comparison: Results, shown: Sequence[Arm], sources: Sequence[str
     split = shown[0].split
     labels = comparison.labels[split]
     probabilities = [comparison.probabilities(arm) for arm in shown]
+    pairs: list[tuple[np.ndarray, ...]]
     if comparison.task == REGRESSION:
         pairs = [(one.ravel(), np.tile(labels, len(one))) for one in probabilities]
         figure = _against_truth("Predictions and targets", "Mean prediction", "Mean target", shown, pairs, len(labels))
