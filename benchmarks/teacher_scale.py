@@ -117,7 +117,7 @@ def main():
             }
         )
         last = found["seconds"]
-    record(f"scale-{args.job}", rows, args.quick)
+    record(f"scale-{args.job}-{articles}", rows, args.quick)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import psutil
 from audience_reg.errors import InputError
 
 # Bytes, from the peaks that benchmarks/teacher_scale.py measures.
-PER_ARTICLE, PER_SHARE, PER_FOLLOW = 4000, 40, 100
+PER_ARTICLE, PER_SHARE, PER_FOLLOW = 5500, 45, 100
 PER_CLASS = 250  # for each article: the judges hold about ten arrays of six fits
 PER_DIMENSION = 12  # for each article: three copies of its pretrained vector
 ALWAYS_TRIED = 2**28
