@@ -58,7 +58,9 @@ def _training_fields() -> argparse.ArgumentParser:
         if action.dest == "output_dir":
             action.required, action.help = True, "where the results go"
         if action.dest == "audience_size":
-            action.type, action.help = _audience_size, "Users per article, or 'all'. Default: 10; all with a graph."
+            action.type, action.help = _audience_size, "Users per article, or 'all'. Default: all, but the text of 10."
+        if action.dest == "freeze_user_encoder":
+            action.nargs, action.const = "?", True
         if action.dest == "resume_from_checkpoint":
             action.nargs, action.const, action.help = "?", "true", "a checkpoint; alone, the newest in --output_dir"
     return parser
