@@ -34,7 +34,8 @@ def check_devices(trainer: Any) -> None:
     }
     for name in filter(refused.get, refused):
         raise InputError(f"A jointly trained user encoder does not work with {name}. {WAYS_OUT}")
-    if args.world_size > 1 and (args.ddp_find_unused_parameters is False or args.ddp_static_graph):
+    static = getattr(args, "ddp_static_graph", None)  # the first releases of transformers 5 lack it
+    if args.world_size > 1 and (args.ddp_find_unused_parameters is False or static):
         raise InputError(
             "A process whose batch has no users would hang with ddp_find_unused_parameters=False or "
             "ddp_static_graph=True. Leave both unset."
