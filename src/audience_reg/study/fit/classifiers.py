@@ -55,11 +55,12 @@ def loading(name: str | Path) -> Iterator[None]:
 @contextmanager
 def quiet_library() -> Iterator[None]:
     """Without the bars that transformers shows for every model that it loads or saves."""
-    previous = hf_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    set_hook = getattr(hf_logging, "set_tqdm_hook", lambda hook: None)  # before transformers 5.4, the bars stay
+    previous = set_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
     try:
         yield
     finally:
-        hf_logging.set_tqdm_hook(previous)
+        set_hook(previous)
 
 
 def family(model: str) -> str | None:
