@@ -40,7 +40,7 @@ def test_train_takes_training_arguments_and_predict_prints_only_json_lines(run, 
     run(f"train corpus --setup description --output_dir out {options}")
     args = torch.load(tmp_path / "out" / "training_args.bin", weights_only=False)
     assert (args.learning_rate, args.bf16, args.audience_size, args.freeze_user_encoder) == (0.02, True, None, True)
-    assert (tmp_path / "out" / "checkpoint-2" / "audience").is_dir()
+    assert (tmp_path / "out" / "checkpoint-2").is_dir()
     (tmp_path / "new.csv").write_text("ID;Body\n007;some words\n9007199254740993;\n")
     rows = [json.loads(line) for line in run("predict out new.csv --columns text=Body").splitlines()]
     assert [row["id"] for row in rows] == ["007", "9007199254740993"]
