@@ -309,3 +309,50 @@ def test_a_checkpoint_that_was_cut_off_blocks_neither_a_new_run_nor_a_resumed_on
     (tmp_path / "checkpoint-9").mkdir()
     train(tmp_path, save_strategy="steps", save_steps=2)
     assert make(tmp_path, max_steps=4).train(True).global_step == 4
+
+
+def test_predict_keeps_the_targets_of_a_partly_labelled_regression(tmp_path):
+    rows = [{**row, "labels": label} for row, label in zip(ROWS, [0.7, None, 2.5, None], strict=False)]
+    result = make(tmp_path, model=tiny.classifier(classes=1)).predict(rows)
+    np.testing.assert_allclose(result.label_ids, [0.7, np.nan, 2.5, np.nan])
+    assert result.metrics["test_loss"] == pytest.approx(np.mean((result.predictions.ravel()[::2] - [0.7, 2.5]) ** 2))
+
+
+def test_columns_that_a_format_hides_still_teach(swapped, tmp_path):
+    data = Dataset.from_list(ROWS).add_column("teacher_probs", swapped.teacher.probabilities.tolist())
+    hidden = data.with_format("torch", ["input_ids", "attention_mask"])
+    assert_close(tiny.weights(train(tmp_path, hidden)), tiny.weights(swapped))
+    hidden = Dataset.from_list(tiny.rows()).with_format("torch", ["input_ids", "attention_mask", "labels"])
+    assert_close(tiny.weights(tiny.train_jointly(tmp_path, data=hidden)), tiny.weights(tiny.train_jointly(tmp_path)))
+
+
+def test_unused_columns_and_a_collator_of_tensors_change_nothing(swapped, tmp_path):
+    assert_close(tiny.weights(train(tmp_path, remove_unused_columns=False)), tiny.weights(swapped))
+    data = Dataset.from_list([{**row, "labels": -1 if row["labels"] is None else row["labels"]} for row in ROWS])
+
+    def stack(rows):
+        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+    assert_close(
+        tiny.weights(train(tmp_path, data.with_format("torch"), extra={"data_collator": stack})), tiny.weights(swapped)
+    )
+
+
+class Bag(torch.nn.Module):
+    """A model with no config and no backbone."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.words, self.loss = torch.nn.EmbeddingBag(44, 2), loss
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        logits = self.words(input_ids)
+        return {"logits": logits} if labels is None else {"loss": self.loss(logits, labels), "logits": logits}
+
+
+def test_a_plain_module_learns_from_the_teacher_and_keeps_its_own_loss(tmp_path):
+    assert make(tmp_path, model=Bag(cross_entropy)).train().metrics["teacher_loss"] > 0
+    data = tuple({**row, "labels": None if row["labels"] is None else [n % 2, 1 - n % 2]} for n, row in enumerate(ROWS))
+    assert make(tmp_path, data, Bag(binary_cross_entropy_with_logits)).train().metrics["prediction_loss"] > 0
+    with pytest.raises(InputError, match="compute_loss_func"):
+        train(tmp_path, data, Bag(torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(9.0))))

@@ -43,6 +43,17 @@ class ArticleCollator:
         return {**self.collate(articles), **batch_targets(rows)}
 
 
+class WithTargets:
+    """Adds the same targets to the batches of a collator that does not, such as a subclass that goes its own way."""
+
+    def __init__(self, collate: Collate) -> None:
+        self.collate = collate
+
+    def __call__(self, rows: Rows) -> dict[str, Any]:
+        batch = dict(self.collate(rows))
+        return batch if TARGET in batch or "teacher_probs" in batch else batch | batch_targets(rows)
+
+
 def batch_targets(rows: Rows) -> dict[str, torch.Tensor]:
     """The teacher's judgements, and the audiences' vectors. A row without one is all NaN for the trainer, or all 0."""
     batch = {}

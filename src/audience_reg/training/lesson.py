@@ -122,9 +122,9 @@ class Planner:
         lesson.targets = pulled.targets
         lesson.terms = {"user_user_loss": pulled.user_user_loss, "user_spread": pulled.user_spread}
         sources = " and ".join(WORDS.get(kind, f"users' texts ({kind})") for kind in kinds)
+        count = 0 if args.article_user_weight == 0 else pulled.targets.any(1).sum()
         lesson.summary.append(
-            f"The cosine losses pull {pulled.targets.any(1).sum():,} articles towards "
-            f"fixed user vectors, made from {sources}."
+            f"The cosine losses pull {count:,} articles towards fixed user vectors, made from {sources}."
         )
 
     def _users(self, kind: str, teacher: AudienceTeacher | None) -> tuple[np.ndarray, Any]:

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from audience_reg import losses
 from audience_reg.data.targets import SINGLE_LABEL
+from audience_reg.errors import InputError
 from audience_reg.training.audience_side import JointModel
 from audience_reg.training.pooling import classify_and_pool
 from audience_reg.training.targets import Task, count_targets, has_target, logits_of, own_loss
@@ -26,6 +27,12 @@ def projection(width: int, size: int) -> Tensor:
     return torch.linalg.qr(directions - directions.mean(0) * (width > size)).Q
 
 
+def has_own_forward(model: Any) -> bool:
+    """Whether the model is of the caller's making, so that its loss may not be the usual one."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return not type(model).forward.__module__.startswith(("transformers.", "audience_reg.", "torch."))
+
+
 @dataclass
 class Objective:
     """`args` has no open weight. With `partly_labelled`, a model's own loss cannot leave out rows of floats."""
@@ -34,6 +41,7 @@ class Objective:
     task: Task
     partly_labelled: bool = False
     terms: TermLog = field(default_factory=TermLog)
+    own_forward: bool = False
     _projection: Tensor | None = None
 
     def __call__(
@@ -87,6 +95,8 @@ class Objective:
         if labels is not None and not (custom or smoothing or (self.partly_labelled and not classes)):
             output = run(**inputs)
             return own_loss(output, labels), output
+        if labels is not None and self.own_forward and not (custom or classes):
+            return self._on_floats(run(**inputs | {"labels": labels.nan_to_num()}), labels)
         inputs.pop("labels", None)
         output = run(**inputs)
         logits = logits_of(output)
@@ -101,6 +111,18 @@ class Objective:
             return custom(seen, labels, num_items_in_batch=count) * count, output
         if classes:
             return cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing), output
+        return self.task.loss(logits, labels), output
+
+    def _on_floats(self, output: Any, labels: Tensor) -> tuple[Tensor, Any]:
+        """The usual loss can leave out unlabelled rows, so it stands in for the model's own if the two are equal."""
+        own, logits = own_loss(output, labels.nan_to_num()), logits_of(output)
+        if has_target(labels).all():
+            return own, output
+        if not torch.allclose(own.float(), self.task.loss(logits, labels.nan_to_num()).to(own.device), rtol=0.02):
+            raise InputError(
+                "This model has a loss of its own, which cannot leave out unlabelled rows. "
+                "Pass that loss as `compute_loss_func=`, which gets the labelled rows only."
+            )
         return self.task.loss(logits, labels), output
 
     def _article_user_loss(self, vectors: Tensor, targets: Tensor) -> Tensor:

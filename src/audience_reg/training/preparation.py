@@ -1,6 +1,7 @@
 """Read and check a trainer's training set, and have its lesson planned once for all processes."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,18 @@ import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
 
+from audience_reg.data.audiences import is_missing
 from audience_reg.data.targets import REGRESSION, is_labelled
 from audience_reg.errors import InputError
 from audience_reg.training import rows, text_vectors
 from audience_reg.training.arguments import OWN_FIELDS, uses_audience
-from audience_reg.training.lesson import Lesson, Planner
+from audience_reg.training.lesson import Lesson, Planner, is_tested
 from audience_reg.training.pooling import backbone_of, head_pooling
 from audience_reg.training.sharers import ID_COLUMNS, WITHOUT_USERS, Sharers, gather
 from audience_reg.training.targets import LABEL_COLUMNS, Task
 from audience_reg.training.users import AUDIENCE_COLUMNS, Users
+
+logger = logging.getLogger(__name__)
 
 BLOCK = 4096
 
@@ -28,6 +32,7 @@ class Preparation:
     Attributes:
         columns: Those that are not the model's input; of a stream, as many rows as training will draw.
         labels: In the form of `data.targets`.
+        hidden: Columns that training needs, and that the data set's format leaves out of its rows.
         judged: Whether the rows bring a teacher's judgements of their own.
     """
 
@@ -35,26 +40,29 @@ class Preparation:
         self.trainer, self.dataset, self.shares, self.users, self.encoders = trainer, dataset, shares, users, encoders
         args = self.args = trainer.args
         names = [*LABEL_COLUMNS, "teacher_probs", *AUDIENCE_COLUMNS, *ID_COLUMNS, "text"]
-        self.has_audiences = shares is not None or any(name in rows.first_row(dataset) for name in AUDIENCE_COLUMNS)
-        limit = rows.STREAM_SAMPLE
+        first = rows.first_row(dataset)
+        self.has_audiences = shares is not None or any(name in first for name in AUDIENCE_COLUMNS)
+        limit, drawn = rows.STREAM_SAMPLE, 0
         if rows.is_stream(dataset):
             names.append("input_ids")
-            if args.freeze_user_encoder is not False and self.has_audiences:
-                drawn = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-                limit = max(limit, len(dataset) if hasattr(dataset, "__len__") else drawn)
+            drawn = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            drawn = len(dataset) if hasattr(dataset, "__len__") else drawn
+            limit = max(limit, drawn) if args.freeze_user_encoder is not False and self.has_audiences else limit
         self.columns = rows.read_columns(dataset, names, limit)
+        needed = ["teacher_probs", *AUDIENCE_COLUMNS, *(() if set(LABEL_COLUMNS) & set(first) else LABEL_COLUMNS)]
+        self.hidden = {name: self.columns[name] for name in needed if name in self.columns and name not in first}
         self.has_audiences |= any(name in self.columns for name in AUDIENCE_COLUMNS)
 
         labels, judgements = rows.labels_in(self.columns), rows.as_list(self.columns.get("teacher_probs", []))
-        self.judged = "teacher_probs" in self.columns
+        self.judged = any(not is_missing(row) and len(row) for row in judgements)
         if labels is None and not self.judged:
             raise InputError("The training rows have no `labels` column.")
-        self.task = Task.of(trainer.model.config, labels or [])
+        self.task = Task.of(trainer.model, labels or [])
         self.labels = self.task.read(labels or [None] * len(judgements))
         self.labelled = is_labelled(self.labels)
         self.task.check_judgements(judgements)
         # The start of a stream may be sorted by class.
-        if not self.judged and (len(self.labels) < limit or not rows.is_stream(dataset)):
+        if not self.judged and (len(self.labels) < limit or drawn <= limit):
             self.task.check(self.labels)
 
     def check_sources(self) -> None:
@@ -92,6 +100,12 @@ class Preparation:
         if self.task.kind == REGRESSION and labels.ndim == 2:  # a teacher judges one number, and the test goes by it
             can_teach, labels = False, labels[:, 0]
         cosine = self.has_audiences and uses_audience(args) and not joint
+        has_vector = backbone_of(self.trainer.model) is not self.trainer.model
+        if cosine and not has_vector and is_tested(args):
+            logger.warning(
+                "The model has no `base_model` to take an article vector from, so the cosine losses are off."
+            )
+            cosine = False
         if not can_teach and not cosine:
             return Lesson()
 

@@ -11,6 +11,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from audience_reg.data.audiences import is_missing
@@ -103,15 +104,17 @@ class Preparer:
 
     def __call__(self, rows: list[Mapping[str, Any]], numbers: Iterable[int | None]) -> list[dict[str, Any]]:
         ready = [{key: value for key, value in row.items() if self.passes(key)} for row in rows]
-        name = next((name for name in LABEL_COLUMNS if any(name in row for row in rows)), None)
-        labels = self.task.read([row.get(name) for row in rows]) if name else None
-        known = np.zeros(len(rows), bool) if labels is None else is_labelled(labels)
-        for place, (row, number) in enumerate(zip(ready, numbers, strict=True)):
+        for row, number in zip(ready, numbers, strict=True):
             row |= {TARGET: None, FIXED: self.fixed}
             if number is not None:
                 row |= {column: _from_arrow(values[number]) for column, values in self.added.items()}
-            if labels is not None and name:
-                row[name] = labels[place].tolist()
+        name = next((name for name in LABEL_COLUMNS if any(name in row for row in ready)), None)
+        given = [row.get(name or "") for row in ready]
+        labels = self.task.read(given)
+        known, tensors = is_labelled(labels), any(isinstance(label, torch.Tensor) for label in given)
+        for place, row in enumerate(ready):
+            if name:  # a collator of the caller's may count on tensors
+                row[name] = torch.as_tensor(labels[place]) if tensors else labels[place].tolist()
                 for other in set(LABEL_COLUMNS) - {name}:
                     row.pop(other, None)
             # Zeros mean that there is no judgement, except where they can be one: in an unlabelled row of a regression.

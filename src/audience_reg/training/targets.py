@@ -34,12 +34,18 @@ class Task:
     outputs: int
 
     @classmethod
-    def of(cls, config: Any, labels: Sequence[Any]) -> Self:
-        """As the model says or, if it does not, as its labels look."""
+    def of(cls, model: Any, labels: Sequence[Any]) -> Self:
+        """As the model's config says or, if it does not, as its labels look."""
+        config = getattr(model, "config", None)
         kind = {name: kind for kind, name in PROBLEM_TYPES.items()}.get(getattr(config, "problem_type", None) or "")
-        if kind is None and config.num_labels > 1:
-            kind = MULTI_LABEL if any(isinstance(plain(label), list | tuple) for label in labels) else SINGLE_LABEL
-        return cls(kind or REGRESSION, config.num_labels)
+        lists = [label for label in map(plain, labels) if isinstance(label, list | tuple)]
+        outputs = getattr(config, "num_labels", None) or max(map(len, lists), default=0)
+        if not outputs:
+            numbers = [
+                label for label in map(plain, labels) if isinstance(label, int | float) and not is_missing(label)
+            ]
+            outputs = 1 if any(number % 1 for number in numbers) else int(max([1, *numbers])) + 1
+        return cls(kind or (REGRESSION if outputs == 1 else MULTI_LABEL if lists else SINGLE_LABEL), outputs)
 
     def read(self, labels: Sequence[Any]) -> np.ndarray:
         """Labels as people write them, in the one form of `data.targets`."""

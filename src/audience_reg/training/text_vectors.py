@@ -21,8 +21,9 @@ BLOCK = 512
 def is_pretrained(model: Any) -> bool:
     """Whether the classifier was loaded with an encoder that knows more than these training rows."""
     backbone = backbone_of(model)
-    from_scratch = getattr(backbone, "pools_text", False) and not getattr(model.config, "sub_configs", None)
-    return bool(getattr(model.config, "name_or_path", "")) and backbone is not model and not from_scratch
+    config = getattr(model, "config", None)
+    from_scratch = getattr(backbone, "pools_text", False) and not getattr(config, "sub_configs", None)
+    return bool(getattr(config, "name_or_path", "")) and backbone is not model and not from_scratch
 
 
 def is_whole(model: Any) -> bool:

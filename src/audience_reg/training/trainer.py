@@ -3,8 +3,9 @@
 import inspect
 import itertools
 import logging
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,13 @@ from audience_reg.errors import InputError
 from audience_reg.training import compat, rows
 from audience_reg.training.arguments import JOINT, AudienceTrainingArguments, uses_audience, with_defaults, with_values
 from audience_reg.training.audience_side import is_joint
-from audience_reg.training.collator import NOT_FOR_THE_MODEL, TARGET, ArticleCollator, AudienceCollator
+from audience_reg.training.collator import NOT_FOR_THE_MODEL, TARGET, ArticleCollator, AudienceCollator, WithTargets
 from audience_reg.training.hub.publishing import PublishingTrainer
 from audience_reg.training.joint import Joint
 from audience_reg.training.lesson import Lesson, default_weights
-from audience_reg.training.objective import Objective
+from audience_reg.training.objective import Objective, has_own_forward
 from audience_reg.training.preparation import Preparation
+from audience_reg.training.sharers import ID_COLUMNS
 from audience_reg.training.targets import LABEL_COLUMNS, PROBLEM_TYPES, Task, count_targets, has_target
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.term_log import TermLog
@@ -103,7 +105,7 @@ class AudienceTrainer(PublishingTrainer):
             if given.user_tokenizer is not given.tokenizer:
                 user_tokenizer = user_tokenizer or given.user_tokenizer
         self.add_callback(compat.EpochToSampler)
-        self._shares = shares
+        self._shares, self._pads_itself = shares, given is None
         self._users = [
             one
             for one in map(as_users, users if isinstance(users, list | tuple) else [users])
@@ -152,8 +154,8 @@ class AudienceTrainer(PublishingTrainer):
         if fresh and earlier and self.args.save_strategy != "no":
             raise InputError(
                 f"{folder} holds checkpoints of an earlier run, which this one would overwrite. To start afresh, as "
-                f"when you run a notebook's cell again, put `import shutil; shutil.rmtree({str(folder)!r}, True)` at "
-                "its top, or choose another output_dir. To go on from them, call train(resume_from_checkpoint=True)."
+                f"when you run a notebook's cell again, remove them first (`!rm -r {shlex.quote(str(folder))}/"
+                "checkpoint-*`) or choose another output_dir. To go on, call train(resume_from_checkpoint=True)."
             )
         self._own_folders.add(folder)
         if self._joint.model is not None:
@@ -190,27 +192,28 @@ class AudienceTrainer(PublishingTrainer):
         if description == "Training":
             dataset, collate, sampler_fn = self._for_training(dataset, sampler_fn)
         else:
-            dataset, collate = self._for_evaluation(dataset, description), ArticleCollator(self.data_collator)
+            dataset, collate = self._for_evaluation(dataset, description), self.data_collator
+            collate = collate if isinstance(collate, AudienceCollator) else ArticleCollator(collate)
         # Dispatching would join the processes' batches, each padded to a length of its own.
         self.accelerator.dataloader_config.dispatch_batches = False
         with _swapped(self, "data_collator", collate), _swapped(self.args, "remove_unused_columns", False):
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *args, **kwargs)
 
-    def _model_inputs(self, *more: str) -> set[str] | None:
-        """The columns that `remove_unused_columns` leaves."""
-        if not self.args.remove_unused_columns:
-            return None
+    def _preparer(self, task: Task, drop: Iterable[str]) -> rows.Preparer:
+        """It passes on what `remove_unused_columns` leaves, and what the audience losses need."""
         model = self.accelerator.unwrap_model(self.model)
         forward = (model.get_base_model() if hasattr(model, "get_base_model") else model).forward
-        return {*inspect.signature(forward).parameters, *LABEL_COLUMNS, *self.label_names, *more}
+        read = {*inspect.signature(forward).parameters, *LABEL_COLUMNS, *self.label_names, *NOT_FOR_THE_MODEL}
+        ours = {*ID_COLUMNS, "text"} - read if self._pads_itself else set()
+        return rows.Preparer(task, read if self.args.remove_unused_columns else None, {*drop, *ours})
 
     def _for_evaluation(self, dataset: Any, description: str) -> Any:
         labels = rows.labels_in(rows.read_columns(dataset, LABEL_COLUMNS)) or []
-        task = self._objective.task if self._objective else Task.of(self.model.config, labels)
+        task = self._objective.task if self._objective else Task.of(self.model, labels)
         labelled = is_labelled(task.read(labels))
         chosen = np.flatnonzero(labelled) if description == "Evaluation" and labelled.any() else None
         self._evaluation = Objective(self.args, task, partly_labelled=not labelled.all() or rows.is_stream(dataset))
-        return rows.prepared(dataset, rows.Preparer(task, self._model_inputs(), set(NOT_FOR_THE_MODEL)), chosen)
+        return rows.prepared(dataset, self._preparer(task, NOT_FOR_THE_MODEL), chosen)
 
     def _for_training(self, dataset: Any, stock_sampler: Any) -> tuple[Any, Any, Any]:
         """Check the training set, work out what audiences teach, and return its rows, collator and sampler."""
@@ -218,8 +221,10 @@ class AudienceTrainer(PublishingTrainer):
         compat.leave_scaling_to_us(self)
         prepared = Preparation(self, dataset, self._shares, self._users, self._encoders)
         prepared.check_sources()
-        self.model.config.problem_type = PROBLEM_TYPES[prepared.task.kind]
-        joint = is_joint(checkpoint) or (args.freeze_user_encoder is False and uses_audience(args))
+        if hasattr(self.model, "config"):
+            self.model.config.problem_type = PROBLEM_TYPES[prepared.task.kind]
+        joint = is_joint(checkpoint) or self._joint.model is not None  # as when a smaller batch size is tried
+        joint |= args.freeze_user_encoder is False and uses_audience(args)
         lesson = prepared.lesson(self._lesson, checkpoint, joint=joint)
         if lesson.summary != self._lesson.summary and self.is_world_process_zero() and not self.quiet:
             text = "\n".join(lesson.summary)
@@ -231,24 +236,24 @@ class AudienceTrainer(PublishingTrainer):
         if not (args.prediction_weight or taught or pulled):
             raise InputError("Every loss weight is 0, so nothing would be learned.")
         partly = not prepared.labelled.all() or rows.is_stream(dataset)
-        self._objective = Objective(args, prepared.task, partly, TermLog(lesson.terms))
+        self._objective = Objective(args, prepared.task, partly, TermLog(lesson.terms), has_own_forward(self.model))
 
         collator = self.data_collator
         if not isinstance(collator, AudienceCollator):
             collator = AudienceCollator(self._encoders["tokenizer"], article_collator=collator)
         # A subclass of the collator is called with the audiences, whether or not it needs them.
         unread = set() if type(collator) is not AudienceCollator else set(AUDIENCE_COLUMNS)
-        prepare = rows.Preparer(prepared.task, self._model_inputs(*NOT_FOR_THE_MODEL), unread)
+        prepare = self._preparer(prepared.task, unread)
         added = {"teacher_probs": lesson.judgements, TARGET: lesson.targets}
-        prepare.added = {name: values for name, values in added.items() if values is not None}
+        prepare.added = prepared.hidden | {name: values for name, values in added.items() if values is not None}
         if joint:
-            articles = rows.Preparer(prepared.task, self._model_inputs(), set(NOT_FOR_THE_MODEL))
+            articles = self._preparer(prepared.task, NOT_FOR_THE_MODEL)
             example = collator.articles(articles([rows.first_row(dataset)], [None]))
             side, columns = self._joint.set_up(args, prepared, example, checkpoint)
             prepare.added |= columns
-            prepare.drop, prepare.fixed = unread - {side.users.column}, side.encoder is None
+            prepare.drop, prepare.fixed = prepare.drop - {side.users.column}, side.encoder is None
             collator = side.collator(collator, args.device)
-        self._resume_from = None
+        collator, self._resume_from = WithTargets(collator), None
 
         if rows.is_stream(dataset):
             prepare.numbers = prepared.stream_numbers() if prepare.added else {}
@@ -298,7 +303,7 @@ class AudienceTrainer(PublishingTrainer):
             loss, output = self._objective(model, classifier, inputs, counts, processes, self.compute_loss_func)
         else:
             inputs.pop("teacher_probs", None)
-            objective = self._evaluation or Objective(self.args, Task.of(self.model.config, inputs.get("labels", [])))
+            objective = self._evaluation or Objective(self.args, Task.of(self.model, inputs.get("labels", [])))
             loss, output = objective.on_labels(model, inputs, counts[1], self.compute_loss_func)
             loss = loss / counts[1].clamp(min=1).to(loss.device)
         loss = loss.to(self.args.device)
