@@ -32,7 +32,9 @@ def train(corpus, split, setup, seed):
     labels = visible_labels(corpus, split, seed=seed, count=LABELS)
     if setup is None:
         audiences, texts = select_audiences(corpus, split.train, size=None), corpus.text_column().take(split.train)
-        return UNESClassifier(seed=seed).fit(audiences, labels[split.train], texts=texts, groups=corpus.copies[split.train])
+        return UNESClassifier(seed=seed).fit(
+            audiences, labels[split.train], texts=texts, groups=corpus.copies[split.train]
+        )
     with tempfile.TemporaryDirectory() as folder:
         fit_unes(corpus, replace(split, test=split.test[:0]), Run(setup, seed=seed), labels, Path(folder))
         return UNESClassifier.from_pretrained(folder)
