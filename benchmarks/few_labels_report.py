@@ -119,20 +119,23 @@ def scores():
 
 
 def rival():
-    columns = {"Default": DEFAULT, "SetFit": SETFIT, "Balanced head": BALANCED}
-    columns |= {"Default − SetFit": [DEFAULT, SETFIT], "Default − balanced": [DEFAULT, BALANCED]}
     rows = []
     for name in RIVALLED:
-        if all(both := [find(name, arm, split="beside SetFit") for arm in (DEFAULT, SETFIT)]):
-            seconds = "{:.0f} against {:.0f}".format(*(one["seconds"] for one in both))
-            rows.append(
-                {
-                    "Corpus": name,
-                    "Folds": both[0]["folds"],
-                    **row(name, columns, split="beside SetFit"),
-                    "CPU seconds": seconds,
-                }
-            )
+        ours, theirs, balanced = (find(name, arm, split="beside SetFit") for arm in (DEFAULT, SETFIT, BALANCED))
+        if not ours:
+            continue
+        scores = {"Default": ours, "SetFit": theirs, "Balanced": balanced}
+        gains = row(
+            name,
+            {"Default − SetFit": [DEFAULT, SETFIT], "Default − balanced": [DEFAULT, BALANCED]},
+            split="beside SetFit",
+        )
+        rows.append(
+            {"Corpus": name, "Folds": ours["folds"]}
+            | {heading: f"{100 * one['estimate']:.1f}" for heading, one in scores.items()}
+            | {heading: gain if ours["folds"] > 1 else gain.split()[0] for heading, gain in gains.items()}
+            | {"CPU seconds": f"{ours['seconds']:.0f} against {theirs['seconds']:.0f}"}
+        )
     return markdown(rows)
 
 

@@ -19,7 +19,7 @@ FOLDS, SETFIT_FOLDS = 5, 3
 FIVE = ["twitter15", "politifact", "gossipcop", "reddit-college", "movielens"]
 RIVALLED = ["twitter15", "gossipcop", "reddit-college"]
 CURVE = [16, FEW, 256, 1024]
-PROLIFIC = [500, 50]
+PROLIFIC = [50]
 
 
 class Arm(NamedTuple):
@@ -34,7 +34,7 @@ COSINE, TEACHER, SHUFFLED = Arm("graph"), Arm("teacher"), Arm("auto", control="s
 EVERY, EVERY_AUTO = Arm("base", None), Arm("auto", None)
 MAIN = [DEFAULT, TEACHER, SELF, COSINE, SHUFFLED, EVERY_AUTO, EVERY, ALONE]
 GENRES = [arm._replace(labels=256) for arm in (DEFAULT, SELF, ALONE)]
-FIRST = [DEFAULT, SELF, EVERY, ALONE, *GENRES]  # trained on every corpus before the other arms are
+FIRST = [DEFAULT, SELF, EVERY, ALONE]  # trained on every corpus before the other arms are
 
 
 def plan():
