@@ -54,7 +54,8 @@ def audiences_table():
             if found := cell(study, setup, selection="earliest"):
                 row = {"Corpus": corpus, "Setup": f"`{setup}`", "Macro-F1": share(found)}
                 for other in ("base", "shuffled", "latest"):
-                    row[f"− {other}"] = points(cell(study, setup, f"macro_f1 - {other}", selection="earliest"))
+                    if gain := cell(study, setup, f"macro_f1 - {other}", selection="earliest"):
+                        row[f"− {other}"] = points(gain)
                 rows.append(row)
     return f"{markdown(rows)}\n\n{notes(*(f'audiences-{corpus}' for corpus in AUDIENCES))}"
 

@@ -156,7 +156,7 @@ def compare_models(corpus, args, bert):
             articles["source"] = np.where(articles["split_50"] == "train", "tuning", "untouched")
             corpus = Corpus.from_tables(articles, corpus.shares, follows=corpus.follows, name=corpus.name)
         method = "group-kfold" if study == "scheme" else "kfold"
-        splits = {method: make_splits(corpus, method, folds=2 if args.quick else 5, version=1)}  # as recorded
+        splits = {method: make_splits(corpus, method, folds=2 if args.quick else 5)}
     common = {"metrics": PAPER["metrics"], "quick": args.quick}
 
     if "graph" in args.parts:

@@ -32,7 +32,7 @@ def fit_nodes(
         digest.update(np.ascontiguousarray(matrix.indptr).data)
         digest.update(np.ascontiguousarray(matrix.indices).data)
     key = digest.digest()
-    tensors = _memo[key] = _memo.pop(key, None) or _fit(method, graph, directed, users, dim, settings, seed)
+    tensors = _memo[key] = _memo.pop(key, {}) or _fit(method, graph, directed, users, dim, settings, seed)
     limit = MEMO_SHARE * psutil.virtual_memory().total
     while sum(array.nbytes for fit in _memo.values() for array in fit.values()) > limit:
         del _memo[next(iter(_memo))]
