@@ -10,7 +10,7 @@ import tiny
 import torch
 from datasets import Dataset
 from torch.testing import assert_close
-from training.two_processes import CASES, run, swap
+from training.two_processes import CAN_SHARD, CASES, run, swap
 from transformers import Trainer, TrainingArguments
 
 from audience_reg.data import synthetic_corpus
@@ -47,6 +47,7 @@ def test_two_processes_give_the_same_weights_and_logs_as_one(ranks, case, tmp_pa
         assert result["logs"] == pytest.approx(alone["logs"], abs=1e-5)
 
 
+@pytest.mark.skipif(not CAN_SHARD, reason="torch 2.6 shards on GPUs only")
 def test_a_sharded_model_gets_the_update_of_a_whole_one(ranks, tmp_path):
     args, data = tiny.arguments(tmp_path, TrainingArguments), Dataset.from_list(tiny.rows())
     stock = Trainer(tiny.classifier(), args, train_dataset=data, processing_class=tiny.tokenizer())

@@ -56,7 +56,7 @@ def test_the_swap_fits_a_teacher_pulls_articles_and_says_so(swapped, tmp_path, c
     hidden = np.arange(24, 96)
     assert (swapped.teacher.probabilities[hidden].argmax(1) == hidden % 2).mean() > 0.95
     assert swapped.model_wrapped is swapped.model and swapped.user_encoder is None
-    assert min(swapped.state.log_history[-1][name] for name in ("article_user_loss", "teacher_loss")) > 0
+    assert min(swapped.state.log_history[0][name] for name in ("article_user_loss", "teacher_loss")) > 0
     train(tmp_path)
     said = capsys.readouterr().err
     assert "24 labelled and 72 unlabelled" in said and f"{len(LOG)} shares" in said and "who shared" in said

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 from audience_reg import AudienceTeacher
 
+CAN_SHARD = torch.__version__ >= "2.7"
 IN_ORDER = {"train_sampling_strategy": "sequential"}
 ONLY_ONE_RANK = (3, 1, 2, 5, 0, 0, 0, 0)
 
@@ -87,8 +88,9 @@ def sharded(folder, **settings):
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     results = {"resume": resumed(out / "resume")}
-    results["sharded"] = sharded(out, **swap())
-    results["sharded, no audience"] = sharded(out, article_user_weight=0)
+    if CAN_SHARD:
+        results["sharded"] = sharded(out, **swap())
+        results["sharded, no audience"] = sharded(out, article_user_weight=0)
     fits, fit = [], AudienceTeacher.fit
     AudienceTeacher.fit = lambda *args, **kwargs: fits.append(1) or fit(*args, **kwargs)
     tiny.train(out, **swap())
