@@ -43,7 +43,7 @@ def fit_logistic(x: Any, labels: np.ndarray, classes: int, c: float) -> Dense:
 
 def fit_history(audiences: Any, targets: np.ndarray) -> np.ndarray:
     """(users, classes): how much more than usual each user shared each class, shrunk as if by two usual shares."""
-    taught = targets.any(axis=1).astype(np.float64)
+    taught = np.asarray(targets.any(axis=1), np.float64)
     surprise = targets - taught[:, None] * (targets.sum(axis=0) / taught.sum())
     return (audiences.T @ surprise) / (audiences.T @ taught[:, None] + 2)
 

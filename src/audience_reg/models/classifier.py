@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 
 if dataclasses.is_dataclass(PreTrainedConfig):
-    DataclassConfig = PreTrainedConfig
+    DataclassConfig: Any = PreTrainedConfig
 else:
 
     class DataclassConfig(PreTrainedConfig):  # type: ignore[no-redef]

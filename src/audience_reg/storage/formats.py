@@ -20,7 +20,7 @@ ZSTD_WINDOW_BITS = 31  # 2 GiB: Pushshift's dumps need it, and it is the most th
 
 
 def _open_zstd(path: Path, mode: Any) -> Any:
-    options = {zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_BITS}
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_BITS}
     return zstd.open(path, mode, options=options if mode == "rb" else None)
 
 

@@ -58,7 +58,8 @@ def batch_targets(rows: Rows) -> dict[str, torch.Tensor]:
     """The teacher's judgements, and the audiences' vectors. A row without one is all NaN for the trainer, or all 0."""
     batch = {}
     for name in ("teacher_probs", TARGET):
-        given = [None if is_missing(value := row.get(name)) or not len(value) else value for row in rows]
+        given: list[Any] = [row.get(name) for row in rows]
+        given = [None if is_missing(value) or not len(value) else value for value in given]
         if width := max((len(value) for value in given if value is not None), default=0):
             nothing = np.full(width, np.nan if name != TARGET and TARGET in rows[0] else 0)
             batch[name] = torch.from_numpy(
@@ -102,7 +103,7 @@ class AudienceCollator:
         if audience_size != AUTOMATIC:
             self.chosen_settings["audience_size"] = audience_size
         self.articles = ArticleCollator(article_collator or self._pad)
-        self.users = as_users(users)
+        self.users: Any = as_users(users)
         if isinstance(self.users, UserVectors):
             raise InputError("AudienceCollator tokenizes users' text. Give a graph encoder to AudienceTrainer instead.")
         self.read_users(self.users, user_tokenizer or tokenizer, audience_size, max_user_length, call_cost)

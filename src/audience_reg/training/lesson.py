@@ -139,7 +139,7 @@ class Planner:
         assert ids is not None
         if kind == USER_VECTORS:
             vectors = user_vectors.from_encoder(self.sharers.encoder.encode, ids.user_ids)
-            return vectors, ids.only(vectors.any(1)).first(size)
+            return vectors, ids.only(np.asarray(vectors.any(1))).first(size)
         graph = None if teacher is None else teacher.audience_graph
         graph = views.share_view(ids.matrix()).graph if graph is None else graph
         return user_vectors.from_shares(ids.matrix(), graph), ids.first(size)

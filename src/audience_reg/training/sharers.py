@@ -61,7 +61,8 @@ def gather(columns: Mapping[str, Any], log: Any, users: list[Users]) -> Sharers:
     """Join it all up. `columns` are those of the training rows. With no source of audiences, the result is empty."""
     if isinstance(log, Sharers):
         return log
-    ids, texts = None, {}
+    ids = None
+    texts: dict[str, Audiences] = {}
     if log is not None:
         ids, texts = _from_log(columns, log)
     elif "audience_ids" in columns:

@@ -106,7 +106,7 @@ class AudienceTrainer(PublishingTrainer):
                 user_tokenizer = user_tokenizer or given.user_tokenizer
         self.add_callback(compat.EpochToSampler)
         self._shares, self._pads_itself = shares, given is None
-        self._users = [
+        self._users: list[Any] = [
             one
             for one in map(as_users, users if isinstance(users, list | tuple) else [users])
             if not isinstance(one, InlineTexts)
@@ -117,7 +117,8 @@ class AudienceTrainer(PublishingTrainer):
             "user_tokenizer": user_tokenizer,
             "text_encoder": text_encoder,
         }
-        self._lesson, self._joint, self._resume_from = Lesson(), Joint(self), None
+        self._lesson, self._joint = Lesson(), Joint(self)
+        self._resume_from: Path | None = None
         self._objective: Objective | None = None
         self._evaluation: Objective | None = None
         self._own_folders: set[str] = set()

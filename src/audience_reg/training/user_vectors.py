@@ -93,7 +93,7 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
     This lowers the user–user loss while every user stays tied to where they began: `weight` is the pull of the
     others against that tie. The mean over articles is taken out each time, so no common direction can grow.
     """
-    members = audiences.only(users.any(1)).matrix()
+    members = audiences.only(np.asarray(users.any(1))).matrix()
     sizes = np.diff(members.indptr)
     articles = np.maximum(np.bincount(members.indices, minlength=len(users)), 1).astype(np.float32)[:, None]
     present = (sizes > 0)[:, None]

@@ -22,7 +22,7 @@ CUT_OFF = "end of a compressed file that is cut off"
 _CHUNK = 2**18
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff\0]*")
 _UNDECODED = "\udcff"  # stands in for bytes that are not UTF-8
-codecs.register_error("audience_reg.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("audience_reg.mark", lambda error: (_UNDECODED, error.end))
 
 
 def json_objects(

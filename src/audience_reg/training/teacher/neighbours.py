@@ -93,7 +93,7 @@ def _search_index(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray
         # Equal vectors would fill each other's places in the graph and cut it apart, so one stands for all.
         distinct = np.sort(np.unique(queries.view(np.uint32) @ factors, return_index=True)[1])
         index.add(rows[distinct], queries[distinct], threads=1)
-        found = index.search(queries, nearest.shape[1] + 1, threads=1)
+        found: Any = index.search(queries, nearest.shape[1] + 1, threads=1)
         keys = found.keys.astype(np.int64)
         others = (np.arange(keys.shape[1]) < found.counts[:, None]) & (keys != rows[:, None])
         closeness = np.where(others, 1 - found.distances, 0).clip(min=0)
