@@ -192,8 +192,10 @@ def draw(path):
             mean, low, high = ([100 * one[key] for one in found.values()] for key in ("estimate", "low", "high"))
             axes.plot(list(found), mean, color=colour, marker=marker, markersize=5, label=name)
             axes.fill_between(list(found), low, high, color=colour, alpha=0.13, linewidth=0)
-        if found := find(corpus, SETFIT, split="beside SetFit"):
-            axes.plot(FEW, 100 * found["estimate"], "D", color="#D55E00", markersize=7, label="SetFit with MiniLM")
+        if found := find(corpus, BALANCED, split="beside SetFit"):  # the stronger of its two heads
+            axes.plot(
+                FEW, 100 * found["estimate"], "D", color="#D55E00", markersize=7, label="SetFit (MiniLM, balanced)"
+            )
         if found := find(corpus, EVERY):
             axes.axhline(100 * found["estimate"], color="black", linestyle="--", linewidth=1, label="Every label")
         axes.set(title=corpus, xscale="log", xlabel="Labelled articles", xlim=(CURVE[0] / 1.2, CURVE[-1] * 1.2))

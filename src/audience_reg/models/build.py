@@ -155,5 +155,5 @@ def _ngrams(texts: pa.Array, config: dict[str, Any]) -> tuple[PreTrainedModel, P
         with torch.no_grad():
             model.model.weights *= settings.num_labels**0.5
             model.classifier.weight *= settings.num_labels**0.5
-            model.classifier.bias -= math.log((settings.num_labels + 1) / 2)
+            model.classifier.bias.sub_(math.log((settings.num_labels + 1) / 2))
     return model, ngram_tokenizer(tokens, settings.max_tokens)

@@ -133,7 +133,7 @@ def _runs(
     weights = RUN_WEIGHT * _rarity(having, total) * (1 + np.log(repeats)) / repeats * (having > 0)
 
     sharing = holders.getnnz(0) * (having > 0)
-    chosen = _top(sharing, min(config.num_runs, np.count_nonzero(sharing)))
+    chosen = _top(sharing, min(config.num_runs, int(np.count_nonzero(sharing))))
     chosen = chosen[_top(weights[chosen], len(chosen))]  # so that a long word keeps its weightiest
     config.num_runs = len(chosen)
     kept = holders[:, chosen].sorted_indices()

@@ -1,7 +1,7 @@
 """Texts to token ids to padded batches, in Arrow and NumPy, so that a large corpus never becomes Python lists."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from audience_reg.errors import InputError
 from audience_reg.models.ngrams_tokenizer import encode, is_ngram_tokenizer, split_words
 from audience_reg.models.tokenizer import clip_words
 
-Texts = Iterable[str] | pa.Array | pa.ChunkedArray
+Texts: TypeAlias = Iterable[str] | pa.Array | pa.ChunkedArray
 IDS = pa.list_(pa.int32())
 BLOCK_BYTES = 2**24
 
