@@ -16,7 +16,10 @@ def peak(name, users, tokens, checkpointing):
     tokenizer = AutoTokenizer.from_pretrained(name)
     text = "news " * tokens
     audiences = [[f"{row} {user} {text}" for user in range(users)] for row in range(8)]
-    rows = [{**tokenizer(text, truncation=True), "labels": 0, "audience_texts": texts} for texts in audiences]
+    rows = [
+        {**tokenizer(text, truncation=True), "labels": n % 2, "audience_texts": texts}
+        for n, texts in enumerate(audiences)
+    ]
     settings = {"max_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
     args = AudienceTrainingArguments(
         tempfile.gettempdir(), activation_checkpointing=checkpointing, freeze_user_encoder=False, **settings
