@@ -115,7 +115,7 @@ def test_compare_adds_its_controls(run):
         ("train corpus --resume_from_checkpoint --output_dir out", "Leave out --resume_from_checkpoint"),
         ("erase corpus", "id"),
         ("train corpus --setup posts --user_user_weight -1 --output_dir out", "not negative"),
-        ("train corpus --setup base --deepspeed x.json --output_dir out", "accelerate launch"),
+        ("train corpus --setup base --deepspeed x.json --output_dir out", "deepspeed"),
         ("predict ./nowhere corpus", "no model in"),
         ("predict corpus corpus", "no model in"),
     ],

@@ -120,7 +120,7 @@ def test_dir_lists_every_public_name():
 def test_importing_the_package_in_any_order_lets_pipeline_load_our_models(stock, imports):
     code = f"{imports}; print(type(pipeline('text-classification', 'classifier').model).__module__)"
     done = subprocess.run([sys.executable, "-c", code], cwd=stock, capture_output=True, text=True, input="")
-    assert done.stdout.strip() == "audience_reg.models.cnn", done.stderr
+    assert done.stdout.strip() == "audience_reg.models.ngrams", done.stderr
 
 
 def test_the_audience_papers_grid_runs_with_the_real_crawl_sample(real_data):

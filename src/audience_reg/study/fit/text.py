@@ -72,7 +72,7 @@ def training_arguments(
     patience = settings.pop("patience")
     try:
         return AudienceTrainingArguments(**settings), patience
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise InputError(str(error)) from error
 
 
