@@ -64,12 +64,18 @@ class Audiences:
 
     def compact(self) -> "Audiences":
         """Without the ids and texts of users who are in no audience."""
-        used = np.bincount(self.indices, minlength=len(self.user_ids)) > 0
+        used = np.zeros(len(self.user_ids), bool)
+        used[self.indices] = True
+        if used.all():
+            return self
         texts = None if self.texts is None else self.texts.filter(used)
-        return Audiences(self.indptr, (np.cumsum(used) - 1)[self.indices], self.user_ids.filter(used), texts)
+        places = np.cumsum(used, dtype=self.indices.dtype) - 1
+        return Audiences(self.indptr, places[self.indices], self.user_ids.filter(used), texts)
 
     def only(self, users: np.ndarray) -> "Audiences":
         """Without the users for whom this mask is false."""
+        if users.all():
+            return self
         kept = users[self.indices]
         return replace(self, indptr=_offsets(kept)[self.indptr], indices=self.indices[kept])
 
@@ -204,8 +210,8 @@ def select_audiences(
     rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
     shares, offsets = corpus.table("shares"), corpus.share_offsets
     starts, ends = offsets[rows], offsets[rows + 1]
+    sizes, (sharers, numbers) = ends - starts, corpus.sharers
     positions = _spans(starts, ends, backwards=selection == "latest")
-    article = np.repeat(np.arange(len(rows)), ends - starts)
 
     described = corpus.table("users").filter(pc.field("description").is_valid())
     posts = _visible_posts(corpus, positions) if text and "posts" in text else None
@@ -213,18 +219,22 @@ def select_audiences(
         usable = shares["text"].is_valid().to_numpy()[positions]
     elif text:
         writers = [*(described["id"].chunks if text != "posts" else []), *(posts["user_id"].chunks if posts else [])]
-        usable = pc.is_in(shares["user_id"], pa.chunked_array(writers, pa.string()).unique()).to_numpy()[positions]
+        writes = pc.is_in(sharers, pa.chunked_array(writers, pa.string()).unique())
+        usable = writes.to_numpy(zero_copy_only=False)[numbers[positions]]
     if text:
-        positions, article = positions[usable], article[usable]
-    sizes = np.bincount(article, minlength=len(rows))
+        positions, sizes = positions[usable], np.diff(_offsets(usable)[_offsets(sizes)])
     if size is not None:
         positions, sizes = positions[_ranks(sizes) < size], sizes.clip(max=size)
 
-    ids = shares["user_id"].take(positions).combine_chunks()
+    # Users are in sorted order, and not by first appearance, which would follow the order of the articles.
     if text == "comment":
-        ids = _join(ids, shares["article_id"].take(positions).combine_chunks(), separator="\t")
-    user_ids = ids.unique().sort()  # not by first appearance, which would follow the order of the articles
-    indices = pc.index_in(ids, user_ids).to_numpy().astype(np.int64)
+        articles = _wide(corpus.table("articles")["id"]).combine_chunks().take(np.repeat(rows, sizes))
+        ids = _join(_wide(sharers).take(numbers[positions]), articles, separator="\t")
+        user_ids = ids.unique().sort()
+        indices = pc.index_in(ids, user_ids).to_numpy()
+    else:
+        chosen = Audiences(_offsets(sizes), numbers[positions], sharers).compact()
+        user_ids, indices = chosen.user_ids, chosen.indices
 
     texts = None
     if text == "comment":

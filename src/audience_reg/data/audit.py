@@ -23,7 +23,7 @@ _Finding = dict[str, Any]
 def audit(corpus: Corpus) -> dict[str, Any]:
     """Counts and findings, ready for JSON. It names articles by id, and holds no user id and no text."""
     articles, shares, follows = (corpus.table(name) for name in ("articles", "shares", "follows"))
-    sharers = shares["user_id"].unique()
+    sharers = corpus.sharers[0]
     in_graph = pa.chunked_array(follows["follower"].chunks + follows["followee"].chunks, pa.string()).unique()
     described = corpus.table("users").filter(pc.field("description").is_valid())["id"]
     sizes = np.diff(corpus.share_offsets)

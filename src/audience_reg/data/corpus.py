@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +44,7 @@ class Corpus:
         folder = entry if isinstance(entry, Path) else entry.folder
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         self._folder = folder
+        self._text_column: Callable[[], pa.Array | None] = lambda: None
         self.name: str = manifest["name"]
         self.fingerprint: str = manifest["fingerprint"]
         self.skipped: dict[str, int] = manifest["skipped"]
@@ -183,8 +185,15 @@ class Corpus:
         found[lists.is_null().to_numpy(zero_copy_only=False)] = np.nan
         return found
 
-    def text_column(self) -> pa.Array:
-        """`texts()` as an Arrow array, which takes far less memory."""
+    def text_column(self, rows: np.ndarray | None = None) -> pa.Array:
+        """`texts()`, or those of some `rows`, as an Arrow array, which takes far less memory."""
+        column = self._text_column()
+        if column is None:
+            column = self._joined_texts()
+            self._text_column = weakref.ref(column)  # callers share it for as long as one holds it
+        return column if rows is None or np.array_equal(rows, np.arange(len(column))) else column.take(rows)
+
+    def _joined_texts(self) -> pa.Array:
         title, text = (self.table("articles")[name].cast(pa.large_string()) for name in ("title", "text"))
         if title.null_count < len(title):
             both = pc.binary_join_element_wise(title, text, pa.scalar("\n", pa.large_string()))
@@ -201,6 +210,15 @@ class Corpus:
         ids = self.table("articles")["id"].combine_chunks()
         article = pc.index_in(self.table("shares")["article_id"], ids).to_numpy()
         return np.searchsorted(article, np.arange(len(ids) + 1))
+
+    @cached_property
+    def sharers(self) -> tuple[pa.Array, np.ndarray]:
+        """The distinct ids of those who shared anything, sorted, and each share's place among them."""
+        numbered = self.table("shares")["user_id"].dictionary_encode().combine_chunks()
+        order = pc.sort_indices(numbered.dictionary).to_numpy()
+        places = np.empty(len(order), np.int32)
+        places[order] = np.arange(len(order))
+        return numbered.dictionary.take(order), places[numbered.indices.to_numpy()]
 
     @cached_property
     def _copies_and_keys(self) -> tuple[np.ndarray, np.ndarray]:

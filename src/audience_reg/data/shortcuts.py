@@ -45,7 +45,8 @@ def _features(corpus: Corpus) -> Iterator[tuple[str, np.ndarray, bool]]:
     yield "has_users", sizes > 0, True
     if follows.num_rows:
         in_graph = pa.chunked_array(follows["follower"].chunks + follows["followee"].chunks).unique()
-        known = np.r_[0, pc.is_in(corpus.table("shares")["user_id"], in_graph).to_numpy().cumsum()]
+        sharers, numbers = corpus.sharers
+        known = np.r_[0, pc.is_in(sharers, in_graph).to_numpy(zero_copy_only=False)[numbers].cumsum()]
         yield "has_follows", np.diff(known[offsets]) / sizes.clip(1), False
 
 

@@ -114,7 +114,7 @@ class Preparation:
             settings = [can_teach, cosine, args.seed, *(getattr(args, name) for name in OWN_FIELDS)]
             digest = hashlib.sha256(repr([settings, sharers.describe()]).encode() + self.labels.tobytes())
             for one in filter(lambda one: one is not None, (sharers.ids, *sharers.texts.values())):
-                digest.update(np.ascontiguousarray(one.indices).data)  # type: ignore[union-attr]
+                digest.update(np.ascontiguousarray(one.indices, np.int64).data)  # type: ignore[union-attr]
             key = digest.hexdigest()
             if lesson := previous if previous and previous.key == key else Lesson.load(checkpoint, key):
                 return lesson

@@ -13,6 +13,7 @@ from sklearn.utils.extmath import randomized_svd
 from audience_reg.data import Audiences
 from audience_reg.errors import InputError
 from audience_reg.features import Tfidf
+from audience_reg.training.teacher.work import times
 
 SIZE = 64
 REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles outweigh the finer ones
@@ -42,14 +43,15 @@ def from_shares(members: csr_matrix, graph: csr_matrix) -> np.ndarray:
     basis = np.random.default_rng(0).standard_normal((len(degrees), min(SIZE + 8, len(degrees))), np.float32)
     for _ in range(6 if len(degrees) < 100_000 else 3):
         for _ in range(3):
-            basis += 2 * (links @ basis)
+            basis += 2 * times(links, basis)
             basis -= first @ (first.T @ basis)
         basis = linalg.qr(basis, mode="economic", overwrite_a=True, check_finite=False)[0]
     basis -= first @ (first.T @ basis)
-    values, vectors = np.linalg.eigh(basis.T @ (links @ basis))
+    values, vectors = np.linalg.eigh(basis.T @ times(links, basis))
     values, vectors = values[::-1][:SIZE], vectors[:, ::-1][:, :SIZE]
     places = basis @ (vectors * (values > 1e-4) / np.sqrt(1 - REACH * values.clip(max=1)))
-    return members.T @ _unit(places * (degrees > 0)[:, None])
+    places[degrees == 0] = 0
+    return times(members.T, _unit(places))
 
 
 def from_words(texts: pa.Array) -> np.ndarray:
@@ -92,32 +94,40 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
 
     This lowers the user–user loss while every user stays tied to where they began: `weight` is the pull of the
     others against that tie. The mean over articles is taken out each time, so no common direction can grow.
+    `users` is overwritten.
     """
     members = audiences.only(np.asarray(users.any(1))).matrix()
-    sizes = np.diff(members.indptr)
-    articles = np.maximum(np.bincount(members.indices, minlength=len(users)), 1).astype(np.float32)[:, None]
+    sizes, by_user = np.diff(members.indptr), members.T.tocsr()
+    pulls = (weight / np.diff(by_user.indptr).clip(min=1)).astype(np.float32)[:, None]
     present = (sizes > 0)[:, None]
 
     def means(vectors: np.ndarray) -> np.ndarray:
-        return (members @ vectors) / sizes.clip(min=1).astype(np.float32)[:, None]
+        totals = times(members, vectors)
+        totals /= sizes.clip(min=1)[:, None]
+        return totals
 
-    def centre(vectors: np.ndarray) -> np.ndarray:
-        return (vectors - vectors.sum(0) / max(present.sum(), 1)).astype(np.float32) * present
+    def middle(of_articles: np.ndarray) -> np.ndarray:
+        return (of_articles.sum(0, dtype=np.float64) / max(present.sum(), 1)).astype(np.float32)
+
+    def centre(of_articles: np.ndarray) -> np.ndarray:
+        return np.subtract(of_articles, middle(of_articles), out=of_articles, where=present)
 
     start = _unit(users)
-    start = users = _unit(
-        (start - means(start).sum(0) / np.float32(max(present.sum(), 1))) * start.any(1, keepdims=True)
-    )
+    pooled = means(_unit(np.subtract(start, middle(means(start)), out=start, where=start.any(1, keepdims=True))))
     for _ in range(ROUNDS if weight else 0):
-        users = members.T @ centre(means(users))
-        users *= weight / articles
-        users = _unit(np.add(users, start, out=users))
-    totals = means(users).astype(np.float64) * sizes[:, None]
-    inside, pairs = np.square(totals).sum(1), sizes * (sizes - 1.0)
+        moved = times(by_user, centre(pooled))
+        moved *= pulls
+        moved += start
+        del pooled  # users can be millions, so two arrays of them are all that is held
+        pooled = means(_unit(moved))
+        del moved
+    inside, pairs = np.einsum("ij,ij->i", pooled, pooled, dtype=np.float64) * sizes**2.0, sizes * (sizes - 1.0)
     user_user = ((1 - (inside - sizes) / pairs.clip(min=1)) * (pairs > 0)).mean()
     across = float(sizes.sum()) ** 2 - np.square(sizes.astype(np.float64)).sum()
-    spread = 1 - (np.square(totals.sum(0)).sum() - inside.sum()) / max(across, 1)
-    return Pulled(_unit(centre(means(users))), float(user_user), float(spread))
+    spread = 1 - (np.square(np.einsum("i,ij->j", sizes, pooled, dtype=np.float64)).sum() - inside.sum()) / max(
+        across, 1
+    )
+    return Pulled(_unit(centre(pooled)), float(user_user), float(spread))
 
 
 def merge(parts: list[Pulled]) -> Pulled:
@@ -142,8 +152,11 @@ def _sample(count: int) -> np.ndarray:
 
 
 def _in_blocks(encode: Callable[[list[str]], np.ndarray], keys: pa.Array) -> np.ndarray:
-    blocks = (keys[start : start + BLOCK].to_pylist() for start in range(0, len(keys), BLOCK))
-    return np.concatenate([encode(block).astype(np.float32) for block in blocks])
+    first = encode(keys[:BLOCK].to_pylist())
+    vectors = np.empty((len(keys), first.shape[1]), np.float32)
+    for start in range(0, len(keys), BLOCK):
+        vectors[start : start + BLOCK] = encode(keys[start : start + BLOCK].to_pylist()) if start else first
+    return vectors
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

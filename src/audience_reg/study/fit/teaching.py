@@ -73,7 +73,7 @@ def audience_inputs(
     elif args.freeze_user_encoder is False:
         sharers = replace(sharers, for_teacher=sharers)
     options = {"shares": sharers, "user_encoder": run.essential().user_encoder, "text_encoder": run.text_encoder}
-    return {"text": corpus.text_column().take(split.train)}, options
+    return {"text": corpus.text_column(split.train)}, options
 
 
 def has_use(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, args: Any) -> bool:

@@ -46,7 +46,7 @@ def teach(
     labels = np.asarray(labels)[rows]
     options = {"control": control, "seed": seed, "user_vectors": user_vectors, "follows": not is_labelled(labels).all()}
     return AudienceTeacher(use_audience, seed).fit(
-        corpus.text_column().take(rows),
+        corpus.text_column(rows),
         labels,
         num_labels=len(corpus.label_names),
         text_vectors=text_vectors,

@@ -12,6 +12,7 @@ from audience_reg.training.teacher.work import in_blocks, kernel, stacked
 
 MAX_CHARACTERS = 3000
 MAX_COLUMNS = 2**22  # for words and pairs, and as many again for runs of characters
+WORD_COLUMNS = 2**20  # for users' words, which come without pairs
 BLOCK_CHARACTERS = 2**19
 _SPACE, _ALONE, _JOINS = range(3)  # a character separates tokens, is one, or is part of one
 _SLOTS = 2**16  # well above the number of terms in one text
@@ -32,7 +33,7 @@ class Terms:
         self._width = min(MAX_COLUMNS, 2 ** max(characters, 2**15).bit_length() * 2)
         counts = np.zeros(2 * self._width, np.int32)
         for _, columns, _ in in_blocks(self._count, len(texts), self.block, "Counting terms"):
-            _tally(counts, columns)
+            tally(counts, columns)
         kept = counts > 1
         self.counts = counts[kept]  # in how many texts each column occurs
         self.shape = (len(texts), len(self.counts))
@@ -50,12 +51,23 @@ class Terms:
 
     def _count(self, rows: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         chosen = self.texts[rows] if isinstance(rows, slice) else self.texts.take(rows)
-        texts = [f" {text[:MAX_CHARACTERS].lower()[:MAX_CHARACTERS]} " for text in chosen.to_pylist()]
-        codes = np.frombuffer("".join(texts).encode("utf-32-le"), np.int32)
-        kinds = np.bincount(codes)
-        for code in np.flatnonzero(kinds):
-            kinds[code] = _SPACE if chr(code).isspace() else _JOINS if re.fullmatch(TOKEN, chr(code) * 2) else _ALONE
-        return _count(codes, kinds, np.cumsum([0, *map(len, texts)]), self._width, self._runs)
+        return _count(*_characters(chosen), self._width, self._runs, True)
+
+
+def word_sets(texts: pa.Array) -> csr_matrix:
+    """Texts by hashed words, 1 where the word occurs."""
+    indptr, columns, _ = _count(*_characters(texts), WORD_COLUMNS, (0, 0), False)
+    return csr_matrix((np.ones(len(columns), np.float32), columns, indptr), (len(texts), WORD_COLUMNS))
+
+
+def _characters(column: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The code points of all texts, with a space around each; the kind of each code point; and where texts start."""
+    texts = [f" {text[:MAX_CHARACTERS].lower()[:MAX_CHARACTERS]} " for text in column.to_pylist()]
+    codes = np.frombuffer("".join(texts).encode("utf-32-le"), np.int32)
+    kinds = np.bincount(codes, minlength=1)
+    for code in np.flatnonzero(kinds):
+        kinds[code] = _SPACE if chr(code).isspace() else _JOINS if re.fullmatch(TOKEN, chr(code) * 2) else _ALONE
+    return codes, kinds, np.cumsum([0, *map(len, texts)])
 
 
 @kernel
@@ -65,7 +77,9 @@ def _mixed(state: np.uint64, value: int) -> np.uint64:
 
 
 @kernel
-def _list_terms(codes: np.ndarray, kinds: np.ndarray, width: int, runs: tuple[int, int], found: np.ndarray) -> int:
+def _list_terms(
+    codes: np.ndarray, kinds: np.ndarray, width: int, runs: tuple[int, int], pairs: bool, found: np.ndarray
+) -> int:
     """Write the column of each term of one text, which has a space at both ends. Returns how many there are."""
     size, mask = 0, np.uint64(width - 1)
     token, previous = _MIX, np.uint64(0)
@@ -76,7 +90,7 @@ def _list_terms(codes: np.ndarray, kinds: np.ndarray, width: int, runs: tuple[in
             if kind == _ALONE or kinds[codes[place + 1]] != _JOINS:
                 found[size] = token & mask
                 found[size + 1] = _mixed(previous * _MIX, token) & mask
-                size += 2 if previous else 1
+                size += 2 if previous and pairs else 1
                 token, previous = _MIX, token
         elif kinds[codes[place + 1]] == _SPACE:
             continue
@@ -93,7 +107,7 @@ def _list_terms(codes: np.ndarray, kinds: np.ndarray, width: int, runs: tuple[in
 
 @kernel
 def _count(
-    codes: np.ndarray, kinds: np.ndarray, offsets: np.ndarray, width: int, runs: tuple[int, int]
+    codes: np.ndarray, kinds: np.ndarray, offsets: np.ndarray, width: int, runs: tuple[int, int], pairs: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The three arrays of a CSR matrix of texts by hashed terms."""
     indptr, found, slots = np.zeros(len(offsets), np.int32), np.empty(_SLOTS, np.int32), np.full(_SLOTS, -1, np.int32)
@@ -101,7 +115,7 @@ def _count(
     counts, size = np.zeros(len(columns), np.int16), 0
     for row in range(len(offsets) - 1):
         first = size
-        for column in found[: _list_terms(codes[offsets[row] : offsets[row + 1]], kinds, width, runs, found)]:
+        for column in found[: _list_terms(codes[offsets[row] : offsets[row + 1]], kinds, width, runs, pairs, found)]:
             slot = column & (_SLOTS - 1)
             while slots[slot] >= first and columns[slots[slot]] != column:
                 slot = (slot + 1) & (_SLOTS - 1)
@@ -114,7 +128,7 @@ def _count(
 
 
 @kernel
-def _tally(counts: np.ndarray, columns: np.ndarray) -> None:
+def tally(counts: np.ndarray, columns: np.ndarray) -> None:
     for column in columns:
         counts[column] += 1
 

@@ -1,6 +1,5 @@
 """What the teacher sees of each article: a vector and a list of close articles, from its text or from its audience."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,14 @@ from sklearn.preprocessing import normalize
 
 from audience_reg.data import parse_audiences
 from audience_reg.errors import InputError
-from audience_reg.features import counter, rarity, weigh
+from audience_reg.features import weigh
 from audience_reg.training.teacher.neighbours import is_large, neighbour_graph, normalised, searchable
-from audience_reg.training.teacher.terms import Terms
+from audience_reg.training.teacher.terms import WORD_COLUMNS, Terms, tally, word_sets
 from audience_reg.training.teacher.work import column_filter, in_blocks, remembered, stacked, times
 
 MAX_HELD_TERMS = 40_000_000  # a larger TF-IDF matrix is built anew, block by block, whenever it is read
 ENCODED = 65_536  # users whose vectors are asked for at once
+WRITERS = 8192  # users whose texts are read at once
 TEXT_COMPONENTS, SHARE_COMPONENTS = 96, 32
 SVD_ENTRIES, SVD_COLUMNS = 6_000_000, 2**16  # the most of a matrix from which its components are found
 
@@ -67,15 +67,25 @@ def share_view(shares: csr_matrix) -> View:
 @remembered
 def user_text_view(members: csr_matrix, texts: pa.Array) -> View:
     """TF-IDF of the audience's words, each counted once for a user."""
-    clipped = pc.utf8_slice_codeunits(texts, 0, reading_limits(members.shape[0])[1]).fill_null("")
+    articles, longest = members.shape[0], reading_limits(members.shape[0])[1]
+    columns = np.zeros(WORD_COLUMNS, np.int32)
 
-    def each() -> Iterator[str]:
-        return (text for start in range(0, len(clipped), 4096) for text in clipped[start : start + 4096].to_pylist())
+    def count(rows: slice) -> csr_matrix:
+        part = members[rows]
+        writers, places = np.unique(part.indices, return_inverse=True)
+        words = word_sets(pc.utf8_slice_codeunits(texts.take(writers), 0, longest).fill_null(""))
+        return csr_matrix((part.data, places, part.indptr), (part.shape[0], len(writers))) @ words
 
-    words = counter(binary=True).fit_transform(each()) if any(map(str.strip, each())) else csr_matrix((len(texts), 0))
-    counts, _ = _repeated_columns((members @ words).astype(np.float32))
-    features = weigh(counts, rarity(counts))
-    return View(features, neighbour_graph(features, 20, power=3))
+    parts = list(in_blocks(count, articles, 1 + WRITERS * articles // (members.nnz + 1), "Reading users' texts"))
+    for part in parts:
+        tally(columns, part.indices)
+    repeated, counts = column_filter(columns > 1), columns[columns > 1]
+    idf = 1 + np.log((1 + articles) / (1 + counts))
+    for number, part in enumerate(parts):
+        parts[number] = weigh(repeated(part), idf)
+    features = stacked(parts)
+    del parts
+    return View(features, neighbour_graph(column_filter(searchable(counts, articles))(features), 20, power=3))
 
 
 def user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Any) -> View:
