@@ -163,6 +163,7 @@ def speed(quick):
 def cores(quick):
     for name, corpus in corpora(["gossipcop", "reddit-college"], quick):
         given, seconds = drawn(corpus, 64, 0), {1: [], 2: []}
+        _ = corpus.copies, corpus.sharers  # the corpus works these out once, for whatever reads it
         for count in [1, 2] * (1 if quick else 3):
             with patch.dict(os.environ, OMP_NUM_THREADS=str(count)), threadpool_limits(1 if quick else count):
                 warm_up()

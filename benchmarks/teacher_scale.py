@@ -37,7 +37,12 @@ def draw_users(rng, classes, users, loyalty):
     return 2 * ranks + np.where(rng.random(len(classes)) < loyalty, classes, rng.integers(2, size=len(classes)))
 
 
-def invent(folder, articles, quick):
+def sentences(words, chosen, characters):
+    lists = pa.FixedSizeListArray.from_arrays(words.take(chosen.ravel()).cast(pa.string()), chosen.shape[1])
+    return pc.utf8_slice_codeunits(pc.binary_join(lists.cast(pa.list_(pa.string())), " "), 0, characters)
+
+
+def invent(folder, articles, comments, quick):
     """An article has a topic, which gives a tenth of its words and leans to one class."""
     rng, (words, running) = np.random.default_rng(0), vocabulary(quick)
     own_words, users = rng.integers(len(words), size=(TOPICS, 30)), USERS * articles
@@ -51,8 +56,7 @@ def invent(folder, articles, quick):
         topics = 2 * rng.integers(TOPICS // 2, size=len(ids)) + (classes ^ (rng.random(len(ids)) < 0.15))
         topical = own_words[topics[:, None], rng.integers(30, size=shape)]
         chosen = np.where(rng.random(shape) < 0.1, topical, rng.choice(running, shape))
-        lists = pa.ListArray.from_arrays(np.arange(len(ids) + 1) * WORDS, words.take(chosen.ravel()).cast(pa.string()))
-        texts = pc.utf8_slice_codeunits(pc.binary_join(lists, " "), 0, CHARACTERS)
+        texts = sentences(words, chosen, CHARACTERS)
         labels = pa.array(np.array(["fake", "real"])[classes], mask=ids >= min(LABELS, articles // 2))
         shared = rng.choice(ids, SHARES * len(ids), p=(sizes := rng.lognormal(0, 1, len(ids))) / sizes.sum())
         followers = rng.integers(users, size=FOLLOWS * len(ids))
@@ -61,6 +65,9 @@ def invent(folder, articles, quick):
             "shares": {"article_id": shared, "user_id": 10**9 + draw_users(rng, truth[shared], users, 0.5)},
             "follows": {"follower": 10**9 + followers, "followee": 10**9 + draw_users(rng, followers % 2, users, 0.8)},
         }
+        if comments:
+            written = sentences(words, rng.choice(running, (len(shared) // 5, 50)), 200)
+            tables["shares"]["text"] = pa.concat_arrays([written, pa.nulls(len(shared) - len(written), pa.string())])
         for name, columns in tables.items():
             pq.write_table(pa.table(columns), folder / "corpus" / name / f"{start:09d}.parquet")
 
@@ -97,12 +104,13 @@ def main():
     options = parser(__doc__)
     options.add_argument("job", nargs="?", choices=["label", "train"], default="label")
     options.add_argument("--articles", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
+    options.add_argument("--comments", action="store_true", help="a fifth of the shares has 200 characters of text")
     args = options.parse_args()
     rows, last = [], None
     for articles in [200] if args.quick else args.articles:
         with tempfile.TemporaryDirectory() as scratch:
             run = (lambda function, *arguments: function(*arguments)) if args.quick else in_new_process
-            run(invent, Path(scratch), articles, args.quick)
+            run(invent, Path(scratch), articles, args.comments, args.quick)
             found = run(measure, Path(scratch), args.job, args.quick)
         print(articles, found, file=sys.stderr, flush=True)
         rows.append(
@@ -117,7 +125,7 @@ def main():
             }
         )
         last = found["seconds"]
-    record(f"scale-{args.job}-{articles}", rows, args.quick)
+    record(f"scale-{args.job}-{articles}{'-comments' * args.comments}", rows, args.quick)
 
 
 if __name__ == "__main__":

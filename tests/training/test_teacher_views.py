@@ -5,10 +5,12 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
+from audience_reg import Corpus, Run, train
 from audience_reg.data import synthetic_corpus
 from audience_reg.data.targets import hide
 from audience_reg.errors import InputError
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
+from audience_reg.study.fit import design
 from audience_reg.training.teacher import memory, neighbours, teach, terms, views, work
 
 
@@ -28,6 +30,19 @@ def test_hashed_terms_give_the_products_of_scikit_learns_tfidf(seed, monkeypatch
     parts = [TfidfVectorizer(**shared | options).fit_transform(texts) for options in (WORDS, CHARACTERS)]
     theirs, ours = normalize(sparse.hstack(parts)), terms.Terms(pa.array(texts))[np.arange(40)]
     np.testing.assert_allclose((ours @ ours.T).toarray(), (theirs @ theirs.T).toarray(), atol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_users_words_give_the_products_of_scikit_learns_tfidf(seed, monkeypatch):
+    monkeypatch.setattr(views, "WRITERS", 20)
+    rng, words = np.random.default_rng(seed), ["a", "A", "It's", "word!", "假新闻", "झूठी", "🙂", "x_1", "\n"]
+    texts = [" ".join(rng.choice(words, size)) for size in rng.integers(5, size=28)] + ["once", None]
+    members = np.c_[rng.random((40, 28)) < 0.1, np.eye(40, 2)]
+    split = TfidfVectorizer(token_pattern=TOKEN).build_analyzer()
+    bags = [[word for user in np.flatnonzero(row) for word in set(split(texts[user] or ""))] for row in members]
+    theirs = TfidfVectorizer(analyzer=list, min_df=2, sublinear_tf=True).fit_transform(bags)
+    ours = views.user_text_view(sparse.csr_matrix(members, dtype=np.float32), pa.array(texts)).features
+    np.testing.assert_allclose((ours @ ours.T).toarray(), (theirs @ theirs.T).toarray(), atol=1e-5)
 
 
 def test_components_span_what_a_full_svd_finds(monkeypatch):
@@ -97,12 +112,34 @@ def test_views_are_remembered_by_content_up_to_a_limit(monkeypatch):
 
 def test_a_job_too_large_is_refused_before_any_view_with_a_size_that_fits(monkeypatch):
     corpus = synthetic_corpus(200)
-    need = memory.needed(200, 2, len(corpus.shares), len(corpus.follows))
+    texts = corpus.table("articles").select(["title", "text"]).nbytes
+    need = memory.Job(200, 2, len(corpus.shares), len(corpus.follows), text_bytes=texts).needed
     monkeypatch.setattr(memory, "ALWAYS_TRIED", 0)
     monkeypatch.setattr(memory, "available", lambda: need // 2)
     with pytest.raises(InputError, match="About 90 articles would fit"):
         teach(corpus, np.arange(200), hide(corpus.labels(), np.arange(20, 200)))
     assert not work._remembered
+
+
+def test_users_texts_count_towards_the_memory_as_far_as_they_are_read(monkeypatch):
+    articles = {"id": ["a", "b", "c"], "text": ["one", "two", "three"], "label": ["x", "y", None]}
+    shares = {"article_id": ["a", "b", "c"], "user_id": ["u", "u", "v"]}
+    corpus = Corpus.from_tables(articles, shares, {"id": ["u", "v"], "description": ["long " * 999, "short"]})
+    jobs = []
+    monkeypatch.setattr(memory.Job, "require_memory", lambda job: jobs.append(job))
+    teach(corpus, np.arange(3), corpus.labels())
+    assert [job.user_characters for job in jobs] == [0, 2005, 2005]
+
+
+def test_train_refuses_a_job_too_large_before_its_folds(monkeypatch, tmp_path):
+    corpus = synthetic_corpus(200)
+    monkeypatch.setattr(design, "MOST_UNLABELLED", 10)  # so that each fold would fit
+    monkeypatch.setattr(memory, "ALWAYS_TRIED", 0)
+    monkeypatch.setattr(memory, "available", lambda: memory.Job(200, 2, len(corpus.shares), len(corpus.follows)).needed)
+    with pytest.raises(InputError, match="for 200 articles"):
+        train(corpus, Run(labels=50), tmp_path / "model")
+    assert not work._remembered
+    assert not (tmp_path / "model").exists()
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):

@@ -205,3 +205,22 @@ def test_the_logged_terms_of_fixed_users_are_those_of_the_losses(lists, seed):
     across = [1 - a @ b for one, other in itertools.combinations(members, 2) for a in units[one] for b in units[other]]
     assert pulled[1:] == pytest.approx((np.mean(inside), np.mean(across)), abs=1e-4)
     assert pulled.targets.any(1).tolist() == [len(users) > 0 for users in members]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_users_are_pulled_together_as_in_a_plain_loop(seed):
+    rng = np.random.default_rng(seed)
+    audiences = parse_audiences([rng.choice(12, size, replace=False) for size in rng.integers(1, 6, size=9)])
+    members = [audiences.indices[first:last] for first, last in itertools.pairwise(audiences.indptr)]
+    given = rng.normal(size=(len(audiences.user_ids), 4)).astype(np.float32)
+
+    def means(users):
+        return np.array([users[audience].mean(0) for audience in members])
+
+    start = users = normalize(normalize(given) - means(normalize(given)).mean(0))
+    for _ in range(user_vectors.ROUNDS):
+        centred = means(users) - means(users).mean(0)
+        pulls = [centred[[user in audience for audience in members]].mean(0) for user in range(len(users))]
+        users = normalize(start + 0.7 * np.array(pulls))
+    expected = normalize(means(users) - means(users).mean(0))
+    np.testing.assert_allclose(user_vectors.pull_together(given, audiences, 0.7).targets, expected, atol=1e-5)

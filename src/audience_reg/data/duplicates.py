@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from tqdm.auto import tqdm
 
 from audience_reg.data.schema import SECOND_LABEL
 
@@ -48,7 +49,7 @@ def copy_groups(articles: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     first: dict[str | bytes, int] = {}
     links, keys = [], bytearray()
     rows = (row for batch in articles.select(["title", "text"]).to_batches(1024) for row in batch.to_pylist())
-    for i, row in enumerate(rows):
+    for i, row in enumerate(tqdm(rows, "Finding copies", len(ids), delay=5, leave=False, disable=None)):
         title, body = _words(row["title"]), _words(row["text"])
         links.append((i, first.setdefault(first_id(ids[i], known), i)))
         texts = {" ".join(title + body), " ".join(body)} - {""} - (placeholders if title else set())

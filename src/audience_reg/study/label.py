@@ -12,7 +12,7 @@ from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_
 from audience_reg.errors import InputError
 from audience_reg.study.lines import score_lines
 from audience_reg.training.teacher import AudienceTeacher, teach
-from audience_reg.training.teacher.memory import require_memory
+from audience_reg.training.teacher.corpus import require_room
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def label(
     if text_encoder is not None:
         from audience_reg.training.text_vectors import encode_texts  # torch takes a while to import
 
-        require_memory(len(rows), len(corpus.label_names), len(corpus.shares))  # not only after hours of encoding
+        require_room(corpus, rows)  # not only after hours of encoding
         vectors = encode_texts(text_encoder, corpus.text_column())
     teacher = teach(corpus, rows, given, use_audience=len(corpus.shares) > 0, seed=seed, text_vectors=vectors)
     logger.info("%s", _account(teacher, given))

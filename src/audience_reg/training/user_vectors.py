@@ -13,7 +13,7 @@ from sklearn.utils.extmath import randomized_svd
 from audience_reg.data import Audiences
 from audience_reg.errors import InputError
 from audience_reg.features import Tfidf
-from audience_reg.training.teacher.work import times
+from audience_reg.training.teacher.work import progress, times
 
 SIZE = 64
 REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles outweigh the finer ones
@@ -41,7 +41,7 @@ def from_shares(members: csr_matrix, graph: csr_matrix) -> np.ndarray:
     links = (diags(1 / roots) @ graph @ diags(1 / roots)).astype(np.float32)
     first = (roots / np.linalg.norm(roots)).astype(np.float32)[:, None]  # this direction only tells how much was shared
     basis = np.random.default_rng(0).standard_normal((len(degrees), min(SIZE + 8, len(degrees))), np.float32)
-    for _ in range(6 if len(degrees) < 100_000 else 3):
+    for _ in progress("Placing users", range(6 if len(degrees) < 100_000 else 3)):
         for _ in range(3):
             basis += 2 * times(links, basis)
             basis -= first @ (first.T @ basis)
@@ -114,7 +114,7 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
 
     start = _unit(users)
     pooled = means(_unit(np.subtract(start, middle(means(start)), out=start, where=start.any(1, keepdims=True))))
-    for _ in range(ROUNDS if weight else 0):
+    for _ in progress("Pulling users together", range(ROUNDS if weight else 0)):
         moved = times(by_user, centre(pooled))
         moved *= pulls
         moved += start
@@ -124,9 +124,8 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
     inside, pairs = np.einsum("ij,ij->i", pooled, pooled, dtype=np.float64) * sizes**2.0, sizes * (sizes - 1.0)
     user_user = ((1 - (inside - sizes) / pairs.clip(min=1)) * (pairs > 0)).mean()
     across = float(sizes.sum()) ** 2 - np.square(sizes.astype(np.float64)).sum()
-    spread = 1 - (np.square(np.einsum("i,ij->j", sizes, pooled, dtype=np.float64)).sum() - inside.sum()) / max(
-        across, 1
-    )
+    total = np.einsum("i,ij->j", sizes, pooled, dtype=np.float64)
+    spread = 1 - (total @ total - inside.sum()) / max(across, 1)
     return Pulled(_unit(centre(pooled)), float(user_user), float(spread))
 
 
@@ -154,7 +153,7 @@ def _sample(count: int) -> np.ndarray:
 def _in_blocks(encode: Callable[[list[str]], np.ndarray], keys: pa.Array) -> np.ndarray:
     first = encode(keys[:BLOCK].to_pylist())
     vectors = np.empty((len(keys), first.shape[1]), np.float32)
-    for start in range(0, len(keys), BLOCK):
+    for start in progress("Encoding users", range(0, len(keys), BLOCK)):
         vectors[start : start + BLOCK] = encode(keys[start : start + BLOCK].to_pylist()) if start else first
     return vectors
 

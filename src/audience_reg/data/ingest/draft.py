@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+from tqdm.auto import tqdm
 
 from audience_reg.data.ingest import tables
 from audience_reg.data.ingest.arrow_files import write_table
@@ -279,7 +280,8 @@ class Draft:
             self._flush(table)
         steps = [self._articles, self._shares, self._users, self._posts, self._follows]
         digest = hashlib.sha256()
-        for table, step in zip(COLUMNS, steps, strict=True):
+        tables = tqdm(COLUMNS, "Cleaning tables", delay=5, leave=False, disable=None)
+        for table, step in zip(tables, steps, strict=True):
             self.clean(table)
             digest.update(write_table(self.db, step(), self._names[table], folder / f"{table}.arrow"))
         self.columns.require_all_used()

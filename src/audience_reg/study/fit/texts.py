@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audience_reg.models import token_column
+from audience_reg.training.teacher.work import progress
 
 BLOCK = 2048
 
@@ -49,8 +50,8 @@ def token_table(tokenizer: Any, texts: Texts) -> pa.Table:
     schema = pa.schema({"input_ids": pa.list_(pa.int32()), "length": pa.int32()})
     with tempfile.TemporaryFile() as file:
         with pa.ipc.new_stream(file, schema) as writer:
-            for block in texts.blocks():
-                ids = token_column(tokenizer, block)
+            for start in progress("Tokenizing", range(0, len(texts), BLOCK)):
+                ids = token_column(tokenizer, texts[start : start + BLOCK])
                 writer.write_table(pa.table({"input_ids": ids, "length": pc.list_value_length(ids)}, schema))
         file.flush()
         return pa.ipc.open_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))).read_all()

@@ -1,5 +1,6 @@
 """Train one run of any setup. To keep it, also score it, calibrate it and save it."""
 
+import gc
 import logging
 import os
 import pkgutil
@@ -23,6 +24,7 @@ from audience_reg.study.fit.design import Design, calibrates, choose_design, dra
 from audience_reg.study.fit.outcome import Outcome, Unsaved
 from audience_reg.study.fit.sample import Sample
 from audience_reg.study.setups import Run, get_setup
+from audience_reg.training.teacher.corpus import require_room
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +94,9 @@ def _keep(corpus: Corpus, design: Design, run: Run, folder: Path) -> tuple[Outco
         raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
     if not setup.own_model:  # a checkpoint of another run is refused before the folds are paid for
         RunCheckpoints(corpus, split, run, folder).start(run.training.get("resume_from_checkpoint"))
+    if setup.teacher:  # the folds read a sample, so they would pass where the last run cannot
+        unlabelled = not is_labelled(labels[split.train]).all()
+        require_room(corpus, split.train, audience=setup.teacher == "audience", follows=unlabelled)
     sample = Sample.of(corpus, [split] if len(split.test) else design.folds)
     findings = findings_for(corpus, sample, split.name)
     unseen = cross_validate(corpus, design, run)
@@ -124,6 +129,7 @@ def cross_validate(corpus: Corpus, design: Design, run: Run) -> np.ndarray:
         logger.info("Cross-validation: fold %d of %d", number + 1, len(design.folds))
         with quiet_package():
             parts.append(_learn(corpus, fold, unwatched, hide(design.labels, fold.test), None).probabilities)
+        gc.collect()  # a trainer is a cycle of references, and holds its rows and users
     return np.concatenate(parts)
 
 

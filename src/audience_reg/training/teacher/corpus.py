@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from audience_reg.data.targets import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.training.teacher import views
 from audience_reg.training.teacher.fitting import AudienceTeacher
-from audience_reg.training.teacher.memory import require_memory
+from audience_reg.training.teacher.memory import Job
 from audience_reg.training.teacher.panel import AUDIENCE
 from audience_reg.training.teacher.work import remembered
 
@@ -69,9 +70,7 @@ def corpus_views(
     Unless `user_vectors` are given or `follows` is false, they are made from the corpus's follows.
     """
     rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
-    shares = int(np.diff(corpus.share_offsets)[rows].sum())
-    edges = min(len(corpus.follows), MAX_FOLLOWS) if follows and user_vectors is None else 0
-    require_memory(len(rows), len(corpus.label_names), shares, edges)
+    require_room(corpus, rows, follows=follows and user_vectors is None)
     found = {kind: apply_control(audiences, control, seed) for kind, audiences in _audiences(corpus, rows).items()}
     if user_vectors is None and follows and AUDIENCE in found and len(corpus.follows):
         user_vectors = _follow_vectors(corpus, found[AUDIENCE].user_ids)
@@ -79,12 +78,29 @@ def corpus_views(
     return {"audiences": audiences, "user_texts": found, "user_vectors": user_vectors, "copies": corpus.copies[rows]}
 
 
+def require_room(corpus: Corpus, rows: np.ndarray, *, audience: bool = True, follows: bool = True) -> None:
+    """Refuse these rows if a teacher of them would not fit in memory."""
+    texts = corpus.table("articles").select(["title", "text"]).nbytes
+    job = Job(len(rows), len(corpus.label_names), text_bytes=texts)
+    if audience:
+        edges = min(len(corpus.follows), MAX_FOLLOWS) * follows
+        job = replace(job, shares=int(np.diff(corpus.share_offsets)[rows].sum()), follows=edges)
+    job.require_memory()
+    if audience and _kinds_of_text(corpus):  # choosing the users takes memory too, so the rest is checked first
+        read = sum(map(views.characters_read, _audiences(corpus, rows).values()))
+        replace(job, user_characters=read).require_memory()
+
+
+def _kinds_of_text(corpus: Corpus) -> list[str]:
+    columns = {kind: corpus.table(table)[column] for kind, (table, column) in USER_TEXTS.items()}
+    return [kind for kind, column in columns.items() if column.null_count < len(column)]
+
+
 @remembered
 def _audiences(corpus: Corpus, rows: np.ndarray) -> dict[str, Audiences]:
     found = {AUDIENCE: select_audiences(corpus, rows, size=None)}
-    for kind, (table, column) in USER_TEXTS.items():
-        if corpus.table(table)[column].null_count < corpus.table(table).num_rows:
-            found[kind] = select_audiences(corpus, rows, text=kind, size=views.reading_limits(len(rows))[0])
+    for kind in _kinds_of_text(corpus):
+        found[kind] = select_audiences(corpus, rows, text=kind, size=views.reading_limits(len(rows))[0])
     return {kind: audiences for kind, audiences in found.items() if len(audiences.indices)}
 
 

@@ -15,9 +15,10 @@ from audience_reg.errors import InputError
 from audience_reg.training.teacher import inputs, views
 from audience_reg.training.teacher.evidence import is_informative
 from audience_reg.training.teacher.judges import Folds
-from audience_reg.training.teacher.memory import require_memory
+from audience_reg.training.teacher.memory import Job
 from audience_reg.training.teacher.panel import AUDIENCE, TEXT, TEXT_VECTORS, USER_VECTORS, Panel
 from audience_reg.training.teacher.tasks import Task, read_task
+from audience_reg.training.teacher.work import own_threads
 
 logger = logging.getLogger(__name__)
 
@@ -74,13 +75,20 @@ class AudienceTeacher:
         labels, width = inputs.checked_labels(labels, len(texts), num_labels)
         vectors = None if text_vectors is None else inputs.checked_vectors(text_vectors, len(texts))
         shares = len(audiences.indices) if isinstance(audiences, Audiences) and self.use_audience else 0
-        require_memory(len(texts), width, shares, dimensions=0 if vectors is None else vectors.shape[1])
-        task = read_task(labels, width)
-        others = _audience_views(len(texts), audiences, user_texts, user_vectors) if self.use_audience else {}
-        self.audience_graph = others[AUDIENCE].graph if AUDIENCE in others else None
+        written = user_texts.values() if isinstance(user_texts, Mapping) and self.use_audience else ()
+        read, dimensions = sum(map(views.characters_read, written)), 0 if vectors is None else vectors.shape[1]
+        Job(len(texts), width, shares, dimensions=dimensions, user_characters=read).require_memory()
         self.probabilities, self.view_weights = np.zeros((len(texts), width), np.float32), {}
         self._judged: np.ndarray | partial[np.ndarray] = self.probabilities
+        with own_threads(len(texts)):
+            others = _audience_views(len(texts), audiences, user_texts, user_vectors) if self.use_audience else {}
+            self._consult(read_task(labels, width), texts, vectors, others, copies, judge)
+        return self
 
+    def _consult(
+        self, task: Task, texts: pa.Array, vectors: Any, others: dict[str, views.View], copies: Any, judge: bool
+    ) -> None:
+        self.audience_graph = others[AUDIENCE].graph if AUDIENCE in others else None
         beliefs = task.values
         if judge or (others and not task.known.all()):
             folds = Folds(task, inputs.checked_copies(copies, texts, task.known), self._random("folds"))
@@ -98,7 +106,6 @@ class AudienceTeacher:
             self.probabilities[~task.known] = task.verdicts(panel.logits)[1]
             self._judged = partial(_judge_all, task, panel.logits, folds.known, panel.labelled_logits)
             self.view_weights = panel.view_weights([TEXT, *([] if vectors is None else [TEXT_VECTORS]), *others])
-        return self
 
     @property
     def judged(self) -> np.ndarray:

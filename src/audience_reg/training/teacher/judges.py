@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from audience_reg.training.teacher.tasks import SingleLabel, Task
-from audience_reg.training.teacher.work import column_filter, in_blocks, times
+from audience_reg.training.teacher.work import column_filter, in_blocks, progress, times
 
 REACH = 0.9  # the share of a label's weight that is passed on at each link
 ROUNDS = 2
@@ -149,10 +149,10 @@ def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, fo
     """
     penalty = max(1, len(vectors) / ARTICLES_PER_PENALTY)
     inverse = np.linalg.inv(vectors.T @ vectors + penalty * np.eye(vectors.shape[1])).astype(np.float32)
-    leverages = [(part @ inverse * part).sum(1) for part in np.array_split(vectors, 1 + len(vectors) // 2**14)]
-    own, links = np.concatenate(leverages)[:, None, None], None if graph is None else _links(graph)
+    leverages = in_blocks(lambda rows: (vectors[rows] @ inverse * vectors[rows]).sum(1), len(vectors), 2**12)
+    own, links = np.concatenate(list(leverages))[:, None, None], None if graph is None else _links(graph)
     scores = start = folds.standardise(start)
-    for _ in range(RETRAINING_ROUNDS):
+    for _ in progress("Retraining", range(RETRAINING_ROUNDS)):
         votes = folds.votes(scores)
         fitted = times(vectors, times(inverse, times(vectors.T, votes)))
         scores = start + 1.5 * folds.standardise((fitted - own * votes) / (1 - own))
@@ -179,7 +179,7 @@ def _solve(apply: Callable[[np.ndarray], np.ndarray], targets: np.ndarray) -> np
 
     solution, residual, direction = np.zeros_like(targets), targets.copy(), targets
     error = start = dot(residual, residual)
-    for _ in range(MAX_ITERATIONS):
+    for _ in progress("Spreading labels", range(MAX_ITERATIONS)):
         if (error <= 1e-4 * start).all():
             break
         image = apply(direction)

@@ -1,6 +1,7 @@
 """Refuse a job that cannot fit in memory, before it starts."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -8,17 +9,42 @@ import psutil
 from audience_reg.errors import InputError
 
 # Bytes, from the peaks that benchmarks/teacher_scale.py measures.
-PER_ARTICLE, PER_SHARE, PER_FOLLOW = 5500, 45, 100
+PER_ARTICLE, PER_SHARE, PER_FOLLOW = 4500, 40, 170
 PER_CLASS = 250  # for each article: the judges hold about ten arrays of six fits
 PER_DIMENSION = 12  # for each article: three copies of its pretrained vector
+PER_CHARACTER = 3  # of users' texts, counted once for each article that they are read for
 ALWAYS_TRIED = 2**28
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
 
 
-def needed(articles: int, classes: int, shares: int = 0, follows: int = 0, dimensions: int = 0) -> int:
-    each = PER_ARTICLE + PER_CLASS * classes + PER_DIMENSION * dimensions
-    return articles * each + PER_SHARE * shares + PER_FOLLOW * follows
+@dataclass(frozen=True)
+class Job:
+    """The sizes that decide how much memory a teacher needs. What is in memory already is left at 0."""
+
+    articles: int
+    classes: int
+    shares: int = 0
+    follows: int = 0
+    dimensions: int = 0
+    user_characters: int = 0
+    text_bytes: int = 0
+
+    @property
+    def needed(self) -> int:
+        each = PER_ARTICLE + PER_CLASS * self.classes + PER_DIMENSION * self.dimensions
+        of_users = PER_SHARE * self.shares + PER_FOLLOW * self.follows + PER_CHARACTER * self.user_characters
+        return self.articles * each + of_users + self.text_bytes
+
+    def require_memory(self) -> None:
+        if (need := self.needed) > ALWAYS_TRIED and need > (free := available()):
+            fitting = int(float(f"{0.9 * self.articles * free / need:.2g}"))
+            raise InputError(
+                f"The teacher needs about {need / 1e9:.1f} GB for {self.articles:,} articles, {self.shares:,} shares "
+                f"and {self.classes} classes, and {free / 1e9:.1f} GB are free. About {fitting:,} articles would fit, "
+                "with their part of the shares and follows. Keep the labelled articles and a sample of the others, "
+                "or use a larger machine."
+            )
 
 
 def available() -> int:
@@ -31,14 +57,3 @@ def available() -> int:
     if hasattr(psutil, "RLIMIT_AS") and (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         found.append(most - process.memory_info().vms)
     return max(0, min(found))
-
-
-def require_memory(articles: int, classes: int, shares: int = 0, follows: int = 0, dimensions: int = 0) -> None:
-    need = needed(articles, classes, shares, follows, dimensions)
-    if need > ALWAYS_TRIED and need > (free := available()):
-        fitting = int(float(f"{0.9 * articles * free / need:.2g}"))
-        raise InputError(
-            f"The teacher needs about {need / 1e9:.1f} GB for {articles:,} articles, {shares:,} shares and {classes} "
-            f"classes, and {free / 1e9:.1f} GB are free. About {fitting:,} articles would fit, with their part of the "
-            "shares and follows. Keep the labelled articles and a sample of the others, or use a larger machine."
-        )

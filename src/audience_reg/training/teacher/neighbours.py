@@ -1,15 +1,13 @@
 """Link each article to those most like it, at a cost that grows in line with their number."""
 
 import math
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_matrix
-from threadpoolctl import threadpool_limits
 
-from audience_reg.training.teacher.work import column_filter, in_blocks, kernel
+from audience_reg.training.teacher.work import column_filter, in_blocks, kernel, own_threads
 
 MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index, and each has half the links
 MAX_PART = 65_536  # articles in one index
@@ -71,7 +69,7 @@ def _search_all(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) 
     def work(block: slice) -> None:
         _best_of_dense(vectors[block] @ vectors.T, block.start, nearest, products)
 
-    with threadpool_limits(1, "blas") if len(vectors) ** 2 > BLOCK else nullcontext():  # the blocks fill the cores
+    with own_threads(len(vectors)):
         list(in_blocks(work, len(nearest), max(1, BLOCK // len(nearest)), "Finding neighbours"))
 
 

@@ -66,7 +66,8 @@ class SingleLabel(Task):
         self.offset = np.log(self._prior)
 
     def expect(self, logits: np.ndarray) -> np.ndarray:
-        return softmax(logits, axis=-1)
+        # Classes first: NumPy is several times slower along a short last axis.
+        return np.moveaxis(softmax(np.moveaxis(logits, -1, 0).copy(), axis=0), 0, -1).copy()
 
     def loss(self, logits: np.ndarray, values: np.ndarray) -> tuple[float, np.ndarray]:
         logs = log_softmax(logits, axis=1)

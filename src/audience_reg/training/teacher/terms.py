@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
 from audience_reg.features import CHARACTERS, TOKEN
-from audience_reg.training.teacher.work import in_blocks, kernel, stacked
+from audience_reg.training.teacher.work import in_blocks, kernel, renumbered, stacked
 
 MAX_CHARACTERS = 3000
 MAX_COLUMNS = 2**22  # for words and pairs, and as many again for runs of characters
@@ -37,7 +37,7 @@ class Terms:
         kept = counts > 1
         self.counts = counts[kept]  # in how many texts each column occurs
         self.shape = (len(texts), len(self.counts))
-        self._column = np.where(kept, kept.cumsum(dtype=np.int32) - 1, np.int32(-1))
+        self._column = renumbered(kept)
         self._idf = (1 + np.log((1 + len(texts)) / (1 + self.counts))).astype(np.float32)
 
     def __getitem__(self, rows: slice | np.ndarray) -> csr_matrix:

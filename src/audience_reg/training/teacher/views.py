@@ -10,7 +10,7 @@ from scipy import linalg
 from scipy.sparse import csr_matrix
 from sklearn.preprocessing import normalize
 
-from audience_reg.data import parse_audiences
+from audience_reg.data import Audiences, parse_audiences
 from audience_reg.errors import InputError
 from audience_reg.features import weigh
 from audience_reg.training.teacher.neighbours import is_large, neighbour_graph, normalised, searchable
@@ -27,6 +27,15 @@ SVD_ENTRIES, SVD_COLUMNS = 6_000_000, 2**16  # the most of a matrix from which i
 def reading_limits(articles: int) -> tuple[int, int]:
     """Of how many of an article's users the text is read, and how many characters of each."""
     return (10, 200) if is_large(articles) else (100, 1000)
+
+
+def characters_read(audiences: Any) -> int:
+    """How much of these users' texts the teacher reads. Plain lists count as 0: they take more than their view will."""
+    if not isinstance(audiences, Audiences) or audiences.texts is None:
+        return 0
+    users, longest = reading_limits(len(audiences))
+    lengths = pc.binary_length(audiences.texts).fill_null(0).to_numpy().clip(max=longest)
+    return int(lengths[audiences.first(users).indices].sum())
 
 
 @dataclass(frozen=True)

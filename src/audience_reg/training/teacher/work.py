@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
 from typing import Any, TypeVar
 
@@ -16,12 +16,14 @@ import pyarrow as pa
 from joblib import cpu_count
 from scipy import sparse
 from scipy.sparse import csr_matrix
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 T = TypeVar("T")
 MAX_REMEMBERED_BYTES = 2**29
 MAX_REMEMBERED = 64
 BLOCK_PRODUCTS = 2**23  # a smaller product is not worth a thread
+FEW_ROWS = 1500  # fewer take less time than looking for the BLAS libraries
 
 kernel = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 _cores = cache(cpu_count)
@@ -36,7 +38,7 @@ def threads() -> int:
 def in_blocks(work: Callable[[slice], T], rows: int, size: int, name: str | None = None) -> Iterator[T]:
     """`work` on each range of `size` rows, in order. A `name` gets a progress bar once the job has taken a while."""
     jobs = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-    with progress(name, len(jobs)) if name else nullcontext() as bar:
+    with progress(name, range(len(jobs))) if name else nullcontext() as bar:
         alone = len(jobs) < 2 or threads() < 2 or threading.current_thread().name.startswith(__name__)
         for result in map(work, jobs) if alone else _in_threads(work, jobs):
             if bar is not None:
@@ -58,8 +60,14 @@ def _in_threads(work: Callable[[slice], T], jobs: list[slice]) -> Iterator[T]:
         pool.shutdown(cancel_futures=True)
 
 
-def progress(name: str, total: int) -> tqdm:
-    return tqdm(desc=name, total=total, delay=5, mininterval=1, leave=False)
+def own_threads(rows: int) -> AbstractContextManager[Any]:
+    """Keep BLAS to one thread. The blocks fill the cores, and its idle threads would spin on them."""
+    return threadpool_limits(1, "blas") if rows > FEW_ROWS else nullcontext()
+
+
+def progress(name: str, steps: range) -> tqdm:
+    """A bar that appears only once a job has taken a while."""
+    return tqdm(steps, desc=name, delay=5, mininterval=1, leave=False)
 
 
 @kernel
@@ -76,7 +84,9 @@ def times(matrix: Any, values: np.ndarray) -> np.ndarray:
     """`matrix @ values` in float32, where `values` may have more than two axes."""
     flat = np.ascontiguousarray(values.reshape(len(values), int(np.prod(values.shape[1:]))), np.float32)
     if not sparse.issparse(matrix):
-        return (matrix @ flat).reshape(len(matrix), *values.shape[1:])
+        size = max(32, 4 * BLOCK_PRODUCTS // (flat.size + 1))
+        blocks = list(in_blocks(lambda rows: matrix[rows] @ flat, len(matrix), size)) or [matrix @ flat]
+        return np.concatenate(blocks).reshape(len(matrix), *values.shape[1:])
     matrix, out = matrix.tocsr(), np.zeros((matrix.shape[0], flat.shape[1]), np.float32)
 
     def work(rows: slice) -> None:
@@ -99,9 +109,16 @@ def _select(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, column_of
     return values[:size].copy(), columns[:size].copy(), offsets
 
 
+def renumbered(kept: np.ndarray) -> np.ndarray:
+    """Each column's place among the kept ones, or -1."""
+    places, chosen = np.full(len(kept), -1, np.int32), np.flatnonzero(kept)
+    places[chosen] = np.arange(len(chosen))
+    return places
+
+
 def column_filter(kept: np.ndarray) -> Callable[[csr_matrix], csr_matrix]:
     """`lambda block: block[:, kept]`, without SciPy's pass over all columns for each block."""
-    column_of, width = np.where(kept, kept.cumsum(dtype=np.int32) - 1, np.int32(-1)), int(kept.sum())
+    column_of, width = renumbered(kept), np.count_nonzero(kept)
     return lambda block: csr_matrix(
         _select(block.indptr, block.indices, block.data, column_of), (block.shape[0], width)
     )
