@@ -14,7 +14,7 @@ from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 from audience_reg.study.fit import graphs
 from audience_reg.study.fit.baselines import TfidfClassifier
-from audience_reg.study.fit.classifiers import classify
+from audience_reg.study.fit.classifiers import classify, quiet_library
 from audience_reg.study.lines import score_lines
 from audience_reg.study.saved import load_text_model
 
@@ -87,6 +87,8 @@ def _with_shares(data: Any, **options: Any) -> Corpus | None:
     try:
         corpus = Corpus.load(data, **options)
     except InputError:
+        if not isinstance(data, Corpus) and Path(data).is_dir():
+            raise
         return None
     return corpus if len(corpus.shares) else None
 
@@ -95,7 +97,8 @@ def _text_reader(model: str | os.PathLike[str], batch_size: int | None) -> _Read
     if (Path(model) / "tfidf.json").exists():
         tfidf = TfidfClassifier.load(Path(model))
         return _Reader(tfidf.label_names, tfidf.probabilities, tfidf.task, tfidf.explain)
-    classifier, tokenizer = load_text_model(str(model))
+    with quiet_library():
+        classifier, tokenizer = load_text_model(str(model))
     config = classifier.config
     is_ngrams = isinstance(config, models.NgramsConfig)
     size = batch_size or (256 if is_ngrams else 32)

@@ -21,7 +21,7 @@ from audience_reg.training.teacher.panel import AUDIENCE, USER_VECTORS
 FORMAT_VERSION = 1
 FILE = "audience_targets.safetensors"
 USER_USER_WEIGHT = 1.0
-LEAST_WEIGHT = 0.1  # of the article–user loss, when every article has a label
+LEAST_WEIGHT = 0.1  # of the article–user loss
 WORDS = {AUDIENCE: "who shared", USER_VECTORS: "users' vectors"}
 
 
@@ -150,6 +150,10 @@ def is_tested(args: AudienceTrainingArguments) -> bool:
     return args.article_user_weight is None and not args.user_user_weight
 
 
-def default_weights(labelled: np.ndarray) -> dict[str, float]:
-    """The more articles have a label, the less an audience adds to it."""
-    return {"prediction_weight": 1.0, "article_user_weight": max(LEAST_WEIGHT, 2 * float(1 - labelled.mean()))}
+def default_weights(labelled: np.ndarray, *, pretrained: bool, taught: bool) -> dict[str, float]:
+    """The more articles have a label, the less an audience adds to it.
+
+    A pretrained model moves little in training, and a strong pull would spend that on the users, not on the teacher.
+    """
+    pull = 0 if pretrained and taught else 2 * float(1 - labelled.mean())
+    return {"prediction_weight": 1.0, "article_user_weight": max(LEAST_WEIGHT, pull)}

@@ -31,6 +31,7 @@ from audience_reg.training.sharers import ID_COLUMNS
 from audience_reg.training.targets import LABEL_COLUMNS, PROBLEM_TYPES, Task, count_targets, has_target
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.term_log import TermLog
+from audience_reg.training.text_vectors import is_pretrained
 from audience_reg.training.users import AUDIENCE_COLUMNS, InlineTexts, as_users
 
 logger = logging.getLogger(__name__)
@@ -231,8 +232,9 @@ class AudienceTrainer(PublishingTrainer):
             text = "\n".join(lesson.summary)
             logger.info(text) if logger.isEnabledFor(logging.INFO) else print(text, file=sys.stderr)
         self._lesson = lesson
-        args = with_defaults(args, JOINT if joint else default_weights(prepared.labelled))
         taught = (lesson.judgements is not None or prepared.judged) and args.teacher_weight > 0
+        weights = default_weights(prepared.labelled, pretrained=is_pretrained(self.model), taught=taught)
+        args = with_defaults(args, JOINT if joint else weights)
         pulled = joint or (lesson.targets is not None and args.article_user_weight > 0)
         if not (args.prediction_weight or taught or pulled):
             raise InputError("Every loss weight is 0, so nothing would be learned.")
