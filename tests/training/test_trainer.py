@@ -134,6 +134,19 @@ def test_users_are_pulled_together_by_the_weight_and_keep_their_spread(tmp_path,
     assert min(log["user_spread"] for log in logs) > 0.9
 
 
+@pytest.mark.parametrize(("pretrained", "teacher", "weight"), [(True, 2.5, 0.1), (True, 0, 1.5), (False, 2.5, 1.5)])
+def test_only_a_pretrained_model_with_a_teacher_is_pulled_lightly(tmp_path, pretrained, teacher, weight):
+    def trained(**settings):
+        model = tiny.classifier()
+        model.config.name_or_path = "someone/encoder" * pretrained
+        return train(tmp_path, model=model, extra={"text_encoder": False}, teacher_weight=teacher, **settings)
+
+    default = trained()
+    assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=weight)), rtol=0, atol=1e-7)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=1.6 - weight)), rtol=0, atol=1e-7)
+
+
 def test_accumulation_gives_the_same_weights_as_one_large_batch(swapped, tmp_path):
     parts = train(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=4)
     assert_close(tiny.weights(parts), tiny.weights(swapped))
