@@ -9,7 +9,7 @@ import psutil
 from audience_reg.errors import InputError
 
 # Bytes, from the peaks that benchmarks/teacher_scale.py measures.
-PER_ARTICLE, PER_SHARE, PER_FOLLOW = 4500, 40, 170
+PER_ARTICLE, PER_SHARE, PER_FOLLOW = 4000, 40, 170
 PER_CLASS = 250  # for each article: the judges hold about ten arrays of six fits
 PER_DIMENSION = 12  # for each article: three copies of its pretrained vector
 PER_CHARACTER = 3  # of users' texts, counted once for each article that they are read for
