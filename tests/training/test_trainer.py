@@ -142,9 +142,8 @@ def test_only_a_pretrained_model_with_a_teacher_is_pulled_lightly(tmp_path, pret
         return train(tmp_path, model=model, extra={"text_encoder": False}, teacher_weight=teacher, **settings)
 
     default = trained()
-    assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=weight)), rtol=0, atol=1e-6)
-    with pytest.raises(AssertionError, match="not close"):
-        assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=1.6 - weight)), rtol=0, atol=1e-6)
+    assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=weight)), rtol=0, atol=0)
+    assert differ(default, trained(article_user_weight=1.6 - weight))
 
 
 def test_accumulation_gives_the_same_weights_as_one_large_batch(swapped, tmp_path):

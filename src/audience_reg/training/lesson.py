@@ -141,7 +141,8 @@ class Planner:
             vectors = user_vectors.from_encoder(self.sharers.encoder.encode, ids.user_ids)
             return vectors, ids.only(np.asarray(vectors.any(1))).first(size)
         graph = None if teacher is None else teacher.audience_graph
-        graph = views.share_view(ids.matrix()).graph if graph is None else graph
+        if graph is None:  # as the teacher makes it, or ties between neighbours would fall otherwise
+            graph = views.share_view(views.memberships(ids, "audiences", len(ids))[0]).graph
         return user_vectors.from_shares(ids.matrix(), graph), ids.first(size)
 
 
