@@ -18,13 +18,13 @@ def main():
         importlib.import_module(name)
     gc.freeze()
     scripts = [BENCHMARKS / name for name in sys.argv[1:]] or [
-        script for script in sorted(BENCHMARKS.glob("*.py")) if "parser(__doc__)" in script.read_text(encoding="utf-8")
+        script for script in sorted(BENCHMARKS.rglob("*.py")) if "parser(__doc__)" in script.read_text(encoding="utf-8")
     ]
     failed = []
     for script in scripts:
         start = time.monotonic()
         if os.fork() == 0:
-            sys.argv, sys.path[0] = [str(script), "--quick"], str(BENCHMARKS)
+            sys.argv, sys.path[0] = [str(script), "--quick"], str(script.parent)
             runpy.run_path(str(script), run_name="__main__")
             return
         if os.wait()[1]:

@@ -11,12 +11,12 @@ import time
 
 import numpy as np
 import torch
-from common import parser, record
+from _lib.common import parser, record
+from _lib.invented import tiny_bert
+from _lib.studies import scratch
 from datasets import Dataset
-from invented import tiny_bert
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
-from studies import scratch
 from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -66,12 +66,11 @@ class Task:
         if kind is AudienceTrainer and not all_labels:
             labels = [label if row < 8 or row % 4 == 0 else None for row, label in enumerate(labels)]
         if kind is AudienceTrainer:
-            more = {"shares": self.log}
+            more = {"shares": self.log, "quiet": True}
         args = (AudienceTrainingArguments if weights else TrainingArguments)(scratch(), **settings, **weights or {})
         rows = Dataset.from_dict({**self.columns, "labels": labels}).take(articles or len(labels))
         trainer = kind(copy.deepcopy(self.model), args, train_dataset=rows, processing_class=self.tokenizer, **more)
         trainer.remove_callback(PrinterCallback)
-        trainer.quiet = True
         return trainer
 
 

@@ -6,13 +6,12 @@ import re
 import sys
 from pathlib import Path
 
-import audience_paper
-import few_labels
-import unes_paper
-from common import HERE, RESULTS, markdown
+from _lib import few_labels_report
+from _lib.common import HERE, RESULTS, markdown
+from papers import audience_paper, unes_paper
 
 BLOCK = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-STUDIES = audience_paper.TABLES | few_labels.TABLES | unes_paper.TABLES
+STUDIES = audience_paper.TABLES | few_labels_report.TABLES | unes_paper.TABLES
 
 
 def fill(match):

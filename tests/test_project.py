@@ -20,7 +20,16 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SNIPPET = re.compile(r"(<!-- not run: [^\n]*-->\n)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-ROWS = [["errors"], ["storage"], ["data", "features", "losses"], ["graph", "models"], ["training"], ["study"], ["cli"]]
+ROWS = [
+    ["errors", "parallel"],
+    ["storage"],
+    ["data", "features", "losses"],
+    ["graph", "models"],
+    ["training"],
+    ["study"],
+    ["cli"],
+    ["__main__"],
+]
 LEVELS = {part: level for level, parts in enumerate(ROWS) for part in parts}
 
 
@@ -125,8 +134,13 @@ def test_importing_the_package_in_any_order_lets_pipeline_load_our_models(stock,
 
 def test_the_audience_papers_grid_runs_with_the_real_crawl_sample(real_data):
     """The sample has five articles of one class, so the quick mode's generated crawl goes with it."""
-    command = [sys.executable, ROOT / "benchmarks" / "audience_paper.py", "table2", "--quick", "--data"]
+    command = [sys.executable, ROOT / "benchmarks" / "papers" / "audience_paper.py", "table2", "--quick", "--data"]
     done = subprocess.run([*command, real_data / "fakenewsnet-crawl-sample.tar.xz"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line for line in done.stdout.splitlines() if re.match(r"\| (CNN|HAN|DistilBERT) ", line)]
     assert len(rows) == 3 * 4 * 3 and not any("not run" in row for row in rows)
+
+
+@pytest.mark.parametrize("name", sorted(set(audience_reg.__all__) - {"losses"}))
+def test_every_public_name_has_a_docstring_with_an_example(name):
+    assert ">>> " in getattr(audience_reg, name).__doc__

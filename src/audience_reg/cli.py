@@ -6,18 +6,17 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
 from audience_reg import __version__
 from audience_reg.errors import InputError
-from audience_reg.study.setups import SETUPS, Run
+from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, SET_BY_RUN, SETUPS, Run
 from audience_reg.study.terminal import audit_text, printable
 
 DATA_HELP = "a corpus folder, a table, a platform's dump, or a public data set: its folder, archive, URL or Hub id"
-METHODS = ["prone", "deepwalk", "graphsage", "cluster_gcn"]
-RELATIONS = ["auto", "followers", "friends", "co-share"]
 RUN_FIELDS = {option.name for option in fields(Run)}
 SPLIT_OPTIONS = ("split", "split_seed", "folds", "test_size", "validation_size")
 READING = {
@@ -50,19 +49,24 @@ def _training_fields() -> argparse.ArgumentParser:
     stock = {option.name for option in fields(TrainingArguments)}
     parser = HfArgumentParser(AudienceTrainingArguments, add_help=False)
     for action in parser._actions:
-        if action.dest in stock:
+        if action.dest in stock or action.dest in SET_BY_RUN:
             action.help = argparse.SUPPRESS
         elif action.default is not None:
             action.help += f" Default: {action.default}."
         action.default = argparse.SUPPRESS
         if action.dest == "output_dir":
-            action.required, action.help = True, "where the results go"
+            action.required = True
+            action.help = "where the results go"
         if action.dest == "audience_size":
-            action.type, action.help = _audience_size, "Users per article, or 'all'. Default: all, but the text of 10."
+            action.type = _audience_size
+            action.help = "Users per article, or 'all'. Default: all, but the text of 10."
         if action.dest == "freeze_user_encoder":
-            action.nargs, action.const = "?", True
+            action.nargs = "?"
+            action.const = True
         if action.dest == "resume_from_checkpoint":
-            action.nargs, action.const, action.help = "?", "true", "a checkpoint; alone, the newest in --output_dir"
+            action.nargs = "?"
+            action.const = "true"
+            action.help = "a checkpoint; alone, the newest in --output_dir"
     return parser
 
 
@@ -74,10 +78,10 @@ def _add_run_options(parser: argparse.ArgumentParser, several: dict[str, Any]) -
     add("--label_fraction", type=float, help="the share of training and validation labels to keep", **several)
     add("--selection", choices=["earliest", "latest"], help="which users make an audience", **several)
     add("--post_selection", choices=["newest", "oldest"], help="which of a user's posts are read", **several)
-    add("--graph_method", choices=METHODS, **several)
+    add("--graph_method", choices=GRAPH_METHODS, **several)
     add("--relation", choices=RELATIONS, help="auto: followers, or co-share without follows", **several)
     add("--word_vectors", help="for cnn and han: a GloVe or word2vec text file, or a Hub repository")
-    add("--user_encoder", help="a Hub id or folder to encode users with, in place of a copy of the classifier")
+    add("--user_encoder", help="a Hub id or folder to encode users' text with")
     add("--text_encoder", help="a pretrained model, by Hub id or folder, as one more of the teacher's views")
     add("--max_length", type=int, help="tokens read of each article")
     add("--patience", type=int, help="evaluations without a gain before training stops (3); 0 never stops")
@@ -127,6 +131,7 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
             description=summary[0].upper() + summary[1:] + ".",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
+            conflict_handler="resolve",  # a few training arguments are options of the run too
             parents=[_training_fields()] if trains and name == command else [],
             epilog=ALSO if trains else None,
         )
@@ -176,8 +181,10 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
 
     sub = add("embed", "fit a user graph encoder")
     sub.add_argument("data", help=DATA_HELP + "; or a folder with only follows")
-    sub.add_argument("--method", choices=METHODS, default="prone")
-    sub.add_argument("--relation", choices=RELATIONS[1:], default="followers")
+    sub.add_argument("--method", choices=GRAPH_METHODS, default="prone")
+    sub.add_argument(
+        "--relation", choices=RELATIONS, default="auto", help="auto: followers, or co-share without follows"
+    )
     sub.add_argument("--dim", type=int)
     sub.add_argument("--seed", type=int)
     sub.add_argument("--preset", choices=["paper"])
@@ -251,8 +258,10 @@ def _convert(options: dict[str, Any]) -> None:
 def _train(options: dict[str, Any]) -> None:
     from audience_reg.study.fit import train
 
-    corpus, output_dir = _load(options), options.pop("output_dir")
-    splitting, run = _take(options, SPLIT_OPTIONS), _take(options, RUN_FIELDS)
+    corpus = _load(options)
+    output_dir = options.pop("output_dir")
+    splitting = _take(options, SPLIT_OPTIONS)
+    run = _take(options, RUN_FIELDS)
     scores = train(corpus, Run(**run, training=options), output_dir, **splitting)
     if os.environ.get("RANK", "0") == "0":
         _say(f"{scores.summary}\nThe classifier and test_results.json are in {output_dir}.")
@@ -295,7 +304,8 @@ def _compare(options: dict[str, Any]) -> None:
     from audience_reg.study.compare import compare
 
     own = ("output_dir", "setups", "seeds", "controls", "show_user_text", "map_articles", *SPLIT_OPTIONS, *RUN_FIELDS)
-    corpus, named = _load(options), _take(options, own)
+    corpus = _load(options)
+    named = _take(options, own)
     comparison = compare(corpus, training=options, **named)
     _say(f"{comparison}\n\nThe report is {comparison.output_dir / 'report.html'}")
 
@@ -305,19 +315,46 @@ class _PrintableLog(logging.Formatter):
         return printable(super().format(record))
 
 
+@contextmanager
+def _logging_to_terminal() -> Iterator[None]:
+    """Show the package's account of its work. A program that calls `main` gets its logging back as it was."""
+    package = logging.getLogger("audience_reg")
+    root = logging.getLogger()
+    level = package.level
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableLog())
+    if not root.handlers:
+        root.addHandler(handler)
+    package.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
+        root.removeHandler(handler)
+
+
+COMMANDS = {
+    "demo": _demo,
+    "inspect": _inspect,
+    "convert": _convert,
+    "train": _train,
+    "predict": _predict,
+    "label": _label,
+    "erase": _erase,
+    "embed": _embed,
+    "compare": _compare,
+}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     options = vars(_parser(argv[0] if argv else None).parse_args(argv))
     command = options.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    log = logging.StreamHandler()
-    log.setFormatter(_PrintableLog())
-    logging.basicConfig(handlers=[log])
-    logging.getLogger("audience_reg").setLevel(logging.INFO)
-    handlers = (_demo, _inspect, _convert, _train, _predict, _label, _erase, _embed, _compare)
     try:
-        next(handler for handler in handlers if handler.__name__ == f"_{command}")(options)
+        with _logging_to_terminal():
+            COMMANDS[command](options)
     except BrokenPipeError:  # as in `predict ... | head`; the redirection keeps the last flush quiet
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except MemoryError:

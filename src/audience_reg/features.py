@@ -1,4 +1,4 @@
-"""The one token pattern, and the one TF-IDF."""
+"""The token pattern and the TF-IDF weighting that all text features share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -20,9 +20,14 @@ def counter(**options: Any) -> CountVectorizer:
     return CountVectorizer(**{"token_pattern": TOKEN, "dtype": np.float32, **options})
 
 
+def smooth_idf(texts: int, occurrences: np.ndarray) -> np.ndarray:
+    """The inverse document frequency of terms that occur in so many of the `texts`."""
+    return 1 + np.log((1 + texts) / (1 + occurrences))
+
+
 def rarity(counts: csr_matrix) -> np.ndarray:
-    """Each column's smoothed inverse document frequency."""
-    return 1 + np.log((1 + counts.shape[0]) / (1 + np.bincount(counts.indices, minlength=counts.shape[1])))
+    """Each column's inverse document frequency."""
+    return smooth_idf(counts.shape[0], np.bincount(counts.indices, minlength=counts.shape[1]))
 
 
 def weigh(counts: csr_matrix, idf: np.ndarray, *, damp: bool = True) -> csr_matrix:
@@ -36,7 +41,9 @@ class Tfidf:
     """`options` are those of scikit-learn's `CountVectorizer`. Give `terms` and `idf` to restore a fitted one."""
 
     def __init__(self, terms: Sequence[str] | None = None, idf: Any = None, damp: bool = True, **options: Any) -> None:
-        self._counter, self.idf, self._damp = counter(vocabulary=terms, dtype=np.float64, **options), idf, damp
+        self._counter = counter(vocabulary=terms, dtype=np.float64, **options)
+        self.idf = idf
+        self._damp = damp
         self.token_pattern = self._counter.token_pattern
 
     @property

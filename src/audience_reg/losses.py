@@ -47,17 +47,36 @@ def user_user_loss_from_sums(sums: AudienceSums) -> Tensor:
 
 
 def article_user_loss(articles: Tensor, users: Tensor, mask: Tensor) -> Tensor:
-    """Mean cosine distance from each article to its users; 0 without users.
+    """The mean cosine distance from each article to its users (equation 6).
 
-    (B, D), (B, S, D), (B, S) bool → (B,)
+    Args:
+        articles: (B, D).
+        users: (B, S, D), up to S users for each article.
+        mask: (B, S) bool, true where there is a user.
+
+    Returns:
+        (B,), with 0 for an article without users.
+
+    Example:
+        >>> article_user_loss(torch.tensor([[1.0, 0.0]]), torch.eye(2)[None], torch.ones(1, 2, dtype=torch.bool))
+        tensor([0.5000])
     """
     return article_user_loss_from_sums(articles, sum_audiences(users, mask))
 
 
 def user_user_loss(users: Tensor, mask: Tensor) -> Tensor:
-    """Mean cosine distance between the different users of each audience; 0 below two users.
+    """The mean cosine distance between the different users of each article (equations 7 to 9).
 
-    (B, S, D), (B, S) bool → (B,)
+    Args:
+        users: (B, S, D), up to S users for each article.
+        mask: (B, S) bool, true where there is a user.
+
+    Returns:
+        (B,), with 0 for an article of fewer than two users.
+
+    Example:
+        >>> user_user_loss(torch.eye(2)[None], torch.ones(1, 2, dtype=torch.bool))
+        tensor([1.])
     """
     return user_user_loss_from_sums(sum_audiences(users, mask))
 

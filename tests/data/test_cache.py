@@ -98,7 +98,7 @@ def test_a_bad_answer_does_not_destroy_the_good_copy(folder, cache, monkeypatch)
     ("place", "error"),
     [
         ((table_files, "check_unpacked"), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
-        ((draft.Draft, "clean"), duckdb.IOException(f"Could not write file: {os.strerror(errno.ENOSPC)}")),
+        ((draft.CorpusBuilder, "clean"), duckdb.IOException(f"Could not write file: {os.strerror(errno.ENOSPC)}")),
     ],
 )
 def test_a_full_disk_is_not_blamed_on_the_file(folder, cache, monkeypatch, place, error):

@@ -6,7 +6,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from audience_reg.data import Corpus, make_splits, select_audiences, synthetic_corpus, visible_labels
-from audience_reg.data.targets import is_labelled
+from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 
 N = 600

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.errors import InputError
 from audience_reg.graph import METHODS, UserGraphEncoder, fitting
+from audience_reg.storage import memo
 from audience_reg.study.fit import graphs
 from audience_reg.study.setups import Run
 
@@ -86,16 +87,16 @@ def test_few_labels_of_some_classes_and_no_test_articles_are_enough(corpus, spli
 
 
 def test_runs_with_one_graph_and_seed_share_one_embedding(corpus, split, monkeypatch):
-    fits, fit = [], fitting._fit
-    monkeypatch.setattr(fitting, "_fit", lambda *arguments: fits.append(1) or fit(*arguments))
-    fitting.forget_fits()
+    fits, prone = [], fitting.prone
+    monkeypatch.setattr(fitting, "prone", lambda *arguments: fits.append(1) or prone(*arguments))
+    memo.forget()
     labels, run = visible_labels(corpus, split, 1, 0), Run("unes", relation="followers")
     for changed in [{}, {"setup": "unes+text"}, {"control": "shuffled"}]:
         graphs.fit_unes(corpus, split, replace(run, **changed), labels, None)
     graphs.fit_user_encoder(corpus, split, run)
     assert len(fits) == 1
     graphs.fit_user_encoder(corpus, split, replace(run, seed=1))
-    monkeypatch.setattr(fitting, "MEMO_SHARE", 0)
+    monkeypatch.setattr(memo, "MAX_BYTES", 0)
     for _ in range(2):
         graphs.fit_user_encoder(corpus, split, replace(run, relation="friends"))
     assert len(fits) == 4

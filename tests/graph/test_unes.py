@@ -5,8 +5,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from audience_reg.errors import InputError
 from audience_reg.graph import UNESClassifier, UserGraphEncoder
 from audience_reg.graph.audiences import audience_matrix, first_sharers
-from audience_reg.graph.labels import deal_folds
-from audience_reg.graph.views import Views
+from audience_reg.graph.unes.labels import deal_folds
+from audience_reg.graph.unes.views import Views
 
 
 def articles(count, loyalty, classes=2, seed=0):

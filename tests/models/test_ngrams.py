@@ -20,13 +20,16 @@ from audience_reg.models import (
     build_classifier,
     explain,
     ngrams_arguments,
+    recipes,
     token_column,
     token_columns,
 )
 from audience_reg.models.ngrams import pair_keys
-from audience_reg.study.fit import recipes
-from audience_reg.study.fit.classifiers import classify, favour_rare_classes, new_classifier
+from audience_reg.study.fit.classifiers import new_classifier
+from audience_reg.study.fit.classify import classify
+from audience_reg.study.fit.settings import Counts, run_settings
 from audience_reg.study.setups import Run
+from audience_reg.training.head import rare_class_shift
 
 TEXTS = [
     "The council passed its budget, and the mayor agreed.",
@@ -179,11 +182,8 @@ def test_the_remembered_vocabulary_is_that_of_these_texts_and_limits():
 
 
 def test_a_bias_left_to_chance_by_few_articles_is_mostly_taken_out():
-    model, tokenizer = drawn()
-    model.classifier.bias.data = torch.tensor([20.0, -20.0, -30.0])
-    before = model(**batch(tokenizer, TEXTS[:6])).logits.mean(0)
-    favour_rare_classes(model, np.array([0, 1] * 3), tokenizer, TEXTS[:6])
-    after = model(**batch(tokenizer, TEXTS[:6])).logits.mean(0)
+    before = np.array([20.0, -20.0, -30.0])
+    after = before + rare_class_shift(np.array([0, 1] * 3), 3, before, recipes.NGRAMS.memorises)
     assert 0 < after[0] - after[1] < 0.3 * (before[0] - before[1])
     assert after[2] < after[:2].min() - 10  # it has no label
 
@@ -234,7 +234,8 @@ def test_a_large_corpus_gives_a_bounded_model_and_number_of_steps(monkeypatch):
     assert max(numbers) - min(numbers) > 4000
     config = build_classifier("ngrams", TEXTS, ["a", "b"], vocab_size=30, num_pairs=5, num_runs=7)[0].config
     assert (config.vocab_size <= 30, config.num_pairs, config.num_runs) == (True, 5, 7)
-    assert recipes.fitted_settings(Run(model="ngrams"), 100, 10**7, 0)["max_steps"] == recipes.MAX_NGRAMS_STEPS
+    assert run_settings(Run(model="ngrams"), Counts(100, 10**7, 0))["max_steps"] == recipes.NGRAMS.max_steps
+    assert recipes.ngrams_arguments(10**7)["max_steps"] == recipes.NGRAMS.max_steps
 
 
 @pytest.mark.parametrize("name", ["ngrams", "cnn", "han"])
@@ -242,15 +243,14 @@ def test_a_saved_model_gets_its_own_recipe(name, tmp_path):
     for part in build_classifier(name, TEXTS, ["a", "b"]):
         part.save_pretrained(tmp_path)
     saved = Run("base", str(tmp_path))
-    assert recipes.fitted_settings(saved, 30, 0, 0) == recipes.fitted_settings(Run("base", name), 30, 0, 0)
+    assert run_settings(saved, Counts(30, 0, 0)) == run_settings(Run("base", name), Counts(30, 0, 0))
     model, tokenizer = new_classifier(saved, TEXTS, ["x", "y", "z"])
     assert classify(model, tokenizer, TEXTS)[0].shape == (len(TEXTS), 3)
 
 
 def test_rare_labels_are_favoured_and_unseen_ones_are_not():
-    model, _ = drawn()
-    favour_rare_classes(model, np.array([[1, 0, 0], [1, 1, 0]] + [[1, 0, 0]] * 6 + [[np.nan] * 3]))
-    np.testing.assert_allclose(model.classifier.bias.detach(), [0, math.log(4) * 0.75, 0], atol=1e-6)
+    shift = rare_class_shift(np.array([[1, 0, 0], [1, 1, 0]] + [[1, 0, 0]] * 6 + [[np.nan] * 3]), 3, None, 0)
+    np.testing.assert_allclose(shift, [0, math.log(4) * 0.75, 0], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from audience_reg.data import Corpus, synthetic_corpus
-from audience_reg.data.targets import SINGLE_LABEL, task_of
+from audience_reg.data.labels import SINGLE_LABEL, task_of
 from audience_reg.study import fit
 from audience_reg.study.fit.outcome import Outcome
 
@@ -29,7 +29,7 @@ def pretend_to_train(monkeypatch, accuracy=lambda run: 0.7):
 
     def invented(corpus, split, run, output_dir=None):
         trained.append(run)
-        rng = np.random.default_rng(zlib.crc32(repr(run.essential()).encode()))
+        rng = np.random.default_rng(zlib.crc32(repr(run).encode()))
         labels, classes = corpus.labels()[split.test], len(corpus.label_names)
         if task_of(labels) != SINGLE_LABEL:
             noisy = labels.reshape(len(labels), -1) + rng.normal(0, 1 - accuracy(run), (len(labels), classes))

@@ -13,9 +13,11 @@ from transformers import AutoConfig, pipeline
 
 from audience_reg import AudienceTrainer, Corpus, InputError
 from audience_reg.data import Split, make_splits, synthetic_corpus, visible_labels
-from audience_reg.study.fit import checks, classifiers, design, fit, recipes, train
+from audience_reg.models import recipes
+from audience_reg.study.fit import checks, evaluation_plan, fit, train
 from audience_reg.study.fit.baselines import TfidfClassifier
-from audience_reg.study.fit.classifiers import classify
+from audience_reg.study.fit.classify import classify
+from audience_reg.study.fit.settings import Counts, run_settings
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import SETUPS, Run
 
@@ -55,7 +57,7 @@ def test_controls_and_selection_reach_the_weights(corpus, split, change):
 @pytest.mark.parametrize("setup", ["base", "self-training", "teacher+description+posts", "teacher+graph", "comment"])
 def test_test_articles_and_hidden_labels_change_no_weight(corpus, split, setup, tmp_path, monkeypatch):
     labels = visible_labels(corpus, split, 0.3, 0)
-    monkeypatch.setattr(design, "visible_labels", lambda *_, **__: labels)
+    monkeypatch.setattr(evaluation_plan, "visible_labels", lambda *_, **__: labels)
     tables = {name: corpus.table(name).to_pandas() for name in TABLES}
     articles, shares = tables["articles"], tables["shares"]
     hidden = labels < 0
@@ -105,7 +107,7 @@ def test_the_saved_classifier_predicts_what_test_results_reports(corpus, split, 
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights_and_only_as_itself(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
+    monkeypatch.setattr(evaluation_plan, "is_cheap", lambda *_: False)
     training = {"num_train_epochs": 3, "eval_strategy": "epoch", "per_device_train_batch_size": 32}
     run = Run("teacher+description", label_fraction=0.5, training=training)
     train(corpus, run, tmp_path / "unbroken")
@@ -161,7 +163,7 @@ def test_a_users_setup_never_trains_without_users(corpus, tmp_path):
     ("model", "expected"), [("cnn", [32, 0.8, 0.1]), ("han", [32, 0.5, 0.25]), ("org/bert", [8, 0.33, 0.33])]
 )
 def test_the_paper_preset_has_section_4_2s_settings(model, expected):
-    chosen = recipes.fitted_settings(Run("posts", model, preset="paper"), 1000, 0, 10)
+    chosen = run_settings(Run("posts", model, preset="paper"), Counts(1000, 0, 10))
     assert [
         chosen[name] for name in ("per_device_train_batch_size", "prediction_weight", "user_user_weight")
     ] == expected
@@ -170,9 +172,9 @@ def test_the_paper_preset_has_section_4_2s_settings(model, expected):
 
 
 def test_few_labels_train_for_longer_and_choose_no_checkpoint_by_luck():
-    few = recipes.fitted_settings(Run("base", "cnn"), 30, 0, 4)
+    few = run_settings(Run("base", "cnn"), Counts(30, 0, 4))
     assert few["num_train_epochs"] == 200 and not few["load_best_model_at_end"]
-    assert recipes.fitted_settings(Run("base", training={"num_train_epochs": 2}), 30, 0, 4)["num_train_epochs"] == 2
+    assert run_settings(Run("base", training={"num_train_epochs": 2}), Counts(30, 0, 4))["num_train_epochs"] == 2
 
 
 def test_tfidf_reads_unspaced_scripts_and_gives_an_unseen_class_no_chance():
@@ -199,7 +201,7 @@ def test_a_split_without_validation_trains(corpus, split):
     ],
 )
 def test_the_best_model_is_kept_whenever_the_options_allow(training, expected):
-    chosen = recipes.fitted_settings(Run("base", training=training), 5000, 0, 500)
+    chosen = run_settings(Run("base", training=training), Counts(5000, 0, 500))
     assert {name: chosen[name] for name in expected} == expected
 
 
@@ -238,7 +240,7 @@ def long_articles():
 
 def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_articles, tmp_path, monkeypatch):
     run = Run("base", "cnn", training={"max_steps": 25, "disable_tqdm": True})
-    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
+    monkeypatch.setattr(evaluation_plan, "is_cheap", lambda *_: False)
     assert train(long_articles, run, tmp_path / "out", test_size=0.25)["test_macro_f1"] == 1
     piped = pipeline("text-classification", str(tmp_path / "out"))(long_articles.texts()[:2], truncation=True)
     assert [row["label"] for row in piped] == ["fake", "real"]
@@ -254,16 +256,16 @@ def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_artic
     ],
 )
 def test_how_much_a_cnn_reads(corpus, split, tmp_path, monkeypatch, options, few, tokens):
-    monkeypatch.setattr(classifiers, "FEW_ARTICLES", few)
+    monkeypatch.setattr(recipes, "FEW_ARTICLES", few)
     fit(corpus, split, Run("base", "cnn", training=SHORT, **options), tmp_path / "out")
     assert AutoConfig.from_pretrained(tmp_path / "out").max_tokens == tokens
 
 
 def test_a_resumed_cnn_keeps_the_length_and_vocabulary_of_its_checkpoint(long_articles, tmp_path, monkeypatch):
-    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
+    monkeypatch.setattr(evaluation_plan, "is_cheap", lambda *_: False)
     training = {"max_steps": 2, "save_steps": 1, "disable_tqdm": True}
     with monkeypatch.context() as patch:
-        patch.setattr(classifiers, "LONG_READ", 500)
+        patch.setattr(recipes, "FEW_ARTICLES", 0)
         train(long_articles, Run("base", "cnn", training=training), tmp_path / "unbroken")
     resume = {"resume_from_checkpoint": str(tmp_path / "unbroken" / "checkpoint-1")}
     train(long_articles, Run("base", "cnn", training=training | resume), tmp_path / "out")

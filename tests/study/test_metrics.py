@@ -8,7 +8,7 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 from audience_reg.errors import InputError
-from audience_reg.study.fit.metrics import jackknife, score, trainer_metrics
+from audience_reg.study.scoring.metrics import jackknife, score, trainer_metrics
 
 
 def predictions(seed, classes, n=40):

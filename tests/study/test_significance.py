@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from audience_reg.study.compare.significance import Sample, classical_tests, interval, measure
+from audience_reg.study.compare.significance import TestSet, classical_tests, interval, measure
 
 
 @pytest.fixture
 def simulation(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks" / "quality")
     return importlib.import_module("verdict_level")
 
 
@@ -22,7 +22,7 @@ def answers(labels, right):
 def accuracy(right, folds=1, **dependence):
     n = right.shape[1]
     labels = np.arange(n) % 2
-    sample = Sample(labels, ["a", "b"], np.arange(n) % folds, **{"units": np.arange(n), **dependence})
+    sample = TestSet(labels, ["a", "b"], np.arange(n) % folds, **{"units": np.arange(n), **dependence})
     return interval(sample, measure(sample, answers(labels, right))["accuracy"])
 
 

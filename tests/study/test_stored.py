@@ -1,4 +1,4 @@
-"""Files written in format version 1 keep opening. They hold invented data; never write them again."""
+"""Files written by earlier releases keep opening. They hold invented data; never write them again."""
 
 import json
 import shutil
@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from audience_reg import InputError, Run, train
 from audience_reg.study.fit.baselines import TfidfClassifier
 
 STORED = Path(__file__).parent / "stored-v1"
+LATER = Path(__file__).parent / "stored-v2"  # `run.json` in version 2, and a checkpoint's targets in version 1
 
 
 def resume(checkpoint, folder):
@@ -29,13 +30,33 @@ def test_a_checkpoint_restores_its_user_encoder(tmp_path):
 
 
 def test_a_run_resumes_with_the_command_that_began_it_although_the_defaults_have_changed(tmp_path):
-    checkpoint = STORED / "train" / "checkpoint-1"
+    checkpoint = shutil.copytree(STORED / "train" / "checkpoint-1", tmp_path / "checkpoint-1")
+    moved = {name: weight + 1 for name, weight in load_file(checkpoint / "model.safetensors").items()}
+    save_file(moved, checkpoint / "model.safetensors", {"format": "pt"})  # the stored weights are those of the start
+    tmp_path = tmp_path / "out"
     training = {"max_steps": 2, "save_steps": 1, "resume_from_checkpoint": str(checkpoint)}
     assert (
         train(STORED / "train" / "corpus", Run(label_fraction=0.5, training=training), tmp_path)["test_articles"] == 4
     )
     before, after = (load_file(folder / "model.safetensors") for folder in (checkpoint, tmp_path))
     assert_close(after, before, rtol=0, atol=0.05)
+
+
+def test_a_checkpoint_of_the_trainer_resumes_to_the_weights_that_its_release_reached(tmp_path):
+    rows, log = tiny.planted()
+    model = tiny.classifier(max_position_embeddings=16, hidden_size=4, seed=5)
+    settings = {"max_steps": 4, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
+    trainer = tiny.trainer(tmp_path, model, rows, {"shares": log}, **settings)
+    trainer.train(str(LATER / "trainer" / "checkpoint-2"))
+    assert trainer.teacher is None
+    assert_close(dict(model.state_dict()), load_file(LATER / "trainer" / "unbroken.safetensors"))
+
+
+def test_a_checkpoint_of_train_resumes_with_the_loss_weights_that_it_began_with(tmp_path):
+    training = {"max_steps": 4, "save_steps": 2, "resume_from_checkpoint": str(LATER / "train" / "checkpoint-2")}
+    train(LATER / "corpus", Run(training=training), tmp_path, test_size=0.25)
+    resumed = load_file(tmp_path / "checkpoint-4" / "model.safetensors")
+    assert_close(resumed, load_file(LATER / "train" / "unbroken.safetensors"))
 
 
 def test_a_tfidf_classifier_gives_the_same_probabilities():

@@ -1,23 +1,26 @@
 import logging
 import re
+import tempfile
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from datasets import Dataset
 from sklearn.metrics import f1_score
 from study.invented_runs import pretend_to_train
 from tqdm import tqdm
 
+from audience_reg import AudienceTrainer, AudienceTrainingArguments
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.graph import UserGraphEncoder
+from audience_reg.models import build_classifier
+from audience_reg.storage.memo import forget
 from audience_reg.study import fit
 from audience_reg.study.compare import compare, run_comparison
 from audience_reg.study.compare.store import RunStore
-from audience_reg.study.fit.teaching import fit_teacher
 from audience_reg.study.setups import Run
 from audience_reg.training.teacher import corpus as teacher_corpus
-from audience_reg.training.teacher.work import forget
 
 RUN = Run("teacher", label_fraction=0.1, training={"max_steps": 3, "disable_tqdm": True})
 
@@ -32,11 +35,18 @@ def tables():
 
 
 def taught(tables, run=RUN, **changes):
-    """The teacher, and its macro-F1 on the hidden labels."""
+    """The trainer's teacher, and its macro-F1 on the hidden labels."""
     corpus = Corpus.from_tables(**tables | changes)
     split = make_splits(corpus, "stratified")[0]
     labels = visible_labels(corpus, split, run.label_fraction, run.seed)
-    teacher, hidden = fit_teacher(corpus, split, run, labels), labels[split.train] < 0
+    texts = corpus.text_column(split.train).to_pylist()
+    model, tokenizer = build_classifier("ngrams", texts, corpus.label_names)
+    ids = corpus.table("articles")["id"].take(split.train).to_pylist()
+    rows = Dataset.from_dict({"id": ids, "text": texts, "labels": labels[split.train], **tokenizer(texts)})
+    args = AudienceTrainingArguments(tempfile.gettempdir(), control=run.control, article_user_weight=0)
+    trainer = AudienceTrainer(model, args, train_dataset=rows, shares=corpus if run.setup == "teacher" else None)
+    trainer.prepare()
+    teacher, hidden = trainer.teacher, labels[split.train] < 0
     guesses = teacher.probabilities[hidden].argmax(1)
     return teacher, f1_score(corpus.labels()[split.train][hidden], guesses, average="macro")
 

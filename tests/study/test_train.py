@@ -10,13 +10,13 @@ from sklearn.metrics import f1_score
 from study.invented_runs import corpus_for
 from transformers import pipeline
 
-from audience_reg import Corpus, InputError, Run, predict, train
+from audience_reg import Corpus, InputError, Run, make_splits, predict, train
 from audience_reg.data import synthetic_corpus
-from audience_reg.study.fit import design, training
-from audience_reg.study.fit.assessment import Assessment
-from audience_reg.study.fit.calibration import fit_factor, rescale
+from audience_reg.study.fit import api, evaluation_plan
 from audience_reg.study.fit.checkpoints import RunCheckpoints
-from audience_reg.study.fit.sample import Sample
+from audience_reg.study.scoring.assessment import Assessment
+from audience_reg.study.scoring.calibration import fit_factor, rescale
+from audience_reg.study.scoring.test_set import TestSet
 
 SHORT = {"max_steps": 2, "disable_tqdm": True}
 
@@ -26,18 +26,20 @@ def changed(corpus, **columns):
 
 
 def chosen(corpus, run=None, split="auto", test_size=None):
-    return design.choose_design(corpus, run or Run(), split, 42, 5, test_size, None)
+    return evaluation_plan.plan_evaluation(
+        corpus, run or Run(), evaluation_plan.SplitOptions(split, test_size=test_size)
+    )
 
 
 def test_with_few_labels_every_one_trains_and_is_tested_by_a_model_that_never_saw_it(tmp_path, monkeypatch):
-    corpus, seen, learn = corpus_for("single_label"), [], training._learn
+    corpus, seen, learn = corpus_for("single_label"), [], api._learn
 
     def watched(corpus, split, run, labels, folder):
         outcome = learn(corpus, split, run, labels, folder)
         seen.append((split, labels, outcome.probabilities))
         return outcome
 
-    monkeypatch.setattr(training, "_learn", watched)
+    monkeypatch.setattr(api, "_learn", watched)
     scores = train(corpus, Run("tfidf"), tmp_path)
     *folds, (last, labels, _) = seen
     assert len(last.train) == 90 and (labels >= 0).sum() == scores["train_labels"] == scores["test_articles"] == 60
@@ -61,6 +63,13 @@ def test_a_fold_trains_on_no_copy_of_what_it_tests_nor_on_a_held_out_group(split
         assert split == "auto" or not set(groups[fold.train]) & set(groups[fold.test])
 
 
+@pytest.mark.parametrize("method", ["kfold", "group-kfold"])
+def test_train_cross_validates_on_the_folds_of_make_splits(method):
+    corpus = synthetic_corpus(200)
+    ours, documented = chosen(corpus, split=method).folds, make_splits(corpus, method)
+    assert [fold.test.tolist() for fold in ours] == [fold.test.tolist() for fold in documented]
+
+
 def test_a_split_that_is_asked_for_or_given_is_kept_and_a_costly_model_says_what_it_did():
     corpus = synthetic_corpus(100)
     assert len(chosen(corpus, test_size=0.3).split.test) == pytest.approx(30, abs=8)
@@ -73,7 +82,7 @@ def test_a_split_that_is_asked_for_or_given_is_kept_and_a_costly_model_says_what
 
 
 def test_folds_of_a_large_corpus_read_some_of_its_unlabelled_articles(monkeypatch):
-    monkeypatch.setattr(design, "MOST_UNLABELLED", 10)
+    monkeypatch.setattr(evaluation_plan, "MOST_UNLABELLED", 10)
     found = chosen(corpus_for("single_label"))
     assert len(found.split.train) == 90 and "10 of the 30 unlabelled" in found.describe()
     assert {len(fold.train) + len(fold.test) for fold in found.folds} == {70}
@@ -105,7 +114,7 @@ def test_calibration_finds_the_true_factor_changes_no_decision_and_stays_finite(
 def test_the_table_by_threshold_is_a_plain_count_with_wilsons_interval():
     rng = np.random.default_rng(0)
     labels, said = rng.integers(2, size=200), rng.dirichlet([1, 1], 200)
-    sample = Sample(labels, ["a", "b"], np.zeros(200, int), np.arange(200))
+    sample = TestSet(labels, ["a", "b"], np.zeros(200, int), np.arange(200))
     [row] = [
         one for one in Assessment(sample, said, 0, "").thresholds() if (one["label"], one["threshold"]) == ("b", 0.8)
     ]
@@ -118,7 +127,8 @@ def test_the_table_by_threshold_is_a_plain_count_with_wilsons_interval():
 @pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
 def test_each_task_is_learned_and_pipeline_agrees_with_predict(task, setup, tmp_path):
     corpus, whole = corpus_for(task), corpus_for(task, labelled=90)
-    scores = train(corpus, Run(setup, training={"max_steps": 25, "disable_tqdm": True}), tmp_path, folds=2)
+    training = {"max_steps": 25, "disable_tqdm": True} if setup == "auto" else {}
+    scores = train(corpus, Run(setup, training=training), tmp_path, folds=2)
     texts, truth = corpus.texts()[60:], whole.labels()[60:]
     rows = list(predict(tmp_path, texts))
     if task == "regression":
@@ -180,7 +190,7 @@ def test_a_kill_during_the_first_checkpoint_leaves_a_way_on(tmp_path, monkeypatc
             (out / "checkpoint-1" / "trainer_state.json").unlink()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(design, "is_cheap", lambda *_: False)
+    monkeypatch.setattr(evaluation_plan, "is_cheap", lambda *_: False)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RunCheckpoints, "on_save", killed)
         train(corpus, Run("base", training=options), out)

@@ -327,7 +327,7 @@ def test_the_card_gives_data_setup_weights_metrics_per_class_and_limits(tmp_path
 
 def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did(tmp_path):
     trainer = make_trainer(tmp_path)
-    trainer.args.user_user_weight, trainer.audience_summary = None, ["Found 40 users."]
+    trainer.audience_summary = ["Found 40 users."]
     row = {"threshold": 0.9, "articles": 41, "coverage": (0.27, 0.2, 0.35), "precision": (0.95, 0.84, 0.99)}
     trainer.card_facts.update(
         data="my corpus",
@@ -342,7 +342,6 @@ def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did
     )
     card = model_card(trainer)
     for line in [
-        "| `user_user_weight` | automatic |",
         "| Labelled articles trained on | 150 |",
         "- Found 40 users.",
         "By cross-validation.",

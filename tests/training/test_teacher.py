@@ -8,9 +8,9 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score
 
 from audience_reg.data import Corpus, select_audiences, synthetic_corpus
-from audience_reg.data.targets import hide, is_labelled
+from audience_reg.data.labels import hide, is_labelled
 from audience_reg.errors import InputError
-from audience_reg.training.teacher import AudienceTeacher, judges, tasks, teach, views
+from audience_reg.training.teacher import AudienceTeacher, learners, likelihoods, teach, views
 
 ROWS = np.arange(240)
 
@@ -34,7 +34,7 @@ def f1(teacher, truth, visible):
 
 
 def folds_of(labels):
-    return judges.Folds(tasks.read_task(labels, 2), np.arange(len(labels)), np.random.default_rng(0))
+    return learners.Folds(likelihoods.likelihood_of(labels, 2), np.arange(len(labels)), np.random.default_rng(0))
 
 
 def as_lists(audiences, values):
@@ -185,14 +185,17 @@ def test_a_judge_never_sees_the_label_that_it_is_scored_on(corpus):
     view, visible = views.text_view(pa.array(corpus.texts())), keep(corpus.labels(), 100, 100)
     noise = np.where(visible >= 0, np.random.default_rng(0).integers(2, size=len(visible)), -1)
     folds = folds_of(noise)
-    for scores in (judges.sparse_ridge(view.features, folds), folds.unseen(judges.propagate(view.graph, folds))):
+    for scores in (
+        learners.sparse_ridge(view.features, folds),
+        folds.out_of_fold(learners.propagate(view.graph, folds)),
+    ):
         assert (scores.argmax(1) == noise)[noise >= 0].mean() < 0.6
 
 
 def test_the_ridge_judge_agrees_with_scikit_learn(corpus):
     features, visible = views.text_view(pa.array(corpus.texts())).features, keep(corpus.labels(), 30, 10)
     known = visible >= 0
-    scores = judges.sparse_ridge(features, folds_of(visible))
+    scores = learners.sparse_ridge(features, folds_of(visible))
     expected = Ridge().fit(features[known].toarray(), visible[known]).predict(features[~known])
     assert np.corrcoef(scores[~known, 1], expected)[0, 1] > 0.9999
 
@@ -202,7 +205,7 @@ def test_the_ridge_on_vectors_agrees_with_scikit_learn():
     for width in (5, 50):
         vectors, visible = rng.normal(size=(100, width)).astype(np.float32), keep(np.arange(100) % 2, 20, 10)
         expected = Ridge().fit(vectors[visible >= 0], visible[visible >= 0]).predict(vectors)
-        assert np.corrcoef(judges.ridge(vectors, folds_of(visible))[:, 0, 1], expected)[0, 1] > 0.9999
+        assert np.corrcoef(learners.ridge(vectors, folds_of(visible))[:, 0, 1], expected)[0, 1] > 0.9999
 
 
 def test_no_judge_of_a_fold_changes_with_that_folds_labels(corpus):
@@ -210,8 +213,8 @@ def test_no_judge_of_a_fold_changes_with_that_folds_labels(corpus):
     folds, results = folds_of(visible), []
     hidden = folds.fit_of[folds.known] == 1
     for _ in range(2):
-        start = judges.propagate(view.graph, folds) + judges.ridge(view.outline.features, folds)
-        results.append(judges.retrain(start, view.outline.features, view.graph, folds)[:, :2, 0])
+        start = learners.propagate(view.graph, folds) + learners.ridge(view.svd_view.features, folds)
+        results.append(learners.retrain(start, view.svd_view.features, view.graph, folds)[:, :2, 0])
         folds.values[hidden] = 1 - folds.values[hidden]
         folds.targets[hidden] *= -1
     full, without = (np.corrcoef(results[0][:, fit], results[1][:, fit])[0, 1] for fit in (0, 1))
@@ -295,11 +298,11 @@ def test_tiny_and_degenerate_inputs_give_finite_answers(seed):
     [
         ({"labels": [0, 1]}, "for 3 texts"),
         ({"labels": ["fake", "real", None]}, "class numbers"),
-        ({"labels": [0, 1, 0.5], "num_labels": 2}, "class numbers"),
+        ({"labels": [0, 1, 0.5], "num_labels": 2}, "no class number"),
         ({"labels": [1, 1, -1]}, "two classes"),
-        ({"labels": [0, 2, -1], "num_labels": 2}, "num_labels is 2"),
-        ({"labels": [[0, 1], [1], None]}, "differ in length"),
-        ({"labels": [[0, 1], [1, np.nan], None]}, "NaN for all"),
+        ({"labels": [0, 2, -1], "num_labels": 2}, "there are 2 classes"),
+        ({"labels": [[0, 1], [1], None]}, "needs 2 numbers"),
+        ({"labels": [[0, 1], [1, np.nan], None]}, "only partly labelled"),
         ({"labels": [[0, 1], [0, 1], None]}, "labels differ"),
         ({"labels": [0.5, 0.5, None]}, "two different targets"),
         ({"text_vectors": np.ones((2, 4))}, "3 rows"),

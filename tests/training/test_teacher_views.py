@@ -5,20 +5,22 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
-from audience_reg import Corpus, Run, train
+from audience_reg import Corpus, Run, parallel, train
 from audience_reg.data import synthetic_corpus
-from audience_reg.data.targets import hide
+from audience_reg.data.labels import hide
 from audience_reg.errors import InputError
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
-from audience_reg.study.fit import design
-from audience_reg.training.teacher import memory, neighbours, teach, terms, views, work
+from audience_reg.storage import memo
+from audience_reg.study.fit import evaluation_plan
+from audience_reg.training.teacher import memory, neighbours, teach, terms, views
+from audience_reg.training.teacher import sparse as products
 
 
 @pytest.fixture(autouse=True)
 def no_remembered_views():
-    work.forget()
+    memo.forget()
     yield
-    work.forget()
+    memo.forget()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -88,13 +90,14 @@ def test_the_large_path_teaches_too_and_alike_on_any_number_of_cores(monkeypatch
         (neighbours, "MAX_EXACT", 0),
         (views, "MAX_HELD_TERMS", 0),
         (terms, "BLOCK_CHARACTERS", 5000),
-        (work, "BLOCK_PRODUCTS", 100_000),
+        (products, "BLOCK_PRODUCTS", 100_000),
     ]:
         monkeypatch.setattr(module, name, value)
     for cores in (1, 3):
-        monkeypatch.setattr(work, "threads", lambda cores=cores: cores)
+        monkeypatch.setenv("OMP_NUM_THREADS", str(cores))
+        monkeypatch.setattr(parallel, "_cores", lambda: 3)
         results.append(teach(corpus, np.arange(300), hide(corpus.labels(), np.arange(20, 300))).judged)
-        work.forget()
+        memo.forget()
     np.testing.assert_array_equal(*results)
     assert (results[0].argmax(1) == corpus.labels()).mean() > 0.95
 
@@ -105,7 +108,7 @@ def test_views_are_remembered_by_content_up_to_a_limit(monkeypatch):
     assert views.text_view(texts[:3]) is first
     assert views.text_view(texts[1:]) is not first
     assert views.text_view(pa.array(["red app", "lered cherry", "blue sea"])) is not first
-    monkeypatch.setattr(work, "MAX_REMEMBERED", 1)
+    monkeypatch.setattr(memo, "MAX_RESULTS", 1)
     views.text_view(texts)
     assert views.text_view(texts[:3]) is not first
 
@@ -113,12 +116,12 @@ def test_views_are_remembered_by_content_up_to_a_limit(monkeypatch):
 def test_a_job_too_large_is_refused_before_any_view_with_a_size_that_fits(monkeypatch):
     corpus = synthetic_corpus(200)
     texts = corpus.table("articles").select(["title", "text"]).nbytes
-    need = memory.Job(200, 2, len(corpus.shares), len(corpus.follows), text_bytes=texts).needed
+    need = memory.JobSize(200, 2, len(corpus.shares), len(corpus.follows), text_bytes=texts).needed
     monkeypatch.setattr(memory, "ALWAYS_TRIED", 0)
     monkeypatch.setattr(memory, "available", lambda: need // 2)
     with pytest.raises(InputError, match="About 90 articles would fit"):
         teach(corpus, np.arange(200), hide(corpus.labels(), np.arange(20, 200)))
-    assert not work._remembered
+    assert not memo._results
 
 
 def test_users_texts_count_towards_the_memory_as_far_as_they_are_read(monkeypatch):
@@ -126,19 +129,21 @@ def test_users_texts_count_towards_the_memory_as_far_as_they_are_read(monkeypatc
     shares = {"article_id": ["a", "b", "c"], "user_id": ["u", "u", "v"]}
     corpus = Corpus.from_tables(articles, shares, {"id": ["u", "v"], "description": ["long " * 999, "short"]})
     jobs = []
-    monkeypatch.setattr(memory.Job, "require_memory", lambda job: jobs.append(job))
+    monkeypatch.setattr(memory.JobSize, "require_memory", lambda job: jobs.append(job))
     teach(corpus, np.arange(3), corpus.labels())
     assert [job.user_characters for job in jobs] == [0, 2005, 2005]
 
 
 def test_train_refuses_a_job_too_large_before_its_folds(monkeypatch, tmp_path):
     corpus = synthetic_corpus(200)
-    monkeypatch.setattr(design, "MOST_UNLABELLED", 10)  # so that each fold would fit
+    monkeypatch.setattr(evaluation_plan, "MOST_UNLABELLED", 10)  # so that each fold would fit
     monkeypatch.setattr(memory, "ALWAYS_TRIED", 0)
-    monkeypatch.setattr(memory, "available", lambda: memory.Job(200, 2, len(corpus.shares), len(corpus.follows)).needed)
+    monkeypatch.setattr(
+        memory, "available", lambda: memory.JobSize(200, 2, len(corpus.shares), len(corpus.follows)).needed
+    )
     with pytest.raises(InputError, match="for 200 articles"):
         train(corpus, Run(labels=50), tmp_path / "model")
-    assert not work._remembered
+    assert not memo._results
     assert not (tmp_path / "model").exists()
 
 

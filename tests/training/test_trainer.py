@@ -14,10 +14,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load_file
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from torch.testing import assert_close
-from transformers import Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 from audience_reg import AudienceCollator, AudienceTeacher, AudienceTrainer, InputError
-from audience_reg.training.lesson import FILE
+from audience_reg.models import PooledTransformerForSequenceClassification
+from audience_reg.models.recipes import recipe_for
+from audience_reg.training.checkpoints import FILE
 from audience_reg.training.objective import projection
 
 ROWS, LOG = tiny.planted()
@@ -134,16 +136,30 @@ def test_users_are_pulled_together_by_the_weight_and_keep_their_spread(tmp_path,
     assert min(log["user_spread"] for log in logs) > 0.9
 
 
+def loaded(folder):
+    tiny.classifier().save_pretrained(folder)
+    return AutoModelForSequenceClassification.from_pretrained(folder)
+
+
 @pytest.mark.parametrize(("pretrained", "teacher", "weight"), [(True, 2.5, 0.1), (True, 0, 1.5), (False, 2.5, 1.5)])
 def test_only_a_pretrained_model_with_a_teacher_is_pulled_lightly(tmp_path, pretrained, teacher, weight):
     def trained(**settings):
-        model = tiny.classifier()
-        model.config.name_or_path = "someone/encoder" * pretrained
+        model = loaded(tmp_path / "model") if pretrained else tiny.classifier()
         return train(tmp_path, model=model, extra={"text_encoder": False}, teacher_weight=teacher, **settings)
 
     default = trained()
+    assert default.loss_weights["article_user_weight"] == weight
     assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=weight)), rtol=0, atol=0)
     assert differ(default, trained(article_user_weight=1.6 - weight))
+
+
+def test_a_model_is_pretrained_if_its_weights_were_loaded_whatever_its_name(tmp_path):
+    whole = loaded(tmp_path)
+    around_a_backbone = PooledTransformerForSequenceClassification.from_backbone(tmp_path)
+    adapted = get_peft_model(loaded(tmp_path), LoraConfig(task_type="SEQ_CLS"))
+    only_named = AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained(tmp_path))
+    assert all(recipe_for(model).is_pretrained for model in (whole, copy.deepcopy(whole), around_a_backbone, adapted))
+    assert not recipe_for(only_named).is_pretrained
 
 
 def test_accumulation_gives_the_same_weights_as_one_large_batch(swapped, tmp_path):
@@ -302,7 +318,7 @@ def test_the_summary_goes_to_the_log_where_that_is_read(tmp_path, caplog, capsys
         (lambda rows: rows.remove_columns("id"), LOG, "by their `id` column"),
         (lambda rows: rows, LOG.assign(article_id="x" + LOG["article_id"]), "'xa0', match no `id`, such as 'a0'"),
         (lambda rows: rows.add_column("audience_ids", AUDIENCES), LOG, "Give one of them"),
-        (lambda rows: rows.add_column("audience_id", AUDIENCES), None, "audience_id'.*Pass the share log"),
+        (lambda rows: rows.add_column("audience_id", AUDIENCES), None, "audience_id'.*Call it audience_ids"),
         (lambda rows: rows.map(lambda row: {"labels": 1 if row["labels"] else -1}), LOG, "one class is nothing"),
     ],
 )
@@ -311,9 +327,9 @@ def test_a_log_that_cannot_be_used_is_refused(tmp_path, change, log, message):
         train(tmp_path, change(Dataset.from_list(ROWS)), extra={"shares": log})
 
 
-def test_unlabelled_rows_that_would_feed_no_loss_are_refused(tmp_path):
+def test_a_misspelt_column_of_pseudo_labels_is_refused(tmp_path):
     data = Dataset.from_list(ROWS).add_column("teacher_prob", [[0.5, 0.5]] * 96)
-    with pytest.raises(InputError, match=r"teacher_prob'.*72 unlabelled rows"):
+    with pytest.raises(InputError, match=r"teacher_prob'.*Call it teacher_probs"):
         train(tmp_path, data, extra={"shares": None}, article_user_weight=0, user_user_weight=0)
 
 

@@ -20,7 +20,7 @@ from audience_reg.models import build_classifier
 from audience_reg.training import user_vectors
 from audience_reg.training.batching import MAX_GROUP_TOKENS, length_groups
 from audience_reg.training.pooling import pool
-from audience_reg.training.rows import MixedSampler
+from audience_reg.training.sampling import MixedSampler
 from audience_reg.training.user_encoders import TextUserEncoder
 from audience_reg.training.users import UserTable
 

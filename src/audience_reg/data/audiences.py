@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
@@ -18,6 +17,7 @@ from scipy.sparse import csr_matrix
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.schema import SCIENTIFIC
+from audience_reg.data.values import as_list, is_missing, to_python
 from audience_reg.errors import InputError
 from audience_reg.storage import cache_folder, hold, whole
 
@@ -52,7 +52,9 @@ class Audiences:
         return csr_matrix((ones, self.indices, self.indptr), shape=(len(self), len(self.user_ids)), copy=True)
 
     def take(self, rows: np.ndarray) -> "Audiences":
-        starts, ends = self.indptr[rows], self.indptr[rows + 1]
+        """The audiences of these articles. The row -1 stands for an article that nobody shared."""
+        starts = self.indptr[rows]
+        ends = np.where(rows < 0, starts, self.indptr[rows + 1])
         return replace(self, indptr=_offsets(ends - starts), indices=self.indices[_spans(starts, ends)])
 
     def first(self, size: int | None) -> "Audiences":
@@ -61,6 +63,10 @@ class Audiences:
             return self
         indices = self.indices[_spans(self.indptr[:-1], self.indptr[1:], limit=size)]
         return replace(self, indptr=_offsets(np.diff(self.indptr).clip(max=size)), indices=indices)
+
+    def latest_first(self) -> "Audiences":
+        """Each article's users in the opposite order."""
+        return replace(self, indices=self.indices[_spans(self.indptr[:-1], self.indptr[1:], backwards=True)])
 
     def compact(self) -> "Audiences":
         """Without the ids and texts of users who are in no audience."""
@@ -97,19 +103,15 @@ class Audiences:
         return Dataset(stored, fingerprint=path.stem)
 
 
-def is_missing(value: Any) -> bool:
-    """None, or what pandas puts in an empty cell."""
-    return value is None or value is pd.NA or (isinstance(value, float | np.floating) and value != value)
-
-
 def members(audience: Any, name: str, *, texts: bool = False) -> list[str]:
     """One article's users: their distinct ids, in order, or their `texts`. Empty cells are nobody."""
     if is_missing(audience):
         return []
     if isinstance(audience, str | bytes | dict) or not hasattr(audience, "__iter__"):
         raise InputError(f"{name} holds a {type(audience).__name__}. Give a list for each article, even [].")
-    users = audience.tolist() if hasattr(audience, "tolist") else audience
-    users = [user for user in users if not is_missing(user) and (not isinstance(user, str) or user.strip())]
+    users = [
+        user for user in to_python(audience) if not is_missing(user) and (not isinstance(user, str) or user.strip())
+    ]
     for user in users:
         if texts and not isinstance(user, str):
             raise InputError(f"{name} must hold strings, not {user!r}. Ids go in `audience_ids` or `audiences`.")
@@ -128,8 +130,7 @@ def parse_audiences(audiences: Any, name: str = "audiences", *, texts: bool = Fa
         return group_shares(
             pc.list_parent_indices(audiences).to_numpy(), pc.list_flatten(audiences), len(audiences), name
         )
-    lists = audiences.to_pylist() if hasattr(audiences, "to_pylist") else audiences
-    lists = [members(users, f"{name}[{row}]", texts=texts) for row, users in enumerate(lists)]
+    lists = [members(users, f"{name}[{row}]", texts=texts) for row, users in enumerate(as_list(audiences))]
     flat = pa.array([user for users in lists for user in users], pa.large_string())
     users = flat.unique().sort()
     offsets = _offsets(np.array([len(users) for users in lists]))
@@ -155,7 +156,8 @@ def group_shares(articles: np.ndarray, users: Any, count: int, name: str, *, tex
         kept = kept[
             np.sort(np.unique(articles[kept].astype(np.int64) * len(order) + indices[kept], return_index=True)[1])
         ]
-    kept, words = kept[np.argsort(articles[kept], kind="stable")], words.take(order)
+    kept = kept[np.argsort(articles[kept], kind="stable")]
+    words = words.take(order)
     sizes = np.bincount(articles[kept], minlength=count)
     return Audiences(_offsets(sizes), indices[kept], words, words if texts else None)
 
@@ -197,10 +199,23 @@ def select_audiences(
     selection: str = "earliest",
     post_selection: str = "newest",
 ) -> Audiences:
-    """The first `size` users of each article in `rows`, from the earliest share on or from the latest back.
+    """Choose the users of some articles of a corpus.
 
-    With `text`, users who have no such text take no place. For "comment" the text belongs to a share, so the ids
-    name a user and an article.
+    Args:
+        corpus: The corpus.
+        rows: The articles. No other article's shares are read.
+        text: Also read this of each user: "description", "posts", "description+posts" or "comment". A user who has no
+            such text takes no place. A comment belongs to a share, so its id names a user and an article.
+        size: How many users an article keeps; None for all.
+        selection: Whether those are its "earliest" users or its "latest".
+        post_selection: Whether a user's "newest" posts are read, or the "oldest".
+
+    Returns:
+        An audience for each of `rows`.
+
+    Example:
+        >>> audiences = select_audiences(corpus, range(8), text="description")
+        >>> user_ids_per_article = audiences.to_arrow().to_pylist()
     """
     _require("text", text, (None, *USER_TEXTS))
     _require("selection", selection, SELECTIONS)
@@ -208,9 +223,12 @@ def select_audiences(
     if size is not None and size < 1:
         raise InputError(f"The audience size is {size}. It must be at least 1.")
     rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
-    shares, offsets = corpus.table("shares"), corpus.share_offsets
-    starts, ends = offsets[rows], offsets[rows + 1]
-    sizes, (sharers, numbers) = ends - starts, corpus.sharers
+    shares = corpus.table("shares")
+    offsets = corpus.share_offsets
+    starts = offsets[rows]
+    ends = offsets[rows + 1]
+    sizes = ends - starts
+    (sharers, numbers) = corpus.sharers
     positions = _spans(starts, ends, backwards=selection == "latest")
 
     described = corpus.table("users").filter(pc.field("description").is_valid())
@@ -222,9 +240,11 @@ def select_audiences(
         writes = pc.is_in(sharers, pa.chunked_array(writers, pa.string()).unique())
         usable = writes.to_numpy(zero_copy_only=False)[numbers[positions]]
     if text:
-        positions, sizes = positions[usable], np.diff(_offsets(usable)[_offsets(sizes)])
+        positions = positions[usable]
+        sizes = np.diff(_offsets(usable)[_offsets(sizes)])
     if size is not None:
-        positions, sizes = positions[_ranks(sizes) < size], sizes.clip(max=size)
+        positions = positions[_ranks(sizes) < size]
+        sizes = sizes.clip(max=size)
 
     # Users are in sorted order, and not by first appearance, which would follow the order of the articles.
     if text == "comment":
@@ -234,7 +254,8 @@ def select_audiences(
         indices = pc.index_in(ids, user_ids).to_numpy()
     else:
         chosen = Audiences(_offsets(sizes), numbers[positions], sharers).compact()
-        user_ids, indices = chosen.user_ids, chosen.indices
+        user_ids = chosen.user_ids
+        indices = chosen.indices
 
     texts = None
     if text == "comment":
@@ -249,7 +270,8 @@ def select_audiences(
 
 def _visible_posts(corpus: Corpus, own_shares: np.ndarray) -> pa.Table:
     """The posts, except those that are shares of other articles: a timeline can quote a test article."""
-    posts, shares = corpus.table("posts"), corpus.table("shares")
+    posts = corpus.table("posts")
+    shares = corpus.table("shares")
     others = np.ones(shares.num_rows, bool)
     others[own_shares] = False
     hidden = shares.select(["user_id", "id"]).filter(others).drop_null()
@@ -261,7 +283,8 @@ def _visible_posts(corpus: Corpus, own_shares: np.ndarray) -> pa.Table:
 def _timelines(posts: pa.Table, user_ids: pa.Array, post_selection: str) -> pa.Array:
     """Each user's chosen posts, one a line. The preferred end comes first, so that truncation keeps it."""
     owner = pc.index_in(posts["user_id"], user_ids)
-    posts, owner = posts.filter(owner.is_valid()), owner.drop_null().to_numpy()
+    posts = posts.filter(owner.is_valid())
+    owner = owner.drop_null().to_numpy()
     order = np.argsort(owner, kind="stable")
     sizes = np.bincount(owner, minlength=len(user_ids))
     bounds = _offsets(sizes)

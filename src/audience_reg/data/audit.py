@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import first_id
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, is_labelled
 from audience_reg.data.schema import PARTS, UNKNOWN_ARTICLE
 from audience_reg.data.shortcuts import score_shortcuts, shortcut_findings
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, is_labelled
 
 BOILERPLATE_TITLES = 5
 _EXAMPLES = 5
@@ -28,7 +28,8 @@ def audit(corpus: Corpus) -> dict[str, Any]:
     described = corpus.table("users").filter(pc.field("description").is_valid())["id"]
     sizes = np.diff(corpus.share_offsets)
     shortcuts = score_shortcuts(corpus)
-    labels, source = corpus.labels(), articles["source"].to_pandas()
+    labels = corpus.labels()
+    source = articles["source"].to_pandas()
     return {
         "name": corpus.name,
         "articles": articles.num_rows,
@@ -96,7 +97,8 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
         return by_text[column].transform("nunique")
 
     def about(kind: str, rows: pd.Series, message: str) -> Iterator[_Finding]:
-        count, texts = int(rows.sum()), frame["copy"][rows].nunique()
+        count = int(rows.sum())
+        texts = frame["copy"][rows].nunique()
         examples = frame[rows].drop_duplicates("copy")["id"].tolist()
         return _finding(kind, count, message.format(count=f"{count:,}", texts=f"{texts:,}"), examples, texts=texts)
 

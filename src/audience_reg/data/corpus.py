@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +20,16 @@ from datasets.table import MemoryMappedTable
 from audience_reg.data import sources
 from audience_reg.data.duplicates import copy_groups
 from audience_reg.data.ingest import memory
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.data.loading import Entry, Options, cached, cached_draft, local_path, new_draft, opening
 from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 from audience_reg.storage import hold, new_folder
 
 logger = logging.getLogger(__name__)
+
+CorpusSource: TypeAlias = Any  # a `Corpus`, a path, a URL, a Hub id, or a table in memory: all that `Corpus.load` takes
 
 
 class Corpus:
@@ -38,6 +40,10 @@ class Corpus:
     without self-loops. Make one with `Corpus.load` or `Corpus.from_tables`.
 
     `task` is "single_label", "multi_label" (the articles then have a column `labels`) or "regression" (`target`).
+
+    Example:
+        >>> corpus = Corpus.load("corpus")  # a folder with articles.csv and shares.csv
+        >>> corpus.label_names, len(corpus.shares)
     """
 
     def __init__(self, entry: Entry | Path) -> None:
@@ -57,17 +63,20 @@ class Corpus:
         )
         hold(folder, self, self.articles, self.shares, self.users, self.posts, self.follows)
         articles = self.table("articles")
-        self.task, names = SINGLE_LABEL, articles["label"]
+        self.task = SINGLE_LABEL
+        names = articles["label"]
         if "labels" in articles.column_names:
-            self.task, names = MULTI_LABEL, pc.list_flatten(articles["labels"])
+            self.task = MULTI_LABEL
+            names = pc.list_flatten(articles["labels"])
         elif "target" in articles.column_names:
-            self.task, names = REGRESSION, pa.array(["target"])
+            self.task = REGRESSION
+            names = pa.array(["target"])
         self.label_names: list[str] = sorted(names.drop_null().unique().to_pylist())
 
     @classmethod
     def load(
         cls,
-        data: Any,
+        data: CorpusSource,
         columns: Mapping[str, str] | None = None,
         *,
         articles: str = "posts",
@@ -114,8 +123,9 @@ class Corpus:
     def read(cls, data: str | os.PathLike[str], options: Options) -> "Corpus":
         return cls(cached(data, options))._checked(os.fspath(data))
 
-    def copy_to(self, draft: Draft) -> None:
-        draft.twitter_ids, draft.joined = self.twitter_ids, self.joined
+    def copy_to(self, draft: CorpusBuilder) -> None:
+        draft.twitter_ids = self.twitter_ids
+        draft.joined = self.joined
         draft.skipped.update(self.skipped)
         for table in COLUMNS:
             raw = memory.open_table(draft, self.table(table), table)
@@ -174,7 +184,8 @@ class Corpus:
         multi_label: (n, C) floats, 1 where `label_names[c]` applies, and a row of NaN where unlabelled.
         regression: (n,) floats, and NaN where unlabelled.
         """
-        articles, names = self.table("articles"), pa.array(self.label_names, pa.string())
+        articles = self.table("articles")
+        names = pa.array(self.label_names, pa.string())
         if self.task == REGRESSION:
             return articles["target"].fill_null(np.nan).to_numpy().copy()
         if self.task == SINGLE_LABEL:

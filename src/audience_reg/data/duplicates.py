@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from tqdm.auto import tqdm
 
 from audience_reg.data.schema import SECOND_LABEL
+from audience_reg.parallel import progress
 
 _SHORT_LINK = re.compile(r"https?://t\.co/\S*")
 _SHORT_TEXT = 20
@@ -33,6 +33,19 @@ def text_key(text: str) -> np.uint64:
     return np.uint64(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little"))
 
 
+def copies_among(texts: pa.Array) -> np.ndarray:
+    """`copy_groups` for bare texts. Where a text has several lines, the first counts as its title."""
+    titles = []
+    bodies = []
+    for text in texts.to_pylist():
+        title, _, body = text.partition("\n")
+        titles.append(title if body else None)
+        bodies.append(body or title)
+    ids = [str(row) for row in range(len(texts))]
+    schema = pa.schema({"id": pa.string(), "title": pa.large_string(), "text": pa.large_string()})
+    return copy_groups(pa.table([ids, titles, bodies], schema=schema))[0]
+
+
 def copy_groups(articles: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     """Number the articles so that copies share a number. Case and spacing do not count; empty texts are no copies.
 
@@ -47,10 +60,12 @@ def copy_groups(articles: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     counts = Counter(" ".join(_words(text)) for text in short.to_pylist())
     placeholders = {text for text, count in counts.items() if count > max(10, len(ids) / 20)}
     first: dict[str | bytes, int] = {}
-    links, keys = [], bytearray()
+    links = []
+    keys = bytearray()
     rows = (row for batch in articles.select(["title", "text"]).to_batches(1024) for row in batch.to_pylist())
-    for i, row in enumerate(tqdm(rows, "Finding copies", len(ids), delay=5, leave=False, disable=None)):
-        title, body = _words(row["title"]), _words(row["text"])
+    for i, row in enumerate(progress("Finding copies", rows, total=len(ids))):
+        title = _words(row["title"])
+        body = _words(row["text"])
         links.append((i, first.setdefault(first_id(ids[i], known), i)))
         texts = {" ".join(title + body), " ".join(body)} - {""} - (placeholders if title else set())
         digests = [hashlib.sha256(text.encode()).digest() for text in sorted(texts, key=len)]

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.ingest.memory import open_table
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.data.loading import cached_draft, new_draft
 from audience_reg.data.schema import COLUMNS, USER_COLUMNS
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from filelock import FileLock
 from audience_reg.data import sources
 from audience_reg.data.ingest import hub, tables
 from audience_reg.data.ingest.download import download
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.layout import stem
 from audience_reg.data.schema import MANIFEST
@@ -56,7 +56,7 @@ def _hash(*values: Any) -> str:
 
 
 @contextmanager
-def new_draft(options: Options | None = None) -> Iterator[Draft]:
+def new_draft(options: Options | None = None) -> Iterator[CorpusBuilder]:
     options = options or Options()
     if options.articles not in ("posts", "links"):
         raise InputError(f'articles is "{options.articles}". Choose "posts" or "links".')
@@ -65,8 +65,11 @@ def new_draft(options: Options | None = None) -> Iterator[Draft]:
         scratch.mkdir(mode=0o700)
         try:
             with tables.connect(scratch) as db:
-                draft = Draft(db, scratch, options.columns, options.articles, options.unlabelled, options.classes)
-                draft.reads_labels, draft.edges = options.reads_labels, options.edges
+                draft = CorpusBuilder(
+                    db, scratch, options.columns, options.articles, options.unlabelled, options.classes
+                )
+                draft.reads_labels = options.reads_labels
+                draft.edges = options.edges
                 yield draft
         finally:
             with suppress(OSError):
@@ -106,7 +109,7 @@ class Entry:
                 build(self.folder)
 
 
-def _written(draft: Draft, name: str) -> tuple[Path, str]:
+def _written(draft: CorpusBuilder, name: str) -> tuple[Path, str]:
     (built := draft.scratch / "built").mkdir()
     return built, draft.write(built, name)
 
@@ -166,7 +169,7 @@ def _entry(source: sources.Source, origin: Path, options: Options) -> Entry:
     return entry
 
 
-def cached_draft(draft: Draft, name: str) -> Entry:
+def cached_draft(draft: CorpusBuilder, name: str) -> Entry:
     """The cache's entry for tables that were held in memory."""
     built, fingerprint = _written(draft, name)
     key = _hash(fingerprint, name, draft.skipped, draft.twitter_ids, draft.joined, draft.notes)

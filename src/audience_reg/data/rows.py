@@ -20,11 +20,11 @@ from audience_reg.data.corpus import Corpus
 from audience_reg.data.ingest import hub, memory
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.csv_files import find_header
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files, OneFile, is_archive
 from audience_reg.data.ingest.layout import find_tables, is_table_file
 from audience_reg.data.ingest.table_files import as_utf8, is_json, kind_of, reading
-from audience_reg.data.ingest.tables import Raw, arrow_batches
+from audience_reg.data.ingest.tables import StagedTable, arrow_batches
 from audience_reg.data.loading import Options, cached, is_url, local_path, new_draft, opening
 from audience_reg.data.readers import own
 from audience_reg.data.schema import COLUMNS, arrow_schema, plain
@@ -60,7 +60,7 @@ def _articles_of(corpus: Corpus) -> Dataset:
     return found
 
 
-def _article_tables(data: Any, draft: Draft) -> list[Raw]:
+def _article_tables(data: Any, draft: CorpusBuilder) -> list[StagedTable]:
     """The plain tables of articles in `data`, or none if it is a corpus."""
     if not memory.is_path(data):
         return [raw for table, raw in memory.open_tables(draft, data) if table == "articles"]
@@ -95,8 +95,10 @@ def _is_zipped_table(path: Path) -> bool:
     return False
 
 
-def _every_row(parts: list[Raw], draft: Draft) -> Dataset:
-    path, schema, done = cache_folder("scratch") / f"{uuid.uuid4().hex}.arrow", arrow_schema(_ARTICLE), 0
+def _every_row(parts: list[StagedTable], draft: CorpusBuilder) -> Dataset:
+    path = cache_folder("scratch") / f"{uuid.uuid4().hex}.arrow"
+    schema = arrow_schema(_ARTICLE)
+    done = 0
     hold(path, draft)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for raw in parts:
@@ -145,7 +147,7 @@ def read_shares(source: Any, columns: Mapping[str, str] | None = None) -> pa.Tab
         return pa.Table.from_batches(batches, schema)
 
 
-def _share_files(path: Path, draft: Draft) -> Iterator[Raw]:
+def _share_files(path: Path, draft: CorpusBuilder) -> Iterator[StagedTable]:
     """The tables of shares at `path`, or none if it is a dump or a data set that needs its own reader."""
     files: Files = OneFile(path, path.name)
     names = files.names if not path.is_dir() and (not is_archive(path) or _is_zipped_table(path)) else []

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audience_reg.data.corpus import Corpus
-from audience_reg.data.strata import strata
+from audience_reg.data.labels import strata
 
 MARGIN = 0.05
 _FOLDS = 5
@@ -33,7 +33,8 @@ _NAMES = {
 
 def _features(corpus: Corpus) -> Iterator[tuple[str, np.ndarray, bool]]:
     """Each shortcut's name, its value for every article, and whether the values are categories."""
-    articles, follows = corpus.table("articles"), corpus.table("follows")
+    articles = corpus.table("articles")
+    follows = corpus.table("follows")
     for name in ("group", "source"):
         yield name, pd.factorize(articles[name].to_pandas())[0], True
     ids = articles["id"]
@@ -56,7 +57,8 @@ def _guess(values: np.ndarray, labels: np.ndarray, categories: bool, folds: np.n
 
     guesses = np.empty_like(labels)
     for fold in np.unique(folds):
-        train, test = folds != fold, folds == fold
+        train = folds != fold
+        test = folds == fold
         cells = values.astype(np.int64) - int(values.min())
         if not categories:
             tree = DecisionTreeClassifier(max_leaf_nodes=64, min_samples_leaf=10, random_state=0)
@@ -88,7 +90,8 @@ def score_shortcuts(corpus: Corpus) -> list[dict[str, Any]]:
     if classes.max() < 1 or len(rows) < 2 * _FOLDS:
         return []
     rows = rows[np.argsort(classes[rows], kind="stable")]
-    labels, folds = classes[rows], np.arange(len(rows)) % _FOLDS
+    labels = classes[rows]
+    folds = np.arange(len(rows)) % _FOLDS
     chance = 1 / len(np.unique(labels))
     luck = 3 * float(np.std([_macro_f1(labels, rng.permutation(labels)) for _ in range(50)]))
     scores = []

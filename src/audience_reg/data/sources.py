@@ -5,7 +5,7 @@ from pathlib import Path
 
 from audience_reg.data import readers
 from audience_reg.data.ingest import hub
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Archive, Files, OneFile, is_archive
 from audience_reg.data.ingest.layout import (
     Layout,
@@ -29,10 +29,12 @@ class Source:
     """A folder. `files` are all that is read of it, so the cache goes by them."""
 
     def __init__(self, files: Files, name: str, notes: list[str] | None = None) -> None:
-        self.files, self.name, self.notes = files, name, notes or []
+        self.files = files
+        self.name = name
+        self.notes = notes or []
         self.beside: Files | None = None  # labels tables next to a single file
 
-    def read(self, draft: Draft) -> None:
+    def read(self, draft: CorpusBuilder) -> None:
         draft.notes += self.notes
         _read_folder(self.files, draft)
 
@@ -44,7 +46,7 @@ class File(Source):
         super().__init__(OneFile(path, name), name)
         self.path = path
 
-    def read(self, draft: Draft) -> None:
+    def read(self, draft: CorpusBuilder) -> None:
         if is_archive(self.path):
             with (draft.scratch / "members").open("w+b") as spool:
                 self._read_archive(Archive(self.path, spool, draft.scratch), draft)
@@ -61,10 +63,10 @@ class File(Source):
                 raw.optional = True
                 draft.put("labels", raw)
 
-    def _read_archive(self, archive: Archive, draft: Draft) -> None:
+    def _read_archive(self, archive: Archive, draft: CorpusBuilder) -> None:
         _read_folder(archive, draft, one_will_do=True)
 
-    def _read_file(self, draft: Draft) -> None:
+    def _read_file(self, draft: CorpusBuilder) -> None:
         kind_of(self.path, self.name)  # refuses a web page
         readers.read_one_file(self.path, self.name, draft)
 
@@ -74,17 +76,17 @@ class Download(File):
         super().__init__(path, name)
         self.url = url
 
-    def read(self, draft: Draft) -> None:
+    def read(self, draft: CorpusBuilder) -> None:
         try:
             super().read(draft)
         except InputError as error:
             raise InputError(str(error).replace(str(self.path), self.url)) from error
 
-    def _read_archive(self, archive: Archive, draft: Draft) -> None:
+    def _read_archive(self, archive: Archive, draft: CorpusBuilder) -> None:
         draft.name = _home(archive).partition("/")[0] or None  # a URL may end in a bare number
         super()._read_archive(archive, draft)
 
-    def _read_file(self, draft: Draft) -> None:
+    def _read_file(self, draft: CorpusBuilder) -> None:
         if not (is_table_file(self.name) or readers.is_dump(self.path, draft.columns.given)):
             problem = f"{self.url} did not give a tar or zip archive, a table or a dump."
             raise InputError(f"{problem} Use the link to the file, not to a web page about it.")
@@ -98,7 +100,7 @@ class HubSplits(Source):
         self.splits = hub.split_files(folder, name)
         super().__init__(Files(folder, [file for files in self.splits.values() for file in files]), name.split("/")[1])
 
-    def read(self, draft: Draft) -> None:
+    def read(self, draft: CorpusBuilder) -> None:
         wanted = draft.columns.wanted("articles")
         parts = [
             (split, draft.open(self.files, name, wanted)) for split, names in self.splits.items() for name in names
@@ -140,7 +142,8 @@ def local(path: Path, columns: Mapping[str, str], labels_beside: bool) -> Source
         if not layout.parts.get("follows") or _has_dump(everything, columns):
             return Source(everything, path.name)
     # A corpus folder may hold anything else too, such as training runs; none of that is looked at.
-    used, notes = {*layout.names(), MANIFEST}, list(layout.notes)
+    used = {*layout.names(), MANIFEST}
+    notes = list(layout.notes)
     for name in [name for name in top.names if name not in used and "/" not in name][:_MOST_SNIFFED]:
         if any(note.startswith(f"{name} ") for note in notes):
             continue
@@ -167,7 +170,7 @@ def labels_at(path: Path) -> Files:
     raise InputError(f"{path} holds no table. Pass a file with the columns id and label.")
 
 
-def read_labels(files: Files, draft: Draft) -> None:
+def read_labels(files: Files, draft: CorpusBuilder) -> None:
     for name in files.names:
         draft.put("labels", draft.open(files, name, draft.columns.wanted("labels")))
 
@@ -195,8 +198,9 @@ def _home(files: Files) -> str:
     return home
 
 
-def _read_folder(files: Files, draft: Draft, one_will_do: bool = False) -> None:
-    columns, home = draft.columns.given, _home(files)
+def _read_folder(files: Files, draft: CorpusBuilder, one_will_do: bool = False) -> None:
+    columns = draft.columns.given
+    home = _home(files)
     layout = find_tables(files.names, home)
     if _has_articles(files, layout, columns):
         own.read(files, draft, home)

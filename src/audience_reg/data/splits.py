@@ -10,9 +10,8 @@ import pandas as pd
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import text_key
+from audience_reg.data.labels import SINGLE_LABEL, is_labelled, strata
 from audience_reg.data.schema import PARTS
-from audience_reg.data.strata import strata
-from audience_reg.data.targets import SINGLE_LABEL
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -45,13 +44,29 @@ def make_splits(
     keep_duplicates_together: bool = True,
     version: int = 2,
 ) -> list[Split]:
-    """One split, or one per fold. The sizes are shares of all labelled articles.
+    """Split a corpus so that nothing held out is also trained on.
 
     Random splits keep copies of a text on one side. Where the side is decided by group, time or a column, copies
-    of a held-out text are left out of training instead.
+    of a held-out text are left out of training instead. An article's luck in a draw comes from the seed and its own
+    text, so test articles stay test articles as a corpus grows.
 
-    An article's luck in a draw comes from the seed and its own text, so test articles stay test articles as a corpus
-    grows. `version=1` draws by position instead, as the checkpoints of format version 1 did.
+    Args:
+        corpus: The corpus.
+        method: "stratified", "kfold", "group", "group-kfold", "time", "given" or "given:NAME". "auto" takes the
+            corpus's `split` column if it has one, and otherwise "stratified".
+        seed: Seeds the draw.
+        folds: For "kfold" and "group-kfold".
+        test_size: The share of all labelled articles to test on.
+        validation_size: The share of them to validate on.
+        keep_duplicates_together: False lets copies of a text fall on both sides, as the papers do.
+        version: 1 draws by position, as the checkpoints of format version 1 did.
+
+    Returns:
+        One split, or one for each fold. Each has the rows `train`, `validation` and `test`.
+
+    Example:
+        >>> [split] = make_splits(corpus, "stratified", test_size=0.2)
+        >>> test_labels = corpus.labels()[split.test]
     """
     if method.partition(":")[0] not in SPLIT_METHODS or (":" in method and not method.startswith("given:")):
         raise InputError(f'There is no split method "{method}". Choose from {", ".join(SPLIT_METHODS)}, given:NAME.')
@@ -65,7 +80,7 @@ def make_splits(
     if method == "auto":
         method = "given" if corpus.table("articles")["split"].null_count < len(corpus.articles) else "stratified"
     kind = _Splitter if version > 1 else _SplitterByPosition
-    splitter = kind(corpus, seed, folds, test_size, validation_size, keep_duplicates_together)
+    splitter = kind(corpus, corpus.labels(), seed, folds, test_size, validation_size, keep_duplicates_together)
     methods = {
         "stratified": splitter.stratified,
         "kfold": splitter.kfold,
@@ -74,6 +89,23 @@ def make_splits(
         "time": splitter.time,
     }
     return [splitter.finish(*parts) for parts in (methods[method]() if method in methods else splitter.given(method))]
+
+
+def fold_tests(corpus: Corpus, labels: np.ndarray, *, by_group: bool, folds: int, seed: int) -> list[np.ndarray]:
+    """The test rows of each fold, for the articles that have one of these `labels`. Fewer, if there are few labels.
+
+    With all of the corpus's labels, these are the folds of `make_splits`.
+    """
+    labelled = is_labelled(labels)
+    if by_group:
+        units = corpus.table("articles")["group"].filter(labelled).drop_null().unique()
+    else:
+        units = np.unique(corpus.copies[labelled])
+    if len(units) < 2:
+        return []
+    splitter = _Splitter(corpus, labels, seed, min(folds, len(units)), test=0, validation=0, together=True)
+    parts = splitter.group_kfold() if by_group else splitter.kfold()
+    return [np.flatnonzero(test & labelled) for _, _, test, _ in parts]
 
 
 def _mix(keys: np.ndarray) -> np.ndarray:
@@ -88,10 +120,15 @@ class _Splitter:
 
     grows = True
 
-    def __init__(self, corpus: Corpus, seed: int, folds: int, test: float, validation: float, together: bool) -> None:
-        self.corpus, self.folds, self.test_size, self.validation_size = corpus, folds, test, validation
+    def __init__(
+        self, corpus: Corpus, labels: np.ndarray, seed: int, folds: int, test: float, validation: float, together: bool
+    ) -> None:
+        self.corpus = corpus
+        self.folds = folds
+        self.test_size = test
+        self.validation_size = validation
         self.seed = seed
-        self.labels = strata(corpus.labels())
+        self.labels = strata(labels)
         self.labelled = self.labels >= 0
         self.totals = np.bincount(self.labels[self.labelled])
         self.everything = np.ones(len(self.labels), bool)
@@ -271,7 +308,8 @@ class _Splitter:
 
     def finish(self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, name: str) -> Split:
         train = train & ~validation & ~test
-        validation, test = validation & self.labelled, test & self.labelled
+        validation = validation & self.labelled
+        test = test & self.labelled
         validation = validation & ~np.isin(self.units, self.units[test])
         leaking = np.isin(self.units, self.units[validation | test])
         if not self.labelled.all():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from audience_reg.data.corpus import Corpus
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 
 _CUES = 60  # words that point to one class: too many to learn from a few labels
@@ -46,7 +46,8 @@ def synthetic_corpus(
     words = np.random.default_rng(0).permutation(["".join(pair) for pair in product(syllables, repeat=2)])
     fillers = words[:_FILLERS]
     own_words = words[_FILLERS:][: n_classes * (_CUES + _INTERESTS)].reshape(n_classes, -1)
-    cues, interests = own_words[:, :_CUES], own_words[:, _CUES:]
+    cues = own_words[:, :_CUES]
+    interests = own_words[:, _CUES:]
 
     def write(classes: np.ndarray, length: int, *vocabularies: tuple[np.ndarray, float]) -> list[str]:
         """A text for each entry of `classes`, or for each row of a class per word.
@@ -67,7 +68,8 @@ def synthetic_corpus(
     names = np.array(["fake", "real"] if n_classes == 2 else [f"class-{k:02d}" for k in range(n_classes)])
     labels = rng.permutation(np.arange(n_articles) % n_classes)
     extra = np.random.default_rng([seed, 1])  # a stream of its own leaves the rest the same for every task
-    second, blend = labels, np.zeros(n_articles)
+    second = labels
+    blend = np.zeros(n_articles)
     known: dict[str, Any] = {"label": names[labels]}
     if task == MULTI_LABEL:
         second = (labels + extra.integers(1, n_classes, n_articles) * (extra.random(n_articles) < 1 / 3)) % n_classes

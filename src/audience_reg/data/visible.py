@@ -5,9 +5,8 @@ import logging
 import numpy as np
 
 from audience_reg.data.corpus import Corpus
+from audience_reg.data.labels import SINGLE_LABEL, hide, strata
 from audience_reg.data.splits import Split
-from audience_reg.data.strata import strata
-from audience_reg.data.targets import SINGLE_LABEL, hide
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)

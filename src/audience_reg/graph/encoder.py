@@ -17,7 +17,8 @@ from audience_reg.graph.follow_graph import RELATIONS, FollowGraph
 from audience_reg.graph.ids import TEXT, addressed_to, as_text, places
 from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.settings import DIMENSIONS, make_settings, require_choice, require_count
-from audience_reg.graph.sparse import blocks, degrees, from_pairs, induced
+from audience_reg.graph.sparse import degrees, from_pairs, induced
+from audience_reg.parallel import blocks
 
 
 class UserGraphEncoder(Saved):
@@ -54,14 +55,19 @@ class UserGraphEncoder(Saved):
         dim = DIMENSIONS[method] if dim is None else dim
         require_count("dim", dim)
         require_count("seed", seed, 0)
-        self.method, self.relation, self.dim, self.seed = method, relation, int(dim), int(seed)
+        self.method = method
+        self.relation = relation
+        self.dim = int(dim)
+        self.seed = int(seed)
         self._asked_relation = relation
         self._keep(pa.array([], TEXT), pa.array([], TEXT), {})
 
     def _keep(self, user_ids: pa.Array, article_ids: pa.Array, tensors: Tensors) -> None:
         # "users" has a row per user. The other tables have one per node that a new user can link to: for follows
         # those are the users again, so "users" is left out; for co-share they are the articles.
-        self.user_ids, self.article_ids, self.tensors = user_ids, article_ids, tensors
+        self.user_ids = user_ids
+        self.article_ids = article_ids
+        self.tensors = tensors
         self._index: pd.Index | None = None
 
     def __repr__(self) -> str:
@@ -89,7 +95,8 @@ class UserGraphEncoder(Saved):
 
     def _fit_shares(self, graph: FollowGraph) -> None:
         # Most users shared one article. They link nothing and look alike, so one per article stands for them all.
-        shares, count = graph.edges, degrees(graph.edges)
+        shares = graph.edges
+        count = degrees(graph.edges)
         once = np.flatnonzero(count == 1)
         stand_ins = once[np.unique(shares.indices[shares.indptr[once]], return_index=True)[1]]
         core = shares[np.union1d(np.flatnonzero(count > 1), stand_ins)]
@@ -159,7 +166,8 @@ class UserGraphEncoder(Saved):
         self._require_fit()
         if "hidden" not in self.tensors:
             raise InputError(f"{self.method} is not a network. Only graphsage and cluster_gcn have layers.")
-        links, inputs = self.links(self.user_ids, graph), self.tensors["inputs"]
+        links = self.links(self.user_ids, graph)
+        inputs = self.tensors["inputs"]
         if self.relation != "co-share":
             data = FollowGraph(self.user_ids, links).to_data()
             data.x = torch.tensor(inputs)
@@ -198,7 +206,8 @@ class UserGraphEncoder(Saved):
     @classmethod
     def _read(cls, folder: Path, config: dict[str, Any]) -> Self:
         encoder = cls(config["method"], config["relation"], config["dim"], config["seed"], **config["settings"])
-        ids, tensors = read_json(folder / "graph_ids.json"), load_file(folder / "graph.safetensors")
+        ids = read_json(folder / "graph_ids.json")
+        tensors = load_file(folder / "graph.safetensors")
         if tensors.get("users", tensors["vectors"]).shape != (len(ids["users"]), encoder.dim):
             raise ValueError("the ids and the vectors come from different encoders")
         encoder._keep(pa.array(ids["users"], TEXT), pa.array(ids["articles"], TEXT), tensors)

@@ -83,7 +83,8 @@ class Saved:
         """Upload, and return the commit's URL. The files hold users' ids, so only `private=False` publishes them."""
         from huggingface_hub import HfApi
 
-        api, private = HfApi(token=token), private is not False
+        api = HfApi(token=token)
+        private = private is not False
         with tempfile.TemporaryDirectory() as folder:
             self._write(Path(folder))
             repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id

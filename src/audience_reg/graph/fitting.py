@@ -1,9 +1,6 @@
 """From a numbered graph to the arrays that an encoder keeps, and from those to the vectors of new users."""
 
-import hashlib
-
 import numpy as np
-import psutil
 from scipy.sparse import csr_array
 
 from audience_reg.graph.methods import cluster_gcn, graphsage
@@ -12,11 +9,10 @@ from audience_reg.graph.methods.networks import Tensors, layer
 from audience_reg.graph.methods.prone import prone
 from audience_reg.graph.settings import DeepWalkSettings, NetworkSettings, ProNESettings, Settings
 from audience_reg.graph.sparse import neighbour_mean, normalise
+from audience_reg.storage.memo import memoize
 
 INPUT_DIM = 64
 FOLD_IN_SAMPLE = 50_000
-MEMO_SHARE = 1 / 16  # of the machine's memory
-_memo: dict[bytes, Tensors] = {}  # the least recently used first; it holds no ids
 
 
 def fit_nodes(
@@ -27,22 +23,10 @@ def fit_nodes(
     Returns "vectors", one row per node, and whatever `embed` needs. DeepWalk walks on `directed` if that is given.
     Fits are remembered by their input, so the runs of a comparison share them. Nobody may write to the arrays.
     """
-    digest = hashlib.sha256(repr((method, users, dim, settings, seed, graph.shape, graph.nnz)).encode())
-    for matrix in (graph,) if directed is None else (graph, directed):
-        digest.update(np.ascontiguousarray(matrix.indptr).data)
-        digest.update(np.ascontiguousarray(matrix.indices).data)
-    key = digest.digest()
-    tensors = _memo[key] = _memo.pop(key, {}) or _fit(method, graph, directed, users, dim, settings, seed)
-    limit = MEMO_SHARE * psutil.virtual_memory().total
-    while sum(array.nbytes for fit in _memo.values() for array in fit.values()) > limit:
-        del _memo[next(iter(_memo))]
-    return dict(tensors)
+    return dict(_fit(method, graph, directed, users, dim, settings, seed))
 
 
-def forget_fits() -> None:
-    _memo.clear()
-
-
+@memoize
 def _fit(
     method: str, graph: csr_array, directed: csr_array | None, users: int, dim: int, settings: Settings, seed: int
 ) -> Tensors:

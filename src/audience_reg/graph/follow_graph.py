@@ -27,6 +27,11 @@ class FollowGraph:
         user_ids: The users, as sorted text.
         edges: Boolean CSR matrix of followers by followees, or for shares, of users by articles.
         article_ids: The articles of a graph of shares, as sorted text; None for a graph of follows.
+
+    Example:
+        >>> graph = FollowGraph.from_edges(followers=["ann", "bob"], followees=["bob", "eve"])
+        >>> graph.num_edges
+        2
     """
 
     user_ids: pa.Array
@@ -53,7 +58,8 @@ class FollowGraph:
         Articles are nodes of their own, so an audience of n costs n edges where a clique would cost n².
         """
         users, articles = _columns(user_ids=user_ids, article_ids=article_ids)
-        (users, rows), (articles, columns) = number(users), number(articles)
+        (users, rows) = number(users)
+        (articles, columns) = number(articles)
         return cls(users, from_pairs(rows, columns, (len(users), len(articles))), articles)
 
     @classmethod
@@ -93,7 +99,8 @@ class FollowGraph:
         import torch
         from torch_geometric.data import Data
 
-        edges, more = self.edges.tocoo(), {}
+        edges = self.edges.tocoo()
+        more = {}
         pairs = np.stack([edges.row, edges.col]).astype(np.int64)
         if self.article_ids is not None:
             pairs[1] += self.num_users

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audience_reg.errors import InputError
-from audience_reg.graph.sparse import Lookup, blocks
+from audience_reg.graph.sparse import Lookup
+from audience_reg.parallel import blocks
 
 TEXT = pa.large_string()
 
@@ -76,7 +77,8 @@ def number_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> tuple[pa.Ar
     Integers are looked up on demand, so that nothing as long as the columns is made.
     """
     if first.type != second.type:
-        first, second = first.cast(TEXT), second.cast(TEXT)
+        first = first.cast(TEXT)
+        second = second.cast(TEXT)
     if not pa.types.is_integer(first.type):
         ids, codes = number(pa.chunked_array(first.chunks + second.chunks))
         return ids, codes[: len(first)].__getitem__, codes[len(first) :].__getitem__
@@ -87,7 +89,8 @@ def number_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> tuple[pa.Ar
         distinct = distinct[np.append(True, distinct[1:] != distinct[:-1])]
     text = pa.array(distinct).cast(TEXT)
     order = pc.sort_indices(text)
-    ids, find = text.take(order), pd.Index(distinct[order.to_numpy()]).get_indexer
+    ids = text.take(order)
+    find = pd.Index(distinct[order.to_numpy()]).get_indexer
     del text, order
     pa.default_memory_pool().release_unused()  # Arrow keeps what it has freed, which NumPy cannot then use
     return ids, lambda part: find(first[part].to_numpy()), lambda part: find(second[part].to_numpy())

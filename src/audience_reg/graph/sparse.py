@@ -1,46 +1,14 @@
 """Sums over neighbours on every core. A graph here is a boolean CSR matrix; only its pattern is read."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from scipy.sparse import csr_array
-from tqdm import tqdm
 
-# Kernels release the GIL and run in Python's threads: numba's own pool does not survive the fork of a data loader.
-kernel = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+from audience_reg.parallel import blocks, in_threads, kernel, thread_count
+
 Lookup = Callable[[slice], np.ndarray]
-
-
-def thread_count() -> int:
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    cores = numba.config.NUMBA_NUM_THREADS
-    return min(cores, int(limit)) if limit.isdigit() and int(limit) else cores
-
-
-def in_threads(work: Callable[[Any], Any], jobs: Sequence[Any], threads: int) -> Iterator[Any]:
-    """Yield the result of each job, in order."""
-    if threads == 1 or len(jobs) == 1:
-        yield from map(work, jobs)
-        return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        yield from pool.map(work, jobs)
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole fit
-
-
-def progress(name: str, total: int) -> tqdm:
-    """A bar on stderr that appears only once a fit has taken a while."""
-    return tqdm(desc=name, total=total, delay=10, mininterval=1, leave=False)
-
-
-def blocks(count: int, size: int = 4096) -> list[slice]:
-    """Row ranges small enough that temporaries stay in the cache."""
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def from_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
@@ -65,7 +33,9 @@ def from_lookups(rows: Lookup, columns: Lookup, count: int, size: int) -> csr_ar
     for part in parts:
         np.add.at(indptr[1:], rows(part), indptr.dtype.type(1))
     np.cumsum(indptr, out=indptr)
-    free, indices, real = indptr.copy(), np.empty(count, np.int32), np.ones(count, bool)
+    free = indptr.copy()
+    indices = np.empty(count, np.int32)
+    real = np.ones(count, bool)
     for part in parts:
         _scatter(rows(part).astype(np.int32), columns(part).astype(np.int32), free, indices, real)
     matrix = csr_array((real, indices, indptr), (size, size))
@@ -93,7 +63,8 @@ def _mark_mutual(indptr: np.ndarray, indices: np.ndarray, marks: np.ndarray, cou
 def mutual(graph: csr_array) -> csr_array:
     """The edges whose reverse is there too, without the memory of a transpose."""
     graph.sort_indices()
-    marks, indptr = np.zeros(graph.nnz, bool), np.zeros_like(graph.indptr)
+    marks = np.zeros(graph.nnz, bool)
+    indptr = np.zeros_like(graph.indptr)
     _mark_mutual(graph.indptr, graph.indices, marks, indptr[1:])
     indices = graph.indices[marks]
     return csr_array((np.ones(len(indices), bool), indices, np.cumsum(indptr, out=indptr)), graph.shape)

@@ -2,7 +2,7 @@
 
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from audience_reg.models.build import CLASSIFIERS, DEFAULTS, build_classifier, ngrams_arguments
+from audience_reg.models.build import CLASSIFIERS, build_classifier
 from audience_reg.models.cnn import CNNConfig, CNNForSequenceClassification, CNNModel
 from audience_reg.models.han import HANConfig, HANForSequenceClassification, HANModel
 from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification, NgramsModel
@@ -12,6 +12,7 @@ from audience_reg.models.pooled_transformer import (
     PooledTransformerForSequenceClassification,
     PooledTransformerModel,
 )
+from audience_reg.models.recipes import DEFAULTS, ngrams_arguments
 from audience_reg.models.token_columns import IdCollator, token_column
 from audience_reg.models.tokenizer import clip_words
 

@@ -19,6 +19,7 @@ from audience_reg.models.han import HANForSequenceClassification
 from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification
 from audience_reg.models.ngrams_features import choose_features
 from audience_reg.models.ngrams_tokenizer import ngram_tokenizer
+from audience_reg.models.recipes import FEW_ARTICLES
 from audience_reg.models.token_columns import Texts, blocks, in_one_piece, text_column
 from audience_reg.models.tokenizer import RESERVED, clip_words, frequent_words, word_tokenizer
 from audience_reg.models.word_vectors import read_word_vectors
@@ -36,33 +37,8 @@ NO_WORDS = "The training articles hold no words to make a vocabulary of. Check t
 
 # Config fields without pretrained vectors. Wider embeddings cost more and score alike; word dropout trains <unk>.
 FROM_SCRATCH = {"embedding_size": 64, "word_dropout": 0.1}
-# Random starting vectors are noise that a CNN cannot train away on fewer articles than this, so they start smaller.
-FEW_ARTICLES, SMALL_STD = 5000, 0.02
-
-# TrainingArguments fields that suit each model, chosen on validation articles.
-_SCHEDULE = {"per_device_train_batch_size": 32, "lr_scheduler_type": "linear", "warmup_steps": 0.1, "weight_decay": 0.0}
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "ngrams": {
-        **_SCHEDULE,
-        "learning_rate": 0.025,
-        "num_train_epochs": 3,
-        "per_device_train_batch_size": 64,
-        "adam_epsilon": 1e-4,  # or Adam would move a feature of one article as far as one of thousands
-        "max_grad_norm": 0.0,
-    },
-    "cnn": {"learning_rate": 3e-3, "num_train_epochs": 3, **_SCHEDULE},
-    "han": {"learning_rate": 5e-3, "num_train_epochs": 3, **_SCHEDULE},
-}
-
-
-def ngrams_arguments(articles: int) -> dict[str, Any]:
-    """`DEFAULTS["ngrams"]`, with the batch size and epochs that suit this many training articles.
-
-    The model learns best in about 80 steps: fewer leave rare classes unlearned, and many more learn noise.
-    """
-    batch = min(max(math.ceil(articles / 27), 32), 512)
-    epochs = max(3, math.ceil(40 / math.ceil(max(articles, 1) / batch)))
-    return DEFAULTS["ngrams"] | {"per_device_train_batch_size": batch, "num_train_epochs": epochs}
+# Random starting vectors are noise that a CNN cannot train away on few articles, so they start smaller.
+SMALL_STD = 0.02
 
 
 def build_classifier(
@@ -74,10 +50,21 @@ def build_classifier(
     max_length: int | None = None,
     **config: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
-    """A new "ngrams", "cnn" or "han", and a tokenizer for the most frequent words of `texts`.
+    """Build a new n-gram model, CNN or HAN, with a tokenizer for the most frequent words of the training articles.
 
-    `texts` must be training articles only, since the vocabulary is published with the model. `config` sets fields of
-    the model's config, where `vocab_size` is an upper limit. The weights follow torch's global seed.
+    Args:
+        name: "ngrams", "cnn" or "han".
+        texts: Training articles only, since the vocabulary is published with the model.
+        label_names: The classes, in the order of their numbers.
+        word_vectors: For the CNN and HAN: a GloVe or word2vec text file, or a Hub repository.
+        max_length: Tokens read of each article.
+        config: Fields of the model's config, where `vocab_size` is an upper limit.
+
+    Returns:
+        The model, whose weights follow torch's global seed, and its tokenizer.
+
+    Example:
+        >>> model, tokenizer = build_classifier("ngrams", training_texts, ["fake", "real"])
     """
     if name not in CLASSIFIERS:
         raise InputError(f'Expected the model "ngrams", "cnn" or "han", got "{name}".')

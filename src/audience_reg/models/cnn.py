@@ -12,6 +12,18 @@ from .classifier import PooledClassifier, WordConfig, WordEncoder, is_recording
 
 
 class CNNConfig(WordConfig):
+    """The settings of `CNNForSequenceClassification`.
+
+    Attributes:
+        windows: How many words each kind of filter reads.
+        feature_maps: Filters of each kind.
+        max_tokens: Tokens read of each text.
+        classifier_dropout: Dropout before the linear layer.
+
+    Example:
+        >>> model, tokenizer = build_classifier("cnn", training_texts, ["fake", "real"], feature_maps=50)
+    """
+
     model_type = "audience_reg_cnn"
 
     windows: tuple[int, ...] | list[int] = (3, 4, 5)
@@ -114,5 +126,12 @@ class CNNModel(WordEncoder):
 
 
 class CNNForSequenceClassification(PooledClassifier):
+    """The audience paper's convolutional network: filters over a few words, then the maximum over the text.
+
+    Example:
+        >>> model, tokenizer = build_classifier("cnn", training_texts, ["fake", "real"])
+        >>> logits = model(**tokenizer(["Aliens have bought the moon"], return_tensors="pt")).logits
+    """
+
     config_class = CNNConfig
     encoder_class = CNNModel

@@ -14,6 +14,18 @@ from .classifier import PooledClassifier, WordConfig, WordEncoder, is_recording
 
 
 class HANConfig(WordConfig):
+    """The settings of `HANForSequenceClassification`.
+
+    Attributes:
+        gru_size: The width of each direction of the GRUs.
+        max_sentences: Sentences read of each text.
+        max_words: Tokens in a sentence. A longer one continues as the next.
+        classifier_dropout: Dropout before the linear layer.
+
+    Example:
+        >>> model, tokenizer = build_classifier("han", training_texts, ["fake", "real"], max_sentences=20)
+    """
+
     model_type = "audience_reg_han"
 
     gru_size: int = 50
@@ -87,7 +99,8 @@ class MaskedGRU(nn.Module):
         Each step advances both directions of the rows that are still going, which are kept first.
         """
         row, column = mask.nonzero(as_tuple=True)
-        lengths, going = mask.sum(1), mask.sum(0)
+        lengths = mask.sum(1)
+        going = mask.sum(0)
         rank = lengths.argsort(descending=True, stable=True).argsort()
         slots = (going.cumsum(0) - going)[torch.stack([column, lengths[row] - 1 - column])] + rank[row]
         from_input, from_state, input_bias, state_bias = (
@@ -97,7 +110,8 @@ class MaskedGRU(nn.Module):
         ordered = inputs.index_select(0, slots.argsort(1).flatten()).view(2, *inputs.shape)
         projected = torch.baddbmm(input_bias[:, None], ordered, from_input.mT)
         size = self.rightward.hidden_size
-        state, states = projected.new_zeros(2, len(mask), size), []
+        state = projected.new_zeros(2, len(mask), size)
+        states = []
         for step in projected.split(going[going > 0].tolist(), dim=1):
             state = state[:, : step.shape[1]]
             gates, candidate = step.split([2 * size, size], dim=2)
@@ -162,7 +176,8 @@ class HANModel(WordEncoder):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> HANEncoderOutput:
-        height, width = self.config.max_sentences, self.config.max_words
+        height = self.config.max_sentences
+        width = self.config.max_words
         ids, mask = self.read(input_ids, attention_mask, inputs_embeds)
         cells = self.locate(self.boundaries(input_ids, inputs_embeds), mask)
         embed: Callable = self.embeddings
@@ -196,7 +211,8 @@ class HANModel(WordEncoder):
 
     def locate(self, boundaries: Tensor, mask: Tensor) -> Tensor:
         """Each token's cell (B, T) in the flattened grid; one past the end for padding and for what does not fit."""
-        height, width = self.config.max_sentences, self.config.max_words
+        height = self.config.max_sentences
+        width = self.config.max_words
         ones = mask.long()
         position = ones.cumsum(1) - 1
         sentence = (boundaries & mask).long().cumsum(1)
@@ -217,7 +233,8 @@ class HANModel(WordEncoder):
         self, embed: Callable, grid: Tensor, lengths: Tensor, counts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The same as `encode_grid`, with no work on padding."""
-        height, width = self.config.max_sentences, self.config.max_words
+        height = self.config.max_sentences
+        width = self.config.max_words
         words = embed(grid[torch.arange(width, device=grid.device) < lengths[:, None]][None])[0]
         sentences, word_weights = self.words.ragged(words, lengths, width)
         vector, weights = self.sentences.ragged(sentences[lengths > 0], counts, height)
@@ -225,6 +242,13 @@ class HANModel(WordEncoder):
 
 
 class HANForSequenceClassification(PooledClassifier):
+    """The audience paper's hierarchical attention network: GRUs with attention over words, then over sentences.
+
+    Example:
+        >>> model, tokenizer = build_classifier("han", training_texts, ["fake", "real"])
+        >>> logits = model(**tokenizer(["Aliens have bought the moon"], return_tensors="pt")).logits
+    """
+
     config_class = HANConfig
     encoder_class = HANModel
     output_class = HANClassifierOutput

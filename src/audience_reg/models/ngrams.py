@@ -18,7 +18,19 @@ from .classifier import ClassifierConfig, InputError, PooledClassifier, is_recor
 
 
 class NgramsConfig(ClassifierConfig):
-    """`build_classifier` takes the three counts as upper limits, and sets them to what the training articles have."""
+    """The settings of `NgramsForSequenceClassification`.
+
+    Attributes:
+        vocab_size: Words, and pieces of words. `build_classifier` takes this and the next two as upper limits.
+        num_pairs: Pairs of neighbouring tokens.
+        num_runs: Runs of 2 to 5 characters.
+        runs_per_token: A longer word keeps its weightiest runs.
+        hidden_size: The width of the article vector, whose last number is a constant 1.
+        max_tokens: Tokens read of each text.
+
+    Example:
+        >>> model, tokenizer = build_classifier("ngrams", training_texts, ["fake", "real"], vocab_size=20_000)
+    """
 
     model_type = "audience_reg_ngrams"
 
@@ -119,7 +131,8 @@ class NgramsModel(PreTrainedModel):
 
     def terms(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """(B, T) -> (B, 2, T): the tokens, then the pair that ends at each. 0 stands for none."""
-        config, ids = self.config, input_ids.long()
+        config = self.config
+        ids = input_ids.long()
         mask = ids != config.pad_token_id if attention_mask is None else attention_mask.bool()
         ids = ids.clamp(max=config.vocab_size) % config.vocab_size  # a token added later has no features
         ids = ids * (mask & (mask.cumsum(1) <= config.max_tokens))
@@ -142,7 +155,9 @@ class NgramsModel(PreTrainedModel):
 
     def by_distinct_term(self, terms: Tensor) -> Tensor:
         """(B, 2, T) -> (B, D): the sum of `by_position`, in far less time and memory."""
-        texts, height, words = len(terms), len(self.lengths), self.config.vocab_size
+        texts = len(terms)
+        height = len(self.lengths)
+        words = self.config.vocab_size
         keys = terms + torch.arange(texts, device=terms.device)[:, None, None] * height
         keys = keys.flatten().index_select(0, terms.flatten().nonzero()[:, 0])
         keys, counts = (
@@ -170,6 +185,13 @@ def _take(values: Tensor, places: Tensor) -> Tensor:
 
 
 class NgramsForSequenceClassification(PooledClassifier):
+    """A linear classifier on words, word pairs and runs of characters. It trains in seconds on a CPU.
+
+    Example:
+        >>> model, tokenizer = build_classifier("ngrams", training_texts, ["fake", "real"])
+        >>> logits = model(**tokenizer(["Aliens have bought the moon"], return_tensors="pt")).logits
+    """
+
     config_class = NgramsConfig
     encoder_class = NgramsModel
 

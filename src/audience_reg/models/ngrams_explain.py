@@ -23,7 +23,9 @@ def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> l
     """
     if not isinstance(model, NgramsForSequenceClassification):
         raise InputError(f"Only ngrams can list its words' weights, and this is a {type(model).__name__}. Use Captum.")
-    encoder, classes, kind = model.model, model.num_labels, model.config.problem_type
+    encoder = model.model
+    classes = model.num_labels
+    kind = model.config.problem_type
     head = model.classifier.weight.float()
     empty = model.classifier.bias + head[:, -1]
     explained = []
@@ -46,10 +48,13 @@ def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> l
 def _by_word(tokens: list[str], weights: Tensor) -> list[tuple[str, float]]:
     """Join the pieces of a word, and add up its occurrences."""
     totals: dict[str, float] = defaultdict(float)
-    rest, pending = "", 0.0
+    rest = ""
+    pending = 0.0
     for token, weight in zip(reversed(tokens), reversed(weights.tolist()), strict=True):
-        rest, pending = token.removeprefix(INSIDE) + rest, pending + weight
+        rest = token.removeprefix(INSIDE) + rest
+        pending = pending + weight
         if not token.startswith(INSIDE):
             totals[rest] += pending
-            rest, pending = "", 0.0
+            rest = ""
+            pending = 0.0
     return [(word, weight) for word, weight in totals.items() if weight or word not in RESERVED]

@@ -1,14 +1,13 @@
 """Choose the features of a new `ngrams` model from its training articles, and weigh them."""
 
-import copy
-import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
+from audience_reg.features import smooth_idf
 from audience_reg.models.ngrams import NgramsConfig, pair_keys
 from audience_reg.models.ngrams_tokenizer import (
     INSIDE,
@@ -19,6 +18,7 @@ from audience_reg.models.ngrams_tokenizer import (
     ngram_tokenizer,
     split_words,
 )
+from audience_reg.storage.memo import memoize
 
 RUN_LENGTHS = (2, 3, 4, 5)
 PIECE_SHARE = 0.2  # of the vocabulary, kept for the pieces in which other words are spelled
@@ -32,34 +32,27 @@ class Features(NamedTuple):
     buffers: dict[str, np.ndarray]
 
 
-_last: dict[tuple[Any, ...], Features] = {}
-
-
 def choose_features(texts: pa.Array, limits: NgramsConfig) -> Features:
-    """The last answer is remembered, since the setups of a comparison ask for the same one in turn."""
-    digest = hashlib.sha256(str((texts.offset, len(texts))).encode())
-    for buffer in texts.buffers()[1:]:
-        digest.update(buffer or b"")
-    key = (digest.digest(), *(getattr(limits, name) for name in (*COUNTS, "runs_per_token", "max_tokens")))
-    if (found := _last.get(key)) is None:
-        _last.clear()
-        found = _last[key] = _choose(texts, copy.copy(limits))
-    return found
+    """The features of these texts. The counts in `limits` are upper limits."""
+    settings = {name: getattr(limits, name) for name in (*COUNTS, "runs_per_token", "max_tokens")}
+    return _choose(texts, settings)
 
 
-def _choose(texts: pa.Array, config: NgramsConfig) -> Features:
-    """The counts in `config` are upper limits, and are set to those found."""
+@memoize
+def _choose(texts: pa.Array, settings: dict[str, int]) -> Features:
+    config = NgramsConfig(**settings)
     words = split_words(texts)
     tokens, spellings = _vocabulary(words, config.vocab_size - len(RESERVED))
     config.vocab_size = len(RESERVED) + len(tokens)
     encoded = encode(ngram_tokenizer(tokens, config.max_tokens), words)
-    ids, offsets = encoded.values.to_numpy().astype(np.int64), encoded.offsets.to_numpy()
+    ids = encoded.values.to_numpy().astype(np.int64)
+    offsets = encoded.offsets.to_numpy()
 
     counts = csr_matrix((np.ones(len(ids), np.float32), ids, offsets), (len(texts), config.vocab_size), copy=True)
     counts.sum_duplicates()
     articles = np.bincount(counts.indices, minlength=config.vocab_size)
     damped = np.bincount(counts.indices, 1 + np.log(counts.data), config.vocab_size)
-    own = _rarity(articles, len(texts)) * (articles > 0)
+    own = smooth_idf(len(texts), articles) * (articles > 0)
     own[: len(RESERVED)] = 0
 
     keys, slots, pair_weights = _pairs(ids, offsets, config)
@@ -70,10 +63,6 @@ def _choose(texts: pa.Array, config: NgramsConfig) -> Features:
     lengths = np.concatenate([lengths, pair_weights])
     buffers = {"weights": weights, "runs": runs, "lengths": lengths, "slots": slots, "keys": keys}
     return Features(tokens, {name: getattr(config, name) for name in COUNTS}, buffers)
-
-
-def _rarity(articles: np.ndarray, total: int) -> np.ndarray:
-    return 1 + np.log((1 + total) / (1 + articles))
 
 
 def _top(counts: np.ndarray, limit: int) -> np.ndarray:
@@ -97,7 +86,8 @@ def _runs_of(spellings: list[str], lengths: tuple[int, ...]) -> tuple[csr_matrix
     """(spellings, runs): which holds which; and the runs."""
     array = pa.array(spellings, pa.string())
     sizes = pc.utf8_length(array).to_numpy()
-    rows, parts = [np.zeros(0, np.int64)], [array[:0]]
+    rows = [np.zeros(0, np.int64)]
+    parts = [array[:0]]
     for start in range(sizes.max(initial=0)):
         for length in lengths:
             rows.append(np.flatnonzero(sizes >= start + length))
@@ -119,7 +109,7 @@ def _pairs(ids: np.ndarray, offsets: np.ndarray, config: NgramsConfig) -> tuple[
     filled, first = np.unique(keys[1:] % config.pair_slots, return_index=True)
     slots[filled] = first + 1
     total = max(1, len(offsets) - 1)
-    return keys, slots, _rarity(-total * np.expm1(-counts / total), total)
+    return keys, slots, smooth_idf(total, -total * np.expm1(-counts / total))
 
 
 def _runs(
@@ -130,7 +120,7 @@ def _runs(
     # As if words fell into articles independently. A run that many words of an article hold is damped as a term is.
     having = -total * np.expm1(holders.T @ np.log1p(-articles / (total + 1)))
     repeats = ((holders.T @ damped) / having.clip(min=1e-9)).clip(min=1)
-    weights = RUN_WEIGHT * _rarity(having, total) * (1 + np.log(repeats)) / repeats * (having > 0)
+    weights = RUN_WEIGHT * smooth_idf(total, having) * (1 + np.log(repeats)) / repeats * (having > 0)
 
     sharing = holders.getnnz(0) * (having > 0)
     chosen = _top(sharing, min(config.num_runs, int(np.count_nonzero(sharing))))

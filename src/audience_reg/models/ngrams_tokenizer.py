@@ -21,7 +21,8 @@ INSIDE = "##"  # marks a piece that goes on with a word
 LONGEST_WORD = 40
 _NAME = r"@(?<!\w@)[\w.@-]{0,99}\w|(?<![\w.+-])[\w.+-]+@[\w.-]*\w|(?<!\w)u/[\w-]+"  # handles and e-mail addresses
 # The normalizer leaves most stretches of lower-case English as they are, and Python splits those faster.
-_PLAIN, _PLAIN_TOKEN = re.compile(r"(?!.*www\.)[!-.0-?\[-~‘’“”–—]*"), re.compile(TOKEN)
+_PLAIN = re.compile(r"(?!.*www\.)[!-.0-?\[-~‘’“”–—]*")
+_PLAIN_TOKEN = re.compile(TOKEN)
 
 
 def _backend(vocabulary: dict[str, int]) -> Tokenizer:
@@ -59,7 +60,8 @@ def ngram_tokenizer(tokens: Iterable[str], max_length: int) -> PreTrainedTokeniz
 
 def is_ngram_tokenizer(tokenizer: Any) -> bool:
     """Whether this is ours, with no change that could make it look across a space."""
-    backend, ours = getattr(tokenizer, "backend_tokenizer", None), _backend({})
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    ours = _backend({})
     return (
         isinstance(getattr(backend, "model", None), models.WordPiece)
         and set(tokenizer.get_added_vocab()) == {PAD, UNKNOWN}
@@ -80,7 +82,8 @@ class Words(NamedTuple):
 def split_words(texts: pa.Array) -> Words:
     """The words that the tokenizer finds in these texts, of which none may be null."""
     backend = _backend({})
-    normalize, split = backend.normalizer.normalize_str, backend.pre_tokenizer.pre_tokenize_str
+    normalize = backend.normalizer.normalize_str
+    split = backend.pre_tokenizer.pre_tokenize_str
     stretches = pc.ascii_split_whitespace(pc.ascii_lower(texts))
     coded = stretches.values.dictionary_encode()
     spelled = [
@@ -106,7 +109,8 @@ def encode(tokenizer: Any, texts: Words) -> pa.Array:
     model = tokenizer.backend_tokenizer.model
     spelled = [[piece.id for piece in model.tokenize(word)] for word in words.dictionary.to_pylist()]
     pieces = pa.array(spelled, pa.large_list(pa.int32())).take(words.indices)
-    ids, starts = pieces.values, pieces.offsets.to_numpy()[starts]
+    ids = pieces.values
+    starts = pieces.offsets.to_numpy()[starts]
     sizes = np.diff(starts).clip(max=tokenizer.model_max_length - 1) + 1
     offsets = np.concatenate([[0], sizes.cumsum()])
     places = np.arange(offsets[-1]) + np.repeat(starts[:-1] - offsets[:-1], sizes)

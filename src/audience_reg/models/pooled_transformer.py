@@ -16,6 +16,15 @@ LOADING = ("token", "revision", "cache_dir", "local_files_only", "subfolder", "a
 
 
 class PooledTransformerConfig(ClassifierConfig):
+    """The settings of `PooledTransformerForSequenceClassification`.
+
+    Attributes:
+        text_config: The backbone's config.
+
+    Example:
+        >>> config = PooledTransformerConfig(text_config={"model_type": "distilbert", "n_layers": 2}, num_labels=3)
+    """
+
     model_type = "audience_reg_pooled_transformer"
     sub_configs: ClassVar[dict[str, type]] = {"text_config": AutoConfig}
 
@@ -69,6 +78,12 @@ class PooledTransformerModel(PreTrainedModel):
 
 
 class PooledTransformerForSequenceClassification(PooledClassifier):
+    """Any transformer with the maximum over its tokens as the article vector, as in the audience paper.
+
+    Example:
+        >>> model = PooledTransformerForSequenceClassification.from_backbone("distilbert/distilbert-base-uncased")
+    """
+
     config_class = PooledTransformerConfig
     encoder_class = PooledTransformerModel
     supports_gradient_checkpointing = _supports_sdpa = _supports_flash_attn = True

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from tokenizers.models import WordLevel
 from transformers import default_data_collator
 
 from audience_reg.errors import InputError
+from audience_reg.models.loading import reads_words
 from audience_reg.models.ngrams_tokenizer import encode, is_ngram_tokenizer, split_words
 from audience_reg.models.tokenizer import clip_words
 
@@ -49,10 +49,10 @@ def token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     texts = text_column(texts)
     if is_ngram_tokenizer(tokenizer):
         return pa.chunked_array([encode(tokenizer, split_words(one)) for one in blocks(texts, len(texts))], IDS)
-    reads_words = isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), WordLevel)
     parts = []
     for block in map(pa.Array.to_pylist, blocks(texts, 512)):
-        block = [clip_words(text, tokenizer.model_max_length) for text in block] if reads_words else block
+        if reads_words(tokenizer):
+            block = [clip_words(text, tokenizer.model_max_length) for text in block]
         ids = tokenizer(block, truncation=True, split_special_tokens=True, return_attention_mask=False)["input_ids"]
         parts.append(pa.array([text or [tokenizer.pad_token_id] for text in ids], IDS))
     return pa.chunked_array(parts, IDS)

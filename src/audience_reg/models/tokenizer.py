@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-PAD, UNKNOWN, BOUNDARY = "<pad>", "<unk>", "\n"
+PAD = "<pad>"
+UNKNOWN = "<unk>"
+BOUNDARY = "\n"
 RESERVED = (PAD, UNKNOWN, BOUNDARY)
 
 # Scripts without spaces are read character by character, which needs no dictionary.
@@ -72,7 +74,8 @@ def frequent_words(texts: Iterable[str], limit: int) -> list[str]:
 def token_speller() -> Callable[[str], str | None]:
     """A function that gives the one token a word becomes, or None if it becomes several."""
     backend = _backend({})
-    normalize, split = backend.normalizer.normalize_str, backend.pre_tokenizer.pre_tokenize_str
+    normalize = backend.normalizer.normalize_str
+    split = backend.pre_tokenizer.pre_tokenize_str
 
     def spell(word: str) -> str | None:
         if word.isascii() and word.isalnum():

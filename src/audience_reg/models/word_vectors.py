@@ -35,7 +35,8 @@ def read_word_vectors(source: str | os.PathLike[str], wanted: list[str], extra: 
     Words are spelled as the tokenizer spells them. "paris" takes the vector of "Paris" only if it has none of its own.
     """
     path = Path(source).expanduser()
-    spell, wanted_words = token_speller(), set(wanted)
+    spell = token_speller()
+    wanted_words = set(wanted)
     vectors: dict[str, np.ndarray] = {}
     exact: set[str] = set()
     for word, vector in _text_entries(path) if path.is_file() else _static_entries(str(source)):
@@ -81,7 +82,8 @@ def _text_entries(path: Path) -> Entries:
     first = head[0][1].split() if head else []
     announced = None
     if len(first) == 2 and all(field.isdigit() for field in first):  # word2vec's header: words, then size
-        announced, head = int(first[0]), head[1:]
+        announced = int(first[0])
+        head = head[1:]
     # A word may itself end in a number, as "route 66" does, so no single line is trusted with the size.
     sizes = [len(list(takewhile(NUMBER.fullmatch, line.split()[:0:-1]))) for _, line in head]
     size = min(statistics.multimode(sizes), default=0)
@@ -117,7 +119,8 @@ def _static_entries(source: str) -> Entries:
         )
         rows = json.loads(vocabulary.read_text(encoding="utf-8"))["tokens"]
         tensors = load_file(weights)
-        table, codewords = tensors["vectors"], tensors.get("codewords")
+        table = tensors["vectors"]
+        codewords = tensors.get("codewords")
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         raise InputError(
             f"{source} gave no word vectors ({type(error).__name__}: {error}). Expected a folder or Hub repository "

@@ -150,20 +150,23 @@ def prune_cache(origin: Path | None = None, state: str = "") -> None:
 
     `origin` has just been found to be in `state`, so whatever was made from it in another state is out of date.
     """
-    root, limit = cache_folder("corpora").parent, _limit()
+    root = cache_folder("corpora").parent
+    limit = _limit()
     with writing_to_cache(), FileLock(root / "cache.lock"):
         sweep(root / "corpora")
         sweep(root / "downloads")
         held = {name for name, _ in _leases(root)}
-        total, spare = 0, []
+        total = 0
+        spare = []
         for name, paths in _entries(root).items():
-            kind, source = name.partition(".")[0], _source(paths)
+            kind = name.partition(".")[0]
+            source = _source(paths)
             idle = time.time() - max((_stamp(path) or [0, 0])[1] for path in paths) / 1e9
             if source:
                 stale = source["origin"] == str(origin) and source["state"] != state
                 stale = stale or any(_stamp(path) != stamp for path, stamp in source["files"].items())
             elif kind == "scratch":
-                stale = not name.startswith("scratch.tmp") or idle > _DAY  # earlier releases take no leases
+                stale = True
             else:  # made from something in a process's memory, which nobody can check
                 stale = kind != "downloads" and idle > (_DAY if kind == "corpora" else 30 * _DAY)
             if stale and name not in held:

@@ -25,7 +25,8 @@ class DiskError(InputError):
 def _disk_fault(error: BaseException | None, folder: Path) -> str | None:
     """What is wrong with the disk, if that lies behind `error`."""
     while error is not None and not isinstance(error, DiskError):
-        number, name = getattr(error, "errno", None), getattr(error, "filename", None)
+        number = getattr(error, "errno", None)
+        name = getattr(error, "filename", None)
         for code in _NO_ROOM:
             # DuckDB and Arrow pass on the system's words without its number.
             if number == code or (not isinstance(error, InputError) and os.strerror(code) in str(error)):
@@ -67,7 +68,8 @@ def is_locked(path: Path) -> bool:
 def sweep(folder: Path, name: str = "") -> None:
     """Remove what killed processes left half-written in `folder`."""
     for match in filter(None, (_SCRATCH.fullmatch(entry.name) for entry in folder.glob(".*"))):
-        scratch, lock = folder / match[1], folder / f"{match[1]}.writing"
+        scratch = folder / match[1]
+        lock = folder / f"{match[1]}.writing"
         # Without our lock file beside it, only the name shows that it is ours.
         with suppress(OSError):
             if scratch.exists() and (not is_locked(lock) if lock.exists() else match[2] == name):

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from audience_reg.data import synthetic_corpus
+from audience_reg.models.loading import quiet_library
 from audience_reg.storage import require_unused
 from audience_reg.study.compare import compare
 from audience_reg.study.fit import train
-from audience_reg.study.fit.classifiers import quiet_library
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import Run
 
 REAL_DATA = "Twitter15 (Ma, Gao and Wong 2017), which docs/public-data.md tells you where to get"
-LABELS, TEST_SIZE = 48, 0.4
+LABELS = 48
+TEST_SIZE = 0.4
 
 
 def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:

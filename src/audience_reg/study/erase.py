@@ -19,12 +19,12 @@ from audience_reg.data.loading import Options, new_draft
 from audience_reg.data.schema import plain
 from audience_reg.errors import InputError
 from audience_reg.graph import UNESClassifier, UserGraphEncoder
-from audience_reg.graph.fitting import forget_fits
 from audience_reg.storage import cache_folder, clear_cache, writing_to
-from audience_reg.training.teacher.work import forget
+from audience_reg.storage.memo import forget
 
 WORK = ".erasing"  # inside each folder, so that it is on the same disk and as private
-ID_COLUMNS, SEPARATORS = ["user_id", "id"], r"[,;\t]"
+ID_COLUMNS = ["user_id", "id"]
+SEPARATORS = r"[,;\t]"
 SAVED = (UNESClassifier, UserGraphEncoder)
 OUT_OF_REACH = (
     "Copies elsewhere: backups, uploads, downloads from the Hub, and the files that a corpus was made from.",
@@ -80,7 +80,6 @@ def erase(
         for folder in folders:
             (folder / WORK / "old").rename(folder / WORK / "gone")  # now there is nothing to undo
     forget()
-    forget_fits()
     return Erasure(removed, freed)
 
 
@@ -108,7 +107,8 @@ def _saved_kind(folder: Path) -> type[UNESClassifier | UserGraphEncoder] | None:
 
 def _prepare(folder: Path, ids: list[str], columns: Mapping[str, str] | None, skip: list[Any]) -> dict[str, int]:
     """Write the files that change to WORK/new, and keep the present ones in WORK/old."""
-    new, kept = folder / WORK / "new", folder / WORK / "kept"
+    new = folder / WORK / "new"
+    kept = folder / WORK / "kept"
     (folder / WORK).mkdir(mode=0o700)
     new.mkdir()
     kept.mkdir()
@@ -163,7 +163,8 @@ def _undo(folder: Path) -> None:
 
 def read_user_ids(file: str | os.PathLike[str]) -> list[str]:
     """The ids in a file: a table's `user_id` or `id` column, or else one a line."""
-    path, name = Path(file).expanduser(), str(file)
+    path = Path(file).expanduser()
+    name = str(file)
     if not path.is_file():
         raise InputError(f"{file} is not a file. Name one with a user's id on each line.")
     with new_draft(Options()) as draft, reading(name):

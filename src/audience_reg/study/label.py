@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import erf
 
 from audience_reg.data import Corpus, Split, visible_labels
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.errors import InputError
 from audience_reg.study.lines import score_lines
 from audience_reg.training.teacher import AudienceTeacher, teach
@@ -44,13 +44,18 @@ def label(
         label_fraction: The same with a share of the labels.
         text_encoder: A pretrained model (Hub id, folder, or object with `encode`) as one more view of the text.
         reading: Other options of `Corpus.load`, such as `articles="links"`.
+
+    Example:
+        >>> lines = list(label("corpus"))
+        >>> doubted = sorted((line for line in lines if "doubt" in line), key=lambda line: -line["doubt"])
     """
     if labels is not None and not isinstance(labels, int | np.integer):
         raise InputError("`labels` is how many labels to keep. Give a table of labels to `Corpus.load(data, labels=)`.")
     if seed < 0:
         raise InputError(f"The seed is {seed}. It must be 0 or more.")
     corpus = Corpus.load(data, columns=columns, **reading)
-    rows, given = np.arange(len(corpus.articles)), corpus.labels()
+    rows = np.arange(len(corpus.articles))
+    given = corpus.labels()
     if not is_labelled(given).any() or (corpus.task == SINGLE_LABEL and len(corpus.label_names) < 2):
         found = f'only the label "{corpus.label_names[0]}"' if is_labelled(given).any() else "no labels"
         raise InputError(f"{corpus.name} has {found}. Label a few articles of each class: the others go by them.")
@@ -58,7 +63,7 @@ def label(
         given = visible_labels(corpus, Split(rows, rows[:0], rows[:0]), label_fraction, seed, labels)
     vectors = None
     if text_encoder is not None:
-        from audience_reg.training.text_vectors import encode_texts  # torch takes a while to import
+        from audience_reg.training.encoders import encode_texts  # torch takes a while to import
 
         require_room(corpus, rows)  # not only after hours of encoding
         vectors = encode_texts(text_encoder, corpus.text_column())
@@ -80,7 +85,9 @@ def doubts(given: np.ndarray, judged: np.ndarray) -> np.ndarray:
 
 
 def _lines(corpus: Corpus, given: np.ndarray, judged: np.ndarray) -> Iterator[dict[str, Any]]:
-    names, known, doubt = corpus.label_names, is_labelled(given), np.zeros(len(given))
+    names = corpus.label_names
+    known = is_labelled(given)
+    doubt = np.zeros(len(given))
     doubt[known] = doubts(given[known], judged[known])
     for start in range(0, len(given), BLOCK):
         ids = corpus.table("articles")["id"][start : start + BLOCK].to_pylist()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION
 
 
 def score_lines(ids: list[str], names: list[str], scores: np.ndarray, task: str) -> Iterator[dict[str, Any]]:

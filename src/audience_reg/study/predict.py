@@ -10,17 +10,18 @@ import numpy as np
 
 from audience_reg import models
 from audience_reg.data import Corpus, article_texts, read_articles
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from audience_reg.data.labels import SINGLE_LABEL, TASKS
 from audience_reg.errors import InputError
+from audience_reg.models.loading import quiet_library
+from audience_reg.models.recipes import recipe_for
 from audience_reg.study.fit import graphs
 from audience_reg.study.fit.baselines import TfidfClassifier
-from audience_reg.study.fit.classifiers import classify, quiet_library
+from audience_reg.study.fit.classify import classify
 from audience_reg.study.lines import score_lines
-from audience_reg.study.saved import load_text_model
+from audience_reg.study.loading import load_text_model
 
 BLOCK = 4096  # articles held in memory at a time
 SHOWN_WORDS = 10
-TASKS = {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}
 
 
 class _Reader(NamedTuple):
@@ -50,10 +51,15 @@ def predict(
         data: A table or a corpus, on disk or in memory; a list of texts; or "-" for standard input.
         explain: Add `words`: the words that weighed most for the label, with their weights. For ngrams and tfidf.
         reading: Other options of `Corpus.load`, such as `articles="links"`.
+
+    Example:
+        >>> [line] = predict("classifier", ["Aliens have bought the moon"])
+        >>> line["label"], line["score"]
     """
     if batch_size is not None and batch_size < 1:
         raise InputError(f"The batch size is {batch_size}. It must be 1 or more.")
-    folder, is_unes = Path(model), graphs.is_unes(model)
+    folder = Path(model)
+    is_unes = graphs.is_unes(model)
     if is_unes and not explain and (corpus := _with_shares(data, columns=columns, **reading)):
         names, scores = graphs.predict_unes(folder, corpus)
         for start in range(0, len(scores), BLOCK):
@@ -70,7 +76,8 @@ def predict(
     if (
         set(reading) - {"articles"} and isinstance(data, str | os.PathLike) and Path(data).is_dir()
     ):  # a corpus opens only once its labels are settled
-        data, columns = Corpus.load(data, columns=columns, **reading), None
+        data = Corpus.load(data, columns=columns, **reading)
+        columns = None
     articles = read_articles(data, columns=columns, articles=reading.get("articles", "posts"))
     for block in articles.with_format("arrow").iter(BLOCK):
         texts = article_texts(block)
@@ -100,13 +107,13 @@ def _text_reader(model: str | os.PathLike[str], batch_size: int | None) -> _Read
     with quiet_library():
         classifier, tokenizer = load_text_model(str(model))
     config = classifier.config
-    is_ngrams = isinstance(config, models.NgramsConfig)
-    size = batch_size or (256 if is_ngrams else 32)
+    recipe = recipe_for(classifier)
+    size = batch_size or recipe.eval_batch_size
     return _Reader(
         [config.id2label[index] for index in range(config.num_labels)],
         lambda texts: classify(classifier, tokenizer, texts, batch_size=size)[0],
         TASKS.get(config.problem_type, SINGLE_LABEL),
-        partial(models.explain, classifier, tokenizer) if is_ngrams else None,
+        partial(models.explain, classifier, tokenizer) if recipe.weighs_words else None,
     )
 
 

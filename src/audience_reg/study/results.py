@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from audience_reg.data import Corpus, Split
-from audience_reg.data.targets import task_of
-from audience_reg.study.fit.metrics import MAIN_METRIC
-from audience_reg.study.setups import Run, get_setup
+from audience_reg.data.labels import task_of
+from audience_reg.study.scoring.metrics import MAIN_METRIC
+from audience_reg.study.setups import VARIANTS, Run, get_setup
 
-VARIANTS = ("selection", "post_selection", "graph_method", "relation")
 WORDS = {
     "helps": "helps",
     "helps-without-audience": "helps, but not because of who shared",
@@ -72,7 +71,7 @@ class Arm(NamedTuple):
     @classmethod
     def of(cls, run: Run, split: str, models: Mapping[str, str] | None = None) -> "Arm":
         setup = get_setup(run.setup)
-        variants = {name: getattr(run, name) if name in setup.varies else "none" for name in VARIANTS}
+        variants = {name: getattr(run, name) if name in run.variants else "none" for name in VARIANTS}
         model = "none" if setup.own_model else (models or model_names([run]))[str(run.model)]
         return cls(
             run.setup, run.control, model, split, float(run.label_fraction), **variants, labels=run.labels or "all"

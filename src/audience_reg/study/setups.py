@@ -1,6 +1,7 @@
 """The ways to train, and the settings of one run."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -20,6 +21,16 @@ COSINE_FIELDS = (
     "freeze_user_encoder",
     "max_user_length",
 )
+# The trainer's arguments that a field of `Run` sets.
+SET_BY_RUN = {
+    "user_source": "setup",
+    "control": "control",
+    "selection": "selection",
+    "post_selection": "post_selection",
+}
+VARIANTS = ("selection", "post_selection", "graph_method", "relation")  # the fields that matter to some setups only
+GRAPH_METHODS = ("prone", "deepwalk", "graphsage", "cluster_gcn")
+RELATIONS = ("auto", "followers", "friends", "co-share")
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,7 @@ class Setup:
     summary: str
     cosine: str | None = None  # what stands for a user in the cosine losses: a kind of text, "graph" or "auto"
     teacher: str | None = None  # what the teacher sees: "audience" or "text"
-    fit: str = "text.fit_text"  # a function in `study.fit`, named so that the command line starts without torch
+    fit: str = "neural.fit_neural"  # a function in `study.fit`, named so that the command line starts without torch
     reads: tuple[str, ...] = ("text",)  # at prediction: "text", "comment" or "graph"
     saves: bool = True  # otherwise it is only a baseline for `compare`
 
@@ -59,16 +70,6 @@ class Setup:
     @property
     def rival(self) -> str | None:
         return "self-training" if self.teacher == "audience" else None
-
-    @property
-    def varies(self) -> frozenset[str]:
-        """The fields of `Run` that matter to some setups only, and do to this one."""
-        names = {"graph_method", "relation"} if self.uses_graph else set()
-        if self.cosine in USER_TEXTS:
-            names.add("selection")
-        if "posts" in (self.cosine or ""):
-            names.add("post_selection")
-        return frozenset(names)
 
 
 _COSINE = {**USER_TEXTS, "graph": "users' graph vectors"}
@@ -111,9 +112,28 @@ def get_setup(name: str) -> Setup:
 
 @dataclass(frozen=True)
 class Run:
-    """All that decides one trained model, apart from the corpus and its split.
+    """All that decides one trained model, apart from the corpus and its split. The fields are options of `train`.
 
-    `training` holds fields of `AudienceTrainingArguments`, and `patience`; it overrides the model's defaults.
+    Attributes:
+        setup: The way to train, such as "auto", "base" or "teacher".
+        model: "ngrams", "cnn", "han", a Hub id or a folder.
+        control: "shuffled" or "recomposed" breaks the link between articles and audiences.
+        seed: Seeds the model, the order of training and the choice of labels to keep.
+        label_fraction: The share of the training and validation labels to keep.
+        selection: Whether an audience that is cut short keeps its "earliest" users or its "latest".
+        post_selection: Whether a user's "newest" posts are read, or the "oldest".
+        graph_method: How users' graph vectors are made.
+        relation: Which graph they are made from.
+        preset: "paper" takes the papers' settings in place of ours.
+        word_vectors: For the CNN and HAN: a GloVe or word2vec text file, or a Hub repository.
+        max_length: Tokens read of each article.
+        user_encoder: A Hub id or folder to encode users' text with.
+        training: Fields of `AudienceTrainingArguments`, and `patience`. They override the model's recipe.
+        text_encoder: A pretrained model, by Hub id or folder, as one more of the teacher's views.
+        labels: How many labels to keep, in place of `label_fraction`.
+
+    Example:
+        >>> run = Run("teacher", "cnn", labels=64, training={"num_train_epochs": 5})
     """
 
     setup: str = "auto"
@@ -131,16 +151,28 @@ class Run:
     user_encoder: str | None = None
     training: dict[str, Any] = field(default_factory=dict)
     text_encoder: str | None = None
-    labels: int | None = None  # how many to keep, in place of `label_fraction`
+    labels: int | None = None
 
     def __post_init__(self) -> None:
         if not self.model:
             object.__setattr__(self, "model", "cnn" if self.preset == "paper" or self.word_vectors else "ngrams")
 
+    @property
+    def variants(self) -> frozenset[str]:
+        """Those of `VARIANTS` that matter to this run."""
+        setup = get_setup(self.setup)
+        names = {"graph_method", "relation"} if setup.uses_graph else set()
+        cuts_audiences = (self.training.get("audience_size") or 0) > 0
+        if setup.cosine in USER_TEXTS or (setup.cosine and cuts_audiences):
+            names.add("selection")
+        if "posts" in (setup.cosine or ""):
+            names.add("post_selection")
+        return frozenset(names)
+
     def essential(self) -> "Run":
         """This run with the defaults in every field that cannot affect it, so that equal runs compare equal."""
-        setup, default = get_setup(self.setup), Run()
-        idle = {"selection", "post_selection", "graph_method", "relation"} - setup.varies
+        setup = get_setup(self.setup)
+        idle = set(VARIANTS) - self.variants
         if setup.own_model:
             idle |= {"model", "word_vectors", "max_length", "training"}
         if setup.own_model and not setup.uses_graph:
@@ -151,5 +183,36 @@ class Run:
             idle.add("text_encoder")
         if not setup.uses_audience:
             idle.add("control")
-        training = {name: value for name, value in self.training.items() if setup.cosine or name not in COSINE_FIELDS}
-        return replace(replace(self, training=training), **{name: getattr(default, name) for name in idle})
+
+        idle_arguments = set() if setup.cosine else set(COSINE_FIELDS)
+        if not setup.teacher:
+            idle_arguments.add("teacher_weight")
+        training = {name: value for name, value in self.training.items() if name not in idle_arguments}
+        defaults = {name: getattr(Run(), name) for name in idle}
+        return replace(replace(self, training=training), **defaults)
+
+    def ignored_options(self) -> list[str]:
+        """The options that this run sets, and that its setup does not read."""
+        essential = self.essential()
+        given = [option.name for option in fields(self) if option.name != "training"]
+        ignored = [name for name in given if getattr(self, name) != getattr(essential, name)]
+        if self.model == Run(preset=self.preset, word_vectors=self.word_vectors).model:  # it was not given
+            ignored = [name for name in ignored if name != "model"]
+        for name, value in self.training.items():
+            is_switched_off = name.endswith("_weight") and not value  # as the setup has it anyway
+            if name not in essential.training and name != "disable_tqdm" and not is_switched_off:
+                ignored.append(name)
+        return ignored
+
+
+def refuse_idle_options(runs: Sequence[Run]) -> None:
+    """Refuse an option that none of these runs would read."""
+    setups = list(dict.fromkeys(run.setup for run in runs))
+    for run in runs:
+        for name in run.ignored_options():
+            readers = [setup for setup in SETUPS if name not in replace(run, setup=setup).ignored_options()]
+            if not set(readers) & set(setups):
+                raise InputError(
+                    f"{name} would change nothing in {', '.join(setups)}. Leave it out, or choose a setup that reads "
+                    f"it: {', '.join(readers)}."
+                )

@@ -14,12 +14,14 @@ def length_groups(lengths: np.ndarray, call_cost: int) -> list[np.ndarray]:
     order = np.argsort(lengths, kind="stable")
     widths, counts = np.unique(lengths, return_counts=True)
     ends = np.concatenate([[0], counts.cumsum()])
-    best, starts = np.zeros(len(ends)), np.zeros(len(ends), dtype=int)
+    best = np.zeros(len(ends))
+    starts = np.zeros(len(ends), dtype=int)
     for stop, width in enumerate(widths, 1):
         costs = best[:stop] + (ends[stop] - ends[:stop]) * width + call_cost
         starts[stop] = costs.argmin()
         best[stop] = costs[starts[stop]]
-    groups, stop = [], len(widths)
+    groups = []
+    stop = len(widths)
     while stop:
         members = order[ends[starts[stop]] : ends[stop]]
         per_call = max(1, max(MAX_GROUP_TOKENS, call_cost) // max(widths[stop - 1], 1))
@@ -34,7 +36,8 @@ def pad_in_groups(
     """Encoder inputs for each group, and for each text its row among all the groups' outputs."""
     lengths = np.array([len(text) for text in tokens], dtype=np.int64)
     places = np.zeros(len(tokens), dtype=np.int64)
-    inputs, done = [], 0
+    inputs = []
+    done = 0
     for members in length_groups(lengths, call_cost):
         mask = np.arange(max(lengths[members].max(), 1)) < lengths[members, None]
         ids = np.full(mask.shape, pad_id, dtype=np.int64)

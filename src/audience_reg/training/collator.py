@@ -6,29 +6,40 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DataCollatorWithPadding, default_data_collator
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, default_data_collator
 
-from audience_reg.data.audiences import is_missing
+from audience_reg.data.labels import UNLABELLED
+from audience_reg.data.values import is_missing, to_python
 from audience_reg.errors import InputError
 from audience_reg.training.arguments import AUTOMATIC, WRITERS
 from audience_reg.training.batching import pad_in_groups
-from audience_reg.training.targets import LABEL_COLUMNS, UNLABELLED, plain
-from audience_reg.training.users import AUDIENCE_COLUMNS, UserTable, UserVectors, as_users, require_column
+from audience_reg.training.label_losses import LABEL_COLUMNS
+from audience_reg.training.users import (
+    AUDIENCE_COLUMNS,
+    Users,
+    UserSource,
+    UserTable,
+    UserVectors,
+    as_users,
+    require_column,
+)
 
 TARGET = "audience_target"  # where the trainer puts a row's fixed audience vector, or None
 FIXED = "audience_is_fixed"  # true in rows whose users need no tokenizing
 NOT_FOR_THE_MODEL = (*AUDIENCE_COLUMNS, TARGET, FIXED, "audience_sums", "teacher_probs")
 
-Rows = Sequence[Mapping[str, Any]]
-Collate = Callable[[Any], Mapping[str, Any]]
+Row = Mapping[str, Any]
+Rows = Sequence[Row]
+Collate = Callable[[Rows], Mapping[str, Any]]
 
 
 def _is_unlabelled(label: Any) -> bool:
-    return is_missing(label := plain(label)) or (isinstance(label, int) and label < 0)
+    label = to_python(label)
+    return is_missing(label) or (isinstance(label, int) and label < 0)
 
 
 class ArticleCollator:
-    """Hands the articles, and no users, to another collator; then adds the teacher's and the audiences' targets."""
+    """Hands the articles, and no users, to another collator; then adds the pseudo-labels and audience vectors."""
 
     def __init__(self, collate: Collate) -> None:
         self.collate = collate
@@ -55,16 +66,16 @@ class WithTargets:
 
 
 def batch_targets(rows: Rows) -> dict[str, torch.Tensor]:
-    """The teacher's judgements, and the audiences' vectors. A row without one is all NaN for the trainer, or all 0."""
+    """The rows' pseudo-labels and audience vectors, where any row has one."""
+    is_from_trainer = TARGET in rows[0]  # in a loop of your own, a row without a pseudo-label gets zeros
+    blanks = {"teacher_probs": np.nan if is_from_trainer else 0.0, TARGET: 0.0}
     batch = {}
-    for name in ("teacher_probs", TARGET):
-        given: list[Any] = [row.get(name) for row in rows]
-        given = [None if is_missing(value) or not len(value) else value for value in given]
-        if width := max((len(value) for value in given if value is not None), default=0):
-            nothing = np.full(width, np.nan if name != TARGET and TARGET in rows[0] else 0)
-            batch[name] = torch.from_numpy(
-                np.stack([nothing if one is None else one for one in given], dtype=np.float32)
-            )
+    for name, blank in blanks.items():
+        given = {place: row[name] for place, row in enumerate(rows) if not is_missing(row.get(name)) and len(row[name])}
+        if given:
+            stacked = np.full((len(rows), max(map(len, given.values()))), blank, np.float32)
+            stacked[list(given)] = np.stack(list(given.values()))
+            batch[name] = torch.from_numpy(stacked)
     return batch
 
 
@@ -80,18 +91,25 @@ class AudienceCollator:
     Args:
         tokenizer: The classifier's. It tokenizes users too, unless `user_tokenizer` is given.
         users: For rows with `audience_ids`: a table with `id`, and `text` or `description`.
+        user_tokenizer: The user encoder's tokenizer.
         audience_size: The first so many users with text are kept: 10 by default, and all with None.
         max_user_length: Tokens kept of each user; by default the tokenizer's limit, or 512.
         article_collator: Replaces the padding of articles.
         call_cost: How many padding tokens it is worth to save one call of the user encoder.
+
+    Example:
+        >>> batch = AudienceCollator(tokenizer, corpus.users)(rows)
+        >>> audience = batch.pop("audience")
+        >>> encoded = torch.cat([user_encoder(**group).pooler_output for group in audience["groups"]])
+        >>> users = encoded[audience["index"]]  # (B, S, D), for `losses.article_user_loss`
     """
 
     def __init__(
         self,
-        tokenizer: Any,
-        users: Any = None,
+        tokenizer: PreTrainedTokenizerBase,
+        users: UserSource | None = None,
         *,
-        user_tokenizer: Any = None,
+        user_tokenizer: PreTrainedTokenizerBase | None = None,
         audience_size: int | None = AUTOMATIC,
         max_user_length: int | None = None,
         article_collator: Collate | None = None,
@@ -108,16 +126,21 @@ class AudienceCollator:
             raise InputError("AudienceCollator tokenizes users' text. Give a graph encoder to AudienceTrainer instead.")
         self.read_users(self.users, user_tokenizer or tokenizer, audience_size, max_user_length, call_cost)
 
-    def read_users(self, users: Any, tokenizer: Any, size: int | None, max_length: int | None, call_cost: int) -> None:
+    def read_users(
+        self, users: Users, tokenizer: PreTrainedTokenizerBase, size: int | None, max_length: int | None, call_cost: int
+    ) -> None:
         """Say how users are to be read, as the trainer does once it has a user encoder."""
-        self.user_tokenizer, self.call_cost = tokenizer, call_cost
+        self.user_tokenizer = tokenizer
+        self.call_cost = call_cost
         self.audience_size = WRITERS if size == AUTOMATIC else size
         self.max_user_length = max_length or min(getattr(tokenizer, "model_max_length", 512), 512)
         self.users = users.tokenized(tokenizer, self.max_user_length) if isinstance(users, UserTable) else users
 
     def _pad(self, rows: Rows) -> Mapping[str, Any]:
         numeric = [{key: value for key, value in row.items() if not isinstance(value, str)} for row in rows]
-        return (default_data_collator if self.tokenizer is None else DataCollatorWithPadding(self.tokenizer))(numeric)
+        if self.tokenizer is None:
+            return default_data_collator(numeric)
+        return DataCollatorWithPadding(self.tokenizer)(numeric)
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         batch = self.articles(rows)

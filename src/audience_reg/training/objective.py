@@ -1,20 +1,40 @@
-"""The loss of one batch: labels, the teacher's judgements and the cosine losses, each a mean over the whole update."""
+"""The loss of one batch (equation 10 of the audience paper, with a term for pseudo-labels).
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+    loss = prediction_weight   × the mean loss on labels
+         + teacher_weight      × the mean loss on pseudo-labels
+         + article_user_weight × the mean cosine distance from an article to its users
+         + user_user_weight    × the mean cosine distance between an article's users
+
+The last term appears here only if a user encoder is trained. Fixed users were pulled together before training, in
+`user_vectors.pull_together`, and each audience has become one vector. Every mean is over the whole update.
+"""
+
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import pad
 
 from audience_reg import losses
-from audience_reg.data.targets import SINGLE_LABEL
-from audience_reg.errors import InputError
-from audience_reg.training.audience_side import JointModel
+from audience_reg.training.collator import TARGET
+from audience_reg.training.label_losses import Batch, CustomLoss, LabelLoss, Output, count_targets, logits_of, task_loss
 from audience_reg.training.pooling import classify_and_pool
-from audience_reg.training.targets import Task, count_targets, has_target, logits_of, own_loss
 from audience_reg.training.term_log import TermLog
+from audience_reg.training.weights import LossWeights
+
+
+class CosineTerms(NamedTuple):
+    """The cosine losses of B articles. With fixed users there is only the first."""
+
+    article_user: Tensor  # (B,)
+    user_user: Tensor | None = None  # (B,)
+    audiences: losses.AudienceSums | None = None  # from which the users' spread is logged
+
+
+class Forward(Protocol):
+    """Runs the model as `Trainer` has wrapped it. Gives its output, and the cosine losses if the batch has users."""
+
+    def __call__(self, wrapped: nn.Module, inputs: dict[str, Any]) -> tuple[Output, CosineTerms | None]: ...
 
 
 def projection(width: int, size: int) -> Tensor:
@@ -23,114 +43,92 @@ def projection(width: int, size: int) -> Tensor:
     They depend on nothing but their shape, so there is no weight to wrap, shard or save. Where there is room, they
     leave out the direction (1, 1, …), which all vectors share after a ReLU.
     """
-    directions = torch.randn(width, size, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
-    return torch.linalg.qr(directions - directions.mean(0) * (width > size)).Q
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.randn(width, size, generator=generator, device="cpu", dtype=torch.float32)
+    if width > size:
+        directions -= directions.mean(0)
+    return torch.linalg.qr(directions).Q
 
 
-def has_own_forward(model: Any) -> bool:
-    """Whether the model is of the caller's making, so that its loss may not be the usual one."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return not type(model).forward.__module__.startswith(("transformers.", "audience_reg.", "torch."))
+class FixedUsersForward:
+    """The `Forward` for fixed users: each article is pulled towards the vector that its row brings."""
+
+    def __init__(self, classifier: nn.Module, pooling: str | None) -> None:
+        self._classifier = classifier
+        self._pooling = pooling
+        self._projection: Tensor | None = None
+
+    def __call__(self, wrapped: nn.Module, inputs: dict[str, Any]) -> tuple[Output, CosineTerms | None]:
+        targets = inputs.pop(TARGET, None)
+        if targets is None:
+            return wrapped(**inputs), None
+        output, articles = classify_and_pool(self._classifier, inputs, self._pooling, through=wrapped)
+        return output, CosineTerms(self._article_user_loss(articles, targets))
+
+    def _article_user_loss(self, articles: Tensor, targets: Tensor) -> Tensor:
+        """(B, width) and (B, D) -> (B,)."""
+        width = articles.shape[1]
+        targets = targets[:, :width].to(articles.device)  # the leading dimensions say the most
+        if self._projection is None:
+            self._projection = projection(width, targets.shape[1]).to(articles.device)
+        with torch.autocast(articles.device.type, enabled=False):
+            projected = articles.float() @ self._projection
+        # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
+        projected = pad(projected, (0, 1), value=1.0)
+        users = pad(targets, (0, 1))[:, None]  # each audience counts as one user
+        return losses.article_user_loss(projected, users, mask=targets.any(1, keepdim=True))
 
 
-@dataclass
 class Objective:
-    """`args` has no open weight. With `partly_labelled`, a model's own loss cannot leave out rows of floats."""
+    """Adds up the weighted terms, and keeps their running means in `terms`."""
 
-    args: Any
-    task: Task
-    partly_labelled: bool = False
-    terms: TermLog = field(default_factory=TermLog)
-    own_forward: bool = False
-    _projection: Tensor | None = None
+    def __init__(self, weights: LossWeights, label_loss: LabelLoss, forward: Forward, terms: TermLog) -> None:
+        self.weights = weights
+        self.label_loss = label_loss
+        self.forward = forward
+        self.terms = terms
 
     def __call__(
-        self,
-        model: nn.Module,
-        classifier: nn.Module,
-        inputs: dict[str, Any],
-        counts: Tensor,
-        processes: int,
-        custom: Any,
-    ) -> tuple[Tensor, Any]:
-        """This batch's part of the update's loss, and the model's output. `counts` are the update's `count_targets`."""
-        args, here = self.args, count_targets(inputs)
-        judgements, targets = inputs.pop("teacher_probs", None), inputs.pop("audience_target", None)
-        joint: list[Any] = []
+        self, wrapped: nn.Module, batch: Batch, counts: Tensor, processes: int, custom: CustomLoss | None
+    ) -> tuple[Tensor, Output]:
+        """This batch's part of the update's loss, and the model's output.
 
-        def run(**inputs: Any) -> Any:
-            if targets is not None:
-                output, vectors = classify_and_pool(classifier, inputs, args.article_pooling, through=model)
-                joint.append(self._article_user_loss(vectors, targets))
-            elif isinstance(classifier, JointModel):
-                output, audience = model(**inputs)
-                joint.extend(audience or ())
-            else:
-                output = model(**inputs)
+        Args:
+            wrapped: The model as `Trainer` calls it.
+            batch: From the collator.
+            counts: The `count_targets` of the whole update, on all processes.
+            processes: How many processes average their gradients.
+            custom: The caller's own loss on labels.
+        """
+        articles_here, labels_here, pseudo_labels_here = count_targets(batch)
+        inputs = dict(batch)
+        pseudo_labels = inputs.pop("teacher_probs", None)
+        cosine: CosineTerms | None = None
+
+        def run(**model_inputs: Any) -> Output:
+            nonlocal cosine
+            output, cosine = self.forward(wrapped, model_inputs)
             return output
 
-        on_labels, output = self.on_labels(run, inputs, counts[1], custom)
-        articles, labelled, judged = counts.to(on_labels.device).clamp(min=1) / processes  # gradients are averaged
-        self.terms.add("prediction_loss", on_labels, here[1])
-        loss = args.prediction_weight * on_labels / labelled
-        if judgements is not None:
-            on_judgements = self.task.loss(logits_of(output), judgements).to(loss.device)
-            self.terms.add("teacher_loss", on_judgements, here[2])
-            loss = loss + args.teacher_weight * on_judgements / judged
-        for name, distances in zip(("article_user", "user_user"), joint, strict=False):
-            total = distances.sum().to(loss.device)
-            self.terms.add(f"{name}_loss", total, here[0])
-            loss = loss + getattr(args, f"{name}_weight") * total / articles
-        if len(joint) > 2:
-            self.terms.add_users(*joint[2:])
+        on_labels, output = self.label_loss(run, inputs, counts[1], custom)
+        device = on_labels.device
+        articles, labels, judged = counts.to(device).clamp(min=1) / processes
+        self.terms.add("prediction_loss", on_labels, labels_here)
+        loss = self.weights.prediction_weight * on_labels / labels
+
+        if pseudo_labels is not None:
+            on_pseudo_labels = task_loss(self.label_loss.task, logits_of(output), pseudo_labels).to(device)
+            self.terms.add("teacher_loss", on_pseudo_labels, pseudo_labels_here)
+            loss = loss + self.weights.teacher_weight * on_pseudo_labels / judged
+
+        if cosine is not None:
+            to_users = cosine.article_user.sum().to(device)
+            self.terms.add("article_user_loss", to_users, articles_here)
+            loss = loss + self.weights.article_user_weight * to_users / articles
+
+        if cosine is not None and cosine.user_user is not None and cosine.audiences is not None:
+            among_users = cosine.user_user.sum().to(device)
+            self.terms.add("user_user_loss", among_users, articles_here)
+            self.terms.add_users(cosine.audiences.total.detach(), cosine.audiences.size)
+            loss = loss + self.weights.user_user_weight * among_users / articles
         return loss, output
-
-    def on_labels(
-        self, run: Callable[..., Any], inputs: Mapping[str, Any], count: Tensor, custom: Any
-    ) -> tuple[Tensor, Any]:
-        """Run the model, and sum the loss on labels. A `custom` loss divides by `count`, as `Trainer` has it do."""
-        inputs, classes = dict(inputs), self.task.kind == SINGLE_LABEL
-        smoothing = self.args.label_smoothing_factor * classes
-        labels = inputs.get("labels")
-        if labels is not None and not (custom or smoothing or (self.partly_labelled and not classes)):
-            output = run(**inputs)
-            return own_loss(output, labels), output
-        if labels is not None and self.own_forward and not (custom or classes):
-            return self._on_floats(run(**inputs | {"labels": labels.nan_to_num()}), labels)
-        inputs.pop("labels", None)
-        output = run(**inputs)
-        logits = logits_of(output)
-        if labels is None or (custom and not has_target(labels).any()):
-            return logits.sum() * 0, output
-        labels = labels.to(logits.device)
-        if custom:
-            seen, known = output, has_target(labels)
-            if not classes and self.partly_labelled:  # floats have no value that a loss would ignore
-                seen, labels = type(output)(logits=logits[known]), labels[known]
-            count = count.to(logits.device)
-            return custom(seen, labels, num_items_in_batch=count) * count, output
-        if classes:
-            return cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing), output
-        return self.task.loss(logits, labels), output
-
-    def _on_floats(self, output: Any, labels: Tensor) -> tuple[Tensor, Any]:
-        """The usual loss can leave out unlabelled rows, so it stands in for the model's own if the two are equal."""
-        own, logits = own_loss(output, labels.nan_to_num()), logits_of(output)
-        if has_target(labels).all():
-            return own, output
-        if not torch.allclose(own.float(), self.task.loss(logits, labels.nan_to_num()).to(own.device), rtol=0.02):
-            raise InputError(
-                "This model has a loss of its own, which cannot leave out unlabelled rows. "
-                "Pass that loss as `compute_loss_func=`, which gets the labelled rows only."
-            )
-        return self.task.loss(logits, labels), output
-
-    def _article_user_loss(self, vectors: Tensor, targets: Tensor) -> Tensor:
-        targets = targets[:, : vectors.shape[1]].to(vectors.device)  # the leading dimensions say the most
-        if self._projection is None:
-            self._projection = projection(vectors.shape[1], targets.shape[1]).to(vectors.device)
-        with torch.autocast(vectors.device.type, enabled=False):
-            projected = vectors.float() @ self._projection
-        # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
-        articles, users = pad(projected, (0, 1), value=1.0), pad(targets, (0, 1))
-        return losses.article_user_loss(articles, users[:, None], targets.any(1, keepdim=True))

@@ -6,17 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from audience_reg.errors import InputError
 
 POOLINGS = ("max", "mean", "first", "last")
 
 
-def backbone_of(model: Any) -> Any:
-    """The classifier without its head, and without PEFT's wrapper. Adapter layers stay in it."""
-    if hasattr(model, "get_base_model"):
-        model = model.get_base_model()
-    return getattr(model, "base_model", model)
+def without_adapter(model: PreTrainedModel) -> PreTrainedModel:
+    """The classifier without PEFT's wrapper. Adapter layers stay in it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The classifier without its head. A model that has no `base_model` is its own backbone."""
+    classifier = without_adapter(model)
+    return getattr(classifier, "base_model", classifier)
 
 
 def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) -> Tensor:
@@ -42,7 +47,7 @@ def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) ->
     return pooled.where(real.any(1), 0.0)
 
 
-def head_pooling(model: Any) -> str:
+def head_pooling(model: PreTrainedModel) -> str:
     """The pooling that is closest to what the classifier's own head reads."""
     config = model.config
     if getattr(config, "classifier_pooling", None) == "mean":
@@ -51,19 +56,20 @@ def head_pooling(model: Any) -> str:
     return "last" if causal else "first"
 
 
-def _keep_states(backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+def _keep_states(backbone: PreTrainedModel, args: Any, kwargs: dict[str, Any], output: Any) -> None:
     # On the module itself, since DataParallel runs a copy of it in each thread.
     backbone.kept_states = (output, kwargs.get("attention_mask"))
 
 
-def _widen_logits(pooling: str, model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+def _widen_logits(pooling: str, model: PreTrainedModel, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
     backbone = backbone_of(model)
     if backbone is model or getattr(backbone, "kept_states", None) is None:
         raise InputError(
             f"{type(model).__name__} has no `base_model` that it calls, so there is no article vector to regularize. "
             "Use a model from AutoModelForSequenceClassification, or set `base_model_prefix` on your class."
         )
-    (states, mask), backbone.kept_states = backbone.kept_states, None
+    states, mask = backbone.kept_states
+    backbone.kept_states = None
     if not isinstance(mask, Tensor) or mask.dim() != 2:  # else it is the better one: prompt tuning makes it longer
         mask = kwargs.get("attention_mask")
     vectors = pool(backbone, states, mask, pooling)
@@ -84,7 +90,7 @@ def _with_logits(output: Any, logits: Tensor) -> Any:
 
 
 def classify_and_pool(
-    model: Any, inputs: Mapping[str, Any], pooling: str | None, through: nn.Module | None = None
+    model: PreTrainedModel, inputs: Mapping[str, Any], pooling: str | None, through: nn.Module | None = None
 ) -> tuple[Any, Tensor]:
     """Run a classifier once, or the wrapper `through` which it is trained; return its output and (B, D) vectors.
 
@@ -97,5 +103,6 @@ def classify_and_pool(
         model.register_forward_hook(partial(_widen_logits, pooling or head_pooling(model)), with_kwargs=True),
     ):
         output = (model if through is None else through)(**inputs)
-    classes, wide = model.config.num_labels, output[_logits_place(output)]
+    classes = model.config.num_labels
+    wide = output[_logits_place(output)]
     return _with_logits(output, wide[:, :classes].contiguous()), wide[:, classes:]

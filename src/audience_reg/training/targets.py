@@ -1,144 +1,195 @@
-"""What the classifier is asked to predict: labels, and a teacher's judgements. Losses here are sums over rows."""
+"""What audiences give each training row to learn from: a pseudo-label, and a vector to be pulled towards."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+import pyarrow as pa
 
-from audience_reg.data.audiences import is_missing
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled
+from audience_reg.data import Audiences
+from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
+from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
+from audience_reg.training import user_vectors
+from audience_reg.training.teacher import AudienceTeacher, views
 
-UNLABELLED = -100
-LABEL_COLUMNS = ("labels", "label", "label_ids")
-PROBLEM_TYPES = {
-    SINGLE_LABEL: "single_label_classification",
-    MULTI_LABEL: "multi_label_classification",
-    REGRESSION: "regression",
-}
-
-
-def plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+KIND_NAMES = {USER_IDS: "who shared", USER_VECTORS: "users' vectors"}
+COMBINED_TEXT = "description+posts"  # the teacher reads its two parts apart
 
 
 @dataclass(frozen=True)
-class Task:
-    """The kind of labels that a model learns, and its number of outputs."""
+class TargetSettings:
+    """Which targets to make, and how.
 
-    kind: str
+    Attributes:
+        outputs: The classifier's number of outputs.
+        teach: Whether a teacher gives the unlabelled rows pseudo-labels.
+        pull: Whether articles get a vector for the cosine losses.
+        test: Whether a kind of users' vectors must pass the permutation test to take part in those.
+        source: The one kind of users' vectors to take, or None for all.
+        user_user_weight: How far the users of one article are pulled together.
+        audience_size: How many users of an article count; None for all.
+        writers: The same where users are known by their text.
+        seed: The teacher's.
+        encode_articles: From the texts to (n, D) pretrained vectors, as one more view for the teacher.
+        encode_users: From users' texts to their vectors. By default these come from the TF-IDF of the texts.
+    """
+
     outputs: int
-
-    @classmethod
-    def of(cls, model: Any, labels: Sequence[Any]) -> Self:
-        """As the model's config says or, if it does not, as its labels look."""
-        config = getattr(model, "config", None)
-        kind = {name: kind for kind, name in PROBLEM_TYPES.items()}.get(getattr(config, "problem_type", None) or "")
-        lists = [label for label in map(plain, labels) if isinstance(label, list | tuple)]
-        outputs = getattr(config, "num_labels", None) or max(map(len, lists), default=0)
-        if not outputs:
-            numbers = [
-                label for label in map(plain, labels) if isinstance(label, int | float) and not is_missing(label)
-            ]
-            outputs = 1 if any(number % 1 for number in numbers) else int(max([1, *numbers])) + 1
-        return cls(kind or (REGRESSION if outputs == 1 else MULTI_LABEL if lists else SINGLE_LABEL), outputs)
-
-    def read(self, labels: Sequence[Any]) -> np.ndarray:
-        """Labels as people write them, in the one form of `data.targets`."""
-        width = 1 if self.kind == SINGLE_LABEL else self.outputs
-        values = np.full((len(labels), width), np.nan)
-        for row, label in enumerate(map(plain, labels)):
-            parts = label if isinstance(label, list | tuple) else [label]
-            if any(isinstance(part, str) for part in parts):
-                raise InputError(
-                    f"`labels` holds the name {label!r}. Use class numbers: `dataset.class_encode_column`."
-                )
-            if len(parts) == width:
-                values[row] = [np.nan if is_missing(part) else part for part in parts]
-            elif len(parts) > 1 or (parts and not is_missing(parts[0]) and parts[0] >= 0):
-                raise InputError(
-                    f"`labels` holds {label!r}, and a {PROBLEM_TYPES[self.kind]} model with {self.outputs} outputs "
-                    f"needs {width} number{'s' * (width > 1)} in each row. Check `num_labels` and `problem_type`."
-                )
-        values[values == UNLABELLED if self.kind == REGRESSION else values < 0] = np.nan
-        unknown = np.isnan(values)
-        if (partly := unknown.any(1) & ~unknown.all(1)).any():
-            raise InputError(
-                f"`labels` holds {plain(labels[int(partly.argmax())])}, which is only partly labelled. "
-                "Give a value for each output (0 where a label does not apply), or None for the whole row."
-            )
-        known = values[~unknown]
-        if np.isinf(known).any() or (self.kind == MULTI_LABEL and (known > 1).any()):
-            wanted = "0 or 1 for each label" if self.kind == MULTI_LABEL else "finite numbers"
-            raise InputError(f"`labels` holds {known[np.abs(known).argmax()]:g}. Give {wanted}.")
-        if self.kind != SINGLE_LABEL:
-            return (values[:, 0] if self.kind == REGRESSION and width == 1 else values).astype(np.float32)
-        if (known % 1).any():
-            raise InputError(
-                f"`labels` holds {known[known % 1 > 0][0]:g}, no class number. For regression, set num_labels=1."
-            )
-        if (known >= self.outputs).any():
-            raise InputError(
-                f"`labels` holds {known.max():g}, and the model has {self.outputs} classes. Set `num_labels`."
-            )
-        return np.nan_to_num(values[:, 0], nan=UNLABELLED).astype(np.int64)
-
-    def check(self, labels: np.ndarray) -> None:
-        """Refuse training labels from which there is nothing to learn."""
-        if not is_labelled(labels).any():
-            raise InputError("No training row has a label.")
-        if self.kind == SINGLE_LABEL and len(found := np.unique(labels[labels >= 0])) < 2:
-            raise InputError(
-                f"Every labelled training row has the class {found[0]}, and one class is nothing to learn. "
-                "Number the classes from 0: a negative label marks an unlabelled row."
-            )
-
-    def check_judgements(self, judgements: Sequence[Any]) -> None:
-        given = [plain(row) for row in judgements if not is_missing(row) and len(row)]
-        if any(len(row) != self.outputs for row in given):
-            raise InputError(f"`teacher_probs` needs one probability for each of the model's {self.outputs} classes.")
-        values = np.array(given, np.float32)
-        if not np.isfinite(values).all() or (self.kind != REGRESSION and (values < 0).any()):
-            raise InputError("`teacher_probs` holds negative numbers or NaN. Give probabilities, not logits.")
-
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The usual loss of the task, on (B, outputs) targets. A row of NaN has none."""
-        targets = targets.to(logits.device).reshape(logits.shape)
-        known, targets = ~targets.isnan().any(1), targets.nan_to_num()
-        if self.kind == SINGLE_LABEL:
-            return cross_entropy(logits, targets, reduction="sum")
-        if self.kind == MULTI_LABEL:
-            return (binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1) * known).sum()
-        return ((logits - targets).square().mean(1) * known).sum()
+    teach: bool = True
+    pull: bool = True
+    test: bool = True
+    source: str | None = None
+    user_user_weight: float = 1.0
+    audience_size: int | None = None
+    writers: int | None = None
+    seed: int = 42
+    encode_articles: Callable[[pa.Array], np.ndarray] | None = None
+    encode_users: Callable[[list[str]], np.ndarray] | None = None
 
 
-def has_target(targets: Tensor) -> Tensor:
-    """(B,) bool, for a batch's labels or a teacher's judgements."""
-    known = ~targets.isnan() if targets.is_floating_point() else targets != UNLABELLED
-    return known.reshape(len(known), -1).all(1)
+@dataclass
+class AudienceTargets:
+    """A row for each training row. It holds no user's id, text or vector, only means over audiences.
+
+    Attributes:
+        pseudo_labels: (n, outputs), read in unlabelled rows only.
+        vectors: (n, D), each of length 1, or 0 for an article without an audience.
+        terms: The logged terms that do not change in training: the user–user loss and the users' spread.
+        summary: What was found and what is used, in sentences.
+        teacher: The teacher that made the pseudo-labels.
+        key: A hash of the rows and settings that these were made for.
+    """
+
+    pseudo_labels: np.ndarray | None = None
+    vectors: np.ndarray | None = None
+    terms: dict[str, float] = field(default_factory=dict)
+    summary: list[str] = field(default_factory=list)
+    teacher: AudienceTeacher | None = None
+    key: str = ""
 
 
-def count_targets(batch: Mapping[str, Any]) -> Tensor:
-    """The numbers of articles, of labelled ones, and of those that a teacher judged. Reads no value back."""
-    labels, judgements = batch.get("labels"), batch.get("teacher_probs")
-    like = next(value for value in (labels, judgements, *batch.values()) if isinstance(value, Tensor))
-    articles = torch.full((), len(like), device=like.device)
-    counts = [articles * 0 if part is None else has_target(part).sum() for part in (labels, judgements)]
-    return torch.stack([articles, *counts])
+def build_targets(
+    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings
+) -> AudienceTargets:
+    """Fit the teacher and place the users. Everything given must be of training articles only.
+
+    Args:
+        texts: The text of each article. Only the teacher and the permutation test read it.
+        labels: In the form of `data.labels`.
+        audiences: Who shared each article, and what is known of them. If it is empty, the teacher self-trains.
+        settings: Which targets to make.
+
+    Example:
+        >>> audiences = AudienceData(parse_audiences([["ann", "bo"], ["cy"], ["bo"]]))
+        >>> targets = build_targets(texts, np.array([0, 1, -1]), audiences, TargetSettings(outputs=2))
+        >>> targets.pseudo_labels[2]
+    """
+    targets = AudienceTargets(summary=[f"{count_labels(labels)}, with {audiences.describe()}."])
+    if settings.teach:
+        targets.teacher = _fit_teacher(texts, labels, _without_combined_text(audiences), settings, judge=True)
+        targets.pseudo_labels = targets.teacher.probabilities
+        targets.summary.append(_describe_teacher(targets.teacher, audiences))
+    elif is_labelled(labels).all():
+        targets.summary.append("Every article has a label, so there is nothing for a teacher to judge.")
+    if settings.pull and audiences:
+        _add_vectors(targets, texts, labels, audiences, settings)
+    return targets
 
 
-def logits_of(output: Any) -> Tensor:
-    return (
-        output["logits"] if isinstance(output, Mapping) else next(part for part in output if part.dim() > 1)
-    ).float()
+def count_labels(labels: np.ndarray) -> str:
+    """How every summary starts."""
+    labelled = is_labelled(labels)
+    return f"Found {labelled.sum():,} labelled and {(~labelled).sum():,} unlabelled articles"
 
 
-def own_loss(output: Any, labels: Tensor) -> Tensor:
-    """The model's own loss, so that custom heads work as in `Trainer`. DataParallel gives a mean for each GPU."""
-    means = (output["loss"] if isinstance(output, Mapping) else output[0]).reshape(-1)
-    counts = torch.stack([part.sum() for part in has_target(labels).chunk(len(means))]).to(means.device)
-    return (means.where(counts > 0, 0.0) * counts).sum()  # the mean over no labels is NaN
+def _without_combined_text(audiences: AudienceData) -> AudienceData:
+    texts = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
+    return AudienceData(audiences.ids, texts, audiences.encoder)
+
+
+def _fit_teacher(
+    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings, *, judge: bool
+) -> AudienceTeacher:
+    """Without `judge`, it only runs the permutation test."""
+    if texts is None:
+        raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
+    text_vectors = settings.encode_articles(texts) if judge and settings.encode_articles else None
+    return AudienceTeacher(use_audience=bool(audiences), seed=settings.seed).fit(
+        texts,
+        labels,
+        audiences=audiences.ids,
+        user_texts=audiences.texts,
+        user_vectors=audiences.encoder,
+        num_labels=settings.outputs,
+        text_vectors=text_vectors,
+        judge=judge,
+    )
+
+
+def _describe_teacher(teacher: AudienceTeacher, audiences: AudienceData) -> str:
+    if not audiences:
+        return "There are no shares, so this is self-training: a teacher judges the unlabelled articles by their text."
+    weights = ", ".join(f"{view} {share:.0%}" for view, share in teacher.view_weights.items())
+    return f"A teacher judges the unlabelled articles. Its weights: {weights}."
+
+
+def _add_vectors(
+    targets: AudienceTargets,
+    texts: pa.Array | None,
+    labels: np.ndarray,
+    audiences: AudienceData,
+    settings: TargetSettings,
+) -> None:
+    kinds = [settings.source] if settings.source else audiences.kinds
+    teacher = targets.teacher
+    # Without labels, as where the rows bring another teacher's pseudo-labels, there is nothing to test against.
+    if settings.test and is_labelled(labels).any():
+        if teacher is None or not set(kinds) <= set(teacher.view_weights):
+            tested = audiences.only(settings.source) if settings.source else audiences
+            teacher = _fit_teacher(texts, labels, tested, settings, judge=False)
+        kinds = [kind for kind in kinds if kind in teacher.informative_views]
+    if not kinds:
+        targets.summary.append(
+            "The audiences agree with the labels no more than by chance, so the cosine losses are off."
+        )
+        return
+
+    parts = []
+    for kind in kinds:
+        users, members = _place_users(kind, audiences, settings, teacher)
+        parts.append(user_vectors.pull_together(users, members, settings.user_user_weight))
+        del users  # there can be millions
+    merged = user_vectors.merge(parts)
+    targets.vectors = merged.targets
+    targets.terms = {"user_user_loss": merged.user_user_loss, "user_spread": merged.user_spread}
+    sources = " and ".join(KIND_NAMES.get(kind, f"users' texts ({kind})") for kind in kinds)
+    pulled = merged.targets.any(1).sum()
+    targets.summary.append(
+        f"The cosine losses pull {pulled:,} articles towards fixed user vectors, made from {sources}."
+    )
+
+
+def _place_users(
+    kind: str, audiences: AudienceData, settings: TargetSettings, teacher: AudienceTeacher | None
+) -> tuple[np.ndarray, Audiences]:
+    """Users' starting vectors of one kind, and the audiences that those users make up."""
+    if kind in audiences.texts:
+        writers = audiences.texts[kind].first(settings.writers).compact()
+        assert writers.texts is not None
+        if settings.encode_users is None:
+            return user_vectors.from_words(writers.texts), writers
+        return user_vectors.from_encoder(settings.encode_users, writers.texts), writers
+
+    ids = audiences.ids
+    assert ids is not None
+    if kind == USER_VECTORS:
+        assert audiences.encoder is not None
+        vectors = user_vectors.from_encoder(audiences.encoder.encode, ids.user_ids)
+        return vectors, ids.only(np.asarray(vectors.any(1))).first(settings.audience_size)
+
+    graph = None if teacher is None else teacher.audience_graph
+    if graph is None:  # as the teacher makes it, or ties between neighbours would fall otherwise
+        shares, _ = views.memberships(ids, "audiences", len(ids))
+        graph = views.share_view(shares).graph
+    return user_vectors.from_shares(ids.matrix(), graph), ids.first(settings.audience_size)

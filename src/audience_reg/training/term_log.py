@@ -1,9 +1,9 @@
 """Running means of the loss terms and of the users' spread, kept on the device until they are logged."""
 
 import logging
-from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from audience_reg.losses import distance_between_audiences
@@ -18,7 +18,8 @@ class TermLog:
     """`known` holds the terms that were settled before training."""
 
     def __init__(self, known: dict[str, float] | None = None) -> None:
-        self._known, self.latest = known or {}, dict(known or {})
+        self._known = known or {}
+        self.latest = dict(known or {})
         self._sums: dict[str, Tensor] = {}
         self._previous: tuple[Tensor, Tensor] | None = None
         self._warned = False
@@ -29,17 +30,18 @@ class TermLog:
 
     def add_users(self, total: Tensor, size: Tensor) -> None:
         """Audiences are compared within a batch, since the encoder moves; a batch of one, with the batch before."""
-        previous, self._previous = self._previous, (total, size)
+        previous = self._previous
+        self._previous = (total, size)
         if len(total) == 1 and previous is not None:
-            total, size = torch.cat([previous[0], total]), torch.cat([previous[1], size])
+            total = torch.cat([previous[0], total])
+            size = torch.cat([previous[1], size])
         self.add("user_spread", *distance_between_audiences(total, size))
 
-    def take(self, accelerator: Any) -> dict[str, float]:
+    def take(self, accelerator: Accelerator) -> dict[str, float]:
         """The means over all processes since the last call. Every process must call it."""
         nothing = torch.zeros(2, device=accelerator.device)
-        sums = accelerator.reduce(
-            torch.stack([self._sums.pop(name, nothing).to(nothing) for name in NAMES]), "sum"
-        ).tolist()
+        own = torch.stack([self._sums.pop(name, nothing).to(nothing) for name in NAMES])
+        sums = accelerator.reduce(own, "sum").tolist()
         means = {name: total / count for name, (total, count) in zip(NAMES, sums, strict=True) if count}
         if means.get("user_spread", 1) < COLLAPSED and not self._warned and accelerator.is_main_process:
             self._warned = True

@@ -13,7 +13,8 @@ from sklearn.utils.extmath import randomized_svd
 from audience_reg.data import Audiences
 from audience_reg.errors import InputError
 from audience_reg.features import Tfidf
-from audience_reg.training.teacher.work import progress, times
+from audience_reg.parallel import progress
+from audience_reg.training.teacher.sparse import matmul
 
 SIZE = 64
 REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles outweigh the finer ones
@@ -43,15 +44,16 @@ def from_shares(members: csr_matrix, graph: csr_matrix) -> np.ndarray:
     basis = np.random.default_rng(0).standard_normal((len(degrees), min(SIZE + 8, len(degrees))), np.float32)
     for _ in progress("Placing users", range(6 if len(degrees) < 100_000 else 3)):
         for _ in range(3):
-            basis += 2 * times(links, basis)
+            basis += 2 * matmul(links, basis)
             basis -= first @ (first.T @ basis)
         basis = linalg.qr(basis, mode="economic", overwrite_a=True, check_finite=False)[0]
     basis -= first @ (first.T @ basis)
-    values, vectors = np.linalg.eigh(basis.T @ times(links, basis))
-    values, vectors = values[::-1][:SIZE], vectors[:, ::-1][:, :SIZE]
+    values, vectors = np.linalg.eigh(basis.T @ matmul(links, basis))
+    values = values[::-1][:SIZE]
+    vectors = vectors[:, ::-1][:, :SIZE]
     places = basis @ (vectors * (values > 1e-4) / np.sqrt(1 - REACH * values.clip(max=1)))
     places[degrees == 0] = 0
-    return times(members.T, _unit(places))
+    return matmul(members.T, _unit(places))
 
 
 def from_words(texts: pa.Array) -> np.ndarray:
@@ -97,12 +99,13 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
     `users` is overwritten.
     """
     members = audiences.only(np.asarray(users.any(1))).matrix()
-    sizes, by_user = np.diff(members.indptr), members.T.tocsr()
+    sizes = np.diff(members.indptr)
+    by_user = members.T.tocsr()
     pulls = (weight / np.diff(by_user.indptr).clip(min=1)).astype(np.float32)[:, None]
     present = (sizes > 0)[:, None]
 
     def means(vectors: np.ndarray) -> np.ndarray:
-        totals = times(members, vectors)
+        totals = matmul(members, vectors)
         totals /= sizes.clip(min=1)[:, None]
         return totals
 
@@ -113,20 +116,31 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
         return np.subtract(of_articles, middle(of_articles), out=of_articles, where=present)
 
     start = _unit(users)
-    pooled = means(_unit(np.subtract(start, middle(means(start)), out=start, where=start.any(1, keepdims=True))))
+    np.subtract(start, middle(means(start)), out=start, where=start.any(1, keepdims=True))
+    pooled = means(_unit(start))
     for _ in progress("Pulling users together", range(ROUNDS if weight else 0)):
-        moved = times(by_user, centre(pooled))
+        moved = matmul(by_user, centre(pooled))
         moved *= pulls
         moved += start
         del pooled  # users can be millions, so two arrays of them are all that is held
         pooled = means(_unit(moved))
         del moved
-    inside, pairs = np.einsum("ij,ij->i", pooled, pooled, dtype=np.float64) * sizes**2.0, sizes * (sizes - 1.0)
-    user_user = ((1 - (inside - sizes) / pairs.clip(min=1)) * (pairs > 0)).mean()
-    across = float(sizes.sum()) ** 2 - np.square(sizes.astype(np.float64)).sum()
-    total = np.einsum("i,ij->j", sizes, pooled, dtype=np.float64)
-    spread = 1 - (total @ total - inside.sum()) / max(across, 1)
-    return Pulled(_unit(centre(pooled)), float(user_user), float(spread))
+    user_user_loss, user_spread = _distances(pooled, sizes)
+    return Pulled(_unit(centre(pooled)), user_user_loss, user_spread)
+
+
+def _distances(means: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """The mean cosine distance between users of one article, and that between users of different articles.
+
+    Both follow from each audience's size and the mean of its unit vectors, as in `losses`.
+    """
+    cosines_inside = np.einsum("ij,ij->i", means, means, dtype=np.float64) * sizes**2.0  # each user with itself too
+    pairs_inside = sizes * (sizes - 1.0)
+    within = (1 - (cosines_inside - sizes) / pairs_inside.clip(min=1)) * (pairs_inside > 0)
+    everyone = np.einsum("i,ij->j", sizes, means, dtype=np.float64)
+    pairs_across = float(sizes.sum()) ** 2 - np.square(sizes.astype(np.float64)).sum()
+    across = 1 - (everyone @ everyone - cosines_inside.sum()) / max(pairs_across, 1)
+    return float(within.mean()), float(across)
 
 
 def merge(parts: list[Pulled]) -> Pulled:

@@ -3,27 +3,34 @@
 Each class turns rows' audiences into keys with `choose`. A user that it cannot represent takes no place.
 """
 
+import copy
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
+from audience_reg.data.audience_data import Encoder
 from audience_reg.data.audiences import members
 from audience_reg.errors import InputError
 
 AUDIENCE_COLUMNS = ("audience_texts", "audience_ids")
 BLOCK = 8192  # users handled at a time
 
+Key: TypeAlias = Any  # what stands for one user: a text, a row number or an id, by the class
+Keys: TypeAlias = list[Key]
+UserSource: TypeAlias = Any  # a table of users, or anything with `encode(user_ids)`
 
-def tokenize(tokenizer: Any, texts: list[str], max_length: int) -> list[list[int]]:
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> list[list[int]]:
     if not texts:
         return []
     encoded = tokenizer(texts, truncation=True, max_length=max_length, return_attention_mask=False)
@@ -39,13 +46,13 @@ class InlineTexts:
 
     column = "audience_texts"
 
-    def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
+    def choose(self, audiences: Iterable[Any], size: int | None) -> list[Keys]:
         return [members(audience, "`audience_texts`", texts=True)[:size] for audience in audiences]
 
-    def texts(self, keys: Sequence[Any]) -> list[str]:
+    def texts(self, keys: Sequence[Key]) -> list[str]:
         return list(keys)
 
-    def tokens(self, keys: Sequence[Any], tokenizer: Any, max_length: int) -> list[list[int]]:
+    def tokens(self, keys: Sequence[Key], tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[list[int]]:
         return tokenize(tokenizer, list(keys), max_length)
 
 
@@ -57,7 +64,7 @@ class UserTable:
 
     column = "audience_ids"
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: UserSource) -> None:
         if not isinstance(table, Dataset):
             try:
                 table = Dataset(pa.table(table))
@@ -66,8 +73,10 @@ class UserTable:
         text = next((name for name in ("text", "description") if name in table.column_names), None)
         if text is None or "id" not in table.column_names:
             raise InputError(f"`users` needs the columns `id`, and `text` or `description`; got {table.column_names}.")
-        self._table, self._text = table.with_format("arrow"), text
-        ids, written = [], []
+        self._table = table.with_format("arrow")
+        self._text = text
+        ids = []
+        written = []
         for block in self._table.iter(BLOCK):
             if pa.types.is_floating(block["id"].type):
                 raise InputError("`users` has floating-point ids, which lose the digits of long ids. Use text.")
@@ -100,17 +109,16 @@ class UserTable:
         ids = list(set(chain.from_iterable(map(_ids, audiences))))
         return {user for user, row in zip(ids, self.find(ids), strict=True) if row < 0}
 
-    def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
+    def choose(self, audiences: Iterable[Any], size: int | None) -> list[Keys]:
         found = (self.find(_ids(audience)) for audience in audiences)
         return [rows[self.has_text(rows)][:size].tolist() for rows in found]
 
-    def texts(self, keys: Sequence[Any]) -> list[str]:
+    def texts(self, keys: Sequence[Key]) -> list[str]:
         return self._table[list(keys)][self._text].to_pylist() if keys else []
 
-    def tokenized(self, tokenizer: Any, max_length: int) -> "UserTable":
+    def tokenized(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> "UserTable":
         """This table with every text tokenized into a memory-mapped file, which goes when the result does."""
-        result = object.__new__(UserTable)
-        result.__dict__.update(self.__dict__)
+        result = copy.copy(self)
         folder = tempfile.mkdtemp(prefix="audience-reg-")
         weakref.finalize(result, shutil.rmtree, folder, ignore_errors=True)
         path = str(Path(folder) / "tokens.arrow")
@@ -122,7 +130,7 @@ class UserTable:
         result._tokens = Dataset.from_file(path).with_format("arrow")
         return result
 
-    def tokens(self, keys: Sequence[Any], tokenizer: Any, max_length: int) -> list[list[int]]:
+    def tokens(self, keys: Sequence[Key], tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[list[int]]:
         assert self._tokens is not None, "call `tokenized` first"
         return self._tokens[list(keys)]["input_ids"].to_pylist() if keys else []
 
@@ -132,13 +140,13 @@ class UserVectors:
 
     column = "audience_ids"
 
-    def __init__(self, encoder: Any) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
 
-    def encode(self, keys: Sequence[Any]) -> np.ndarray:
+    def encode(self, keys: Sequence[Key]) -> np.ndarray:
         return np.asarray(self._encoder.encode(list(keys)), dtype=np.float32)
 
-    def choose(self, audiences: Iterable[Any], size: int | None) -> list[list[Any]]:
+    def choose(self, audiences: Iterable[Any], size: int | None) -> list[Keys]:
         everyone = [_ids(audience) for audience in audiences]
         ids = list(dict.fromkeys(chain.from_iterable(everyone)))
         known: set[str] = set()
@@ -151,7 +159,7 @@ class UserVectors:
 Users = InlineTexts | UserTable | UserVectors
 
 
-def as_users(users: Any) -> Users:
+def as_users(users: UserSource | None) -> Users:
     """What `users=` may be, as one of the three classes."""
     if users is None:
         return InlineTexts()
@@ -160,6 +168,12 @@ def as_users(users: Any) -> Users:
     if isinstance(users, str | Path):
         raise InputError(f"`users` is the path {users}. Load it first, as in `Corpus.load(path).users`.")
     return UserVectors(users) if hasattr(users, "encode") else UserTable(users)
+
+
+def as_user_list(users: UserSource | list[UserSource] | None) -> list[Users]:
+    """The tables and encoders in `users=`."""
+    given = users if isinstance(users, list | tuple) else [users]
+    return [source for source in map(as_users, given) if not isinstance(source, InlineTexts)]
 
 
 def require_column(users: Users, columns: Iterable[str]) -> None:

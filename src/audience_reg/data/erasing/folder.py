@@ -16,11 +16,11 @@ from audience_reg.data.erasing.rows import RowEditor
 from audience_reg.data.erasing.search import names_them
 from audience_reg.data.erasing.traces import Traces, as_id
 from audience_reg.data.ingest.columns import expression
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files, OneFile
 from audience_reg.data.ingest.layout import find_tables, is_table_file, stem, table_by_name
 from audience_reg.data.ingest.table_files import as_utf8, head_of, is_json, kind_of, reading, unzip_one
-from audience_reg.data.ingest.tables import Raw, new_table
+from audience_reg.data.ingest.tables import StagedTable, new_table
 from audience_reg.data.loading import Options, local_path, new_draft, opening
 from audience_reg.data.readers import own
 from audience_reg.data.schema import MANIFEST, USER_COLUMNS
@@ -75,8 +75,10 @@ def erase_users(
 
 
 class _Eraser:
-    def __init__(self, root: Path, traces: Traces, draft: Draft, skip: list[Path]) -> None:
-        self.root, self.traces, self.draft = root, traces, draft
+    def __init__(self, root: Path, traces: Traces, draft: CorpusBuilder, skip: list[Path]) -> None:
+        self.root = root
+        self.traces = traces
+        self.draft = draft
         sweep(root)
         seen = Files(root)
         hidden = (Path(top) / name for top, _, names in os.walk(root) for name in names)
@@ -116,11 +118,13 @@ class _Eraser:
         return changed
 
     def _any_file(self, name: str) -> tuple[Path, int] | None:
-        path, base = self.root / name, name.rpartition("/")[2]
+        path = self.root / name
+        base = name.rpartition("/")[2]
         if name in self.tables:
             return self._clean(path, name, self.tables[name], check=True)
         # Backups and exports that lie in the folder hold the users just as well.
-        table, spelled = table_by_name(base), re.sub(r"(?i)(\.(bak|old|orig)|~)$", "", base)
+        table = table_by_name(base)
+        spelled = re.sub(r"(?i)(\.(bak|old|orig)|~)$", "", base)
         is_zip = spelled.lower().endswith(".zip")
         if is_table_file(spelled) and (table or not (is_zip or spelled.lower().endswith(".json"))):
             try:
@@ -170,10 +174,11 @@ class _Eraser:
             changed = formats.rewrite_json(old, out, name, self.traces.clean_record, self.traces.keys_in)
         return self.traces.records - before if changed else None
 
-    def _open(self, path: Path, name: str, table: str | None, strict: bool) -> list[tuple[Raw, RowEditor]]:
+    def _open(self, path: Path, name: str, table: str | None, strict: bool) -> list[tuple[StagedTable, RowEditor]]:
         found = []
         for own_table, raw in own.open_part(OneFile(path, name), name, table or "shares", self.draft):
-            kind, positions = own_table if table else None, {}
+            kind = own_table if table else None
+            positions = {}
             try:
                 if kind:
                     positions = self.draft.columns.locate(
@@ -189,7 +194,8 @@ class _Eraser:
         return found
 
     def _table(self, path: Path, new: Path, name: str, table: str | None, strict: bool) -> int | None:
-        parts, kind = self._open(path, name, table, strict), kind_of(path, name)
+        parts = self._open(path, name, table, strict)
+        kind = kind_of(path, name)
         raw, edit = parts[0]
         if kind == "parquet":
             formats.rewrite_parquet(path, new, edit)

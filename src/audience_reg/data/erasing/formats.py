@@ -46,7 +46,8 @@ def rewrite_csv(old: IO[str], new: IO[str], header: list[str], dialect: tuple[in
     source: list[str] = []
     lines = (line for line in old if not source.append(line))  # type: ignore[func-returns-value]
     options: dict[str, Any] = {"delimiter": separator, "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE}
-    titles, exact = _titles(header), edit.exact()
+    titles = _titles(header)
+    exact = edit.exact()
     for cells in csv.reader(lines, skipinitialspace=True, **options):
         text = "".join(source)
         source.clear()
@@ -94,7 +95,8 @@ def rewrite_json(
                 changed = True
                 continue  # a line that was cut off, and that no reader takes
             if (edited := [one for value in values for one in edit(value)]) != values:
-                indent, changed = None if by_line or text.count("\n") < 2 else 1, True
+                indent = None if by_line or text.count("\n") < 2 else 1
+                changed = True
                 text = "".join(json.dumps(value, indent=indent) + "\n" for value in edited)
         new.write(text)
     return changed
@@ -138,7 +140,9 @@ def _counted_index(schema: pa.Schema) -> dict[str, Any] | None:
 
 def rewrite_parquet(path: Path, target: Path, edit: RowEditor) -> None:
     with open_bytes(path) as file, pq.ParquetFile(file) as old, opener(path)(target, "wb") as sink:
-        schema, exact, done = old.schema_arrow, edit.exact(), 0
+        schema = old.schema_arrow
+        exact = edit.exact()
+        done = 0
         if index := _counted_index(schema):
             schema = schema.append(pa.field(str(index["name"] or NAMELESS), pa.int64())).remove_metadata()
         titles = _titles([NAMELESS if name == "__index_level_0__" else name for name in schema.names])
@@ -151,7 +155,8 @@ def rewrite_parquet(path: Path, target: Path, edit: RowEditor) -> None:
                 done += len(batch)
                 rows = np.flatnonzero(np.any([_worth_a_look(column, edit.traces, exact) for column in columns], 0))
                 places = np.tile(np.arange(len(batch)), (len(columns), 1))
-                kept, added = np.ones(len(batch), bool), [list[Any]() for _ in columns]
+                kept = np.ones(len(batch), bool)
+                added = [list[Any]() for _ in columns]
                 for row, *values in zip(rows, *(column.take(rows).to_pylist() for column in columns), strict=True):
                     edited = edit(dict(zip(titles, values, strict=True)))
                     kept[row] = edited is not None
@@ -170,14 +175,17 @@ def rewrite_workbook(path: Path, target: Path, name: str, sheets: dict[str, tupl
     """`sheets` has the header, its row's number and the editor for each sheet's title."""
     with open_workbook(path, name) as book:
         for title, (header, skip, edit) in sheets.items():
-            sheet, dropped = book[title], []
+            sheet = book[title]
+            dropped = []
             for cells in sheet.iter_rows(min_row=skip + 1, max_col=len(header)):
                 row = dict(zip(_titles(header), (cell.value for cell in cells), strict=True))
                 if (edited := edit(row)) is None:
                     dropped.append(cells[0].row)
                 for cell, value in zip(cells, edited.values() if edited else [None] * len(cells), strict=True):
                     if value is not cell.value:
-                        cell.value, cell.hyperlink, cell.comment = value, None, None
+                        cell.value = value
+                        cell.hyperlink = None
+                        cell.comment = None
                         cell.data_type = "s" if isinstance(value, str) else cell.data_type  # never a formula
             for number in reversed(dropped):
                 sheet.delete_rows(number)

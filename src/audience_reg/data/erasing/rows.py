@@ -25,7 +25,10 @@ class RowEditor:
     """
 
     def __init__(self, traces: Traces, table: str | None, titles: dict[str, str], joined: bool = False) -> None:
-        self.traces, self.table, self.titles, self.joined = traces, table, titles, joined
+        self.traces = traces
+        self.table = table
+        self.titles = titles
+        self.joined = joined
         self.users = [titles[column] for column in USER_COLUMNS.get(table or "", ()) if column in titles]
         self.article = titles.get("id" if table in ("articles", "labels") else "article_id")
         # A user called "spam" is not the label, and user 1234567 is not the article of that number.
@@ -50,7 +53,8 @@ class RowEditor:
         return as_id(_get(row, self.titles[column])) if column in self.titles else ""
 
     def _is_their_article(self, row: Row) -> bool:
-        traces, id_ = self.traces, as_id(_get(row, self.article)) if self.article else ""
+        traces = self.traces
+        id_ = as_id(_get(row, self.article)) if self.article else ""
         if id_ in traces.articles or (id_ not in traces.ids and traces.mentioned(id_)):  # as in at://DID/...
             return True
         if self.table != "articles":
@@ -75,7 +79,8 @@ class RowEditor:
             self.changed = True
             return None
         new = {key: value if plain(key) in self.kept else self._clean(key, value) for key, value in row.items()}
-        ids, texts = row.get("audience_ids"), row.get("audience_texts")
+        ids = row.get("audience_ids")
+        texts = row.get("audience_texts")
         if isinstance(ids, list) and isinstance(texts, list) and len(ids) == len(texts):
             new["audience_texts"] = traces.clean([t for u, t in zip(ids, texts, strict=True) if not self.is_user(u)])
         new = {key: row[key] if repr(value) == repr(row[key]) else value for key, value in new.items()}  # NaN is NaN

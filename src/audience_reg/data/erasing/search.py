@@ -29,7 +29,9 @@ def names_them(path: Path, traces: Traces) -> bool:
 
 
 def _in_stream(file: IO[bytes], path: Path, traces: Traces) -> bool:
-    chunk, before, size = file.read(_CHUNK), "", 0
+    chunk = file.read(_CHUNK)
+    before = ""
+    size = 0
     is_binary = (
         b"\0" in chunk[:4096] and not chunk.startswith((b"\xff\xfe", b"\xfe\xff")) and chunk[257:262] != b"ustar"
     )

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw
+from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable
 from audience_reg.data.ingest.times import time_expression
 from audience_reg.data.schema import ID_COLUMNS, LABEL_COLUMNS, MAX_CELL, READ, SCIENTIFIC, plain
 from audience_reg.errors import InputError
@@ -40,7 +40,7 @@ class ColumnNames:
     def wanted(self, table: str) -> list[str]:
         return [*READ[table], *(self.theirs(table, column) for column in READ[table]), *_OWN_ID.get(table, ())]
 
-    def _find(self, raw: Raw, name: str, mapped: bool) -> int | None:
+    def _find(self, raw: StagedTable, name: str, mapped: bool) -> int | None:
         """The column of this name. Case and punctuation count only where two columns differ in nothing else."""
         found = [i for i, title in enumerate(raw.header) if plain(title) == plain(name)]
         if not found and mapped and plain(name) in ("", "index") and NAMELESS in raw.header:
@@ -53,7 +53,7 @@ class ColumnNames:
             raise InputError(f'{raw.name} has two columns named "{name}". Rename or remove one.')
         return found[0] if found else None
 
-    def _id(self, raw: Raw, table: str) -> int | None:
+    def _id(self, raw: StagedTable, table: str) -> int | None:
         """An id column under another name, or a pandas index."""
         own, *others = _OWN_ID[table]
         for name in (self.theirs("shares", own), own, *others):
@@ -67,7 +67,7 @@ class ColumnNames:
                 return raw.header.index(NAMELESS)
         return None
 
-    def locate(self, raw: Raw, table: str, required: list[str]) -> dict[str, int]:
+    def locate(self, raw: StagedTable, table: str, required: list[str]) -> dict[str, int]:
         """The position in `raw` of each of our columns that it has. Of the label columns, only one is read."""
         found: dict[str, int] = {}
         mapped = []
@@ -101,7 +101,7 @@ class ColumnNames:
             logger.info("%s: not reading the columns %s", raw.name, _listed(ignored))
         return dict(sorted(found.items(), key=lambda item: item[0] if item[0].startswith("split_") else ""))
 
-    def missing(self, raw: Raw, table: str, column: str) -> InputError:
+    def missing(self, raw: StagedTable, table: str, column: str) -> InputError:
         return InputError(
             f'{raw.name} has no column "{self.theirs(table, column)}"; it has {_listed(raw.header)}. '
             f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} (--columns {table}.{column}=NAME).'
@@ -112,7 +112,7 @@ class ColumnNames:
             raise InputError(f'columns: no table has a column "{name}" to read as "{key}". Check its spelling.')
 
 
-def has_other_id(raw: Raw) -> bool:
+def has_other_id(raw: StagedTable) -> bool:
     names = (name for name in raw.header if re.search(r"(?i:^id|[\W_]id)(_str)?$|[a-z]I[dD]$", name))
     return any(not re.match(r"(?i)user|author|account", name) for name in names)
 
@@ -129,9 +129,11 @@ def _quoted(values: tuple[str, ...]) -> str:
     return "('" + "', '".join(values) + "')"
 
 
-def expression(raw: Raw, position: int, column: str, is_user: bool = False) -> str:
+def expression(raw: StagedTable, position: int, column: str, is_user: bool = False) -> str:
     """SQL for the clean values of one column; NULL where a cell is empty. Refuses values that cannot be trusted."""
-    cell, kind, title = f"c{position}", raw.kind(position), raw.header[position]
+    cell = f"c{position}"
+    kind = raw.kind(position)
+    title = raw.header[position]
     if title in raw.unreadable:
         raise InputError(f'{raw.name}: "{title}" has a type that we cannot read. Save it as text.')
     if kind.endswith("]") and column in ("label", "labels"):
@@ -172,11 +174,11 @@ def expression(raw: Raw, position: int, column: str, is_user: bool = False) -> s
     return f"lower({text})" if column.startswith("split") else text
 
 
-def _holds_json(raw: Raw, cell: str) -> bool:
+def _holds_json(raw: StagedTable, cell: str) -> bool:
     return bool(raw.first(f"left({cell}::VARCHAR, 1) IN ('[', '{{')"))
 
 
-def _id(raw: Raw, text: str, column: str, exact_below: int, is_user: bool) -> str:
+def _id(raw: StagedTable, text: str, column: str, exact_below: int, is_user: bool) -> str:
     if not raw.first(f"contains({text}, '.') OR contains({text}, '+')"):
         return text
     scientific = f"regexp_full_match({text}, '{SCIENTIFIC}')"

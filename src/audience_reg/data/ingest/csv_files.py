@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw, from_memory, new_table
+from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable, from_memory, new_table
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
@@ -55,9 +55,9 @@ def _records(
             raise csv.Error(str(error), line) from error
 
 
-def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> Raw:
+def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> StagedTable:
     skip, separator, header = find_header(head, wanted)
-    raw = Raw(db, new_table(), name, [cell.strip() for cell in header])
+    raw = StagedTable(db, new_table(), name, [cell.strip() for cell in header])
     width = len(header)
     # DuckDB lets an unclosed quote swallow the rest of the file in silence. A last row of our own shows when it did.
     end = uuid.uuid4().hex
@@ -90,7 +90,8 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
         return not too_long and db.execute(f"DELETE FROM {raw.table} WHERE c0 = '{end}'").fetchall() == [(1,)]
 
     def fault(quote: str) -> tuple[int, str]:
-        line, longer = skip + 1, 0
+        line = skip + 1
+        longer = 0
         try:
             for line, cells in _records(path, skip, separator, quote, strict=True):
                 longer = longer or line * (len(cells) > width)
@@ -161,7 +162,7 @@ def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wa
     return raw
 
 
-def _drop_repeated_headers(raw: Raw, position: int) -> None:
+def _drop_repeated_headers(raw: StagedTable, position: int) -> None:
     """Files that were strung together each bring their header."""
     keys = [plain(name) for name in raw.header]
     spellings = "|".join(r"[\W_]*".join(["", *key, ""]) for key in keys if key)

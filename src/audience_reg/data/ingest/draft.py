@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-from tqdm.auto import tqdm
 
 from audience_reg.data.ingest import tables
 from audience_reg.data.ingest.arrow_files import write_table
@@ -17,7 +16,8 @@ from audience_reg.data.ingest.columns import ColumnNames, expression, has_other_
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.labels import LIST, Labels
 from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.ingest.tables import PART, Parts, Raw, first_row
+from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION
 from audience_reg.data.schema import (
     COLUMNS,
     LABEL_COLUMNS,
@@ -26,13 +26,13 @@ from audience_reg.data.schema import (
     UNKNOWN_ARTICLE,
     USER_COLUMNS,
 )
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION
+from audience_reg.parallel import progress
 
 _BATCH = 2**15
 _NUMERIC_ID = "try_cast(id AS HUGEINT)"
 
 
-class Draft:
+class CorpusBuilder:
     """A corpus being read. Give it whole tables with `put`, or rows with `add`; then `write` it."""
 
     def __init__(
@@ -44,7 +44,8 @@ class Draft:
         unlabelled: Sequence[str] = (),
         classes: Sequence[str] = (),
     ) -> None:
-        self.db, self.scratch = db, scratch
+        self.db = db
+        self.scratch = scratch
         self.columns = ColumnNames(columns)
         self.articles = articles  # what a platform's dump gives as articles: "posts" or "links"
         self.skipped: Counter[str] = Counter()
@@ -58,12 +59,12 @@ class Draft:
         self.parts: dict[str, Parts] = defaultdict(Parts)
         self._labels = Labels(db, self.parts, self.skipped, self.notes, unlabelled, classes)
         self._queries: dict[str, str] = {}
-        self._added: dict[str, Raw] = {}
+        self._added: dict[str, StagedTable] = {}
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._names = dict(COLUMNS)
         self._ids: Counter[str] = Counter()
 
-    def open(self, files: Files, name: str, wanted: list[str], sheet: str | None = None) -> Raw:
+    def open(self, files: Files, name: str, wanted: list[str], sheet: str | None = None) -> StagedTable:
         return from_file(self.db, files.path(name), name, wanted, self.scratch, sheet)
 
     def fields(self, files: Files, name: str, count: int) -> Iterator[list[str]]:
@@ -80,7 +81,7 @@ class Draft:
         self._ids[article_id] += 1
         return article_id if self._ids[article_id] == 1 else f"{article_id}~{self._ids[article_id]}"
 
-    def put(self, table: str, raw: Raw) -> None:
+    def put(self, table: str, raw: StagedTable) -> None:
         """Add a table, or one more part of it."""
         self.parts[table].append(raw)
 
@@ -110,7 +111,7 @@ class Draft:
     def _count(self, source: str) -> int:
         return self.db.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
 
-    def _locate(self, raw: Raw, table: str) -> dict[str, int]:
+    def _locate(self, raw: StagedTable, table: str) -> dict[str, int]:
         if table != "articles":
             return self.columns.locate(raw, table, REQUIRED[table])
         found = self.columns.locate(raw, table, ["text"])
@@ -152,7 +153,7 @@ class Draft:
                 rows += f" WHERE {filled}"
             self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
 
-    def _take_audiences(self, raw: Raw, article_id: str) -> None:
+    def _take_audiences(self, raw: StagedTable, article_id: str) -> None:
         """Rows made for `AudienceTrainer` list their sharers in `audience_ids`."""
         has_shares = "shares" in self._queries or any(part.name != "audience_ids" for part in self.parts["shares"])
         if has_shares or "audience_ids" not in raw.header:
@@ -161,7 +162,7 @@ class Draft:
         cell = f"c{position}" if raw.kind(position) == "VARCHAR" else f"to_json(c{position})::VARCHAR"
         if bad := raw.first(f"{cell} <> '' AND NOT (json_valid({cell}) AND starts_with({cell}, '['))"):
             raise raw.error(bad[0], 'audience_ids is not a list such as ["ann", "bob"]. Or give a shares table.')
-        shares = Raw(self.db, tables.new_table(), "audience_ids", ["article_id", "user_id"])
+        shares = StagedTable(self.db, tables.new_table(), "audience_ids", ["article_id", "user_id"])
         self.db.execute(
             f"""CREATE TABLE {shares.table} AS SELECT {article_id} AS c0,
                 nullif(unnest(json_extract_string(nullif({cell}, ''), '$[*]')), 'NaN') AS c1 FROM {raw.table}"""
@@ -280,7 +281,7 @@ class Draft:
             self._flush(table)
         steps = [self._articles, self._shares, self._users, self._posts, self._follows]
         digest = hashlib.sha256()
-        tables = tqdm(COLUMNS, "Cleaning tables", delay=5, leave=False, disable=None)
+        tables = progress("Cleaning tables", COLUMNS)
         for table, step in zip(tables, steps, strict=True):
             self.clean(table)
             digest.update(write_table(self.db, step(), self._names[table], folder / f"{table}.arrow"))

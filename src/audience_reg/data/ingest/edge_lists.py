@@ -8,7 +8,7 @@ import duckdb
 
 from audience_reg.data.ingest.csv_files import find_header, from_csv
 from audience_reg.data.ingest.table_files import as_utf8, from_file, head_of, is_json, kind_of, reading, unzip_one
-from audience_reg.data.ingest.tables import Raw, new_table, no_rows
+from audience_reg.data.ingest.tables import StagedTable, new_table, no_rows
 from audience_reg.data.schema import plain
 
 # What other programs call the start and the end of an edge.
@@ -31,8 +31,9 @@ _NUMBERED = r"(?i)(user|node|id)_?\d+"
 _COMMENT = ("#", "%", "//")
 
 
-def from_edges(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str], scratch: Path) -> Raw:
-    kind, copy = kind_of(path, name), scratch / new_table()
+def from_edges(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str], scratch: Path) -> StagedTable:
+    kind = kind_of(path, name)
+    copy = scratch / new_table()
     wanted = [*wanted, *(end for pair in ENDS for end in pair)]
     with reading(name):
         if kind == "zip":
@@ -50,7 +51,8 @@ def from_edges(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: lis
     keys = [plain(title) for title in raw.header]
     for pair in (pair for start, end in ENDS for pair in ((start, end), (f"{start}id", f"{end}id"))):
         if set(pair) <= set(keys) and not set(map(plain, wanted[2:4])) <= set(keys):
-            raw.header[keys.index(pair[0])], raw.header[keys.index(pair[1])] = "follower", "followee"
+            raw.header[keys.index(pair[0])] = "follower"
+            raw.header[keys.index(pair[1])] = "followee"
             break
     return raw
 
@@ -61,7 +63,7 @@ def _is_csv(head: str, wanted: list[str]) -> bool:
     return named and not any(text.startswith(_COMMENT) for text in head.split("\n")[line - 1 :])
 
 
-def _from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> Raw:
+def _from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> StagedTable:
     lines = [line.strip() for line in head.split("\n") if line.strip() and not line.lstrip().startswith(_COMMENT)]
     if not lines:
         return no_rows(db, name)
@@ -73,7 +75,7 @@ def _from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str,
             filled = (number for number, line in enumerate(file, 1) if line != "\n")
             return f"line {next(islice(filled, row, None))}"
 
-    raw = Raw(db, new_table(), name, ["follower", "followee"], place=place)
+    raw = StagedTable(db, new_table(), name, ["follower", "followee"], place=place)
     # Each line that is not empty is one cell. NetworkX ends a line with a dict of the edge's data.
     source = """read_csv($path, columns={'line': 'VARCHAR'}, auto_detect=false, header=false, delim='\x1f', quote='',
         escape='', new_line='\\n', nullstr='\x1e', parallel=false, hive_partitioning=false, compression='none')"""
@@ -84,7 +86,8 @@ def _from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str,
         {"path": str(path)},
     )
     db.execute(f"DELETE FROM {raw.table} WHERE coalesce(c0, '') = '' AND coalesce(c1, '') = ''")
-    first, (row, _) = [cell.strip('"') for cell in re.split(separator, lines[0])], raw.first("true") or (0, None)
+    first = [cell.strip('"') for cell in re.split(separator, lines[0])]
+    (row, _) = raw.first("true") or (0, None)
     if head.startswith("%%MatrixMarket"):  # its first line is the size of the matrix
         db.execute(f"DELETE FROM {raw.table} WHERE rowid = {row}")
     elif _is_header(raw, first[:2], row, wanted):
@@ -96,7 +99,7 @@ def _from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str,
     return raw
 
 
-def _is_header(raw: Raw, cells: list[str], row: int, wanted: list[str]) -> bool:
+def _is_header(raw: StagedTable, cells: list[str], row: int, wanted: list[str]) -> bool:
     if re.fullmatch(_NUMBERED, cells[0]) and raw.first(f"rowid > {row} AND regexp_full_match(c0, '{_NUMBERED}')"):
         return False  # "user1 user2" above "user2 user3" is an edge
     if {plain(cell).removesuffix("id") for cell in cells} <= {plain(name).removesuffix("id") for name in wanted}:

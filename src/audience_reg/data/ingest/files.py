@@ -14,9 +14,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tqdm.auto import tqdm
-
 from audience_reg.errors import InputError
+from audience_reg.parallel import progress
 from audience_reg.storage import ZstdError, open_bytes
 
 MAX_UNPACKED = 2**36
@@ -93,7 +92,8 @@ class Files:
             yield from (f"{prefix}/{name}" if prefix else name for name in names)
 
     def without(self, names: Iterable[str]) -> "Files":
-        rest, left_out = copy.copy(self), set(names)
+        rest = copy.copy(self)
+        left_out = set(names)
         rest.names = [name for name in self.names if name not in left_out]
         return rest
 
@@ -144,7 +144,9 @@ class Archive(Files):
     """A tar or zip file. Members are laid end to end in one scratch file, so their names never reach the disk."""
 
     def __init__(self, path: Path, spool: IO[bytes], scratch: Path) -> None:
-        self.root, self._spool, self._scratch = path, spool, scratch
+        self.root = path
+        self._spool = spool
+        self._scratch = scratch
         self._spans: dict[str, tuple[int, int]] = {}
         self._size = 0
         self.empty_folders = []  # or not empty: all that the archive lists
@@ -185,7 +187,7 @@ class Archive(Files):
     def _untar(self) -> None:
         links = {}
         with open_bytes(self.root) as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in tqdm(archive, desc="Unpacking", unit=" files", delay=2, leave=False, disable=None):
+            for member in progress("Unpacking", archive, unit=" files"):
                 name = self._inside(member.name)
                 self._count(member.size)
                 if member.isfile():

@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, Raw, new_table, no_rows
+from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable, new_table, no_rows
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
@@ -32,7 +32,8 @@ def decode_values(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
             raise InputError(f"{name}, line {line}: not JSON ({cause}). Write one object a line.") from error
         line += text.count("\n", counted, position)
         yield line, value
-        counted, position = position, end
+        counted = position
+        position = end
 
 
 def _json_values(path: Path, name: str) -> Iterator[tuple[int, Any]]:
@@ -80,7 +81,9 @@ def rows_of(value: Any, wanted: list[str]) -> list[Any]:
 
 def _as_lines(path: Path, name: str, wanted: list[str]) -> tuple[Path, bool]:
     """Write the file again as JSON Lines that DuckDB takes. Also says whether each row is still on its line."""
-    copy, written, in_place = path.with_suffix(".lines"), 0, True
+    copy = path.with_suffix(".lines")
+    written = 0
+    in_place = True
     with copy.open("w", encoding="utf-8", errors="replace") as file:  # half an emoji becomes a question mark
         for line, value in _json_values(path, name):
             for row in rows_of(value, wanted):
@@ -126,8 +129,9 @@ def _at(shape: Any, path: list[str]) -> Any:
     return shape
 
 
-def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str]) -> Raw:
-    shapes, in_place = _plain_shapes(db, path, wanted), "array" not in _source(path)
+def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str]) -> StagedTable:
+    shapes = _plain_shapes(db, path, wanted)
+    in_place = "array" not in _source(path)
     if shapes is None:
         path, in_place = _as_lines(path, name, wanted)
         shapes = _shapes(db, path)
@@ -147,7 +151,7 @@ def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list
             columns.setdefault(field, []).append(field.split("."))
     paths = [path for found in columns.values() for path in found]
     nested = (c for c in columns for p in columns[c] for shape in shapes if isinstance(_at(shape, p), list | dict))
-    raw = Raw(db, new_table(), name, list(columns), nested=frozenset(map(plain, nested)))
+    raw = StagedTable(db, new_table(), name, list(columns), nested=frozenset(map(plain, nested)))
 
     def place(row: int) -> str:
         with path.open(encoding="utf-8") as file:

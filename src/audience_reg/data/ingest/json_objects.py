@@ -69,7 +69,9 @@ def _chunks(
     path: Path, name: str, skipped: Counter[str], progress: Callable[[int], Any], most: int | None
 ) -> Iterator[bytes]:
     """The file unpacked, in UTF-8."""
-    size, packed, decoder = 0, path.stat().st_size, None
+    size = 0
+    packed = path.stat().st_size
+    decoder = None
     try:
         with open_bytes(path) as file:
             # `read` would lose what it has unpacked when it meets the cut.

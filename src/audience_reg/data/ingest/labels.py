@@ -21,8 +21,8 @@ from audience_reg.data.ingest.label_values import (
 )
 from audience_reg.data.ingest.tables import PART, Parts, arrow_batches, first_row
 from audience_reg.data.ingest.urls import match_ids
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.data.schema import plain
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -54,8 +54,12 @@ class Labels:
         unlabelled: Sequence[str],
         classes: Sequence[str],
     ) -> None:
-        self.db, self.parts, self.skipped, self.notes = db, parts, skipped, notes
-        self.unlabelled, self.classes = set(map(name_of, unlabelled)), set(map(name_of, classes))
+        self.db = db
+        self.parts = parts
+        self.skipped = skipped
+        self.notes = notes
+        self.unlabelled = set(map(name_of, unlabelled))
+        self.classes = set(map(name_of, classes))
         if both := self.unlabelled & self.classes:
             raise InputError(f'"{min(both)}" is given both as unlabelled and as a class. Choose one.')
         self._columns: dict[tuple[str, int], str] = {}
@@ -78,7 +82,8 @@ class Labels:
         rows = (row for table in ("articles", "labels") for row in self.db.sql(query.format(table, PART)).fetchall())
         cells = self._of_one_task([_Cell(*row) for row in rows])
         if any(self._column(cell) == "target" for cell in cells):
-            task, values = REGRESSION, self._targets(cells)
+            task = REGRESSION
+            values = self._targets(cells)
         else:
             task, values = self._names(cells)
         for table in ("articles", "labels"):
@@ -199,7 +204,8 @@ class Labels:
         numbers = [number_of(name) for name in counts]
         measured = len(counts) > _MOST_NUMBERED_CLASSES and None not in numbers
         for name in sorted(counts.keys() - settled, key=lambda name: (-counts[name], name)):
-            cell, keep = first[name], f'classes=["{name}"] (--classes="{name}")'
+            cell = first[name]
+            keep = f'classes=["{name}"] (--classes="{name}")'
             if DOUBTFUL.fullmatch(name) or (name == "-1" and len(counts) > 2):
                 fix = f'Say which: unlabelled=["{name}"] (--unlabelled="{name}"), or {keep}.'
                 raise self._error(cell, f'label "{name}" could be a class, or mean that the article has none. {fix}')

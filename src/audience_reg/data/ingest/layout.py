@@ -71,7 +71,8 @@ def find_tables(names: Iterable[str], home: str = "") -> Layout:
             if alike and (is_table_file(top) or _OTHER_TABLE.search(top)):
                 layout.notes.append(unread(name, alike))
             continue
-        table, rest = match[1].lower(), match[2]
+        table = match[1].lower()
+        rest = match[2]
         if top in runs or any(piece.startswith("_") for piece in inside.split("/")):  # or Spark's _SUCCESS
             continue
         # A folder may hold anything, so only a number after the table's name makes it a part.

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from datasets import IterableDataset
 
-from audience_reg.data.ingest.draft import Draft
-from audience_reg.data.ingest.tables import Raw, from_memory, is_table
+from audience_reg.data.ingest.draft import CorpusBuilder
+from audience_reg.data.ingest.tables import StagedTable, from_memory, is_table
 from audience_reg.data.schema import PARTS, READ
 from audience_reg.errors import InputError
 
@@ -19,7 +19,7 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def open_table(draft: Draft, data: Any, table: str, name: str | None = None) -> Raw:
+def open_table(draft: CorpusBuilder, data: Any, table: str, name: str | None = None) -> StagedTable:
     if isinstance(data, pd.Series):
         data = data.to_frame("text")
     elif isinstance(data, pa.Array | pa.ChunkedArray):
@@ -34,7 +34,7 @@ def open_table(draft: Draft, data: Any, table: str, name: str | None = None) -> 
     return raw
 
 
-def name_splits(parts: list[tuple[str, Raw]]) -> None:
+def name_splits(parts: list[tuple[str, StagedTable]]) -> None:
     """Say in a column which split each part is, if one is for testing."""
     known = {name for names in PARTS.values() for name in names}
     if {split.lower() for split, _ in parts} & set(PARTS["test"]) and len({split for split, _ in parts}) > 1:
@@ -42,7 +42,7 @@ def name_splits(parts: list[tuple[str, Raw]]) -> None:
             raw.add_column("split", split if split.lower() in known else None)
 
 
-def open_tables(draft: Draft, data: Any) -> list[tuple[str, Raw]]:
+def open_tables(draft: CorpusBuilder, data: Any) -> list[tuple[str, StagedTable]]:
     """One table of articles, or a dict of tables: either ours by their names, or the splits of the articles."""
     if not (isinstance(data, Mapping) and data and all(_is_whole_table(one) for one in data.values())):
         return [("articles", open_table(draft, data, "articles"))]

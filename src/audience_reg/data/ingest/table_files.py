@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from audience_reg.data.ingest.csv_files import from_csv
 from audience_reg.data.ingest.files import DAMAGED, check_unpacked, is_workbook, refuse_page
 from audience_reg.data.ingest.json_files import from_json
-from audience_reg.data.ingest.tables import Raw, from_batches, new_table, no_rows
+from audience_reg.data.ingest.tables import StagedTable, from_batches, new_table, no_rows
 from audience_reg.data.ingest.workbooks import sheet_as_csv
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
@@ -67,9 +67,10 @@ def kind_of(path: Path, name: str) -> str:
 
 def from_file(
     db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str], scratch: Path, sheet: str | None = None
-) -> Raw:
+) -> StagedTable:
     """Read a table file. `wanted` are column names by which its header is told from a title above it."""
-    kind, copy = kind_of(path, name), scratch / new_table()
+    kind = kind_of(path, name)
+    copy = scratch / new_table()
     with reading(name):
         if kind == "zip":
             return from_file(db, copy, f"{name}/{unzip_one(path, name, copy)}", wanted, scratch)

@@ -28,7 +28,7 @@ def _row_number(row: int) -> str:
 
 
 @dataclass
-class Raw:
+class StagedTable:
     """A DuckDB table with columns c0, c1, ... in the order of `header`, and rows in the order of the file."""
 
     db: duckdb.DuckDBPyConnection
@@ -77,7 +77,7 @@ class Raw:
             yield from (dict(zip(keys, row, strict=True)) for row in batch if any(map(str.strip, row)))
 
 
-class Parts(list[Raw]):
+class Parts(list[StagedTable]):
     """The parts of one table. A row's `n` is its part's number times `PART`, plus its position there."""
 
     def place(self, n: int, seen_from: int) -> str:
@@ -116,7 +116,7 @@ def new_table() -> str:
     return f"raw_{uuid.uuid4().hex}"
 
 
-def no_rows(db: duckdb.DuckDBPyConnection, name: str) -> Raw:
+def no_rows(db: duckdb.DuckDBPyConnection, name: str) -> StagedTable:
     """A table without rows in a format that then names no columns. It has all that any table needs."""
     header = sorted({column for columns in REQUIRED.values() for column in columns} | {"label"})
     return from_memory(db, {column: [] for column in header}, name)
@@ -135,7 +135,7 @@ def is_table(data: Any) -> bool:
     return isinstance(data, Mapping | pd.DataFrame | pa.Table | Dataset)
 
 
-def from_memory(db: duckdb.DuckDBPyConnection, data: Any, name: str, wanted: Sequence[str] = ()) -> Raw:
+def from_memory(db: duckdb.DuckDBPyConnection, data: Any, name: str, wanted: Sequence[str] = ()) -> StagedTable:
     """Read a dict of lists, a list of dicts, a DataFrame, an Arrow table or a Dataset."""
     try:
         if isinstance(data, Dataset):
@@ -228,7 +228,8 @@ def _paths(schema: pa.Schema, wanted: Sequence[str]) -> Iterator[tuple[str, int,
             if not pa.types.is_struct(kind) or (position := kind.get_field_index(key)) < 0:
                 path = []
                 break
-            kind, path = kind.field(position).type, [*path, position]
+            kind = kind.field(position).type
+            path = [*path, position]
         if path:
             yield name, path[0], path[1:], kind
 
@@ -245,12 +246,12 @@ def from_batches(
     batches: Iterable[pa.RecordBatch],
     name: str,
     wanted: Sequence[str] = (),
-) -> Raw:
+) -> StagedTable:
     if not schema.names:
         raise InputError(f"{name} has no columns. Leave it out, or name its columns.")
     paths = [(title, i, path, _plain_type(kind)) for title, i, path, kind in _paths(schema, wanted)]
     odd = {title for title, _, _, kind in paths if not _readable(db, kind)}
-    raw = Raw(db, new_table(), name, [path[0] for path in paths], unreadable=frozenset(odd))
+    raw = StagedTable(db, new_table(), name, [path[0] for path in paths], unreadable=frozenset(odd))
     numbered = pa.schema([(f"c{i}", pa.string() if path[0] in odd else path[3]) for i, path in enumerate(paths)])
 
     def columns(batch: pa.RecordBatch) -> Iterator[pa.Array]:
@@ -261,9 +262,11 @@ def from_batches(
     renamed = (pa.record_batch(list(columns(batch)), schema=numbered) for batch in batches)
     db.register("incoming", pa.RecordBatchReader.from_batches(numbered, renamed))
     features = Features.from_arrow_schema(schema) if b"huggingface" in (schema.metadata or {}) else {}
-    values, parameters = [], []
+    values = []
+    parameters = []
     for i, title in enumerate(raw.header):
-        value, feature = f"c{i}", features.get(title)
+        value = f"c{i}"
+        feature = features.get(title)
         each = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
         if isinstance(each, ClassLabel):
             # -1, unlabelled, finds nothing.

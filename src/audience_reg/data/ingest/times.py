@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pyarrow as pa
 from dateutil import parser
 
-from audience_reg.data.ingest.tables import Raw
+from audience_reg.data.ingest.tables import StagedTable
 
 _NUMBER = r"-?\d+(\.\d*)?([eE]\+?\d+)?"
 _ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
@@ -15,7 +15,7 @@ _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'nat', 'null', 'none', '-', '\\n', 
 _FIX = "Write times as 2024-02-01 or 2024-02-01T13:30:00Z."
 
 
-def time_expression(raw: Raw, text: str) -> str:
+def time_expression(raw: StagedTable, text: str) -> str:
     """SQL for the UTC TIMESTAMP that the SQL `text` spells. Times without a zone count as UTC."""
     known = f"""CASE
         WHEN regexp_full_match({text}, '{_ISO}(Z|\\+00(:?00)?)?') THEN try_cast({text} AS TIMESTAMP)
@@ -32,7 +32,7 @@ def time_expression(raw: Raw, text: str) -> str:
     return f"coalesce({known}, (SELECT parsed FROM {raw.table}_times WHERE spelled = {text}))"
 
 
-def _from_number(raw: Raw, text: str) -> str:
+def _from_number(raw: StagedTable, text: str) -> str:
     """The whole column decides what its numbers are, so that their order is kept."""
     number = f"try_cast({text} AS DOUBLE)"
     query = f"""SELECT min({number}), max({number}), bool_and({number} % 1 = 0) FROM {raw.table}
@@ -53,7 +53,7 @@ def _from_number(raw: Raw, text: str) -> str:
     return f"make_timestamp(round({number} * {microseconds})::BIGINT)"
 
 
-def _refuse_year_first(raw: Raw, values: dict[str, int]) -> None:
+def _refuse_year_first(raw: StagedTable, values: dict[str, int]) -> None:
     """Refuse dates such as 24/02/13 if all of them can be read with the year first, too."""
     dates = [match for value in values if (match := _DAY_AND_MONTH.search(value))]
 
@@ -69,7 +69,7 @@ def _refuse_year_first(raw: Raw, values: dict[str, int]) -> None:
             raise raw.error(values[date.string], f'time "{date.string}" could have the year first or last. {_FIX}')
 
 
-def _day_first(raw: Raw, values: dict[str, int]) -> bool:
+def _day_first(raw: StagedTable, values: dict[str, int]) -> bool:
     _refuse_year_first(raw, values)
     dates = [(int(m[1]), int(m[3]), m[2], value) for value in values if (m := _DAY_AND_MONTH.search(value))]
     day_first = next((value for first, _, _, value in dates if first > 12), None)
@@ -84,7 +84,7 @@ def _day_first(raw: Raw, values: dict[str, int]) -> bool:
     return not month_first
 
 
-def _parse(raw: Raw, row: int, value: str, day_first: bool) -> datetime:
+def _parse(raw: StagedTable, row: int, value: str, day_first: bool) -> datetime:
     def zone(name: str | None, offset: int | None) -> int:
         if name and offset is None:
             raise raw.error(row, f'time "{value}" names its zone, and such names are ambiguous. {_FIX}')

@@ -40,12 +40,14 @@ def page_url(address: str) -> str | None:
     """The address with https, and without www, tracking parameters, fragment or last slash. None if it is no page's."""
     try:
         parts = urlsplit(canonicalize_url(address.strip(), keep_fragments=True))
-        host, port = re.sub(r"^www\d?\.(?=.+\.)", "", (parts.hostname or "").rstrip(".")), parts.port
+        host = re.sub(r"^www\d?\.(?=.+\.)", "", (parts.hostname or "").rstrip("."))
+        port = parts.port
     except ValueError:
         return None
     if parts.scheme not in ("http", "https") or not host:
         return None
-    path, pairs = parts.path.rstrip("/"), parts.query.split("&")
+    path = parts.path.rstrip("/")
+    pairs = parts.query.split("&")
     if host == "youtu.be" and path:
         host, path, pairs = "youtube.com", "/watch", sorted([f"v={path[1:]}", *pairs])
     names = [unquote_plus(pair.partition("=")[0]) for pair in pairs]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files, OneFile
 from audience_reg.data.ingest.table_files import ENDING
 from audience_reg.data.readers import (
@@ -23,7 +23,7 @@ from audience_reg.errors import InputError
 _PUBLIC = [pheme, rumoureval, twitter15, fang, fakenewsnet, fakenewsnet_2017, recovery, fakenewsnet_index]
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     found = [reader for reader in _PUBLIC if reader.recognises(files)]
     # A crawl often lies beside the index files that it was made from, and says more than they do.
     if fakenewsnet in found and fakenewsnet_index in found:
@@ -46,17 +46,17 @@ def read(files: Files, draft: Draft) -> None:
     (found[0] if found else own).read(files, draft)
 
 
-def _has_articles_table(files: Files, draft: Draft) -> bool:
+def _has_articles_table(files: Files, draft: CorpusBuilder) -> bool:
     tables = files.find(f"articles{ENDING}")
     return any(not is_dump(files.path(match.string), draft.columns.given) for match in tables)
 
 
-def _refuse_links(files: Files, draft: Draft) -> None:
+def _refuse_links(files: Files, draft: CorpusBuilder) -> None:
     if draft.articles == "links":
         raise InputError(f"{files.root} is no platform's dump, so it has no links to read. Leave out --articles links.")
 
 
-def read_one_file(path: Path, name: str, draft: Draft) -> None:
+def read_one_file(path: Path, name: str, draft: CorpusBuilder) -> None:
     """A file of a public set, a dump, or else a table under any name."""
     files = OneFile(path, name)
     if recovery.recognises(files) or fakenewsnet_index.recognises(files) or is_dump(path, draft.columns.given):

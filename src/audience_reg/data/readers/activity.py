@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.urls import page_url
 
 MALFORMED = "record that lacks a field or has one of the wrong type"
@@ -53,8 +53,9 @@ class Activity:
     Rows name each other by a `key`, the 64-bit hash of an id: long ids would be most of the time and memory.
     """
 
-    def __init__(self, draft: Draft) -> None:
-        self.db, self.skipped = draft.db, draft.skipped
+    def __init__(self, draft: CorpusBuilder) -> None:
+        self.db = draft.db
+        self.skipped = draft.skipped
         self.wants_links = draft.articles == "links"
         self._rows: dict[str, list[tuple[Any, ...]]] = {table: [] for table in _TABLES}
         for table in _TABLES:
@@ -76,7 +77,8 @@ class Activity:
         """`thread` makes it a reply: the first post of its thread, or any other post above it."""
         if not id_:
             raise KeyError("id")
-        above, other = hash(thread) if thread else None, hash(quoted) if quoted else None
+        above = hash(thread) if thread else None
+        other = hash(quoted) if quoted else None
         self._rows["posts"].append((hash(id_), id_, user, time, version or 0, title, text, forum, above, other))
 
     def link(self, post: str, version: float | None, address: Any, title: Any = None, text: Any = None) -> None:

@@ -1,7 +1,7 @@
 """Turn a platform's activity into a corpus: settle copies and deletions, then decide what is an article and a share."""
 
-from audience_reg.data.ingest.draft import Draft
-from audience_reg.data.ingest.tables import Raw
+from audience_reg.data.ingest.draft import CorpusBuilder
+from audience_reg.data.ingest.tables import StagedTable
 
 REPEATED = "repeated copy of a post, repost, like or follow"
 DELETED = "post, repost, like or follow that was deleted"
@@ -26,7 +26,7 @@ _NAMING_USERS = {
 _TIME = "make_timestamp(round(time * 1e6)::BIGINT)"
 
 
-def put_tables(draft: Draft, platform: str) -> None:
+def put_tables(draft: CorpusBuilder, platform: str) -> None:
     """Make the draft's tables from those that an `Activity` filled."""
     _use_lasting_ids(draft)
     _drop_copies(draft)
@@ -38,20 +38,22 @@ def put_tables(draft: Draft, platform: str) -> None:
         f"""CREATE TABLE dump_sorted AS SELECT id AS c0, text AS c1, title AS c2, '{platform}' AS c3, forum AS c4,
         {_TIME} AS c5 FROM dump_articles ORDER BY md5_number(id)"""
     )
-    draft.put("articles", Raw(draft.db, "dump_sorted", platform, ["id", "text", "title", "source", "group", "time"]))
+    draft.put(
+        "articles", StagedTable(draft.db, "dump_sorted", platform, ["id", "text", "title", "source", "group", "time"])
+    )
     _put_shares(draft)
     _put_users(draft)
 
 
-def _change(draft: Draft, statement: str) -> int:
+def _change(draft: CorpusBuilder, statement: str) -> int:
     return draft.db.execute(statement).fetchall()[0][0]
 
 
-def _drop(draft: Draft, table: str, condition: str, reason: str) -> None:
+def _drop(draft: CorpusBuilder, table: str, condition: str, reason: str) -> None:
     draft.skipped[reason] += _change(draft, f"DELETE FROM {table} WHERE {condition}")
 
 
-def _use_lasting_ids(draft: Draft) -> None:
+def _use_lasting_ids(draft: CorpusBuilder) -> None:
     renames = "SELECT alias, alias_key, min(id) AS id, arg_min(key, id) AS key FROM dump_aliases GROUP BY ALL"
     if not _change(draft, f"CREATE TABLE dump_renames AS {renames}"):
         return
@@ -63,7 +65,7 @@ def _use_lasting_ids(draft: Draft) -> None:
     draft.aliases.update(draft.db.execute(query).fetchall())
 
 
-def _drop_copies(draft: Draft) -> None:
+def _drop_copies(draft: CorpusBuilder) -> None:
     """Captures overlap, and a post comes again with every repost. Its latest and fullest version stays."""
     fullest = "version DESC, user_id NULLS FIRST, strlen(text) DESC, text, thread ISNULL, quoted ISNULL, time"
     for table, order in zip(_RECORDS, [fullest, "time", "followee"], strict=True):
@@ -73,7 +75,7 @@ def _drop_copies(draft: Draft) -> None:
         _drop(draft, table, f"rowid IN ({spare})", REPEATED)
 
 
-def _find_threads(draft: Draft) -> None:
+def _find_threads(draft: CorpusBuilder) -> None:
     """Point every reply at its thread's first post. Each round halves the way; the limit ends a circle of replies."""
     step = """UPDATE dump_posts reply SET thread = above.thread FROM dump_posts above
         WHERE reply.thread = above.key AND above.thread <> reply.thread"""
@@ -82,8 +84,9 @@ def _find_threads(draft: Draft) -> None:
             break
 
 
-def _drop_deleted(draft: Draft) -> None:
-    deleted, gone = "key IN (SELECT key FROM dump_deleted)", "user_id IN (FROM dump_gone)"
+def _drop_deleted(draft: CorpusBuilder) -> None:
+    deleted = "key IN (SELECT key FROM dump_deleted)"
+    gone = "user_id IN (FROM dump_gone)"
     draft.db.execute(
         f"""CREATE TABLE dump_deleted AS SELECT key, max(version) AS version FROM dump_deletions GROUP BY 1;
         CREATE TABLE dump_gone AS SELECT user_id FROM dump_accounts GROUP BY 1
@@ -116,7 +119,7 @@ _WRITTEN = """SELECT {}, user_id, if(id SIMILAR TO '[0-9]+', id, NULL), time, co
 _QUOTES = _WRITTEN.format("quoted", "quoted NOTNULL")
 
 
-def _posts_as_articles(draft: Draft) -> None:
+def _posts_as_articles(draft: CorpusBuilder) -> None:
     draft.db.execute(
         f"""CREATE VIEW dump_articles AS FROM dump_posts WHERE thread ISNULL;
         CREATE TABLE dump_targets AS
@@ -128,7 +131,7 @@ def _posts_as_articles(draft: Draft) -> None:
     )
 
 
-def _links_as_articles(draft: Draft) -> None:
+def _links_as_articles(draft: CorpusBuilder) -> None:
     # Of a page's cards, the one most often shown: on some platforms a poster can write their own.
     draft.db.execute(
         """CREATE TABLE dump_linked AS SELECT DISTINCT post, page, nullif(trim(l.title), '') AS title,
@@ -154,7 +157,7 @@ def _links_as_articles(draft: Draft) -> None:
     )
 
 
-def _put_shares(draft: Draft) -> None:
+def _put_shares(draft: CorpusBuilder) -> None:
     reason = f"""CASE WHEN t.post ISNULL THEN '{NO_POST}' WHEN reason NOTNULL THEN reason
         WHEN user_id ISNULL THEN '{NO_USER}' END"""
     counts = f"SELECT {reason}, count(*) FROM dump_acts a LEFT JOIN dump_targets t ON a.post = t.post GROUP BY 1"
@@ -174,7 +177,7 @@ def _put_shares(draft: Draft) -> None:
     )
 
 
-def _put_users(draft: Draft) -> None:
+def _put_users(draft: CorpusBuilder) -> None:
     draft.db.execute(
         """CREATE TABLE dump_bios AS SELECT user_id, description FROM (FROM dump_profiles WHERE user_id NOTNULL
             QUALIFY row_number() OVER (PARTITION BY user_id ORDER BY version DESC, description) = 1)

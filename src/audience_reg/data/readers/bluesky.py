@@ -4,8 +4,11 @@ from typing import Any
 
 from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, moment
 
-_POST, _REPOST, _LIKE = "app.bsky.feed.post", "app.bsky.feed.repost", "app.bsky.feed.like"
-_FOLLOW, _PROFILE = "app.bsky.graph.follow", "app.bsky.actor.profile"
+_POST = "app.bsky.feed.post"
+_REPOST = "app.bsky.feed.repost"
+_LIKE = "app.bsky.feed.like"
+_FOLLOW = "app.bsky.graph.follow"
+_PROFILE = "app.bsky.actor.profile"
 _RECORDS = {_POST, _REPOST, _LIKE, _FOLLOW}
 _EVENTS = {"commit", "collection", "identity", "account", "sync"}
 _LISTS = {"feed", "posts", "thread", "likes", "repostedBy", "follows", "followers", "profiles", "actors"}
@@ -67,7 +70,8 @@ class Bluesky:
             self._answer(value)
 
     def _event(self, event: dict[str, Any], commit: dict[str, Any] | None, seen: float | None) -> None:
-        activity, did = self.activity, event["did"]
+        activity = self.activity
+        did = event["did"]
         if commit is None:
             if account := event.get("account"):
                 activity.account(did, account["active"] or account.get("status") in _ONLY_UNREACHABLE, seen)
@@ -91,7 +95,8 @@ class Bluesky:
             activity.skipped[OTHER_EVENT] += 1
 
     def _post(self, uri: str, did: str, record: dict[str, Any], seen: float | None) -> None:
-        reply, embed = record.get("reply"), record.get("embed") or {}
+        reply = record.get("reply")
+        embed = record.get("embed") or {}
         thread = (reply.get("root") or reply["parent"])["uri"] if reply else None
         quoted = _quoted(embed).get("uri")
         if quoted and f"/{_POST}/" not in quoted:  # a feed or a list can be embedded too
@@ -106,7 +111,8 @@ class Bluesky:
                     self.activity.link(uri, seen, feature.get("uri"))
 
     def _answer(self, value: dict[str, Any]) -> None:
-        activity, each = self.activity, self.activity.each
+        activity = self.activity
+        each = self.activity.each
         if "likes" in value:
             each(value["likes"], lambda like: self._listed(like["actor"], value["uri"], _time(like), False))
         elif "repostedBy" in value:  # the times here are those of the accounts
@@ -138,7 +144,9 @@ class Bluesky:
 
     def _node(self, node: dict[str, Any]) -> list[Any]:
         if "post" in node:
-            post, reason, reply = node["post"], node.get("reason") or {}, node.get("reply") or {}
+            post = node["post"]
+            reason = node.get("reason") or {}
+            reply = node.get("reply") or {}
             if "by" in reason:  # otherwise the post is only pinned
                 by = self._actor(reason["by"])
                 self.activity.reaction(reason.get("uri"), by, post["uri"], moment(reason.get("indexedAt")), True)

@@ -10,9 +10,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.json_objects import CUT_OFF, json_objects, starts_like_json
 from audience_reg.data.readers.activity import ERROR_REPLY, Activity
@@ -22,6 +20,7 @@ from audience_reg.data.readers.mastodon import Mastodon
 from audience_reg.data.readers.reddit import Reddit
 from audience_reg.data.readers.x import X
 from audience_reg.errors import InputError
+from audience_reg.parallel import progress
 
 logger = logging.getLogger(__name__)
 
@@ -70,10 +69,11 @@ def is_dump(path: Path, columns: Mapping[str, str] | None = None) -> bool:
     return _platform(_first_objects(path, path.name)) is not None
 
 
-def read(files: Files, draft: Draft) -> bool:
+def read(files: Files, draft: CorpusBuilder) -> bool:
     """Read the files if any is a dump, and say whether one was."""
     found: dict[str, Platform] = {}
-    empty, foreign = [], []
+    empty = []
+    foreign = []
     for name in files.names:
         path = files.path(name)
         objects = _first_objects(path, name)
@@ -88,7 +88,7 @@ def read(files: Files, draft: Draft) -> bool:
     platform = _one_platform(files, found, foreign, draft)
     activity = Activity(draft)
     reader = platform(activity)
-    with tqdm(desc="Reading", unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+    with progress("Reading", unit="B", unit_scale=True) as bar:
         for name in found:
             reader.start(name)
             cut_off = draft.skipped[CUT_OFF]
@@ -106,7 +106,7 @@ def read(files: Files, draft: Draft) -> bool:
     return True
 
 
-def _one_platform(files: Files, found: dict[str, Platform], foreign: list[str], draft: Draft) -> Platform:
+def _one_platform(files: Files, found: dict[str, Platform], foreign: list[str], draft: CorpusBuilder) -> Platform:
     """Refuse what lies among the dumps and may be data of another kind. Folders without a dump are left alone."""
     first, platform = next(iter(found.items()))
     for name, other in found.items():

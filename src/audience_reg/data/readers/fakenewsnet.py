@@ -6,11 +6,10 @@ from datetime import datetime, timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-from tqdm.auto import tqdm
-
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.tweets import Sharers, read_tweets
+from audience_reg.parallel import progress
 
 _ARTICLE = re.compile(r"(?:^|/)(?:(politifact|gossipcop)/)?(fake|real)/((politifact|gossipcop)?[^/]+)$", re.IGNORECASE)
 _TWEETS = r"\.(?:json|jsonl|ndjson)(?:\.(?:gz|bz2|xz|zst))?"
@@ -48,7 +47,7 @@ def _published(value: Any) -> Any:
         return None
 
 
-def add_article(draft: Draft, content: Any, id_: str, label: str | None, source: str) -> str | None:
+def add_article(draft: CorpusBuilder, content: Any, id_: str, label: str | None, source: str) -> str | None:
     """Add what the `newspaper` library made of a page. Returns the article's id, or None if it was skipped."""
     if not isinstance(content, dict):
         draft.skipped["article without a readable JSON file"] += 1
@@ -71,12 +70,12 @@ def add_article(draft: Draft, content: Any, id_: str, label: str | None, source:
     return id_
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     parts = defaultdict(list)
     for match in files.find(_PART):
         parts[match.string[: match.start()]].append(match)
     sharers = Sharers(draft)
-    for folder, place in tqdm(_articles(files).items(), desc="Reading articles", delay=2, leave=False, disable=None):
+    for folder, place in progress("Reading articles", _articles(files).items()):
         content = next((files.json(match.string) for match in parts[folder] if match[1]), None)
         article_id = add_article(draft, content, place[3], place[2], (place[1] or place[4]).lower())
         for match in (match for match in parts[folder] if match[2]):
@@ -89,11 +88,12 @@ def read(files: Files, draft: Draft) -> None:
     sharers.finish()
 
 
-def read_users(files: Files, draft: Draft, sharers: Sharers) -> None:
+def read_users(files: Files, draft: CorpusBuilder, sharers: Sharers) -> None:
     """The crawler's four folders with a file for each user."""
     found = files.find(rf"user_(profiles|timeline_tweets|following|followers)/([^/]+){_TWEETS}")
-    for match in tqdm(found, desc="Reading users", delay=2, leave=False, disable=None):
-        kind, user_id = match[1].lower(), match[2]
+    for match in progress("Reading users", found):
+        kind = match[1].lower()
+        user_id = match[2]
         if kind == "timeline_tweets":
             for tweet in read_tweets(files, match.string, draft, user_id):
                 draft.add("posts", user_id=user_id, text=tweet.text, id=tweet.id, time=tweet.time)

@@ -1,6 +1,6 @@
 """FakeNewsNet's first release: BuzzFeed and PolitiFact articles, with users as line numbers."""
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.fakenewsnet import add_article
 
@@ -15,7 +15,7 @@ def _numbered(files: Files, name: str) -> dict[str, str]:
     return {str(number): line.strip() for number, line in enumerate(files.lines(name), 1) if line.strip()}
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     contents = files.find(_CONTENT)
     kept = {m[1]: add_article(draft, files.json(m.string), m[1], m[3], m[2].lower()) for m in contents}
     everyone = set()

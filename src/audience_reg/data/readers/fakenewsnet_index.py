@@ -1,6 +1,6 @@
 """FakeNewsNet's four index files: titles, and the ids of tweets without their users."""
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.fakenewsnet import publisher
 
@@ -11,11 +11,12 @@ def recognises(files: Files) -> bool:
     return bool(files.find(_INDEX))
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     draft.twitter_ids = True
     seen = set()
     for match in files.find(_INDEX):
-        source, label = match[1].lower(), match[2].lower()
+        source = match[1].lower()
+        label = match[2].lower()
         for row in draft.open(files, match.string, ["id", "title"]).rows("id", "title"):
             if not row["title"].strip():
                 draft.skipped["article without text"] += 1
@@ -23,6 +24,7 @@ def read(files: Files, draft: Draft) -> None:
                 draft.skipped["repeated article"] += 1
             else:
                 seen.add((row["id"], label))
-                id_, group = draft.unused_id(row["id"]), publisher(row.get("newsurl"))
+                id_ = draft.unused_id(row["id"])
+                group = publisher(row.get("newsurl"))
                 draft.add("articles", id=id_, text=row["title"], label=label, source=source, group=group)
                 draft.skipped["tweet id without its user"] += len(row.get("tweetids", "").split())

@@ -2,7 +2,7 @@
 
 import math
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.errors import InputError
 
@@ -11,7 +11,7 @@ def recognises(files: Files) -> bool:
     return bool(files.find(r"news_info\.tsv"))
 
 
-def _splits(files: Files, known: set[str], draft: Draft) -> dict[str, dict[str, str]]:
+def _splits(files: Files, known: set[str], draft: CorpusBuilder) -> dict[str, dict[str, str]]:
     splits: dict[str, dict[str, str]] = {}
     for match in files.find(r"train_test_(\d+)\.json"):
         parts = files.json(match.string)
@@ -30,7 +30,7 @@ def _delay(text: str) -> float:
         return math.inf
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     def rows(pattern: str, count: int) -> list[list[str]]:
         return [row for match in files.find(rf"({pattern})\.tsv") for row in draft.fields(files, match.string, count)]
 

@@ -92,7 +92,8 @@ class Mastodon:
             self.activity.skipped[OTHER_EVENT] += 1
 
     def _account(self, account: dict[str, Any]) -> str:
-        user, url = account.get("uri") or account["url"], account.get("url")
+        user = account.get("uri") or account["url"]
+        url = account.get("url")
         known = self._accounts[str(account.get("id"))]
         known.add(_Seen(user, self._file, None))
         if url and url != user:  # servers before version 4.2 give only the url
@@ -104,11 +105,13 @@ class Mastodon:
         return user
 
     def _status(self, status: dict[str, Any], first: str | None = None) -> str:
-        activity, uri = self.activity, status["uri"]
+        activity = self.activity
+        uri = status["uri"]
         if status.get("visibility") in ("private", "direct"):
             activity.skipped[PRIVATE] += 1
             return uri
-        user, time = self._account(status["account"]), moment(status.get("created_at"))
+        user = self._account(status["account"])
+        time = moment(status.get("created_at"))
         self._statuses[str(status.get("id"))].add(_Seen(uri, self._file, str(status["account"].get("id"))))
         if status.get("reblog"):
             activity.reaction(uri, user, self._status(status["reblog"]), time, True)
@@ -128,11 +131,13 @@ class Mastodon:
             quote = {}
         shown = quote if _is_status(quote) else quote.get("quoted_status")  # forks put the status here itself
         quoted = self._status(shown) if shown else None
-        parent, quoted_id = status.get("in_reply_to_id"), None if shown else quote.get("quoted_status_id")
+        parent = status.get("in_reply_to_id")
+        quoted_id = None if shown else quote.get("quoted_status_id")
         if not parent and not quoted_id:
             post(quoted=quoted)
             return uri
-        file, owner = self._file, status.get("in_reply_to_account_id")
+        file = self._file
+        owner = status.get("in_reply_to_account_id")
 
         def later() -> None:
             thread = (first or self._find(self._statuses, parent, file, owner) or "unknown") if parent else None
@@ -147,7 +152,8 @@ class Mastodon:
         """What a local id in `file` names, if only one thing can be meant. `owner` is its account's local id."""
 
         def same_server(seen: _Seen) -> bool:
-            here, there = self._servers[file], self._servers[seen.file]
+            here = self._servers[file]
+            there = self._servers[seen.file]
             if here and there:
                 return bool(here & there)
             return seen.file == file or not owner or seen.owner == str(owner)

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.edge_lists import from_edges
 from audience_reg.data.ingest.files import Files, is_workbook
 from audience_reg.data.ingest.layout import Layout, find_tables, stem
 from audience_reg.data.ingest.table_files import ENDING
-from audience_reg.data.ingest.tables import Raw
+from audience_reg.data.ingest.tables import StagedTable
 from audience_reg.data.ingest.workbooks import sheet_names
 from audience_reg.data.schema import FORMAT_VERSION, MANIFEST, REQUIRED
 from audience_reg.errors import InputError
@@ -28,7 +28,7 @@ def recognises(files: Files) -> bool:
     return bool(homes(files))
 
 
-def read(files: Files, draft: Draft, home: str | None = None) -> None:
+def read(files: Files, draft: CorpusBuilder, home: str | None = None) -> None:
     found = homes(files) if home is None else [home]
     if len(found) > 1:
         listed = ", ".join(home.rstrip("/") or "." for home in found[:5])
@@ -40,7 +40,7 @@ def read(files: Files, draft: Draft, home: str | None = None) -> None:
     read_tables(files, find_tables(files.names, found[0]), draft, found[0] if stored else None)
 
 
-def read_tables(files: Files, layout: Layout, draft: Draft, stored_in: str | None = None) -> None:
+def read_tables(files: Files, layout: Layout, draft: CorpusBuilder, stored_in: str | None = None) -> None:
     """Add every part. In the folder `stored_in`, "articles.parquet" and its like are what `Corpus.save` wrote."""
     draft.notes += layout.notes
     for table, name in layout.unreadable:
@@ -67,7 +67,7 @@ def read_tables(files: Files, layout: Layout, draft: Draft, stored_in: str | Non
                     draft.put(own_table, raw)
 
 
-def _fits(raw: Raw, name: str, table: str, draft: Draft) -> bool:
+def _fits(raw: StagedTable, name: str, table: str, draft: CorpusBuilder) -> bool:
     """False for a file such as "articles_notes.csv": no numbered part, and without the table's columns."""
     if re.fullmatch(rf"(?i){table}[\W_]+[^\d]+", stem(posixpath.basename(name))):
         try:
@@ -78,7 +78,7 @@ def _fits(raw: Raw, name: str, table: str, draft: Draft) -> bool:
     return True
 
 
-def open_part(files: Files, name: str, table: str, draft: Draft) -> Iterator[tuple[str, Raw]]:
+def open_part(files: Files, name: str, table: str, draft: CorpusBuilder) -> Iterator[tuple[str, StagedTable]]:
     """The table in a file. A workbook may have more, on sheets that are named after them."""
     path = files.path(name)
     titles = sheet_names(path, name) if table == "articles" and is_workbook(path) else []
@@ -95,20 +95,21 @@ def open_part(files: Files, name: str, table: str, draft: Draft) -> Iterator[tup
         yield table, raw
 
 
-def read_one_file(files: Files, name: str, draft: Draft) -> None:
+def read_one_file(files: Files, name: str, draft: CorpusBuilder) -> None:
     """A table of articles under any name, or one of follows."""
     named = "follows" in find_tables([name]).parts
     for table, raw in open_part(files, name, "follows" if named or draft.edges else "articles", draft):
         draft.put(table, raw)
 
 
-def _read_manifest(files: Files, name: str, draft: Draft) -> bool:
+def _read_manifest(files: Files, name: str, draft: CorpusBuilder) -> bool:
     manifest = files.json(name)
     if not isinstance(manifest, dict) or "format_version" not in manifest:
         return False  # someone else's file of that name
     check_version(files.root, manifest["format_version"], FORMAT_VERSION)
     draft.twitter_ids = manifest.get("twitter_ids") is True
-    skipped, joined = manifest.get("skipped", {}), manifest.get("joined", [])
+    skipped = manifest.get("skipped", {})
+    joined = manifest.get("joined", [])
     if not isinstance(skipped, dict) or not all(isinstance(count, int) for count in skipped.values()):
         raise InputError(f'{name}: "skipped" must map reasons to counts. Correct it, or remove the file.')
     draft.skipped.update(skipped)

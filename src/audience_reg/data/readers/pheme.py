@@ -4,11 +4,10 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from tqdm.auto import tqdm
-
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.tweets import Sharers, read_tweets
+from audience_reg.parallel import progress
 
 _PART = r"(source-tweets?|reactions)/[^/]+\.json|(annotation|retweets|structure)\.json|(who-follows-whom)\.dat"
 _CLASSES = {"rumours": "rumour", "non-rumours": "non-rumour"}
@@ -26,7 +25,7 @@ def _veracity(annotation: dict[str, Any]) -> str | None:
     return "false" if false else "true" if true else "unverified"
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     threads: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for match in files.find(_PART):
         part = (match[1] or match[2] or match[3]).lower().replace("tweets", "tweet")
@@ -39,7 +38,7 @@ def read(files: Files, draft: Draft) -> None:
     by_veracity = draft.columns.theirs("articles", "label") == "label" and any(map(_veracity, notes.values()))
     sharers = Sharers(draft)
 
-    for folder, parts in tqdm(threads.items(), desc="Reading threads", delay=2, leave=False, disable=None):
+    for folder, parts in progress("Reading threads", threads.items()):
         above, parent, thread = f"{files.root.parent.name}/{files.root.name}/{folder}".split("/")[-3:]
         note = notes.get(folder, {})
         is_rumour = _CLASSES.get(parent) or note.get("is_rumour")

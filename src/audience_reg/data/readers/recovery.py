@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.readers.fakenewsnet import read_users
 from audience_reg.data.readers.tweets import Sharers, read_tweets
@@ -19,14 +19,15 @@ def recognises(files: Files) -> bool:
     return bool(files.find(f"{_MERGED}|{_PER_PUBLISHER}"))
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     merged = files.find(_MERGED)  # the repository has both kinds, with the same articles
     news_ids: Counter[str] = Counter()
     kept = set()
     for match in merged or files.find(_PER_PUBLISHER):
         needed = ["news_id", "body_text", "reliability"]
         for row in draft.open(files, match.string, needed).rows(*needed):
-            news_id, reliability = row["newsid"].strip(), row["reliability"].strip().removesuffix(".0")
+            news_id = row["newsid"].strip()
+            reliability = row["reliability"].strip().removesuffix(".0")
             news_ids[news_id] += 1
             if reliability not in _LABELS:
                 raise InputError(f'{match.string}, news_id {news_id}: reliability is "{reliability}". Use 0 or 1.')
@@ -49,12 +50,13 @@ def read(files: Files, draft: Draft) -> None:
     _read_shares(files, draft, kept if merged and max(news_ids.values(), default=0) == 1 else set())
 
 
-def _read_shares(files: Files, draft: Draft, joinable: set[str]) -> None:
+def _read_shares(files: Files, draft: CorpusBuilder, joinable: set[str]) -> None:
     articles = defaultdict(list)
     sharers = Sharers(draft)
     for match in files.find(f"recovery-social-media-data{_CSV}"):
         for row in draft.open(files, match.string, ["news_id", "tweet_id"]).rows("news_id", "tweet_id"):
-            news_id, tweet_id = row["newsid"].strip(), row["tweetid"].strip()
+            news_id = row["newsid"].strip()
+            tweet_id = row["tweetid"].strip()
             if not re.fullmatch(r"\d*", tweet_id):
                 raise InputError(f'{match.string}: tweet_id "{tweet_id}" has lost digits. Use the file as published.')
             if news_id in joinable:

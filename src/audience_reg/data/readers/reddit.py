@@ -69,21 +69,26 @@ class Reddit:
             self.activity.skipped[OTHER_EVENT] += 1
 
     def _thing(self, thing: dict[str, Any]) -> None:
-        activity, is_comment = self.activity, "link_id" in thing
-        user, text = author_of(thing), text_of(thing, "body" if is_comment else "selftext")
+        activity = self.activity
+        is_comment = "link_id" in thing
+        user = author_of(thing)
+        text = text_of(thing, "body" if is_comment else "selftext")
         time = moment(thing.get("created_utc"))
         version = moment(thing.get("retrieved_on") or thing.get("retrieved_utc"))
         # Arctic Shift looks a second time, and marks what has gone. Keep only what Reddit then still showed.
         meta = thing.get("_meta") or {}
         if meta.get("was_deleted_later"):
-            text, version = None, moment(meta.get("retrieved_2nd_on")) or version
+            text = None
+            version = moment(meta.get("retrieved_2nd_on")) or version
             user = None if meta.get("removal_type") in (None, "deleted", "author") else user
         if is_comment:
             thread = _full_name(thing["link_id"], "t3_")
             activity.post(f"{thread}/{_full_name(thing['id'], 't1_')}", user, time, version, text, thread=thread)
             return
-        id_, title = _full_name(thing["id"], "t3_"), text_of(thing, "title")
-        quoted, forum = thing.get("crosspost_parent"), thing.get("subreddit")
+        id_ = _full_name(thing["id"], "t3_")
+        title = text_of(thing, "title")
+        quoted = thing.get("crosspost_parent")
+        forum = thing.get("subreddit")
         activity.post(id_, user, time, version, text, title=title, forum=forum, quoted=quoted)
         activity.each(thing.get("crosspost_parent_list"), self._thing)
         address = thing.get("url_overridden_by_dest") or thing.get("url")

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryFile, mkdtemp
 from typing import Any
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Archive, Files
 from audience_reg.data.readers import reddit
 from audience_reg.data.readers.activity import moment
@@ -28,7 +28,7 @@ def recognises(files: Files) -> bool:
     return bool(files.find(_ZIP)) or len(kinds) == 2 or bool(kinds and files.find(_KEY))
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     with ExitStack() as stack:
         # The published archive holds two more. Whoever has unpacked those may have kept them too.
         places = [files]
@@ -36,7 +36,8 @@ def read(files: Files, draft: Draft) -> None:
             spool = stack.enter_context(TemporaryFile(dir=draft.scratch))
             places.append(Archive(files.path(match.string), spool, Path(mkdtemp(dir=draft.scratch))))
         answers = {id_: answer for place in places for id_, answer in _answers(place)}
-        sharers, done = Sharers(draft), set()
+        sharers = Sharers(draft)
+        done = set()
         for place in places:
             threads: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
             for match in place.find(_PART):
@@ -87,7 +88,8 @@ def _reddit(
     files: Files, source: dict[str, Any], replies: list[str], article: dict[str, Any], sharers: Sharers
 ) -> None:
     draft = sharers.draft
-    title, text = reddit.text_of(source, "title"), reddit.text_of(source, "selftext")
+    title = reddit.text_of(source, "title")
+    text = reddit.text_of(source, "selftext")
     draft.add(
         "articles",
         **article,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.json_objects import json_objects
 
@@ -75,7 +75,7 @@ def parse(record: Any, included: dict[str, dict[str, Any]], user_id: str | None)
     return Tweet(id_of(record), id_of(user), record.get("created_at"), text, user.get("description"), is_retweet)
 
 
-def read_tweets(files: Files, name: str, draft: Draft, user_id: str | None = None) -> Iterator[Tweet]:
+def read_tweets(files: Files, name: str, draft: CorpusBuilder, user_id: str | None = None) -> Iterator[Tweet]:
     """The tweets in a file: one, a list, one a line, or under "retweets", "statuses" or "data"."""
     damage: Counter[str] = Counter()
     whole = files.json(name) if name.lower().endswith(".json") else None  # the quick way, for a file a tweet
@@ -97,7 +97,7 @@ def read_tweets(files: Files, name: str, draft: Draft, user_id: str | None = Non
 class Sharers:
     """Adds shares to a draft, and at the end their users, each with the latest description seen."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: CorpusBuilder) -> None:
         self.draft = draft
         self.users: dict[str, tuple[tuple[int, str], str | None]] = {}
         draft.twitter_ids = True

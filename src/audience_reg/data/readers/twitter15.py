@@ -4,11 +4,10 @@ import html
 import posixpath
 import re
 
-from tqdm.auto import tqdm
-
-from audience_reg.data.ingest.draft import Draft
+from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.errors import InputError
+from audience_reg.parallel import progress
 
 _NODE = re.compile(r"""\[ *['"](\w+)['"], *['"](\w+)['"], *['"](-?\d+\.?\d*(?:e[-+]?\d+)?)['"] *\]""")
 
@@ -23,7 +22,7 @@ def recognises(files: Files) -> bool:
     return bool(_folders(files))
 
 
-def read(files: Files, draft: Draft) -> None:
+def read(files: Files, draft: CorpusBuilder) -> None:
     draft.twitter_ids = True
     labelled: dict[tuple[str, str], str] = {}
     for folder in _folders(files):
@@ -33,7 +32,7 @@ def read(files: Files, draft: Draft) -> None:
         texts = dict(line.partition("\t")[::2] for line in files.lines(names["source_tweets.txt"]) if line.strip())
         source = posixpath.basename(folder.rstrip("/")) or files.root.name.partition(".")[0]
         lines = [line for line in files.lines(names["label.txt"]) if line.strip()]
-        for line in tqdm(lines, desc="Reading trees", delay=2, leave=False, disable=None):
+        for line in progress("Reading trees", lines):
             label, _, id_ = (part.strip() for part in line.rpartition(":"))
             if not label or not id_:
                 draft.skipped["incomplete line in label.txt"] += 1
@@ -49,7 +48,7 @@ def read(files: Files, draft: Draft) -> None:
         draft.skipped["source tweet without a label"] += len(texts.keys() - {id_ for id_, _ in labelled})
 
 
-def _read_tree(lines: list[str], article_id: str, draft: Draft) -> None:
+def _read_tree(lines: list[str], article_id: str, draft: CorpusBuilder) -> None:
     """Each line is "parent->child", and each of those ['user', 'tweet', 'minutes since the source tweet']."""
     edges = [_NODE.findall(line) for line in lines if line.strip()]
     draft.skipped["incomplete line in a tree"] += sum(len(edge) != 2 for edge in edges)

@@ -70,7 +70,8 @@ class X:
         pass
 
     def read(self, value: dict[str, Any]) -> None:
-        each, request = self.activity.each, value.get("__twarc") or {}
+        each = self.activity.each
+        request = value.get("__twarc") or {}
         self._asked = _ASKED.search(request.get("url") or "")
         self._seen = moment(request.get("retrieved_at"))
         includes = value.get("includes") or {}
@@ -113,8 +114,10 @@ class X:
         return id_of(user)
 
     def _post(self, post: dict[str, Any]) -> None:
-        activity, id_ = self.activity, id_of(post)
-        time, author_id = moment(iso_time(post.get("created_at"))), str(post.get("author_id") or "")
+        activity = self.activity
+        id_ = id_of(post)
+        time = moment(iso_time(post.get("created_at")))
+        author_id = str(post.get("author_id") or "")
         author = post.get("author") or post.get("user") or self._authors.get(author_id) or {}
         user = self._user(author, time) or author_id or None
         named = self._references(post)

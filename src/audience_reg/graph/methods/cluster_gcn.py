@@ -8,7 +8,8 @@ from scipy.sparse import csr_array
 from audience_reg.graph.methods.networks import Batch, aggregate
 from audience_reg.graph.methods.walks import sample_neighbours
 from audience_reg.graph.settings import ClusterGCNSettings
-from audience_reg.graph.sparse import degrees, from_pairs, induced, kernel
+from audience_reg.graph.sparse import degrees, from_pairs, induced
+from audience_reg.parallel import kernel
 
 ROUNDS = 5
 
@@ -16,7 +17,8 @@ ROUNDS = 5
 @kernel
 def _propagate(indptr: np.ndarray, indices: np.ndarray, order: np.ndarray, labels: np.ndarray, limit: int) -> None:
     """Move each node to the group that holds most of its neighbours and has room."""
-    sizes, votes = np.zeros(len(labels), np.int32), np.zeros(len(labels), np.int32)
+    sizes = np.zeros(len(labels), np.int32)
+    votes = np.zeros(len(labels), np.int32)
     for label in labels:
         sizes[label] += 1
     for node in order:

@@ -3,10 +3,11 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from audience_reg.graph.methods.lanes import WIDTH, add_scaled, dot, load, new_table, store
+from audience_reg.graph.methods.simd import WIDTH, add_scaled, dot, load, new_table, store
 from audience_reg.graph.methods.walks import random_walks
 from audience_reg.graph.settings import DeepWalkSettings
-from audience_reg.graph.sparse import blocks, draw, in_threads, kernel, new_state, progress, thread_count
+from audience_reg.graph.sparse import draw, new_state
+from audience_reg.parallel import blocks, in_threads, kernel, progress, thread_count
 
 NEGATIVES_PER_PAIR = 5
 # Threads update the tables without locks, so their result varies. Fits of fewer steps are quick on one.
@@ -72,7 +73,8 @@ def skip_gram(
             for column in range(0, dim, WIDTH):
                 moved = centre = load(vectors, node, column)
                 for t in range(count):
-                    target, step = targets[t], steps[t]
+                    target = targets[t]
+                    step = steps[t]
                     context = load(contexts, target, column)
                     moved = add_scaled(moved, step, context)
                     store(contexts, target, column, add_scaled(context, step, centre))
@@ -100,7 +102,7 @@ def deepwalk(graph: csr_array, dim: int, settings: DeepWalkSettings, rng: np.ran
         skip_gram(walks, vectors, contexts, noise, settings.window, settings.negatives, rate, new_state(own))
 
     threads = thread_count() if len(starts) * settings.walk_length > STEPS_WORTH_THREADS else 1
-    with progress("DeepWalk", len(parts)) as bar:
+    with progress("DeepWalk", total=len(parts)) as bar:
         for _ in in_threads(work, parts, threads):
             bar.update()
     vectors += contexts  # both tables describe a node, and their mean is less noisy than either

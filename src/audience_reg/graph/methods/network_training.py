@@ -11,7 +11,7 @@ from torch_geometric.nn import ClusterGCNConv, SAGEConv
 
 from audience_reg.graph.methods.networks import Batch, Tensors
 from audience_reg.graph.settings import NetworkSettings
-from audience_reg.graph.sparse import progress
+from audience_reg.parallel import progress
 
 
 class Network(nn.Module):
@@ -20,7 +20,8 @@ class Network(nn.Module):
     def __init__(self, method: str, features: int, hidden: int, dim: int) -> None:
         super().__init__()
         conv = SAGEConv if method == "graphsage" else ClusterGCNConv
-        self.first, self.second = conv(features, hidden), conv(hidden, dim)
+        self.first = conv(features, hidden)
+        self.second = conv(hidden, dim)
 
     @staticmethod
     def linears(conv: nn.Module) -> tuple[nn.Linear, nn.Linear]:
@@ -75,7 +76,7 @@ def train(
     network.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
     optimizer = torch.optim.Adam(network.parameters(), settings.learning_rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    with progress(method, steps) as bar, torch.enable_grad():
+    with progress(method, total=steps) as bar, torch.enable_grad():
         for batch in islice(batches, steps):
             nodes, partners = network.on_batch(batch).chunk(2)
             scores = (nodes / settings.temperature) @ partners.T

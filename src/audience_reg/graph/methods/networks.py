@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from audience_reg.graph.sparse import blocks, degrees, neighbour_sum, normalise
+from audience_reg.graph.sparse import degrees, neighbour_sum, normalise
+from audience_reg.parallel import blocks
 
 Tensors = dict[str, np.ndarray]
 

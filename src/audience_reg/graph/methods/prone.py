@@ -6,7 +6,8 @@ from scipy.sparse import csr_array
 from tqdm import tqdm
 
 from audience_reg.graph.settings import ProNESettings
-from audience_reg.graph.sparse import blocks, degrees, neighbour_sum, normalise, progress
+from audience_reg.graph.sparse import degrees, neighbour_sum, normalise
+from audience_reg.parallel import blocks, progress
 
 FILTER_DEGREE = 6
 OVERSAMPLING = 16
@@ -17,7 +18,7 @@ def prone(graph: csr_array, dim: int, settings: ProNESettings, rng: np.random.Ge
 
     At most three arrays of that size are alive at once.
     """
-    with progress("ProNE", 2 * settings.iterations + FILTER_DEGREE + 2) as bar:
+    with progress("ProNE", total=2 * settings.iterations + FILTER_DEGREE + 2) as bar:
         vectors = normalise(factorise(graph, dim, settings.iterations, rng, bar))
         return normalise(_whiten(band_pass(graph, vectors, settings, bar), 0.5))
 
@@ -26,7 +27,8 @@ def factorise(graph: csr_array, dim: int, iterations: int, rng: np.random.Genera
     """U √S of the matrix log P(j | i) - log noise(j) over the edges, by randomised SVD."""
     degree = degrees(graph)
     noise = neighbour_sum(graph, (1 / degree).astype(np.float32)[:, None], np.ones(len(degree)))[:, 0] ** 0.75
-    row, column = -np.log(degree).astype(np.float32), -np.log(noise / noise.sum())
+    row = -np.log(degree).astype(np.float32)
+    column = -np.log(noise / noise.sum())
     right = rng.standard_normal((len(degree), dim + OVERSAMPLING), np.float32)
     left = neighbour_sum(graph, right, row, column)
     bar.update()
@@ -46,7 +48,8 @@ def band_pass(graph: csr_array, x: np.ndarray, settings: ProNESettings, bar: tqd
     coefficients = Chebyshev.interpolate(gain, FILTER_DEGREE).convert(kind=Polynomial).coef.astype(np.float32)
     size = (degrees(graph) + 1).astype(np.float32)
     share = 1 / size
-    total, spare = coefficients[-1] * x, np.empty_like(x)
+    total = coefficients[-1] * x
+    spare = np.empty_like(x)
     for coefficient in [*coefficients[-2::-1], np.float32(0)]:  # Horner's rule
         neighbour_sum(graph, total, share, out=spare)
         for part in blocks(len(x)):
@@ -64,7 +67,8 @@ def _whiten(x: np.ndarray, power: float) -> np.ndarray:
         block = x[part].astype(np.float64)
         gram += block.T @ block
     squares, directions = np.linalg.eigh(gram)
-    squares, directions = squares[::-1], directions[:, ::-1]
+    squares = squares[::-1]
+    directions = directions[:, ::-1]
     real = squares > 1e-10 * squares[0]
     scale = np.where(real, squares, 1) ** ((power - 1) / 2) * real
     change = (directions * scale).astype(np.float32)

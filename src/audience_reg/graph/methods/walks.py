@@ -3,7 +3,8 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from audience_reg.graph.sparse import draw, kernel, new_state
+from audience_reg.graph.sparse import draw, new_state
+from audience_reg.parallel import kernel
 
 
 @kernel

@@ -3,23 +3,24 @@
 import numpy as np
 import pandas as pd
 
-from audience_reg.data.targets import REGRESSION
+from audience_reg.data.labels import REGRESSION
 from audience_reg.study.compare.significance import ASSUMED_SEED_SD, ENOUGH_DF
-from audience_reg.study.fit.metrics import decisions
-from audience_reg.study.fit.sample import Sample
 from audience_reg.study.results import Arm, Finding, Outcomes
+from audience_reg.study.scoring.metrics import decisions
+from audience_reg.study.scoring.test_set import TestSet
 
 ERRATIC = 0.06  # a standard deviation between seeds from which a few of them no longer hold the level
 
 
 def cautions(
-    comparison: Outcomes, samples: dict[str, Sample], findings: list[Finding], results: pd.DataFrame
+    comparison: Outcomes, samples: dict[str, TestSet], findings: list[Finding], results: pd.DataFrame
 ) -> list[str]:
     notes = []
     seeds = min(len(by_seed) for by_seed in comparison.outcomes.values())
     small = [one for one in findings if one.too_small]
     for split, sample in samples.items():
-        folds, size = len(comparison.splits[split]), len(sample.labels)
+        folds = len(comparison.splits[split])
+        size = len(sample.labels)
         if sample.groups is not None and (groups := len(np.unique(sample.groups))) < 10:
             notes.append(
                 f"The {split} split tests on {groups} held-out group{'s' * (groups > 1)}. Intervals must cover "

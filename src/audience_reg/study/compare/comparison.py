@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from audience_reg.data.targets import is_labelled
+from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
 from audience_reg.study.compare.cautions import cautions
 from audience_reg.study.compare.plan import CONTROLS
 from audience_reg.study.compare.significance import Scores, classical_tests, interval, measure
 from audience_reg.study.compare.verdicts import LEVEL, Circumstances, corrected_level, deciding, judge
-from audience_reg.study.fit.metrics import in_prose, score
-from audience_reg.study.fit.sample import Sample
 from audience_reg.study.results import WORDS, Arm, Finding, Interval, Outcomes, Results, model_names, points
+from audience_reg.study.scoring.metrics import in_prose, score
+from audience_reg.study.scoring.test_set import TestSet
 from audience_reg.study.setups import get_setup
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Comparison(Outcomes):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.samples = {name: Sample.of(self.corpus, folds) for name, folds in self.splits.items()}
+        self.samples = {name: TestSet.of(self.corpus, folds) for name, folds in self.splits.items()}
         self._measured: dict[tuple[Arm, str, tuple[int, ...]], dict[str, Scores]] = {}
 
     @cached_property
@@ -185,7 +185,8 @@ class Comparison(Outcomes):
         ]
 
     def _circumstances(self, arm: Arm) -> Circumstances:
-        sample, known = self.samples[arm.split], is_labelled(self.corpus.labels())
+        sample = self.samples[arm.split]
+        known = is_labelled(self.corpus.labels())
         runs = [run for by_fold in self.outcomes[arm].values() for run in by_fold]
         return Circumstances(
             labelled=int(known.sum()),
@@ -249,11 +250,14 @@ class Comparison(Outcomes):
             raise InputError(f"level must be between 0 and 1, not {level}. For 95%, give 0.95.")
         if source not in self.sources[arm.split]:
             raise InputError(f"No test article has the source {source!r}. Choose from {list(self.sources[arm.split])}.")
-        arms, metric = [arm] if other is None else [arm, other], metric or self.metric
-        seeds, places = self.seeds(*arms), self.sources[arm.split][source]
+        arms = [arm] if other is None else [arm, other]
+        metric = metric or self.metric
+        seeds = self.seeds(*arms)
+        places = self.sources[arm.split][source]
         if not seeds or not np.array_equal(self.rows[arm.split], self.rows[arms[-1].split]):
             raise InputError("Runs can be paired only if they share their test articles and some seeds.")
-        sample, scores = self.samples[arm.split].take(places), []
+        sample = self.samples[arm.split].take(places)
+        scores = []
         for one in arms:
             if metric not in (measured := self._measure(one, source, seeds)):
                 raise InputError(f"Source {source!r} has no metric {metric!r}. Choose from {', '.join(measured)}.")
@@ -271,7 +275,8 @@ class Comparison(Outcomes):
 
     def classical(self, arm: Arm, other: Arm, source: str = "all") -> dict[int, dict[str, float]]:
         """The papers' tests between two arms, by seed."""
-        seeds, places = self.seeds(arm, other), self.sources[arm.split][source]
+        seeds = self.seeds(arm, other)
+        places = self.sources[arm.split][source]
         labels = self.samples[arm.split].labels[places]
         pairs = zip(seeds, self.probabilities(arm, seeds), self.probabilities(other, seeds), strict=True)
         return {seed: classical_tests(labels, ours[places], theirs[places]) for seed, ours, theirs in pairs}

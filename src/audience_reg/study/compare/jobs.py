@@ -11,13 +11,15 @@ from filelock import Timeout
 from tqdm import tqdm
 
 from audience_reg.data import Corpus, Split
-from audience_reg.data.targets import is_labelled
+from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
+from audience_reg.models.recipes import recipe_named
 from audience_reg.study import fit
 from audience_reg.study.compare.store import RunStore
-from audience_reg.study.fit.teaching import fit_teacher, likely_twin, teacher_details
+from audience_reg.study.fit.outcome import teacher_details
 from audience_reg.study.results import StoredRun, mapped_positions
-from audience_reg.study.setups import Run, get_setup
+from audience_reg.study.setups import COSINE_FIELDS, Run, get_setup
+from audience_reg.training.teacher import teach
 
 
 class Job(NamedTuple):
@@ -32,6 +34,18 @@ class Job(NamedTuple):
     def kind(self) -> tuple[str, str]:
         """Jobs of one kind take about equally long."""
         return self.run.setup + " control" * bool(likely_twin(self.run)), str(self.run.model)
+
+
+def likely_twin(run: Run) -> Run | None:
+    """The run that this one repeats if its teacher drops the audience, as a control's nearly always does."""
+    setup = get_setup(run.setup)
+    if not setup.rival or setup.cosine not in (None, "auto") or run.control == "none" or run.preset:
+        return None
+    if setup.cosine and set(run.training) & {*COSINE_FIELDS, "teacher_weight"}:  # these hold whatever it finds
+        return None
+    if run.text_encoder or not recipe_named(run.model).is_ours:  # `_repeat` asks a teacher without a pretrained view
+        return None
+    return replace(run, setup=setup.rival, control="none")
 
 
 def unlabelled(corpus: Corpus, split: Split, run: Run) -> int:
@@ -74,11 +88,12 @@ def train_all(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredRu
 
 def _repeat(corpus: Corpus, job: Job, store: RunStore) -> StoredRun | None:
     """The outcome of a finished run that learned from exactly the targets that this job would."""
-    twin, start = likely_twin(job.run), time.monotonic()
+    twin = likely_twin(job.run)
+    start = time.monotonic()
     if not (stored := twin and store.load(store.key(corpus, job.split, twin))):
         return None
     labels = fit.run_labels(corpus, job.split, job.run)
-    teacher = fit_teacher(corpus, job.split, job.run, labels)
+    teacher = teach(corpus, job.split.train, labels, control=job.run.control, seed=job.run.seed)
     if teacher.informative_views:
         return None
     tqdm.write(f"With {job.run.control} audiences this is self-training, whose outcome is reused.", file=sys.stderr)

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from audience_reg.data import Corpus, Split, make_splits
-from audience_reg.data.targets import is_labelled
+from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
-from audience_reg.study.fit.design import is_cheap, is_drawn
-from audience_reg.study.results import VARIANTS, Arm
-from audience_reg.study.setups import Run, get_setup
+from audience_reg.study.fit.evaluation_plan import is_cheap, is_drawn
+from audience_reg.study.results import Arm
+from audience_reg.study.setups import VARIANTS, Run, get_setup, refuse_idle_options
 
 CONTROLS = ("shuffled", "recomposed")
-SEEDS, SEEDS_WITH_FOLDS = 5, 2
+SEEDS = 5
+SEEDS_WITH_FOLDS = 2
 FEW_LABELS = 1000  # a tenth of fewer cannot show a gain of 10 points
 SEED_STEP = 10_000  # between folds
 
@@ -59,12 +60,15 @@ def plan_runs(
     chosen = several(setups)
     names = several(["base", "tfidf", *chosen, *(rival for name in chosen if (rival := get_setup(name).rival))])
     runs: dict[tuple[Arm, int], Run] = {}
+    asked = []
     for seed, values, name in product(seeds, product(*options.values()), names):
         for control in ["none", *controls] if get_setup(name).uses_audience else ["none"]:
             run = Run(
                 setup=name, control=control, seed=int(seed), **dict(zip(options, values, strict=True)), **settings
             )
             runs.setdefault((Arm.of(run, ""), seed), run)
+            asked.append(run)
+    refuse_idle_options(asked)
     return list(runs.values())
 
 

@@ -18,7 +18,7 @@ from audience_reg.study.compare.jobs import Job, as_trained, job_name, train_all
 from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds, on_fold, plan_runs, plan_splits
 from audience_reg.study.compare.store import RunStore
 from audience_reg.study.fit import checks
-from audience_reg.study.fit.design import HELD_OUT, is_drawn, without_idle_validation
+from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn, without_idle_validation
 from audience_reg.study.results import Arm, model_names
 from audience_reg.study.setups import Run
 from audience_reg.study.terminal import each_warning_once
@@ -80,7 +80,8 @@ def compare(
     corpus = Corpus.load(data, columns=columns)
     if seeds is None and test_size is None and isinstance(split, str) and split == "auto" and needs_folds(corpus, runs):
         logger.info("With so few labels, every one is tested: %d folds, and %d seeds.", folds, SEEDS_WITH_FOLDS)
-        split, runs = "kfold", plan_runs(setups, seeds=SEEDS_WITH_FOLDS, controls=controls, **settings)
+        split = "kfold"
+        runs = plan_runs(setups, seeds=SEEDS_WITH_FOLDS, controls=controls, **settings)
     if keep_duplicates_together is None:
         keep_duplicates_together = settings.get("preset") != "paper"
     sizes = {
@@ -122,7 +123,8 @@ def run_comparison(
         )
     if not runs:
         raise InputError("There are no runs to compare. Give at least one.")
-    store, splits = RunStore(output_dir), plan_splits(corpus, split)
+    store = RunStore(output_dir)
+    splits = plan_splits(corpus, split)
     store.require_own(corpus)
     models = model_names(runs)
     jobs: dict[str, Job] = {}
@@ -133,12 +135,14 @@ def run_comparison(
         for run in runs:
             if run.training.get("push_to_hub") or run.training.get("resume_from_checkpoint"):
                 raise InputError("compare keeps no model, so it cannot upload or resume one. Use train for that.")
-            arm, own = Arm.of(run, name, models), []
+            arm = Arm.of(run, name, models)
+            own = []
             for fold, part in enumerate(folds):
                 seeded = on_fold(run, fold)
                 if (lean := without_idle_validation(corpus, part, seeded) if spare_validation else part) is not part:
                     part = merged.setdefault((name, fold), lean)
-                trained, turn = as_trained(corpus, part, seeded), (list(splits).index(name), fold, run.seed)
+                trained = as_trained(corpus, part, seeded)
+                turn = (list(splits).index(name), fold, run.seed)
                 own.append(store.key(corpus, part, trained))
                 jobs.setdefault(own[-1], Job(trained, part, job_name(run, fold, len(folds)), turn))
                 asked[own[-1], run.setup] = part, seeded

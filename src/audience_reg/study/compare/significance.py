@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from audience_reg.data.targets import REGRESSION, task_of
-from audience_reg.study.fit.metrics import IN_TARGET_UNITS, decisions, jackknife, truth_table
-from audience_reg.study.fit.sample import CROSS_VALIDATION, Sample, effective_count, jackknife_variance
+from audience_reg.data.labels import REGRESSION, task_of
 from audience_reg.study.results import Interval
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, decisions, jackknife, truth_table
+from audience_reg.study.scoring.test_set import CROSS_VALIDATION, TestSet, effective_count, jackknife_variance
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
@@ -28,11 +28,12 @@ class Scores:
 
     def __sub__(self, other: "Scores") -> "Scores":
         without = {name: values - other.without[name] for name, values in self.without.items()}
-        by_seed, without_fold = self.by_seed - other.by_seed, self.without_fold - other.without_fold
+        by_seed = self.by_seed - other.by_seed
+        without_fold = self.without_fold - other.without_fold
         return Scores(self.metric, by_seed, without_fold, without, is_difference=True)
 
 
-def measure(sample: Sample, probabilities: np.ndarray) -> dict[str, Scores]:
+def measure(sample: TestSet, probabilities: np.ndarray) -> dict[str, Scores]:
     """Every metric of (S, n, C) probabilities: one matrix for each seed, its folds pooled."""
     left_out = {}
     for name, units in sample.partitions.items():
@@ -46,7 +47,7 @@ def measure(sample: Sample, probabilities: np.ndarray) -> dict[str, Scores]:
     }
 
 
-def interval(sample: Sample, scores: Scores, level: float = 0.95) -> Interval:
+def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
     """The mean over seeds, and the range in which it would lie with new seeds and new test articles."""
     estimate = float(scores.by_seed.mean())
     margin = _margin(sample, scores, quantile=(1 + level) / 2)
@@ -56,7 +57,7 @@ def interval(sample: Sample, scores: Scores, level: float = 0.95) -> Interval:
     return Interval(estimate, max(estimate - margin, low), min(estimate + margin, high))
 
 
-def _margin(sample: Sample, scores: Scores, quantile: float) -> float:
+def _margin(sample: TestSet, scores: Scores, quantile: float) -> float:
     seeds, folds = scores.without_fold.shape
     if not (test_df := sample.degrees_of_freedom):
         return np.inf
@@ -100,17 +101,20 @@ def classical_tests(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) ->
     task = task_of(labels)
     if task == REGRESSION:
         gap = np.abs(ours[:, 0] - labels) - np.abs(theirs[:, 0] - labels)
-        we, they = gap < 0, gap > 0
+        we = gap < 0
+        they = gap > 0
     else:
         truth = truth_table(labels, ours.shape[1])
         we, they = ((decisions(one, task) == truth).all(axis=1) for one in (ours, theirs))
-    only_ours, only_theirs = int((we & ~they).sum()), int((~we & they).sum())
+    only_ours = int((we & ~they).sum())
+    only_theirs = int((~we & they).sum())
     result = {
         "only_setup_right": only_ours,
         "only_other_right": only_theirs,
         "mcnemar_p": float(stats.binomtest(only_ours, max(only_ours + only_theirs, 1)).pvalue),
     }
-    a, b = ours.max(axis=1), theirs.max(axis=1)
+    a = ours.max(axis=1)
+    b = theirs.max(axis=1)
     t = h = (np.nan, np.nan)
     if task != REGRESSION and len(a) > 1 and a.std() + b.std() > 1e-12:
         t = stats.ttest_ind_from_stats(a.mean(), a.std(ddof=1), len(a), b.mean(), b.std(ddof=1), len(b))

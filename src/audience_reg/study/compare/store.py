@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
+from audience_reg.models.recipes import is_built_anew
 from audience_reg.storage import check_version, whole, write_text
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.results import StoredRun
@@ -46,7 +47,8 @@ class RunStore:
 
     def require_own(self, corpus: Corpus) -> None:
         """Refuse to replace the results of another corpus. One that has grown, or been corrected, is the same."""
-        record, report = self.folder / CORPUS, self.folder / "report.html"
+        record = self.folder / CORPUS
+        report = self.folder / "report.html"
         if record.exists():
             then = json.loads(record.read_bytes())
             if then["fingerprint"] == corpus.fingerprint:
@@ -74,7 +76,7 @@ class RunStore:
     def key(self, corpus: Corpus, split: Split, run: Run) -> str:
         settings = asdict(run.essential())
         for name in ("model", "word_vectors", "user_encoder", "text_encoder"):
-            if settings[name] not in (None, "", "ngrams", "cnn", "han") and Path(settings[name]).exists():
+            if settings[name] and not is_built_anew(settings[name]) and Path(settings[name]).exists():
                 settings[name] = self._digest(Path(settings[name]))
         settings["label_fraction"] = float(settings["label_fraction"])
         rows = [np.asarray(part).tolist() for part in (split.train, split.validation, split.test)]

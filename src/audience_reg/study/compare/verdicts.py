@@ -51,11 +51,13 @@ def growth(gap: Interval) -> float:
 
 
 def judge(arm: Arm, differences: dict[str, Interval], facts: Circumstances) -> Finding:
-    said, shuffled = verdict(differences["base"], differences.get("shuffled")), differences.get("shuffled")
+    said = verdict(differences["base"], differences.get("shuffled"))
+    shuffled = differences.get("shuffled")
     gap = differences["base"] if said == "inconclusive" else None
     if said == "helps-without-audience" and shuffled and shuffled.high >= USEFUL_GAIN:
         gap = shuffled
-    text, needed = _explain(arm, differences, said, facts), None
+    text = _explain(arm, differences, said, facts)
+    needed = None
     if gap is not None:
         advice, needed = _advice(gap, facts)
         text += f" {advice}"
@@ -82,7 +84,8 @@ def _rounded(count: float) -> int:
 
 
 def _explain(arm: Arm, differences: dict[str, Interval], said: str, facts: Circumstances) -> str:
-    setup, base = get_setup(arm.setup), differences["base"]
+    setup = get_setup(arm.setup)
+    base = differences["base"]
     notes = []
     if setup.teacher and facts.nothing_to_judge:
         notes.append(

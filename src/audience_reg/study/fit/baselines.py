@@ -14,10 +14,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, task_of
 from audience_reg.features import WORDS, Tfidf
 from audience_reg.storage import check_version
-from audience_reg.study.fit.metrics import activate
 from audience_reg.study.fit.outcome import Outcome, Unsaved
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.setups import Run
@@ -84,12 +83,14 @@ class TfidfClassifier:
         return activate(self.vectorizer.transform(texts) @ self.weight + self.bias, self.task)
 
     def scale(self, factor: float) -> None:
-        self.weight, self.bias = self.weight * factor, self.bias * factor
+        self.weight = self.weight * factor
+        self.bias = self.bias * factor
 
     def explain(self, texts: Sequence[str]) -> list[list[tuple[str, float]]]:
         """For each text, its terms and what each adds to the logit of the likeliest class, beyond the classes' mean."""
         weight = self.weight - self.weight.mean(axis=1, keepdims=True) if self.task == SINGLE_LABEL else self.weight
-        terms, chosen = self.vectorizer.terms, self.probabilities(texts).argmax(axis=1)
+        terms = self.vectorizer.terms
+        chosen = self.probabilities(texts).argmax(axis=1)
         return [
             [(terms[term], value * weight[term, label]) for term, value in zip(row.indices, row.data, strict=True)]
             for row, label in zip(self.vectorizer.transform(texts), chosen, strict=True)
@@ -136,7 +137,8 @@ def comments(corpus: Corpus, split: Split, run: Run) -> list[str]:
 
 
 def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    texts, train = Texts(corpus.text_column()), split.train[is_labelled(labels)[split.train]]
+    texts = Texts(corpus.text_column())
+    train = split.train[is_labelled(labels)[split.train]]
     classifier = TfidfClassifier.fit(texts.take(train), labels[train], corpus.label_names)
 
     def predict(rows: np.ndarray) -> np.ndarray:
@@ -148,11 +150,13 @@ def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Pa
 
 def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
     """UNES paper, sections 4.2 and 4.4. The scores are squashed margins: they rank well and are not calibrated."""
-    texts, task = corpus.texts(), task_of(labels)
+    texts = corpus.texts()
+    task = task_of(labels)
     if has_comments(corpus):
         texts = [f"{text}\n{replies}" for text, replies in zip(texts, comments(corpus, split, run), strict=True)]
     train = split.train[is_labelled(labels)[split.train]]
-    vectorizer, known = Tfidf(damp=False, max_features=10_000), labels[train]
+    vectorizer = Tfidf(damp=False, max_features=10_000)
+    known = labels[train]
     features = vectorizer.fit_transform(texts[row] for row in train)
     tested = vectorizer.transform(texts[row] for row in split.test)
     if task == REGRESSION:
@@ -171,7 +175,9 @@ def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path
 
 
 def guess(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    rng, task, classes = np.random.default_rng([run.seed, *split.test[:8]]), task_of(labels), len(corpus.label_names)
+    rng = np.random.default_rng([run.seed, *split.test[:8]])
+    task = task_of(labels)
+    classes = len(corpus.label_names)
     if task == REGRESSION:
         return Outcome(rng.choice(labels[split.train[is_labelled(labels)[split.train]]], (len(split.test), 1)))
     if task == MULTI_LABEL:

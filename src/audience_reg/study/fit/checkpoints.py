@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -17,11 +17,11 @@ from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
 from audience_reg.storage import check_version, require_unused, write_text
 from audience_reg.study.setups import Run
+from audience_reg.training.checkpoints import RUN_RECORD, numbered_checkpoints, whole_checkpoints
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # version 1 has other defaults, and draws splits and labels in another way
-RECORD = "run.json"
 # Training arguments, by how their names start, that a resumed run may change: they say when to stop, and how to report.
 MAY_CHANGE = (
     "num_train_epochs",
@@ -59,10 +59,12 @@ class RunCheckpoints(TrainerCallback):
             "corpus": corpus.fingerprint,
             "split": hashlib.sha256(rows.encode()).hexdigest(),
         }
-        self.folder, self.version = folder, FORMAT_VERSION
+        self._idle = set(run.training) - set(training)  # earlier records may hold these
+        self.folder = folder
+        self.version = FORMAT_VERSION
         self.keep = any(name.startswith("save_") for name in run.training)
 
-    def start(self, asked: Any) -> str | None:
+    def start(self, asked: str | bool | None) -> str | None:
         """The checkpoint that `resume_from_checkpoint` names, or None to begin. Refuses one of another run."""
         resume = checkpoint_to_resume(self.folder, asked)
         if resume is None:
@@ -70,7 +72,9 @@ class RunCheckpoints(TrainerCallback):
         record = _record(resume)
         # A setting that a later release adds is absent from the record, and counts only if it is not the default.
         then = {name: value for name, value in asdict(Run()).items() if name != "training"} | record["run"]
-        if changed := sorted(name for name in then | self.identity if then.get(name) != self.identity.get(name)):
+        then = {name: value for name, value in then.items() if name not in self._idle}
+        changed = sorted(name for name in then | self.identity if then.get(name) != self.identity.get(name))
+        if changed:
             raise InputError(f"{resume} belongs to a run with another {' and '.join(changed)}. Resume with the same.")
         self.keep |= record["keep"]
         self.version = record["format_version"]
@@ -81,24 +85,27 @@ class RunCheckpoints(TrainerCallback):
         for path in _cut_short(self.folder):
             if (path / TRAINER_STATE_NAME).exists():
                 aside = path.rename(path.with_name(f"unfinished-{path.name}-{uuid.uuid4().hex[:6]}"))
-                logger.warning("%s has no %s, and was moved to %s. Remove it if it is of no use.", path, RECORD, aside)
+                logger.warning(
+                    "%s has no %s, and was moved to %s. Remove it if it is of no use.", path, RUN_RECORD, aside
+                )
             else:
                 shutil.rmtree(path)
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if args.should_save:
             record = {"format_version": self.version, "run": self.identity, "keep": self.keep}
             checkpoint = self.folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-            write_text(checkpoint / RECORD, json.dumps(record, indent=2))
+            write_text(checkpoint / RUN_RECORD, json.dumps(record, indent=2))
 
     def tidy(self) -> None:
         for checkpoint in [] if self.keep else _whole(self.folder):
             shutil.rmtree(checkpoint)
 
 
-def checkpoint_to_resume(folder: Path, asked: Any) -> Path | None:
+def checkpoint_to_resume(folder: Path, asked: str | bool | None) -> Path | None:
     """None to train from the start. Refuses a folder that holds anything but the run that is resumed."""
-    resume, cut_short = _named(folder, asked), _cut_short(folder)
+    resume = _named(folder, asked)
+    cut_short = _cut_short(folder)
     if resume is None and cut_short and set(cut_short) >= set(folder.iterdir()) - {folder / "runs"}:  # TensorBoard's
         if asked:
             return None
@@ -126,36 +133,32 @@ def begun_in_version_1(run: Run, folder: Path) -> Run | None:
     checkpoint = _named(folder, run.training.get("resume_from_checkpoint"))
     if checkpoint is None or _record(checkpoint)["format_version"] > 1:
         return None
-    setup, model = "base" if run.setup == "auto" else run.setup, "cnn" if run.model == "ngrams" else run.model
+    setup = "base" if run.setup == Run().setup else run.setup
+    model = "cnn" if run.model == Run().model else run.model
     return replace(run, setup=setup, model=model)
 
 
-def _all(folder: Path) -> list[Path]:
-    found = (path for path in folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*") if path.name.partition("-")[2].isdecimal())
-    return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.partition("-")[2]))
-
-
 def _whole(folder: Path) -> list[Path]:
-    return [path for path in _all(folder) if (path / RECORD).is_file()]
+    return whole_checkpoints(folder, written_last=RUN_RECORD)
 
 
 def _cut_short(folder: Path) -> list[Path]:
-    return [path for path in _all(folder) if not (path / RECORD).is_file()]
+    return [path for path in numbered_checkpoints(folder) if not (path / RUN_RECORD).is_file()]
 
 
-def _named(folder: Path, asked: Any) -> Path | None:
+def _named(folder: Path, asked: str | bool | None) -> Path | None:
     """`asked` is a checkpoint, or "true" for the newest whole one."""
     if str(asked).lower() == "true":
         return next(reversed(_whole(folder)), None)
-    return Path(asked) if asked else None
+    return Path(str(asked)) if asked else None
 
 
 def _record(checkpoint: Path) -> dict[str, Any]:
     try:
-        record = json.loads((checkpoint / RECORD).read_text(encoding="utf-8"))
+        record = json.loads((checkpoint / RUN_RECORD).read_text(encoding="utf-8"))
     except (FileNotFoundError, NotADirectoryError, ValueError) as error:
         raise InputError(
-            f"{checkpoint} is not a whole checkpoint of `audience-reg train`: its {RECORD} is missing or cut short."
+            f"{checkpoint} is not a whole checkpoint of `audience-reg train`: its {RUN_RECORD} is missing or cut short."
         ) from error
     check_version(checkpoint, record["format_version"], FORMAT_VERSION)
     return record

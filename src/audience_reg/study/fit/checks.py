@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, can_learn, is_labelled, task_of
 from audience_reg.errors import InputError
 from audience_reg.study.fit import graphs
 from audience_reg.study.fit.classifiers import check_model
-from audience_reg.study.fit.design import can_learn, run_labels
-from audience_reg.study.fit.metrics import score
-from audience_reg.study.fit.text import training_arguments
+from audience_reg.study.fit.evaluation_plan import run_labels
+from audience_reg.study.fit.settings import training_arguments
 from audience_reg.study.fit.texts import Texts
-from audience_reg.study.setups import Run, get_setup
-from audience_reg.training.arguments import uses_audience
+from audience_reg.study.scoring.metrics import score
+from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, Run, get_setup
+from audience_reg.training.weights import wants_cosine_losses
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
     setup = get_setup(run.setup)
     if run.preset not in (None, "paper"):
         raise InputError(f"There is no preset {run.preset!r}; the only one is 'paper'.")
+    _check_choice("graph_method", run.graph_method, GRAPH_METHODS)
+    _check_choice("relation", run.relation, RELATIONS)
     labels = run_labels(corpus, split, run)
     _check_labels(labels[split.train], corpus.label_names)
     if "text" in setup.reads and not any(text.strip() for text in Texts(corpus.text_column(), split.train)):
@@ -41,13 +43,22 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
     if setup.uses_graph and (setup.own_model or len(corpus.follows) or run.relation != "auto"):
         graphs.check_graph(corpus, split, run)
     if not setup.own_model:
-        args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
-        if setup.cosine not in (None, "auto") and not uses_audience(args):
-            raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
-        metrics = ["loss", *_metric_names(task_of(labels), corpus.label_names)]
-        if (args.metric_for_best_model or "loss").removeprefix("eval_") not in metrics:
-            raise InputError(f"There is no metric {args.metric_for_best_model!r}. Choose from {', '.join(metrics)}.")
-        check_model(run.essential())
+        _check_text_model(corpus, split, run, labels)
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Choose from {', '.join(choices)}.")
+
+
+def _check_text_model(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> None:
+    args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
+    if get_setup(run.setup).cosine not in (None, "auto") and not wants_cosine_losses(args):
+        raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
+    metrics = ["loss", *_metric_names(task_of(labels), corpus.label_names)]
+    if (args.metric_for_best_model or "loss").removeprefix("eval_") not in metrics:
+        raise InputError(f"There is no metric {args.metric_for_best_model!r}. Choose from {', '.join(metrics)}.")
+    check_model(run.essential())
 
 
 def _check_labels(labels: np.ndarray, names: list[str]) -> None:

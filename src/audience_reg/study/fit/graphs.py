@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from audience_reg.data import Corpus, Split, apply_control, load_follows, select_audiences
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
 from audience_reg.data.splits import PARTS
-from audience_reg.data.targets import REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
 from audience_reg.graph.audiences import audience_matrix, require_overlap
 from audience_reg.graph.encoder import require_edges
 from audience_reg.graph.follow_graph import resolve_relation
 from audience_reg.graph.ids import places
-from audience_reg.graph.labels import Teacher
 from audience_reg.graph.sparse import edge_counts
+from audience_reg.graph.unes.labels import Teacher
 from audience_reg.storage import require_unused
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.setups import Run, get_setup
@@ -73,7 +73,8 @@ def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
         model = UNESClassifier(encoder, pooling="sum", history=False, calibrate=False, seed=run.seed)
         teacher = None
     else:
-        model, teacher = UNESClassifier(encoder, seed=run.seed), _teacher(corpus, split, run, labels)
+        model = UNESClassifier(encoder, seed=run.seed)
+        teacher = _teacher(corpus, split, run, labels)
     model.fit(labels=labels[split.train], groups=_fold_groups(corpus, split), teacher=teacher, **inputs(split.train))
     probabilities = np.zeros((len(split.test), len(corpus.label_names)))
     if len(split.test):
@@ -99,7 +100,8 @@ def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> Teac
 def _fold_groups(corpus: Corpus, split: Split) -> np.ndarray:
     """Inner folds part articles as the split does: by group if it holds whole groups out, else by text."""
     groups = corpus.table("articles")["group"].to_pandas()
-    train, test = groups.iloc[split.train], groups.iloc[split.test]
+    train = groups.iloc[split.train]
+    test = groups.iloc[split.test]
     by_group = test.notna().all() and not test.isin(train).any() and train.nunique() > 1
     return train.to_numpy() if by_group else corpus.copies[split.train]
 
@@ -154,8 +156,10 @@ def embed(
     out the shares of validation and test articles.
     """
     require_unused(output_dir)
-    encoder = UserGraphEncoder(method, relation, dim, seed, preset=preset)
     follows = load_follows(data, columns=columns)
+    if relation == "auto":
+        relation = "followers" if len(follows) else "co-share"
+    encoder = UserGraphEncoder(method, relation, dim, seed, preset=preset)
     if len(follows) and relation != "co-share":
         graph = FollowGraph.from_edges(follows["follower"], follows["followee"])
     else:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from audience_reg.study.fit.assessment import Assessment
+from audience_reg.study.scoring.assessment import Assessment
+from audience_reg.training.teacher import AudienceTeacher
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,10 @@ class Outcome:
     history: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     unsaved: Unsaved | None = None
+
+
+def teacher_details(teacher: AudienceTeacher | None) -> dict[str, Any]:
+    """What an outcome's `details` say of a teacher: nothing, if it had no article to judge."""
+    if teacher is None or not teacher.probabilities.any():
+        return {}
+    return {"view_weights": teacher.view_weights}

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from transformers import PreTrainedTokenizerBase
 
 from audience_reg.models import token_column
-from audience_reg.training.teacher.work import progress
+from audience_reg.parallel import progress
 
 BLOCK = 2048
 
@@ -19,16 +20,17 @@ class Texts(Sequence[str]):
     """Some rows of a column of strings."""
 
     def __init__(self, column: pa.Array | pa.ChunkedArray, rows: np.ndarray | None = None) -> None:
-        self._column, self._rows = column, np.arange(len(column)) if rows is None else rows
+        self._column = column
+        self._rows = np.arange(len(column)) if rows is None else rows
 
     def take(self, rows: np.ndarray) -> "Texts":
         return Texts(self._column, self._rows[rows])
 
     def arrow(self) -> pa.Array | pa.ChunkedArray:
         """Without a copy, if these are all the rows."""
-        return (
-            self._column if np.array_equal(self._rows, np.arange(len(self._column))) else self._column.take(self._rows)
-        )
+        if np.array_equal(self._rows, np.arange(len(self._column))):
+            return self._column
+        return self._column.take(self._rows)
 
     def blocks(self) -> Iterator[list[str]]:
         return (self[start : start + BLOCK] for start in range(0, len(self), BLOCK))
@@ -45,7 +47,7 @@ class Texts(Sequence[str]):
         return (text for block in self.blocks() for text in block)
 
 
-def token_table(tokenizer: Any, texts: Texts) -> pa.Table:
+def token_table(tokenizer: PreTrainedTokenizerBase, texts: Texts) -> pa.Table:
     """The columns `input_ids` and `length`, mapped from a nameless file that goes when they do."""
     schema = pa.schema({"input_ids": pa.list_(pa.int32()), "length": pa.int32()})
     with tempfile.TemporaryFile() as file:

@@ -103,7 +103,8 @@ def scatter(title: str, points: np.ndarray, classes: np.ndarray, names: Sequence
     common = sorted(np.argsort(-counts, kind="stable")[: len(COLOURS)])
     kinds = [(names[c], classes == c, look(i)) for i, c in enumerate(common)]
     kinds.append(("other classes", ~np.isin(classes, common), {"color": GREY, "marker": "."}))
-    size, handles = 4.5 if len(points) < 300 else 3.2, {}
+    size = 4.5 if len(points) < 300 else 3.2
+    handles = {}
     for layer in range(4):  # in turns, so that no class buries the others
         for name, chosen, style in kinds:
             if chosen.any():

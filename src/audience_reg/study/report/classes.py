@@ -3,14 +3,15 @@
 import numpy as np
 
 from audience_reg.data import Corpus
-from audience_reg.data.targets import MULTI_LABEL, SINGLE_LABEL, is_labelled, task_of
+from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.study.report.canvas import COLOURS
 
 
 def map_classes(corpus: Corpus) -> tuple[np.ndarray, list[str]]:
     """Class numbers (-1 where unlabelled) and names: one of an article's labels, or its third of the targets."""
     labels = corpus.labels()
-    task, known = task_of(labels), is_labelled(labels)
+    task = task_of(labels)
+    known = is_labelled(labels)
     if task == SINGLE_LABEL:
         return labels, corpus.label_names
     if task == MULTI_LABEL:

@@ -6,13 +6,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from audience_reg.data.targets import MULTI_LABEL, REGRESSION
-from audience_reg.study.fit.metrics import confidence_and_outcome
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION
 from audience_reg.study.report.canvas import GREY, INK, Panel, canvas, legend, look, plain, scatter
 from audience_reg.study.report.classes import map_classes
 from audience_reg.study.report.projections import overlap, robust_mds, robust_pca
 from audience_reg.study.report.score_figures import short_name
 from audience_reg.study.results import Arm, Results, mapped_positions
+from audience_reg.study.scoring.metrics import confidence_and_outcome
 from audience_reg.training.term_log import COLLAPSED
 
 CURVES = {
@@ -108,7 +108,9 @@ def _against_truth(
 ) -> Figure:
     """What was said against what was so, in bins of equal count; or of equal width, where most scores are near 0."""
     figure, axes = canvas(title, 2.7, x, y)
-    handles, ends, count = {}, [], int(np.clip(articles // 25, 1, 8))
+    handles = {}
+    ends = []
+    count = int(np.clip(articles // 25, 1, 8))
     for number, (arm, (said, truth)) in enumerate(zip(shown, pairs, strict=True)):
         order = np.argsort(said, kind="stable")
         bins = np.array_split(order, np.searchsorted(said[order], np.arange(1, count) / count) if evenly else count)

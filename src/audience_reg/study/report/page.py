@@ -10,11 +10,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from audience_reg.data import audit
-from audience_reg.study.fit.metrics import in_prose
 from audience_reg.study.report import model_figures, score_figures, tables
 from audience_reg.study.report.canvas import Panel, styled
 from audience_reg.study.report.user_maps import user_maps
 from audience_reg.study.results import WORDS, Arm, Results, points, public_name
+from audience_reg.study.scoring.metrics import in_prose
 from audience_reg.study.setups import get_setup
 
 
@@ -42,7 +42,8 @@ def render(comparison: Results, show_user_text: bool, map_articles: Sequence[str
     panels: dict[str, list[Panel]] = {}
     for panel in draw_figures(comparison, map_articles).values():
         panels.setdefault(panel.section, []).append(panel)
-    shown, corpus = _shown(comparison), comparison.corpus
+    shown = _shown(comparison)
+    corpus = comparison.corpus
     return environment.get_template("report.html.jinja").render(
         comparison=comparison,
         corpus=corpus,

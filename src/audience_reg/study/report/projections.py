@@ -21,7 +21,8 @@ def robust_mds(vectors: np.ndarray, rounds: int = 3, steps: int = 15) -> np.ndar
     unit = normalize(np.asarray(vectors, dtype=np.float64))
     target = np.maximum(1 - unit @ unit.T, 0)
     np.fill_diagonal(target, 0)
-    n, squared = len(target), target**2
+    n = len(target)
+    squared = target**2
     centred = (squared.mean(axis=0) + squared.mean(axis=1)[:, None] - squared.mean() - squared) / 2
     values, axes = linalg.eigh(centred, subset_by_index=[n - 2, n - 1])
     points = (axes * np.sqrt(np.maximum(values, 0)))[:, ::-1]
@@ -31,7 +32,8 @@ def robust_mds(vectors: np.ndarray, rounds: int = 3, steps: int = 15) -> np.ndar
         if limit < 1e-9:
             break
         weights = limit / np.maximum(residuals, limit)
-        inverse, pull = np.linalg.inv(np.diag(weights.sum(axis=1)) - weights + 1 / n), weights * target
+        inverse = np.linalg.inv(np.diag(weights.sum(axis=1)) - weights + 1 / n)
+        pull = weights * target
         for _ in range(steps):
             distances = cdist(points, points)
             ratios = np.divide(pull, distances, out=np.zeros((n, n)), where=distances > 1e-12)

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from audience_reg.data.targets import is_labelled
-from audience_reg.study.fit.metrics import NAMES, in_prose
+from audience_reg.data.labels import is_labelled
 from audience_reg.study.report.canvas import COLOURS, GREY, INK, Panel, canvas, legend, look, plain
-from audience_reg.study.results import VARIANTS, Arm, Finding, Results
-from audience_reg.study.setups import get_setup
+from audience_reg.study.results import Arm, Finding, Results
+from audience_reg.study.scoring.metrics import NAMES, in_prose
+from audience_reg.study.setups import VARIANTS, get_setup
 
 CURVES = ("macro_f1", "micro_f1", "accuracy", "auc", "r2", "pearson")
 
@@ -38,7 +38,8 @@ def differences(comparison: Results) -> Iterator[tuple[str, Panel]]:
 def _forest(comparison: Results, title: str, rows: list[tuple[str, Finding]]) -> Figure:
     figure, axes = canvas(title, x="Points gained (right of 0 is better)")
     opponents = list(dict.fromkeys(name for one in comparison.findings for name in one.differences))
-    y, handles = 0.0, {}
+    y = 0.0
+    handles = {}
     for heading, finding in rows:
         y += _heading(axes, y, heading)
         for against, gap in finding.differences.items():
@@ -66,14 +67,16 @@ def bars(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[str, Panel
     base = [("base", [("no audience", arm)]) for arm in shown if arm.setup == "base"]
     others = [name for name in Arm._fields if name not in ("control", *VARIANTS)]
     conditions = ("setup", "model", "split", "label_fraction", "labels")
-    shuffling, selection = [], []
+    shuffling = []
+    selection = []
     for arm in arms:
         kin = [one for one in comparison.arms if all(getattr(one, name) == getattr(arm, name) for name in others)]
         controls = [(one.control, one) for one in kin if one[2:] == arm[2:] and one != arm]
         variants = [(comparison.name(one, omit=conditions), one) for one in kin if one.control == "none"]
         shuffling += [(arm.setup, [("own audience", arm), *controls])] * bool(controls)
         selection += [(arm.setup, variants)] * (len(variants) > 1)
-    metrics, names = {comparison.metric: NAMES[comparison.metric]}, comparison.corpus.label_names
+    metrics = {comparison.metric: NAMES[comparison.metric]}
+    names = comparison.corpus.label_names
     if len(names) == 2:
         metrics |= {f"f1_{name}": f"F1 of {name}" for name in names if comparison.has(arms[0].split, f"f1_{name}")}
     for section, groups in {"shuffling": shuffling, "selection": selection}.items():
@@ -114,9 +117,11 @@ def label_curves(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[st
     fractions = sorted({arm.label_fraction for arm in comparison.arms})
     steps: list[tuple[float, dict[str, object]]]
     if len(counts := sorted({arm.labels for arm in comparison.arms if isinstance(arm.labels, int)})) > 1:
-        steps, axis = [(one, {"labels": one}) for one in counts], "Labels kept"
+        steps = [(one, {"labels": one}) for one in counts]
+        axis = "Labels kept"
     elif len(fractions) > 1:
-        steps, axis = [(100 * one, {"label_fraction": one}) for one in fractions], "Training labels kept (%)"
+        steps = [(100 * one, {"label_fraction": one}) for one in fractions]
+        axis = "Training labels kept (%)"
     elif max(sizes.values()) > 1.5 * min(sizes.values()):
         steps = [(sizes[name], {"split": name}) for name in sorted(sizes, key=sizes.__getitem__)]
         axis = "Share of labels in training (%)"

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from audience_reg.data import Corpus, select_audiences
-from audience_reg.data.targets import REGRESSION
-from audience_reg.study.fit.metrics import IN_TARGET_UNITS, NAMES, PER_CLASS, decisions, truth_table
+from audience_reg.data.labels import REGRESSION
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.report.user_maps import clip
 from audience_reg.study.results import Arm, Results
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, NAMES, PER_CLASS, decisions, truth_table
 
 VIEWS = {"audience": "Who shared", "user_vectors": "Follows", "description": "Descriptions", "comment": "Comments"}
 CASES = 3  # of each kind
@@ -26,7 +26,8 @@ class Table(NamedTuple):
 
 
 def score_tables(comparison: Results) -> dict[str, list[Table]]:
-    names, sources = comparison.corpus.label_names, comparison.shown_sources
+    names = comparison.corpus.label_names
+    sources = comparison.shown_sources
     tables: dict[str, list[Table]] = {"overall": [], "details": []}
     for split, labels in comparison.labels.items():
         arms = [arm for arm in comparison.arms if arm.split == split]
@@ -107,12 +108,17 @@ def classical_table(comparison: Results) -> Table:
 
 def disagreements(comparison: Results, shown: Sequence[Arm], show_user_text: bool) -> list[dict[str, Any]]:
     """For each setup, the test articles on which it and base differ most, with every setup's answer."""
-    corpus, split = comparison.corpus, shown[0].split
-    labels, rows, names = comparison.labels[split], comparison.rows[split], corpus.label_names
+    corpus = comparison.corpus
+    split = shown[0].split
+    labels = comparison.labels[split]
+    rows = comparison.rows[split]
+    names = corpus.label_names
     means = {arm.setup: comparison.probabilities(arm).mean(axis=0) for arm in shown}
     if "base" not in means:
         return []
-    ids, texts, numeric = corpus.table("articles")["id"], Texts(corpus.text_column()), comparison.task == REGRESSION
+    ids = corpus.table("articles")["id"]
+    texts = Texts(corpus.text_column())
+    numeric = comparison.task == REGRESSION
     truth = labels[:, None] if numeric else truth_table(labels, len(names))
     errors = {setup: np.abs(one - truth).sum(axis=1) for setup, one in means.items()}
     if numeric:  # right is to be nearer than base usually is
@@ -141,7 +147,8 @@ def disagreements(comparison: Results, shown: Sequence[Arm], show_user_text: boo
     found = []
     for setup in [one.arm.setup for one in comparison.headlines if one.arm.setup in means]:
         order = np.argsort(-np.abs(errors[setup] - errors["base"]), kind="stable")
-        won, lost = order[(right[setup] & ~right["base"])[order]], order[(~right[setup] & right["base"])[order]]
+        won = order[(right[setup] & ~right["base"])[order]]
+        lost = order[(~right[setup] & right["base"])[order]]
         cases = [case(place) for places in (won, lost) for place in _distinct(places, corpus.copies[rows])[:CASES]]
         found.append({"setup": setup, "won": len(won), "lost": len(lost), "cases": cases})
     return found

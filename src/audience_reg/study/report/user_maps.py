@@ -37,11 +37,14 @@ def article_rows(corpus: Corpus, ids: Sequence[str] | None) -> list[int] | None:
 
 def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tuple[str, Panel]]:
     pair = article_rows(corpus, map_articles)
-    shares, (labels, class_names), rng = corpus.table("shares"), map_classes(corpus), np.random.default_rng(0)
+    shares = corpus.table("shares")
+    (labels, class_names) = map_classes(corpus)
+    rng = np.random.default_rng(0)
     if not len(shares):
         return
     coded = pc.dictionary_encode(shares["user_id"].combine_chunks())
-    users, ids = coded.indices.to_numpy(), coded.dictionary
+    users = coded.indices.to_numpy()
+    ids = coded.dictionary
     articles = pc.index_in(shares["article_id"], corpus.table("articles")["id"].combine_chunks()).to_numpy()
     shared = sparse.csr_array((np.ones(len(users)), (users, articles)), shape=(len(ids), len(labels)))
 
@@ -68,8 +71,10 @@ def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tu
 
     drawn = linked(sampled[shared[sampled] @ (labels >= 0) > 0])[:DRAWN_USERS]
     if len(drawn) >= FEWEST_USERS:
-        vectors, classes = encoder.encode(ids.take(drawn)), classes_of(drawn, labels)
-        neighbours, chance = nearest(vectors), []
+        vectors = encoder.encode(ids.take(drawn))
+        classes = classes_of(drawn, labels)
+        neighbours = nearest(vectors)
+        chance = []
         for _ in range(5):  # users of one article lie together and share its label, whatever that label is
             dealt = labels.copy()
             dealt[labels >= 0] = rng.permutation(labels[labels >= 0])

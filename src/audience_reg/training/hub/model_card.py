@@ -11,11 +11,13 @@ import jinja2
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers import Trainer
 
+from audience_reg.models.recipes import is_built_anew
+from audience_reg.training.arguments import WEIGHTS
 from audience_reg.training.hub.names import as_hub_id, is_hub_id, public_name
+from audience_reg.training.pooling import without_adapter
 
 TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
 PER_CLASS = ("precision", "recall", "f1")
-ARCHITECTURES = ("ngrams", "cnn", "han")  # as a base model these name no repository
 TIMING = ("_runtime", "_per_second", "_time")
 
 
@@ -78,15 +80,10 @@ def metric_tables(metrics: dict[str, str], labels: list[str]) -> tuple[dict[str,
 
 
 def loss_weights(trainer: Trainer) -> dict[str, str]:
-    weights = {key: value for key, value in vars(trainer.args).items() if key.endswith("_weight")}
-    taught = any("teacher_loss" in entry for entry in trainer.state.log_history)
-    if not taught and getattr(trainer, "teacher", None) is None:
-        weights.pop("teacher_weight", None)
-    return {
-        key: "automatic" if value is None else _figure(value)
-        for key, value in weights.items()
-        if value is None or isinstance(value, int | float)
-    }
+    """The weights in use. Before training, only those that the arguments give are known."""
+    given = {name: getattr(trainer.args, name, None) for name in WEIGHTS}
+    weights = getattr(trainer, "loss_weights", None) or given
+    return {name: _figure(weight) for name, weight in weights.items() if weight is not None}
 
 
 def model_card(
@@ -102,14 +99,15 @@ def model_card(
     dataset_args: str | list[str] | None = None,
 ) -> ModelCard:
     """The card for the trainer's model as it is now. Arguments are those of `Trainer.create_model_card`."""
-    facts, args = trainer.card_facts, trainer.args
+    facts = trainer.card_facts
+    args = trainer.args
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     config = model.config
     repository = trainer.hub_model_id or args.hub_model_id or Path(args.output_dir).absolute().name
     name = model_name or repository.rpartition("/")[2]
     data = ", ".join(public_name(source) for source in _listed(dataset or facts.get("data") or dataset_tags))
     base = finetuned_from or facts.get("base_model") or config.get_text_config().name_or_path
-    base = None if base in ARCHITECTURES else base
+    base = None if is_built_anew(base) else base  # our families' names are no repository
     metrics = {
         key: float(value)
         for key, value in (facts.get("metrics") or last_evaluation(trainer)).items()
@@ -153,7 +151,7 @@ def model_card(
         name=name,
         repository=repository,
         labels=labels,
-        architecture=type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__,
+        architecture=type(without_adapter(model)).__name__,
         is_adapter=adapter,
         has_code=not type(config).__module__.startswith("transformers."),
         task=config.problem_type or ("regression" if len(labels) == 1 else "single_label_classification"),

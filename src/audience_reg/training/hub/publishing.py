@@ -55,7 +55,8 @@ class PublishingTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the plain classifier. Call it on every process, since FSDP and DeepSpeed gather the weights here."""
-        token, self.args.hub_token = self.args.hub_token, None
+        token = self.args.hub_token
+        self.args.hub_token = None
         try:
             super().save_model(output_dir, _internal_call=True)
         finally:
@@ -177,7 +178,9 @@ class PublishingTrainer(Trainer):
         if subfolder:
             shutil.copytree(folder, folder / subfolder)
             replaced += [f"{subfolder}/{pattern}" for pattern in replaced]
-        hub, repository, revision = self._hub(token), self.hub_model_id, revision or self.args.hub_revision
+        hub = self._hub(token)
+        repository = self.hub_model_id
+        revision = revision or self.args.hub_revision
 
         def send() -> CommitInfo:
             with staging:

@@ -3,23 +3,23 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from audience_reg.data import Audiences, Corpus, apply_control, select_audiences
-from audience_reg.data.targets import is_labelled
+from audience_reg.data import Audiences, Corpus, select_audiences
+from audience_reg.data.audience_data import AudienceData, Encoder
+from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
+from audience_reg.storage.memo import memoize
 from audience_reg.training.teacher import views
 from audience_reg.training.teacher.fitting import AudienceTeacher
-from audience_reg.training.teacher.memory import Job
-from audience_reg.training.teacher.panel import AUDIENCE
-from audience_reg.training.teacher.work import remembered
+from audience_reg.training.teacher.memory import JobSize
 
 logger = logging.getLogger(__name__)
 
+# Each kind of users' text, with the table and the column that hold it.
 USER_TEXTS = {"description": ("users", "description"), "posts": ("posts", "text"), "comment": ("shares", "text")}
 MAX_FOLLOWS = 10_000_000  # the teacher embeds them unasked, so their cost must be bounded
 
@@ -32,63 +32,75 @@ def teach(
     use_audience: bool = True,
     control: str = "none",
     seed: int = 0,
-    user_vectors: Any = None,
-    text_vectors: Any = None,
+    user_vectors: Encoder | None = None,
+    text_vectors: np.ndarray | None = None,
     judge: bool = True,
 ) -> AudienceTeacher:
-    """Fit a teacher on these `rows` of a corpus, with their shares, their users' follows and their users' texts.
+    """Fit a teacher on some articles of a corpus, with their shares, their users' follows and their users' texts.
 
-    `labels` has an entry for each article of the corpus, as `visible_labels` gives them; only `rows` are read.
-    `text_vectors`, and the teacher's results, have one for each of `rows`.
+    Args:
+        corpus: The corpus.
+        rows: The training articles. The teacher's results have an entry for each of these.
+        labels: An entry for each article of the corpus, as `visible_labels` gives them. Only `rows` are read.
+        use_audience: False judges by the text alone, which is self-training.
+        control: "shuffled" or "recomposed" breaks the link between articles and their audiences.
+        seed: Seeds the folds, the permutation test and the control.
+        user_vectors: Anything with `encode(user_ids)`. By default the vectors are made from the corpus's follows.
+        text_vectors: (len(rows), D) vectors of the articles from a pretrained model.
+        judge: False stops after the test of the audiences.
+
+    Returns:
+        The fitted teacher.
+
+    Example:
+        >>> split = make_splits(corpus, "stratified")[0]
+        >>> teacher = teach(corpus, split.train, visible_labels(corpus, split, count=64))
+        >>> guesses = teacher.judged.argmax(axis=1)
     """
-    if len(labels) != (articles := len(corpus.articles)):
+    articles = len(corpus.articles)
+    if len(labels) != articles:
         raise InputError(f"There are {len(labels)} labels for the corpus's {articles} articles. Give one for each.")
     rows = np.arange(articles)[rows if len(rows) else slice(0)]
     labels = np.asarray(labels)[rows]
-    options = {"control": control, "seed": seed, "user_vectors": user_vectors, "follows": not is_labelled(labels).all()}
+    audiences = AudienceData()
+    if use_audience:
+        follows = user_vectors is None and not is_labelled(labels).all()
+        audiences = corpus_audiences(corpus, rows, follows=follows).with_control(control, seed)
     return AudienceTeacher(use_audience, seed).fit(
         corpus.text_column(rows),
         labels,
+        audiences=audiences.ids,
+        user_texts=audiences.texts,
+        user_vectors=audiences.encoder if user_vectors is None else user_vectors,
         num_labels=len(corpus.label_names),
         text_vectors=text_vectors,
         judge=judge,
-        **(corpus_views(corpus, rows, **options) if use_audience else {"copies": corpus.copies[rows]}),
     )
 
 
-def corpus_views(
-    corpus: Corpus,
-    rows: Sequence[int] | np.ndarray,
-    *,
-    control: str = "none",
-    seed: int = 0,
-    user_vectors: Any = None,
-    follows: bool = True,
-) -> dict[str, Any]:
-    """The `audiences`, `user_texts`, `user_vectors` and `copies` of these rows, for `AudienceTeacher.fit`.
+def corpus_audiences(corpus: Corpus, rows: np.ndarray, *, follows: bool = True) -> AudienceData:
+    """All that a corpus knows of the users who shared these articles. No other article's shares are read.
 
-    Unless `user_vectors` are given or `follows` is false, they are made from the corpus's follows.
+    With `follows`, users get vectors from the follow graph, if the corpus has one.
     """
-    rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
-    require_room(corpus, rows, follows=follows and user_vectors is None)
-    found = {kind: apply_control(audiences, control, seed) for kind, audiences in _audiences(corpus, rows).items()}
-    if user_vectors is None and follows and AUDIENCE in found and len(corpus.follows):
-        user_vectors = _follow_vectors(corpus, found[AUDIENCE].user_ids)
-    audiences = found.pop(AUDIENCE, None)
-    return {"audiences": audiences, "user_texts": found, "user_vectors": user_vectors, "copies": corpus.copies[rows]}
+    require_room(corpus, rows, follows=follows)
+    found = _ids_and_texts(corpus, rows)
+    if follows and found.ids is not None and len(corpus.follows):
+        return replace(found, encoder=follow_encoder(corpus, found.ids.user_ids))
+    return found
 
 
 def require_room(corpus: Corpus, rows: np.ndarray, *, audience: bool = True, follows: bool = True) -> None:
     """Refuse these rows if a teacher of them would not fit in memory."""
-    texts = corpus.table("articles").select(["title", "text"]).nbytes
-    job = Job(len(rows), len(corpus.label_names), text_bytes=texts)
+    text_bytes = corpus.table("articles").select(["title", "text"]).nbytes
+    size = JobSize(len(rows), len(corpus.label_names), text_bytes=text_bytes)
     if audience:
-        edges = min(len(corpus.follows), MAX_FOLLOWS) * follows
-        job = replace(job, shares=int(np.diff(corpus.share_offsets)[rows].sum()), follows=edges)
-    job.require_memory()
+        shares = int(np.diff(corpus.share_offsets)[rows].sum())
+        size = replace(size, shares=shares, follows=min(len(corpus.follows), MAX_FOLLOWS) if follows else 0)
+    size.require_memory()
     if audience and _kinds_of_text(corpus):  # choosing the users takes memory too, so the rest is checked first
-        read = sum(map(views.characters_read, _audiences(corpus, rows).values()))
-        replace(job, user_characters=read).require_memory()
+        characters = sum(map(views.characters_read, _ids_and_texts(corpus, rows).texts.values()))
+        replace(size, user_characters=characters).require_memory()
 
 
 def _kinds_of_text(corpus: Corpus) -> list[str]:
@@ -96,29 +108,35 @@ def _kinds_of_text(corpus: Corpus) -> list[str]:
     return [kind for kind, column in columns.items() if column.null_count < len(column)]
 
 
-@remembered
-def _audiences(corpus: Corpus, rows: np.ndarray) -> dict[str, Audiences]:
-    found = {AUDIENCE: select_audiences(corpus, rows, size=None)}
+@memoize
+def _ids_and_texts(corpus: Corpus, rows: np.ndarray) -> AudienceData:
+    ids = select_audiences(corpus, rows, size=None)
+    if not len(ids.indices):
+        return AudienceData()
+    texts: dict[str, Audiences] = {}
     for kind in _kinds_of_text(corpus):
-        found[kind] = select_audiences(corpus, rows, text=kind, size=views.reading_limits(len(rows))[0])
-    return {kind: audiences for kind, audiences in found.items() if len(audiences.indices)}
+        writers = select_audiences(corpus, rows, text=kind, size=views.reading_limits(len(rows)).users)
+        if len(writers.indices):
+            texts[kind] = writers
+    return AudienceData(ids, texts)
 
 
-@remembered
-def _follow_vectors(corpus: Corpus, sharers: pa.Array) -> Any:
+@memoize
+def follow_encoder(corpus: Corpus, sharers: pa.Array) -> Encoder | None:
     """ProNE on the follows from or to these users. None if they connect nobody."""
-    from audience_reg.graph import FollowGraph, UserGraphEncoder  # numba takes a while to import
+    from audience_reg.graph import FollowGraph, UserGraphEncoder  # slow to import, and few corpora have follows
 
     follows = corpus.table("follows")
-    near = pc.or_(pc.is_in(follows["follower"], sharers), pc.is_in(follows["followee"], sharers))
-    kept = near.to_numpy().copy()
-    if not kept.any():
+    touches_sharer = pc.or_(pc.is_in(follows["follower"], sharers), pc.is_in(follows["followee"], sharers))
+    kept = touches_sharer.to_numpy().copy()
+    count = kept.sum()
+    if not count:
         logger.warning(
             "The follows link nobody who shared a training article to another user, so the teacher goes without them. "
             "Check that shares and follows use the same ids."
         )
         return None
-    if (count := kept.sum()) > MAX_FOLLOWS:
+    if count > MAX_FOLLOWS:
         kept[kept] = np.random.default_rng(0).random(count, dtype=np.float32) < MAX_FOLLOWS / count
     follows = follows.filter(kept)
     graph = FollowGraph.from_edges(follows["follower"], follows["followee"]).prune(keep=sharers)

@@ -1,4 +1,4 @@
-"""Decide whether a view of the audience says anything, and how far to trust each judge."""
+"""Decide whether a view of the audience says anything, and how far to trust each base learner."""
 
 import numpy as np
 from scipy import sparse
@@ -6,16 +6,14 @@ from scipy.optimize import minimize
 from scipy.sparse import csr_matrix
 from scipy.special import softmax
 
-from audience_reg.training.teacher.tasks import Task
+from audience_reg.training.teacher import tuning
+from audience_reg.training.teacher.likelihoods import Likelihood
+from audience_reg.training.teacher.sparse import matmul
 from audience_reg.training.teacher.views import View
-from audience_reg.training.teacher.work import times
 
-PERMUTATIONS = 300
-CONFIRMING_LOSSES = 60  # shuffles that may do as well, where the labels only have to confirm the text's guesses
-PLAIN_AFTER, PLAIN_DEVIATIONS = 20, 25  # so far above so many shuffles, the rest cannot come near
 MAX_TESTED_LABELS = 500
 MAX_WEIGHING_LABELS = 5000
-WEIGHT_SPREAD = 0.15  # prior standard deviation of a judge's weight: 30 labels barely move it, 500 decide it
+LOG_SCALE_BOUNDS = (-5, 3)
 
 
 def is_informative(
@@ -27,70 +25,87 @@ def is_informative(
     first test is strong when labels are few. The second uses labels alone, for corpora whose text gives no hint.
     Guesses follow topics, so links by topic alone pass the first; with `confirm`, the labels must lean that way too.
     """
-    graph = view.graph + view.outline.graph if view.outline else view.graph
+    graph = view.graph + view.svd_view.graph if view.svd_view else view.graph
     suggested = _beats_shuffles(graph, beliefs, rng)
     if suggested and not confirm:
         return True
+
     rows = rng.permutation(np.flatnonzero(known))[:MAX_TESTED_LABELS]
-    direct, indirect = graph[rows][:, rows], graph[rows] @ graph[rows].T  # few labelled pairs have a direct link
-    indirect = sparse.triu(indirect, 1, format="csr")
+    direct = graph[rows][:, rows]
+    indirect = sparse.triu(graph[rows] @ graph[rows].T, 1, format="csr")  # few labelled pairs have a direct link
     links = direct / (direct.sum() or 1) + indirect / (indirect.sum() or 1)
-    if view.outline:  # this compares every labelled pair, however far apart
-        products = np.triu(view.outline.features[rows] @ view.outline.features[rows].T, 1)
-        links = links + csr_matrix(4 * products / (np.abs(products).sum() or 1))
-    return _beats_shuffles(links.astype(np.float32), beliefs[rows], rng, losses=CONFIRMING_LOSSES if suggested else 0)
+    if view.svd_view:  # this compares every labelled pair, however far apart
+        vectors = view.svd_view.features[rows]
+        similarities = np.triu(vectors @ vectors.T, 1)
+        links = links + csr_matrix(tuning.SVD_LINK_GAIN * similarities / (np.abs(similarities).sum() or 1))
+    losses = tuning.CONFIRMING_LOSSES if suggested else 0
+    return _beats_shuffles(links.astype(np.float32), beliefs[rows], rng, losses)
 
 
 def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Generator, losses: int = 0) -> bool:
+    """Whether linked articles agree more than under all but `losses` of the shuffles."""
     centred = (beliefs - beliefs.mean(0)).astype(np.float32)
-    batch = max(1, min(PLAIN_AFTER, 2**24 // centred.size))
+    shuffles_at_once = max(1, min(tuning.CLEAR_AFTER, 2**24 // centred.size))
 
     def agreement(values: np.ndarray) -> np.ndarray:
-        return (values * times(graph, values)).sum(0, dtype=np.float64).sum(1)
+        """(n, shuffles, C) -> (shuffles,)."""
+        return (values * matmul(graph, values)).sum(0, dtype=np.float64).sum(1)
 
     observed = agreement(centred[:, None])[0] - 1e-6 * centred.var(0).sum() - 1e-12  # a tie is no evidence
     shuffled = np.zeros(0)
-    while len(shuffled) < PERMUTATIONS:
-        orders = np.stack([rng.permutation(len(centred)) for _ in range(batch)], axis=1)
-        shuffled = np.r_[shuffled, agreement(centred[orders])]
+    while len(shuffled) < tuning.PERMUTATIONS:
+        orders = np.stack([rng.permutation(len(centred)) for _ in range(shuffles_at_once)], axis=1)
+        shuffled = np.concatenate([shuffled, agreement(centred[orders])])
         if (shuffled >= observed).sum() > losses:
             return False
         # With few articles, a shuffle's agreement can take a few values only, and its spread says little.
-        enough = len(shuffled) >= PLAIN_AFTER and len(centred) > MAX_TESTED_LABELS
-        if enough and observed > shuffled.mean() + PLAIN_DEVIATIONS * shuffled.std():
+        spread_is_known = len(shuffled) >= tuning.CLEAR_AFTER and len(centred) > MAX_TESTED_LABELS
+        if spread_is_known and observed > shuffled.mean() + tuning.CLEAR_DEVIATIONS * shuffled.std():
             break
     return True
 
 
-def weigh_across_folds(
-    scores: np.ndarray, values: np.ndarray, folds: np.ndarray, counted: np.ndarray, task: Task, guesses: np.ndarray
+def logits_across_folds(
+    scores: np.ndarray,
+    values: np.ndarray,
+    folds: np.ndarray,
+    counted: np.ndarray,
+    likelihood: Likelihood,
+    priors: np.ndarray,
 ) -> np.ndarray:
     """Logits for labelled articles, each from weights that were fitted on the `counted` ones of the other folds.
 
-    Weights fitted on all would lean towards whichever judge happens to agree with a wrong label.
+    Weights fitted on all would lean towards whichever learner happens to agree with a wrong label.
     """
     logits = np.zeros(values.shape)
     for fold in np.unique(folds):
         others = counted & (folds != fold)
-        logits[folds == fold] = scores[folds == fold] @ weigh(scores[others], values[others], task, guesses)
-    return logits + task.offset
+        weights = fit_weights(scores[others], values[others], likelihood, priors)
+        logits[folds == fold] = scores[folds == fold] @ weights
+    return logits + likelihood.offset
 
 
-def weigh(scores: np.ndarray, values: np.ndarray, task: Task, guesses: np.ndarray) -> np.ndarray:
-    """A weight of 0 or more for each judge, such that `task.expect(scores @ weights + task.offset)` is calibrated.
+def fit_weights(scores: np.ndarray, values: np.ndarray, likelihood: Likelihood, priors: np.ndarray) -> np.ndarray:
+    """A weight of 0 or more for each learner, such that `scores @ weights + likelihood.offset` are calibrated logits.
 
-    `scores` (n, C, judges) are cross-fitted. Each row of `guesses` is a hypothesis on the weights before any label is
+    `scores` (n, C, learners) are cross-fitted. Each row of `priors` is a hypothesis on the weights before any label is
     seen. The labels' `values` refine each one, and the results are averaged by how well they explain the labels.
     """
-    scores, values = scores[:MAX_WEIGHING_LABELS].astype(np.float64), values[:MAX_WEIGHING_LABELS]
+    scores = scores[:MAX_WEIGHING_LABELS].astype(np.float64)
+    values = values[:MAX_WEIGHING_LABELS]
 
-    def cost(point: np.ndarray, guess: np.ndarray) -> tuple[float, np.ndarray]:
-        scale, weights, excess = np.exp(point[0]), point[1:], point[0] - task.log_scale
-        loss, gradient = task.loss(scale * (scores @ weights) + task.offset, values)
+    def cost(point: np.ndarray, prior: np.ndarray) -> tuple[float, np.ndarray]:
+        """The negative log posterior and its gradient, at the log of a common scale and then the weights."""
+        scale = np.exp(point[0])
+        weights = point[1:]
+        loss, gradient = likelihood.loss(scale * (scores @ weights) + likelihood.offset, values)
         slope = scale * np.tensordot(gradient, scores, 2)
-        pull = (weights - guess) / WEIGHT_SPREAD**2
-        return loss + (excess**2 + pull @ (weights - guess)) / 2, np.r_[slope @ weights + excess, slope + pull]
+        scale_excess = point[0] - likelihood.log_scale
+        pull = (weights - prior) / tuning.WEIGHT_SPREAD**2
+        penalty = (scale_excess**2 + pull @ (weights - prior)) / 2
+        return loss + penalty, np.r_[slope @ weights + scale_excess, slope + pull]
 
-    bounds = [(-5, 3)] + [(0, None)] * guesses.shape[1]
-    fits = [minimize(cost, np.r_[task.log_scale, guess], (guess,), jac=True, bounds=bounds) for guess in guesses]
-    return softmax([-fit.fun for fit in fits]) @ np.array([np.exp(fit.x[0]) * fit.x[1:] for fit in fits])
+    bounds = [LOG_SCALE_BOUNDS] + [(0, None)] * priors.shape[1]
+    fits = [minimize(cost, np.r_[likelihood.log_scale, prior], (prior,), jac=True, bounds=bounds) for prior in priors]
+    posterior = softmax([-fit.fun for fit in fits])
+    return posterior @ np.array([np.exp(fit.x[0]) * fit.x[1:] for fit in fits])

@@ -1,43 +1,52 @@
-"""A teacher that labels training articles from their text and their audience, for a text-only student to learn."""
+"""A teacher that gives training articles pseudo-labels from their text and audience, for a text-only student."""
 
 import logging
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
 from audience_reg.data import Audiences
+from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, Encoder
 from audience_reg.errors import InputError
+from audience_reg.parallel import single_threaded_blas
 from audience_reg.training.teacher import inputs, views
+from audience_reg.training.teacher.ensemble import TEXT, TEXT_VECTORS, Ensemble
 from audience_reg.training.teacher.evidence import is_informative
-from audience_reg.training.teacher.judges import Folds
-from audience_reg.training.teacher.memory import Job
-from audience_reg.training.teacher.panel import AUDIENCE, TEXT, TEXT_VECTORS, USER_VECTORS, Panel
-from audience_reg.training.teacher.tasks import Task, read_task
-from audience_reg.training.teacher.work import own_threads
+from audience_reg.training.teacher.learners import Folds
+from audience_reg.training.teacher.likelihoods import Likelihood, likelihood_of
+from audience_reg.training.teacher.memory import JobSize
 
 logger = logging.getLogger(__name__)
 
+UserLists = Audiences | Sequence[Sequence[str]]  # for each article, its users' ids or texts
+
 
 class AudienceTeacher:
-    """Judges the training articles from every view of them that proves useful.
+    """Gives unlabelled articles pseudo-labels, from every view of them that proves useful.
 
-    With `use_audience=False` it does the same from the text alone, which is self-training. After `fit`:
+    A *view* is one way to compare articles: by their words, by who shared them, by what those users wrote. A view of
+    the audience takes part only if it passes a permutation test. The teacher is a stacked ensemble of ridge
+    regressions and label propagation on the views.
 
-    - `probabilities` (n, C) is the `teacher_probs` column for `AudienceTrainer`. Labelled rows are all zero.
-    - `judged` (n, C) is calibrated and covers every article, a labelled one without its own label.
-    - `view_weights` maps each view to its share of the decision; 0 means that it was not used.
-    - `informative_views` names the views of the audience that beat chance. With none, the result is self-training's.
-    - `audience_graph` (n, n) links articles that the same users shared. It is None without `audiences`.
+    Args:
+        use_audience: False does the same from the text alone, which is self-training.
+        seed: Seeds the folds and the permutation test.
 
-    For regression, C is 1 and both arrays hold values.
+    Attributes:
+        probabilities: (n, C), the `teacher_probs` column for `AudienceTrainer`. Labelled rows are all zero. For
+            regression, C is 1 and it holds values.
+        view_weights: Each view's share of the decision; 0 means that it was not used.
+        informative_views: The views of the audience that beat chance. With none, the result is self-training's.
+        audience_graph: (n, n), links articles that the same users shared. It is None without `audiences`.
 
-    >>> teacher = AudienceTeacher().fit(texts, labels, audiences=user_ids_per_article)
-    >>> train = train.add_column("teacher_probs", teacher.probabilities.tolist())
+    Example:
+        >>> teacher = AudienceTeacher().fit(texts, labels, audiences=user_ids_per_article)
+        >>> train = train.add_column("teacher_probs", teacher.probabilities.tolist())
     """
 
     probabilities: np.ndarray
@@ -51,95 +60,140 @@ class AudienceTeacher:
 
     def fit(
         self,
-        texts: Sequence[str | None] | pa.Array | pa.ChunkedArray,
-        labels: Sequence[Any] | np.ndarray,
+        texts: inputs.Texts,
+        labels: inputs.Labels,
         *,
-        audiences: Audiences | Sequence[Sequence[str]] | None = None,
-        user_texts: Mapping[str, Audiences | Sequence[Sequence[str]]] | None = None,
-        user_vectors: Any = None,
+        audiences: UserLists | None = None,
+        user_texts: Mapping[str, UserLists] | None = None,
+        user_vectors: Encoder | None = None,
         num_labels: int | None = None,
-        text_vectors: Any = None,
+        text_vectors: np.ndarray | None = None,
         copies: Sequence[int] | np.ndarray | None = None,
         judge: bool = True,
     ) -> Self:
         """Judge these articles, which must be training articles only.
 
-        `labels` are class numbers (negative or None where unknown), rows of 0 and 1, or floats (NaN or None where
-        unknown; pass `num_labels=1` if all are whole). `audiences` lists the ids of everyone who shared each article.
-        `user_texts` maps a name of your choice to each article's list of its users' texts. `user_vectors` is any
-        object with `encode(user_ids)`, such as a fitted `UserGraphEncoder`. `text_vectors` (n, D) come from a
-        pretrained model. Articles with the same number in `copies` are judged without each other's labels.
-        `judge=False` stops after the test of the audiences: the arrays stay zero and `view_weights` empty.
+        Args:
+            texts: The text of each article.
+            labels: Class numbers (negative or None where unknown), rows of 0 and 1, or floats (NaN or None where
+                unknown).
+            audiences: For each article, the ids of everyone who shared it.
+            user_texts: Maps a name of your choice to each article's list of its users' texts.
+            user_vectors: Anything with `encode(user_ids)`, such as a fitted `UserGraphEncoder`.
+            num_labels: The number of classes. Pass 1 for a regression whose targets are all whole numbers.
+            text_vectors: (n, D) vectors of the articles from a pretrained model.
+            copies: Articles with the same number here are judged without each other's labels. By default those are
+                the copies of one text.
+            judge: False stops after the test of the audiences: the arrays stay zero and `view_weights` empty.
+
+        Returns:
+            This teacher.
         """
         texts = inputs.checked_texts(texts)
-        labels, width = inputs.checked_labels(labels, len(texts), num_labels)
-        vectors = None if text_vectors is None else inputs.checked_vectors(text_vectors, len(texts))
-        shares = len(audiences.indices) if isinstance(audiences, Audiences) and self.use_audience else 0
-        written = user_texts.values() if isinstance(user_texts, Mapping) and self.use_audience else ()
-        read, dimensions = sum(map(views.characters_read, written)), 0 if vectors is None else vectors.shape[1]
-        Job(len(texts), width, shares, dimensions=dimensions, user_characters=read).require_memory()
-        self.probabilities, self.view_weights = np.zeros((len(texts), width), np.float32), {}
-        self._judged: np.ndarray | partial[np.ndarray] = self.probabilities
-        with own_threads(len(texts)):
-            others = _audience_views(len(texts), audiences, user_texts, user_vectors) if self.use_audience else {}
-            self._consult(read_task(labels, width), texts, vectors, others, copies, judge)
-        return self
+        labels, outputs = inputs.checked_labels(labels, len(texts), num_labels)
+        if text_vectors is not None:
+            text_vectors = inputs.checked_vectors(text_vectors, len(texts))
+        if not self.use_audience:
+            audiences = user_texts = user_vectors = None
+        _require_memory(len(texts), outputs, audiences, user_texts, text_vectors)
 
-    def _consult(
-        self, task: Task, texts: pa.Array, vectors: Any, others: dict[str, views.View], copies: Any, judge: bool
-    ) -> None:
-        self.audience_graph = others[AUDIENCE].graph if AUDIENCE in others else None
-        beliefs = task.values
-        if judge or (others and not task.known.all()):
-            folds = Folds(task, inputs.checked_copies(copies, texts, task.known), self._random("folds"))
-            panel = Panel(folds, views.text_view(texts), None if vectors is None else views.dense_view(vectors))
-            beliefs = np.where(task.known[:, None], task.values, task.expect(panel.logits))
-        self.informative_views = [
-            name
-            for name, view in others.items()  # a follow graph's communities are often topics, and no more
-            if is_informative(view, beliefs, task.known, self._random(name), confirm=name == USER_VECTORS)
-        ]
-        if others and not self.informative_views:
-            logger.info("The audiences agree with the labels and texts no more than by chance, so they are not used.")
-        if judge:
-            panel.add_audience({name: others[name] for name in self.informative_views})
-            self.probabilities[~task.known] = task.verdicts(panel.logits)[1]
-            self._judged = partial(_judge_all, task, panel.logits, folds.known, panel.labelled_logits)
-            self.view_weights = panel.view_weights([TEXT, *([] if vectors is None else [TEXT_VECTORS]), *others])
+        self.probabilities = np.zeros((len(texts), outputs), np.float32)
+        self.view_weights = {}
+        self._judged: np.ndarray | partial[np.ndarray] = self.probabilities
+        with single_threaded_blas(len(texts)):
+            audience_views = _audience_views(len(texts), audiences, user_texts, user_vectors)
+            if self.use_audience and not audience_views:
+                logger.warning("The teacher was given no audiences, so it judges by the text alone.")
+            self.audience_graph = audience_views[USER_IDS].graph if USER_IDS in audience_views else None
+            self._fit_views(likelihood_of(labels, outputs), texts, text_vectors, audience_views, copies, judge)
+        return self
 
     @property
     def judged(self) -> np.ndarray:
-        if isinstance(self._judged, partial):  # it takes a weighing for each fold, which training has no use for
+        """(n, C) calibrated probabilities for every article. A labelled one is judged without its own label."""
+        if isinstance(self._judged, partial):  # it takes a fit of the weights for each fold, which training never needs
             self._judged = self._judged()
         return self._judged
+
+    def _fit_views(
+        self,
+        likelihood: Likelihood,
+        texts: pa.Array,
+        text_vectors: np.ndarray | None,
+        audience_views: dict[str, views.View],
+        copies: Sequence[int] | np.ndarray | None,
+        judge: bool,
+    ) -> None:
+        known = likelihood.known
+        beliefs = likelihood.values
+        if judge or (audience_views and not known.all()):
+            folds = Folds(likelihood, inputs.checked_copies(copies, texts, known), self._random("folds"))
+            pretrained = None if text_vectors is None else views.dense_view(text_vectors)
+            ensemble = Ensemble(folds, views.text_view(texts), pretrained)
+            beliefs = np.where(known[:, None], likelihood.values, likelihood.expect(ensemble.logits))
+
+        self.informative_views = []
+        for name, view in audience_views.items():
+            needs_labels = name == USER_VECTORS  # a follow graph's communities are often topics, and no more
+            if is_informative(view, beliefs, known, self._random(name), confirm=needs_labels):
+                self.informative_views.append(name)
+        if audience_views and not self.informative_views:
+            logger.info("The audiences agree with the labels and texts no more than by chance, so they are not used.")
+        if not judge:
+            return
+
+        ensemble.add_audience({name: audience_views[name] for name in self.informative_views})
+        self.probabilities[~known] = likelihood.predictions(ensemble.logits).pseudo_labels
+        self._judged = partial(_judge_all, likelihood, ensemble.logits, folds.known, ensemble.labelled_logits)
+        text_views = [TEXT] if text_vectors is None else [TEXT, TEXT_VECTORS]
+        self.view_weights = ensemble.view_weights([*text_views, *audience_views])
 
     def _random(self, purpose: str) -> np.random.Generator:
         """A stream for each purpose, so that adding a view changes nothing about the others."""
         return np.random.default_rng([self.seed, zlib.crc32(str(purpose).encode())])
 
 
-def _judge_all(task: Task, logits: np.ndarray, rows: np.ndarray, of_rows: Callable[[], np.ndarray]) -> np.ndarray:
-    logits[rows] = of_rows()
-    return task.verdicts(logits)[0].astype(np.float32)
+def _judge_all(
+    likelihood: Likelihood, logits: np.ndarray, labelled_rows: np.ndarray, labelled_logits: Callable[[], np.ndarray]
+) -> np.ndarray:
+    logits[labelled_rows] = labelled_logits()
+    return likelihood.predictions(logits).calibrated.astype(np.float32)
+
+
+def _require_memory(
+    articles: int,
+    outputs: int,
+    audiences: UserLists | None,
+    user_texts: Mapping[str, UserLists] | None,
+    text_vectors: np.ndarray | None,
+) -> None:
+    written = user_texts.values() if isinstance(user_texts, Mapping) else ()
+    size = JobSize(
+        articles,
+        outputs,
+        shares=len(audiences.indices) if isinstance(audiences, Audiences) else 0,
+        dimensions=0 if text_vectors is None else text_vectors.shape[1],
+        user_characters=sum(map(views.characters_read, written)),
+    )
+    size.require_memory()
 
 
 def _audience_views(
-    articles: int, audiences: Any, user_texts: Mapping[str, Any] | None, user_vectors: Any
+    articles: int, audiences: UserLists | None, user_texts: Mapping[str, UserLists] | None, user_vectors: Encoder | None
 ) -> dict[str, views.View]:
-    found = {}
     if user_vectors is not None and (audiences is None or not hasattr(user_vectors, "encode")):
         raise InputError("user_vectors needs an `encode(user_ids)` method, and `audiences` to say who shared what.")
     if user_texts is not None and not isinstance(user_texts, Mapping):
         raise InputError('user_texts maps names to texts, as in {"description": texts_per_article}.')
+    found = {}
     if audiences is not None:
         shares, user_ids = views.memberships(audiences, "audiences", articles)
-        found[AUDIENCE] = views.share_view(shares)
+        found[USER_IDS] = views.share_view(shares)
         if user_vectors is not None:
             found[USER_VECTORS] = views.user_vector_view(shares, user_ids, user_vectors)
     for name, written in (user_texts or {}).items():
-        if name in (TEXT, TEXT_VECTORS, AUDIENCE, USER_VECTORS):
+        if name in (TEXT, TEXT_VECTORS, USER_IDS, USER_VECTORS):
             raise InputError(f"user_texts has the key {name!r}, which names another view. Choose another name.")
-        found[name] = views.user_text_view(*views.memberships(written, f"user_texts[{name!r}]", articles, words=True))
-    if not found:
-        logger.warning("The teacher was given no audiences, so it judges by the text alone.")
+        members, texts = views.memberships(written, f"user_texts[{name!r}]", articles, words=True)
+        found[name] = views.user_text_view(members, texts)
     return found

@@ -8,9 +8,11 @@ import psutil
 
 from audience_reg.errors import InputError
 
-# Bytes, from the peaks that benchmarks/teacher_scale.py measures.
-PER_ARTICLE, PER_SHARE, PER_FOLLOW = 4000, 40, 170
-PER_CLASS = 250  # for each article: the judges hold about ten arrays of six fits
+# Bytes, from the peaks that benchmarks/speed/teacher_scale.py measures.
+PER_ARTICLE = 4000
+PER_SHARE = 40
+PER_FOLLOW = 170
+PER_CLASS = 250  # for each article: the learners hold about ten arrays of six fits
 PER_DIMENSION = 12  # for each article: three copies of its pretrained vector
 PER_CHARACTER = 3  # of users' texts, counted once for each article that they are read for
 ALWAYS_TRIED = 2**28
@@ -19,7 +21,7 @@ _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSize:
     """The sizes that decide how much memory a teacher needs. What is in memory already is left at 0."""
 
     articles: int
@@ -37,7 +39,9 @@ class Job:
         return self.articles * each + of_users + self.text_bytes
 
     def require_memory(self) -> None:
-        if (need := self.needed) > ALWAYS_TRIED and need > (free := available()):
+        need = self.needed
+        free = available() if need > ALWAYS_TRIED else need
+        if need > free:
             fitting = int(float(f"{0.9 * self.articles * free / need:.2g}"))
             raise InputError(
                 f"The teacher needs about {need / 1e9:.1f} GB for {self.articles:,} articles, {self.shares:,} shares "
@@ -49,7 +53,8 @@ class Job:
 
 def available() -> int:
     """The bytes that this process can still take: the least that the machine, a container and `ulimit -v` allow."""
-    found, process = [psutil.virtual_memory().available], psutil.Process()
+    found = [psutil.virtual_memory().available]
+    process = psutil.Process()
     for limit, counters, used in _CGROUP_FILES:
         with suppress(OSError, ValueError, KeyError):  # no such file, or "max"
             usage = dict(line.split() for line in (_CGROUP / counters).read_text().splitlines())

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
-from audience_reg.training.teacher.work import column_filter, in_blocks, kernel, own_threads
+from audience_reg.parallel import in_blocks, kernel, single_threaded_blas
+from audience_reg.training.teacher.sparse import column_filter
 
 MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index, and each has half the links
 MAX_PART = 65_536  # articles in one index
@@ -26,10 +27,14 @@ def neighbour_graph(features: Any, size: int, power: int) -> csr_matrix:
     articles = features.shape[0]
     size = (size + 1) // 2 if is_large(articles) else size
     shuffle = np.random.default_rng(0).permutation(articles)  # ties must not follow the rows, often sorted by label
-    nearest, products = np.zeros((articles, size), np.int32), np.zeros((articles, size), np.float32)
-    search = _search_sparse if sparse.issparse(features) else _search_index if is_large(articles) else _search_all
+    nearest = np.zeros((articles, size), np.int32)
+    products = np.zeros((articles, size), np.float32)
+    search = _search_index if is_large(articles) else _search_all
+    if sparse.issparse(features):
+        search = _search_sparse
     search(features[shuffle].astype(np.float32, copy=False), nearest, products)
-    back, offsets = np.argsort(shuffle), np.arange(articles + 1) * size
+    back = np.argsort(shuffle)
+    offsets = np.arange(articles + 1) * size
     columns = shuffle.astype(np.int32)[nearest[back].ravel()]
     graph = csr_matrix((products[back].ravel() ** power, columns, offsets), (articles, articles))
     graph.eliminate_zeros()
@@ -54,9 +59,9 @@ def searchable(counts: np.ndarray, articles: int) -> np.ndarray:
     return kept
 
 
-def _search_sparse(features: csr_matrix, nearest: np.ndarray, products: np.ndarray) -> None:
-    kept = searchable(np.bincount(features.indices, minlength=features.shape[1]), features.shape[0])
-    by_row = features if kept.all() else column_filter(kept)(features)
+def _search_sparse(vectors: csr_matrix, nearest: np.ndarray, products: np.ndarray) -> None:
+    kept = searchable(np.bincount(vectors.indices, minlength=vectors.shape[1]), vectors.shape[0])
+    by_row = vectors if kept.all() else column_filter(kept)(vectors)
     rows, columns = ((matrix.indptr, matrix.indices, matrix.data) for matrix in (by_row, by_row.tocsc()))
 
     def work(block: slice) -> None:
@@ -69,7 +74,7 @@ def _search_all(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray) 
     def work(block: slice) -> None:
         _best_of_dense(vectors[block] @ vectors.T, block.start, nearest, products)
 
-    with own_threads(len(vectors)):
+    with single_threaded_blas(len(vectors)):
         list(in_blocks(work, len(nearest), max(1, BLOCK // len(nearest)), "Finding neighbours"))
 
 
@@ -87,7 +92,8 @@ def _search_index(vectors: np.ndarray, nearest: np.ndarray, products: np.ndarray
         rows = part.start + np.flatnonzero(vectors[part].any(1))
         if len(rows) < 2:
             return
-        queries, index = vectors[rows], Index(ndim=vectors.shape[1], metric="cos", dtype="i8", **INDEX)
+        queries = vectors[rows]
+        index = Index(ndim=vectors.shape[1], metric="cos", dtype="i8", **INDEX)
         # Equal vectors would fill each other's places in the graph and cut it apart, so one stands for all.
         distinct = np.sort(np.unique(queries.view(np.uint32) @ factors, return_index=True)[1])
         index.add(rows[distinct], queries[distinct], threads=1)
@@ -107,15 +113,18 @@ def _offer(nearest: np.ndarray, products: np.ndarray, other: int, product: float
     """Put an article in its place in a list that runs from the least close to the closest."""
     place = 0
     while place + 1 < len(products) and products[place + 1] < product:
-        nearest[place], products[place] = nearest[place + 1], products[place + 1]
+        nearest[place] = nearest[place + 1]
+        products[place] = products[place + 1]
         place += 1
-    nearest[place], products[place] = other, product
+    nearest[place] = other
+    products[place] = product
 
 
 @kernel
 def _best_of_dense(block: np.ndarray, start: int, nearest: np.ndarray, products: np.ndarray) -> None:
     for row in range(start, start + len(block)):
-        totals, least = block[row - start], np.float32(0)
+        totals = block[row - start]
+        least = np.float32(0)
         # Each row starts its scan after itself, so that among many equals no few are everyone's choice.
         for first, last in ((row + 1, len(totals)), (0, row)):
             for other in range(first, last):
@@ -127,10 +136,13 @@ def _best_of_dense(block: np.ndarray, start: int, nearest: np.ndarray, products:
 @kernel
 def _best_of_sparse(rows: Any, columns: Any, start: int, stop: int, nearest: np.ndarray, products: np.ndarray) -> None:
     """`rows` and `columns` are the arrays of one matrix in CSR and in CSC. Its entries must be positive."""
-    (indptr, indices, data), (bounds, holders, weights) = rows, columns
-    totals, met = np.zeros(len(nearest), np.float32), np.empty(len(nearest) + 1, np.int32)
+    (indptr, indices, data) = rows
+    (bounds, holders, weights) = columns
+    totals = np.zeros(len(nearest), np.float32)
+    met = np.empty(len(nearest) + 1, np.int32)
     for row in range(start, stop):
-        count, least = 0, np.float32(0)
+        count = 0
+        least = np.float32(0)
         for entry in range(indptr[row], indptr[row + 1]):
             weight = data[entry]
             for place in range(np.uint64(bounds[indices[entry]]), np.uint64(bounds[indices[entry] + 1])):

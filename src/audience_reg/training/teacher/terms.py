@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
-from audience_reg.features import CHARACTERS, TOKEN
-from audience_reg.training.teacher.work import in_blocks, kernel, renumbered, stacked
+from audience_reg.features import CHARACTERS, TOKEN, smooth_idf
+from audience_reg.parallel import in_blocks, kernel
+from audience_reg.training.teacher.sparse import renumbered, stacked
 
 MAX_CHARACTERS = 3000
 MAX_COLUMNS = 2**22  # for words and pairs, and as many again for runs of characters
@@ -27,7 +28,8 @@ class Terms:
     """
 
     def __init__(self, texts: pa.Array, runs: tuple[int, int] = CHARACTERS["ngram_range"]) -> None:
-        self.texts, self._runs = texts, runs
+        self.texts = texts
+        self._runs = runs
         characters = int(pc.binary_length(texts).to_numpy().clip(max=MAX_CHARACTERS).sum())
         self.block = max(1, BLOCK_CHARACTERS * len(texts) // max(characters, 1))
         self._width = min(MAX_COLUMNS, 2 ** max(characters, 2**15).bit_length() * 2)
@@ -38,7 +40,7 @@ class Terms:
         self.counts = counts[kept]  # in how many texts each column occurs
         self.shape = (len(texts), len(self.counts))
         self._column = renumbered(kept)
-        self._idf = (1 + np.log((1 + len(texts)) / (1 + self.counts))).astype(np.float32)
+        self._idf = smooth_idf(len(texts), self.counts).astype(np.float32)
 
     def __getitem__(self, rows: slice | np.ndarray) -> csr_matrix:
         if isinstance(rows, slice):
@@ -81,8 +83,10 @@ def _list_terms(
     codes: np.ndarray, kinds: np.ndarray, width: int, runs: tuple[int, int], pairs: bool, found: np.ndarray
 ) -> int:
     """Write the column of each term of one text, which has a space at both ends. Returns how many there are."""
-    size, mask = 0, np.uint64(width - 1)
-    token, previous = _MIX, np.uint64(0)
+    size = 0
+    mask = np.uint64(width - 1)
+    token = _MIX
+    previous = np.uint64(0)
     for place in range(len(codes) - 1):
         kind = kinds[codes[place]]
         if kind != _SPACE:
@@ -110,9 +114,12 @@ def _count(
     codes: np.ndarray, kinds: np.ndarray, offsets: np.ndarray, width: int, runs: tuple[int, int], pairs: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The three arrays of a CSR matrix of texts by hashed terms."""
-    indptr, found, slots = np.zeros(len(offsets), np.int32), np.empty(_SLOTS, np.int32), np.full(_SLOTS, -1, np.int32)
+    indptr = np.zeros(len(offsets), np.int32)
+    found = np.empty(_SLOTS, np.int32)
+    slots = np.full(_SLOTS, -1, np.int32)
     columns = np.empty(len(codes) * (runs[1] + 1), np.int32)
-    counts, size = np.zeros(len(columns), np.int16), 0
+    counts = np.zeros(len(columns), np.int16)
+    size = 0
     for row in range(len(offsets) - 1):
         first = size
         for column in found[: _list_terms(codes[offsets[row] : offsets[row + 1]], kinds, width, runs, pairs, found)]:
@@ -120,7 +127,8 @@ def _count(
             while slots[slot] >= first and columns[slots[slot]] != column:
                 slot = (slot + 1) & (_SLOTS - 1)
             if slots[slot] < first:  # what earlier texts left here counts as empty
-                slots[slot], columns[size] = size, column
+                slots[slot] = size
+                columns[size] = column
                 size += 1
             counts[slots[slot]] += 1
         indptr[row + 1] = size
@@ -137,20 +145,26 @@ def tally(counts: np.ndarray, columns: np.ndarray) -> None:
 def _weigh(
     indptr: np.ndarray, hashed: np.ndarray, counts: np.ndarray, width: int, column_of: np.ndarray, idf: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    columns, weights = np.empty(len(hashed), np.int32), np.empty(len(hashed), np.float32)
+    columns = np.empty(len(hashed), np.int32)
+    weights = np.empty(len(hashed), np.float32)
     for entry in range(len(hashed)):  # a loop of its own lets the processor fetch many at once
         columns[entry] = column_of[hashed[entry]]
-    offsets, squares, size = np.zeros(len(indptr), np.int32), np.zeros(2), 0
+    offsets = np.zeros(len(indptr), np.int32)
+    squares = np.zeros(2)
+    size = 0
     for row in range(len(indptr) - 1):
         squares[:] = 0
         for entry in range(indptr[row], indptr[row + 1]):
             if columns[entry] >= 0:
                 weight = idf[columns[entry]] * (1 + np.log(np.float32(counts[entry])) if counts[entry] > 1 else 1.0)
                 is_run = int(hashed[entry] >= width)
-                columns[size], weights[size], hashed[size] = columns[entry], weight, is_run
+                columns[size] = columns[entry]
+                weights[size] = weight
+                hashed[size] = is_run
                 squares[is_run] += weight**2
                 size += 1
-        offsets[row + 1], parts = size, int(squares[0] > 0) + int(squares[1] > 0)
+        offsets[row + 1] = size
+        parts = int(squares[0] > 0) + int(squares[1] > 0)
         for part in range(2):
             squares[part] = 1 / np.sqrt(squares[part] * parts + 1e-30)
         for entry in range(offsets[row], size):

@@ -1,0 +1,292 @@
+"""UNES (Su, Macdonald and Ounis 2022): classify an article from the graph vectors of those who shared it."""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from safetensors.numpy import load_file
+from scipy.sparse import csr_array
+from scipy.special import softmax
+
+from audience_reg.errors import InputError
+from audience_reg.features import Tfidf
+from audience_reg.graph.audiences import LEAST_OVERLAP, audience_matrix, require_overlap
+from audience_reg.graph.encoder import UserGraphEncoder
+from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
+from audience_reg.graph.follow_graph import FollowGraph
+from audience_reg.graph.ids import TEXT, as_text, places
+from audience_reg.graph.settings import require_choice, require_count
+from audience_reg.graph.sparse import degrees, normalise
+from audience_reg.graph.unes import views
+from audience_reg.graph.unes.calibration import stage_of
+from audience_reg.graph.unes.labels import Teacher, deal_folds, number_groups, number_labels
+from audience_reg.graph.unes.views import TEXT_VIEWS, VERSION_1_TOKENS, has_vector, read_texts
+from audience_reg.parallel import blocks
+
+logger = logging.getLogger(__name__)
+
+# These bound the cost of a calibrated classifier's dense layers. Users' history learns from every article.
+MAX_UNLABELLED = 20_000
+MAX_CHARACTERS = 3000
+
+
+class UNESClassifier(Saved):
+    """Pools an audience's graph vectors into one dense layer (Eq. 4), and optionally reads the text too.
+
+    The paper's classifier is `pooling="sum", history=False, calibrate=False`.
+
+    Args:
+        encoder: Fitted on follows, or unfitted. For co-share, a copy is always fitted on the training audiences.
+            Default: ProNE, on the follows if `fit` gets a graph and else on co-share.
+        pooling: "mean", the known users' mean at length 1; or "sum", which for follows counts the -1s too.
+        history: Also use the labels of the training articles that each user shared.
+        calibrate: Weigh the vectors, history and text by how well each predicts out of fold, for each number of
+            known sharers.
+        seed: Deals the folds.
+
+    Example:
+        >>> classifier = UNESClassifier().fit(user_ids_per_article, labels)
+        >>> classifier.predict([["ann", "bob"]])
+    """
+
+    config_name = "unes_config.json"
+    format_version = 2
+
+    def __init__(
+        self,
+        encoder: UserGraphEncoder | None = None,
+        *,
+        pooling: str = "mean",
+        history: bool = True,
+        calibrate: bool = True,
+        seed: int = 42,
+    ) -> None:
+        require_choice("pooling", pooling, ("mean", "sum"))
+        require_count("seed", seed, 0)
+        self.encoder = self._given_encoder = encoder or UserGraphEncoder(seed=seed)
+        self.pooling = pooling
+        self.history = bool(history)
+        self.calibrate = bool(calibrate)
+        self.seed = int(seed)
+        self.label_names: list[Any] = []
+        self.view_weights: dict[str, float] = {}
+        self._tensors: dict[str, np.ndarray] = {}
+        self._history_ids = pa.array([], TEXT)
+        self._vectorizers: dict[str, Tfidf] = {}
+        self._characters: int | None = None
+
+    @property
+    def reads_text(self) -> bool:
+        return bool(self._vectorizers)
+
+    def fit(
+        self,
+        audiences: Any,
+        labels: Sequence[Any] | np.ndarray,
+        *,
+        graph: FollowGraph | None = None,
+        texts: Sequence[str] | None = None,
+        groups: Sequence[Any] | np.ndarray | None = None,
+        teacher: Teacher | None = None,
+    ) -> Self:
+        """Learn from training articles.
+
+        Args:
+            audiences: A list of user ids for each article.
+            labels: Names or class numbers. None, "" or a negative number is unlabelled.
+            graph: Follows, on which an unfitted encoder is fitted, and from which unseen users are embedded.
+            texts: The articles' texts, for late fusion. Prediction then needs them too.
+            groups: Articles of one group stay in one fold. Give them if new articles will come from new groups.
+            teacher: Lets unlabelled articles teach too. It takes class numbers (places among the sorted labels, -1 if
+                unknown) and returns every article's probabilities. It is called again with each fold's labels hidden.
+        """
+        if teacher is not None and not (callable(teacher) and self.calibrate):
+            raise InputError("`teacher` must be a function from class numbers to probabilities, with calibrate=True.")
+        user_ids, matrix = audience_matrix(audiences)
+        _require_lengths(matrix, labels=labels, texts=texts, groups=groups)
+        names, numbers = number_labels(labels)
+        rng = np.random.default_rng(self.seed)
+        folds = deal_folds(numbers, number_groups(groups, len(numbers)), rng, 5 if self.calibrate else 10)
+        rows = np.flatnonzero(numbers >= 0)
+        if len(rows) == len(numbers):
+            teacher = None
+        if teacher is not None:
+            rows = np.union1d(rows, rng.permutation(np.flatnonzero(numbers < 0))[:MAX_UNLABELLED])
+        characters = MAX_CHARACTERS if self.calibrate else None
+        texts = None if texts is None else read_texts(texts, rows, characters)
+        if texts is not None and not any(texts):
+            raise InputError("No labelled article has any text. Leave `texts` out to use the audience alone.")
+
+        vectors_for = self._fit_encoder(user_ids, matrix, graph, folds)
+        vectorizers = {} if texts is None else {v: Tfidf(**TEXT_VIEWS[v], max_features=200_000) for v in TEXT_VIEWS}
+        features = {view: vectorizer.fit_transform(texts or ()) for view, vectorizer in vectorizers.items()}
+        training = views.Views(matrix, numbers, folds, rows, features, vectors_for, self._pool, self.history)
+        tensors, weights = training.fit_calibrated(teacher) if self.calibrate else training.fit_plain()
+        if self.history:
+            voters = np.flatnonzero(tensors["history"].any(axis=1))
+            self._history_ids = user_ids.take(voters)
+            tensors["history"] = tensors["history"][voters]
+        self._tensors = tensors | {f"{view}.idf": vectorizer.idf for view, vectorizer in vectorizers.items()}
+        self.label_names = names
+        self._vectorizers = vectorizers
+        self._characters = characters
+        self.view_weights = dict(zip(training.names, weights.tolist(), strict=True))
+        return self
+
+    def _fit_encoder(
+        self, user_ids: pa.Array, matrix: csr_array, graph: FollowGraph | None, folds: np.ndarray
+    ) -> Callable[[int, np.ndarray], np.ndarray]:
+        """Fit the encoder if need be. The result gives some users' vectors, as one fold's articles may see them."""
+        encoder = self._given_encoder
+        has_follows = graph is not None and graph.article_ids is None
+        if encoder.relation == "co-share" or (encoder.relation == "auto" and not has_follows):
+            return self._fit_co_share(user_ids, matrix, folds)
+        if not encoder.tensors:
+            if graph is None:
+                raise InputError(f"The {encoder.relation} encoder is not fitted. Pass graph=, or use co-share.")
+            encoder = copy.copy(encoder).fit(graph.prune(keep=user_ids))
+        vectors = encoder.encode(user_ids, graph)
+        require_overlap(user_ids, matrix, has_vector(vectors))
+        self.encoder = encoder
+        return lambda _, users: vectors[users]
+
+    def _fit_co_share(
+        self, user_ids: pa.Array, matrix: csr_array, folds: np.ndarray
+    ) -> Callable[[int, np.ndarray], np.ndarray]:
+        # Everyone in a training audience is in the graph, through that very article; few in a new audience are.
+        # So a training article's users are embedded from their articles in other folds, or count as strangers.
+        require_overlap(user_ids, matrix, None)
+        shares = matrix.tocoo()
+        graph = FollowGraph.from_shares(user_ids.take(shares.col), shares.row)
+        self.encoder = copy.copy(self._given_encoder).fit(graph)
+        links = self.encoder.links(user_ids, graph)
+        article_folds = folds[self.encoder.article_ids.cast(pa.int64()).to_numpy()]
+
+        def vectors_for(fold: int, users: np.ndarray) -> np.ndarray:
+            others = links[users]
+            others.data = article_folds[others.indices] != fold
+            others.eliminate_zeros()
+            return self.encoder.encode_links(others)
+
+        return vectors_for
+
+    def _pool(self, matrix: csr_array, vectors: np.ndarray) -> np.ndarray:
+        if self.pooling == "mean" or self.encoder.relation == "co-share":
+            vectors = vectors * has_vector(vectors)[:, None]
+        total = (matrix @ vectors).astype(np.float64)
+        return normalise(total) if self.pooling == "mean" else total
+
+    def predict_proba(
+        self, audiences: Any, *, graph: FollowGraph | None = None, texts: Sequence[str] | None = None
+    ) -> np.ndarray:
+        """(articles, classes) in the order of `label_names`. With `graph`, unseen users are embedded from it.
+
+        An audience may be an article's first few sharers. With none, the text decides, or else the class frequencies.
+        """
+        self._require_fit()
+        user_ids, matrix = audience_matrix(audiences)
+        _require_lengths(matrix, texts=texts)
+        if self.reads_text != (texts is not None):
+            how = ("with", "Pass") if self.reads_text else ("without", "Leave out")
+            raise InputError(f"This UNESClassifier was fitted {how[0]} the articles' texts. {how[1]} `texts`.")
+        if not matrix.shape[0]:
+            return np.empty((0, len(self.label_names)))
+        vectors = self.encoder.encode(user_ids, None if self.encoder.relation == "co-share" else graph)
+        tensors = self._tensors
+        history = None
+        if self.history:
+            rows = places(user_ids, self._history_ids)
+            history = np.zeros((len(rows), len(self.label_names)))
+            history[rows >= 0] = tensors["history"][rows[rows >= 0]]
+        known = matrix @ views.is_known(vectors, history)
+        if (met := np.count_nonzero(known)) < LEAST_OVERLAP * (shared := np.count_nonzero(degrees(matrix))):
+            logger.warning(
+                "The audiences hardly meet the graph: %d of %d hold a user who is in it. "
+                "Check that they use the same user ids as training did.",
+                *(met, shared),
+            )
+        evidence = views.audience_evidence(tensors, self._pool, matrix, vectors, history)
+        for view, vectorizer in self._vectorizers.items():
+            parts = (read_texts(texts, np.r_[part], self._characters) for part in blocks(len(known)))
+            evidence[view] = np.vstack([views.dense_evidence(tensors, view, vectorizer.transform(p)) for p in parts])
+        if "stages.bias" in tensors:
+            stage = stage_of(known, len(tensors["stages.bias"]))
+            weights = tensors["stages.weights"][stage]
+            bias = tensors["stages.bias"][stage]
+        else:
+            weights = np.array([list(self.view_weights.values())])
+            bias = tensors["bias"]
+        stacked = np.stack([evidence[view] for view in self.view_weights], axis=1)
+        return softmax(bias + (weights[:, :, None] * stacked).sum(axis=1), axis=1)
+
+    def predict(self, audiences: Any, *, graph: FollowGraph | None = None, texts: Sequence[str] | None = None) -> list:
+        """The likeliest label of each article."""
+        best = self.predict_proba(audiences, graph=graph, texts=texts).argmax(axis=1)
+        return [self.label_names[label] for label in best]
+
+    def erase_users(self, user_ids: Any) -> dict[str, int]:
+        """Forget these users, and count what went. What they added to the fitted layers stays."""
+        ids = as_text(user_ids, "user_ids")
+        self.encoder = self._given_encoder = copy.copy(self.encoder)  # the caller's own is left alone
+        removed = self.encoder.erase_users(ids)
+        tensors = dict(self._tensors)
+        if self.history:
+            stay = places(self._history_ids, ids) < 0
+            self._history_ids = self._history_ids.filter(stay)
+            tensors["history"] = tensors["history"][stay]
+            removed["users' histories"] = int((~stay).sum())
+        if words := self._vectorizers.get("words"):  # articles mention users
+            names = {name.lower().lstrip("@") for name in ids.to_pylist()}
+            terms = np.array(words.terms, object)
+            stay = np.array([names.isdisjoint(term.split()) for term in terms])
+            tensors |= {name: tensors[name][stay] for name in ("words.weight", "words.idf")}
+            options = TEXT_VIEWS["words"] | {"token_pattern": words.token_pattern}
+            self._vectorizers["words"] = Tfidf(terms[stay].tolist(), tensors["words.idf"], **options)
+            removed["terms that name them"] = int((~stay).sum())
+        self._tensors = tensors
+        return removed
+
+    def _require_fit(self) -> None:
+        if not self._tensors:
+            raise InputError("This UNESClassifier is not trained yet. Call fit or from_pretrained first.")
+
+    def _write(self, folder: Path) -> None:
+        self._require_fit()
+        self.encoder.save_pretrained(folder / "encoder")
+        options = {name: getattr(self, name) for name in ("pooling", "history", "calibrate", "seed")}
+        tokens = {view: vectorizer.token_pattern for view, vectorizer in self._vectorizers.items()}
+        config = {"labels": self.label_names, "view_weights": self.view_weights, "characters": self._characters}
+        self._write_config(folder, options=options, tokens=tokens, **config)
+        terms = {view: vectorizer.terms for view, vectorizer in self._vectorizers.items()}
+        write_json(folder / "unes_keys.json", {"history": self._history_ids.to_pylist(), "terms": terms})
+        write_tensors(folder / "unes.safetensors", self._tensors)
+        summary = (
+            f"Classifies an article from the users who shared it{' and its text' * self.reads_text}, "
+            f"with {self.encoder.method} vectors from the {self.encoder.relation} graph."
+        )
+        also = "It also names training articles' users, with the labels that each tended to share.\n" * self.history
+        self._write_card(folder, summary, len(self.encoder.user_ids), also)
+
+    @classmethod
+    def _read(cls, folder: Path, config: dict[str, Any]) -> Self:
+        model = cls(UserGraphEncoder.from_pretrained(folder / "encoder"), **config["options"])
+        model.label_names = config["labels"]
+        model.view_weights = config["view_weights"]
+        model._tensors = load_file(folder / "unes.safetensors")
+        keys = read_json(folder / "unes_keys.json")
+        model._history_ids = pa.array(keys["history"], TEXT)
+        model._characters = config.get("characters")
+        for view, terms in keys["terms"].items():
+            options = TEXT_VIEWS[view] | {"token_pattern": config.get("tokens", VERSION_1_TOKENS)[view]}
+            model._vectorizers[view] = Tfidf(terms, model._tensors[f"{view}.idf"], **options)
+        return model
+
+
+def _require_lengths(matrix: csr_array, **columns: Any) -> None:
+    for name, values in columns.items():
+        if values is not None and len(values) != matrix.shape[0]:
+            raise InputError(f"There are {matrix.shape[0]:,} audiences and {len(values):,} {name}. Give one for each.")

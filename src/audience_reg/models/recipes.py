@@ -1,0 +1,222 @@
+"""All that is particular to one family of models. No other file tells the families apart.
+
+The numbers were chosen on validation articles. `benchmarks/quality/` measures what they give.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from audience_reg.errors import InputError
+from audience_reg.models.cnn import CNNConfig
+from audience_reg.models.han import HANConfig
+from audience_reg.models.loading import load_config, was_loaded
+from audience_reg.models.ngrams import NgramsConfig
+
+FEW_ARTICLES = 5000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one family of models is best trained. Whatever the caller sets wins over it.
+
+    Attributes:
+        name: The family's name, which for our own models is also that of `--model`.
+        arguments: Fields of `TrainingArguments`.
+        paper_arguments: What the audience paper sets instead, or None if it has no such model.
+        min_steps: Epochs are added to reach this many steps, up to `max_epochs`.
+        max_steps: A larger corpus is learned from part of an epoch.
+        eval_batch_size: Articles that are classified at a time.
+        long_read: Tokens read of each article where there are under `FEW_ARTICLES`, if more than otherwise.
+        cheap_up_to: On a corpus of up to this many articles, it is quick enough to train six times unasked.
+        teacher_weight: The weight of the loss on pseudo-labels, beside 1 for labels.
+        label_worth: If set, the two losses instead share `taught_weight`: a label counts as this many pseudo-labels.
+        taught_pull: The factor on the article–user weight while a teacher teaches.
+        least_pull: The least article–user weight while a teacher teaches.
+        taught_labelled_share: The least share of labelled rows in a batch while a teacher teaches.
+        is_pretrained: Its encoder knows more than the training articles, so the teacher reads them with it.
+        is_ours: It is built from the training articles, and ends in one linear layer.
+        takes_word_vectors: It can start from pretrained word vectors.
+        weighs_words: Each word adds a weight of its own to the logits, which `explain` lists.
+        memorises: It fits so few articles perfectly, which leaves its bias to chance.
+    """
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    paper_arguments: Mapping[str, Any] | None = None
+    min_steps: int = 200
+    max_epochs: int = 200
+    max_steps: float = math.inf
+    eval_batch_size: int = 32
+    long_read: int | None = None
+    cheap_up_to: float = 0
+    teacher_weight: float = 2.5  # the few labels recur in every batch, and at equal weight the model overfits them
+    label_worth: float | None = None
+    taught_weight: float = 0.0
+    taught_pull: float = 1.0
+    least_pull: float = 0.1
+    taught_labelled_share: float = 0.25
+    is_pretrained: bool = False
+    is_ours: bool = False
+    takes_word_vectors: bool = False
+    weighs_words: bool = False
+    memorises: int = 0
+
+    @property
+    def is_always_cheap(self) -> bool:
+        return self.cheap_up_to == math.inf
+
+    def arguments_for(self, articles: int) -> dict[str, Any]:
+        """`arguments`, suited to this many training articles."""
+        return dict(self.arguments)
+
+    def length_for(self, epochs: float, steps_per_epoch: int) -> dict[str, int]:
+        """The argument that keeps training between `min_steps` and `max_steps`, if `epochs` would not."""
+        if epochs * steps_per_epoch > self.max_steps:
+            return {"max_steps": int(self.max_steps)}
+        needed = min(math.ceil(self.min_steps / steps_per_epoch), self.max_epochs)
+        return {"num_train_epochs": needed} if needed > epochs else {}
+
+    def tokens_for(self, articles: int) -> int | None:
+        """How many tokens of an article a new model reads, or None for its config's default."""
+        return self.long_read if articles < FEW_ARTICLES else None
+
+
+class NgramsRecipe(Recipe):
+    """The model learns best in about 80 steps: fewer leave rare classes unlearned, and many more learn noise."""
+
+    def arguments_for(self, articles: int) -> dict[str, Any]:
+        batch_size = min(max(math.ceil(articles / 27), 32), 512)  # 27 steps in each of three epochs
+        steps_per_epoch = math.ceil(max(articles, 1) / batch_size)
+        epochs = max(3, math.ceil(40 / steps_per_epoch))
+        suited = {"per_device_train_batch_size": batch_size, "num_train_epochs": epochs}
+        return {**self.arguments, **suited, **self.length_for(epochs, steps_per_epoch)}
+
+
+def _paper(batch_size: int, prediction_weight: float, cosine_weight: float) -> dict[str, Any]:
+    """Section 4.2 of the audience paper. It sets no limit on epochs: early stopping ends the run."""
+    return {
+        "learning_rate": 1e-4,
+        "lr_scheduler_type": "constant",
+        "warmup_steps": 0,
+        "weight_decay": 0.0,
+        "max_grad_norm": 0.0,
+        "num_train_epochs": 100,
+        "logging_steps": 50,
+        "patience": 7,
+        "metric_for_best_model": "loss",
+        "per_device_train_batch_size": batch_size,
+        "prediction_weight": prediction_weight,
+        "article_user_weight": cosine_weight,
+        "user_user_weight": cosine_weight,
+    }
+
+
+# The paper's word models, where no pretrained vectors are given.
+PAPER_CONFIG = {"embedding_size": 300, "word_dropout": 0.0}
+
+_FROM_SCRATCH = {
+    "per_device_train_batch_size": 32,
+    "num_train_epochs": 3,
+    "lr_scheduler_type": "linear",
+    "warmup_steps": 0.1,
+    "weight_decay": 0.0,
+}
+
+NGRAMS = NgramsRecipe(
+    "ngrams",
+    {
+        **_FROM_SCRATCH,
+        "learning_rate": 0.025,
+        "per_device_train_batch_size": 64,
+        "adam_epsilon": 1e-4,  # or Adam would move a feature of one article as far as one of thousands
+        "max_grad_norm": 0.0,
+    },
+    min_steps=1,
+    max_steps=2000,
+    eval_batch_size=256,
+    cheap_up_to=math.inf,
+    # A linear model memorises labels that recur in every batch, so they recur less and weigh by their number.
+    label_worth=6,
+    taught_weight=2.75,
+    taught_labelled_share=0.1,
+    # With a stronger pull, the cosine losses crowd out what the teacher knows.
+    taught_pull=0.25,
+    least_pull=0.025,
+    is_ours=True,
+    weighs_words=True,
+    memorises=256,
+)
+CNN = Recipe(
+    "cnn",
+    {**_FROM_SCRATCH, "learning_rate": 3e-3},
+    paper_arguments=_paper(32, 0.8, 0.1),
+    long_read=2000,  # the rest of a long article adds to few examples, and only slows training on many
+    cheap_up_to=2000,
+    is_ours=True,
+    takes_word_vectors=True,
+)
+HAN = Recipe(
+    "han",
+    {**_FROM_SCRATCH, "learning_rate": 5e-3},
+    paper_arguments=_paper(32, 0.5, 0.25),
+    cheap_up_to=2000,
+    is_ours=True,
+    takes_word_vectors=True,
+)
+UNTRAINED = Recipe(
+    "untrained",
+    {"learning_rate": 5e-5, "num_train_epochs": 3, "per_device_train_batch_size": 16, "warmup_steps": 0.06},
+    paper_arguments=_paper(8, 0.33, 0.33),
+    max_epochs=50,
+)
+# A pretrained model moves little in training, and a strong pull would spend that on the users, not on the teacher.
+PRETRAINED = replace(UNTRAINED, name="pretrained", taught_pull=0.0, is_pretrained=True)
+
+_BY_MODEL_TYPE = {NgramsConfig.model_type: NGRAMS, CNNConfig.model_type: CNN, HANConfig.model_type: HAN}
+OUR_RECIPES = {recipe.name: recipe for recipe in _BY_MODEL_TYPE.values()}
+DEFAULTS: dict[str, dict[str, Any]] = {name: dict(recipe.arguments) for name, recipe in OUR_RECIPES.items()}
+
+
+def recipe_for(model: nn.Module) -> Recipe:
+    """The recipe of any classifier, by its config and by whether its weights were loaded."""
+    otherwise = PRETRAINED if was_loaded(model) else UNTRAINED
+    return _recipe_of_config(getattr(model, "config", None), otherwise)
+
+
+def recipe_named(name: str) -> Recipe:
+    """The recipe of what `--model` names: one of our families, a folder or a Hub id."""
+    if is_built_anew(name):
+        return OUR_RECIPES[name]
+    try:
+        return _recipe_of_config(load_config(name), PRETRAINED)
+    except InputError:  # loading the model reports it
+        return PRETRAINED
+
+
+def is_built_anew(name: str) -> bool:
+    """Whether this names one of our families, and not a saved model."""
+    return name in OUR_RECIPES
+
+
+def ngrams_arguments(articles: int) -> dict[str, Any]:
+    """The training arguments that suit an n-gram model. With them, `AudienceTrainer` learns what `train` does.
+
+    Args:
+        articles: The number of training rows, unlabelled ones included.
+
+    Returns:
+        Fields of `TrainingArguments`: `DEFAULTS["ngrams"]`, with a batch size and a length that suit that number.
+
+    Example:
+        >>> args = TrainingArguments("out", **ngrams_arguments(len(train_dataset)))
+    """
+    return NGRAMS.arguments_for(articles)
+
+
+def _recipe_of_config(config: PreTrainedConfig | None, otherwise: Recipe) -> Recipe:
+    return _BY_MODEL_TYPE.get(getattr(config, "model_type", ""), otherwise)

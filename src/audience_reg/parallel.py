@@ -1,0 +1,92 @@
+"""Work on every core, and say how far it has come."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, TypeVar
+
+from joblib import cpu_count
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+BAR_DELAY = 2  # seconds that a job runs before its bar appears
+FEW_ROWS = 1500  # fewer take less time than looking for the BLAS libraries
+
+_cores = cache(cpu_count)
+_bars_hidden = ContextVar("bars_hidden", default=False)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a loop. It releases the GIL and runs in Python's threads: numba's own pool does not survive a fork."""
+    import numba  # slow to import, and reading a corpus needs none of it
+
+    return numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")(function)
+
+
+def thread_count() -> int:
+    """The cores that this process may use, or OMP_NUM_THREADS if that is less."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    if limit.isdigit() and int(limit):
+        return min(_cores(), int(limit))
+    return _cores()
+
+
+def blocks(rows: int, size: int = 4096) -> list[slice]:
+    """Consecutive ranges of `size` rows."""
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def in_threads(work: Callable[[Job], Result], jobs: Sequence[Job], threads: int | None = None) -> Iterator[Result]:
+    """The result of each job, in order. Only a few results wait at a time, however slowly they are taken."""
+    threads = threads or thread_count()
+    is_nested = threading.current_thread().name.startswith(__name__)
+    if threads < 2 or len(jobs) < 2 or is_nested:
+        yield from map(work, jobs)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix=__name__)
+    waiting: deque[Future[Result]] = deque()
+    try:
+        for job in jobs:
+            waiting.append(pool.submit(work, job))
+            if len(waiting) > 2 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for every job
+
+
+def in_blocks(work: Callable[[slice], Result], rows: int, size: int, name: str | None = None) -> Iterator[Result]:
+    """`work` on each range of `size` rows, on every core and in order. With a `name` it shows its progress."""
+    jobs = blocks(rows, size)
+    results = in_threads(work, jobs)
+    yield from progress(name, results, total=len(jobs)) if name else results
+
+
+def single_threaded_blas(rows: int) -> AbstractContextManager[Any]:
+    """Keep BLAS to one thread. Our blocks fill the cores, and its idle threads would spin on them."""
+    return threadpool_limits(1, "blas") if rows > FEW_ROWS else nullcontext()
+
+
+def progress(name: str, steps: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A bar that appears once a job has taken a while, and never in a file. `options` are those of `tqdm`."""
+    disable = True if _bars_hidden.get() else None
+    return tqdm(steps, desc=name, delay=BAR_DELAY, mininterval=1, leave=False, disable=disable, **options)
+
+
+@contextmanager
+def hidden_progress(hidden: bool = True) -> Iterator[None]:
+    """Draw no bars in here, if `hidden`."""
+    token = _bars_hidden.set(hidden or _bars_hidden.get())
+    try:
+        yield
+    finally:
+        _bars_hidden.reset(token)

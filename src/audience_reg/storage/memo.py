@@ -1,0 +1,95 @@
+"""Remember costly results in this process, so that the runs of a comparison share them. Nothing goes to disk."""
+
+import dataclasses
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import psutil
+import pyarrow as pa
+from scipy import sparse
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+MAX_RESULTS = 64
+MAX_BYTES = psutil.virtual_memory().total // 32
+
+_results: OrderedDict[str, tuple[Any, int]] = OrderedDict()  # each with its size; the least recently used first
+
+
+def memoize(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep the latest results under a hash of the arguments. Callers share a result, so none may change it."""
+
+    @wraps(function)
+    def recall(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        key = content_hash(function.__module__, function.__qualname__, args, kwargs)
+        if key in _results:
+            _results.move_to_end(key)
+            return _results[key][0]
+        result = function(*args, **kwargs)
+        _remember(key, result)
+        return result
+
+    return recall
+
+
+def forget() -> None:
+    """Drop every remembered result."""
+    _results.clear()
+
+
+def content_hash(*values: object) -> str:
+    """A hash that tells these values from any others. It refuses a type whose whole content it cannot read."""
+    digest = hashlib.sha256()
+    for part in _bytes_of(values):
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _remember(key: str, result: object) -> None:
+    size = _size_of(result)
+    if size > MAX_BYTES:
+        return
+    _results[key] = result, size
+    while len(_results) > MAX_RESULTS or sum(size for _, size in _results.values()) > MAX_BYTES:
+        _results.popitem(last=False)
+
+
+def _bytes_of(value: Any) -> Iterator[Any]:
+    if value is None or isinstance(value, str | int | float | np.generic):
+        yield f"{value!r},".encode()
+    elif isinstance(value, tuple | list):
+        yield f"{len(value)}:".encode()
+        for item in value:
+            yield from _bytes_of(item)
+    elif isinstance(value, Mapping):
+        yield from _bytes_of(list(value.items()))
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield from _bytes_of((value.shape, str(value.dtype)))
+        yield np.ascontiguousarray(value).data
+    elif sparse.issparse(value) and value.format == "csr":
+        yield from _bytes_of((value.shape, value.indptr, value.indices, value.data))
+    elif isinstance(value, pa.ChunkedArray):
+        yield from _bytes_of(value.chunks)
+    elif isinstance(value, pa.Array):
+        yield from _bytes_of((str(value.type), len(value), value.offset))
+        yield from filter(None, value.buffers())
+    elif hasattr(value, "fingerprint"):
+        yield from _bytes_of(value.fingerprint)
+    elif dataclasses.is_dataclass(value):
+        yield from _bytes_of((type(value).__name__, vars(value)))
+    else:
+        raise TypeError(f"A {type(value).__name__} cannot be hashed by its content.")
+
+
+def _size_of(value: Any) -> int:
+    if hasattr(value, "nbytes"):
+        return int(value.nbytes)
+    if isinstance(value, tuple):
+        return sum(map(_size_of, value))
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(map(_size_of, parts.values()))

@@ -1,0 +1,188 @@
+"""A run's training arguments: its model's recipe, what its setup switches off, and when to evaluate and save."""
+
+import logging
+import math
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from audience_reg.data import Split
+from audience_reg.data.labels import is_labelled, task_of
+from audience_reg.errors import InputError
+from audience_reg.models.recipes import Recipe, recipe_named
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
+from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
+from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.sampling import labelled_draws
+from audience_reg.training.weights import labelled_share
+
+logger = logging.getLogger(__name__)
+
+Settings = dict[str, Any]  # fields of `AudienceTrainingArguments`, and `patience`
+
+EVERY_MODEL = {
+    "patience": 3,
+    "logging_steps": 0.05,
+    "save_total_limit": 2,
+    "restore_callback_states_from_checkpoint": True,
+    "standardise_targets": True,
+}
+LOWER_IS_BETTER = ("brier", "ece", *IN_TARGET_UNITS)
+ASKING_TO_EVALUATE = ("eval_steps", "eval_on_start", "load_best_model_at_end", "metric_for_best_model", "patience")
+MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
+
+
+class Counts(NamedTuple):
+    """How many articles a run has."""
+
+    labelled: int
+    unlabelled: int
+    validation: int
+
+
+def training_rows(split: Split, run: Run, labels: np.ndarray) -> np.ndarray:
+    """Unlabelled articles take part only where the setup can learn from them."""
+    setup = get_setup(run.setup)
+    return split.train if setup.cosine or setup.teacher else split.train[is_labelled(labels)[split.train]]
+
+
+def training_arguments(
+    split: Split, run: Run, labels: np.ndarray, folder: Path, *, scratch: bool
+) -> tuple[AudienceTrainingArguments, int]:
+    """The arguments, and the patience of early stopping. A scratch run is quiet, and is neither resumed nor kept."""
+    labelled = is_labelled(labels[training_rows(split, run, labels)])
+    counts = Counts(int(labelled.sum()), int((~labelled).sum()), int(is_labelled(labels[split.validation]).sum()))
+    settings = run_settings(run, counts, MAIN_METRIC[task_of(labels)])
+    if scratch:
+        settings.setdefault("disable_tqdm", True)
+        settings |= {"save_only_model": True, "push_to_hub": False, "resume_from_checkpoint": None}
+        if not settings["load_best_model_at_end"]:
+            settings["save_strategy"] = "no"
+    settings["output_dir"] = str(folder)
+    patience = settings.pop("patience")
+    try:
+        return AudienceTrainingArguments(**settings), patience
+    except (ValueError, ImportError) as error:
+        raise InputError(str(error)) from error
+
+
+def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings:
+    """The recipe's settings, overridden by the preset's and then by the run's own `training`."""
+    _check_names(run.training)
+    recipe = recipe_named(run.model)
+    settings = EVERY_MODEL | recipe.arguments_for(counts.labelled + counts.unlabelled)
+    settings["per_device_eval_batch_size"] = recipe.eval_batch_size
+    settings["metric_for_best_model"] = "loss" if run.training.get("prediction_loss_only") else metric
+    settings["seed"] = run.seed
+    settings["use_cpu"] = not torch.accelerator.is_available()  # needed for bf16, and for several processes
+    if run.preset == "paper":
+        settings |= {**(recipe.paper_arguments or {}), "favour_rare_classes": False}
+    if "num_train_epochs" in run.training:
+        settings.pop("max_steps", None)
+    settings |= _of_setup(run, recipe) | run.essential().training
+
+    if str(settings["metric_for_best_model"]).removeprefix("eval_") in LOWER_IS_BETTER:
+        settings.setdefault("greater_is_better", False)
+    settings |= _schedule(run, recipe, settings, counts)
+    if not counts.validation and (settings["eval_strategy"] != "no" or settings.get("eval_on_start")):
+        raise InputError("This split has no labelled validation articles, so there is nothing to evaluate on.")
+    return _with_checkpoints(settings)
+
+
+def asks_to_evaluate(run: Run) -> bool:
+    """Whether the run wants validation during training, however few the labels."""
+    asked = run.training
+    by_strategy = asked.get("eval_strategy", "no") != "no" or asked.get("save_strategy") == "best"
+    return bool(run.preset or by_strategy or any(asked.get(name) for name in ASKING_TO_EVALUATE))
+
+
+def _check_names(training: Settings) -> None:
+    known = {option.name for option in fields(AudienceTrainingArguments)} | {"patience"}
+    unknown = sorted(set(training) - known)
+    if unknown:
+        raise InputError(f"`training` has {', '.join(unknown)}, which AudienceTrainingArguments does not.")
+    for name, field in SET_BY_RUN.items():
+        if name in training:
+            raise InputError(f"`training` has {name}, which the run's own `{field}` sets. Give it there.")
+
+
+def _of_setup(run: Run, recipe: Recipe) -> Settings:
+    """The trainer's arguments that make this setup: they switch off what it goes without."""
+    setup = get_setup(run.setup)
+    essential = run.essential()
+    settings: Settings = {name: getattr(essential, name) for name in ("control", "selection", "post_selection")}
+    if "comment" in setup.reads:  # its control acts on the model's input, not on the trainer's audiences
+        settings["control"] = "none"
+    if setup.cosine:
+        settings["user_source"] = setup.cosine
+        if setup.cosine == "graph":
+            settings["audience_size"] = None
+        if run.preset == "paper":
+            settings["freeze_user_encoder"] = False
+    else:
+        settings |= {"article_user_weight": 0.0, "user_user_weight": 0.0}
+        if run.preset == "paper":
+            settings["prediction_weight"] = 1.0
+
+    is_joint = run.training.get("freeze_user_encoder", settings.get("freeze_user_encoder")) is False
+    if not setup.teacher:
+        settings["teacher_weight"] = 0.0
+    elif is_joint and setup.cosine not in (None, "auto"):  # joint training has a teacher only if one is asked for
+        settings["teacher_weight"] = recipe.teacher_weight
+    return settings
+
+
+def _schedule(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> Settings:
+    """How long to train and when to evaluate, unless the run says."""
+    asked = run.training
+    schedule: Settings = {"eval_strategy": "epoch"}
+    if run.preset is None and not {"num_train_epochs", "max_steps"} & set(asked):
+        epoch = _steps_per_epoch(run, recipe, settings, counts)
+        length = recipe.length_for(settings["num_train_epochs"], epoch)
+        if "max_steps" in length:
+            schedule = {**length, "eval_strategy": "steps", "eval_steps": length["max_steps"] // 4}
+        elif length:  # as many evaluations as the recipe's own epochs would have
+            interval = epoch * math.ceil(length["num_train_epochs"] / settings["num_train_epochs"])
+            schedule = {**length, "eval_strategy": "steps", "eval_steps": interval}
+
+    if "eval_steps" in asked or "save_steps" in asked:
+        schedule |= {"eval_strategy": "steps", "eval_steps": asked.get("save_steps")}
+    elif asked.get("save_strategy") == "epoch":
+        schedule["eval_strategy"] = "epoch"
+    if counts.validation < (1 if asks_to_evaluate(run) else MIN_VALIDATION):
+        schedule["eval_strategy"] = "no"
+    return {name: asked.get(name, value) for name, value in schedule.items()}
+
+
+def _steps_per_epoch(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> int:
+    share = settings.get("min_labelled_share")
+    if share is None:
+        share = labelled_share(recipe, taught=bool(get_setup(run.setup).teacher))
+    rows = labelled_draws(counts.labelled, counts.unlabelled, share) + counts.unlabelled
+    update = settings["per_device_train_batch_size"] * settings.get("gradient_accumulation_steps", 1)
+    update *= int(os.environ.get("WORLD_SIZE", 1))
+    return math.ceil(rows / update)
+
+
+def _with_checkpoints(settings: Settings) -> Settings:
+    """Save whenever the model is evaluated, so that the best can be kept, unless the run says when to save."""
+    evaluation = settings["eval_strategy"]
+    if evaluation == "no":
+        return settings | {"metric_for_best_model": None, "load_best_model_at_end": False}
+
+    settings = {"save_strategy": evaluation} | settings
+    saves_at_evaluations = settings["save_strategy"] == evaluation
+    if evaluation == "steps":
+        interval = settings.get("eval_steps") or settings["logging_steps"]
+        settings.setdefault("save_steps", interval)
+        saves_at_evaluations &= settings["save_steps"] % interval == 0
+    can_keep_best = saves_at_evaluations or settings["save_strategy"] == "best"
+    if not can_keep_best and "load_best_model_at_end" not in settings:
+        logger.warning(
+            "Checkpoints are not saved at evaluations, so training runs to its end and keeps the last weights."
+        )
+    return {"load_best_model_at_end": can_keep_best} | settings

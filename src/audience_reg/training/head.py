@@ -1,0 +1,81 @@
+"""Change a model's outputs in its last layer, so that whatever loads it later agrees."""
+
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from audience_reg.data.labels import MULTI_LABEL, is_labelled, task_of
+
+Values = TypeVar("Values", np.ndarray, torch.Tensor)
+
+CLASS_LEAN = 0.5  # the share of the log prior that is taken out
+LABEL_LEAN = 0.75  # and, with several labels, that of each one's log odds
+MEAN_LOGIT_LEAN = 0.75  # the share of a memorising model's mean logits that is taken out
+
+
+def output_layer(model: nn.Module) -> nn.Linear | None:
+    """The last linear layer with one output for each label."""
+    outputs = getattr(getattr(model, "config", None), "num_labels", None)
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == outputs]
+    return layers[-1] if layers else None
+
+
+@torch.no_grad()
+def transform_outputs(layer: nn.Linear, factor: float, shift: float | np.ndarray = 0.0) -> None:
+    """Make its outputs `factor` times what they were, plus `shift`, which needs a bias."""
+    layer.weight.mul_(factor)
+    if layer.bias is not None:
+        layer.bias.mul_(factor)
+        layer.bias.add_(torch.as_tensor(shift).to(layer.bias))
+
+
+@dataclass(frozen=True)
+class TargetScale:
+    """The mean and spread of a regression's targets. Training on standardised ones lets one recipe suit any unit."""
+
+    mean: float
+    spread: float
+
+    @classmethod
+    def of(cls, targets: np.ndarray, head: nn.Linear) -> Self:
+        """The trained head must undo the scale, and without a bias it cannot undo a mean."""
+        mean = 0.0 if head.bias is None else float(np.nanmean(targets))
+        spread = float(np.sqrt(np.nanmean((targets - mean) ** 2)))
+        return cls(mean, spread or 1.0)
+
+    def standardise(self, values: Values) -> Values:
+        return (values - self.mean) / self.spread
+
+    def restore(self, values: Values) -> Values:
+        return values * self.spread + self.mean
+
+    def standardise_head(self, head: nn.Linear, outputs: np.ndarray, targets: np.ndarray) -> None:
+        """A head whose `outputs` are already near their `targets` was trained before, and keeps what it learned."""
+        if np.abs(outputs - targets).mean() < np.abs(self.restore(outputs) - targets).mean():
+            transform_outputs(head, 1 / self.spread, -self.mean / self.spread)
+
+    def restore_head(self, head: nn.Linear) -> None:
+        transform_outputs(head, self.spread, self.mean)
+
+
+def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:
+    """(outputs,): what to add to the logits, so that rare classes are named often enough for a good macro-F1.
+
+    Cross-entropy aims at accuracy, so a part of the log prior is taken out. A model that memorises its training rows
+    leaves its bias to chance: the fewer they are, the more of the shift comes from its `mean_logits` on them. At
+    `memorises` rows, the two count alike.
+    """
+    known = labels[is_labelled(labels)]
+    if task_of(labels) == MULTI_LABEL:
+        log_odds = np.log((known.sum(0) + 1) / ((1 - known).sum(0) + 1))
+        return -LABEL_LEAN * log_odds.clip(max=0) * known.any(0)
+    counts = np.bincount(known, minlength=outputs)
+    excess = CLASS_LEAN * np.log(counts.clip(min=1))
+    if mean_logits is not None:
+        seen = counts > 0  # a class without a label must stay unlikely
+        gap = MEAN_LOGIT_LEAN * mean_logits - excess
+        excess += (gap - gap[seen].mean()) * seen * memorises / (memorises + len(labels))
+    return excess.mean() - excess

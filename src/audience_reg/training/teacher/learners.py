@@ -1,0 +1,218 @@
+"""The teacher's base learners, each fitted on every fold of the labels at once.
+
+Arrays here are (articles, fits, classes). Fit 0 sees every label; each other fit goes without one fold.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from audience_reg.parallel import in_blocks, progress
+from audience_reg.training.teacher import tuning
+from audience_reg.training.teacher.likelihoods import Likelihood, SingleLabel
+from audience_reg.training.teacher.sparse import column_filter, matmul
+from audience_reg.training.teacher.terms import Terms
+
+MAX_ITERATIONS = 30
+MAX_RIDGE_LABELS = 10_000
+MAX_KERNEL_LABELS = 300  # up to here the labelled articles' products are worth working out once
+SAMPLE = 2000  # articles from which the mean and the spread of a learner's scores are taken
+
+
+class Folds:
+    """Deals the labelled articles into stratified folds, so that each is also judged by a fit that never saw it.
+
+    Articles with the same number in `copies` go into one fold. `held_out` are those that can show how good a learner
+    is: a class's only label is not, since the fit that goes without it cannot predict its class. Of k copies, which
+    are right or wrong together, only √k are.
+    """
+
+    def __init__(self, likelihood: Likelihood, copies: np.ndarray, rng: np.random.Generator) -> None:
+        articles = len(copies)
+        self.likelihood = likelihood
+        self.known = known = rng.permutation(np.flatnonzero(likelihood.known))
+        first, group = _groups(copies[known])
+        is_small = len(known) < 500 and articles * likelihood.values.shape[1] < 10**5
+        folds = min(len(first), 10 if is_small else 5)
+        fits = np.arange(folds + 1)
+
+        place_by_stratum = np.argsort(np.lexsort((first, likelihood.strata[known[first]])))
+        self.fit_of = np.zeros(articles, np.int64)  # the fit that goes without each article's label
+        self.fit_of[known] = 1 + place_by_stratum[group] % folds
+        self.seen = (self.fit_of[known, None] != fits)[:, :, None]  # a row for each of `known`
+        self.values = likelihood.values[known, None]
+        means = (self.values * self.seen).sum(0) / self.seen.sum(0)
+        self.targets = ((self.values - means) * self.seen).astype(np.float32)
+
+        predictable = np.ones(len(known), bool)
+        if isinstance(likelihood, SingleLabel):
+            predictable = means[self.fit_of[known], likelihood.strata[known]] > 0
+        self.covers_every_class = bool(predictable.all())
+        self.held_out = known[predictable & _root_of_each_group(group)]
+
+        self.sample = np.sort(rng.permutation(articles)[:SAMPLE])
+        fit = self.fit_of[self.sample, None]
+        self._unseen = ((fit == 0) | (fit == fits)).astype(np.float32)
+
+    def moments(self, sampled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean for each fit and class, and 1 / spread, of the `sample`'s scores where a fit saw no label."""
+        counts = self._unseen.sum(0)[:, None] + 5  # a few articles say little about the mean
+        mean = np.einsum("nfc,nf->fc", sampled, self._unseen) / counts
+        centred = sampled - mean
+        squares = np.einsum("nfc,nf->c", centred**2, self._unseen) / self._unseen.sum()
+        spread = (squares * squares.mean()) ** 0.25  # halfway to each class's own, or a rare one would stay faint
+        return mean, 1 / np.where(spread > 1e-7, spread, np.float32("inf"))
+
+    def standardise(self, scores: np.ndarray) -> np.ndarray:
+        """Mean 0 and variance about 1, in place."""
+        mean, scale = self.moments(scores[self.sample])
+        scores -= mean
+        scores *= scale
+        return scores
+
+    def votes(self, scores: np.ndarray) -> np.ndarray:
+        """The labels that each fit sees, and its guesses for the other articles, less their mean."""
+        votes = self.likelihood.votes(scores).astype(np.float32, copy=False)
+        votes[self.known] = np.where(self.seen, self.values, votes[self.known])
+        votes -= votes.mean(0, dtype=np.float64)
+        return votes
+
+    def out_of_fold(self, scores: np.ndarray) -> np.ndarray:
+        """(articles, classes): each article as scored by the fullest fit that lacks its label."""
+        return scores[np.arange(len(scores)), self.fit_of]
+
+
+def _groups(copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first article of each group of copies, and each article's group."""
+    _, first, group, sizes = np.unique(copies, return_index=True, return_inverse=True, return_counts=True)
+    is_placeholder = sizes[group] > len(copies) / 2  # a text that most articles have
+    if is_placeholder.any():
+        first, group = np.unique(np.where(is_placeholder, np.arange(len(copies)), first[group]), return_inverse=True)
+    return first, group
+
+
+def _root_of_each_group(group: np.ndarray) -> np.ndarray:
+    """A mask of the first √k articles in each group of k."""
+    sizes = np.bincount(group)
+    starts = sizes.cumsum() - sizes
+    rank = np.argsort(np.argsort(group, kind="stable")) - starts[group]
+    return rank**2 < sizes[group]
+
+
+def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
+    """(articles, classes): ridge regression on the labelled articles, solved in the dual.
+
+    A wide matrix is costly to read, so unlabelled articles are scored by fit 0 only.
+    """
+    labelled = features[folds.known[:MAX_RIDGE_LABELS]]
+    seen = folds.seen[:MAX_RIDGE_LABELS]
+    columns = np.bincount(labelled.indices, minlength=labelled.shape[1]) > 0
+    narrowed = column_filter(columns)
+    labelled = narrowed(labelled)
+    transposed = labelled.T.tocsr()
+    products = (labelled @ transposed).toarray() if len(seen) <= MAX_KERNEL_LABELS else None
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return (values - (values * seen).sum(0) / seen.sum(0, dtype=np.float32).clip(min=1)) * seen
+
+    def apply(x: np.ndarray) -> np.ndarray:
+        image = matmul(labelled, matmul(transposed, centred(x))) if products is None else matmul(products, centred(x))
+        return x + centred(image)
+
+    weights = matmul(transposed, _solve(apply, centred(folds.targets[:MAX_RIDGE_LABELS])))
+    mean, scale = folds.moments(matmul(narrowed(features[folds.sample]), weights))
+    full = np.zeros((features.shape[1], weights.shape[2]), np.float32)
+    full[columns] = weights[:, 0]
+    if isinstance(features, Terms):
+        blocks = in_blocks(
+            lambda rows: matmul(features[rows], full), features.shape[0], features.block, "Judging texts"
+        )
+        scores = np.vstack(list(blocks))
+    else:
+        scores = matmul(features, full)
+    for start in range(0, len(folds.known), SAMPLE):
+        rows = folds.known[start : start + SAMPLE]
+        scores[rows] = matmul(narrowed(features[rows]), weights)[np.arange(len(rows)), folds.fit_of[rows]]
+    return (scores - mean[folds.fit_of]) * scale
+
+
+def ridge(vectors: np.ndarray, folds: Folds) -> np.ndarray:
+    """Ridge regression on the labelled articles' vectors."""
+    weights = []
+    for fit in range(folds.seen.shape[1]):
+        seen = folds.seen[:, fit, 0]
+        inputs = vectors[folds.known[seen]]
+        targets = folds.targets[seen, fit]
+        inputs -= inputs.mean(0)
+        if len(inputs) < inputs.shape[1]:
+            weights.append(inputs.T @ np.linalg.solve(inputs @ inputs.T + np.eye(len(inputs)), targets))
+        else:
+            weights.append(np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ targets))
+    return folds.standardise(matmul(vectors, np.stack(weights, axis=1)))
+
+
+def propagate(graph: csr_matrix, folds: Folds) -> np.ndarray:
+    """Spread the labels along the graph (Zhou et al. 2004), then let each article's neighbours vote on it."""
+    links = _links(graph)
+    targets = np.zeros((graph.shape[0], *folds.targets.shape[1:]), np.float32)
+    targets[folds.known] = folds.targets
+    spread = folds.standardise(_solve(lambda x: x - tuning.REACH * matmul(links, x), targets))
+    scores = spread = folds.standardise(np.arcsinh(spread))  # copies of a labelled article would dwarf the rest
+    for _ in range(tuning.VOTING_ROUNDS):
+        scores = folds.standardise(spread + folds.standardise(matmul(links, folds.votes(scores))))
+    return scores
+
+
+def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, folds: Folds) -> np.ndarray:
+    """Improve the `start` scores by a ridge regression on every article's guess, and by its neighbours' votes.
+
+    Thousands of fair guesses teach more than a few labels. No article's own guess counts for it, so none is
+    merely confirmed.
+    """
+    penalty = max(1, len(vectors) / tuning.ARTICLES_PER_PENALTY)
+    inverse = np.linalg.inv(vectors.T @ vectors + penalty * np.eye(vectors.shape[1])).astype(np.float32)
+    leverages = in_blocks(lambda rows: (vectors[rows] @ inverse * vectors[rows]).sum(1), len(vectors), 2**12)
+    own = np.concatenate(list(leverages))[:, None, None]
+    links = None if graph is None else _links(graph)
+    scores = start = folds.standardise(start)
+    for _ in progress("Retraining", range(tuning.RETRAINING_ROUNDS)):
+        votes = folds.votes(scores)
+        fitted = matmul(vectors, matmul(inverse, matmul(vectors.T, votes)))
+        scores = start + tuning.RETRAINING_GAIN * folds.standardise((fitted - own * votes) / (1 - own))
+        if links is not None:
+            scores += folds.standardise(matmul(links, votes))
+        folds.standardise(scores)
+    return scores
+
+
+def _links(graph: csr_matrix) -> csr_matrix:
+    """Each link divided by the roots of both its ends' degrees."""
+    degrees = np.asarray(graph.sum(1)).ravel()
+    damping = tuning.LONE_LINK_DAMPING * degrees.mean() or 1
+    scale = (1 / np.sqrt(degrees + damping)).astype(np.float32)
+    weights = graph.data * scale[graph.indices]
+    weights *= np.repeat(scale, np.diff(graph.indptr))
+    return csr_matrix((weights, graph.indices, graph.indptr), graph.shape)
+
+
+def _solve(apply: Callable[[np.ndarray], np.ndarray], targets: np.ndarray) -> np.ndarray:
+    """Conjugate gradients for all fits and classes in step, which SciPy's would take one at a time."""
+
+    def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.einsum("nfc,nfc->fc", first, second)
+
+    solution = np.zeros_like(targets)
+    residual = targets.copy()
+    direction = targets
+    error = start = dot(residual, residual)
+    for _ in progress("Spreading labels", range(MAX_ITERATIONS)):
+        if (error <= 1e-4 * start).all():
+            break
+        image = apply(direction)
+        step = error / (dot(direction, image) + 1e-30)
+        solution += step * direction
+        residual -= step * image
+        error, previous = dot(residual, residual), error
+        direction = residual + error / (previous + 1e-30) * direction
+    return solution
