@@ -1,6 +1,8 @@
-"""The `audience-reg` command: parses arguments and prints."""
+"""The `audience-reg` command: calls the function behind each command, and prints.
 
-import argparse
+Each command imports what it needs when it runs, so that none waits for another's libraries.
+"""
+
 import io
 import json
 import logging
@@ -9,16 +11,24 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from audience_reg import __version__
+from audience_reg.cli_options import parse
 from audience_reg.errors import InputError
-from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, SET_BY_RUN, SETUPS, Run
+from audience_reg.study.setups import Run
 from audience_reg.study.terminal import audit_text, printable
 
-DATA_HELP = "a corpus folder, a table, a platform's dump, or a public data set: its folder, archive, URL or Hub id"
+if TYPE_CHECKING:
+    from audience_reg.data import Corpus
+
+Options = dict[str, Any]
+Lines = Iterable[dict[str, Any]]
+
 RUN_FIELDS = {option.name for option in fields(Run)}
 SPLIT_OPTIONS = ("split", "split_seed", "folds", "test_size", "validation_size")
+# The options that say how to read the data, with the names that `Corpus.load` has for them.
 READING = {
     "columns": "columns",
     "articles": "articles",
@@ -26,183 +36,11 @@ READING = {
     "unlabelled": "unlabelled",
     "classes": "classes",
 }
-ALSO = "Every field of transformers.TrainingArguments is an option too, such as --num_train_epochs, --bf16 or --seed."
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zst", ".zip")
+INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 
 
-def _mapping(text: str) -> tuple[str, str]:
-    ours, equals, theirs = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected TABLE.COLUMN=YOURS, such as articles.text=body; got {text!r}")
-    return ours, theirs
-
-
-def _audience_size(text: str) -> int | None:
-    return None if text == "all" else int(text)
-
-
-def _training_fields() -> argparse.ArgumentParser:
-    """An option for each training argument. Only those that are given show up in the result."""
-    from transformers import HfArgumentParser, TrainingArguments
-
-    from audience_reg.training.arguments import AudienceTrainingArguments
-
-    stock = {option.name for option in fields(TrainingArguments)}
-    parser = HfArgumentParser(AudienceTrainingArguments, add_help=False)
-    for action in parser._actions:
-        if action.dest in stock or action.dest in SET_BY_RUN:
-            action.help = argparse.SUPPRESS
-        elif action.default is not None:
-            action.help += f" Default: {action.default}."
-        action.default = argparse.SUPPRESS
-        if action.dest == "output_dir":
-            action.required = True
-            action.help = "where the results go"
-        if action.dest == "audience_size":
-            action.type = _audience_size
-            action.help = "Users per article, or 'all'. Default: all, but the text of 10."
-        if action.dest == "freeze_user_encoder":
-            action.nargs = "?"
-            action.const = True
-        if action.dest == "resume_from_checkpoint":
-            action.nargs = "?"
-            action.const = "true"
-            action.help = "a checkpoint; alone, the newest in --output_dir"
-    return parser
-
-
-def _add_run_options(parser: argparse.ArgumentParser, several: dict[str, Any]) -> None:
-    add = parser.add_argument
-    add("--model", help="ngrams (the default), cnn, han, a Hub id or a folder")
-    add("--preset", choices=["paper"], help="the papers' settings in place of ours")
-    add("--labels", type=int, metavar="N", help="how many training and validation labels to keep", **several)
-    add("--label_fraction", type=float, help="the share of training and validation labels to keep", **several)
-    add("--selection", choices=["earliest", "latest"], help="which users make an audience", **several)
-    add("--post_selection", choices=["newest", "oldest"], help="which of a user's posts are read", **several)
-    add("--graph_method", choices=GRAPH_METHODS, **several)
-    add("--relation", choices=RELATIONS, help="auto: followers, or co-share without follows", **several)
-    add("--word_vectors", help="for cnn and han: a GloVe or word2vec text file, or a Hub repository")
-    add("--user_encoder", help="a Hub id or folder to encode users' text with")
-    add("--text_encoder", help="a pretrained model, by Hub id or folder, as one more of the teacher's views")
-    add("--max_length", type=int, help="tokens read of each article")
-    add("--patience", type=int, help="evaluations without a gain before training stops (3); 0 never stops")
-    add(
-        "--split",
-        help="auto, stratified, group, time, given, given:NAME, kfold or group-kfold",
-        **several,
-    )
-    add("--folds", type=int, help="for cross-validation (5)")
-    add("--split_seed", type=int, help="default: 42, whatever --seed is")
-    add("--test_size", type=float, help="default: 0.1")
-    add("--validation_size", type=float, help="default: 0.1, or none where labels are few")
-
-
-def _add_columns(add: Callable[..., Any]) -> None:
-    text = "names of your own, such as articles.text=body"
-    add("--columns", type=_mapping, nargs="+", action="extend", metavar="OURS=YOURS", help=text)
-
-
-def _add_reading_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("reading the data").add_argument
-    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    _add_columns(add)
-    add(
-        "--articles",
-        choices=["posts", "links"],
-        help="in a platform's dump, what is classified: posts, or the pages that they link to",
-    )
-    add("--labels_file", metavar="FILE", help="a table of id and label, if it does not lie beside the data")
-    add("--unlabelled", metavar="NAME", help="labels that mean that an article has none, such as unknown", **many)
-    add(
-        "--classes", metavar="NAME", help="labels that are real classes although they look like a missing value", **many
-    )
-
-
-def _parser(command: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="audience-reg", description="Train a text classifier with its audience; predict from text alone."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def add(name: str, summary: str, *, trains: bool = False) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            name,
-            help=summary,
-            description=summary[0].upper() + summary[1:] + ".",
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-            conflict_handler="resolve",  # a few training arguments are options of the run too
-            parents=[_training_fields()] if trains and name == command else [],
-            epilog=ALSO if trains else None,
-        )
-        if name not in ("demo", "erase"):
-            _add_reading_options(sub)
-        return sub
-
-    sub = add("demo", "run the whole job on a built-in synthetic corpus")
-    sub.add_argument("--output_dir", help="default: a new folder named audience-reg-demo")
-
-    sub = add("inspect", "count a corpus and audit it for leaks")
-    sub.add_argument("data", help=DATA_HELP)
-    sub.add_argument("--json", action="store_true")
-
-    sub = add("convert", "write one or several data sets as one corpus folder")
-    sub.add_argument("data", nargs="+", help=DATA_HELP)
-    sub.add_argument("--users", choices=["same", "separate"], help="whether one user id in two corpora is one person")
-    sub.add_argument("--output_dir", required=True)
-
-    sub = add("train", "train and save one classifier", trains=True)
-    sub.usage = "%(prog)s DATA --output_dir DIR [options]"
-    sub.add_argument("data", help=DATA_HELP)
-    sub.add_argument("--setup", help=", ".join(SETUPS) + "; default: auto")
-    sub.add_argument("--control", choices=["none", "shuffled", "recomposed"])
-    _add_run_options(sub, {})
-
-    sub = add("predict", "label new articles with a saved classifier, one JSON line each")
-    sub.add_argument("model", help="a folder that `train` wrote, or a Hub id")
-    sub.add_argument("data", help="a table of articles, a corpus, or - for standard input")
-    sub.add_argument("--explain", action="store_true", help="add the words that weighed most; for ngrams and tfidf")
-    sub.add_argument("--per_device_eval_batch_size", type=int, dest="batch_size")
-
-    sub = add("label", "judge every article of a corpus by its text and its audience, one JSON line each")
-    sub.add_argument("data", help=DATA_HELP)
-    sub.add_argument("--text_encoder", help="a pretrained model, by Hub id or folder, as one more view of the text")
-    sub.add_argument("--labels", type=int, metavar="N", help="keep so many labels, to see what a few would give")
-    sub.add_argument("--label_fraction", type=float, help="the same, as a share")
-    sub.add_argument("--seed", type=int)
-
-    sub = add("erase", "erase users from corpus folders, graph encoders and UNES classifiers, and empty the cache")
-    sub.add_argument(
-        "paths", nargs="*", default=[], metavar="PATH", help="a corpus folder, graph encoder or UNES classifier"
-    )
-    sub.add_argument("--users", nargs="+", action="extend", metavar="ID", help="the users' ids")
-    _add_columns(sub.add_argument)
-    sub.add_argument("--users_file", metavar="FILE", help="a file with one id a line, or a table with a user_id column")
-
-    sub = add("embed", "fit a user graph encoder")
-    sub.add_argument("data", help=DATA_HELP + "; or a folder with only follows")
-    sub.add_argument("--method", choices=GRAPH_METHODS, default="prone")
-    sub.add_argument(
-        "--relation", choices=RELATIONS, default="auto", help="auto: followers, or co-share without follows"
-    )
-    sub.add_argument("--dim", type=int)
-    sub.add_argument("--seed", type=int)
-    sub.add_argument("--preset", choices=["paper"])
-    sub.add_argument("--output_dir", required=True)
-
-    sub = add("compare", "find out whether audiences help", trains=True)
-    sub.usage = "%(prog)s DATA --output_dir DIR [options]"
-    sub.add_argument("data", help=DATA_HELP)
-    sub.add_argument("--setups", nargs="+", help=", ".join(SETUPS) + "; default: auto")
-    sub.add_argument("--seeds", type=int, help="how many: 5, or with few labels 2 in five folds")
-    sub.add_argument("--controls", nargs="+", choices=["shuffled", "recomposed"], help="shuffled is always run")
-    sub.add_argument("--show_user_text", action="store_true", help="quote users in the report")
-    sub.add_argument("--map_articles", nargs=2, metavar="ID", help="two articles whose audiences the report maps")
-    _add_run_options(sub, {"nargs": "+"})
-    return parser
-
-
-def _take(options: dict[str, Any], names: Any) -> dict[str, Any]:
+def _take(options: Options, names: Iterable[str]) -> Options:
     return {name: options.pop(name) for name in names if name in options}
 
 
@@ -210,42 +48,66 @@ def _say(text: object) -> None:
     print(printable(text), flush=True)
 
 
-def _json_lines(rows: Iterable[dict[str, Any]]) -> None:
-    for row in rows:
-        print(json.dumps(row))  # which escapes all but ASCII
+def _write_lines(make_lines: Callable[[Options], Lines], options: Options) -> None:
+    """Write JSON lines, which escape all but ASCII, to standard output or to the file of `--output`."""
+    from audience_reg.storage import whole
+
+    output = options.pop("output", None)
+    if output is None:
+        for line in make_lines(options):
+            print(json.dumps(line))
+        return
+    _check_output(Path(output), options)
+    with whole(output) as scratch, scratch.open("w", encoding="ascii", newline="\n") as file:
+        for line in make_lines(options):
+            print(json.dumps(line), file=file)
 
 
-def _reading(options: dict[str, Any]) -> dict[str, Any]:
-    """Takes the options that say how to read the data, under the names that `Corpus.load` has for them."""
-    found = {READING[name]: value for name, value in _take(options, READING).items()}
-    return found | {"columns": dict(found.get("columns", ())) or None}
+def _check_output(output: Path, options: Options) -> None:
+    if output.suffix.lower() in TABLE_SUFFIXES:
+        raise InputError(f"--output writes plain JSON lines, and {output} is named as another format. Use .jsonl.")
+    if not output.exists():
+        return
+    if not output.is_file():
+        raise InputError(f"--output is {output}, which is not a plain file. Give a file's name, such as lines.jsonl.")
+    for name in ("data", "model", "labels_file"):
+        if name in options and output.resolve().is_relative_to(Path(options[name]).resolve()):
+            raise InputError(f"--output would replace {output}, which this command may read. Choose another file.")
 
 
-def _load(options: dict[str, Any]) -> Any:
+def _reading(options: Options) -> Options:
+    """Take the options that say how to read the data."""
+    reading = {READING[name]: value for name, value in _take(options, READING).items()}
+    reading["columns"] = dict(reading.get("columns", ())) or None
+    return reading
+
+
+def _load(options: Options) -> "Corpus":
     from audience_reg.data import Corpus
 
     return Corpus.load(options.pop("data"), **_reading(options))
 
 
-def _demo(options: dict[str, Any]) -> None:
+def _demo(options: Options) -> None:
     from audience_reg.study.demo import demo
 
     for line in demo(**options):
         _say(line)
 
 
-def _inspect(options: dict[str, Any]) -> None:
+def _inspect(options: Options) -> None:
     from audience_reg.data import audit
 
     result = audit(_load(options))
     _say(json.dumps(result, indent=2) if options.get("json") else audit_text(result))
 
 
-def _convert(options: dict[str, Any]) -> None:
+def _convert(options: Options) -> None:
     from audience_reg.data import Corpus, join_corpora
     from audience_reg.storage import require_unused
 
-    require_unused(output_dir := options["output_dir"])
+    output_dir = options["output_dir"]
+    require_unused(output_dir)
     reading = _reading(options)
     corpora = [Corpus.load(one, **reading) for one in options["data"]]
     corpus = corpora[0] if len(corpora) == 1 else join_corpora(corpora, users=options.get("users"))
@@ -255,7 +117,15 @@ def _convert(options: dict[str, Any]) -> None:
         _say(f"Skipped {count}: {reason}")
 
 
-def _train(options: dict[str, Any]) -> None:
+def _sample(options: Options) -> None:
+    from audience_reg.study.sample import sample
+
+    corpus = _load(options)
+    sample(corpus, **options)
+    _say(f"The sheet is {options['output']}.")
+
+
+def _train(options: Options) -> None:
     from audience_reg.study.fit import train
 
     corpus = _load(options)
@@ -267,29 +137,37 @@ def _train(options: dict[str, Any]) -> None:
         _say(f"{scores.summary}\nThe classifier and test_results.json are in {output_dir}.")
 
 
-def _predict(options: dict[str, Any]) -> None:
+def _predicted_lines(options: Options) -> Lines:
     from audience_reg.study.predict import predict
 
     reading = _reading(options)
-    _json_lines(predict(**options, **reading))
+    return predict(**options, **reading)
 
 
-def _label(options: dict[str, Any]) -> None:
+def _labelled_lines(options: Options) -> Lines:
     from audience_reg.study.label import label
 
     corpus = _load(options)
-    _json_lines(label(corpus, **options))
+    return label(corpus, **options)
 
 
-def _erase(options: dict[str, Any]) -> None:
+def _export(options: Options) -> None:
+    from audience_reg.study.export import export
+
+    export(**options)
+    _say(f"model.onnx and tokenizer.json are in {options['output_dir']}.")
+
+
+def _erase(options: Options) -> None:
     from audience_reg.study.erase import erase, read_user_ids
 
     files = [options["users_file"]] if "users_file" in options else []
     ids = [*options.get("users", []), *(user for file in files for user in read_user_ids(file))]
-    _say(erase(ids, options["paths"], skip=files, **_reading(options)))
+    dry_run = _take(options, ["dry_run"])
+    _say(erase(ids, options["paths"], skip=files, **dry_run, **_reading(options)))
 
 
-def _embed(options: dict[str, Any]) -> None:
+def _embed(options: Options) -> None:
     from audience_reg.study.fit.graphs import embed
 
     # Follows alone make no corpus, and need none of the options that say what an article or a label is.
@@ -300,7 +178,7 @@ def _embed(options: dict[str, Any]) -> None:
     _say(f"The encoder is in {options['output_dir']}. It holds a vector for each user: keep it private.")
 
 
-def _compare(options: dict[str, Any]) -> None:
+def _compare(options: Options) -> None:
     from audience_reg.study.compare import compare
 
     own = ("output_dir", "setups", "seeds", "controls", "show_user_text", "map_articles", *SPLIT_OPTIONS, *RUN_FIELDS)
@@ -333,13 +211,15 @@ def _logging_to_terminal() -> Iterator[None]:
         root.removeHandler(handler)
 
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[[Options], None]] = {
     "demo": _demo,
     "inspect": _inspect,
     "convert": _convert,
+    "sample": _sample,
     "train": _train,
-    "predict": _predict,
-    "label": _label,
+    "predict": partial(_write_lines, _predicted_lines),
+    "label": partial(_write_lines, _labelled_lines),
+    "export": _export,
     "erase": _erase,
     "embed": _embed,
     "compare": _compare,
@@ -347,17 +227,19 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    argv = list(sys.argv[1:] if argv is None else argv)
-    options = vars(_parser(argv[0] if argv else None).parse_args(argv))
-    command = options.pop("command")
+    """Run a command. A fault that the user can mend ends it with one line, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        command, options = parse(sys.argv[1:] if argv is None else argv)
         with _logging_to_terminal():
             COMMANDS[command](options)
     except BrokenPipeError:  # as in `predict ... | head`; the redirection keeps the last flush quiet
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        print("audience-reg: interrupted.", file=sys.stderr)
+        sys.exit(INTERRUPTED)
     except MemoryError:
-        sys.exit("audience-reg: the machine ran out of memory. docs/scaling.md says how much each job needs.")
+        sys.exit("audience-reg: the machine ran out of memory. Close other programs, or try a part of the data.")
     except (InputError, OSError) as error:
         sys.exit(printable(f"audience-reg: {error}"))
