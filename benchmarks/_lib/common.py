@@ -59,6 +59,7 @@ def provenance():
         "package": version("audience-reg"),
         "commit": COMMIT,
         "hardware": hardware(),
+        "cpu_seconds": round(sum(os.times()[:4])),  # this process and its children
         "versions": {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}},
     }
 
