@@ -8,6 +8,8 @@ from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 
+from audience_reg.masking import WORD_MASKS, Masks, mask
+
 # Thai, Lao, Myanmar, Khmer, kana and Han have no spaces: each character is a token, and bigrams do the rest.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0dff"  # \w leaves out vowel signs, and would cut words there
@@ -38,11 +40,22 @@ def weigh(counts: csr_matrix, idf: np.ndarray, *, damp: bool = True) -> csr_matr
 
 
 class Tfidf:
-    """`options` are those of scikit-learn's `CountVectorizer`. Give `terms` and `idf` to restore a fitted one."""
+    """TF-IDF of masked texts. `options` are those of scikit-learn's `CountVectorizer`.
 
-    def __init__(self, terms: Sequence[str] | None = None, idf: Any = None, damp: bool = True, **options: Any) -> None:
+    To restore a fitted one, give its `terms`, `idf`, `masks` and `token_pattern`.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[str] | None = None,
+        idf: Any = None,
+        damp: bool = True,
+        masks: Masks = WORD_MASKS,
+        **options: Any,
+    ) -> None:
         self._counter = counter(vocabulary=terms, dtype=np.float64, **options)
         self.idf = idf
+        self.masks = masks
         self._damp = damp
         self.token_pattern = self._counter.token_pattern
 
@@ -51,9 +64,10 @@ class Tfidf:
         return self._counter.get_feature_names_out().tolist()
 
     def fit_transform(self, texts: Iterable[str]) -> csr_matrix:
-        counts = self._counter.fit_transform(texts)
+        counts = self._counter.fit_transform(mask(text, self.masks) for text in texts)
         self.idf = rarity(counts)
         return weigh(counts, self.idf, damp=self._damp)
 
     def transform(self, texts: Iterable[str]) -> csr_matrix:
-        return weigh(self._counter.transform(texts), self.idf, damp=self._damp)
+        counts = self._counter.transform(mask(text, self.masks) for text in texts)
+        return weigh(counts, self.idf, damp=self._damp)

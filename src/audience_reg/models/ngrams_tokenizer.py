@@ -1,7 +1,7 @@
 """The tokenizer of `ngrams`: a known word is one token, and any other is spelled in pieces.
 
-No rule of it looks across a space. So many texts can be tokenized by tokenizing each distinct stretch between spaces
-once, which is several times faster, and makes no Python object for a text.
+Only its mask for phone and card numbers looks across a space. So many texts can be tokenized by tokenizing each
+distinct stretch between spaces once, which is several times faster, and makes no Python object for a text.
 """
 
 import re
@@ -15,28 +15,23 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from transformers import PreTrainedTokenizerFast
 
 from audience_reg.features import TOKEN
+from audience_reg.masking import MAY_HOLD_NUMBER, WORD_MASKS, masking_steps
 
-RESERVED = PAD, UNKNOWN, START = "<pad>", "<unk>", "<s>"
+PAD = "<pad>"
+UNKNOWN = "<unk>"
+START = "<s>"
+RESERVED = (PAD, UNKNOWN, START)
 INSIDE = "##"  # marks a piece that goes on with a word
 LONGEST_WORD = 40
-_NAME = r"@(?<!\w@)[\w.@-]{0,99}\w|(?<![\w.+-])[\w.+-]+@[\w.-]*\w|(?<!\w)u/[\w-]+"  # handles and e-mail addresses
 # The normalizer leaves most stretches of lower-case English as they are, and Python splits those faster.
-_PLAIN = re.compile(r"(?!.*www\.)[!-.0-?\[-~‘’“”–—]*")
+_PLAIN = re.compile(r"(?![^.:]*[.:].*\w|(?:\D*\d){7})[!-.0-?\[-~‘’“”–—]*")
 _PLAIN_TOKEN = re.compile(TOKEN)
 
 
 def _backend(vocabulary: dict[str, int]) -> Tokenizer:
     options = {"continuing_subword_prefix": INSIDE, "max_input_chars_per_word": LONGEST_WORD}
     backend = Tokenizer(models.WordPiece(vocabulary, unk_token=UNKNOWN, **options))
-    backend.normalizer = normalizers.Sequence(
-        [
-            normalizers.NFKC(),
-            normalizers.Lowercase(),
-            normalizers.Replace(Regex(r"[\p{Cf}\ufe0e\ufe0f]"), ""),  # invisible characters would split a word
-            normalizers.Replace(Regex(r"(?:https?://|www\.)[!-~]*[a-z0-9/]"), " http "),  # an address may name a user
-            normalizers.Replace(Regex(_NAME), "@"),
-        ]
-    )
+    backend.normalizer = normalizers.Sequence(masking_steps(WORD_MASKS))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(TOKEN), behavior="removed", invert=True)
     return backend
 
@@ -66,12 +61,12 @@ def is_ngram_tokenizer(tokenizer: Any) -> bool:
         isinstance(getattr(backend, "model", None), models.WordPiece)
         and set(tokenizer.get_added_vocab()) == {PAD, UNKNOWN}
         and tokenizer.truncation_side == "right"
-        and all(
-            (theirs := getattr(backend, part)) is not None
-            and theirs.__getstate__() == getattr(ours, part).__getstate__()
-            for part in ("normalizer", "pre_tokenizer")
-        )
+        and _rules(backend) == _rules(ours)
     )
+
+
+def _rules(backend: Tokenizer) -> list[bytes | None]:
+    return [None if part is None else part.__getstate__() for part in (backend.normalizer, backend.pre_tokenizer)]
 
 
 class Words(NamedTuple):
@@ -84,7 +79,7 @@ def split_words(texts: pa.Array) -> Words:
     backend = _backend({})
     normalize = backend.normalizer.normalize_str
     split = backend.pre_tokenizer.pre_tokenize_str
-    stretches = pc.ascii_split_whitespace(pc.ascii_lower(texts))
+    stretches = pc.ascii_split_whitespace(pc.ascii_lower(_keep_numbers_whole(texts)))
     coded = stretches.values.dictionary_encode()
     spelled = [
         _PLAIN_TOKEN.findall(one) if _PLAIN.fullmatch(one) else [word for word, _ in split(normalize(one))]
@@ -93,6 +88,12 @@ def split_words(texts: pa.Array) -> Words:
     lists = pa.array(spelled, pa.large_list(pa.string()))
     words = pa.LargeListArray.from_arrays(lists.offsets, lists.values.dictionary_encode()).take(coded.indices)
     return Words(words.values, words.offsets.to_numpy()[stretches.offsets.to_numpy()])
+
+
+def _keep_numbers_whole(texts: pa.Array) -> pa.Array:
+    """Give no-break spaces to the few texts that may hold a long number. The normalizer turns them back."""
+    chosen = pc.match_substring_regex(texts, MAY_HOLD_NUMBER)
+    return pc.replace_with_mask(texts, chosen, pc.replace_substring(texts.filter(chosen), " ", "\u00a0"))
 
 
 def count_words(texts: Words) -> tuple[list[str], np.ndarray]:

@@ -1,9 +1,13 @@
 """A word tokenizer made only of `tokenizers` parts, so that it loads wherever transformers does."""
 
+import re
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
+
+from audience_reg.masking import UNSPACED_SCRIPTS, masking_steps, masks
 
 PAD = "<pad>"
 UNKNOWN = "<unk>"
@@ -11,15 +15,14 @@ BOUNDARY = "\n"
 RESERVED = (PAD, UNKNOWN, BOUNDARY)
 
 # Scripts without spaces are read character by character, which needs no dictionary.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED}]]"
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{UNSPACED_SCRIPTS}]]"
 _TOKEN = "|".join(
     [
         r"\d+(?:[.,:]\d+)+",
         r"(?:[a-z]\.){2,}",
         r"[a-z]+(?=n't\b)|n't\b|(?<=[a-z.])'(?:s|re|ve|ll|d|m)\b",  # "do n't" and "it 's", as GloVe spells them
         rf"{_LETTER}+",
-        r"<url>|<user>|\.{3}|\n",
+        r"<url>|<user>|<number>|\.{3}|\n",
         r"\S\p{M}*",
     ]
 )
@@ -31,23 +34,20 @@ _SENTENCE_END = "|".join(
         rf"\.(?<!\b(?:{_ABBREVIATIONS})\.){_CLOSERS}\K\s+",
         rf"[!?؟۔।॥።]{_CLOSERS}\K\s+",
         rf"。(?>{_CLOSERS})\K\s*(?=\S)",
-        rf"[!?](?>{_CLOSERS})\K(?=[「『{_UNSPACED}])",
+        rf"[!?](?>{_CLOSERS})\K(?=[「『{UNSPACED_SCRIPTS}])",
         r"[\n\r\u2028\u2029]\s*",
     ]
 )
+_BEFORE_A_WORD = re.compile(r"\s(?=[^\W\d_])")
 
 
 def _backend(vocabulary: dict[str, int]) -> Tokenizer:
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=UNKNOWN))
     backend.normalizer = normalizers.Sequence(
         [
-            normalizers.NFKC(),
-            normalizers.Lowercase(),
-            normalizers.Replace(Regex(r"[\p{Cf}\ufe0e\ufe0f]"), ""),  # invisible characters would split a word
+            *masking_steps(masks(link="<url>", user="<user>", number="<number>")),
             normalizers.Replace(Regex("[‘’]"), "'"),
             normalizers.Replace(Regex("[“”„]"), '"'),
-            normalizers.Replace(Regex(r"(?:https?://|www\.)[!-~]*[a-z0-9/]"), "<url>"),
-            normalizers.Replace(Regex(r"@(?<![a-z0-9_]@)[a-z0-9_]+"), "<user>"),  # a handle names a user
             normalizers.Strip(),
             normalizers.Replace(Regex(_SENTENCE_END), BOUNDARY),
         ]
@@ -57,9 +57,9 @@ def _backend(vocabulary: dict[str, int]) -> Tokenizer:
 
 
 def clip_words(text: str, count: int) -> str:
-    """`text` up to its first `count` space-separated words: all that `count` tokens can cover, and quicker to split."""
-    parts = text.split(None, count)
-    return text[: -len(parts[count])] if len(parts) > count else text
+    """The start of `text` that covers `count` tokens, and is quicker to split. It never ends inside a phone number."""
+    cut = next(islice(_BEFORE_A_WORD.finditer(text), count, None), None)
+    return text[: cut.start()] if cut else text
 
 
 def frequent_words(texts: Iterable[str], limit: int) -> list[str]:
@@ -78,7 +78,7 @@ def token_speller() -> Callable[[str], str | None]:
     split = backend.pre_tokenizer.pre_tokenize_str
 
     def spell(word: str) -> str | None:
-        if word.isascii() and word.isalnum():
+        if word.isascii() and word.isalpha():
             return word.lower()
         if word in ("'s", "'re", "'ve", "'ll", "'d", "'m"):  # tokens only when they follow a word
             return word

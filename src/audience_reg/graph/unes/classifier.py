@@ -25,6 +25,7 @@ from audience_reg.graph.unes import views
 from audience_reg.graph.unes.calibration import stage_of
 from audience_reg.graph.unes.labels import Teacher, deal_folds, number_groups, number_labels
 from audience_reg.graph.unes.views import TEXT_VIEWS, VERSION_1_TOKENS, has_vector, read_texts
+from audience_reg.masking import WORD_MASKS, Masks
 from audience_reg.parallel import blocks
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class UNESClassifier(Saved):
     """
 
     config_name = "unes_config.json"
-    format_version = 2
+    format_version = 3  # 1 and 2 have no masks
 
     def __init__(
         self,
@@ -78,6 +79,7 @@ class UNESClassifier(Saved):
         self._history_ids = pa.array([], TEXT)
         self._vectorizers: dict[str, Tfidf] = {}
         self._characters: int | None = None
+        self._masks: Masks = ()
 
     @property
     def reads_text(self) -> bool:
@@ -117,7 +119,7 @@ class UNESClassifier(Saved):
         if teacher is not None:
             rows = np.union1d(rows, rng.permutation(np.flatnonzero(numbers < 0))[:MAX_UNLABELLED])
         characters = MAX_CHARACTERS if self.calibrate else None
-        texts = None if texts is None else read_texts(texts, rows, characters)
+        texts = None if texts is None else read_texts(texts, rows, characters, WORD_MASKS)
         if texts is not None and not any(texts):
             raise InputError("No labelled article has any text. Leave `texts` out to use the audience alone.")
 
@@ -134,6 +136,7 @@ class UNESClassifier(Saved):
         self.label_names = names
         self._vectorizers = vectorizers
         self._characters = characters
+        self._masks = WORD_MASKS
         self.view_weights = dict(zip(training.names, weights.tolist(), strict=True))
         return self
 
@@ -210,9 +213,9 @@ class UNESClassifier(Saved):
                 *(met, shared),
             )
         evidence = views.audience_evidence(tensors, self._pool, matrix, vectors, history)
-        for view, vectorizer in self._vectorizers.items():
-            parts = (read_texts(texts, np.r_[part], self._characters) for part in blocks(len(known)))
-            evidence[view] = np.vstack([views.dense_evidence(tensors, view, vectorizer.transform(p)) for p in parts])
+        if self.reads_text:
+            parts = [self._text_evidence(texts, np.r_[part]) for part in blocks(len(known))]
+            evidence |= {view: np.vstack([part[view] for part in parts]) for view in self._vectorizers}
         if "stages.bias" in tensors:
             stage = stage_of(known, len(tensors["stages.bias"]))
             weights = tensors["stages.weights"][stage]
@@ -222,6 +225,13 @@ class UNESClassifier(Saved):
             bias = tensors["bias"]
         stacked = np.stack([evidence[view] for view in self.view_weights], axis=1)
         return softmax(bias + (weights[:, :, None] * stacked).sum(axis=1), axis=1)
+
+    def _text_evidence(self, texts: Any, rows: np.ndarray) -> dict[str, np.ndarray]:
+        chosen = read_texts(texts, rows, self._characters, self._masks)
+        return {
+            view: views.dense_evidence(self._tensors, view, vectorizer.transform(chosen))
+            for view, vectorizer in self._vectorizers.items()
+        }
 
     def predict(self, audiences: Any, *, graph: FollowGraph | None = None, texts: Sequence[str] | None = None) -> list:
         """The likeliest label of each article."""
@@ -260,7 +270,7 @@ class UNESClassifier(Saved):
         options = {name: getattr(self, name) for name in ("pooling", "history", "calibrate", "seed")}
         tokens = {view: vectorizer.token_pattern for view, vectorizer in self._vectorizers.items()}
         config = {"labels": self.label_names, "view_weights": self.view_weights, "characters": self._characters}
-        self._write_config(folder, options=options, tokens=tokens, **config)
+        self._write_config(folder, options=options, tokens=tokens, masks=self._masks, **config)
         terms = {view: vectorizer.terms for view, vectorizer in self._vectorizers.items()}
         write_json(folder / "unes_keys.json", {"history": self._history_ids.to_pylist(), "terms": terms})
         write_tensors(folder / "unes.safetensors", self._tensors)
@@ -280,6 +290,7 @@ class UNESClassifier(Saved):
         keys = read_json(folder / "unes_keys.json")
         model._history_ids = pa.array(keys["history"], TEXT)
         model._characters = config.get("characters")
+        model._masks = config.get("masks", ())
         for view, terms in keys["terms"].items():
             options = TEXT_VIEWS[view] | {"token_pattern": config.get("tokens", VERSION_1_TOKENS)[view]}
             model._vectorizers[view] = Tfidf(terms, model._tensors[f"{view}.idf"], **options)

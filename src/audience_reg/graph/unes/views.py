@@ -18,6 +18,7 @@ from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.unes import linear
 from audience_reg.graph.unes.calibration import STAGES, Trial, calibrate, most_known, stage_of
 from audience_reg.graph.unes.labels import Teacher, targets_of
+from audience_reg.masking import Masks, mask
 
 ENOUGH_TRIED_LABELS = 2000  # then the remaining folds are skipped
 Pool = Callable[[csr_array, np.ndarray], np.ndarray]  # audiences, and their users' vectors -> a vector for each
@@ -28,18 +29,24 @@ def _headline(text: str) -> str:
     return text[:300].lower()
 
 
-# Saved classifiers rely on these.
-TEXT_VIEWS: dict[str, dict[str, Any]] = {"words": WORDS, "characters": {**CHARACTERS, "preprocessor": _headline}}
+# Saved classifiers rely on these. `read_texts` has masked the texts already.
+TEXT_VIEWS: dict[str, dict[str, Any]] = {
+    "words": {**WORDS, "masks": ()},
+    "characters": {**CHARACTERS, "preprocessor": _headline, "masks": ()},
+}
 VERSION_1_TOKENS = {"words": r"\w+|[^\w\s]", "characters": None}
 
 
-def read_texts(texts: Any, rows: np.ndarray, characters: int | None) -> list[str]:
-    """The start of these rows of a list, or of an Arrow, NumPy or pandas column."""
+def read_texts(texts: Any, rows: np.ndarray, characters: int | None, masks: Masks) -> list[str]:
+    """The start of these rows of a list, or of an Arrow, NumPy or pandas column.
+
+    They are masked before they are cut, since no mask would know half an address.
+    """
     if isinstance(texts, pa.Array | pa.ChunkedArray):
         chosen = texts.take(rows).to_pylist()
     else:
         chosen = texts.iloc[rows] if hasattr(texts, "iloc") else (texts[row] for row in rows.tolist())
-    return ["" if pd.isna(text) else str(text).strip()[:characters] for text in chosen]
+    return ["" if pd.isna(text) else mask(str(text), masks).strip()[:characters] for text in chosen]
 
 
 def has_vector(vectors: np.ndarray) -> np.ndarray:

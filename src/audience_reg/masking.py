@@ -1,0 +1,68 @@
+"""Keep people out of vocabularies: links, handles, e-mail addresses, and phone and card numbers become placeholders.
+
+A mask is a pattern and its replacement, for lower-case text in Unicode's form NFKC. `tokenizers` and `regex` read the
+patterns alike. Every model stores the masks that it was trained with, so a change here leaves saved models as they are.
+"""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import regex
+from tokenizers import Regex, normalizers
+
+Masks: TypeAlias = Sequence[Sequence[str]]
+
+# In these scripts a sentence may go on right after a link or a handle, without a space.
+UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_LETTER = rf"[\w&&[^{UNSPACED_SCRIPTS}]]"
+_INVISIBLE = r"[\p{Cf}\ufe0e\ufe0f]"  # these would split a word, or hide a handle
+
+# Any link may name a user, so all are masked: with a scheme, or as a host and a path.
+_HOST = r"(?<![a-z0-9-])(?:[a-z0-9-]{1,63}\.){1,5}"
+_PERSONAL_HOSTS = r"bsky\.social|github\.io|(?:blogspot|medium|substack|tumblr|wordpress)\.com"
+_PATH = rf"[!-~{_LETTER}]*[/{_LETTER}]"
+_LINK = rf"(?:(?:https?|ftp|at)://|www\.){_PATH}|{_HOST}(?:[a-z]{{2,24}}/{_PATH}|(?:{_PERSONAL_HOSTS})(?:/{_PATH})?)"
+
+_MAILBOX = rf"[.+%'’\-{_LETTER}]"
+_USER = "|".join(
+    [
+        rf"(?<!{_MAILBOX}){_MAILBOX}*{_LETTER}@[.@\-{_LETTER}]*{_LETTER}",  # an e-mail address
+        rf"@[.@\-{_LETTER}]{{0,99}}{_LETTER}",  # a handle, with its server on Mastodon
+        r"@[\w-]{1,30}",  # a handle in a script without spaces
+        rf"(?:(?<!{_LETTER})u|(?<!{_LETTER})/user)/[\-{_LETTER}]+",  # Reddit
+        r"did:(?:plc|web):[a-z0-9.-]*[a-z0-9]",  # Bluesky
+    ]
+)
+
+# Seven digits or more, however they are grouped, unless they are a date or two years. Only this looks past a space.
+_GAP = r"[ ()./_*·−\p{Pd}]{0,3}"
+_YEAR = r"(?:19|20)\d\d"
+_DATE = rf"{_YEAR}[./-]\d\d?[./-]\d\d?|\d\d?[./-]\d\d?[./-]{_YEAR}|{_YEAR}{_GAP}(?<!\d){_YEAR}"
+_NUMBER = rf"\+?(?<!\d)(?=\d)(?!(?:{_DATE})(?!{_GAP}\d))\d(?:{_GAP}\d){{6,}}"
+# For Arrow's engine, and for text as it came: finds at least every text in which that mask applies.
+MAY_HOLD_NUMBER = r"(?:\p{N}[^\p{L}\p{N},]*){7}|\p{No}"
+
+
+def masks(link: str, user: str, number: str) -> Masks:
+    """The masks, in the order in which they apply, with these placeholders."""
+    return ((_INVISIBLE, ""), (_LINK, link), (_USER, user), (_NUMBER, number))
+
+
+# Placeholders that any way to split words keeps whole.
+WORD_MASKS = masks(link=" http ", user="@", number=" number ")
+
+
+def mask(text: str, masks: Masks = WORD_MASKS) -> str:
+    """The text in lower case, and masked. A model from before there were masks has none, and gets the text as it is."""
+    if masks:
+        text = unicodedata.normalize("NFKC", text).lower()
+    for pattern, placeholder in masks:
+        text = regex.sub(pattern, placeholder, text, flags=regex.VERSION1)
+    return text
+
+
+def masking_steps(masks: Masks) -> list[normalizers.Normalizer]:
+    """What `mask` does, as the first steps of a tokenizer, which is saved with them."""
+    replacements = [normalizers.Replace(Regex(pattern), placeholder) for pattern, placeholder in masks]
+    return [normalizers.NFKC(), normalizers.Lowercase(), *replacements]
