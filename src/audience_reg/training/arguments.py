@@ -3,17 +3,17 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from transformers import TrainingArguments
 
 from audience_reg.data.audiences import CONTROLS, POST_SELECTIONS, SELECTIONS, USER_TEXTS
 from audience_reg.errors import InputError
+from audience_reg.training.options import AUTOMATIC, AudienceOptions
 from audience_reg.training.pooling import POOLINGS
 
 WEIGHTS = ("prediction_weight", "teacher_weight", "article_user_weight", "user_user_weight")
-AUTOMATIC = -1
 WRITERS = 10  # the automatic audience size, where users' text is read
 CHOICES = {
     "article_pooling": (None, *POOLINGS),
@@ -25,12 +25,8 @@ CHOICES = {
 }
 
 
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
-
-
 @dataclass
-class AudienceTrainingArguments(TrainingArguments):
+class AudienceTrainingArguments(AudienceOptions, TrainingArguments):
     """Every field of `TrainingArguments`, and those below. All can be searched with `hyperparameter_search`.
 
     The trainer chooses a field that is None, by the model's family and the share of labelled rows. A value that you
@@ -59,51 +55,19 @@ class AudienceTrainingArguments(TrainingArguments):
         favour_rare_classes: Whether the trained model leans towards rare classes. By default our own models do.
         standardise_targets: Whether a regression trains on targets of mean 0 and variance 1. The trained model
             predicts in your unit either way. By default our own models do.
+        linear_probe: Whether a pretrained model's new head starts from a linear probe. By default it does, except in
+            joint training. A head that was trained before is never overwritten.
 
     Example:
         >>> args = AudienceTrainingArguments("out", learning_rate=1e-4, control="shuffled")
     """
-
-    prediction_weight: float | None = _option(None, "Weight of the loss on labels. Default: by the model.")
-    article_user_weight: float | None = _option(
-        None, "How hard an article is pulled towards its users. Default: by the model, or 0 if audiences say nothing."
-    )
-    user_user_weight: float | None = _option(None, "How far the users of one article are pulled together. Default: 1.")
-    teacher_weight: float | None = _option(
-        None, "Weight of the loss on the teacher's pseudo-labels; 0 goes without a teacher. Default: by the model."
-    )
-    audience_size: int | None = _option(
-        AUTOMATIC, "How many users of each article the cosine losses use. -1 takes all, but reads the text of 10."
-    )
-    article_pooling: str | None = _option(
-        None, "How token states become an article vector: max, mean, first or last. Default: as the model's head."
-    )
-    user_pooling: str | None = _option(None, "The same for users. Default: as articles; mean for another encoder.")
-    freeze_user_encoder: bool | None = _option(
-        None, "False trains a user encoder beside the classifier, as the audience paper does. Default: fixed vectors."
-    )
-    max_user_length: int | None = _option(None, "Tokens kept of each user's text. Default: the model's limit, or 512.")
-    min_labelled_share: float | None = _option(
-        None, "Labelled rows are repeated until they make up this share of batches. Default: by the model."
-    )
-    user_source: str = _option("auto", "What stands for a user in the cosine losses: auto, graph or a kind of text.")
-    selection: str = _option("earliest", "Which users an audience keeps if it is cut short: earliest or latest.")
-    post_selection: str = _option("newest", "Which of a user's posts are read: newest or oldest.")
-    control: str = _option("none", "Break the link between articles and audiences: shuffled or recomposed.")
-    favour_rare_classes: bool | None = _option(
-        None, "Lean the trained model towards rare classes. Default: for ngrams, cnn and han."
-    )
-    standardise_targets: bool | None = _option(None, "Train a regression on standardised targets.")
 
     def __post_init__(self) -> None:
         check_arguments(self)
         super().__post_init__()
 
 
-_STOCK_FIELDS = {option.name for option in fields(TrainingArguments)}
-OWN_FIELDS = {
-    option.name: option.default for option in fields(AudienceTrainingArguments) if option.name not in _STOCK_FIELDS
-}
+OWN_FIELDS = {option.name: option.default for option in fields(AudienceOptions)}
 
 
 def with_values(args: TrainingArguments, **values: Any) -> AudienceTrainingArguments:

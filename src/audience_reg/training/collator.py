@@ -11,9 +11,10 @@ from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, defau
 from audience_reg.data.labels import UNLABELLED
 from audience_reg.data.values import is_missing, to_python
 from audience_reg.errors import InputError
-from audience_reg.training.arguments import AUTOMATIC, WRITERS
+from audience_reg.training.arguments import WRITERS
 from audience_reg.training.batching import pad_in_groups
 from audience_reg.training.label_losses import LABEL_COLUMNS
+from audience_reg.training.options import AUTOMATIC
 from audience_reg.training.users import (
     AUDIENCE_COLUMNS,
     Users,
