@@ -21,7 +21,7 @@ from audience_reg.study.fit.outcome import Outcome, Unsaved
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.setups import Run
 
-FORMAT_VERSION = 2  # version 1 has no task
+FORMAT_VERSION = 3  # version 1 has no task, and 1 and 2 have neither masks nor a lean
 
 
 def _per_class(scores: np.ndarray, seen: np.ndarray, classes: int) -> np.ndarray:
@@ -102,6 +102,7 @@ class TfidfClassifier:
             "task": self.task,
             "labels": self.label_names,
             "token_pattern": self.vectorizer.token_pattern,
+            "masks": self.vectorizer.masks,
             "terms": self.vectorizer.terms,
         }
         (folder / "tfidf.json").write_text(json.dumps(description), encoding="utf-8")
@@ -113,7 +114,8 @@ class TfidfClassifier:
         saved = json.loads((folder / "tfidf.json").read_text(encoding="utf-8"))
         check_version(folder, saved["format_version"], FORMAT_VERSION)
         arrays = load_file(folder / "tfidf.safetensors")
-        vectorizer = Tfidf(saved["terms"], arrays["idf"], **WORDS, token_pattern=saved["token_pattern"])
+        masks = saved.get("masks", ())
+        vectorizer = Tfidf(saved["terms"], arrays["idf"], masks=masks, token_pattern=saved["token_pattern"], **WORDS)
         return cls(saved["labels"], vectorizer, arrays["weight"], arrays["bias"], saved.get("task", SINGLE_LABEL))
 
 
