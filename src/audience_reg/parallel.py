@@ -20,23 +20,48 @@ Result = TypeVar("Result")
 BAR_DELAY = 2  # seconds that a job runs before its bar appears
 FEW_ROWS = 1500  # fewer take less time than looking for the BLAS libraries
 
+# torchrun sets the first. `accelerate launch` sets the second, for one process too.
+LAUNCHER_VARIABLES = ("LOCAL_WORLD_SIZE", "ACCELERATE_DYNAMO_USE_FULLGRAPH")
+
 _cores = cache(cpu_count)
 _bars_hidden = ContextVar("bars_hidden", default=False)
+_works_alone = ContextVar("works_alone", default=False)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a loop. It releases the GIL and runs in Python's threads: numba's own pool does not survive a fork."""
     import numba  # slow to import, and reading a corpus needs none of it
 
-    return numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")(function)
+    options = {"nogil": True, "fastmath": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # both the install and the home folder are read-only, so it is compiled at each start
+        return numba.njit(**options)(function)
 
 
 def thread_count() -> int:
-    """The cores that this process may use, or OMP_NUM_THREADS if that is less."""
+    """The cores that this process may use, or OMP_NUM_THREADS if that is less.
+
+    Launchers set that to 1 unasked. Under one, the processes of a machine divide its cores instead.
+    """
     limit = os.environ.get("OMP_NUM_THREADS", "")
+    is_launched = any(name in os.environ for name in LAUNCHER_VARIABLES)
+    if is_launched and limit in ("", "1"):
+        processes = 1 if _works_alone.get() else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return max(_cores() // processes, 1)
     if limit.isdigit() and int(limit):
         return min(_cores(), int(limit))
     return _cores()
+
+
+@contextmanager
+def on_every_core(others_wait: bool = True) -> Iterator[None]:
+    """Take the cores of the machine's other processes too, if those only wait for this one."""
+    token = _works_alone.set(others_wait or _works_alone.get())
+    try:
+        yield
+    finally:
+        _works_alone.reset(token)
 
 
 def blocks(rows: int, size: int = 4096) -> list[slice]:

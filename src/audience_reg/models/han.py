@@ -181,7 +181,8 @@ class HANModel(WordEncoder):
         ids, mask = self.read(input_ids, attention_mask, inputs_embeds)
         cells = self.locate(self.boundaries(input_ids, inputs_embeds), mask)
         embed: Callable = self.embeddings
-        if (vectors := self.token_vectors(ids, inputs_embeds)) is not None:  # a table with a row for each token
+        vectors = self.token_vectors(ids, inputs_embeds)
+        if vectors is not None:  # a table with a row for each token
             embed = partial(F.embedding, weight=F.pad(vectors.flatten(0, 1), (0, 0, 1, 0)), padding_idx=0)
             ids = torch.arange(1, ids.numel() + 1, device=ids.device).view(ids.shape)
         blank = cells.new_zeros(cells.shape[0], height * width + 1)

@@ -78,6 +78,37 @@ def _bags(table: Tensor, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor
     return F.embedding_bag(rows, table, (sizes.cumsum(0) - sizes).to(rows), per_sample_weights=weights, mode="sum")
 
 
+class FeatureVectors(nn.Embedding):
+    """An embedding that can also add up its rows. FSDP and DeepSpeed gather a weight only while its module runs."""
+
+    def forward(self, features: Tensor, weights: Tensor | None = None, sizes: Tensor | None = None) -> Tensor:
+        """Each feature's vector; or, given `weights` and `sizes` as `Bags` takes them, each bag's sum in float32."""
+        if weights is None:
+            return super().forward(features)
+        table = _at_least_float32(self.weight)
+        return Bags.apply(table, features, weights.to(table.dtype), sizes)
+
+
+def _at_least_float32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def term_shares(terms: Tensor, lengths: Tensor) -> Tensor:
+    """(B, 2, T): how much the term at each place counts in its text. `lengths` is that buffer of `NgramsModel`."""
+    counts = _occurrences(terms.flatten(1)).view(terms.shape).float()
+    shares = (1 + counts.log()) / counts * (terms > 0)
+    length = ((shares * lengths[terms]).square() * counts).sum((1, 2), keepdim=True).sqrt()
+    return shares / length.clamp(min=1e-6)
+
+
+def _occurrences(values: Tensor) -> Tensor:
+    """(B, N) -> (B, N): how often each value occurs in its row. No shape depends on the values, so it can be exported."""
+    ordered, order = values.sort(dim=1)
+    groups = F.pad((ordered[:, 1:] != ordered[:, :-1]).long().cumsum(1), (1, 0))
+    sizes = torch.zeros_like(groups).scatter_add(1, groups, torch.ones_like(groups))
+    return torch.zeros_like(groups).scatter(1, order, sizes.gather(1, groups))
+
+
 class NgramsModel(PreTrainedModel):
     """The article vector is the sum of its features' vectors, weighted as in TF-IDF, and then a constant 1.
 
@@ -100,7 +131,7 @@ class NgramsModel(PreTrainedModel):
     def __init__(self, config: NgramsConfig) -> None:
         super().__init__(config)
         terms = config.vocab_size + config.num_pairs
-        self.embeddings = nn.Embedding(terms + config.num_runs, config.hidden_size - 1)
+        self.embeddings = FeatureVectors(terms + config.num_runs, config.hidden_size - 1)
         self.register_buffer("weights", torch.ones(terms + config.num_runs))
         self.register_buffer("runs", torch.zeros(config.vocab_size, config.runs_per_token, dtype=torch.int32))
         self.register_buffer("lengths", torch.ones(terms))
@@ -122,11 +153,13 @@ class NgramsModel(PreTrainedModel):
         if input_ids is None:
             raise InputError("ngrams needs `input_ids`: it has no vector for a token. `explain` gives words' weights.")
         terms = self.terms(input_ids, attention_mask)
-        if is_recording() or self.dtype.itemsize < 4 or terms.device.type not in ("cpu", "cuda"):
+        has_adapter = not isinstance(self.embeddings, FeatureVectors)
+        if is_recording() or has_adapter or terms.device.type not in ("cpu", "cuda"):
             vectors = torch.add(*self.by_position(terms)).sum(1)
         else:
             with torch.autocast(terms.device.type, enabled=False):
                 vectors = self.by_distinct_term(terms)
+        vectors = vectors.to(self.embeddings.weight.dtype)  # not `self.dtype`, which DataParallel's copies lack
         return BaseModelOutputWithPooling(pooler_output=F.pad(vectors, (0, 1), value=1.0))
 
     def terms(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -142,41 +175,53 @@ class NgramsModel(PreTrainedModel):
 
     def by_position(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 2, T) -> (B, T, D) twice: what each token, and the pair that it ends, add to the article vector."""
-        counts = (terms[..., None] == terms[:, :, None]).sum(3).float()
-        shares = (1 + counts.log()) / counts * (terms > 0)
-        length = ((shares * self.lengths[terms]).square() * counts).sum((1, 2), keepdim=True).sqrt()
-        shares = (shares / length.clamp(min=1e-6))[..., None].to(self.dtype)
+        shares = term_shares(terms, self.lengths)[..., None]
+        return shares[:, 0] * self.token_vectors(terms[:, 0]), shares[:, 1] * self.feature_vectors(terms[:, 1])
 
-        def vectors(features: Tensor) -> Tensor:
-            return self.embeddings(features) * (self.weights[features] * (features > 0))[..., None].to(self.dtype)
+    def token_vectors(self, tokens: Tensor) -> Tensor:
+        """(...) -> (..., D): a token's own vector, and those of its runs of characters."""
+        total = self.feature_vectors(tokens)
+        for run in self.runs[tokens].long().unbind(-1):  # one at a time, or this would be the largest tensor by far
+            total = total + self.feature_vectors(run)
+        return total
 
-        tokens = vectors(terms[:, 0]) + vectors(self.runs[terms[:, 0]].long()).sum(2)
-        return shares[:, 0] * tokens, shares[:, 1] * vectors(terms[:, 1])
+    def feature_vectors(self, features: Tensor) -> Tensor:
+        """(...) -> (..., D), weighted. The feature 0 adds nothing."""
+        return self.embeddings(features) * (self.weights[features] * (features > 0))[..., None]
 
     def by_distinct_term(self, terms: Tensor) -> Tensor:
         """(B, 2, T) -> (B, D): the sum of `by_position`, in far less time and memory."""
         texts = len(terms)
-        height = len(self.lengths)
-        words = self.config.vocab_size
-        keys = terms + torch.arange(texts, device=terms.device)[:, None, None] * height
-        keys = keys.flatten().index_select(0, terms.flatten().nonzero()[:, 0])
-        keys, counts = (
-            (keys.int() if texts * height < 2**31 else keys).sort().values.unique_consecutive(return_counts=True)
-        )
-        text = (keys // height).long()
-        term = keys - text * height
-        shares = 1 + counts.to(self.dtype).log()
-        length = shares.new_zeros(texts).index_add_(0, text, (shares * _take(self.lengths, term)).square()).sqrt()
-        shares = shares / _take(length, text).clamp(min=1e-6)
+        text, term, counts = self._count(terms)
+        present = torch.zeros(len(self.lengths), dtype=torch.bool, device=terms.device).index_fill_(0, term, True)
+        table = self._term_vectors(present.nonzero()[:, 0])
 
-        present = torch.zeros(height, dtype=torch.bool, device=terms.device).index_fill_(0, term, True)
-        distinct = present.nonzero()[:, 0]
-        runs = self.runs.index_select(0, distinct[distinct < words])
-        features = torch.cat([distinct[: len(runs), None].int(), runs], dim=1)
-        sizes = F.pad(features.count_nonzero(1), (0, len(distinct) - len(runs)), value=1)
-        features = torch.cat([features[features > 0], distinct[len(runs) :].int()])
-        table = Bags.apply(self.embeddings.weight, features, _take(self.weights, features), sizes)
+        shares = 1 + counts.to(table.dtype).log()
+        squares = (shares * _take(self.lengths, term)).square()
+        length = shares.new_zeros(texts).index_add_(0, text, squares).sqrt()
+        shares = shares / _take(length, text).clamp(min=1e-6)
         return Bags.apply(table, _take(present.cumsum(0) - 1, term), shares, torch.bincount(text, minlength=texts))
+
+    def _count(self, terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each distinct term of each text, in order: the text's number, the term, and how often it occurs there."""
+        height = len(self.lengths)
+        keys = terms + torch.arange(len(terms), device=terms.device)[:, None, None] * height
+        keys = keys.flatten().index_select(0, terms.flatten().nonzero()[:, 0])
+        if len(terms) * height < 2**31:
+            keys = keys.int()  # sorts faster
+        keys, counts = keys.sort().values.unique_consecutive(return_counts=True)
+        text = (keys // height).long()
+        return text, keys - text * height, counts
+
+    def _term_vectors(self, distinct: Tensor) -> Tensor:
+        """(U,) terms in rising order, so tokens before pairs -> (U, D), in at least float32."""
+        runs = self.runs.index_select(0, distinct[distinct < self.config.vocab_size])
+        tokens = distinct[: len(runs)].int()
+        pairs = distinct[len(runs) :].int()
+        of_tokens = torch.cat([tokens[:, None], runs], dim=1)
+        sizes = F.pad(of_tokens.count_nonzero(1), (0, len(pairs)), value=1)
+        features = torch.cat([of_tokens[of_tokens > 0], pairs])
+        return _at_least_float32(self.embeddings(features, _take(self.weights, features), sizes))
 
 
 def _take(values: Tensor, places: Tensor) -> Tensor:

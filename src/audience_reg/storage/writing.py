@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from audience_reg.errors import InputError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_RIGHT = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+_TORCH_CANNOT_WRITE = ("PytorchStreamWriter failed writing", "] . unexpected pos ")
 _SCRATCH = re.compile(r"(\.(.+)\.[0-9a-f]{32})(\.writing)?")
 
 
@@ -31,6 +33,8 @@ def _disk_fault(error: BaseException | None, folder: Path) -> str | None:
             # DuckDB and Arrow pass on the system's words without its number.
             if number == code or (not isinstance(error, InputError) and os.strerror(code) in str(error)):
                 return f"there is no room left ({os.strerror(code)}). Free some space"
+        if any(words in str(error) for words in _TORCH_CANNOT_WRITE):
+            return "there is no room left, or a limit on the size of files. Free some space"
         ours = isinstance(name, str | Path) and (Path(name).is_relative_to(folder) or folder.is_relative_to(name))
         if number in _NO_RIGHT and ours:
             return f"{os.strerror(number).lower()} ({name}). Make it a folder that you may write to"
@@ -44,7 +48,8 @@ def writing_to(folder: Path, otherwise: str = "choose another place") -> Iterato
     try:
         yield
     except Exception as error:
-        if fault := _disk_fault(error, folder):
+        fault = _disk_fault(error, folder)
+        if fault:
             raise DiskError(f"Could not write to {folder}: {fault}, or {otherwise}.") from error
         raise
 
@@ -85,6 +90,27 @@ def require_unused(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
+def claimed(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Keep other runs from writing to `path` meanwhile. Check that it is unused inside this, and not before."""
+    path = Path(path).resolve()
+    existing = next((parent for parent in path.parents if parent.exists()), path)
+    # The lock must not make the folder, or fill it. Where it cannot lie beside it, it guards this machine only.
+    beside = path.parent if os.access(existing, os.W_OK) else Path(tempfile.gettempdir())
+    lock = FileLock(beside / f".{uuid.uuid5(uuid.NAMESPACE_URL, str(path)).hex}.claimed", timeout=0)
+    try:
+        with writing_to(beside):
+            lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing to {path}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
+@contextmanager
 def whole(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path. The file or folder made there becomes `path` only if the block ends without an error."""
     path = Path(path).resolve()
@@ -113,6 +139,7 @@ def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     with whole(path) as scratch:
         scratch.mkdir()
         yield scratch
+        require_unused(path)  # another run may have finished meanwhile
 
 
 def write_text(path: Path, text: str) -> None:

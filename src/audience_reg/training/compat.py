@@ -1,8 +1,12 @@
-"""Where the releases of transformers differ."""
+"""Where the releases of transformers differ, and where its global state is in our way."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from accelerate.utils import patch_environment
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.integrations import deepspeed
 
 
 def leave_scaling_to_us(trainer: Trainer) -> None:
@@ -29,6 +33,22 @@ class EpochToSampler(TrainerCallback):
             batches = batches.batch_sampler
         if hasattr(getattr(batches, "sampler", None), "set_epoch"):
             batches.sampler.set_epoch(int(state.epoch or 0))
+
+
+@contextmanager
+def loading_whole_models() -> Iterator[None]:
+    """Have `from_pretrained` give this process a whole model, such as an encoder that is no part of training.
+
+    Under DeepSpeed's stage 3 it would wait for the other processes, to give each a shard. Under FSDP's frugal loading
+    it would leave the weights empty on all but the first.
+    """
+    config = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+            yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config
 
 
 def wants_checkpointing(args: TrainingArguments, model: PreTrainedModel) -> bool:

@@ -8,14 +8,17 @@ import json
 import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, HfApi, ModelInfo, run_as_future
+from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
-from transformers.trainer_utils import HubStrategy
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy
 from transformers.utils import PushInProgress
 
 from audience_reg.errors import InputError
@@ -50,15 +53,17 @@ class PublishingTrainer(Trainer):
 
     @cached_property
     def card_facts(self) -> dict[str, Any]:
-        """What the card says beyond what the trainer knows. The keys are listed in docs/hub.md."""
+        """What the card says beyond what the trainer knows."""
         return {}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the plain classifier. Call it on every process, since FSDP and DeepSpeed gather the weights here."""
         token = self.args.hub_token
         self.args.hub_token = None
+        is_checkpoint = _internal_call and Path(output_dir or "").name.startswith(PREFIX_CHECKPOINT_DIR)
         try:
-            super().save_model(output_dir, _internal_call=True)
+            with nullcontext() if is_checkpoint else self._saving_whole_weights():
+                super().save_model(output_dir, _internal_call=True)
         finally:
             self.args.hub_token = token
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -69,6 +74,27 @@ class PublishingTrainer(Trainer):
             (folder / LABELS).write_text(json.dumps(labels, indent=2) + "\n", encoding="utf-8")
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
+
+    @contextmanager
+    def _saving_whole_weights(self) -> Iterator[None]:
+        """FSDP and DeepSpeed can be set to save in shards. `Trainer` then writes no weights that anything can load."""
+        if self.is_fsdp_enabled:
+            settings = self.accelerator.state.fsdp_plugin
+            name = "state_dict_type"
+            whole: object = StateDictType.FULL_STATE_DICT
+        elif self.is_deepspeed_enabled and self.deepspeed is not None:
+            settings = self.deepspeed._config.zero_config
+            name = "gather_16bit_weights_on_model_save"
+            whole = True
+        else:
+            yield
+            return
+        chosen = getattr(settings, name)
+        setattr(settings, name, whole)
+        try:
+            yield
+        finally:
+            setattr(settings, name, chosen)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write README.md in the output folder. Takes the arguments of `Trainer.create_model_card`."""
