@@ -121,8 +121,7 @@ def _sample(options: Options) -> None:
     from audience_reg.study.sample import sample
 
     corpus = _load(options)
-    sample(corpus, **options)
-    _say(f"The sheet is {options['output']}.")
+    _say(sample(corpus, **options))
 
 
 def _train(options: Options) -> None:

@@ -1,15 +1,17 @@
 """What DataParallel, `torch.compile` and an accelerator ask of a step, shown on a CPU."""
 
-import copy
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
 import torch
 from datasets import Dataset
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from training.families import FAMILIES, TEXTS, family, family_trainer
 from transformers import Trainer, TrainingArguments
 
 from audience_reg import InputError
@@ -21,37 +23,78 @@ def make(folder, **settings):
     return tiny.trainer(folder, data=ROWS, extra={"shares": LOG}, **{"max_steps": 4, **settings})
 
 
-def replicate(module):
-    replica = copy.copy(module)
-    replica.__dict__["_modules"] = {name: child and replicate(child) for name, child in module._modules.items()}
-    return replica
+@pytest.fixture
+def replicate(monkeypatch):
+    """torch's own, with copies on the CPU in place of those on other devices."""
+    module = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(module, "_get_device_index", lambda device, *_: device)
+
+    def clones(tensors, devices, detach=False):
+        return [[tensor.clone() for tensor in tensors] for _ in devices]
+
+    monkeypatch.setattr(module, "_broadcast_coalesced_reshape", clones)
+    return module.replicate
 
 
 class RowParallel(nn.Module):
-    """As DataParallel: every input is cut by rows, copies of the model run in threads, and outputs are joined."""
+    """As DataParallel: every input is cut by rows, replicas run in threads, and their outputs are joined."""
 
-    def __init__(self, module):
+    def __init__(self, module, replicate):
         super().__init__()
         self.module = module
+        self.replicate = replicate
 
     def forward(self, **inputs):
-        parts = [
-            dict(zip(inputs, part, strict=True)) for part in zip(*(x.chunk(3) for x in inputs.values()), strict=True)
-        ]
+        chunks = zip(*(value.chunk(3) for value in inputs.values()), strict=True)
+        parts = [dict(zip(inputs, chunk, strict=True)) for chunk in chunks]
+        replicas = self.replicate(self.module, range(len(parts)))
         with ThreadPoolExecutor(len(parts)) as pool:
-            outputs = list(pool.map(lambda part: replicate(self.module)(**part), parts))
+            outputs = list(pool.map(lambda replica, part: replica(**part), replicas, parts))
         return type(outputs[0])((key, torch.cat([torch.atleast_1d(one[key]) for one in outputs])) for key in outputs[0])
 
 
-def test_a_batch_can_be_cut_by_rows(tmp_path, monkeypatch):
-    whole, cut = make(tmp_path), make(tmp_path)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_replicas_give_the_saved_weights_of_one_device(name, tmp_path, monkeypatch, replicate):
+    whole = family_trainer(name, tmp_path)
+    cut = family_trainer(name, tmp_path)
     whole.train()
-    cut.model_wrapped = RowParallel(cut.model)
+    cut.model_wrapped = RowParallel(cut.model, replicate)
     monkeypatch.setattr(TrainingArguments, "n_gpu", 3)
     monkeypatch.setattr(TrainingArguments, "train_batch_size", 8)
     monkeypatch.setattr(nn, "DataParallel", type("Unchanged", (nn.Module,), {"__new__": lambda _, model: model}))
     cut.train()
-    assert_close(tiny.weights(cut), tiny.weights(whole))
+    cut.save_model()
+    assert_close(load_file(tmp_path / "model.safetensors"), whole.model.state_dict(), rtol=1e-4, atol=1e-4)
+
+
+def test_ngrams_needs_no_tensor_that_grows_with_the_square_of_the_length():
+    model, _ = family("ngrams")
+
+    def largest_tensor(length):
+        terms = model.model.terms(torch.randint(3, 40, (2, length)))
+        with Largest() as mode:
+            model.model.by_position(terms)
+        return mode.size
+
+    assert largest_tensor(800) == 4 * largest_tensor(200)
+
+
+def test_ngrams_in_bfloat16_is_close_to_float32():
+    model, tokenizer = family("ngrams")
+    nn.init.normal_(model.model.embeddings.weight)
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    exact = model(**batch).logits
+    assert_close(model.bfloat16()(**batch).logits, exact.bfloat16(), rtol=0.02, atol=0.02)
+
+
+class Largest(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
 
 
 def test_a_jointly_trained_encoder_refuses_data_parallel_and_names_the_way_out(tmp_path, monkeypatch):

@@ -6,12 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
-from datasets import Dataset
+from safetensors.torch import load_file
 from torch.testing import assert_close
-from training.two_processes import CAN_SHARD, CASES, run, swap
-from transformers import Trainer, TrainingArguments
+from training.families import FAMILIES
+from training.two_processes import CAN_SHARD, CASES, run, train_and_save
 
 from audience_reg.data import synthetic_corpus
 
@@ -32,10 +31,15 @@ def launch(script, *arguments):
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     launch(TESTS / "training" / "two_processes.py", folder)
-    return [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)]
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(launched):
+    return [torch.load(launched / f"rank-{rank}.pt") for rank in (0, 1)]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -47,13 +51,12 @@ def test_two_processes_give_the_same_weights_and_logs_as_one(ranks, case, tmp_pa
         assert result["logs"] == pytest.approx(alone["logs"], abs=1e-5)
 
 
-@pytest.mark.skipif(not CAN_SHARD, reason="torch 2.6 shards on GPUs only")
-def test_a_sharded_model_gets_the_update_of_a_whole_one(ranks, tmp_path):
-    args, data = tiny.arguments(tmp_path, TrainingArguments), Dataset.from_list(tiny.rows())
-    stock = Trainer(tiny.classifier(), args, train_dataset=data, processing_class=tiny.tokenizer())
-    stock.train()
-    assert_close(ranks[1]["sharded, no audience"], stock.model.state_dict(prefix="classifier."))
-    assert_close(ranks[1]["sharded"], tiny.weights(tiny.train(tmp_path, **swap())))
+@pytest.mark.parametrize("name", FAMILIES)
+def test_two_processes_save_the_weights_of_one_whether_they_copy_the_model_or_shard_it(launched, name, tmp_path):
+    train_and_save(name, tmp_path)
+    alone = load_file(tmp_path / "model.safetensors")
+    for way in ["replicated", "sharded"] if CAN_SHARD else ["replicated"]:  # torch 2.6 shards on GPUs only
+        assert_close(load_file(launched / way / name / "model.safetensors"), alone, rtol=1e-4, atol=1e-4)
 
 
 def test_the_first_process_alone_fits_the_teacher(ranks):

@@ -3,13 +3,16 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import tiny
 import torch
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
 from datasets import Dataset
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from training.families import FAMILIES, family_trainer
 
-from audience_reg import AudienceTeacher
+from audience_reg.training.head import transform_outputs
+from audience_reg.training.teacher import fitting
 
 CAN_SHARD = torch.__version__ >= "2.7"
 IN_ORDER = {"train_sampling_strategy": "sequential"}
@@ -64,40 +67,53 @@ def resumed(folder):
     return tiny.weights(unbroken), tiny.weights(again)
 
 
-class Prepared(torch.nn.Module):
-    """accelerate shards models on GPUs only. `Trainer` takes this wrapper as a sign that the model is ready."""
-
-    def __init__(self, module):
-        super().__init__()
-        self.module = module
-
-    def forward(self, **inputs):
-        return self.module(**inputs)
-
-
-def sharded(folder, **settings):
-    trainer = tiny.trainer(folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, **settings)
-    mesh = init_device_mesh("cpu", (2,))
-    for module in (*trainer.model.bert.encoder.layer, trainer.model):
-        fully_shard(module, mesh=mesh)
-    trainer.model_wrapped = Prepared(trainer.model)
+def train_and_save(name, folder, **settings):
+    """The head is changed after a forward pass, as calibration changes it."""
+    trainer = family_trainer(name, folder, **settings)
     trainer.train()
-    return {f"classifier.{name}": weight.full_tensor() for name, weight in trainer.model.state_dict().items()}
+    with torch.no_grad():
+        trainer.model(input_ids=torch.tensor([[2, 5, 6]]))
+    transform_outputs(trainer.model, 1.5, np.array([0.25, -0.5]))
+    trainer.save_model()
+    return trainer
+
+
+def allow_fsdp_on_a_cpu():
+    """accelerate ignores `fsdp` without a GPU. All that it does after this choice runs on a CPU."""
+    choose = AcceleratorState.__init__
+
+    def choose_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        choose(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+
+    AcceleratorState.__init__ = choose_fsdp
+
+
+def count_ensembles(folder):
+    fits = []
+    ensemble = fitting.Ensemble
+    fitting.Ensemble = lambda *args: fits.append(1) or ensemble(*args)
+    tiny.train(folder, **swap())
+    fitting.Ensemble = ensemble
+    return len(fits)
 
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
-    results = {"resume": resumed(out / "resume")}
-    if CAN_SHARD:
-        results["sharded"] = sharded(out, **swap())
-        results["sharded, no audience"] = sharded(out, article_user_weight=0)
-    fits, fit = [], AudienceTeacher.fit
-    AudienceTeacher.fit = lambda *args, **kwargs: fits.append(1) or fit(*args, **kwargs)
-    tiny.train(out, **swap())
-    results["teachers"] = len(fits)
+    results = {"resume": resumed(out / "resume"), "teachers": count_ensembles(out)}
     for name in CASES:
         results[name] = [
             run(name, out, per_device_train_batch_size=4 // steps, gradient_accumulation_steps=steps)
             for steps in (1, 2)
         ]
+    for name in FAMILIES:
+        train_and_save(name, out / "replicated" / name, per_device_train_batch_size=4)
+    if CAN_SHARD:
+        allow_fsdp_on_a_cpu()
+        in_shards = {"fsdp": "full_shard", "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+        for name in FAMILIES:
+            sharded = train_and_save(name, out / "sharded" / name, per_device_train_batch_size=4, **in_shards)
+            assert isinstance(sharded.model, torch.distributed.fsdp.FSDPModule)
     torch.save(results, out / f"rank-{torch.distributed.get_rank()}.pt")

@@ -102,7 +102,7 @@ def term_shares(terms: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _occurrences(values: Tensor) -> Tensor:
-    """(B, N) -> (B, N): how often each value occurs in its row. No shape depends on the values, so it can be exported."""
+    """(B, N) -> (B, N): how often each value occurs in its row. No shape depends on a value, so it can be exported."""
     ordered, order = values.sort(dim=1)
     groups = F.pad((ordered[:, 1:] != ordered[:, :-1]).long().cumsum(1), (1, 0))
     sizes = torch.zeros_like(groups).scatter_add(1, groups, torch.ones_like(groups))

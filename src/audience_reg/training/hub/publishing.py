@@ -69,6 +69,7 @@ class PublishingTrainer(Trainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if is_adapter(model) and self.args.should_save:  # an adapter is saved without the model's config
             labels = {key: getattr(model.config, key) for key in ("id2label", "problem_type")}
+            labels["decision_shift"] = getattr(model.config, "decision_shift", None)
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / LABELS).write_text(json.dumps(labels, indent=2) + "\n", encoding="utf-8")

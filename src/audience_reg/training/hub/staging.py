@@ -20,6 +20,7 @@ PUBLISHED = (
     *CONFIGS,
     *WEIGHTS,
     LABELS,
+    "thresholds.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
