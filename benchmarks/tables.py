@@ -1,39 +1,106 @@
-"""Write the recorded results into the docs, between `<!-- results: NAME -->` and `<!-- end -->`."""
+"""Put the recorded results into the pages, between `<!-- results: NAME -->` and `<!-- end -->`.
 
-import argparse
+NAME is a file in results/, or a table that a study's script builds from its files. `python docs/generate.py` writes
+the pages. A result that no page shows yet goes at the end of README.md, so that none is ever missing.
+"""
+
+import ast
 import json
 import re
-import sys
+import shlex
 from pathlib import Path
 
 from _lib import few_labels_report
 from _lib.common import HERE, RESULTS, markdown
 from papers import audience_paper, unes_paper
 
-BLOCK = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(<!-- results: ([\w.-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 STUDIES = audience_paper.TABLES | few_labels_report.TABLES | unes_paper.TABLES
+INDEX = HERE / "README.md"
+FIRST_RELEASE = "0.1.0"  # its results do not name their release
 
 
-def fill(match):
-    if match[2] in STUDIES:
-        return f"{match[1]}{STUDIES[match[2]]()}\n{match[3]}"
-    result = json.loads((RESULTS / f"{match[2]}.json").read_text(encoding="utf-8"))
-    return f"{match[1]}{markdown(result['rows'])}\n\n`{result['command']}` on {result['hardware']}.\n{match[3]}"
+def recorded() -> dict[str, dict]:
+    return {file.stem: json.loads(file.read_text(encoding="utf-8")) for file in sorted(RESULTS.glob("*.json"))}
 
 
-def main():
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("pages", nargs="*", type=Path, help="default: every page under docs/")
-    options.add_argument("--check", action="store_true", help="change nothing; fail if a table is out of date")
-    args = options.parse_args()
-    for page in args.pages or sorted((HERE.parent / "docs").glob("*.md")):
-        old = page.read_text(encoding="utf-8")
-        new = BLOCK.sub(fill, old)
-        if new != old and args.check:
-            sys.exit(f"{page.name} differs from the recorded results. Run: python benchmarks/tables.py")
-        if new != old:
-            page.write_text(new, encoding="utf-8")
+def release(result: dict) -> str:
+    return result.get("package", FIRST_RELEASE)
 
 
-if __name__ == "__main__":
-    main()
+def cost(result: dict) -> str:
+    seconds = result.get("cpu_seconds")
+    if seconds is None:
+        return "not recorded"
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min"
+
+
+def table(result: dict) -> str:
+    source = f"`{result['command']}`, with release {release(result)}, on {result['hardware']}."
+    return f"{markdown(result['rows'])}\n\n{source}" if "rows" in result else source
+
+
+def fill(text: str, contents: dict[str, str]) -> str:
+    def block(match: re.Match) -> str:
+        start, name, end = match.groups()
+        content = STUDIES[name]() if name in STUDIES else contents.get(name, "No result is recorded.")
+        return f"{start}{content}\n{end}" if content else start + end
+
+    return BLOCK.sub(block, text)
+
+
+def link(title: str, page: Path) -> str:
+    anchor = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+    return f"[{title}]({page.name}#{anchor})"
+
+
+def places(filled: dict[Path, str], results: dict[str, dict]) -> dict[str, str]:
+    """A link to the section that shows each result, in the pages' order. A section's title is its question."""
+    named = {match[2] for text in filled.values() for match in BLOCK.finditer(text)}
+    found = {}
+    for page, text in filled.items():
+        for section in re.split(r"^#+ ", text, flags=re.MULTILINE)[1:]:
+            title = section.partition("\n")[0]
+            blocks = {match[2]: match[0] for match in BLOCK.finditer(section)}
+            studies = "".join(block for name, block in blocks.items() if name in STUDIES)
+            for name, result in results.items():
+                if name in blocks or (name not in named and f"`{result['command']}`" in studies):
+                    found.setdefault(name, link(title, page))
+    return found
+
+
+def question(result: dict) -> str:
+    """The first line of the script that recorded it."""
+    script = HERE.parent / shlex.split(result["command"])[1]
+    return ast.get_docstring(ast.parse(script.read_text(encoding="utf-8"))).partition("\n")[0]
+
+
+def pages() -> dict[Path, str]:
+    """What each page that shows results should hold."""
+    results = recorded()
+    contents = {name: table(result) for name, result in results.items()}
+    index = INDEX.read_text(encoding="utf-8")
+    listed = dict.fromkeys(re.findall(r"^\| \[.*?\]\(([\w-]+\.md)\)", index, flags=re.MULTILINE))
+    filled = {HERE / name: fill((HERE / name).read_text(encoding="utf-8"), contents) for name in listed}
+
+    links = places(filled, results)
+    unplaced = [name for name in results if name not in links]
+    links |= {name: link(name, INDEX) for name in unplaced}
+    rows = {}
+    for name, place in links.items():
+        result = results[name]
+        command = result["command"].removeprefix("python benchmarks/")
+        rows[place, command] = {
+            "Question": place,
+            "Command": f"`{command}`",
+            "CPU time": cost(result),
+            "Release": release(result),
+        }
+    own = {
+        "index": markdown(list(rows.values())),
+        "unplaced": "\n\n".join(f"### {name}\n\n{question(results[name])}\n\n{contents[name]}" for name in unplaced),
+    }
+    front_page = HERE.parent / "README.md"
+    return {**filled, INDEX: fill(index, own), front_page: fill(front_page.read_text(encoding="utf-8"), contents)}

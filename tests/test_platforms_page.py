@@ -1,4 +1,4 @@
-"""The walk through docs/platforms.md, with an invented capture in place of the live stream."""
+"""The walk through docs/reference/platforms.md, with an invented capture in place of the live stream."""
 
 import csv
 import json
@@ -11,7 +11,7 @@ from platform_records import capture, lines
 from audience_reg import Corpus
 from audience_reg.cli import main
 
-PAGE = (Path(__file__).parents[1] / "docs" / "platforms.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs" / "reference" / "platforms.md").read_text(encoding="utf-8")
 
 
 def test_a_capture_and_a_sheet_of_labels_give_a_classifier(tmp_path, monkeypatch, capsys):

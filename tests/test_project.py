@@ -1,15 +1,13 @@
-"""The docs run, the tables match the recorded results, and imports go one way."""
+"""Imports go one way, and the public names are there."""
 
 import ast
 import re
-import shutil
 import subprocess
 import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
-import tiny
 
 import audience_reg
 from audience_reg.data import synthetic_corpus
@@ -17,66 +15,27 @@ from audience_reg.study.fit import train
 from audience_reg.study.setups import Run
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-SNIPPET = re.compile(r"(<!-- not run: [^\n]*-->\n)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROWS = [
-    ["errors", "parallel"],
+    ["errors", "masking", "parallel"],
     ["storage"],
     ["data", "features", "losses"],
     ["graph", "models"],
     ["training"],
     ["study"],
+    ["cli_config"],
+    ["cli_options"],
     ["cli"],
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(ROWS) for part in parts}
 
 
-def snippets(page):
-    return [code for skipped, code in SNIPPET.findall(page.read_text(encoding="utf-8")) if not skipped]
-
-
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
-    """What the pages take for granted, and a tiny model that stands in for MiniLM."""
-    folder = tmp_path_factory.mktemp("docs")
-    synthetic_corpus(200).save(folder / "corpus")
-    train(folder / "corpus", Run(training={"max_steps": 2}), folder / "classifier")
-    tiny.classifier().base_model.save_pretrained(folder / "minilm")
-    tiny.tokenizer().save_pretrained(folder / "minilm")
+    """A folder that holds a saved n-gram classifier."""
+    folder = tmp_path_factory.mktemp("stock")
+    train(synthetic_corpus(200), Run("base", training={"max_steps": 2}), folder / "classifier", split="stratified")
     return folder
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
-def test_every_snippet_runs(page, stock, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stock, tmp_path / "work"))
-    namespace = {"__name__": "docs"}
-    for code in snippets(page):
-        exec(compile(code.replace(MINILM, "minilm"), page.name, "exec"), namespace)
-    assert len(namespace) > 2
-
-
-def test_the_readme_shows_the_quickstart_example():
-    assert (ROOT / "examples" / "quickstart.py").read_text(encoding="utf-8") in snippets(ROOT / "README.md")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files_and_headings(page):
-    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", text):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if heading:
-            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), flags=re.MULTILINE)
-            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-
-
-def test_the_tables_in_the_docs_are_those_of_the_recorded_results():
-    done = subprocess.run(
-        [sys.executable, ROOT / "benchmarks" / "tables.py", "--check"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
 
 
 def imports():

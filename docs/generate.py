@@ -1,0 +1,212 @@
+"""Write every generated part of the docs: the API page from the docstrings, and the tables from the recorded results.
+
+It reads the source and does not import it, so the page is the same whichever libraries are installed.
+"""
+
+import argparse
+import ast
+import re
+import sys
+from pathlib import Path
+
+import griffe
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "benchmarks"))
+
+import tables  # noqa: E402
+
+API_PAGE = ROOT / "docs" / "reference" / "api.md"
+LINE_WIDTH = 110
+
+# The page's order. A name of `__init__.pyi` that is not here goes under "Other names".
+SECTIONS = {
+    "Training": [
+        "AudienceTrainer",
+        "AudienceTrainingArguments",
+        "AudienceCollator",
+        "losses.article_user_loss",
+        "losses.user_user_loss",
+    ],
+    "The commands, from Python": [
+        "train",
+        "Run",
+        "predict",
+        "label",
+        "compare",
+        "study.compare.run_comparison",
+        "study.erase.erase",
+    ],
+    "The teacher": ["AudienceTeacher", "teach"],
+    "Data": [
+        "Corpus",
+        "make_splits",
+        "select_audiences",
+        "data.visible_labels",
+        "data.apply_control",
+        "data.audit",
+        "data.join_corpora",
+        "data.read_shares",
+        "data.erase_users",
+        "data.synthetic_corpus",
+        "storage.clear_cache",
+        "InputError",
+    ],
+    "Models": [
+        "models.build_classifier",
+        "models.ngrams_arguments",
+        "models.explain",
+        "models.token_column",
+        "models.IdCollator",
+        "NgramsConfig",
+        "NgramsForSequenceClassification",
+        "CNNConfig",
+        "CNNForSequenceClassification",
+        "HANConfig",
+        "HANForSequenceClassification",
+        "PooledTransformerConfig",
+        "PooledTransformerForSequenceClassification",
+    ],
+    "Graphs": ["FollowGraph", "UserGraphEncoder", "UNESClassifier"],
+}
+SAVING = ["save_pretrained", "from_pretrained", "push_to_hub"]
+# A class's other methods may change without notice.
+MEMBERS = {
+    "AudienceTrainer": [
+        "prepare",
+        "train",
+        "save_model",
+        "push_to_hub",
+        "create_model_card",
+        "teacher",
+        "audience_summary",
+        "loss_weights",
+        "user_encoder",
+    ],
+    "AudienceTeacher": ["fit", "judged"],
+    "Corpus": ["load", "from_tables", "save", "table", "labels", "texts"],
+    "PooledTransformerForSequenceClassification": ["from_backbone"],
+    "FollowGraph": ["from_edges", "from_shares", "from_corpus", "from_data", "to_data", "adjacency", "prune"],
+    "UserGraphEncoder": ["fit", "encode", "to_module", "erase_users", *SAVING],
+    "UNESClassifier": ["fit", "predict", "predict_proba", "erase_users", *SAVING],
+}
+INTRODUCTION = """\
+# API
+
+<!-- Generated from the docstrings by `python docs/generate.py`. -->
+
+These names, and what the manual and the other look-up pages say of them, are the public interface. Anything else may
+change. Import each from `audience_reg`, or from the submodule that its name starts with.
+
+Six of them are also at home in a submodule: `data.make_splits`, `data.select_audiences`, `training.teacher.teach`,
+`study.setups.Run`, `study.fit.train` and `study.predict.predict`. `models.DEFAULTS` holds the
+[training arguments of our own models](models.md).
+"""
+
+
+def exported_names() -> list[str]:
+    stub = ast.parse((ROOT / "src" / "audience_reg" / "__init__.pyi").read_text(encoding="utf-8"))
+    imports = [node for node in stub.body if isinstance(node, ast.ImportFrom) and node.module]
+    return [alias.name for node in imports for alias in node.names]
+
+
+def find(package: griffe.Module, name: str) -> griffe.Object:
+    """What importing this name gives. A function hides the module that it is named after."""
+    found = package[name]
+    if found.is_alias:
+        found = found.final_target
+    return found[found.name] if found.is_module else found
+
+
+def signature(name: str, parameters: griffe.Parameters) -> str:
+    """The call with its defaults. The types are left to the descriptions."""
+    parts = []
+    for parameter in parameters:
+        if parameter.name in ("self", "cls"):
+            continue
+        if parameter.kind is griffe.ParameterKind.var_positional:
+            parts.append(f"*{parameter.name}")
+        elif parameter.kind is griffe.ParameterKind.var_keyword:
+            parts.append(f"**{parameter.name}")
+        else:
+            has_star = any(part.startswith("*") for part in parts)
+            if parameter.kind is griffe.ParameterKind.keyword_only and not has_star:
+                parts.append("*")
+            parts.append(parameter.name if parameter.default is None else f"{parameter.name}={parameter.default}")
+    one_line = f"{name}({', '.join(parts)})"
+    if len(one_line) <= LINE_WIDTH:
+        return one_line
+    return f"{name}(\n" + "".join(f"    {part},\n" for part in parts) + ")"
+
+
+def cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", r"\|")
+
+
+def render_section(section: griffe.DocstringSection) -> str:
+    kind = section.kind.value
+    if kind == "text":
+        return section.value
+    if kind in ("parameters", "other parameters", "attributes"):
+        heading = "Attribute" if kind == "attributes" else "Argument"
+        rows = [f"| `{entry.name}` | {cell(entry.description)} |" for entry in section.value]
+        return "\n".join([f"| {heading} | Meaning |", "|---|---|", *rows])
+    if kind == "examples":
+        return "\n\n".join(f"```pycon\n{text}\n```" if text.startswith(">>>") else text for _, text in section.value)
+    if kind == "admonition":
+        text = section.value.description
+        return f"```pycon\n{text}\n```" if ">>>" in text else f"**{section.title}.** {text}"
+    if kind == "raises":
+        return "\n\n".join(f"**Raises** `{entry.annotation}`: {cell(entry.description)}" for entry in section.value)
+    return f"**{kind.capitalize()}:** " + " ".join(cell(entry.description) for entry in section.value)
+
+
+def render(name: str, documented: griffe.Object, level: int) -> str:
+    parts = [f"{'#' * level} `{name}`"]
+    is_dataclass = "dataclass" in documented.labels  # its fields are in its docstring
+    has_own_init = documented.is_class and "__init__" in documented.members and not is_dataclass
+    if documented.is_function or has_own_init:
+        parts.append(f"```text\n{signature(documented.name, documented.parameters)}\n```")
+    if documented.docstring:
+        sections = documented.docstring.parse(
+            "google", warnings=False, returns_multiple_items=False, returns_named_value=False
+        )
+        parts += [render_section(section) for section in sections]
+    parts += [render(f"{name}.{member}", documented[member], level + 1) for member in MEMBERS.get(name, [])]
+    return "\n\n".join(parts)
+
+
+def anchor(name: str) -> str:
+    return re.sub(r"\W", "", name).lower()
+
+
+def api_page() -> str:
+    package = griffe.load("audience_reg", search_paths=[ROOT / "src"], allow_inspection=False)
+    placed = {name for names in SECTIONS.values() for name in names}
+    others = [name for name in exported_names() if name not in placed]
+    sections = SECTIONS | {"Other names": others} if others else SECTIONS
+    contents = ["| Subject | Names |", "|---|---|"]
+    body = []
+    for title, names in sections.items():
+        links = ", ".join(f"[`{name}`](#{anchor(name)})" for name in names)
+        contents.append(f"| {title} | {links} |")
+        body.append(f"## {title}")
+        body += [render(name, find(package, name), level=3) for name in names]
+    return "\n\n".join([INTRODUCTION + "\n" + "\n".join(contents), *body]) + "\n"
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--check", action="store_true", help="change nothing; fail if a page is out of date")
+    check = options.parse_args().check
+    pages = {API_PAGE: api_page(), **tables.pages()}
+    stale = [page for page, text in pages.items() if page.read_text(encoding="utf-8") != text]
+    if check and stale:
+        names = ", ".join(page.relative_to(ROOT).as_posix() for page in stale)
+        sys.exit(f"Out of date: {names}. Run: python docs/generate.py")
+    for page in stale:
+        page.write_text(pages[page], encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
