@@ -14,7 +14,12 @@ import psutil
 
 HERE = Path(__file__).resolve().parents[1]  # benchmarks/
 RESULTS = HERE / "results"
+UNRECORDED = HERE / "runs" / "unrecorded"
 LIBRARIES = ["torch", "transformers", "datasets", "numba", "duckdb", "scikit-learn"]
+
+# What this process has read.
+_data_sets = set()
+_own_paths = []
 
 
 def parser(description):
@@ -24,11 +29,24 @@ def parser(description):
 
 
 def data(name):
-    """The path of one public data set under AUDIENCE_REG_DATA."""
-    folder = os.environ.get("AUDIENCE_REG_DATA")
-    if not folder or not (Path(folder) / name).exists():
-        sys.exit(f"Set AUDIENCE_REG_DATA to a folder that holds {name} (see docs/public-data.md), or pass --quick.")
-    return Path(folder) / name
+    """The path of one data set of benchmarks/data.py, which is downloaded and built if it is not there yet."""
+    from _lib.corpora import store
+    from _lib.corpora.sources import SourceError
+
+    name = name.removesuffix(store.PACKED)
+    try:
+        path = store.ensure(name)
+    except SourceError as error:
+        sys.exit(str(error))
+    if name in store.DATA_SETS:
+        _data_sets.add(name)
+    return path
+
+
+def own_data(path):
+    """The path of data that the caller brings. What is measured on it is not recorded."""
+    _own_paths.append(str(path))
+    return path
 
 
 def hardware():
@@ -45,17 +63,17 @@ def commit():
         return subprocess.run(["git", *words], cwd=HERE, capture_output=True, text=True).stdout.strip()
 
     changed = git("status", "--porcelain", "--", "../src", "*.py")
-    return (git("rev-parse", "--short", "HEAD") or "unknown") + " with changes" * bool(changed)
+    head = git("rev-parse", "--short", "HEAD") or "unknown"
+    return f"{head} with changes" if changed else head
 
 
 COMMIT = commit()  # at the start, since a long run may outlast it
 
 
 def provenance():
+    script = Path(sys.argv[0]).resolve().relative_to(HERE.parent).as_posix()
     return {
-        "command": shlex.join(
-            ["python", Path(sys.argv[0]).resolve().relative_to(HERE.parent).as_posix(), *sys.argv[1:]]
-        ),
+        "command": shlex.join(["python", script, *sys.argv[1:]]),
         "package": version("audience-reg"),
         "commit": COMMIT,
         "hardware": hardware(),
@@ -76,4 +94,37 @@ def record(name, rows, quick):
     print(markdown(rows))
     if not quick:
         text = json.dumps({**provenance(), "rows": rows}, indent=1, ensure_ascii=False)
-        (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+        result_path(name).write_text(text + "\n", encoding="utf-8")
+
+
+def result_path(name, *, is_whole=False):
+    """Where this run's result goes: into results/, unless it is on other data or would replace a fuller one.
+
+    A run counts as partial if it has an option that the recorded command lacks, unless the caller says `is_whole`.
+    """
+    recorded = RESULTS / f"{name}.json"
+    reasons = _other_data()
+    if recorded.exists() and not is_whole:
+        command = json.loads(recorded.read_text(encoding="utf-8"))["command"]
+        added = _options(sys.argv) - _options(shlex.split(command))
+        reasons += [f"the recorded result was made without {option}" for option in sorted(added)]
+    if not reasons:
+        return recorded
+    UNRECORDED.mkdir(parents=True, exist_ok=True)
+    aside = UNRECORDED / recorded.name
+    print(f"Not recorded, since {'; '.join(reasons)}. The result is in {aside}; to record it, move it to {RESULTS}.")
+    return aside
+
+
+def _options(words):
+    """Each option of a command with its values, such as "--seeds 1"."""
+    return {f"--{option}" for option in " ".join(words).replace("=", " ").split(" --")[1:]}
+
+
+def _other_data():
+    reasons = [f"{path} is not the benchmarks' data" for path in _own_paths]
+    if _data_sets:
+        from _lib.corpora import store
+
+        reasons += filter(None, map(store.difference, sorted(_data_sets)))
+    return reasons

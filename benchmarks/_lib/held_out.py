@@ -10,7 +10,7 @@ CORPORA = {
     "gossipcop": "gossipcop",
     "reddit-college": "reddit-college",
     "movielens": "movielens",
-    "pheme": "pheme-rnr.tar.xz",
+    "pheme": "pheme-rnr",
 }
 
 

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from _lib.common import HERE, RESULTS, provenance
+from _lib.common import HERE, RESULTS, provenance, result_path
 
 PUBLISHED = json.loads((HERE / "papers" / "published.json").read_text(encoding="utf-8"))
 NOT_MEASURED = "not run: no CPU time"
@@ -93,10 +93,11 @@ def measure(name, corpus, runs, splits, *, metrics, quick, against=()):
 def save(name, head, lists, quick):
     """Write a result file with a line for each row of `lists`. After a quick run, `recorded` sees only quick runs."""
     global _results
-    _results = scratch() if quick else RESULTS
+    path = scratch() / f"{name}.json" if quick else result_path(name)
+    _results = path.parent
     parts = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
     parts += [f' "{key}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]" for key, rows in lists.items()]
-    (_results / f"{name}.json").write_text("{\n" + ",\n".join(parts) + "\n}\n", encoding="utf-8")
+    path.write_text("{\n" + ",\n".join(parts) + "\n}\n", encoding="utf-8")
     recorded.cache_clear()
 
 
