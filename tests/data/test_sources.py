@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import datasets
 import huggingface_hub
 import pandas as pd
 import pytest
@@ -134,6 +135,12 @@ REPOSITORIES = {
     "team/tables": {"articles.csv": TWO, "shares.csv": "article_id,user_id\na,007\n", "code.py": "raise SystemExit"},
     "team/splits": {"data/train.csv": "id,text,label\n007,one,x\n", "data/test.csv": "id,text,label\n8,two,y\n"},
 }
+CONFIGURATIONS = {
+    "a folder": "- config_name: en\n  data_dir: en\n  default: true\n- config_name: de\n  data_dir: de",
+    "any depth": "- config_name: default\n  data_files: data/**/*.csv",
+    "one level": "- config_name: default\n  data_files:\n  - split: train\n    path: data/*.csv",
+}
+CONFIGURED_FILES = ["en/train.csv", "en/test.csv", "de/train.csv", "data/a.csv", "data/more/articles.csv"]
 COMMIT = "c" * 40
 
 
@@ -167,7 +174,8 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def test_a_data_set_on_the_hub_is_read_and_a_mistyped_path_is_named(cache, tmp_path, monkeypatch):
+@pytest.fixture
+def local_hub(cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
@@ -175,14 +183,29 @@ def test_a_data_set_on_the_hub_is_read_and_a_mistyped_path_is_named(cache, tmp_p
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
         monkeypatch.setattr(hub, "snapshot_download", api.snapshot_download)
-        assert Corpus.load("team/tables").shares["user_id"][:] == ["007"]
-        assert not list(cache.rglob("code.py"))
-        articles = Corpus.load("team/splits").articles
-        assert (articles["id"][:], articles["split"][:]) == (["007", "8"], ["train", "test"])
-        assert read_articles("team/splits")["text"][:] == ["one", "two"]
-        with pytest.raises(InputError, match=r"dat/corpus does not exist on this machine, and the Hub"):
-            Corpus.load("dat/corpus")
+        yield
         server.shutdown()
+
+
+@pytest.mark.parametrize("way", CONFIGURATIONS)
+def test_a_configuration_gives_the_rows_that_datasets_loads(local_hub, folder, tmp_path, monkeypatch, way):
+    files = {name: f"id,text\n{name},of {name}\n" for name in CONFIGURED_FILES}
+    files["README.md"] = f"---\nconfigs:\n{CONFIGURATIONS[way]}\n---\n"
+    monkeypatch.setitem(REPOSITORIES, "team/configured", files)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    splits = datasets.load_dataset(str(folder(files)), cache_dir=tmp_path / "datasets")
+    expected = [id_ for split in splits.values() for id_ in split["id"]]
+    assert sorted(Corpus.load("team/configured").articles["id"]) == sorted(expected)
+
+
+def test_a_data_set_on_the_hub_is_read_and_a_mistyped_path_is_named(local_hub, cache, tmp_path, monkeypatch):
+    assert Corpus.load("team/tables").shares["user_id"][:] == ["007"]
+    assert not list(cache.rglob("code.py"))
+    articles = Corpus.load("team/splits").articles
+    assert (articles["id"][:], articles["split"][:]) == (["007", "8"], ["train", "test"])
+    assert read_articles("team/splits")["text"][:] == ["one", "two"]
+    with pytest.raises(InputError, match=r"dat/corpus does not exist on this machine, and the Hub"):
+        Corpus.load("dat/corpus")
     monkeypatch.setattr(hub, "snapshot_download", None)
     (tmp_path / "data").mkdir()
     for path in ("data/corpsu", "dat/news.csv", "corpsu"):

@@ -112,7 +112,7 @@ class HubSplits(Source):
 
 
 def on_hub(folder: Path, name: str) -> Source:
-    files = Files(folder)
+    files = hub.corpus_files(folder, name)
     return Source(files, name.split("/")[1]) if own.recognises(files) else HubSplits(folder, name)
 
 

@@ -1,16 +1,19 @@
 """Fetch a data set's files from the Hugging Face Hub. Our own readers then keep its ids exact."""
 
 import hashlib
+import os
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
 from huggingface_hub import DatasetCard, snapshot_download
 
-from audience_reg.data.ingest.layout import is_table_file, stem
+from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.layout import is_table_file, stem, table_by_name
 from audience_reg.errors import InputError
 from audience_reg.storage.cache import Lease, cache_folder, writing_to_cache
 
@@ -26,19 +29,37 @@ def hub_id(data: str) -> str | None:
     return name if name != data or not (Path(name).parent.exists() or stem(name) != name) else None
 
 
-def _patterns(folder: Path, name: str) -> dict[str, list[str]] | None:
-    """The files of each split, if the data set's card names them."""
+class _Configuration(NamedTuple):
+    """What a data set's card says of its files."""
+
+    data_dir: str = "."
+    patterns: dict[str, list[str]] | None = None  # the files of each split, inside `data_dir`
+
+    def wanted(self) -> list[str]:
+        """Patterns for the Hub's client, in which "*" crosses folders and "**/" needs one. They may match more."""
+        patterns = [pattern for some in self.patterns.values() for pattern in some] if self.patterns else _TABLES
+        paths = (posixpath.normpath(posixpath.join(self.data_dir, pattern)) for pattern in patterns)
+        return [path.replace("**/", "*") for path in paths]
+
+
+def _configuration(folder: Path, name: str) -> _Configuration:
+    """The one that `datasets.load_dataset` takes by default."""
     card = folder / "README.md"
     configs: Any = DatasetCard.load(card, ignore_metadata_errors=True).data.get("configs") if card.exists() else None
     if not configs:
-        return None
+        return _Configuration()
     chosen = [one for one in configs if len(configs) == 1 or one.get("default") or one["config_name"] == "default"]
     if not chosen:
         raise InputError(
             f"{name} has several configurations ({', '.join(one['config_name'] for one in configs[:8])}). "
             f'Choose one with datasets.load_dataset("{name}", NAME), and pass the result or save it as Parquet.'
         )
-    return sanitize_patterns(chosen[0]["data_files"]) if chosen[0].get("data_files") else None
+    files = chosen[0].get("data_files")
+    found = _Configuration(str(chosen[0].get("data_dir") or "."), sanitize_patterns(files) if files else None)
+    for path in found.wanted():
+        if path.startswith(("/", "../")) or any("://" in one or "::" in one for one in (str(files), found.data_dir)):
+            raise InputError(f'The card of {name} names files outside it ("{path}"). Load it yourself, and pass that.')
+    return found
 
 
 @contextmanager
@@ -59,19 +80,28 @@ def fetched(name: str) -> Iterator[Path]:
             ) from error
 
     with Lease(entry):
-        patterns = _patterns(fetch(["README.md"]), name)
-        yield fetch([pattern for some in patterns.values() for pattern in some] if patterns else _TABLES)
+        yield fetch(_configuration(fetch(["README.md"]), name).wanted())
+
+
+def corpus_files(folder: Path, name: str) -> Files:
+    """The files that may make a corpus: those of the default configuration, unless it names other tables too."""
+    configuration = _configuration(folder, name)
+    if not configuration.patterns:
+        return Files(folder / configuration.data_dir)
+    names = sorted({file for files in split_files(folder, name).values() for file in files})
+    return Files(folder, names if all(map(table_by_name, names)) else [])
 
 
 def split_files(folder: Path, name: str) -> dict[str, list[str]]:
     """The table files of each split, as `datasets.load_dataset` would find them."""
+    configuration = _configuration(folder, name)
+    base = (folder / configuration.data_dir).as_posix()
     try:
-        patterns = _patterns(folder, name) or get_data_patterns(folder.as_posix())
-        found = DataFilesDict.from_patterns(patterns, base_path=folder.as_posix())
+        found = DataFilesDict.from_patterns(configuration.patterns or get_data_patterns(base), base_path=base)
     except FileNotFoundError:
         found = {}
     inside = {
-        str(split): [Path(file).relative_to(folder).as_posix() for file in files if is_table_file(file)]
+        str(split): [Path(os.path.relpath(file, folder)).as_posix() for file in files if is_table_file(file)]
         for split, files in found.items()
     }
     if not any(inside.values()):
