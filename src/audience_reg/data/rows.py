@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import uuid
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +22,7 @@ from audience_reg.data.ingest.csv_files import find_header
 from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files, OneFile, is_archive
 from audience_reg.data.ingest.layout import find_tables, is_table_file
-from audience_reg.data.ingest.table_files import as_utf8, is_json, kind_of, reading
+from audience_reg.data.ingest.table_files import as_utf8, is_json, is_zipped_table, kind_of, reading
 from audience_reg.data.ingest.tables import StagedTable, arrow_batches
 from audience_reg.data.loading import Options, cached, is_url, local_path, new_draft, opening
 from audience_reg.data.readers import own
@@ -71,7 +70,7 @@ def _article_tables(data: Any, draft: CorpusBuilder) -> list[StagedTable]:
         return draft.parts["articles"]
     if is_url(data) or (path := local_path(data)).is_dir():
         return []
-    if (is_archive(path) and not _is_zipped_table(path)) or readers.is_dump(path, draft.columns.given):
+    if (is_archive(path) and not is_zipped_table(path)) or readers.is_dump(path, draft.columns.given):
         return []
     if draft.articles == "links":
         raise InputError(f"{data} is no platform's dump, so it has no links to read. Leave out --articles links.")
@@ -86,13 +85,6 @@ def _article_tables(data: Any, draft: CorpusBuilder) -> list[StagedTable]:
                 return [memory.open_table(draft, [line.removesuffix("\n") for line in file], "articles", path.name)]
     parts = own.open_part(OneFile(path, path.name), path.name, "articles", draft)
     return [raw for table, raw in parts if table == "articles"]
-
-
-def _is_zipped_table(path: Path) -> bool:
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-        return len(names) == 1 and names[0].lower().endswith((".csv", ".tsv", ".parquet", ".xlsx"))
-    return False
 
 
 def _every_row(parts: list[StagedTable], draft: CorpusBuilder) -> Dataset:
@@ -150,7 +142,7 @@ def read_shares(source: Any, columns: Mapping[str, str] | None = None) -> pa.Tab
 def _share_files(path: Path, draft: CorpusBuilder) -> Iterator[StagedTable]:
     """The tables of shares at `path`, or none if it is a dump or a data set that needs its own reader."""
     files: Files = OneFile(path, path.name)
-    names = files.names if not path.is_dir() and (not is_archive(path) or _is_zipped_table(path)) else []
+    names = files.names if not path.is_dir() and (not is_archive(path) or is_zipped_table(path)) else []
     if path.is_dir():
         is_parts = bool(find_tables([f"{path.name}/part.csv"]).parts.get("shares"))
         files = (

@@ -3,7 +3,9 @@
 import bz2
 import gzip
 import lzma
+import re
 import sys
+import zipfile
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +17,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+_HIDDEN = re.compile(r"(^|/)(\.(?!/)|__MACOSX)")
 ZstdError = zstd.ZstdError
 ZSTD_WINDOW_BITS = 31  # 2 GiB: Pushshift's dumps need it, and it is the most that zstd can write
 
@@ -43,6 +46,12 @@ def opener(path: Path) -> Any:
 def open_bytes(path: Path) -> IO[bytes]:
     """Open a file, through gzip, bzip2, xz or zstd if its first bytes say so."""
     return opener(path)(path, "rb")
+
+
+def only_file(archive: zipfile.ZipFile) -> zipfile.ZipInfo | None:
+    """The file in a zip of one file, or None if it has more or fewer. What macOS and editors hide there is none."""
+    files = [member for member in archive.infolist() if not member.is_dir() and not _HIDDEN.search(member.filename)]
+    return files[0] if len(files) == 1 else None
 
 
 def check_version(stored: object, found: object, newest: int) -> None:

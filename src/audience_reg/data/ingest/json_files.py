@@ -2,7 +2,6 @@
 
 import json
 import mmap
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,30 +9,24 @@ from typing import Any
 
 import duckdb
 
+from audience_reg.data.ingest.json_text import values_in
 from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable, new_table, no_rows
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
 _WRAPPERS = ("data", "rows", "records", "items", "results")
-_SPARE_COMMA = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|,(?=\s*[\]}])')
-_BETWEEN = re.compile(r"[\s,]*")
-_DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)  # NaN is how Python writes an empty cell
 
 
 def decode_values(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
-    text = _SPARE_COMMA.sub(lambda match: match[1] or " ", text) if re.search(r",\s*[\]}]", text) else text
-    position = counted = 0
-    while (position := _BETWEEN.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = _DECODER.raw_decode(text, position)
-        except (json.JSONDecodeError, RecursionError) as error:
-            line += text.count("\n", counted, min(getattr(error, "pos", position), len(text.rstrip())))
-            cause = getattr(error, "msg", "nested too deeply")
-            raise InputError(f"{name}, line {line}: not JSON ({cause}). Write one object a line.") from error
-        line += text.count("\n", counted, position)
-        yield line, value
-        counted = position
-        position = end
+    """Each value in a text that starts on `line`, and the line on which the value starts."""
+    counted = 0
+    for found in values_in(text):
+        if found.problem:
+            line += text.count("\n", counted, min(found.end, len(text.rstrip())))
+            raise InputError(f"{name}, line {line}: not JSON ({found.problem}). Write one object a line, and no more.")
+        line += text.count("\n", counted, found.start)
+        counted = found.start
+        yield line, found.value
 
 
 def _json_values(path: Path, name: str) -> Iterator[tuple[int, Any]]:
@@ -44,7 +37,7 @@ def _json_values(path: Path, name: str) -> Iterator[tuple[int, Any]]:
         # Only JSON Lines can be larger than memory.
         pieces = enumerate(file, 1) if first.startswith("{") and first.endswith("}") else [(1, file.read())]
         for line, text in pieces:
-            yield from decode_values(text.lstrip("\ufeff"), name, line)
+            yield from decode_values(text, name, line)
 
 
 def _is_rows(value: Any) -> bool:

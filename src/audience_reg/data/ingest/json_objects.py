@@ -12,6 +12,7 @@ from typing import Any
 import orjson
 
 from audience_reg.data.ingest.files import DAMAGED, check_unpacked
+from audience_reg.data.ingest.json_text import values_in
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
 
@@ -20,7 +21,6 @@ NOT_JSON = "line that is cut off or is not JSON"
 NOT_UTF8 = "record that is not UTF-8"
 CUT_OFF = "end of a compressed file that is cut off"
 _CHUNK = 2**18
-_BETWEEN = re.compile(r"[\s,\[\]\ufeff\0]*")
 _UNDECODED = "\udcff"  # stands in for bytes that are not UTF-8
 codecs.register_error("audience_reg.mark", lambda error: (_UNDECODED, error.end))
 
@@ -113,23 +113,15 @@ def _check_size(size: int, name: str) -> None:
 
 
 def _objects_in(content: bytes | bytearray, skipped: Counter[str]) -> Iterator[dict[str, Any]]:
-    """Objects that follow each other or stand in lists. After a broken one, goes on at the next as far indented."""
+    """Objects that follow each other or stand in lists."""
     text = content.decode(errors="audience_reg.mark")
-    decode = json.JSONDecoder().raw_decode
-    position = 0
-    while (start := _BETWEEN.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, position = decode(text, start)
-        except (ValueError, RecursionError):
-            value = None
-        if not isinstance(value, dict):
+    for found in values_in(text, inside_lists=True):
+        source = text[found.start : found.end]
+        if not isinstance(found.value, dict):
             skipped[NOT_JSON] += 1
-            before = text[text.rfind("\n", 0, start) + 1 : start]
-            following = re.compile("\n" + before * before.isspace() + r"[\[{]").search(text, start)
-            position = following.start() if following else len(text)
-        elif _UNDECODED in (source := text[start:position]):
+        elif _UNDECODED in source:
             skipped[NOT_UTF8] += 1
         elif re.search(r"\\u[dD][89a-fA-F]", source):  # perhaps half an emoji, left where a text was cut short
-            yield json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+            yield json.loads(json.dumps(found.value, ensure_ascii=False).encode(errors="replace"))
         else:
-            yield value
+            yield found.value

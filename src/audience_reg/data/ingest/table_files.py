@@ -6,7 +6,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,10 +18,11 @@ import pyarrow.parquet as pq
 from audience_reg.data.ingest.csv_files import from_csv
 from audience_reg.data.ingest.files import DAMAGED, check_unpacked, is_workbook, refuse_page
 from audience_reg.data.ingest.json_files import from_json
+from audience_reg.data.ingest.json_text import TOO_DEEP
 from audience_reg.data.ingest.tables import StagedTable, from_batches, new_table, no_rows
 from audience_reg.data.ingest.workbooks import sheet_as_csv
 from audience_reg.errors import InputError
-from audience_reg.storage import open_bytes
+from audience_reg.storage.formats import only_file, open_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ ENCODINGS = [
     *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258))),
 ]
 _CHUNK = 2**22
+_ENCRYPTED = 1  # among the flags of a zip's member
+_COMMENTS = r"(?:\s*+(?:(?:#|//).*+|/\*(?s:.*?)\*/))*+"
 
 
 @contextmanager
@@ -46,6 +49,8 @@ def reading(name: str) -> Iterator[None]:
         yield
     except (FileNotFoundError, PermissionError):
         raise
+    except RecursionError as error:
+        raise InputError(f"{name} has a value that is {TOO_DEEP}. Save it without that field.") from error
     except (*DAMAGED, pa.ArrowException, duckdb.InvalidInputException) as error:
         cause = (str(error) or type(error).__name__).splitlines()[0]
         raise InputError(f"{name} could not be read; it may be cut off or damaged ({cause}). Save it again.") from error
@@ -94,17 +99,26 @@ def from_file(
 def unzip_one(path: Path, name: str, copy: Path) -> str:
     """Copy out the one file that a zip file holds, and give its name."""
     with zipfile.ZipFile(path) as archive:
-        members = [m for m in archive.infolist() if not m.is_dir() and not re.search(r"(^|/)(\.|__MACOSX)", m.filename)]
-        if len(members) != 1 or members[0].flag_bits & 1 or members[0].filename.lower().endswith(".zip"):
+        member = only_file(archive)
+        if member is None or member.flag_bits & _ENCRYPTED or member.filename.lower().endswith(".zip"):
             raise InputError(f"{name} is not a zip of one table without a password. Unpack it, or save it as CSV.")
-        check_unpacked(path, members[0].file_size)
-        with archive.open(members[0]) as source, copy.open("wb") as target:
+        check_unpacked(path, member.file_size)
+        with archive.open(member) as source, copy.open("wb") as target:
             shutil.copyfileobj(source, target)
-    return members[0].filename
+    return member.filename
+
+
+def is_zipped_table(path: Path) -> bool:
+    """Whether this is a zip of one table, in a format that no platform's dump has."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        member = only_file(archive)
+        return member is not None and member.filename.lower().endswith((".csv", ".tsv", ".parquet", ".xlsx"))
+    return False
 
 
 def is_json(head: str) -> bool:
-    return bool(re.match(r'\s*((\[\s*)?\{\s*["}]|\[\s*\]\s*$)', head))
+    """Whether a text opens as a table in JSON does. Comments may come first, so that they are refused as comments."""
+    return bool(re.match(rf'{_COMMENTS}\s*((\[{_COMMENTS}\s*)?\{{\s*["}}]|\[\s*\]\s*$)', head))
 
 
 def head_of(text: Path, name: str) -> str:
@@ -114,6 +128,8 @@ def head_of(text: Path, name: str) -> str:
         raise InputError(f"{name} is empty. Give it a header row, or remove it.")
     if "\0" in head[:8]:
         raise InputError(f"{name} is not text, or is UTF-16 without a byte-order mark. Save it as CSV UTF-8.")
+    if re.match(r"\s*__label__\S+ ", head):
+        raise InputError(f'{name} is in fastText\'s format. Save it as CSV, with the columns "label" and "text".')
     return head
 
 

@@ -1,6 +1,8 @@
 """Bring one table into DuckDB without changing a value, remembering where each row came from."""
 
+import errno
 import json
+import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -97,9 +99,20 @@ def connect(scratch: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         "temp_directory": str(scratch / "spill"),
         "autoinstall_known_extensions": False,
     }
-    with duckdb.connect(config=config) as db:
-        db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
-        yield db
+    try:
+        with duckdb.connect(config=config) as db:
+            db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+            yield db
+    except (duckdb.Error, pa.ArrowException, OSError) as error:  # Arrow passes on DuckDB's errors as its own
+        # DuckDB stops just short of a full disk, and calls that a lack of memory.
+        if "max_temp_directory_size" in str(error):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+        if "Out of Memory Error" in str(error):
+            raise InputError(
+                "The data did not fit in memory while it was read. Leave out the columns that are not needed, "
+                "or split the largest table into parts."
+            ) from error
+        raise
 
 
 def first_row(db: duckdb.DuckDBPyConnection, query: str) -> Any:
