@@ -83,7 +83,7 @@ def test_fasttexts_format_is_named(folder):
 
 
 @pytest.mark.parametrize("depth", [600, 100_000])
-@pytest.mark.parametrize("field", ["text", "other"])
+@pytest.mark.parametrize("field", ["text", "label", "other"])
 def test_deeply_nested_json_is_read_or_refused_in_one_line(folder, depth, field):
     row = json.dumps({"id": 1, "text": "one", field: "DEEP"}).replace('"DEEP"', '{"a":' * depth + "1" + "}" * depth)
     root = folder({"articles.jsonl": row})

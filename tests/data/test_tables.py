@@ -282,10 +282,10 @@ def test_a_dataset_gives_its_class_names_and_its_selection():
     assert values(corpus.articles, "id", "label") == [("3", None), ("2", "real"), ("1", "fake")]
 
 
-def test_a_repeated_article_counts_once_unless_its_label_differs(folder):
+def test_a_repeated_article_counts_once(folder):
     corpus = Corpus.load(folder({"articles.csv": "id,text,label\na,x,\na,x,fake\na,x,Fake\nb,y,fake\nb,y,real\n"}))
-    assert values(corpus.articles, "id", "label") == [("a", "fake"), ("b", "fake"), ("b~2", "real")]
-    assert corpus.skipped == {"repeated article": 2}
+    assert values(corpus.articles, "id", "label") == [("a", "fake"), ("b", None)]
+    assert corpus.skipped == {"repeated article": 3, "label of an article whose votes are tied": 1}
 
 
 def test_other_column_names_can_be_mapped(folder):

@@ -90,10 +90,13 @@ class Corpus:
             data: A corpus folder; one table of articles; a platform's dump; a public data set's folder, archive or
                 URL; the id of a data set on the Hub; or a DataFrame, Dataset or DatasetDict.
             columns: Your names for our columns: `{"text": "body"}`, or `{"shares.user_id": "account"}` for one table.
+                `{"labels": "spam,abuse"}` reads one column for each label. `{"shares.article_id": "repost_id"}` reads
+                a table of posts in which a row that fills "repost_id" is a share of that post.
             articles: What is classified in a platform's dump: its "posts", or the "links" in them.
             labels: A table of `id` and `label`, or its path, if it does not lie beside the data.
-            unlabelled: Labels that mean that an article has none, such as "unknown".
-            classes: Labels that are classes although they look like a missing value or a slip.
+            unlabelled: Labels that mean that an article has none, such as "unknown", or "[]" for an empty list.
+            classes: Labels that are classes although they look like a missing value or a slip. "[]" says that an
+                empty list means that no label applies.
         """
         unlabelled, classes = ([str(n) for n in ([x] if np.isscalar(x) else x or ())] for x in (unlabelled, classes))
         sheet = labels if memory.is_path(labels) else None

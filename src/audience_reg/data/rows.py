@@ -95,6 +95,7 @@ def _every_row(parts: list[StagedTable], draft: CorpusBuilder) -> Dataset:
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for raw in parts:
             found = draft.columns.locate(raw, "articles", required=["text"])
+            draft.columns.locate_reposts(raw)  # so that the mapping of a corpus serves here too
             id_, title, text = (expression(raw, found[c], c) if c in found else "NULL" for c in _ARTICLE)
             # A row without text still gets its place, so that predictions line up with the input.
             # But where rows have ids, one with nothing at all is a spreadsheet's padding.

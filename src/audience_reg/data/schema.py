@@ -29,11 +29,17 @@ PARTS = {
     "test": ["test", "testing"],
 }
 
-# An id that stands under two labels is kept twice, the second time as "ID~2".
+# An id that a public set lists under two labels is kept twice, the second time as "ID~2".
 SECOND_LABEL = re.compile(r"~\d+$")
 UNKNOWN_ARTICLE = "share that names no known article"
 
-_TYPES = {"time": pa.timestamp("us", "UTC"), "labels": pa.list_(pa.string()), "target": pa.float64()}
+_TYPES = {
+    "time": pa.timestamp("us", "UTC"),
+    "labels": pa.list_(pa.string()),
+    "target": pa.float64(),
+    "sample_round": pa.int64(),
+    "sample_chance": pa.float64(),
+}
 
 
 def arrow_schema(names: list[str]) -> pa.Schema:

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from audience_reg.data import readers
-from audience_reg.data.ingest import hub
+from audience_reg.data.ingest import hub, samples
 from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Archive, Files, OneFile, is_archive
 from audience_reg.data.ingest.layout import (
     Layout,
     find_tables,
+    is_spare,
     is_table_file,
     is_table_folder,
+    natural_order,
     stem,
     table_by_header,
     unread,
@@ -19,7 +21,7 @@ from audience_reg.data.ingest.layout import (
 from audience_reg.data.ingest.memory import name_splits
 from audience_reg.data.ingest.table_files import kind_of
 from audience_reg.data.readers import own
-from audience_reg.data.schema import MANIFEST
+from audience_reg.data.schema import MANIFEST, READ
 from audience_reg.errors import InputError
 
 _MOST_SNIFFED = 200
@@ -133,7 +135,9 @@ def local(path: Path, columns: Mapping[str, str], labels_beside: bool) -> Source
         if labels_beside and not find_tables([path.name]).parts.get("labels"):
             names = [entry.name for entry in path.parent.glob("[lL][aA][bB][eE][lL][sS]*") if entry.is_file()]
             names += [f"labels/{name}" for name in Files(path.parent / "labels").names]
-            source.beside = _in_order(path.parent, find_tables(names).parts.get("labels", []))
+            labels = find_tables(names).parts.get("labels", [])
+            others = [entry.name for entry in path.parent.glob("[!.]*") if entry != path and entry.name not in labels]
+            source.beside = _in_order(path.parent, [*sample_sheets(Files(path.parent, others)), *labels])
         return source
     top = near_top(path)
     layout = find_tables(top.names)
@@ -142,8 +146,9 @@ def local(path: Path, columns: Mapping[str, str], labels_beside: bool) -> Source
         if not layout.parts.get("follows") or _has_dump(everything, columns):
             return Source(everything, path.name)
     # A corpus folder may hold anything else too, such as training runs; none of that is looked at.
-    used = {*layout.names(), MANIFEST}
-    notes = list(layout.notes)
+    sheets = sample_sheets(top)
+    used = {*layout.names(), *sheets, MANIFEST}
+    notes = find_tables(top.without(sheets).names).notes
     for name in [name for name in top.names if name not in used and "/" not in name][:_MOST_SNIFFED]:
         if any(note.startswith(f"{name} ") for note in notes):
             continue
@@ -152,6 +157,21 @@ def local(path: Path, columns: Mapping[str, str], labels_beside: bool) -> Source
         elif is_table_file(name) and (table := table_by_header(path / name)):
             notes.append(unread(name, table))
     return Source(top.without(set(top.names) - used), path.name, notes)
+
+
+def sample_sheets(files: Files, home: str = "") -> list[str]:
+    """The sheets from `sample` in the folder `home`, which are labels tables whatever they are called.
+
+    Left out are spare copies, and those that are read by their name in any case.
+    """
+    by_name = find_tables(files.names, home).parts.get("labels", [])
+    candidates = []
+    for name in files.names:
+        here = name.removeprefix(home)
+        is_candidate = "/" not in here and samples.has_sheet_name(here) and stem(here).lower() not in READ
+        if is_candidate and name not in by_name and not is_spare(here):
+            candidates.append(name)
+    return [name for name in sorted(candidates, key=natural_order) if samples.is_sample_sheet(files.path(name))]
 
 
 def _in_order(folder: Path, names: list[str]) -> Files | None:
@@ -201,6 +221,10 @@ def _home(files: Files) -> str:
 def _read_folder(files: Files, draft: CorpusBuilder, one_will_do: bool = False) -> None:
     columns = draft.columns.given
     home = _home(files)
+    sheets = sample_sheets(files, home) if len(files.names) > 1 else []
+    for name in sheets if draft.reads_labels else ():  # first, so that a plain labels table corrects them
+        draft.put("labels", draft.open(files, name, draft.columns.wanted("labels")))
+    files = files.without(sheets)
     layout = find_tables(files.names, home)
     if _has_articles(files, layout, columns):
         own.read(files, draft, home)

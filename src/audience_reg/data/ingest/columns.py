@@ -3,7 +3,11 @@
 import logging
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from audience_reg.data.ingest.json_files import TASK_DATA
+from audience_reg.data.ingest.label_columns import add_marks, tool_label_column
+from audience_reg.data.ingest.samples import SAMPLE_ID, was_sampled
 from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable
 from audience_reg.data.ingest.times import time_expression
 from audience_reg.data.schema import ID_COLUMNS, LABEL_COLUMNS, MAX_CELL, READ, SCIENTIFIC, plain
@@ -12,11 +16,22 @@ from audience_reg.errors import InputError
 logger = logging.getLogger(__name__)
 
 # A table may call its id what the shares call it.
-_OWN_ID = {"articles": ["article_id"], "users": ["user_id"], "labels": ["article_id", "uri", "url", "link"]}
+_OWN_ID = {
+    "articles": ["article_id", "_input_hash"],  # Prodigy's hash of the text
+    "users": ["user_id"],
+    "labels": ["article_id", "uri", "url", "link", "meta.id"],
+}
 # How databases, R and Reddit write an empty cell. "NA", "nan", "null" and "None" can be someone's name.
 _NOTHING = ("NULL", "\\N", "<NA>")
 NOBODY = (*_NOTHING, "(null)", "N/A", "#N/A", "#REF!", "#VALUE!", "#NAME?", "[deleted]", "[removed]")
 _LOST_DIGITS = "has lost digits, as ids do when a spreadsheet saves them as numbers. Export the column as text."
+
+
+class Reposts(NamedTuple):
+    """The positions of the columns by which a table of articles holds shares too."""
+
+    shared: list[int]  # a row that fills one of these is a share of the post that it names
+    user_id: int  # the author of each row
 
 
 class ColumnNames:
@@ -37,11 +52,24 @@ class ColumnNames:
     def theirs(self, table: str, column: str) -> str:
         return self.given.get(f"{table}.{column}") or self.given.get(column) or column
 
+    def is_mapped(self, table: str, column: str) -> bool:
+        return self._key(table, column) in self.given
+
+    def _key(self, table: str, column: str) -> str:
+        return f"{table}.{column}" if f"{table}.{column}" in self.given else column
+
     def wanted(self, table: str) -> list[str]:
-        return [*READ[table], *(self.theirs(table, column) for column in READ[table]), *_OWN_ID.get(table, ())]
+        theirs = [self.theirs(table, column) for column in READ[table]]
+        if table == "articles" and self.is_mapped("shares", "article_id"):
+            theirs += [self.theirs("shares", "article_id"), self.theirs("shares", "user_id")]
+        several = [name.strip() for names in theirs if "," in names for name in names.split(",")]
+        return [*READ[table], *theirs, *several, *_OWN_ID.get(table, ())]
 
     def _find(self, raw: StagedTable, name: str, mapped: bool) -> int | None:
         """The column of this name. Case and punctuation count only where two columns differ in nothing else."""
+        inside = f"{TASK_DATA}.{name}"
+        if inside in raw.header:  # the id in a task's data is the article's, and the one beside it the tool's
+            return raw.header.index(inside)
         found = [i for i, title in enumerate(raw.header) if plain(title) == plain(name)]
         if not found and mapped and plain(name) in ("", "index") and NAMELESS in raw.header:
             return raw.header.index(NAMELESS)
@@ -53,11 +81,34 @@ class ColumnNames:
             raise InputError(f'{raw.name} has two columns named "{name}". Rename or remove one.')
         return found[0] if found else None
 
+    def _find_several(self, raw: StagedTable, names: str) -> list[int]:
+        """The columns in "spam,abuse", or none if the table has none of them."""
+        found = {name: self._find(raw, name.strip(), mapped=True) for name in names.split(",") if name.strip()}
+        positions = [position for position in found.values() if position is not None]
+        for name, position in found.items():
+            if position is None and positions:
+                raise InputError(
+                    f'{raw.name} has no column "{name}"; it has {_listed(raw.header)}. Check its spelling.'
+                )
+        return positions
+
+    def _find_mapped(self, raw: StagedTable, table: str, column: str) -> int | None:
+        if not self.is_mapped(table, column) or raw.derived:
+            return None
+        name = self.theirs(table, column)
+        position = self._find(raw, name, mapped=True)
+        if position is None and column in ("label", "labels") and "," in name:
+            positions = self._find_several(raw, name)
+            return add_marks(raw, positions, name) if positions else None
+        return position
+
     def _id(self, raw: StagedTable, table: str) -> int | None:
         """An id column under another name, or a pandas index."""
         own, *others = _OWN_ID[table]
         for name in (self.theirs("shares", own), own, *others):
-            if (position := self._find(raw, name, mapped=False)) is not None:
+            position = self._find(raw, name, mapped=False)
+            # A column that only some rows fill names the posts that they share.
+            if position is not None and not (name not in _OWN_ID[table] and _has_gaps(raw, position)):
                 return position
         # Beside a column such as "news_id", the index may only count the rows.
         if NAMELESS in raw.header and not has_other_id(raw):
@@ -67,49 +118,96 @@ class ColumnNames:
                 return raw.header.index(NAMELESS)
         return None
 
+    def _find_id(self, raw: StagedTable, table: str) -> int | None:
+        if table not in _OWN_ID:
+            return self._find(raw, "id", mapped=False)
+        if was_sampled(raw):
+            return raw.position(SAMPLE_ID)
+        position = self._find(raw, "id", mapped=False)
+        is_the_tools = f"{TASK_DATA}.{_OWN_ID[table][0]}" in raw.header and f"{TASK_DATA}.id" not in raw.header
+        return self._id(raw, table) if position is None or is_the_tools else position
+
     def locate(self, raw: StagedTable, table: str, required: list[str]) -> dict[str, int]:
         """The position in `raw` of each of our columns that it has. Of the label columns, only one is read."""
         found: dict[str, int] = {}
         mapped = []
         for column in READ[table]:
-            key = f"{table}.{column}" if f"{table}.{column}" in self.given else column
-            position = self._find(raw, self.given[key], mapped=True) if key in self.given else None
+            key = self._key(table, column)
+            position = None if was_sampled(raw) and column == "id" else self._find_mapped(raw, table, column)
             # With {"id": "article_id"} for the articles, a share's article_id is still not its own id.
             if position is not None and not (key == "id" and position in found.values()):
                 self._unused.pop(key, None)
                 mapped.append(column)
             else:
-                position = self._find(raw, column, mapped=False)
-            if position is None and column == "id" and table in _OWN_ID:
-                position = self._id(raw, table)
+                position = self._find_id(raw, table) if column == "id" else self._find(raw, column, mapped=False)
             if position is not None:
                 found[column] = position
             elif column in required:
                 raise self.missing(raw, table, column)
         if "title" in found and found["title"] == found["text"]:
             del found["title"]
-        taken = {found[column] for column in mapped if column in found}
-        offered = [c for c in LABEL_COLUMNS if c in found and (c in mapped or found[c] not in taken)]
-        offered.sort(key=lambda c: (c not in mapped, not raw.first(f"c{found[c]}::VARCHAR <> ''")))
-        found = {column: i for column, i in found.items() if column not in LABEL_COLUMNS or column in offered[:1]}
-        if table == "labels" and not offered:
+        if table in ("articles", "labels"):
+            found = _with_one_label_column(raw, found, mapped)
+        if table == "labels" and found.keys().isdisjoint(LABEL_COLUMNS):
             raise self.missing(raw, table, "label")
         for i, name in enumerate(raw.header if table == "articles" else []):
             if i not in found.values() and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
                 found[f"split_{name[6:].lower()}"] = i
-        if ignored := [name for i, name in enumerate(raw.header) if name and i not in found.values()]:
+        ignored = [name for i, name in enumerate(raw.header) if name and i not in found.values()]
+        if ignored:
             logger.info("%s: not reading the columns %s", raw.name, _listed(ignored))
         return dict(sorted(found.items(), key=lambda item: item[0] if item[0].startswith("split_") else ""))
 
+    def locate_reposts(self, raw: StagedTable) -> Reposts | None:
+        """Where a table of articles has the columns that the shares' `article_id` is mapped to, beside its own id."""
+        if not self.is_mapped("shares", "article_id") or raw.stored:
+            return None
+        shared = self._find_several(raw, self.theirs("shares", "article_id"))
+        if not shared or self.locate(raw, "articles", ["text", "id"])["id"] in shared:
+            return None
+        user_id = self._find(raw, self.theirs("shares", "user_id"), mapped=True)
+        if user_id is None:
+            raise self.missing(raw, "shares", "user_id")
+        for column in ("article_id", "user_id"):
+            self._unused.pop(self._key("shares", column), None)
+        return Reposts(shared, user_id)
+
+    def has_mapped(self, raw: StagedTable, table: str, column: str) -> bool:
+        return self._find_mapped(raw, table, column) is not None
+
     def missing(self, raw: StagedTable, table: str, column: str) -> InputError:
+        has = _listed([title for title in raw.header if title not in raw.fields])
+        if raw.fields:
+            likely_first = sorted(raw.fields, key=lambda field: (column not in field.lower(), field.count(".")))
+            has += f", and fields such as {_listed(likely_first[:5])}"
         return InputError(
-            f'{raw.name} has no column "{self.theirs(table, column)}"; it has {_listed(raw.header)}. '
+            f'{raw.name} has no column "{self.theirs(table, column)}"; it has {has}. '
             f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} (--columns {table}.{column}=NAME).'
         )
 
     def require_all_used(self) -> None:
         for key, name in self._unused.items():
             raise InputError(f'columns: no table has a column "{name}" to read as "{key}". Check its spelling.')
+
+
+def _with_one_label_column(raw: StagedTable, found: dict[str, int], mapped: list[str]) -> dict[str, int]:
+    """Keep the label column that is mapped, or else the first that is filled, or else that of a labelling tool."""
+    taken = {found[column] for column in mapped if column in found}
+    offered = [
+        column for column in LABEL_COLUMNS if column in found and (column in mapped or found[column] not in taken)
+    ]
+    offered.sort(key=lambda column: (column not in mapped, not raw.first(f"c{found[column]}::VARCHAR <> ''")))
+    others = {column: position for column, position in found.items() if column not in LABEL_COLUMNS}
+    # A label that a task was given when it was imported is older than its annotations.
+    is_imported = bool(offered) and offered[0] not in mapped and raw.header[found[offered[0]]] in raw.fields
+    tools = tool_label_column(raw) if not offered or is_imported else None
+    if tools is not None:
+        return others | {"label": tools}
+    return others | {column: found[column] for column in offered[:1]}
+
+
+def _has_gaps(raw: StagedTable, position: int) -> bool:
+    return bool(raw.first(f"coalesce(c{position}::VARCHAR, '') = '' AND {raw.filled}"))
 
 
 def has_other_id(raw: StagedTable) -> bool:
@@ -136,12 +234,11 @@ def expression(raw: StagedTable, position: int, column: str, is_user: bool = Fal
     title = raw.header[position]
     if title in raw.unreadable:
         raise InputError(f'{raw.name}: "{title}" has a type that we cannot read. Save it as text.')
-    if kind.endswith("]") and column in ("label", "labels"):
-        return f"to_json({cell})::VARCHAR"
-    nested = kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
-    if nested or (plain(title) in raw.nested and column not in ("label", "labels") and _holds_json(raw, cell)):
-        fix = f'Give one value a cell, or map a field of it, as in --columns {column}="{title}.NAME".'
-        raise InputError(f'{raw.name}: "{title}" holds lists or records. {fix}')
+    if column in ("label", "labels"):
+        if raw.is_nested(position):
+            return raw.as_text(position)
+    else:
+        _refuse_nested(raw, position, column)
     text = f"{cell}::VARCHAR"
     if kind == "BLOB" and column in ID_COLUMNS:
         text = f"if(regexp_full_match(try(decode({cell})), '\\PC*'), try(decode({cell})), lower(hex({cell})))"
@@ -166,6 +263,8 @@ def expression(raw: StagedTable, position: int, column: str, is_user: bool = Fal
         return time_expression(raw, text)
     if column in LABEL_COLUMNS:
         return text
+    if was_sampled(raw) and position == raw.position(SAMPLE_ID):
+        return f"regexp_replace({text}, '^id:', '')"
     nothing = _quoted(NOBODY if is_user else _NOTHING)
     if "INT" not in kind and not raw.stored and raw.first(f"{text} IN {nothing}"):
         text = f"if({text} IN {nothing}, NULL, {text})"
@@ -174,8 +273,18 @@ def expression(raw: StagedTable, position: int, column: str, is_user: bool = Fal
     return f"lower({text})" if column.startswith("split") else text
 
 
-def _holds_json(raw: StagedTable, cell: str) -> bool:
-    return bool(raw.first(f"left({cell}::VARCHAR, 1) IN ('[', '{{')"))
+def _refuse_nested(raw: StagedTable, position: int, column: str) -> None:
+    title = raw.header[position]
+    if not raw.is_nested(position) and plain(title) not in raw.nested:
+        return
+    found = raw.first(f"left({raw.as_text(position)}, 1) IN ('[', '{{')", f"left({raw.as_text(position)}, 1)")
+    if found is None and not raw.is_nested(position):
+        return
+    row, opening = found or (0, "[")
+    fix = f'Map one of its fields, as in --columns {column}="{title}.NAME".'
+    if opening == "[":
+        fix = "Join its pieces into one text." if column in ("text", "title") else "Give one value a cell."
+    raise raw.error(row, f'"{title}" holds lists or records. {fix}')
 
 
 def _id(raw: StagedTable, text: str, column: str, exact_below: int, is_user: bool) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest import tables
+from audience_reg.data.ingest import reposts, samples, tables
 from audience_reg.data.ingest.arrow_files import write_table
 from audience_reg.data.ingest.columns import ColumnNames, expression, has_other_id
 from audience_reg.data.ingest.files import Files
-from audience_reg.data.ingest.labels import LIST, Labels
+from audience_reg.data.ingest.labels import LIST, VOTE_COLUMNS, Labels
 from audience_reg.data.ingest.table_files import from_file
 from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION
@@ -30,6 +30,11 @@ from audience_reg.parallel import progress
 
 _BATCH = 2**15
 _NUMERIC_ID = "try_cast(id AS HUGEINT)"
+# What a table holds besides its own columns while it is being read.
+_WORKING_COLUMNS = {
+    "articles": VOTE_COLUMNS | samples.DRAW_COLUMNS | reposts.REPOST_COLUMNS,
+    "labels": VOTE_COLUMNS | samples.DRAW_COLUMNS,
+}
 
 
 class CorpusBuilder:
@@ -63,6 +68,7 @@ class CorpusBuilder:
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._names = dict(COLUMNS)
         self._ids: Counter[str] = Counter()
+        self._has_reposts = False
 
     def open(self, files: Files, name: str, wanted: list[str], sheet: str | None = None) -> StagedTable:
         return from_file(self.db, files.path(name), name, wanted, self.scratch, sheet)
@@ -111,58 +117,83 @@ class CorpusBuilder:
     def _count(self, source: str) -> int:
         return self.db.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
 
-    def _locate(self, raw: StagedTable, table: str) -> dict[str, int]:
+    def locate(self, raw: StagedTable, table: str) -> dict[str, int]:
+        """The position in `raw` of each of our columns that it has. Refuses a part that lacks a needed one."""
         if table != "articles":
             return self.columns.locate(raw, table, REQUIRED[table])
         found = self.columns.locate(raw, table, ["text"])
-        # Articles that no other table names may go by their numbers.
-        if "id" not in found and (self.parts["shares"] or any(not sheet.optional for sheet in self.parts["labels"])):
-            raise self.columns.missing(raw, table, "id")
-        if "id" not in found and not raw.optional and has_other_id(raw):
+        # Articles that no other table names may go by their numbers, which `sample` then writes into its sheets.
+        sheets = [sheet for sheet in self.parts["labels"] if not sheet.optional and not samples.was_sampled(sheet)]
+        if "id" not in found and (self.parts["shares"] or sheets or (not raw.optional and has_other_id(raw))):
             raise self.columns.missing(raw, table, "id")
         return found
 
     def clean(self, table: str) -> None:
         """Make the DuckDB table `table`: our columns, and each row's part and position `n`, without blank rows."""
-        located = [self._locate(raw, table) for raw in self.parts[table]]
+        located = [self.locate(raw, table) for raw in self.parts[table]]
         splits = sorted({name for found in located for name in found if name.startswith("split_")})
-        names = self._names[table] = [*COLUMNS.get(table, ["id", "label"]), *splits]
-        columns = ", ".join(f'"{name}" {"TIMESTAMP" if name == "time" else "VARCHAR"}' for name in names)
+        self._names[table] = [*COLUMNS.get(table, ["id", "label"]), *splits]
+        kinds = {name: "TIMESTAMP" if name == "time" else "VARCHAR" for name in self._names[table]}
+        kinds |= _WORKING_COLUMNS.get(table, {})
+        columns = ", ".join(f'"{name}" {kind}' for name, kind in kinds.items())
         self.db.execute(f"CREATE TABLE {table} (n BIGINT, {columns})")
         first = 0
         if table in self._queries:
             self.db.execute(f"INSERT INTO {table} BY NAME {self._queries[table]}")
             first = self.db.execute(f"SELECT coalesce(max(n), 0) // {PART} + 1 FROM {table}").fetchall()[0][0]
         for part, (raw, found) in enumerate(zip(self.parts[table], located, strict=True), first):
-            values = {}
-            for name, position in found.items():
-                if name not in LABEL_COLUMNS:
-                    values[name] = expression(raw, position, name, name in USER_COLUMNS.get(table, ()))
-                elif self.reads_labels:
-                    values["label"] = expression(raw, position, name)
-                    self._labels.found(table, part, name, position)
+            values = self._values(table, part, raw, found)
             if table == "articles":
                 self._take_audiences(raw, values.get("id") or f"({self._count(table)} + rowid)::VARCHAR")
+                values |= self._repost_values(raw)
             select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
-            filled = " OR ".join(f'"{name}" IS NOT NULL' for name in values)
             rows = f"FROM (SELECT {part * PART} + rowid AS n, {select} FROM {raw.table})"
             if table == "articles" and "id" not in found:
                 rows = f"SELECT *, ({self._count(table)} + row_number() OVER (ORDER BY n) - 1)::VARCHAR AS id {rows}"
-                self.parts["labels"].clear()
+                self.parts["labels"][:] = filter(samples.was_sampled, self.parts["labels"])
             else:
-                rows += f" WHERE {filled}"
+                rows += " WHERE " + " OR ".join(f'"{name}" NOTNULL' for name in values if name not in VOTE_COLUMNS)
             self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
+
+    def _values(self, table: str, part: int, raw: StagedTable, found: dict[str, int]) -> dict[str, str]:
+        """SQL for each of our columns in one part of a table."""
+        values = {}
+        for name, position in found.items():
+            if name not in LABEL_COLUMNS:
+                values[name] = expression(raw, position, name, name in USER_COLUMNS.get(table, ()))
+            elif self.reads_labels:
+                values |= self._labels.read(table, part, name, position, self.columns.has_mapped(raw, table, name))
+        if table in ("articles", "labels") and self.reads_labels:
+            values |= samples.draw_values(raw)
+        return values
+
+    def _repost_values(self, raw: StagedTable) -> dict[str, str]:
+        """SQL for the shares in a part of the articles, unless the mapping is meant for a table of shares."""
+        if any(self.columns.has_mapped(shares, "shares", "article_id") for shares in self.parts["shares"]):
+            return {}
+        found = self.columns.locate_reposts(raw)
+        if found:
+            self._has_reposts = True
+            return reposts.repost_values(raw, found.shared, found.user_id)
+        has_shares = self.parts["shares"] or "shares" in self._queries
+        likely = reposts.likely_column(raw) if self.reads_labels and not has_shares else None
+        if likely:
+            self.notes.append(
+                f'{raw.name}: every row is read as an article, and none as a share. If "{likely}" names the post that '
+                f"a row shares, say so: --columns shares.article_id={likely} shares.user_id=NAME"
+            )
+        return {}
 
     def _take_audiences(self, raw: StagedTable, article_id: str) -> None:
         """Rows made for `AudienceTrainer` list their sharers in `audience_ids`."""
-        has_shares = "shares" in self._queries or any(part.name != "audience_ids" for part in self.parts["shares"])
+        has_shares = "shares" in self._queries or any(not part.derived for part in self.parts["shares"])
         if has_shares or "audience_ids" not in raw.header:
             return
         position = raw.header.index("audience_ids")
         cell = f"c{position}" if raw.kind(position) == "VARCHAR" else f"to_json(c{position})::VARCHAR"
         if bad := raw.first(f"{cell} <> '' AND NOT (json_valid({cell}) AND starts_with({cell}, '['))"):
             raise raw.error(bad[0], 'audience_ids is not a list such as ["ann", "bob"]. Or give a shares table.')
-        shares = StagedTable(self.db, tables.new_table(), "audience_ids", ["article_id", "user_id"])
+        shares = StagedTable(self.db, tables.new_table(), "audience_ids", ["article_id", "user_id"], derived=True)
         self.db.execute(
             f"""CREATE TABLE {shares.table} AS SELECT {article_id} AS c0,
                 nullif(unnest(json_extract_string(nullif({cell}, ''), '$[*]')), 'NaN') AS c1 FROM {raw.table}"""
@@ -189,27 +220,19 @@ class CorpusBuilder:
         unsettled = [part for part, raw in enumerate(parts) if not raw.stored]
         total = "text ISNULL AND title ISNULL AND regexp_full_match(id, '(?i)(grand )?(total|sum|average):?')"
         self._drop("articles", f"{total} AND list_contains({unsettled}::BIGINT[], n // {PART})", "row of totals")
-        if missing := first_row(self.db, "SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1"):
+        if self._has_reposts:
+            self.put("shares", reposts.split_off(self.db, self.skipped, self.notes))
+        missing = first_row(self.db, "SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1")
+        if missing:
             raise parts.error(missing[0], "the article has no id. Give it one, or remove the row.")
         self.clean("labels")
         self._rename_articles("labels", "id")
+        self._require_one_text_an_id()
         task = self._labels.settle(self.aliases)
-        repeated = "id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1)"
-        rows = self.db.execute(f"SELECT n, id, title, text, label FROM articles WHERE {repeated} ORDER BY n").fetchall()
-        first: dict[str, tuple[int, tuple[str, str]]] = {}
-        for n, id_, title, text, _ in rows:
-            if first.setdefault(id_, (n, (title, text)))[1] != (title, text):
-                problem = f'id "{id_}" is also on {parts.place(first[id_][0], seen_from=n)}, with different text.'
-                raise parts.error(n, f"{problem} Give each article an id of its own.")
-        if rows:
-            spare = """SELECT n FROM articles QUALIFY row_number() OVER (PARTITION BY id, label ORDER BY n) > 1
-                OR (label IS NULL AND count(label) OVER (PARTITION BY id) > 0)"""
-            self._drop("articles", f"n IN ({spare})", "repeated article")
-            self.db.execute(
-                """UPDATE articles SET id = id || '~' || copy
-                FROM (SELECT n, row_number() OVER (PARTITION BY id ORDER BY n) AS copy FROM articles) copies
-                WHERE copies.n = articles.n AND copy > 1"""
-            )
+        if samples.keep_draws(self.db, len(parts)):
+            self._names["articles"] += samples.DRAW_COLUMNS
+        spare = "SELECT n FROM articles QUALIFY row_number() OVER (PARTITION BY id ORDER BY n) > 1"
+        self._drop("articles", f"n IN ({spare})", "repeated article")
         # Until here, `label` has held the labels of any task as text.
         label = "label"
         if task in (MULTI_LABEL, REGRESSION):
@@ -218,6 +241,17 @@ class CorpusBuilder:
             label = f"NULL::VARCHAR AS label, {value} AS {name}"
             self._names["articles"].insert(len(COLUMNS["articles"]), name)
         return f"SELECT * EXCLUDE (label, text), {label}, coalesce(text, '') AS text FROM articles ORDER BY n"
+
+    def _require_one_text_an_id(self) -> None:
+        parts = self.parts["articles"]
+        repeated = "id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1)"
+        rows = self.db.execute(f"SELECT n, id, title, text FROM articles WHERE {repeated} ORDER BY n").fetchall()
+        first: dict[str, tuple[int, tuple[str, str]]] = {}
+        for n, id_, title, text in rows:
+            first_n, content = first.setdefault(id_, (n, (title, text)))
+            if content != (title, text):
+                problem = f'id "{id_}" is also on {parts.place(first_n, seen_from=n)}, with different text.'
+                raise parts.error(n, f"{problem} Give each article an id of its own.")
 
     def _in_time_order(self, table: str, owner: str) -> str:
         """An SQL ordering of one owner's rows, earliest first: by time, then id as a number, then position."""

@@ -14,6 +14,8 @@ from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable, new
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
+TASK_DATA = "data"  # Label Studio keeps the columns that it was given in a record of this name
+_MOST_SHAPES = 1000
 _WRAPPERS = ("data", "rows", "records", "items", "results")
 
 
@@ -48,6 +50,8 @@ def rows_of(value: Any, wanted: list[str]) -> list[Any]:
     """The rows of a JSON value: a list, one of pandas's layouts, a list in a wrapper, or else a single row."""
     if not isinstance(value, dict) or not value:
         return value if isinstance(value, list) else [value]
+    if isinstance(value.get("text"), str):  # whatever lists it holds, such as Prodigy's options and tokens
+        return [value]
     names = {plain(name) for name in wanted} | {plain(name.partition(".")[0]) for name in wanted}
     ours = [key for key in value if plain(key) in names]
     kinds = set(map(type, value.values()))
@@ -118,8 +122,20 @@ def _all_lists(shape: Any) -> bool:
 
 def _at(shape: Any, path: list[str]) -> Any:
     for key in path:
-        shape = shape.get(key) if isinstance(shape, dict) else None
+        if isinstance(shape, list) and key.isdigit():
+            shape = next(iter(shape), None)  # the shape of a list has one item, which stands for all
+        else:
+            shape = shape.get(key) if isinstance(shape, dict) else None
     return shape
+
+
+def _fields(shape: dict[str, Any], depth: int = 6) -> Iterator[str]:
+    """The paths to the values in a record, such as "user.id"."""
+    for key, inner in shape.items():
+        if isinstance(inner, dict) and depth:
+            yield from (f"{key}.{field}" for field in _fields(inner, depth - 1))
+        elif isinstance(inner, str) and inner != "NULL":
+            yield key
 
 
 def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str]) -> StagedTable:
@@ -139,12 +155,14 @@ def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list
     for key in keys:
         groups.setdefault(key if plain(key) in apart else plain(key), []).append(key)
     columns = {spellings[-1]: [[key] for key in spellings] for spellings in groups.values()}
-    for field in wanted:
+    fields = sorted({field for shape in shapes[:_MOST_SHAPES] for field in _fields(shape) if field not in shape})
+    own = [] if "text" in groups else [field for field in fields if field.rpartition(".")[0] == TASK_DATA]
+    for field in dict.fromkeys([*wanted, *own]):
         if "." in field and any(_at(shape, field.split(".")) for shape in shapes):
             columns.setdefault(field, []).append(field.split("."))
     paths = [path for found in columns.values() for path in found]
     nested = (c for c in columns for p in columns[c] for shape in shapes if isinstance(_at(shape, p), list | dict))
-    raw = StagedTable(db, new_table(), name, list(columns), nested=frozenset(map(plain, nested)))
+    raw = StagedTable(db, new_table(), name, list(columns), nested=frozenset(map(plain, nested)), fields=tuple(fields))
 
     def place(row: int) -> str:
         with path.open(encoding="utf-8") as file:

@@ -1,45 +1,29 @@
 """Settle a corpus's task and its labels, from the articles' own column and any labels tables."""
 
-import logging
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import duckdb
 import pyarrow as pa
 
-from audience_reg.data.ingest.label_values import (
-    DOUBTFUL,
-    MISSING,
-    bare,
-    from_indicators,
-    has_decimal_comma,
-    listed,
-    name_of,
-    number_of,
-)
+from audience_reg.data.ingest import label_columns
+from audience_reg.data.ingest.columns import expression
+from audience_reg.data.ingest.label_columns import ACCEPTED, SKIPPED
+from audience_reg.data.ingest.label_names import Cell, Column, LabelNames, Meanings
+from audience_reg.data.ingest.label_values import MISSING, name_of, number_of
 from audience_reg.data.ingest.tables import PART, Parts, arrow_batches, first_row
 from audience_reg.data.ingest.urls import match_ids
+from audience_reg.data.ingest.votes import Names, Vote, majority, standing_votes
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.data.schema import plain
 from audience_reg.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 LIST = "\x1f"  # stands before and after each name where several labels are held as one text
+VOTE_COLUMNS = {"voter": "VARCHAR", "verdict": "VARCHAR", "voted_at": "TIMESTAMP"}
 UNKNOWN = "label that names no known article"
-_MOST_NUMBERED_CLASSES = 20
-
-
-class _Cell(NamedTuple):
-    """One distinct value in one part of a table."""
-
-    table: str
-    part: int
-    text: str
-    n: int
-    times: int
+REPLACED = "label that a later file replaced"
+NOT_ACCEPTED = "row that rejects, withdraws or skips a label"
+TIED = "label of an article whose votes are tied"
 
 
 class Labels:
@@ -58,71 +42,76 @@ class Labels:
         self.parts = parts
         self.skipped = skipped
         self.notes = notes
-        self.unlabelled = set(map(name_of, unlabelled))
-        self.classes = set(map(name_of, classes))
-        if both := self.unlabelled & self.classes:
-            raise InputError(f'"{min(both)}" is given both as unlabelled and as a class. Choose one.')
-        self._columns: dict[tuple[str, int], str] = {}
+        self._names = LabelNames(unlabelled, classes, notes)
+        self._columns: dict[int, Column] = {}  # by file: the articles' parts, then the labels tables'
 
-    def found(self, table: str, part: int, column: str, position: int) -> None:
-        """Note which of our columns a part's labels came from."""
+    def read(self, table: str, part: int, name: str, position: int, is_mapped: bool) -> dict[str, str]:
+        """SQL for `label` and the `VOTE_COLUMNS` of a part, whose labels are in our column `name`, at `position`."""
         raw = self.parts[table][part]
         if table == "labels" and {"score", "scores"} <= set(map(plain, raw.header)):
             raise InputError(
                 f"{raw.name} holds a model's guesses, which would be taken for true labels. "
                 'Move or rename it. If you have checked them, remove its column "scores".'
             )
-        lists = raw.kind(position).endswith("]") or plain(raw.header[position]) in raw.nested
-        self._columns[table, part] = "labels" if lists else column
+        title = raw.header[position]
+        holds_lists = raw.kind(position).endswith("]") or plain(title) in raw.nested
+        file = part if table == "articles" else len(self.parts["articles"]) + part
+        self._columns[file] = Column(raw, title, name, is_mapped, holds_lists)
+        values = {
+            "label": expression(raw, position, name),
+            "voter": label_columns.voter(raw),
+            "verdict": label_columns.verdict(raw, table, position),
+        }
+        time = raw.position("cts", "_timestamp")
+        if time is not None and values["verdict"] != "NULL" and raw.header[time] != "timestamp":
+            values["voted_at"] = expression(raw, time, "time")
+        return values
 
     def settle(self, aliases: Mapping[str, str]) -> str:
-        """Returns the task."""
+        """Give every row of an article its final label, as text. Returns the task."""
         self._match(aliases)
-        query = "SELECT '{0}', n // {1}, label, min(n), count(*) FROM {0} WHERE label NOTNULL GROUP BY ALL ORDER BY 4"
-        rows = (row for table in ("articles", "labels") for row in self.db.sql(query.format(table, PART)).fetchall())
-        cells = self._of_one_task([_Cell(*row) for row in rows])
-        if any(self._column(cell) == "target" for cell in cells):
-            task = REGRESSION
-            values = self._targets(cells)
-        else:
-            task, values = self._names(cells)
-        for table in ("articles", "labels"):
-            own = [(cell.part, cell.text, value) for cell, value in zip(cells, values, strict=True) if cell[0] == table]
-            kinds = {"part": pa.int64(), "cell": pa.large_string(), "value": pa.large_string()}
-            columns = {name: pa.array([row[i] for row in own], kind) for i, (name, kind) in enumerate(kinds.items())}
-            self.db.register("meanings", pa.table(columns))
-            meaning = f"SELECT value FROM meanings WHERE part = n // {PART} AND cell = label"
-            self.db.execute(f"UPDATE {table} SET label = ({meaning}) WHERE label NOTNULL")
-        self._merge()
-        return task if any(value is not None for value in values) else SINGLE_LABEL
-
-    def _column(self, cell: _Cell) -> str:
-        return self._columns[cell.table, cell.part]
-
-    def _error(self, cell: _Cell, problem: str) -> InputError:
-        return self.parts[cell.table].error(cell.n, problem)
+        rows = f"SELECT id, n % {PART} AS row, label, {', '.join(VOTE_COLUMNS)}, n // {PART}"
+        self.db.execute(
+            f"""CREATE TABLE said AS {rows} AS file FROM articles WHERE label NOTNULL
+            UNION ALL {rows} + {len(self.parts["articles"])} FROM labels WHERE label NOTNULL"""
+        )
+        self._report_verdicts()
+        self.db.execute(f"DELETE FROM said WHERE verdict = '{SKIPPED}'")
+        cells = self._cells()
+        is_regression = any(cell.column.name == "target" for cell in cells)
+        meanings = self._names.targets(cells) if is_regression else self._names.classes_of(cells)
+        self._number_cells(meanings)
+        contested = {id_: standing_votes(votes) for id_, votes in self._contested(meanings).items()}
+        task = REGRESSION if is_regression else SINGLE_LABEL
+        if meanings.is_multi_label or any(len(vote.names) > 1 for votes in contested.values() for vote in votes):
+            task = MULTI_LABEL
+        self._write(meanings, self._elect(contested, task), task)
+        has_labels = first_row(self.db, "SELECT 1 FROM articles WHERE label NOTNULL LIMIT 1")
+        return task if has_labels else SINGLE_LABEL
 
     def _match(self, aliases: Mapping[str, str]) -> None:
         """Find the article that each row of the labels tables names, and drop the rows that name none."""
         if not self.parts["labels"]:
             return
-        self.db.execute("DELETE FROM labels WHERE label IS NULL")
-        if row := first_row(self.db, "SELECT n FROM labels WHERE id IS NULL ORDER BY n LIMIT 1"):
+        row = first_row(self.db, "SELECT n FROM labels WHERE id IS NULL AND label NOTNULL ORDER BY n LIMIT 1")
+        if row:
             raise self.parts["labels"].error(row[0], "the label has no id. Give it one, or remove the row.")
         unknown = "id NOT IN (SELECT id FROM articles)"
-        if spelled := [id_ for (id_,) in self.db.execute(f"SELECT DISTINCT id FROM labels WHERE {unknown}").fetchall()]:
-            ids = (
-                id_ for batch in list(arrow_batches(self.db, "SELECT id FROM articles")) for id_ in batch[0].tolist()
-            )
-            found = match_ids([id_ for id_ in spelled if id_ not in aliases], ids)
-            if found := found | {id_: aliases[id_] for id_ in spelled if id_ in aliases}:
+        spelled = [id_ for (id_,) in self.db.execute(f"SELECT DISTINCT id FROM labels WHERE {unknown}").fetchall()]
+        if spelled:
+            batches = list(arrow_batches(self.db, "SELECT id FROM articles"))
+            ids = (id_ for batch in batches for id_ in batch[0].tolist())
+            found = match_ids([id_ for id_ in spelled if id_ and id_ not in aliases], ids)
+            found |= {id_: aliases[id_] for id_ in spelled if id_ in aliases}
+            if found:
                 self.db.register("found", pa.table({"spelled": list(found), "meant": list(found.values())}))
                 self.db.execute("UPDATE labels SET id = meant FROM found WHERE id = spelled")
-        query = f"SELECT n // {PART}, count(*), count(*) FILTER ({unknown}), min(id) FILTER ({unknown}) FROM labels"
-        for part, rows, lost, example in self.db.execute(f"{query} GROUP BY 1 ORDER BY 1").fetchall():
+        query = f"""SELECT n // {PART}, count(*), count(*) FILTER ({unknown}), min(id) FILTER ({unknown})
+            FROM labels WHERE label NOTNULL GROUP BY 1 ORDER BY 1"""
+        for part, rows, lost, example in self.db.execute(query).fetchall():
             raw = self.parts["labels"][part]
             if lost == rows and not raw.optional and len(self.parts["labels"]) == 1:
-                (one,) = self.db.execute("SELECT min(id) FROM articles").fetchall()[0]
+                (one,) = first_row(self.db, "SELECT min(id) FROM articles")
                 problem = f'none of its ids names an article. It has "{example}", and an article\'s id is "{one}".'
                 raise InputError(f"{raw.name}: {problem} Write them alike, or move the file away.")
             if raw.optional and lost < rows:
@@ -134,112 +123,143 @@ class Labels:
             self.skipped[UNKNOWN] += 0 if raw.optional and lost == rows else lost
         self.db.execute(f"DELETE FROM labels WHERE {unknown}")
 
-    def _of_one_task(self, cells: list[_Cell]) -> list[_Cell]:
+    def _report_verdicts(self) -> None:
+        query = f"""SELECT file, count(*) FILTER (verdict <> '{ACCEPTED}'), count(DISTINCT label)
+            FROM said WHERE verdict NOTNULL GROUP BY 1 ORDER BY 1"""
+        for file, count, names in self.db.execute(query).fetchall():
+            if not count:
+                continue
+            self.skipped[NOT_ACCEPTED] += count
+            column = self._columns[file]
+            note = f"{column.raw.name}: {count:,} rows reject, withdraw or skip their label, which does not count"
+            if names == 1 and column.raw.position("answer") is not None and plain(column.title) != "answer":
+                note += '. All ask about one label. To make classes of "accept" and "reject": --columns label=answer'
+            self.notes.append(note)
+
+    def _cells(self) -> list[Cell]:
         """A labels table sets the task. The articles' own column is left out if it is for another."""
-        sheet = [cell for cell in cells if cell.table == "labels"]
-        own = {self._column(cell) == "target" for cell in cells if cell.table == "articles"}
-        theirs = {self._column(cell) == "target" for cell in sheet}
-        numbers = all(number_of(cell.text) is not None or name_of(cell.text) in MISSING for cell in sheet)
-        if own and theirs and not own & theirs and not (True in own and numbers):
-            self.notes.append("the articles' own labels are for another task than the labels table's, and are not read")
-            return sheet
-        return cells
+        query = "SELECT file, label, min(row), count(*) FROM said GROUP BY ALL ORDER BY 1, 3"
+        own: list[Cell] = []
+        sheets: list[Cell] = []
+        for file, text, row, times in self.db.execute(query).fetchall():
+            cells = own if file < len(self.parts["articles"]) else sheets
+            cells.append(Cell(self._columns[file], text, row, times))
+        own_are_targets = {cell.column.name == "target" for cell in own}
+        sheets_are_targets = {cell.column.name == "target" for cell in sheets}
+        if not own or not sheets or own_are_targets & sheets_are_targets:
+            return own + sheets
+        if True in own_are_targets and all(_is_number_or_missing(cell.text) for cell in sheets):
+            return own + sheets
+        self.notes.append("the articles' own labels are for another task than the labels table's, and are not read")
+        return sheets
 
-    def _targets(self, cells: list[_Cell]) -> list[str | None]:
-        values: list[str | None] = []
-        commas = {(cell.table, cell.part) for cell in cells if has_decimal_comma(cell.text)}
-        for cell in cells:
-            number = number_of(cell.text, (cell.table, cell.part) in commas)
-            if number is None or self.unlabelled:
-                name = name_of(cell.text)
-                if number is None and name not in MISSING | self.unlabelled and not DOUBTFUL.fullmatch(name):
-                    fix = "Write it as 1500 or 1.5. If the column holds classes, say so: --columns label=target."
-                    raise self._error(cell, f'target "{cell.text[:80]}" is not a plain number. {fix}')
-                number = None if name in self.unlabelled else number
-            values.append(None if number is None else repr(number + 0.0))
-        if set(values) - {None} == {"0.0", "1.0"}:
-            self.notes.append("target is read as a number to predict. If 0 and 1 are classes: --columns label=target")
-        return values
-
-    def _names(self, cells: list[_Cell]) -> tuple[str, list[str | None]]:
-        lists = {cell: listed(cell.text) for cell in cells if self._column(cell) == "labels"}
-        written = {cell: names for cell, names in lists.items() if names is not None}
-        several = bool(written) or any("|" in cell.text for cell in lists)
-        own = [cell for cell in written if not self._is_settled(cell)]
-        written |= dict(zip(own, from_indicators([written[cell] for cell in own]), strict=True))
-        names: dict[_Cell, list[str] | None] = {}
-        for cell in cells:
-            split = several and not self._is_settled(cell)
-            found = written.get(cell, [name_of(name) for name in (cell.text.split("|") if split else [cell.text])])
-            kept = [name for name in found if name and not self._means_nothing(cell, name)]
-            names[cell] = sorted(set(kept)) if kept or not any(found) else None
-        if hidden := sum(cell.times for cell in cells if names[cell] is None):
-            logger.info("%d labels such as -100 or NA are read as no label", hidden)
-        self._check({cell: found for cell, found in names.items() if found})
-        if several:
-            return MULTI_LABEL, [None if found is None else LIST.join(["", *found, ""]) for found in names.values()]
-        return SINGLE_LABEL, [found[0] if found else None for found in names.values()]
-
-    def _is_settled(self, cell: _Cell) -> bool:
-        return self.parts[cell.table][cell.part].stored
-
-    def _is_class(self, cell: _Cell, name: str) -> bool:
-        raw = self.parts[cell.table][cell.part]
-        return raw.stored or name in self.classes or name in map(name_of, raw.classes)
-
-    def _means_nothing(self, cell: _Cell, name: str) -> bool:
-        return name in self.unlabelled or (name in MISSING and not self._is_class(cell, name))
-
-    def _check(self, names: dict[_Cell, list[str]]) -> None:
-        """Refuse what would become a class by accident: a stray "real." would be a third of the macro-F1."""
-        counts: Counter[str] = Counter()
-        first: dict[str, _Cell] = {}
-        settled = set()
-        for cell, found in names.items():
-            for name in found:
-                counts[name] += cell.times
-                first.setdefault(name, cell)
-                settled |= {name} if self._is_class(cell, name) else set()
-        usual = {bare(name): name for name in settled}
-        numbers = [number_of(name) for name in counts]
-        measured = len(counts) > _MOST_NUMBERED_CLASSES and None not in numbers
-        for name in sorted(counts.keys() - settled, key=lambda name: (-counts[name], name)):
-            cell = first[name]
-            keep = f'classes=["{name}"] (--classes="{name}")'
-            if DOUBTFUL.fullmatch(name) or (name == "-1" and len(counts) > 2):
-                fix = f'Say which: unlabelled=["{name}"] (--unlabelled="{name}"), or {keep}.'
-                raise self._error(cell, f'label "{name}" could be a class, or mean that the article has none. {fix}')
-            if usual.setdefault(bare(name), name) != name:
-                problem = f'label "{name}" looks like another spelling of "{usual[bare(name)]}".'
-                raise self._error(cell, f"{problem} Spell them alike, or keep both with {keep}.")
-            pieces = listed(name) or re.split(r"\s*[|,;]\s*" if self._column(cell) == "labels" else r"\s*\|\s*", name)
-            if re.match(r"""\[['"\]]""", name) or (len(pieces) > 1 and any(piece in counts for piece in pieces)):
-                fix = f'Write them as "a|b" in a column "labels" (--columns labels=NAME), or keep it with {keep}.'
-                raise self._error(cell, f'label "{name}" looks like several labels. {fix}')
-            if measured and "." in name:
-                fix = 'To predict a number, call the column "target" (--columns target=label).'
-                raise self._error(cell, f'label "{name}" is one of {len(counts):,} numbers, not a class. {fix}')
-
-    def _merge(self) -> None:
-        """Of two files that label one article, the later by name wins, and a labels table wins over the articles."""
-        sheets = self.parts["labels"]
-        query = f"""SELECT id, min(n), max(n) FROM (SELECT id, label, min(n) AS n FROM labels WHERE label NOTNULL
-            GROUP BY id, label, n // {PART}) GROUP BY id, n // {PART} HAVING count(*) > 1 ORDER BY 3 LIMIT 1"""
-        if clash := first_row(self.db, query):
-            problem = f'id "{clash[0]}" is also on {sheets.place(clash[1], clash[2])}, with another label.'
-            raise sheets.error(clash[2], f'{problem} Keep one, or write both as "a|b" in a column "labels".')
-        if not sheets and len(self.parts["articles"]) < 2:
-            return
+    def _number_cells(self, meanings: Meanings) -> None:
+        """Make `voted`: the rows that hold a vote, each with its `cell`'s position in `meanings`."""
+        files = {column: file for file, column in self._columns.items()}
+        cells = {
+            "cell": pa.array(range(len(meanings.votes)), pa.int64()),
+            "file": pa.array([files[cell.column] for cell in meanings.votes], pa.int64()),
+            "label": pa.array([cell.text for cell in meanings.votes], pa.large_string()),
+            "votes": pa.array(map(len, meanings.votes.values()), pa.int64()),
+        }
+        self.db.register("cells", pa.table(cells))
         self.db.execute(
-            f"""CREATE TABLE latest AS SELECT id, arg_max(label, part) AS newest, max(part) AS last,
-                count(DISTINCT label) > 1 AND count(DISTINCT part) > 1 AS replaced
-            FROM (SELECT id, label, n // {PART} AS part FROM articles
-                UNION ALL SELECT id, label, {len(self.parts["articles"])} + n // {PART} FROM labels)
-            WHERE label NOTNULL GROUP BY id"""
+            """CREATE TABLE voted AS SELECT * EXCLUDE (label) FROM said JOIN cells USING (file, label) WHERE votes > 0;
+            DROP TABLE said"""
         )
-        self.db.execute(
-            f"UPDATE articles SET label = newest FROM latest WHERE articles.id = latest.id AND n // {PART} < last"
-        )
-        if replaced := self.db.execute("SELECT count(*) FROM latest WHERE replaced").fetchall()[0][0]:
-            self.skipped["label that a later file replaced"] += replaced
+
+    def _contested(self, meanings: Meanings) -> dict[str, list[Vote]]:
+        """The votes on each article that has more than a single plain label."""
+        cells = list(meanings.votes)
+        ids = "SELECT id FROM voted GROUP BY id HAVING sum(votes) > 1 OR count(verdict) > 0"
+        query = f"SELECT id, cell, file, voter, verdict, voted_at FROM voted WHERE id IN ({ids}) ORDER BY file, row"
+        contested: dict[str, list[Vote]] = defaultdict(list)
+        for id_, number, file, voter, verdict, time in self.db.execute(query).fetchall():
+            cell = cells[number]
+            votes = contested[id_]
+            for names in meanings.votes[cell]:
+                if verdict and len(names) == 1 and cell not in meanings.whole and cell.column.name != "target":
+                    votes.append(Vote(names, file, voter, verdict, time))
+                elif verdict in (None, ACCEPTED):
+                    votes.append(Vote(names, file, voter))
+        self._refuse_unexplained_clashes(contested)
+        return contested
+
+    def _refuse_unexplained_clashes(self, contested: dict[str, list[Vote]]) -> None:
+        """Two labels for one id may be votes, a correction, or labels that both apply.
+
+        They are votes if the sheet names its annotators, or if some of its rows agree.
+        """
+        query = f"""SELECT id, file, min(row), max(row) FROM voted
+            WHERE file >= {len(self.parts["articles"])} AND voter ISNULL AND verdict ISNULL
+            GROUP BY id, file HAVING count(*) > 1 ORDER BY file, 4"""
+        repeats = self.db.execute(query).fetchall()
+        with_agreement = set()
+        for id_, file, _, _ in repeats:
+            answers = [vote.names for vote in contested[id_] if vote.file == file]
+            if len(set(answers)) < len(answers):
+                with_agreement.add(file)
+        for id_, file, first, last in repeats:
+            if file not in with_agreement:
+                raw = self._columns[file].raw
+                raise raw.error(
+                    last,
+                    f'id "{id_}" is also on {raw.place(first)}, with another label. Keep one, or write both as "a|b" '
+                    'in a column "labels". If they are votes, say who gave each in a column "annotator".',
+                )
+
+    def _elect(self, contested: dict[str, list[Vote]], task: str) -> dict[str, Names | None]:
+        """The votes in the last file that labels an article decide. Labels tables come after the articles."""
+        elected: dict[str, Names | None] = dict.fromkeys(contested)
+        disputed = 0
+        replaced = 0
+        tied = []
+        for id_, votes in contested.items():
+            if not votes:
+                continue
+            last_file = max(vote.file for vote in votes)
+            answers = [vote.names for vote in votes if vote.file == last_file]
+            elected[id_] = majority(answers, task)
+            disputed += len(set(answers)) > 1
+            replaced += any(vote.file < last_file and vote.names != elected[id_] for vote in votes)
+            if elected[id_] is None:
+                tied.append(id_)
+        self.skipped[REPLACED] += replaced
+        self.skipped[TIED] += len(tied)
+        if replaced:
             self.notes.append(f"{replaced:,} articles have different labels in two files; the later file's is used")
+        if disputed:
+            rule = "their mean" if task == REGRESSION else "the majority's label"
+            ties = f'. {len(tied):,} are tied, such as "{tied[0]}", and stay unlabelled' if tied else ""
+            self.notes.append(f"{disputed:,} articles have votes that differ, and get {rule}{ties}")
+        return elected
+
+    def _write(self, meanings: Meanings, elected: dict[str, Names | None], task: str) -> None:
+        def as_text(names: Names | None) -> str | None:
+            if names is None:
+                return None
+            return LIST.join(["", *names, ""]) if task == MULTI_LABEL else names[0]
+
+        by_cell = {
+            "cell": pa.array(range(len(meanings.votes)), pa.int64()),
+            "final": pa.array(
+                [as_text(votes[0]) if votes else None for votes in meanings.votes.values()], pa.large_string()
+            ),
+        }
+        by_article = {
+            "id": pa.array(list(elected), pa.large_string()),
+            "final": pa.array(map(as_text, elected.values()), pa.large_string()),
+        }
+        self.db.register("by_cell", pa.table(by_cell))
+        self.db.register("by_article", pa.table(by_article))
+        self.db.execute(
+            """UPDATE articles SET label = NULL WHERE label NOTNULL;
+            UPDATE articles SET label = final FROM (
+                SELECT id, final FROM voted JOIN by_cell USING (cell) ANTI JOIN by_article USING (id)
+                UNION ALL FROM by_article
+            ) outcome WHERE articles.id = outcome.id"""
+        )
+
+
+def _is_number_or_missing(text: str) -> bool:
+    return number_of(text) is not None or name_of(text) in MISSING

@@ -53,7 +53,7 @@ def stem(name: str) -> str:
     return re.sub(rf"(?i)({ENDING}|(\.tar)?{COMPRESSED}|\.(tar|tgz|tbz2|txz))$", "", name)
 
 
-def _order(name: str) -> list[str]:
+def natural_order(name: str) -> list[str]:
     """The plain file first, then shares-2 before shares-10."""
     return [piece.zfill(30) if piece.isdigit() else piece for piece in re.split(r"(\d+)", stem(name).casefold())]
 
@@ -63,7 +63,7 @@ def find_tables(names: Iterable[str], home: str = "") -> Layout:
     layout = Layout()
     near = [n for n in names if n.startswith(home) and (n.find("/", len(home)) < 0 or _NAMED.match(n, len(home)))]
     runs = {name[len(home) :].partition("/")[0] for name in near if _OF_A_RUN.search(name, len(home))}
-    for name in sorted(near, key=lambda name: (_order(name), name)):
+    for name in sorted(near, key=lambda name: (natural_order(name), name)):
         here = name[len(home) :]
         top, _, inside = here.partition("/")
         if not (match := _NAMED.fullmatch(here)):
@@ -85,6 +85,11 @@ def find_tables(names: Iterable[str], home: str = "") -> Layout:
         elif _is_data(here):
             layout.unreadable.append((table, name))
     return layout
+
+
+def is_spare(name: str) -> bool:
+    """Whether a file's name marks it as a copy that is not meant to be read."""
+    return bool(_SPARE.search(name))
 
 
 def table_by_name(name: str) -> str | None:

@@ -45,6 +45,22 @@ class StagedTable:
     stored: bool = False  # whether it was part of a corpus before, so that its values are settled
     optional: bool = False  # a labels table that may be meant for other articles, or articles that need no ids
     classes: frozenset[str] = frozenset()  # names that the table itself declares to be classes
+    fields: tuple[str, ...] = ()  # of a JSON file: what its records hold, such as "user.id", for messages
+    derived: bool = False  # whether we made it from another table, so that its columns have our names
+
+    def position(self, *names: str) -> int | None:
+        """Where the first of these columns is that the table has."""
+        titles = [plain(title) for title in self.header]
+        return next((titles.index(plain(name)) for name in names if plain(name) in titles), None)
+
+    def as_text(self, position: int) -> str:
+        """SQL for a column as text, with its lists and records in JSON."""
+        return f"to_json(c{position})::VARCHAR" if self.is_nested(position) else f"c{position}::VARCHAR"
+
+    def is_nested(self, position: int) -> bool:
+        """Whether a column's type is a list or a record."""
+        kind = self.kind(position)
+        return kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
 
     def add_column(self, name: str, value: str | None) -> None:
         """Give every row one value, such as the split that the file's name tells."""
