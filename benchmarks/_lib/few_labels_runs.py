@@ -3,24 +3,30 @@
 import hashlib
 import time
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
+from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
 from _lib import held_out
 from _lib.common import COMMIT
+from audience_reg import Corpus, Run, make_splits
+from audience_reg.data import synthetic_corpus, visible_labels
 
 FEW = 64
-FOLDS, SETFIT_FOLDS = 5, 3
-FIVE = ["twitter15", "politifact", "gossipcop", "reddit-college", "movielens"]
-RIVALLED = ["twitter15", "gossipcop", "reddit-college"]
+FOLDS = 5
+SETFIT_FOLDS = 3
+FIVE = ["twitter15", "politifact", "gossipcop", "reddit-college", "movielens"]  # picked for their audiences
+OTHERS = ["pheme", "onstartups", "congress-bills"]
+RIVALLED = ["twitter15", "gossipcop", "reddit-college"]  # by SetFit, which is slow
+CURVED = ["gossipcop", "reddit-college", "twitter15", "onstartups"]
 CURVE = [16, FEW, 256, 1024]
-PROLIFIC = [50]
+PROLIFIC = 50
 
 
 class Arm(NamedTuple):
@@ -30,99 +36,132 @@ class Arm(NamedTuple):
     most_shares: int | None = None  # accounts that shared more articles than this are removed
 
 
-DEFAULT, ALONE, SELF, SETFIT = Arm("auto"), Arm("base"), Arm("self-training"), Arm("setfit")
-COSINE, TEACHER, SHUFFLED = Arm("graph"), Arm("teacher"), Arm("auto", control="shuffled")
-EVERY, EVERY_AUTO = Arm("base", None), Arm("auto", None)
-MAIN = [DEFAULT, TEACHER, SELF, COSINE, SHUFFLED, EVERY_AUTO, EVERY, ALONE]
+DEFAULT = Arm("auto")
+ALONE = Arm("base")
+SELF = Arm("self-training")
+COSINE = Arm("graph")
+TEACHER = Arm("teacher")
+SHUFFLED = Arm("auto", control="shuffled")
+EVERY = Arm("base", None)
+EVERY_AUTO = Arm("auto", None)
+WITHOUT_PROLIFIC = Arm("auto", most_shares=PROLIFIC)
+FROZEN = Arm("frozen-minilm")
+SETFIT = Arm("setfit")
 GENRES = [arm._replace(labels=256) for arm in (DEFAULT, SELF, ALONE)]
-FIRST = [DEFAULT, SELF, EVERY, ALONE]  # trained on every corpus before the other arms are
 
 
 def plan():
-    """The arms of each corpus and split. The default comes first, so that its time includes all that is remembered."""
-    arms = {(name, "kfold"): list(MAIN) for name in held_out.CORPORA}
-    for name in RIVALLED:
-        arms[name, "kfold"] += [Arm(setup, count) for setup in ("auto", "base") for count in CURVE if count != FEW]
-    arms["gossipcop", "kfold"] += [DEFAULT._replace(most_shares=most) for most in PROLIFIC]
-    arms |= {("gossipcop", split): [DEFAULT, EVERY, ALONE] for split in ("time", "group")}
-    return arms | {("movielens-genres", "kfold"): GENRES}
+    """The arms of each corpus, by split. The default comes first, so that its time includes all that is remembered."""
+    main = [DEFAULT, TEACHER, SELF, COSINE, SHUFFLED, EVERY_AUTO, EVERY, ALONE, FROZEN]
+    arms = {name: {"kfold": list(main)} for name in FIVE + OTHERS}
+    for name in CURVED:
+        arms[name]["kfold"] += [Arm(setup, count) for setup in ("auto", "base") for count in CURVE if count != FEW]
+    arms["gossipcop"]["kfold"].append(WITHOUT_PROLIFIC)
+    for split in ("time", "group"):
+        arms["gossipcop"][split] = [DEFAULT, EVERY, ALONE]
+    arms["movielens-genres"] = {"kfold": GENRES}
+    return arms
 
 
 class Study:
-    """One corpus and split. A split with one test set has five draws of the labels in place of five folds."""
+    """Some arms on one corpus and split. A split with one test set has draws of the labels in place of folds."""
 
-    def __init__(self, name, method, folder, quick):
-        from audience_reg.data import make_splits
-
-        self.name, self.method, self.folder, self.quick = name, method, folder, quick
+    def __init__(self, name, method, arms, folder, *, quick, draws=FOLDS):
+        self.name = name
+        self.method = method
+        self.arms = arms
+        self.folder = folder
+        self.quick = quick
+        self.draws = 2 if quick else draws
         self.corpus = load(name, quick)
-        self.splits = make_splits(self.corpus, method, folds=2 if quick else FOLDS, test_size=0.2, validation_size=0)
-        self.draws = 2 if quick else FOLDS
+        splits = make_splits(self.corpus, method, folds=2 if quick else FOLDS, test_size=0.2, validation_size=0)
+        self.splits = splits[: self.draws]
 
-    def _job(self, arm, draw):
-        from audience_reg import Run
-        from audience_reg.study.compare.plan import on_fold
-        from audience_reg.study.fit import run_labels
-
-        split = self.splits[draw % len(self.splits)]
-        run = on_fold(Run(arm.setup, control=arm.control, labels=arm.labels), draw)
-        labels = run_labels(self.corpus, split, run)
-        key = hashlib.sha256(b"".join(part.tobytes() for part in (split.train, split.test, labels))).hexdigest()[:12]
-        words = (self.name, self.method, *arm, draw, key)
-        return split, run, labels, self.folder / f"{'_'.join(map(str, words))}.npz"
-
-    def train(self, arms, draw):
-        """One fold's runs together, so that the teacher's views are made once. Another process may have taken it."""
+    def train(self):
+        """Each draw's runs together, so that the teacher's views are made once. Another process may have taken it."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        name = f"{self.name}_{self.method}_{draw}_{arms[0].setup}.lock"
-        with suppress(Timeout), FileLock(self.folder / name, timeout=0):
-            for arm in arms:
-                self._train(arm, draw)
-
-    def _train(self, arm, draw):
-        from audience_reg.storage import whole
-        from audience_reg.study.fit import fit
-
-        split, run, labels, path = self._job(arm, draw)
-        if path.exists():
-            return
-        corpus = without_prolific(self.corpus, arm.most_shares) if arm.most_shares else self.corpus
-        if arm == SETFIT:
-            import setfit  # noqa: F401 (so that importing it is not timed)
-
-            from _lib import setfit_rival
-
-        start = time.process_time()
-        if arm == SETFIT:
-            texts, known = corpus.text_column(), np.flatnonzero(labels >= 0)
-            given, tested = (texts.take(rows).to_pylist() for rows in (known, split.test))
-            found = setfit_rival.setfit(given, labels[known].tolist(), tested, run.seed)
-        else:
-            found = fit(corpus, split, replace(run, training={"max_steps": 2}) if self.quick else run).probabilities
-        seconds = time.process_time() - start
-        with whole(path) as scratch, scratch.open("wb") as file:
-            np.savez(file, probabilities=found, seconds=seconds, commit=COMMIT)
-        print(f"{self.name}, {self.method} {draw + 1}: {arm} took {seconds:.1f} CPU seconds", flush=True)
+        for draw in range(self.draws):
+            lock = FileLock(self.folder / f"{self.name}_{self.method}_{draw}.lock", timeout=0)
+            with suppress(Timeout), lock:
+                for arm in self.arms:
+                    self._train(arm, draw)
 
     def kept(self, arm):
         """This arm's runs, up to the first that is missing."""
-        paths = (self._job(arm, draw)[3] for draw in range(self.draws))
+        paths = (self._job(arm, draw).path for draw in range(self.draws))
         return [dict(np.load(path)) for path in takewhile(Path.exists, paths)]
+
+    def is_finished(self):
+        return all(self._job(arm, draw).path.exists() for arm in self.arms for draw in range(self.draws))
+
+    def _job(self, arm, draw):
+        split = self.splits[draw % len(self.splits)]
+        seed = 42 + 10_000 * draw  # as `compare` seeds its folds
+        labels = visible_labels(self.corpus, split, seed=seed, count=arm.labels)
+        digest = hashlib.sha256(f"{version('audience-reg')} {self.corpus.fingerprint}".encode())
+        for part in (split.train, split.test, labels):
+            digest.update(part.tobytes())
+        words = (self.name, self.method, *arm, draw, digest.hexdigest()[:12])
+        return Job(split, seed, labels, self.folder / f"{'_'.join(map(str, words))}.npz")
+
+    def _train(self, arm, draw):
+        job = self._job(arm, draw)
+        if job.path.exists():
+            return
+        predict = {SETFIT: self._setfit, FROZEN: self._frozen}.get(arm, self._ours)
+        start = time.process_time()
+        probabilities = predict(arm, job)
+        seconds = time.process_time() - start
+        unfinished = job.path.with_suffix(".unfinished.npz")
+        np.savez(unfinished, probabilities=probabilities, seconds=seconds, commit=COMMIT)
+        unfinished.replace(job.path)
+        print(f"{self.name}, {self.method} {draw + 1}: {arm} took {seconds:.1f} CPU seconds", flush=True)
+
+    def _ours(self, arm, job):
+        from audience_reg.study.fit import fit
+
+        corpus = without_prolific(self.corpus, arm.most_shares) if arm.most_shares else self.corpus
+        training = {"max_steps": 2} if self.quick else {}
+        run = Run(arm.setup, control=arm.control, labels=arm.labels, seed=job.seed, training=training)
+        return fit(corpus, job.split, run).probabilities
+
+    def _setfit(self, arm, job):
+        from _lib import rivals
+
+        texts = np.array(self.corpus.texts(), dtype=object)
+        known = job.labels >= 0
+        return rivals.setfit(
+            texts[known].tolist(), job.labels[known].tolist(), texts[job.split.test].tolist(), job.seed
+        )
+
+    def _frozen(self, arm, job):
+        from _lib import rivals
+
+        known = job.labels >= 0
+        classes = len(self.corpus.label_names)
+        return rivals.linear_probe(self._vectors[known], job.labels[known], self._vectors[job.split.test], classes)
+
+    @cached_property
+    def _vectors(self):
+        from _lib import invented, rivals
+
+        return rivals.encode(self.corpus.texts(), invented.tiny_bert() if self.quick else rivals.MINILM)
+
+
+class Job(NamedTuple):
+    split: object
+    seed: int
+    labels: np.ndarray  # (articles,), and -1 where the run sees none
+    path: Path  # of its predictions
 
 
 @cache
 def load(name, quick):
-    from audience_reg.data import synthetic_corpus
-
     return synthetic_corpus(200) if quick else held_out.load(name)
 
 
 @cache
 def without_prolific(corpus, most):
-    import pyarrow.compute as pc
-
-    from audience_reg import Corpus
-
     shares = corpus.table("shares")
     counts = shares.group_by("user_id").aggregate([("article_id", "count_distinct")])
     prolific = counts["user_id"].filter(pc.greater(counts["article_id_count_distinct"], most))

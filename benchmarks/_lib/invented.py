@@ -1,6 +1,7 @@
 """Stand-ins for quick runs: a tiny BERT, and a crawl in the layouts of FakeNewsNet and ReCOVery."""
 
 import json
+from functools import cache
 
 import pandas as pd
 from transformers import AutoModelForSequenceClassification, BertConfig, BertTokenizer
@@ -22,6 +23,7 @@ def tiny_bert():
     return str(folder)
 
 
+@cache
 def crawl(articles=240):
     """Two folders: FakeNewsNet with tweets and timelines, and ReCOVery with hydrated tweets and timelines."""
     corpus = synthetic_corpus(articles, n_users=30)

@@ -1,229 +1,188 @@
-"""The UNES paper's tables, on FANG and on the PHEME rumour scheme.
+"""The UNES paper's tables and figures, by its method and by our default.
 
-table1, table2   articles and users; edges per sharer
-table3, figure4  FANG's five official splits; both come from the same runs
-folds            FANG in five-fold cross-validation
-scheme           friends against followers on real follows, with stories held out
+Its follow graph is not published. FANG runs on who shared what, and two other corpora on their real follows.
 """
 
-import argparse
 import sys
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 
+from audience_reg import Corpus, Run, make_splits
+from audience_reg.data import synthetic_corpus
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib.common import data, markdown, parser, record
-from _lib.studies import PUBLISHED, add_limits, cell, limits, measure, notes, points, seeds, share
+from _lib import unes_report as report
+from _lib.common import data, own_data, parser, record
+from _lib.paper_runs import Part, Study, run_command
+from _lib.unes_report import METHODS, OFFICIAL, PAPER, PERCENTS, PRESETS, WITH_FOLLOWS
 
-PAPER = PUBLISHED["unes"]
-METHODS = {"prone": "ProNE", "deepwalk": "DeepWalk", "cluster_gcn": "Cluster-GCN", "graphsage": "GraphSAGE"}
-HEADINGS = dict(zip(PAPER["metrics"], ["Accuracy", "Precision", "Recall", "F1", "AUC"], strict=True))
-PERCENTS = [10, 30, 50, 70, 90]
+TABLES = report.TABLES
 BERT = "google-bert/bert-base-uncased"
+METRICS = tuple(PAPER["metrics"])
+AGAINST = {"svm": "svm", "followers": {"relation": "followers"}, "deepwalk": {"graph_method": "deepwalk"}}
 
 
-def fang_rows(study):
-    """Each row's name, its key in the paper's table, and how to find its cells."""
-    yield "Random", "random", (study, "random", {})
-    yield "SVM on TF-IDF (ours: titles)", "svm", (study, "svm", {})
-    yield "BERT on articles (ours: titles)", "bert-articles", (f"{study}-bert", "base", {})
-    yield "BERT on tweets", "bert-replies", None
-    yield "GCN", "gcn", None
-    yield "FANG", "fang", None
-    for method, relation in product(METHODS, ("friends", "followers", "co-share")):
-        lookup = (study, "unes", {"graph_method": method, "relation": relation})
-        if relation == "co-share" or f"{method} {relation}" in PAPER["table3"]:
-            yield f"{METHODS[method]}, {relation}", f"{method} {relation}", lookup
-    yield "TF-IDF, linear", None, (study, "tfidf", {})
-    yield "ProNE, co-share, with titles", None, (study, "unes+text", {"relation": "co-share"})
+def load(name, args):
+    if args.quick:
+        corpus = synthetic_corpus(80)
+        parts = [["train", "train", "train", "test"] * 20]
+        articles = corpus.table("articles").append_column("split_90", parts).append_column("split_50", parts)
+        return Corpus.from_tables(articles, corpus.shares, follows=corpus.follows)
+    return Corpus.load(own_data(args.fang) if name == "fang" and args.fang else data(name))
 
 
-def _cell(lookup, metric, **more):
-    return lookup and cell(lookup[0], lookup[1], metric, **lookup[2], **more)
+def load_official(study, args):
+    """The official splits as they are: the paper did not remove copies of test titles from training."""
+    corpus = load("fang", args)
+    names = [f"given:{percent}" for percent in ([90] if args.quick else PERCENTS)]
+    return corpus, {name: make_splits(corpus, name, keep_duplicates_together=False) for name in names}
 
 
-def table3():
-    rows = []
-    for name, key, lookup in fang_rows("unes_paper-fang-official"):
-        row = {"Model": name}
-        for place, (metric, heading) in enumerate(HEADINGS.items()):
-            theirs = f"{PAPER['table3'][key][place]:.3f}" if key in PAPER["table3"] else "–"
-            ours = share(_cell(lookup, metric, split="given:90")) or "–"
-            row[f"{heading}: paper / ours"] = f"{theirs} / {ours}"
-        rows.append(row)
-    return f"{markdown(rows)}\n\n{notes('unes_paper-fang-official', 'unes_paper-fang-official-bert')}"
+def load_folds(study, args):
+    name = study.picked_by["corpora"]
+    corpus = load(name, args)
+    if name == "fang":  # our defaults were chosen on the training half of the official 50% split
+        articles = corpus.table("articles").to_pandas()
+        articles["source"] = np.where(articles["split_50"] == "train", "tuning", "untouched")
+        corpus = Corpus.from_tables(articles, corpus.shares, follows=corpus.follows, name=corpus.name)
+    method = "group-kfold" if name == "pheme-scheme" else "kfold"  # a story nearly always has one label
+    return corpus, {method: make_splits(corpus, method, folds=2 if args.quick else 5)}
 
 
-def figure4():
-    rows = [
-        {"Model": name} | {f"{n}%": share(_cell(lookup, "auc", split=f"given:{n}")) or "–" for n in PERCENTS}
-        for name, _, lookup in fang_rows("unes_paper-fang-official")
-        if _cell(lookup, "auc")
-    ]
-    return markdown(rows)
-
-
-def folds():
-    rows = [
-        {"Model": name}
-        | {HEADINGS[metric]: share(_cell(lookup, metric)) for metric in ("macro_f1", "auc")}
-        | {"AUC, untouched half": share(_cell(lookup, "auc", source="untouched"))}
-        for name, _, lookup in fang_rows("unes_paper-fang-folds")
-        if _cell(lookup, "auc")
-    ]
-    return f"{markdown(rows)}\n\n{notes('unes_paper-fang-folds', 'unes_paper-fang-folds-bert')}"
-
-
-def scheme():
-    lookups = {
-        "Random": ("unes_paper-scheme", "random", {}),
-        "SVM on TF-IDF of tweet and replies": ("unes_paper-scheme", "svm", {}),
-        "BERT on the replies": ("scheme-bert", "replies", {}),
-    }
-    for method, relation in product(METHODS, ("friends", "followers")):
-        lookups[f"{METHODS[method]}, {relation}"] = (
-            "unes_paper-scheme",
-            "unes",
-            {"graph_method": method, "relation": relation},
-        )
-    rows = [
-        {"Model": name}
-        | {HEADINGS[metric]: share(_cell(lookup, metric)) or "–" for metric in ("auc", "macro_f1")}
-        | {"F1 − followers": points(_cell(lookup, "macro_f1 - followers"))}
-        for name, lookup in lookups.items()
-    ]
-    return f"{markdown(rows)}\n\n{notes('unes_paper-scheme', 'unes_paper-scheme-bert')}"
-
-
-TABLES = {"unes-table3": table3, "unes-figure4": figure4, "unes-folds": folds, "unes-scheme": scheme}
-
-
-def table1(corpus, quick):
-    users, labels = np.diff(corpus.share_offsets), np.array(corpus.articles["label"])
-    parts = [users, users[labels == "fake"], users[labels == "real"]]
+def table1(args):
+    corpus = load("fang", args)
+    articles = corpus.table("articles").to_pandas()
+    users = articles["id"].map(corpus.table("shares")["article_id"].to_pandas().value_counts()).fillna(0)
     figures = {"Articles": len, "Without tweets": lambda n: (n == 0).sum(), "Mean users": np.mean, "Most users": np.max}
-    rows = [
-        {"": name}
-        | {
-            f"{column}: paper / ours": f"{theirs:g} / " + (f"{figures[name](part):.4g}" if name in figures else "–")
-            for column, theirs, part in zip(PAPER["table1_columns"], values, parts, strict=True)
-        }
-        for name, values in PAPER["table1"].items()
+    rows = []
+    for name, published in PAPER["table1"].items():
+        row = {"": name}
+        for column, theirs in zip(PAPER["table1_columns"], published, strict=True):
+            part = users if column == "all" else users[articles["label"] == column]
+            ours = f"{figures[name](part):.4g}" if name in figures else "–"
+            row[f"{column}: paper / ours"] = f"{theirs:g} / {ours}"
+        rows.append(row)
+    record("unes_paper-table1", rows, args.quick)
+
+
+def edges_per_sharer(corpus):
+    """The figures of table 2, by relation. A sharer's friends are their mutual follows."""
+    edges = corpus.table("follows").to_pandas()
+    mutual = edges.merge(edges.rename(columns={"follower": "followee", "followee": "follower"}))
+    sharers = corpus.table("shares")["user_id"].unique().to_pylist()
+    found = {}
+    for relation, own in {"friends": mutual, "followers": edges}.items():
+        counts = own["followee"].value_counts().reindex(sharers, fill_value=0)
+        figures = [counts.mean(), counts.max(), counts.std(), *counts.quantile([0.25, 0.5, 0.75]), sum(counts > 5000)]
+        found[relation] = [f"{round(figure, 2):g}" for figure in figures]
+    return found
+
+
+def table2(args):
+    columns = {"Edges per sharer": list(PAPER["table2"])}
+    for place, relation in enumerate(PAPER["table2_columns"]):
+        columns[f"The paper's {relation}"] = [f"{published[place]:g}" for published in PAPER["table2"].values()]
+    for name in ["fang", *WITH_FOLLOWS] if args.fang else WITH_FOLLOWS:
+        for relation, figures in edges_per_sharer(load(name, args)).items():
+            columns[f"{name} {relation}"] = figures
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    record("unes_paper-table2", rows, args.quick)
+
+
+def graph_runs(corpus, preset, args):
+    """UNES by each method and relation, and the cheap models of the text."""
+    relations = []
+    if corpus != "fang" or args.fang:
+        relations += ["friends", "followers"]
+    if corpus == "fang":
+        relations += ["co-share"]
+    methods = ["prone"] if args.quick else METHODS
+    settings = {"preset": "paper"} if preset == "paper" else {}
+    runs = [Run("unes", graph_method=one, relation=other, **settings) for one, other in product(methods, relations)]
+    if corpus == "fang":
+        runs.append(Run("unes+text", relation="co-share", **settings))
+    return [*runs, Run("random"), Run("svm"), Run("tfidf")]
+
+
+def bert_run(setup, args):
+    if args.quick and not args.plan:
+        from _lib import invented
+
+        return Run(setup, invented.tiny_bert())
+    return Run(setup, BERT)
+
+
+def graphs_in_folds(corpus, preset, args, minutes):
+    picked_by = {"corpora": corpus, "parts": "graph", "preset": preset}
+    runs = graph_runs(corpus, preset, args)
+    name = report.folds_study(corpus, preset)
+    return Study(name, load_folds, runs, minutes, picked_by, metrics=METRICS, against=AGAINST)
+
+
+def bert_in_folds(corpus, setup, args, minutes, max_length):
+    name = report.folds_study(corpus, "bert")
+    picked_by = {"corpora": corpus, "parts": "bert"}
+    limits = {"num_train_epochs": 2, "bf16": True, "max_length": max_length}
+    return Study(name, load_folds, [bert_run(setup, args)], minutes, picked_by, limits=limits, metrics=METRICS)
+
+
+def parts(args):
+    official = [
+        Study(OFFICIAL, load_official, graph_runs("fang", "paper", args), 8, {"parts": "graph"}, metrics=METRICS),
+        Study(
+            f"{OFFICIAL}-bert",
+            load_official,
+            [bert_run("base", args)],
+            7,
+            {"parts": "bert"},
+            limits={"num_train_epochs": 2, "bf16": True, "max_length": 32},
+            metrics=METRICS,
+        ),
     ]
-    record("unes_paper-table1", rows, quick)
-
-
-def table2(fang, rumours, quick):
-    """A sharer's friends are their mutual follows; their followers are all who follow them."""
-
-    def summary(corpus):
-        if not len(corpus.follows):
-            return [["–"] * len(PAPER["table2"])] * 2
-        edges = corpus.table("follows").to_pandas()
-        mutual = edges.merge(edges, left_on=["follower", "followee"], right_on=["followee", "follower"])
-        sharers = corpus.table("shares")["user_id"].unique().to_pylist()
-        counts = [
-            ends.value_counts().reindex(sharers, fill_value=0) for ends in (mutual["followee_x"], edges["followee"])
-        ]
-        return [
-            [
-                f"{x:.6g}"
-                for x in np.round([n.mean(), n.max(), n.std(), *n.quantile([0.25, 0.5, 0.75]), (n > 5000).sum()], 2)
-            ]
-            for n in counts
-        ]
-
-    own, other = summary(fang), summary(rumours)
-    rows = [
-        {"Edges per sharer": name}
-        | {
-            f"FANG {column}: paper / ours": f"{values[i]:g} / {own[i][place]}"
-            for i, column in enumerate(PAPER["table2_columns"])
-        }
-        | {f"pheme-scheme {column}": other[i][place] for i, column in enumerate(PAPER["table2_columns"])}
-        for place, (name, values) in enumerate(PAPER["table2"].items())
+    fang = graphs_in_folds("fang", "default", args, 1)
+    buzzfeed = graphs_in_folds("buzzfeed-follows", "default", args, 2)
+    folds = [fang, graphs_in_folds("fang", "paper", args, 10), bert_in_folds("fang", "base", args, 10, max_length=32)]
+    follows = [
+        buzzfeed,
+        graphs_in_folds("pheme-scheme", "default", args, 2),
+        graphs_in_folds("buzzfeed-follows", "paper", args, 20),
+        graphs_in_folds("pheme-scheme", "paper", args, 20),
+        bert_in_folds("pheme-scheme", "replies", args, 6, max_length=64),
     ]
-    record("unes_paper-table2", rows, quick)
+    graphs = [study for study in folds + follows if study.picked_by["parts"] == "graph"]
+    return {
+        "table1": Part("articles and users", count=table1),
+        "table2": Part("edges per sharer", count=table2),
+        "table3": Part("FANG's official split with 90% for training", official, (report.table3,)),
+        "figure4": Part("the same runs: all five official splits", official, (report.figure4,)),
+        "folds": Part("FANG in five folds", folds, (report.folds,)),
+        "follows": Part("friends against followers, in five folds", follows, (report.follows, report.follows_text)),
+        "figure3": Part("users' vectors beside random ones", [buzzfeed], figures=("users/graph", "users/random")),
+        "figure5": Part("the audiences of two articles", [buzzfeed], figures=("users/two-articles",)),
+        "table4": Part("articles on which text and audience disagree", [fang], report=True),
+        "claims": Part("each claim's outcome", graphs, (report.claims,)),
+    }
 
 
-def compare_models(corpus, args, bert):
-    from audience_reg import Corpus
-    from audience_reg.data import make_splits
-    from audience_reg.study.setups import Run
-
-    study = {"folds": "unes_paper-fang-folds", "scheme": "unes_paper-scheme"}.get(
-        args.table, "unes_paper-fang-official"
-    )
-    if study == "unes_paper-fang-official":
-        # The official splits as they are: the paper did not remove copies of test titles from training.
-        names = [f"given:{percent}" for percent in ([90] if args.quick else PERCENTS)]
-        splits = {name: make_splits(corpus, name, keep_duplicates_together=False) for name in names}
-    else:
-        if study == "unes_paper-fang-folds":  # the defaults were chosen on the training half of the official 50% split
-            articles = corpus.table("articles").to_pandas()
-            articles["source"] = np.where(articles["split_50"] == "train", "tuning", "untouched")
-            corpus = Corpus.from_tables(articles, corpus.shares, follows=corpus.follows, name=corpus.name)
-        method = "group-kfold" if study == "unes_paper-scheme" else "kfold"
-        splits = {method: make_splits(corpus, method, folds=2 if args.quick else 5)}
-    common = {"metrics": PAPER["metrics"], "quick": args.quick}
-
-    if "graph" in args.parts:
-        relations = ["friends", "followers"] * bool(len(corpus.follows)) + ["co-share"] * (args.table != "scheme")
-        methods = ["prone"] if args.quick else METHODS
-        arms = [{"setup": "unes", "graph_method": m, "relation": r} for m, r in product(methods, relations)]
-        arms += [{"setup": "random"}, {"setup": "svm"}]
-        if args.table != "scheme":
-            arms += [{"setup": "tfidf"}, {"setup": "unes+text", "relation": "co-share"}]
-        runs = [Run(**arm, seed=seed, preset=args.preset) for seed in seeds(args) for arm in arms]
-        measure(
-            study, corpus, runs, splits, against=[{"relation": "followers"}] * (study == "unes_paper-scheme"), **common
-        )
-    if "bert" in args.parts:
-        runs = [
-            Run("replies" if study == "unes_paper-scheme" else "base", model=bert, seed=seed, **limits(args))
-            for seed in seeds(args)
-        ]
-        measure(f"{study}-bert", corpus, runs, splits, **common)
+QUICK_SAMPLE = {
+    ("table3", OFFICIAL),
+    ("figure4", f"{OFFICIAL}-bert"),
+    ("folds", "unes_paper-fang-default"),
+    ("follows", "unes_paper-pheme-scheme-bert"),
+    ("follows", "unes_paper-pheme-scheme-paper"),
+    ("claims", "unes_paper-pheme-scheme-paper"),
+}
 
 
 def main():
-    from _lib import invented
-
-    from audience_reg import Corpus
-    from audience_reg.data import synthetic_corpus
-
     options = parser(__doc__)
-    options.formatter_class = argparse.RawDescriptionHelpFormatter
-    tables = ["table1", "table2", "table3", "figure4", "folds", "scheme"]
-    options.add_argument("table", nargs="?", choices=tables, help="may be left out with --quick, which then runs all")
-    options.add_argument("--parts", nargs="+", choices=["graph", "bert"], default=["graph", "bert"])
-    options.add_argument("--fang", help="your copy of FANG, if it has user_relationships.tsv")
-    options.add_argument("--preset", choices=["paper"], help="the paper's graph sizes, epochs and classifier")
-    add_limits(options, seeds=3)
-    args = options.parse_args()
-    if not args.table and not args.quick:
-        options.error("name a table")
-
-    if args.quick:
-        rumours = synthetic_corpus(80)
-        parts = [["train", "train", "train", "test"] * 20]
-        articles = rumours.table("articles").append_column("split_90", parts).append_column("split_50", parts)
-        fang = Corpus.from_tables(articles, rumours.shares, follows=rumours.follows)
-    else:
-        fang, rumours = Corpus.load(args.fang or data("fang.tar.xz")), Corpus.load(data("pheme-scheme.tar.xz"))
-    for table in [args.table] if args.table else tables:
-        args.table = table
-        if args.table == "table1":
-            table1(fang, args.quick)
-        elif args.table == "table2":
-            table2(fang, rumours, args.quick)
-        else:
-            compare_models(
-                rumours if args.table == "scheme" else fang, args, invented.tiny_bert() if args.quick else BERT
-            )
-            print(TABLES[f"unes-{args.table}"]())
+    options.add_argument("--corpora", nargs="+", choices=["fang", *WITH_FOLLOWS])
+    options.add_argument("--parts", nargs="+", choices=["graph", "bert"])
+    options.add_argument("--preset", nargs="+", choices=PRESETS, help="of the graphs and the classifier, in folds")
+    options.add_argument("--fang", help="a copy of FANG with its follows, as `benchmarks/data.py fang-follows` builds")
+    run_command(options, parts, QUICK_SAMPLE)
 
 
 if __name__ == "__main__":

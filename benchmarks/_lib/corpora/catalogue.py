@@ -110,8 +110,8 @@ DATA_SETS = {
             )
         ],
         convert.congress_bills,
-        {"articles": 18_999, "labelled": 18_923, "shares": 246_041},
-        # It lacks five public bills.
+        {"articles": 18_999, "labelled": 18_923, "shares": 246_100},
+        # It lacks five public bills, whose titles speak of relief as those of private bills do.
         counts_of_our_copy={"articles": 18_994, "labelled": 18_918, "shares": 246_041},
     ),
     "pheme-rnr": DataSet(
