@@ -11,7 +11,7 @@ from audience_reg.data.ingest.tables import StagedTable, first_row, new_table
 REPOST_COLUMNS = {"shared": "VARCHAR", "sharer": "VARCHAR"}
 LABEL_OF_SHARE = "label on a row that is a share"
 _NO_POST = "('0', '-1', 'na', 'n/a', 'nan', 'null', 'none', 'false', '-')"  # how tools write that a post names no other
-_NAMES_A_POST = re.compile(r"(?i)(repost|retweet|reblog|reshare|forward|reply|parent).*(id|id_str|uri)$")
+_NAMES_A_POST = re.compile(r"(?i)(repost|retweet|reblog|reshare|forward|reply|parent).*(id|id_str|uri)$|subject\.cid$")
 _NAMES_A_USER = re.compile(r"(?i)user|author|account|conversation|is_?valid")
 _MOST_ROUNDS = 20  # each halves the way to a thread's first post; the limit ends a circle
 

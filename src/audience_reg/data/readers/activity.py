@@ -22,7 +22,9 @@ _TABLES = {
     "reactions": ["key", "id", "user_id", "post", "time", "is_repost"],
     "follows": ["key", "user_id", "followee"],
     "profiles": ["user_id", "description", "version"],
-    "accounts": ["user_id", "active", "version"],
+    "accounts": ["user_id", "active", "version", "cause"],
+    "notices": ["key", "id", "version", "cause"],
+    "detached": ["key", "quoted"],
     "deletions": ["key", "version"],
     "aliases": ["alias", "id", "alias_key", "key"],
 }
@@ -97,9 +99,17 @@ class Activity:
     def profile(self, user: str, description: str | None, version: float | None) -> None:
         self._rows["profiles"].append((user, description, version or 0))
 
-    def account(self, user: str, active: bool, version: float | None) -> None:
-        """Nothing is kept of an account that ends up inactive."""
-        self._rows["accounts"].append((user, active, version or 0))
+    def account(self, user: str, active: bool, version: float | None, cause: str = "") -> None:
+        """Nothing is kept of an account that ends up inactive for some `cause`. Each cause is undone on its own."""
+        self._rows["accounts"].append((user, active, version or 0, cause))
+
+    def remove(self, id_: str, version: float | None, cause: str) -> None:
+        """Delete the post with this id or, if there is none, make the account with this id inactive."""
+        self._rows["notices"].append((hash(id_), id_, version or 0, cause))
+
+    def detach(self, quote: str, quoted: str) -> None:
+        """The author of `quoted` has taken it out of the post `quote`, which is then no share of it."""
+        self._rows["detached"].append((hash(quote), hash(quoted)))
 
     def delete(self, id_: str, version: float | None = None) -> None:
         """Remove a post, reaction or follow. With `version`, a post that was written again later stays."""

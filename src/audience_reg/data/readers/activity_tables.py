@@ -10,18 +10,20 @@ STRAY_DELETION = "deletion of something that the dump lacks"
 NO_POST = "share of a post that the dump lacks"
 OF_DELETED = "share of a deleted post"
 OF_REPLY = "repost, like or quote of a reply"
+DETACHED = "quote that the quoted author detached"
 NO_USER = "share by a deleted, unnamed or automatic account"
 NO_LINK = "post without a link to a page with a title or description"
 OF_NO_LINK = "share of a post without such a link"
 NOT_PASSED_ON = "like or reply, which does not pass the link on"
 
 _RECORDS = ["dump_posts", "dump_reactions", "dump_follows"]
-_NAMING_POSTS = {"posts": ["thread", "quoted"], "reactions": ["post"], "deletions": ["key"]}
+_NAMING_POSTS = {"posts": ["thread", "quoted"], "reactions": ["post"], "deletions": ["key"], "notices": ["key"]}
 _NAMING_USERS = {
     "posts": ["user_id"],
     "reactions": ["user_id"],
     "follows": ["user_id", "followee"],
     "profiles": ["user_id"],
+    "accounts": ["user_id"],
 }
 _TIME = "make_timestamp(round(time * 1e6)::BIGINT)"
 
@@ -31,6 +33,8 @@ def put_tables(draft: CorpusBuilder, platform: str) -> None:
     _use_lasting_ids(draft)
     _drop_copies(draft)
     _find_threads(draft)
+    _drop_detached_quotes(draft)
+    _sort_out_notices(draft)
     _drop_deleted(draft)
     (_links_as_articles if draft.articles == "links" else _posts_as_articles)(draft)
     # Order by a hash: the corpus is then the same in whatever order the files came.
@@ -84,13 +88,37 @@ def _find_threads(draft: CorpusBuilder) -> None:
             break
 
 
+def _drop_detached_quotes(draft: CorpusBuilder) -> None:
+    draft.skipped[DETACHED] += _change(
+        draft,
+        """UPDATE dump_posts p SET quoted = NULL FROM (SELECT DISTINCT * FROM dump_detached) d
+        WHERE p.key = d.key AND p.quoted = d.quoted""",
+    )
+
+
+def _sort_out_notices(draft: CorpusBuilder) -> None:
+    """A notice that does not say what its id names is about a post if the dump has one, and else about a user."""
+    if not _change(draft, "SELECT count(*) FROM dump_notices"):
+        return
+    posts = "SELECT key FROM dump_posts UNION SELECT key FROM dump_reactions"
+    users = " UNION ".join(
+        f"SELECT {column} AS id FROM dump_{table}" for table, columns in _NAMING_USERS.items() for column in columns
+    )
+    draft.db.execute(
+        f"""CREATE TABLE dump_of_users AS FROM dump_notices ANTI JOIN ({posts}) p USING (key)
+            SEMI JOIN ({users}) u USING (id);
+        INSERT INTO dump_accounts SELECT id, false, version, cause FROM dump_of_users;
+        INSERT INTO dump_deletions SELECT key, 'infinity' FROM dump_notices ANTI JOIN dump_of_users USING (key)"""
+    )
+
+
 def _drop_deleted(draft: CorpusBuilder) -> None:
     deleted = "key IN (SELECT key FROM dump_deleted)"
     gone = "user_id IN (FROM dump_gone)"
     draft.db.execute(
         f"""CREATE TABLE dump_deleted AS SELECT key, max(version) AS version FROM dump_deletions GROUP BY 1;
-        CREATE TABLE dump_gone AS SELECT user_id FROM dump_accounts GROUP BY 1
-            HAVING NOT first(active ORDER BY version DESC, active);
+        CREATE TABLE dump_gone AS SELECT DISTINCT user_id FROM dump_accounts WHERE user_id NOTNULL
+            GROUP BY user_id, cause HAVING NOT first(active ORDER BY version DESC, active);
         CREATE TABLE dump_undone AS
             FROM dump_reactions WHERE {deleted} UNION ALL BY NAME FROM dump_follows WHERE {deleted}"""
     )

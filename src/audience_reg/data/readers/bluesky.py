@@ -3,15 +3,19 @@
 from typing import Any
 
 from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, moment
+from audience_reg.data.readers.spellings import in_camel_case
 
 _POST = "app.bsky.feed.post"
 _REPOST = "app.bsky.feed.repost"
 _LIKE = "app.bsky.feed.like"
 _FOLLOW = "app.bsky.graph.follow"
 _PROFILE = "app.bsky.actor.profile"
+_GATE = "app.bsky.feed.postgate"  # has the key of the post that it guards, and lists the quotes detached from it
 _RECORDS = {_POST, _REPOST, _LIKE, _FOLLOW}
 _EVENTS = {"commit", "collection", "identity", "account", "sync"}
 _LISTS = {"feed", "posts", "thread", "likes", "repostedBy", "follows", "followers", "profiles", "actors"}
+_OF_A_TABLE = {"id", "text", "user_id", "userId"}
+_ONLY_IN_FULL_PROFILES = {"description", "indexedAt", "followersCount", "postsCount"}
 _ONLY_UNREACHABLE = ("desynchronized", "throttled")  # the account's server has trouble; nobody removed anything
 
 
@@ -25,7 +29,7 @@ def _is_view(value: Any) -> bool:
         return False
     post = value.get("post") or value
     has_post = _starts(post, "uri", "at://") and (isinstance(post.get("record"), dict) or "notFound" in post)
-    is_profile = _starts(value, "did", "did:") and "handle" in value and not {"id", "text", "user_id"} & value.keys()
+    is_profile = _starts(value, "did", "did:") and "handle" in value and not _OF_A_TABLE & value.keys()
     return has_post or _is_view(value.get("value")) or is_profile
 
 
@@ -39,6 +43,7 @@ class Bluesky:
             return True
         if _starts(event, "did", "did:") and ("time_us" in event or "seq" in event):
             return "kind" in event or not _EVENTS.isdisjoint(event)
+        value = in_camel_case(value)
         for key in _LISTS.intersection(value):
             items = value[key] if isinstance(value[key], list) else [value[key]]
             named = _starts(value, "uri", "at://") or _starts(value.get("subject"), "did", "did:")
@@ -48,12 +53,15 @@ class Bluesky:
 
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
+        self._gates: dict[str, tuple[float, list[str]]] = {}  # for a post, the latest list of its detached quotes
 
     def start(self, file: str) -> None:
         pass
 
     def finish(self) -> None:
-        pass
+        for post, (_, quotes) in self._gates.items():
+            for quote in quotes:
+                self.activity.detach(quote, post)
 
     def read(self, value: dict[str, Any]) -> None:
         if "time_us" in value:
@@ -67,7 +75,7 @@ class Bluesky:
         elif "seq" in value:
             self._event(value, value if "collection" in value else None, moment(value.get("time")))
         else:
-            self._answer(value)
+            self._answer(in_camel_case(value))
 
     def _event(self, event: dict[str, Any], commit: dict[str, Any] | None, seen: float | None) -> None:
         activity = self.activity
@@ -91,6 +99,11 @@ class Bluesky:
         elif collection == _PROFILE:
             deleted = commit["operation"] == "delete"
             activity.profile(did, None if deleted else commit["record"].get("description"), seen)
+        elif collection == _GATE:
+            post = "/".join(("at:/", did, _POST, commit["rkey"]))
+            quotes = (commit.get("record") or {}).get("detachedEmbeddingUris") or ()
+            gate = (seen or 0, [str(quote) for quote in quotes])
+            self._gates[post] = max(gate, self._gates.get(post, gate))
         else:
             activity.skipped[OTHER_EVENT] += 1
 
@@ -134,8 +147,9 @@ class Bluesky:
         self.activity.reaction(None, self._actor(actor), post, time, is_repost)
 
     def _actor(self, actor: dict[str, Any]) -> str:
-        if "description" in actor:  # the short form of a profile leaves it out
-            self.activity.profile(actor["did"], actor["description"], moment(actor.get("indexedAt")))
+        # The short form of a profile never has a description. The full form lacks one if it was removed.
+        if _ONLY_IN_FULL_PROFILES & actor.keys():
+            self.activity.profile(actor["did"], actor.get("description"), moment(actor.get("indexedAt")))
         return actor["did"]
 
     def _walk(self, nodes: list[Any]) -> None:
@@ -161,6 +175,9 @@ class Bluesky:
             record = node.get("record") or node["value"]  # the second, in a post that is quoted
             self._post(node["uri"], self._actor(node["author"]), record, moment(node.get("indexedAt")))
             quoted = [_quoted(embed) for embed in (node.get("embed"), *(node.get("embeds") or ())) if embed]
+            for view in quoted:
+                if view.get("detached"):
+                    self.activity.detach(node["uri"], view["uri"])
             return [view for view in quoted if f"/{_POST}/" in view.get("uri", "")]
         else:
             return [node["value"]]
@@ -175,5 +192,5 @@ def _quoted(embed: dict[str, Any]) -> dict[str, Any]:
 
 def _time(record: dict[str, Any], seen: float | None = None) -> float | None:
     """The time that the record claims, unless the server saw it earlier: a client's clock can say anything."""
-    claimed = moment(record.get("createdAt"))
+    claimed = moment(record.get("createdAt") or record.get("created_at"))
     return claimed if claimed and (not seen or claimed < seen) else seen

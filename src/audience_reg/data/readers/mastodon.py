@@ -10,10 +10,19 @@ from typing import Any, NamedTuple
 from selectolax.lexbor import LexborHTMLParser
 
 from audience_reg.data.readers.activity import OTHER_EVENT, Activity, moment
+from audience_reg.data.readers.spellings import MASTODON_PY
 
 PRIVATE = "post that is not public"
 UNNAMED_LIST = "account in a list whose file name has no known status or account id"
 UNCLEAR_DELETION = "deletion that names no known status"
+
+_PUBLIC = ("public", "unlisted", None)  # None where a dump was trimmed. Forks have more kinds, all of them restricted
+_APPROVED_QUOTES = ("accepted", "blocked_account", "blocked_domain", "muted_account", None)
+_MONTH = r"(?:0[1-9]|1[0-2])"
+_CLOCK = r"[T_ -]\d\d(?:[-_:.]\d\d){1,2}|T\d{4,6}"
+_DATE = rf"(?:19|20)\d\d(?:([-_./]?){_MONTH}\1[0-3]\d(?:{_CLOCK})?|[-_./]{_MONTH})"
+_DAY_FIRST = r"[0-3]\d[-_.][0-3]\d[-_.](?:19|20)\d\d"
+_NO_ID = re.compile(rf"(?i)(?<!\d)(?:{_DATE}|{_DAY_FIRST}|(?:page|part|day|week)[-_ ]?\d+)(?!\d)")
 
 
 def _is_account(value: Any) -> bool:
@@ -21,7 +30,23 @@ def _is_account(value: Any) -> bool:
 
 
 def _is_status(value: Any) -> bool:
-    return isinstance(value, dict) and "uri" in value and "content" in value and isinstance(value.get("account"), dict)
+    if not isinstance(value, dict) or "uri" not in value or not isinstance(value.get("account"), dict):
+        return False
+    return "content" in value or ("text" in value and "visibility" in value)
+
+
+def _is_deleted(status: dict[str, Any]) -> bool:
+    """In answer to a deletion, the server gives the status with its source `text` in place of its `content`."""
+    return status.get("content") is None and status.get("text") is not None
+
+
+def _ids_in(file: str) -> list[str]:
+    """What may be an id in a file's path, the likeliest first. Dates and page numbers are none."""
+    path = _NO_ID.sub("/", file)
+    found = re.findall(r"[^\W_]+", path) + re.findall(r"\d+", path)
+    years = [word for word in found if re.fullmatch(r"20[12]\d|203[0-5]", word)]
+    numbers = [word for word in found if word.isdigit() and word not in years]
+    return sorted((word for word in found if not (numbers and word in years)), key=len, reverse=True)
 
 
 @lru_cache(2**12)
@@ -51,6 +76,8 @@ class Mastodon:
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
+        if MASTODON_PY in value:
+            return True
         if "event" in value and isinstance(value.get("payload"), str | dict):
             return "stream" in value or value["event"] in ("update", "status.update", "delete")
         found = [item for key in ("statuses", "accounts") if isinstance(value.get(key), list) for item in value[key]]
@@ -71,7 +98,10 @@ class Mastodon:
 
     def read(self, value: dict[str, Any]) -> None:
         each = self.activity.each
-        if _is_status(value):
+        if MASTODON_PY in value:
+            records = value[MASTODON_PY]
+            each(records if isinstance(records, list) else [records], self.read)
+        elif _is_status(value):
             self._status(value)
         elif _is_account(value):
             self._listed[self._file].append(self._account(value))
@@ -100,15 +130,20 @@ class Mastodon:
             self.activity.alias(url, user)
         if "@" not in account.get("acct", "@"):
             self._servers[self._file].add(user.split("/")[2])
-        if "note" in account:
+        if account.get("suspended"):
+            self.activity.account(user, False, None)
+        if account.get("note") is not None:
             self.activity.profile(user, _plain(account["note"] or "")[0], moment(account.get("last_status_at")))
         return user
 
     def _status(self, status: dict[str, Any], first: str | None = None) -> str:
         activity = self.activity
         uri = status["uri"]
-        if status.get("visibility") in ("private", "direct"):
+        if status.get("visibility") not in _PUBLIC:
             activity.skipped[PRIVATE] += 1
+            return uri
+        if _is_deleted(status):
+            activity.delete(uri)
             return uri
         user = self._account(status["account"])
         time = moment(status.get("created_at"))
@@ -127,7 +162,7 @@ class Mastodon:
                 activity.link(uri, version, address)
         post = partial(activity.post, uri, user, time, version, text, title=status.get("spoiler_text") or None)
         quote = status.get("quote") or {}
-        if quote.get("state") in ("pending", "rejected", "revoked"):  # the author has not agreed to be quoted
+        if quote.get("state") not in _APPROVED_QUOTES:  # the author has not agreed to be quoted
             quote = {}
         shown = quote if _is_status(quote) else quote.get("quoted_status")  # forks put the status here itself
         quoted = self._status(shown) if shown else None
@@ -179,8 +214,7 @@ class Mastodon:
         """A list of accounts does not say what it lists. Its file's name must, as in "1234/reblogged_by.json"."""
         kind = [None, *re.findall("followers|following|reblog|boost|favou?rite", file.lower())][-1]
         known = self._accounts if kind in ("followers", "following") else self._statuses
-        ids = sorted(re.findall(r"[^\W_]+", file) + re.findall(r"\d+", file), key=len, reverse=True)
-        subject = next(filter(None, (self._find(known, local_id, file) for local_id in ids)), None)
+        subject = next(filter(None, (self._find(known, local_id, file) for local_id in _ids_in(file))), None)
         if subject is None:
             self.activity.skipped[UNNAMED_LIST] += len(users)
             return

@@ -8,6 +8,7 @@ from xml.sax.saxutils import unescape
 from audience_reg.data.readers.activity import OTHER_EVENT, Activity, moment
 
 _NO_AUDIENCE = {"[deleted]", "[removed]", "AutoModerator"}
+_AFTER_ALL_TIMES = 1e10
 _NO_TEXT = re.compile(
     r"\s*\[ ?(deleted|removed)( by [\w ]+)? ?\]\s*|\[ Removed by [^\]]*\].*", re.IGNORECASE | re.DOTALL
 )
@@ -34,7 +35,18 @@ def text_of(thing: dict[str, Any], key: str) -> str | None:
 
 def author_of(thing: dict[str, Any]) -> str | None:
     """The name, which never changes. The older archives have no other id."""
-    return None if thing.get("author") in _NO_AUDIENCE else thing.get("author")
+    author = thing.get("author")
+    return None if author in _NO_AUDIENCE or str(author).lower().endswith("-modteam") else author
+
+
+def _version(thing: dict[str, Any]) -> float | None:
+    """When this copy was fetched. If it does not say, what it shows as deleted makes it later than other copies."""
+    meta = thing.get("_meta") or {}
+    if meta.get("was_deleted_later"):
+        return moment(meta.get("retrieved_2nd_on")) or _AFTER_ALL_TIMES + 2
+    retrieved = moment(thing.get("retrieved_on") or thing.get("retrieved_utc"))
+    gone = sum(bool(_NO_TEXT.fullmatch(str(thing.get(key)))) for key in ("author", "body", "selftext", "title"))
+    return retrieved or (_AFTER_ALL_TIMES + gone if gone else None)
 
 
 def _full_name(id_: str, kind: str) -> str:
@@ -74,14 +86,15 @@ class Reddit:
         user = author_of(thing)
         text = text_of(thing, "body" if is_comment else "selftext")
         time = moment(thing.get("created_utc"))
-        version = moment(thing.get("retrieved_on") or thing.get("retrieved_utc"))
+        version = _version(thing)
         # Arctic Shift looks a second time, and marks what has gone. Keep only what Reddit then still showed.
         meta = thing.get("_meta") or {}
         if meta.get("was_deleted_later"):
             text = None
-            version = moment(meta.get("retrieved_2nd_on")) or version
             user = None if meta.get("removal_type") in (None, "deleted", "author") else user
         if is_comment:
+            if thing.get("distinguished") and thing.get("stickied"):  # a moderator's notice, which may tell the label
+                user = None
             thread = _full_name(thing["link_id"], "t3_")
             activity.post(f"{thread}/{_full_name(thing['id'], 't1_')}", user, time, version, text, thread=thread)
             return

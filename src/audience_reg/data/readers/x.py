@@ -1,6 +1,7 @@
 """X: posts from version 2 of the API, as twarc2 saves them (pages, flattened or a stream), and from version 1.1."""
 
 import html
+import math
 import re
 from typing import Any
 
@@ -10,7 +11,17 @@ from audience_reg.data.readers.tweets import full_text, id_of, iso_time
 NO_ORIGINAL = "retweet that does not name its original"
 
 _MARKS = {"referenced_tweets", "edit_history_tweet_ids", "note_tweet", "retweeted_status", "in_reply_to_status_id_str"}
-_ACTIVE = {"user_delete": False, "user_suspend": False, "user_undelete": True, "user_unsuspend": True}
+# What each event of the compliance streams makes of an account: whether it is active again, and as to which cause.
+_ACCOUNT_EVENTS = {
+    "user_delete": (False, "deleted"),
+    "user_undelete": (True, "deleted"),
+    "user_suspend": (False, "suspended"),
+    "user_unsuspend": (True, "suspended"),
+    "user_protect": (False, "protected"),
+    "user_unprotect": (True, "protected"),
+}
+_POST_EVENTS = {"delete", "drop", "undrop"}
+_OTHER_EVENTS = {"scrub_geo", "withheld", "status_withheld", "user_withheld", "tweet_edit", "user_profile_modification"}
 _OWN_SITE = re.compile(r"https?://([^/]+\.)?(twitter\.com|x\.com|t\.co)(/|$)", re.IGNORECASE)
 _ASKED = re.compile(r"/(?:tweets|users)/(\d+)/(retweeted_by|liking_users|liked_tweets|followers|following)\b")
 
@@ -30,15 +41,27 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _deleted(value: dict[str, Any]) -> str | None:
-    """The id in a notice of deletion, from the stream of either version or from a compliance job."""
-    if isinstance(notice := value.get("delete"), dict):
-        return id_of(notice.get("status") or notice.get("tweet") or {})
-    return id_of(value) if value.get("action") == "delete" and "reason" in value else None
+def _is_job_result(value: dict[str, Any]) -> bool:
+    """A line from a batch compliance job. It does not say whether its id is a post's or a user's."""
+    return value.get("action") == "delete" and "reason" in value and bool(id_of(value))
+
+
+def _event_in(value: dict[str, Any]) -> str | None:
+    """The kind of a compliance event, from the stream of either version."""
+    kinds = (key for key in value if key in _ACCOUNT_EVENTS or key in _POST_EVENTS or key in _OTHER_EVENTS)
+    kind = next(kinds, None)
+    if kind is None or id_of(value) or not isinstance(value[kind], dict):
+        return None
+    return kind if {"tweet", "status", "user", "id", "user_id"} & value[kind].keys() else None
 
 
 def _is_notice(value: Any) -> bool:
-    return isinstance(value, dict) and bool(_deleted(value) or _ACTIVE.keys() & value.keys())
+    return isinstance(value, dict) and (_is_job_result(value) or _event_in(value) is not None)
+
+
+def _event_time(event: dict[str, Any]) -> float | None:
+    milliseconds = str(event.get("timestamp_ms"))
+    return moment(milliseconds[:-3] + "." + milliseconds[-3:]) or moment(event.get("event_at") or milliseconds)
 
 
 class X:
@@ -62,12 +85,21 @@ class X:
         self._asked: re.Match[str] | None = None
         self._seen: float | None = None
         self._authors: dict[str, dict[str, Any]] = {}
+        # Settled at the end, since a notice may come before what it names.
+        self._ids_by_name: dict[str, str] = {}
+        self._suspended_names: list[tuple[str, float | None]] = []
+        self._drops: dict[str, tuple[float, bool]] = {}  # a post's latest event, and whether that hides it
 
     def start(self, file: str) -> None:
         pass
 
     def finish(self) -> None:
-        pass
+        for name, seen in self._suspended_names:
+            if name in self._ids_by_name:
+                self.activity.account(self._ids_by_name[name], False, seen, "suspended")
+        for post, (_, is_dropped) in self._drops.items():
+            if is_dropped:
+                self.activity.delete(post)
 
     def read(self, value: dict[str, Any]) -> None:
         each = self.activity.each
@@ -77,6 +109,7 @@ class X:
         includes = value.get("includes") or {}
         self._authors = {id_of(user): user for user in includes.get("users") or ()}
         each(value.get("errors"), self._error)
+        each([user for user in self._authors.values() if user.get("protected")], lambda user: self._user(user, None))
         each(includes.get("tweets"), self._post)
         if {"data", "statuses", "meta", "errors"} & value.keys() and not id_of(value):
             each(_as_list(value.get("data") or value.get("statuses")), self._item)
@@ -84,10 +117,40 @@ class X:
             self._item(value)
 
     def _error(self, error: dict[str, Any]) -> None:
+        is_missing = error.get("type", "").endswith("/resource-not-found")
+        is_suspended = "been suspended" in error.get("detail", "")
         if error.get("resource_type") == "tweet":
             self.activity.skipped[UNAVAILABLE] += 1
-            if error.get("type", "").endswith("/resource-not-found"):
+            if is_missing:
                 self.activity.delete(error.get("resource_id") or error["value"])
+        elif error.get("resource_type") == "user" and (is_missing or is_suspended):
+            named = str(error.get("resource_id") or error["value"])
+            if named.isdigit() and "username" not in error.get("parameter", ""):
+                self.activity.account(named, False, self._seen, "suspended" if is_suspended else "deleted")
+            elif is_suspended:  # a name that is only not found may have been changed
+                self._suspended_names.append((named.lower(), self._seen))
+
+    def _job_result(self, line: dict[str, Any]) -> None:
+        if line["reason"] in _OTHER_EVENTS:  # only its place, which we do not read, has to go
+            self.activity.skipped[OTHER_EVENT] += 1
+        else:
+            cause = line["reason"] if line["reason"] in ("suspended", "protected") else "deleted"
+            self.activity.remove(id_of(line), moment(line.get("redacted_at")) or math.inf, cause)
+
+    def _event(self, kind: str, event: dict[str, Any]) -> None:
+        time = _event_time(event)
+        if kind in _OTHER_EVENTS:
+            self.activity.skipped[OTHER_EVENT] += 1
+        elif kind in _ACCOUNT_EVENTS:
+            active, cause = _ACCOUNT_EVENTS[kind]
+            undated = 0 if active else math.inf
+            self.activity.account(id_of(event.get("user") or event), active, time or undated, cause)
+        elif kind == "delete":
+            self.activity.delete(id_of(event.get("tweet") or event["status"]))
+        else:
+            post = id_of(event.get("tweet") or event["status"])
+            state = (time or 0, kind == "drop")
+            self._drops[post] = max(state, self._drops.get(post, state))
 
     def _item(self, item: dict[str, Any]) -> None:
         subject, kind = self._asked.groups() if self._asked else ("", None)
@@ -95,10 +158,12 @@ class X:
             self._post(item)
             if kind == "liked_tweets":
                 self.activity.reaction(None, subject, id_of(item), None, False)
-        elif deleted := _deleted(item):
-            self.activity.delete(deleted)
-        elif change := next(iter(_ACTIVE.keys() & item.keys()), None):
-            self.activity.account(id_of(item[change]["user"]), _ACTIVE[change], moment(item[change].get("event_at")))
+            return
+        event = _event_in(item)
+        if event:
+            self._event(event, item[event])
+        elif _is_job_result(item):
+            self._job_result(item)
         elif "username" in item:
             user = self._user(item, None)
             if kind in ("followers", "following"):
@@ -109,9 +174,15 @@ class X:
             self.activity.skipped[OTHER_EVENT] += 1
 
     def _user(self, user: dict[str, Any], time: float | None) -> str:
+        id_ = id_of(user)
         if "description" in user:
-            self.activity.profile(id_of(user), html.unescape(user["description"] or ""), self._seen or time)
-        return id_of(user)
+            self.activity.profile(id_, html.unescape(user["description"] or ""), self._seen or time)
+        if user.get("protected") is True or (user.get("protected") is False and self._seen):
+            self.activity.account(id_, not user["protected"], self._seen or time, "protected")
+        name = user.get("username") or user.get("screen_name")
+        if name:
+            self._ids_by_name[name.lower()] = id_
+        return id_
 
     def _post(self, post: dict[str, Any]) -> None:
         activity = self.activity
