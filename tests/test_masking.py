@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, normalizers
 
 from audience_reg.graph import UNESClassifier
-from audience_reg.masking import WORD_MASKS, mask, masking_steps
+from audience_reg.masking import WORD_MASKS, mask, masking_steps, redact
 from audience_reg.models import build_classifier, token_column
 from audience_reg.models.tokenizer import clip_words
 
@@ -73,6 +73,10 @@ def test_ordinary_numbers_and_slashes_stay(text):
 
 def test_a_sentence_without_spaces_goes_on_after_a_handle_or_link():
     assert mask("你好@someone请看t.me/someone谢谢").replace(" ", "") == "你好@请看http谢谢"
+
+
+def test_a_quote_keeps_its_case():
+    assert redact("Ask @Ann at Twitter.com/Ann or 555-0199!") == "Ask [user] at [link] or [number]!"
 
 
 def test_every_way_to_tokenize_masks_alike():

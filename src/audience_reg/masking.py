@@ -15,22 +15,22 @@ Masks: TypeAlias = Sequence[Sequence[str]]
 
 # In these scripts a sentence may go on right after a link or a handle, without a space.
 UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_LETTER = rf"[\w&&[^{UNSPACED_SCRIPTS}]]"
+LETTER = rf"[\w&&[^{UNSPACED_SCRIPTS}]]"
 _INVISIBLE = r"[\p{Cf}\ufe0e\ufe0f]"  # these would split a word, or hide a handle
 
 # Any link may name a user, so all are masked: with a scheme, or as a host and a path.
 _HOST = r"(?<![a-z0-9-])(?:[a-z0-9-]{1,63}\.){1,5}"
 _PERSONAL_HOSTS = r"bsky\.social|github\.io|(?:blogspot|medium|substack|tumblr|wordpress)\.com"
-_PATH = rf"[!-~{_LETTER}]*[/{_LETTER}]"
+_PATH = rf"[!-~{LETTER}]*[/{LETTER}]"
 _LINK = rf"(?:(?:https?|ftp|at)://|www\.){_PATH}|{_HOST}(?:[a-z]{{2,24}}/{_PATH}|(?:{_PERSONAL_HOSTS})(?:/{_PATH})?)"
 
-_MAILBOX = rf"[.+%'’\-{_LETTER}]"
+_MAILBOX = rf"[.+%'’\-{LETTER}]"
 _USER = "|".join(
     [
-        rf"(?<!{_MAILBOX}){_MAILBOX}*{_LETTER}@[.@\-{_LETTER}]*{_LETTER}",  # an e-mail address
-        rf"@[.@\-{_LETTER}]{{0,99}}{_LETTER}",  # a handle, with its server on Mastodon
+        rf"(?<!{_MAILBOX}){_MAILBOX}*{LETTER}@[.@\-{LETTER}]*{LETTER}",  # an e-mail address
+        rf"@[.@\-{LETTER}]{{0,99}}{LETTER}",  # a handle, with its server on Mastodon
         r"@[\w-]{1,30}",  # a handle in a script without spaces
-        rf"(?:(?<!{_LETTER})u|(?<!{_LETTER})/user)/[\-{_LETTER}]+",  # Reddit
+        rf"(?:(?<!{LETTER})u|(?<!{LETTER})/user)/[\-{LETTER}]+",  # Reddit
         r"did:(?:plc|web):[a-z0-9.-]*[a-z0-9]",  # Bluesky
     ]
 )
@@ -59,6 +59,14 @@ def mask(text: str, masks: Masks = WORD_MASKS) -> str:
         text = unicodedata.normalize("NFKC", text).lower()
     for pattern, placeholder in masks:
         text = regex.sub(pattern, placeholder, text, flags=regex.VERSION1)
+    return text
+
+
+def redact(text: str) -> str:
+    """The text for people to read: in its own case, and with placeholders in brackets."""
+    text = unicodedata.normalize("NFKC", text)
+    for pattern, placeholder in masks(link="[link]", user="[user]", number="[number]"):
+        text = regex.sub(pattern, placeholder, text, flags=regex.VERSION1 | regex.IGNORECASE)
     return text
 
 
