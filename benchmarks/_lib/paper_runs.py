@@ -173,18 +173,14 @@ def _as_asked(study, args):
 
 
 def _shortened(split, limits):
-    """A draw of the split's articles. The validation set shrinks as the training set does."""
+    """A draw of the split's training articles. The validation set shrinks as the training set does."""
+    if "training_articles" not in limits:
+        return split
+    count = limits["training_articles"]
     rng = np.random.default_rng(FIRST_SEED)
-
-    def some(rows, count):
-        return np.sort(rng.permutation(rows)[:count])
-
-    if "training_articles" in limits:
-        count = limits["training_articles"]
-        split = replace(split, train=some(split.train, count), validation=some(split.validation, count // 8))
-    if "test_articles" in limits:
-        split = replace(split, test=some(split.test, limits["test_articles"]))
-    return split
+    train = rng.permutation(split.train)[:count]
+    validation = rng.permutation(split.validation)[: count // 8]
+    return replace(split, train=np.sort(train), validation=np.sort(validation))
 
 
 def _limited(run, seed, limits, args):

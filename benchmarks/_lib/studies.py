@@ -19,7 +19,6 @@ LIMITS = {
     "max_user_length": "users cut to {} tokens",
     "audience_size": "audiences cut to {} users",
     "training_articles": "{:,} training articles",
-    "test_articles": "{:,} test articles",
     "bf16": "in bf16",
 }
 _folder = RESULTS  # where this process last saved, and so where it looks scores up

@@ -185,19 +185,19 @@ def with_every_label(corpus, minutes):
 
 def parts(args):
     short = {"max_length": 128, "max_user_length": 48}
-    shortest = {"num_train_epochs": 1, "max_length": 48, "bf16": True}
+    one_epoch = {"num_train_epochs": 1, "bf16": True}
     protocol = [
         on_papers_data("cnn", args, 6, num_train_epochs=6),
         on_papers_data("han", args, 7, num_train_epochs=2),
-        on_papers_data("distilbert", args, 15, **shortest, training_articles=4000),
+        on_papers_data("distilbert", args, 16, **one_epoch, max_length=64, training_articles=8000),
     ]
     grid = [
-        with_users("onstartups", "cnn", args, 40, num_train_epochs=12, **short),
-        with_users("onstartups", "han", args, 20, num_train_epochs=8, **short),
-        with_users("onstartups", "distilbert", args, 40, **shortest, max_user_length=24, training_articles=1600),
-        with_users("gossipcop", "cnn", args, 20, num_train_epochs=6, **short),
-        with_users("politifact", "cnn", args, 10, num_train_epochs=30, **short),
-        with_users("pheme", "cnn", args, 10, num_train_epochs=6, **short),
+        with_users("onstartups", "cnn", args, 32, num_train_epochs=20, **short),
+        with_users("onstartups", "han", args, 20, num_train_epochs=15, **short),
+        with_users("onstartups", "distilbert", args, 35, **one_epoch, max_length=48, max_user_length=24),
+        with_users("gossipcop", "cnn", args, 20, num_train_epochs=10, **short),
+        with_users("politifact", "cnn", args, 14, seeds=3, num_train_epochs=40, **short),
+        with_users("pheme", "cnn", args, 8, num_train_epochs=10, **short),
         with_users("onstartups", "default", args, 6, seeds=3),
         with_users("gossipcop", "default", args, 8, seeds=3),
         with_users("politifact", "default", args, 3, seeds=3),

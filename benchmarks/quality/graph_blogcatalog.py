@@ -48,53 +48,63 @@ def gensim_epoch(graph, users):
     return time.process_time() - start, model.wv[[str(user) for user in users]]
 
 
+def micro_f1(found, member, test):
+    """With the true number of groups, precision, recall and micro-F1 are equal."""
+    return 100 * found / member[test].sum()
+
+
+def left_out_hits(method, follows, users, member, train, parts):
+    """Each part of the test users in turn is removed from the graph, and embedded from its edges afterwards."""
+    graph = to_graph(follows)
+    found = 0
+    for part in parts:
+        rest = follows[~follows.isin(users[part]).any(axis=1)]
+        encoder = UserGraphEncoder(method).fit(to_graph(rest))
+        found += hits(encoder.encode(users, graph), member, train, part)
+    return found
+
+
+def to_graph(follows):
+    return FollowGraph.from_edges(follows["follower"], follows["followee"])
+
+
+def timed_fit(method, graph, seed):
+    start = time.process_time()
+    encoder = UserGraphEncoder(method, seed=seed).fit(graph)
+    return time.process_time() - start, encoder
+
+
 def main():
     quick = parser(__doc__).parse_args().quick
     follows, groups = load(quick)
     table = pd.crosstab(groups["user_id"], groups["group"])
-    users, member = table.index.to_numpy(), table.to_numpy() > 0
+    users = table.index.to_numpy()
+    member = table.to_numpy() > 0
     train, test = np.array_split(np.random.default_rng(0).permutation(len(users)), 2)
-    graph = FollowGraph.from_edges(follows["follower"], follows["followee"])
-    total = member[test].sum() / 100  # with the true number of groups, precision, recall and micro-F1 are equal
+    graph = to_graph(follows)
 
-    def left_out(method):
-        """Each part of the test users in turn is removed from the graph, and embedded from its edges afterwards."""
-        found = 0
-        for part in np.array_split(test, 1 if quick else 5):
-            rest = follows[~follows.isin(users[part]).any(axis=1)]
-            encoder = UserGraphEncoder(method).fit(FollowGraph.from_edges(rest["follower"], rest["followee"]))
-            found += hits(encoder.encode(users, graph), member, train, part)
-        return found / total
-
-    seconds = {method: [] for method in METHODS}
-    scores = {method: [] for method in METHODS}
-    for method in METHODS:  # compile and import first
-        UserGraphEncoder(method).fit(FollowGraph.from_edges([0, 1, 2], [1, 2, 0]))
-    for seed in [42] if quick else [42, 43, 44]:
-        for method in METHODS:
-            start = time.process_time()
-            encoder = UserGraphEncoder(method, seed=seed).fit(graph)
-            seconds[method].append(time.process_time() - start)
-            scores[method].append(hits(encoder.encode(users), member, train, test) / total)
-        if seed == 42:
-            peer, vectors = gensim_epoch(graph, users)
+    gensim_seconds, vectors = gensim_epoch(graph, users)
     rows = [
         {
             "Method": "gensim, one epoch",
-            "CPU seconds": f"{peer:.1f}",
+            "CPU seconds": f"{gensim_seconds:.1f}",
             "Times faster": "1",
-            "Micro-F1": f"{hits(vectors, member, train, test) / total:.1f}",
+            "Micro-F1": f"{micro_f1(hits(vectors, member, train, test), member, test):.1f}",
         }
     ]
     for method in METHODS:
-        took, score = np.mean(seconds[method]), scores[method]
+        UserGraphEncoder(method).fit(FollowGraph.from_edges([0, 1, 2], [1, 2, 0]))  # compile and import first
+        fits = [timed_fit(method, graph, seed) for seed in ([42] if quick else [42, 43, 44])]
+        seconds = np.mean([took for took, _ in fits])
+        scores = [micro_f1(hits(encoder.encode(users), member, train, test), member, test) for _, encoder in fits]
+        left_out = left_out_hits(method, follows, users, member, train, np.array_split(test, 1 if quick else 5))
         rows.append(
             {
                 "Method": f"`{method}`",
-                "CPU seconds": f"{took:.1f}",
-                "Times faster": f"{peer / took:.0f}",
-                "Micro-F1": f"{np.mean(score):.1f} ({min(score):.1f} to {max(score):.1f})",
-                "Left out of the fit": f"{left_out(method):.1f}",
+                "CPU seconds": f"{seconds:.1f}",
+                "Times faster": f"{gensim_seconds / seconds:.0f}",
+                "Micro-F1": f"{np.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})",
+                "Left out of the fit": f"{micro_f1(left_out, member, test):.1f}",
             }
         )
     record("graph_blogcatalog", rows, quick)
