@@ -77,6 +77,11 @@ def test_a_comment_in_json_is_refused_as_that(folder, start):
         texts(folder, start + '{"id": 1, "text": "one"}\n', "new.jsonl")
 
 
+def test_a_code_fence_is_refused_as_that(folder):
+    with pytest.raises(InputError, match="code fence"):
+        texts(folder, "```csv\nid,text\na,one\n```\n")
+
+
 def test_fasttexts_format_is_named(folder):
     with pytest.raises(InputError, match=r'fastText.*"label" and "text"'):
         Corpus.load(folder({"train.txt": "__label__a one\n__label__b two, text\n"}) / "train.txt")

@@ -138,6 +138,11 @@ def test_only_accepted_labels_count(load):
     assert labels_of(load(records, {"label": "answer"})) == ["accept", "reject", "accept", None]
 
 
+def test_a_mistyped_verdict_is_refused():
+    with pytest.raises(InputError, match='row 3: "answer" is "rejekt"'):
+        Corpus.load(rows("label", ["a", "b", "b"], answer=["accept", "reject", "rejekt"]))
+
+
 def test_columns_that_only_share_a_tools_name_change_nothing():
     records = rows("label", ["a", "b"], answer=["reject", "Paris"], neg=[True, False])
     assert labels_of(Corpus.load(records)) == ["a", "b"]

@@ -33,6 +33,8 @@ def test_a_row_that_names_another_post_is_a_share_of_it(folder):
     with_replies = Corpus.load(path, COLUMNS | {"shares.article_id": "repost_id,reply_id"})
     assert with_replies.articles["id"][:] == ["1", "4"]
     assert shares(with_replies)[2:] == [("4", "bob", "Is it?"), ("4", "eve", "Yes")]
+    for_shares = {"articles.id": "post_id", "text": "message", "shares.article_id": "repost_id", "shares.time": "sent"}
+    assert Corpus.load(path, for_shares).shares[:] == corpus.shares[:]
     assert len(read_articles(path, COLUMNS)) == 7
 
 

@@ -97,6 +97,11 @@ class Corpus:
             unlabelled: Labels that mean that an article has none, such as "unknown", or "[]" for an empty list.
             classes: Labels that are classes although they look like a missing value or a slip. "[]" says that an
                 empty list means that no label applies.
+
+        Several rows for one article are votes: it gets the majority's label, and none if they are tied.
+
+        Example:
+            >>> corpus = Corpus.load("corpus", unlabelled=["unknown"])
         """
         unlabelled, classes = ([str(n) for n in ([x] if np.isscalar(x) else x or ())] for x in (unlabelled, classes))
         sheet = labels if memory.is_path(labels) else None

@@ -24,6 +24,8 @@ _OWN_ID = {
 # How databases, R and Reddit write an empty cell. "NA", "nan", "null" and "None" can be someone's name.
 _NOTHING = ("NULL", "\\N", "<NA>")
 NOBODY = (*_NOTHING, "(null)", "N/A", "#N/A", "#REF!", "#VALUE!", "#NAME?", "[deleted]", "[removed]")
+_NAMES_A_POST = re.compile(r"(?i)(repost|retweet|reblog|reshare|forward|reply|parent).*(id|id_str|uri)$|subject\.cid$")
+_NAMES_NO_POST = re.compile(r"(?i)user|author|account|conversation|valid")
 _LOST_DIGITS = "has lost digits, as ids do when a spreadsheet saves them as numbers. Export the column as text."
 
 
@@ -32,6 +34,7 @@ class Reposts(NamedTuple):
 
     shared: list[int]  # a row that fills one of these is a share of the post that it names
     user_id: int  # the author of each row
+    others: dict[str, int]  # the shares' `id`, `time` and `text`, where they are mapped for the shares alone
 
 
 class ColumnNames:
@@ -61,7 +64,7 @@ class ColumnNames:
     def wanted(self, table: str) -> list[str]:
         theirs = [self.theirs(table, column) for column in READ[table]]
         if table == "articles" and self.is_mapped("shares", "article_id"):
-            theirs += [self.theirs("shares", "article_id"), self.theirs("shares", "user_id")]
+            theirs += [self.theirs("shares", column) for column in READ["shares"]]
         several = [name.strip() for names in theirs if "," in names for name in names.split(",")]
         return [*READ[table], *theirs, *several, *_OWN_ID.get(table, ())]
 
@@ -168,9 +171,14 @@ class ColumnNames:
         user_id = self._find(raw, self.theirs("shares", "user_id"), mapped=True)
         if user_id is None:
             raise self.missing(raw, "shares", "user_id")
-        for column in ("article_id", "user_id"):
+        others = {}
+        for column in ("id", "time", "text"):
+            position = self._find_mapped(raw, "shares", column) if f"shares.{column}" in self.given else None
+            if position is not None:
+                others[column] = position
+        for column in ("article_id", "user_id", *others):
             self._unused.pop(self._key("shares", column), None)
-        return Reposts(shared, user_id)
+        return Reposts(shared, user_id, others)
 
     def has_mapped(self, raw: StagedTable, table: str, column: str) -> bool:
         return self._find_mapped(raw, table, column) is not None
@@ -178,16 +186,24 @@ class ColumnNames:
     def missing(self, raw: StagedTable, table: str, column: str) -> InputError:
         has = _listed([title for title in raw.header if title not in raw.fields])
         if raw.fields:
-            likely_first = sorted(raw.fields, key=lambda field: (column not in field.lower(), field.count(".")))
+            likely_first = sorted(raw.fields, key=lambda field: (column not in field.lower(), len(field)))
             has += f", and fields such as {_listed(likely_first[:5])}"
+        has_no_shares = table == "articles" and not self.is_mapped("shares", "article_id")
+        advice = repost_advice(raw) if has_no_shares else None
         return InputError(
             f'{raw.name} has no column "{self.theirs(table, column)}"; it has {has}. '
             f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} (--columns {table}.{column}=NAME).'
+            + (f" {advice}." if advice else "")
         )
 
     def require_all_used(self) -> None:
         for key, name in self._unused.items():
-            raise InputError(f'columns: no table has a column "{name}" to read as "{key}". Check its spelling.')
+            fix = (
+                "Check its spelling. If it leads through a list, map that list."
+                if "." in name
+                else "Check its spelling."
+            )
+            raise InputError(f'columns: no table has a column "{name}" to read as "{key}". {fix}')
 
 
 def _with_one_label_column(raw: StagedTable, found: dict[str, int], mapped: list[str]) -> dict[str, int]:
@@ -206,6 +222,20 @@ def _with_one_label_column(raw: StagedTable, found: dict[str, int], mapped: list
     return others | {column: found[column] for column in offered[:1]}
 
 
+def repost_advice(raw: StagedTable) -> str | None:
+    """How to map the reposts, if a column's name says that it holds the id of another post."""
+
+    def names_a_post(name: str) -> bool:
+        return bool(_NAMES_A_POST.search(name)) and not _NAMES_NO_POST.search(name)
+
+    names = [name for i, name in enumerate(raw.header) if names_a_post(name) and raw.first(f"c{i}::VARCHAR <> ''")]
+    names += filter(names_a_post, raw.fields)
+    if not names:
+        return None
+    name = min(names, key=lambda name: (bool(re.search("(?i)reply|parent", name)), len(name)))
+    return f'If "{name}" names the post that a row shares, add --columns shares.article_id={name} shares.user_id=NAME'
+
+
 def _has_gaps(raw: StagedTable, position: int) -> bool:
     return bool(raw.first(f"coalesce(c{position}::VARCHAR, '') = '' AND {raw.filled}"))
 
@@ -216,7 +246,7 @@ def has_other_id(raw: StagedTable) -> bool:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(f'"{name[:40]}"' for name in names[:20])
+    return ", ".join(f'"{name[:80]}"' for name in names[:20])
 
 
 def _trimmed(text: str) -> str:

@@ -12,7 +12,7 @@ import duckdb
 
 from audience_reg.data.ingest import reposts, samples, tables
 from audience_reg.data.ingest.arrow_files import write_table
-from audience_reg.data.ingest.columns import ColumnNames, expression, has_other_id
+from audience_reg.data.ingest.columns import ColumnNames, expression, has_other_id, repost_advice
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.labels import LIST, VOTE_COLUMNS, Labels
 from audience_reg.data.ingest.table_files import from_file
@@ -174,14 +174,11 @@ class CorpusBuilder:
         found = self.columns.locate_reposts(raw)
         if found:
             self._has_reposts = True
-            return reposts.repost_values(raw, found.shared, found.user_id)
+            return reposts.repost_values(raw, found)
         has_shares = self.parts["shares"] or "shares" in self._queries
-        likely = reposts.likely_column(raw) if self.reads_labels and not has_shares else None
-        if likely:
-            self.notes.append(
-                f'{raw.name}: every row is read as an article, and none as a share. If "{likely}" names the post that '
-                f"a row shares, say so: --columns shares.article_id={likely} shares.user_id=NAME"
-            )
+        advice = repost_advice(raw) if self.reads_labels and not has_shares else None
+        if advice:
+            self.notes.append(f"{raw.name}: every row is read as an article, and none as a share. {advice}")
         return {}
 
     def _take_audiences(self, raw: StagedTable, article_id: str) -> None:

@@ -1,6 +1,6 @@
 """The columns in which labelling tools keep a label, who gave it, and whether it stands."""
 
-from audience_reg.data.ingest.tables import StagedTable
+from audience_reg.data.ingest.tables import StagedTable, first_row
 
 # What a row says of its label. Without a verdict, a row gives an article's whole answer.
 ACCEPTED = "accepted"
@@ -9,7 +9,10 @@ WITHDRAWN = "withdrawn"
 SKIPPED = "skipped"
 
 _VOTERS = ["annotator", "rater", "coder", "labeler", "labeller", "reviewer", "judge", "worker"]
-_TRUE = "('true', '1', '1.0')"
+# A tuple prints as SQL's list.
+_TRUE = ("true", "1", "1.0", "yes")
+_FALSE = ("false", "0", "0.0", "no", "", "na", "nan", "null", "none")
+_ANSWERS = ("accept", "reject", "ignore")
 
 
 def tool_label_column(raw: StagedTable) -> int | None:
@@ -47,9 +50,11 @@ def verdict_column(raw: StagedTable, table: str) -> int | None:
         return answer
     negated = raw.position("neg", "negated")  # among articles it may well be a score of sentiment
     if negated is not None and (table == "labels" or _is_labellers(raw)):
-        flags = "('', 'true', 'false', '0', '1', '0.0', '1.0', 'na', 'nan', 'null', 'none')"
-        if not raw.first(f"{_word(negated)} NOT IN {flags}"):
+        odd = raw.first(f"{_word(negated)} NOT IN {_TRUE + _FALSE}", _word(negated))
+        if odd is None:
             return negated
+        if _is_labellers(raw):
+            raise raw.error(odd[0], f'"{raw.header[negated]}" is "{odd[1][:40]}". Write true or false.')
     return raw.position("was_cancelled")
 
 
@@ -63,6 +68,9 @@ def verdict(raw: StagedTable, table: str, label: int) -> str:
         return f"if({word} IN {_TRUE}, '{SKIPPED}', NULL)"
     if position != raw.position("answer"):
         return f"if({word} IN {_TRUE}, '{WITHDRAWN}', '{ACCEPTED}')"
+    odd = raw.first(f"{word} NOT IN {(*_ANSWERS, '')}", word)
+    if odd and position != label:
+        raise raw.error(odd[0], f'"answer" is "{odd[1][:40]}". Write accept, reject or ignore, as in the other rows.')
     if position == label:  # "accept" and "reject" are the classes
         return f"if({word} = 'ignore', '{SKIPPED}', NULL)"
     return f"CASE {word} WHEN 'accept' THEN '{ACCEPTED}' WHEN 'reject' THEN '{REJECTED}' ELSE '{SKIPPED}' END"
@@ -80,11 +88,13 @@ def _word(position: int) -> str:
 
 
 def _answer_column(raw: StagedTable) -> int | None:
-    """Prodigy's verdicts. Any other column "answer" has other words too."""
+    """Prodigy's verdicts. Any other column "answer" mostly has other words."""
     position = raw.position("answer")
-    if position is None or raw.first(f"{_word(position)} NOT IN ('accept', 'reject', 'ignore', '')"):
+    if position is None:
         return None
-    return position if raw.first(f"{_word(position)} <> ''") else None
+    word = _word(position)
+    query = f"SELECT avg(({word} IN {_ANSWERS})::INTEGER) > 0.5 FROM {raw.table} WHERE {word} <> ''"
+    return position if first_row(raw.db, query)[0] else None
 
 
 def _is_labellers(raw: StagedTable) -> bool:

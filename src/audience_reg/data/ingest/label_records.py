@@ -96,7 +96,7 @@ def _marks(record: dict[str, Any], column: str) -> Answer:
     """A yes or no for each label: spaCy's "cats", or one column for each label."""
     if any(isinstance(mark, dict | list) for mark in record.values()):
         raise _not_labels(record, column)
-    marks = {name_of(name): name_of(mark) for name, mark in record.items()}
+    marks = {name_of(name): _mark(mark) for name, mark in record.items()}
     odd = {name: mark for name, mark in marks.items() if mark not in _YES | _NO | _BLANK}
     if odd:
         name, mark = next(iter(odd.items()))
@@ -106,6 +106,11 @@ def _marks(record: dict[str, Any], column: str) -> Answer:
     said = set(marks.values())
     names = [name for name, mark in marks.items() if mark in _YES]
     return Answer(names, denies=bool(said & _NO), has_blanks=bool(said & _BLANK) or not marks)
+
+
+def _mark(value: Any) -> str:
+    number = number_of(str(value))
+    return name_of(value if number is None else number)
 
 
 def _not_labels(record: Any, column: str) -> NoLabelsError:

@@ -44,6 +44,7 @@ class Labels:
         self.notes = notes
         self._names = LabelNames(unlabelled, classes, notes)
         self._columns: dict[int, Column] = {}  # by file: the articles' parts, then the labels tables'
+        self._replaced = 0  # articles whose label a later file changed
 
     def read(self, table: str, part: int, name: str, position: int, is_mapped: bool) -> dict[str, str]:
         """SQL for `label` and the `VOTE_COLUMNS` of a part, whose labels are in our column `name`, at `position`."""
@@ -86,6 +87,11 @@ class Labels:
         if meanings.is_multi_label or any(len(vote.names) > 1 for votes in contested.values() for vote in votes):
             task = MULTI_LABEL
         self._write(meanings, self._elect(contested, task), task)
+        if self._replaced:
+            self.skipped[REPLACED] += self._replaced
+            self.notes.append(
+                f"{self._replaced:,} articles have different labels in two files; the later file's is used"
+            )
         has_labels = first_row(self.db, "SELECT 1 FROM articles WHERE label NOTNULL LIMIT 1")
         return task if has_labels else SINGLE_LABEL
 
@@ -131,7 +137,7 @@ class Labels:
                 continue
             self.skipped[NOT_ACCEPTED] += count
             column = self._columns[file]
-            note = f"{column.raw.name}: {count:,} rows reject, withdraw or skip their label, which does not count"
+            note = f"{column.raw.name}: rejected, withdrawn or skipped labels do not count ({count:,} of its rows)"
             if names == 1 and column.raw.position("answer") is not None and plain(column.title) != "answer":
                 note += '. All ask about one label. To make classes of "accept" and "reject": --columns label=answer'
             self.notes.append(note)
@@ -169,9 +175,9 @@ class Labels:
         )
 
     def _contested(self, meanings: Meanings) -> dict[str, list[Vote]]:
-        """The votes on each article that has more than a single plain label."""
+        """The votes on each article that has a verdict, or several votes in one file."""
         cells = list(meanings.votes)
-        ids = "SELECT id FROM voted GROUP BY id HAVING sum(votes) > 1 OR count(verdict) > 0"
+        ids = "SELECT id FROM voted GROUP BY id, file HAVING sum(votes) > 1 OR count(verdict) > 0"
         query = f"SELECT id, cell, file, voter, verdict, voted_at FROM voted WHERE id IN ({ids}) ORDER BY file, row"
         contested: dict[str, list[Vote]] = defaultdict(list)
         for id_, number, file, voter, verdict, time in self.db.execute(query).fetchall():
@@ -212,7 +218,6 @@ class Labels:
         """The votes in the last file that labels an article decide. Labels tables come after the articles."""
         elected: dict[str, Names | None] = dict.fromkeys(contested)
         disputed = 0
-        replaced = 0
         tied = []
         for id_, votes in contested.items():
             if not votes:
@@ -221,20 +226,23 @@ class Labels:
             answers = [vote.names for vote in votes if vote.file == last_file]
             elected[id_] = majority(answers, task)
             disputed += len(set(answers)) > 1
-            replaced += any(vote.file < last_file and vote.names != elected[id_] for vote in votes)
+            self._replaced += any(vote.file < last_file and vote.names != elected[id_] for vote in votes)
             if elected[id_] is None:
                 tied.append(id_)
-        self.skipped[REPLACED] += replaced
         self.skipped[TIED] += len(tied)
-        if replaced:
-            self.notes.append(f"{replaced:,} articles have different labels in two files; the later file's is used")
         if disputed:
             rule = "their mean" if task == REGRESSION else "the majority's label"
-            ties = f'. {len(tied):,} are tied, such as "{tied[0]}", and stay unlabelled' if tied else ""
-            self.notes.append(f"{disputed:,} articles have votes that differ, and get {rule}{ties}")
+            self.notes.append(f"articles whose votes differ get {rule} ({disputed:,} of them)")
+        if tied:
+            self.notes.append(
+                f'articles whose votes are tied stay unlabelled ({len(tied):,}, such as "{tied[0]}"). '
+                'If both labels apply, write them in one row, as "a|b" in a column "labels"'
+            )
         return elected
 
     def _write(self, meanings: Meanings, elected: dict[str, Names | None], task: str) -> None:
+        """An article that needed no election has one vote in a file at most, and takes that of the last file."""
+
         def as_text(names: Names | None) -> str | None:
             if names is None:
                 return None
@@ -253,12 +261,14 @@ class Labels:
         self.db.register("by_cell", pa.table(by_cell))
         self.db.register("by_article", pa.table(by_article))
         self.db.execute(
-            """UPDATE articles SET label = NULL WHERE label NOTNULL;
-            UPDATE articles SET label = final FROM (
-                SELECT id, final FROM voted JOIN by_cell USING (cell) ANTI JOIN by_article USING (id)
-                UNION ALL FROM by_article
-            ) outcome WHERE articles.id = outcome.id"""
+            """CREATE TABLE outcome AS
+                SELECT id, arg_max(final, file) AS final, min(final) <> max(final) AS is_replaced
+                FROM voted JOIN by_cell USING (cell) ANTI JOIN by_article USING (id) GROUP BY id
+                UNION ALL SELECT id, final, false FROM by_article;
+            UPDATE articles SET label = NULL WHERE label NOTNULL;
+            UPDATE articles SET label = final FROM outcome WHERE articles.id = outcome.id"""
         )
+        self._replaced += first_row(self.db, "SELECT count(*) FROM outcome WHERE is_replaced")[0]
 
 
 def _is_number_or_missing(text: str) -> bool:

@@ -128,6 +128,8 @@ def head_of(text: Path, name: str) -> str:
         raise InputError(f"{name} is empty. Give it a header row, or remove it.")
     if "\0" in head[:8]:
         raise InputError(f"{name} is not text, or is UTF-16 without a byte-order mark. Save it as CSV UTF-8.")
+    if head.lstrip().startswith("```"):
+        raise InputError(f"{name} starts with a code fence from Markdown. Remove the lines with ``` around the data.")
     if re.match(r"\s*__label__\S+ ", head):
         raise InputError(f'{name} is in fastText\'s format. Save it as CSV, with the columns "label" and "text".')
     return head
