@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import pytest
 from audience_reg.data import Corpus, select_audiences
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
-from audience_reg.study import erase as erasing
 from audience_reg.study.erase import erase, read_user_ids
 
 GONE, STAYS = "zq7xgone", "user3"
@@ -128,23 +128,87 @@ def test_a_bad_folder_or_id_changes_nothing(work, original, tmp_path):
     assert contents(work) == contents(original)
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_failure_between_two_files_is_undone_at_once_or_by_the_next_run(work, original, monkeypatch, killed):
-    folders, replace, calls = [work / "follows", work / "unes"], Path.replace, []
+def states_after_kills(folder, monkeypatch):
+    """Erase from `folder`. Gives a copy of it for each state that it went through, which is what a kill leaves."""
+    states = {}
+    is_copying = []
 
-    def failing(source, target):
-        calls.extend([source] if erasing.WORK not in Path(target).parts and "new" in source.parts else [])
-        if len(calls) == 5 and ("new" in source.parts or killed):  # a killed process cannot put anything back
-            raise KeyboardInterrupt
-        return replace(source, target)
+    def noting(step):
+        def noted(*arguments, **options):
+            if not is_copying:
+                is_copying.append(True)
+                state = tuple(sorted((str(path), path.stat().st_ino) for path in folder.rglob("*") if path.is_file()))
+                if state not in states:
+                    states[state] = shutil.copytree(folder, folder.with_name(f"killed-{len(states)}"))
+                is_copying.clear()
+            return step(*arguments, **options)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "replace", failing)
-        erase([GONE], folders)
-    assert (contents(work) == contents(original)) != killed
-    erase([GONE], folders)
-    assert not traces(work / "follows") and not traces(work / "unes")
-    assert contents(work).keys() == contents(original).keys()
+        return noted
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir", "mkdir", "fsync"):
+            patch.setattr(os, name, noting(getattr(os, name)))
+        erase([GONE], folder)
+    return list(states.values())
+
+
+def test_after_a_kill_at_any_step_and_newer_rows_nothing_is_lost_and_nobody_returns(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUDIENCE_REG_CACHE", str(tmp_path / "cache"))
+    folder = tmp_path / "corpus"
+    folder.mkdir()
+    (folder / "articles.csv").write_text(f"id,text,author\na,hi @{GONE},ann\nb,mine,{GONE}\n")
+    (folder / "labels.csv").write_text("id,label\na,real\nb,fake\n")
+    (folder / "shares.csv").write_text(f"article_id,user_id\na,{GONE}\nb,ann\na,bob\n")
+    states = states_after_kills(folder, monkeypatch)
+    assert {len(traces(state) & {"articles.csv", "shares.csv"}) for state in states} == {0, 1, 2}
+    for state in states:
+        with (state / "shares.csv").open("a") as file:
+            file.write(f"a,newcomer\na,{GONE}\n")
+        erase([GONE], state)
+        assert contents(state) == {
+            "articles.csv": b"id,text,author\na,hi @[erased],ann\n",
+            "labels.csv": b"id,label\na,real\n",
+            "shares.csv": b"article_id,user_id\na,bob\na,newcomer\n",
+        }
+
+
+def test_after_a_kill_at_any_step_a_model_is_finished_or_a_newer_one_is_kept(work, original, monkeypatch):
+    states = states_after_kills(work / "unes", monkeypatch)
+    assert len(states) > 5
+    newer = shutil.copytree(original / "unes-follows", work / "newer")
+    erase([GONE], newer)
+    for state in states:
+        retrained = shutil.copytree(state, state.with_name(f"{state.name}-retrained"))
+        shutil.copytree(original / "unes-follows", retrained, dirs_exist_ok=True)
+        erase([GONE], [state, retrained])
+        assert contents(state) == contents(work / "unes")
+        assert contents(retrained) == contents(newer)
+
+
+def test_a_dry_run_reports_the_same_and_changes_nothing(work, original, tmp_path):
+    Corpus.load(work / "own")
+    folders = [work / "own", work / "unes"]
+    planned = erase([GONE], folders, dry_run=True)
+    assert contents(work) == contents(original)
+    assert traces(tmp_path / "cache")
+    assert "would remove rows of follows.csv (4)" in str(planned)
+    assert planned.removed == erase([GONE], folders).removed
+
+
+def test_every_id_that_was_not_found_is_named(work):
+    assert erase([f"@{GONE}", STAYS, "nobody"], [work / "own"]).not_found == [f"@{GONE}", "nobody"]
+    assert erase([STAYS, "nobody"], [work / "own", work / "unes"]).not_found == ["nobody"]
+    assert "none was searched.\nNot found: ann, 7." in str(erase(["ann", 7]))
+
+
+def test_a_handle_goes_from_a_vocabulary_from_before_the_masks():
+    model = UNESClassifier.from_pretrained(Path(__file__).parents[1] / "unmasked" / "unes")
+    assert model.erase_users(["ann"])["terms that name them"] == len(["ann", "@ ann", "ann 555"])
+
+
+def test_a_text_classifier_is_not_said_to_hold_nobody():
+    with pytest.raises(InputError, match="its vocabulary may hold names"):
+        erase(["ann"], Path(__file__).parents[1] / "unmasked" / "tfidf", dry_run=True)
 
 
 @pytest.mark.parametrize(

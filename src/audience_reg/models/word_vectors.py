@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 
 from audience_reg.errors import InputError
 from audience_reg.models.tokenizer import token_speller
-from audience_reg.storage import open_bytes
+from audience_reg.storage.formats import only_file, open_bytes
 
 # A word and a way to get its vector: most words of a large file are not wanted, and parsing numbers is the cost.
 Entries = Iterator[tuple[str, Callable[[], np.ndarray]]]
@@ -62,10 +62,11 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     try:
         if path.suffix == ".zip":
             with zipfile.ZipFile(path) as archive:
-                names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-            if len(names) != 1:
+                member = only_file(archive)
+                names = archive.namelist()
+            if member is None:
                 raise InputError(f"{path} holds {len(names)} files ({', '.join(names[:5])}). Unpack it and name one.")
-            opened = zipfile.Path(path, names[0]).open("rb")
+            opened = zipfile.Path(path, member.filename).open("rb")
         else:
             opened = open_bytes(path)
         with opened as file:

@@ -1,5 +1,6 @@
 """The cache: one folder for each kind of entry, kept within a size limit, and never pulled from under a process."""
 
+import gc
 import json
 import os
 import re
@@ -192,15 +193,28 @@ def clear_cache() -> int:
     root = _root()
     if not root.is_dir():
         return 0
+    if os.name == "nt":
+        gc.collect()  # closes the files of a corpus that nothing refers to any more
     with writing_to_cache(), FileLock(root / "cache.lock"):
-        if used := sorted({name for name, ours in _leases(root) if not ours}):
-            entry = root / used[0].replace(".", os.sep)
+        leases = list(_leases(root))
+        for name in sorted(name for name, ours in leases if not ours):
+            entry = root / name.replace(".", os.sep)
             raise InputError(
                 f"Another running process is using {_source([entry]).get('origin', entry)} from the cache, "
                 "so nothing was removed. Let it finish or stop it, then try again."
             )
-        paths = [path for paths in _entries(root).values() for path in paths]
-        size = _size(paths)
-        for path in paths:
-            remove(path)
+        entries = _entries(root)
+        size = _size(path for paths in entries.values() for path in paths)
+        for name, paths in entries.items():
+            origin = _source(paths).get("origin", "a corpus")
+            try:
+                for path in paths:
+                    remove(path)
+            except PermissionError:
+                if (name, True) not in leases:
+                    raise
+                raise InputError(
+                    f"This program still has {origin} open, and Windows cannot remove a file of the cache that is in "
+                    "use. Delete the Corpus and what was made from it, or run `audience-reg erase` after this program."
+                ) from None
     return size

@@ -1,99 +1,142 @@
-"""Erase users from corpus folders, graph encoders, UNES classifiers and the cache, whole or not at all."""
+"""Erase users from corpora, graph encoders, UNES classifiers and the cache."""
 
 import os
 import re
-import shutil
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
-from filelock import FileLock
-
-from audience_reg.data import erase_users
 from audience_reg.data.audiences import members
+from audience_reg.data.erasing.folder import Findings, prepare_corpus
+from audience_reg.data.erasing.search import all_files
+from audience_reg.data.erasing.swap import Swap, Swaps
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.table_files import as_utf8, from_file, kind_of, reading
 from audience_reg.data.loading import Options, new_draft
 from audience_reg.data.schema import plain
 from audience_reg.errors import InputError
 from audience_reg.graph import UNESClassifier, UserGraphEncoder
-from audience_reg.storage import cache_folder, clear_cache, writing_to
 from audience_reg.storage.memo import forget
+from audience_reg.study.terminal import printable
 
-WORK = ".erasing"  # inside each folder, so that it is on the same disk and as private
+PathName: TypeAlias = str | os.PathLike[str]
+
 ID_COLUMNS = ["user_id", "id"]
 SEPARATORS = r"[,;\t]"
 SAVED = (UNESClassifier, UserGraphEncoder)
 OUT_OF_REACH = (
     "Copies elsewhere: backups, uploads, downloads from the Hub, and the files that a corpus was made from.",
     "Training checkpoints, and reports made with --show_user_text. Delete those.",
-    "In a corpus: articles of theirs whose author is not named, and mentions of them by a name other than their id.",
-    "What their shares added to other users' vectors and to classifiers' weights. Train again to remove that.",
+    "In a corpus: articles of theirs whose author is not named, and what others quote or say of them.",
+    "What they added to other users' vectors, and to classifiers' weights and words. Train again to remove that.",
 )
 
 
 @dataclass(frozen=True)
 class Erasure:
-    """What went from each folder, the bytes that went from the cache, and what may still tell of the users."""
+    """What `erase` did, or would do. It prints as a report.
+
+    Attributes:
+        removed: For each path, what went and how much of it.
+        not_found: The ids that are nobody's in any of the paths.
+        left: Files that were not written, or were cleaned, and may still name the users.
+        cache_bytes: What the cache held.
+        dry_run: Whether nothing was changed.
+        out_of_reach: What else may still tell of the users.
+    """
 
     removed: dict[Path, dict[str, int]]
+    not_found: list[str]
+    left: list[Path]
     cache_bytes: int
+    dry_run: bool = False
     out_of_reach: tuple[str, ...] = OUT_OF_REACH
 
     def __str__(self) -> str:
+        verb = "would remove" if self.dry_run else "removed"
         lines = []
-        for folder, counts in self.removed.items():
+        for path, counts in self.removed.items():
             found = ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
-            lines.append(f"{folder}: removed {found}." if found else f"{folder}: holds none of these users.")
-        lines += [f"The cache: emptied ({self.cache_bytes / 1e6:,.1f} MB).", "Out of reach:"]
-        lines += [f"- {line}" for line in self.out_of_reach]
-        return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+            lines.append(f"{path}: {verb} {found}." if found else f"{path}: holds none of these users.")
+        if not self.removed:
+            lines.append("No corpus, encoder or classifier was named, so none was searched.")
+        if self.not_found:
+            lines.append(f"Not found: {', '.join(self.not_found)}. Give each id as the data spells it.")
+        if self.left:
+            lines.append("These may still name the users, and are left for you to check:")
+            lines += [f"- {file}" for file in self.left]
+        if self.dry_run:
+            lines.append("The cache would be emptied. This was a dry run, and nothing was changed.")
+        else:
+            lines.append(f"The cache: emptied ({self.cache_bytes / 1e6:,.1f} MB).")
+        lines += ["Out of reach:", *(f"- {line}" for line in self.out_of_reach)]
+        return "\n".join(map(printable, lines))
 
 
 def erase(
-    user_ids: Any, paths: Any = (), *, columns: Mapping[str, str] | None = None, skip: Iterable[Any] = ()
+    user_ids: str | int | Iterable[str | int],
+    paths: PathName | Iterable[PathName] = (),
+    *,
+    columns: Mapping[str, str] | None = None,
+    skip: Iterable[PathName] = (),
+    dry_run: bool = False,
 ) -> Erasure:
-    """Remove these users from each corpus folder, graph encoder and UNES classifier in `paths`, and empty the cache.
+    """Remove users from corpora, graph encoders and UNES classifiers, and empty the cache.
 
-    Nothing is replaced until every new file is written. After a kill, call it again: it first undoes what is left.
-    `columns` names a corpus's columns, as in `Corpus.load`. Files of a corpus that are in `skip`, such as
-    the list of these users, are left alone.
+    Nothing is replaced until every new file is written and checked. If it is killed, call it again.
+
+    Args:
+        user_ids: The users' ids, as the data spells them.
+        paths: Corpus folders, single tables or dumps, and saved models. Models inside a folder go with it.
+        columns: Your names for a corpus's columns, as in `Corpus.load`.
+        skip: Files and folders that are not looked at, such as the list of these users.
+        dry_run: Only report what would go.
+
+    Returns:
+        What went, the ids that were not found, and the files that may still name the users.
+
+    Example:
+        >>> print(erase(["ann", "bob"], ["corpus", "vectors"], dry_run=True))
     """
     given = members([user_ids] if isinstance(user_ids, str | int) else user_ids, "user_ids")
-    if not (ids := [user.strip() for user in given]):
+    ids = [user.strip() for user in given]
+    if not ids:
         raise InputError("There is no user to erase. Give their ids, or a file that lists them.")
-    folders = _folders([paths] if isinstance(paths, str | os.PathLike) else paths)
-    skip = [*skip, *filter(_saved_kind, folders)]
-    with FileLock(cache_folder("scratch").parent / "erase.lock"), ExitStack() as on_exit:
-        removed = {}
-        for folder in folders:
-            with writing_to(folder):
-                _undo(folder)
-                on_exit.callback(_undo, folder)
-                removed[folder] = _prepare(folder, ids, columns, skip)
-        freed = clear_cache()
-        for folder in folders:
-            with writing_to(folder):
-                _move_all(folder / WORK / "new", folder)
-        for folder in folders:
-            (folder / WORK / "old").rename(folder / WORK / "gone")  # now there is nothing to undo
-    forget()
-    return Erasure(removed, freed)
+    findings = {}
+    with Swaps(dry_run) as swaps:
+        places = _places([paths] if isinstance(paths, str | os.PathLike) else paths)
+        skip = [*skip, *filter(_saved_kind, places)]
+        for path in places:
+            swap = swaps.open(path)
+            kind = _saved_kind(path)
+            findings[path] = (
+                _prepare_model(kind, swap, ids) if kind else _prepare_corpus(path, swap, ids, columns, skip)
+            )
+        if not dry_run:
+            forget()
+        freed = swaps.commit()
+    found = {user for one in findings.values() for user in one.found}
+    return Erasure(
+        removed={path: one.removed for path, one in findings.items()},
+        not_found=[user for user in ids if user not in found],
+        left=list(dict.fromkeys(file for one in findings.values() for file in one.left)),
+        cache_bytes=freed,
+        dry_run=dry_run,
+    )
 
 
-def _folders(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """These folders, and every encoder and UNES classifier that is saved inside one."""
-    folders = []
-    for path in paths:
-        folder = Path(path).expanduser()
-        if not str(path) or not folder.is_dir():
-            raise InputError(f"{path} is not a folder. Name a corpus folder, a graph encoder or a UNES classifier.")
-        configs = sorted(config for kind in SAVED for config in folder.rglob(kind.config_name))
-        inside = [config.parent for config in configs if WORK not in config.relative_to(folder).parts]
-        folders += [_whole_model(one.resolve()) for one in (folder, *inside)]
-    return list(dict.fromkeys(folders))
+def _places(paths: Iterable[PathName]) -> list[Path]:
+    """These paths, and every encoder and UNES classifier that is saved inside one."""
+    configs = [kind.config_name for kind in SAVED]
+    places = []
+    for given in paths:
+        path = Path(given).expanduser().resolve()
+        if not str(given) or not path.exists():
+            raise InputError(f"{given} is not a folder or file. Name a corpus, a graph encoder or a UNES classifier.")
+        files = [path / name for name in all_files(path)] if path.is_dir() else []
+        places += [_whole_model(one) for one in (path, *(file.parent for file in files if file.name in configs))]
+    return list(dict.fromkeys(places))
 
 
 def _whole_model(folder: Path) -> Path:
@@ -105,60 +148,33 @@ def _saved_kind(folder: Path) -> type[UNESClassifier | UserGraphEncoder] | None:
     return next((kind for kind in SAVED if (folder / kind.config_name).is_file()), None)
 
 
-def _prepare(folder: Path, ids: list[str], columns: Mapping[str, str] | None, skip: list[Any]) -> dict[str, int]:
-    """Write the files that change to WORK/new, and keep the present ones in WORK/old."""
-    new = folder / WORK / "new"
-    kept = folder / WORK / "kept"
-    (folder / WORK).mkdir(mode=0o700)
-    new.mkdir()
-    kept.mkdir()
-    if kind := _saved_kind(folder):
-        model = kind.from_pretrained(folder)
-        if any((removed := model.erase_users(ids)).values()):
-            model.save_pretrained(new)
-        for card in list(new.rglob("README.md")):  # it names nobody, and its owner may have edited it
-            card.unlink()
-    else:
-        try:
-            removed = erase_users(folder, ids, into=new, columns=columns, skip=skip)
-        except InputError as error:
-            if any(folder.glob("*.safetensors")):
-                raise InputError(f"{folder} is a text classifier, which holds no users. Leave it out.") from error
-            raise
-        removed = {f"rows of {name}": rows for name, rows in removed.items() if rows}
-        removed["mentions in other files"] = len(_files(new)) - len(removed)
-    for name in _files(new):
-        if (present := folder / name).resolve() != present:
-            raise InputError(
-                f"{present} is a link to {present.resolve()}, where the users would stay. Nothing was erased. "
-                "Name the folder that holds the file itself."
-            )
-        shutil.copymode(present, new / name)
-        (kept / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            (kept / name).hardlink_to(present)
-        except OSError:  # some file systems have no links
-            shutil.copy2(present, kept / name)
-    kept.rename(folder / WORK / "old")
-    return removed
+def _prepare_model(kind: type[UNESClassifier | UserGraphEncoder], swap: Swap, ids: list[str]) -> Findings:
+    swap.together = True
+    swap.watch(all_files(swap.folder))
+    model = kind.from_pretrained(swap.folder)
+    found = set(ids).intersection(model.user_ids.to_pylist())
+    removed = model.erase_users(ids)
+    if any(removed.values()):
+        model.save_pretrained(swap.new)
+        for name in all_files(swap.new):
+            if not name.endswith("README.md"):  # it names nobody, and its owner may have edited it
+                swap.add(name)
+    return Findings(removed, found, [])
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-
-
-def _move_all(source: Path, folder: Path) -> None:
-    for name in _files(source):
-        (source / name).replace(folder / name)
-
-
-def _undo(folder: Path) -> None:
-    """Put back the files of an unfinished erasure, and remove its work."""
-    if (folder / WORK).is_symlink() or (folder / WORK).is_file():
-        raise InputError(f"{folder / WORK} is in the way of the folder that erase works in. Remove it.")
-    if (folder / WORK).exists():
-        _move_all(folder / WORK / "old", folder)
-        shutil.rmtree(folder / WORK)
+def _prepare_corpus(
+    path: Path, swap: Swap, ids: list[str], columns: Mapping[str, str] | None, skip: Iterable[PathName]
+) -> Findings:
+    if (path / "tfidf.json").is_file() or ((path / "config.json").is_file() and any(path.glob("*.safetensors"))):
+        raise InputError(
+            f"{path} is a text classifier, which erase cannot change. It has no list of users, but its vocabulary may "
+            "hold names from the articles and, if release 0.4.1 or an earlier one made it, handles and phone numbers. "
+            "Erase the users from the corpus, and train it again."
+        )
+    findings = prepare_corpus(path, swap, set(ids), columns, skip)
+    removed = {f"rows of {name}": rows for name, rows in findings.removed.items() if rows}
+    removed["mentions in other files"] = len(findings.removed) - len(removed)
+    return Findings(removed, findings.found, findings.left)
 
 
 def read_user_ids(file: str | os.PathLike[str]) -> list[str]:
@@ -169,14 +185,16 @@ def read_user_ids(file: str | os.PathLike[str]) -> list[str]:
         raise InputError(f"{file} is not a file. Name one with a user's id on each line.")
     with new_draft(Options()) as draft, reading(name):
         if kind_of(path, name) == "text":
-            as_utf8(path, name, copy := draft.scratch / "lines")
+            copy = draft.scratch / "lines"
+            as_utf8(path, name, copy)
             lines = [line.strip() for line in copy.read_text(encoding="utf-8").split("\n")]
             headings = {plain(cell) for line in lines[:30] for cell in re.split(SEPARATORS + "|:", line)}
             if headings.isdisjoint(map(plain, ID_COLUMNS)):
                 return _one_a_line(lines, name)
         raw = from_file(draft.db, path, name, ID_COLUMNS, draft.scratch)
         header = [plain(title) for title in raw.header]
-        if not (found := [header.index(plain(title)) for title in ID_COLUMNS if plain(title) in header]):
+        found = [header.index(plain(title)) for title in ID_COLUMNS if plain(title) in header]
+        if not found:
             raise InputError(f'{file} has no column "user_id". Give the users\' ids that heading.')
         ids = draft.db.sql(f"SELECT {expression(raw, found[0], 'user_id', is_user=True)} FROM {raw.table}").fetchall()
     return [user for (user,) in ids if user is not None]

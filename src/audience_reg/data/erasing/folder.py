@@ -1,36 +1,50 @@
-"""Decide what each file of a folder is, clean those that we can, and refuse the rest by name."""
+"""Write the successors of a corpus's files, and check them with the readers before any takes its place."""
 
 import json
+import logging
 import os
-import re
-import shutil
 import zipfile
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from audience_reg.data import readers
+from audience_reg.data import readers, sources
 from audience_reg.data.erasing import formats
-from audience_reg.data.erasing.rows import RowEditor
-from audience_reg.data.erasing.search import names_them
-from audience_reg.data.erasing.traces import Traces, as_id
-from audience_reg.data.ingest.columns import expression
+from audience_reg.data.erasing.names import COUNTED, Names, as_id
+from audience_reg.data.erasing.records import Editor
+from audience_reg.data.erasing.search import Search, all_files
+from audience_reg.data.erasing.survey import Survey, Table, take_survey
+from audience_reg.data.erasing.swap import Swap, Swaps
 from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.files import Files, OneFile
-from audience_reg.data.ingest.layout import find_tables, is_table_file, stem, table_by_name
-from audience_reg.data.ingest.table_files import as_utf8, head_of, is_json, kind_of, reading, unzip_one
-from audience_reg.data.ingest.tables import StagedTable, new_table
-from audience_reg.data.loading import Options, local_path, new_draft, opening
+from audience_reg.data.ingest.files import Files, is_archive
+from audience_reg.data.ingest.layout import find_tables
+from audience_reg.data.ingest.table_files import (
+    as_utf8,
+    head_of,
+    is_json,
+    is_zipped_table,
+    kind_of,
+    reading,
+    unzip_one,
+)
+from audience_reg.data.ingest.tables import new_table
+from audience_reg.data.loading import Options, local_path, new_draft
 from audience_reg.data.readers import own
-from audience_reg.data.schema import MANIFEST, USER_COLUMNS
 from audience_reg.errors import InputError
-from audience_reg.storage import clear_cache, open_bytes, whole, writing_to
-from audience_reg.storage.writing import DiskError, sweep
+from audience_reg.storage import open_bytes
 
-_WORK = ".erasing"  # where `study.erase` keeps its files
-_DUMP = "dump"
-_OPAQUE = re.compile(r"(?i)(^|/)\.git/|\.(7z|rar|lz4|br|orc|avro|feather|rds|xlsb)$")
+logger = logging.getLogger(__name__)
+
+_ORDER = ["users", "dump", "articles", "posts", "shares", "follows", "labels"]  # those that tell the most come first
+_CONVERT = "Convert it, erase the users from the result, and delete the original."
+
+
+@dataclass(frozen=True)
+class Findings:
+    removed: dict[str, int]  # rows or records, for each file that changes
+    found: set[str]  # the ids that were someone's
+    left: list[Path]  # files that may still name them
 
 
 def erase_users(
@@ -39,205 +53,210 @@ def erase_users(
     *,
     columns: Mapping[str, str] | None = None,
     skip: Iterable[str | os.PathLike[str]] = (),
-    into: Path | None = None,
+    dry_run: bool = False,
 ) -> dict[str, int]:
-    """Remove these users from a folder of tables or dumps, and empty the cache. Returns the rows removed, by file.
+    """Remove users from a corpus's tables or dumps, and empty the cache.
 
-    Their rows go, and the articles that are known to be theirs, with those articles' shares and labels. Where other
-    rows mention them, "[erased]" takes the id's place. A file that names them and cannot be rewritten is refused,
-    and then nothing is changed. Paths in `skip` are not looked at.
+    Their rows go, and the articles that an author's column or a platform's address shows to be theirs, with those
+    articles' shares and labels. In a mention, such as "@name", "[erased]" takes the name's place. Only files that the
+    corpus is read from are written. Ids that were not found, and other files that seem to name the users, are logged
+    as warnings. If it is killed, call it again.
 
-    With `into`, the files that change are written to that folder instead, and the cache is left alone.
+    Args:
+        folder: A corpus folder, or one table or dump.
+        ids: The users' ids, as the corpus spells them.
+        columns: Your names for the columns, as in `Corpus.load`.
+        skip: Files and folders that are not looked at, such as the list of these users.
+        dry_run: Only count what would go.
+
+    Returns:
+        The number of rows removed from each file that changed.
+
+    Example:
+        >>> erase_users("corpus", ["007"])
+        {'shares.csv': 2, 'users.csv': 1}
     """
-    traces = Traces(filter(None, map(as_id, [ids] if isinstance(ids, str | int) else ids)))
-    if not traces.ids:
+    wanted = set(map(as_id, [ids] if isinstance(ids, str | int) else ids)) - {""}
+    if not wanted:
         raise InputError("There is no user to erase. Give their ids.")
-    if not (root := local_path(folder)).is_dir():
-        raise InputError(f"{folder} is not a folder. Put a table or dump in a folder of its own; unpack an archive.")
-    with opening(), ExitStack() as swap:
-        with new_draft(Options(dict(columns or {}))) as draft:
-            eraser = _Eraser(root, traces, draft, [Path(path).resolve() for path in skip])
-            try:
-                changed = eraser.run()
-            except DiskError:
-                raise
-            except InputError as error:
-                raise InputError(f"{error} Nothing was erased.") from error
-            for name, (new, _) in changed.items():
-                target = into / name if into else swap.enter_context(whole(root / name))
-                with writing_to(target.parent):
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.move(new, target)
-                    shutil.copymode(root / name, target)
-        if not into:
-            clear_cache()
-    return {name: removed for name, (_, removed) in changed.items()}
+    path = local_path(folder).resolve()
+    with Swaps(dry_run) as swaps:
+        findings = prepare_corpus(path, swaps.open(path), wanted, columns, skip)
+        swaps.commit()
+    if wanted - findings.found:
+        logger.warning("%s has no user with the id %s", folder, ", ".join(map(repr, sorted(wanted - findings.found))))
+    for file in findings.left:
+        logger.warning("%s may still name the users, and was left for you to check", file)
+    return findings.removed
 
 
-class _Eraser:
-    def __init__(self, root: Path, traces: Traces, draft: CorpusBuilder, skip: list[Path]) -> None:
-        self.root = root
-        self.traces = traces
-        self.draft = draft
-        sweep(root)
-        seen = Files(root)
-        hidden = (Path(top) / name for top, _, names in os.walk(root) for name in names)
-        names = {*seen.names, *(path.relative_to(root).as_posix() for path in hidden)}
-        self.names = sorted(
-            name
-            for name in names
-            if _WORK not in name.split("/")
-            and (root / name).is_file()
-            and not any((root / name).resolve().is_relative_to(path) for path in skip)
-        )
-        homes = own.homes(seen)
-        layouts = [find_tables(seen.names, home) for home in dict.fromkeys(["", *homes])]
-        self.tables = {name: table for one in layouts for table, parts in one.parts.items() for name in parts}
-        self.unreadable = {name for one in layouts for table, name in one.unreadable if table != "labels"}
-        self.tables |= {name: _DUMP for name in self.names if readers.is_dump(root / name, draft.columns.given)}
-        self.stored = {name for name in self.tables if (root / name).with_name(MANIFEST).exists()}
-        if not homes and _DUMP not in self.tables.values():
-            raise InputError(
-                f"{root} holds neither our tables nor a platform's dump, so we cannot rewrite it. "
-                "Convert it, erase the users from the result, and delete the original."
-            )
+def prepare_corpus(
+    path: Path, swap: Swap, ids: set[str], columns: Mapping[str, str] | None, skip: Iterable[str | os.PathLike[str]]
+) -> Findings:
+    """Fill `swap` for the corpus at `path`."""
+    root = swap.folder
+    skipped = [Path(one).expanduser().resolve() for one in skip]
+    present = all_files(root) if path.is_dir() else []
+    options = Options(dict(columns or {}))
+    source = sources.local(path, options.columns, labels_beside=True)
+    source.files = source.files.without(name for name in source.files.names if root / name in skipped)
+    if not _is_corpus(source, options):
+        raise InputError(f"{path} holds neither our tables nor a platform's dump, so we cannot rewrite it. {_CONVERT}")
+    swap.watch([*source.files.names, *(source.beside.names if source.beside else ())])
+    with new_draft(options) as draft:
+        before = take_survey(source, draft, Names(ids))
+        editor = Editor(Names(ids, draft.joined))
+        editor.articles |= before.articles
+        removed = _rewrite_all(before, swap, editor, draft)
+    if removed or before.holders:
+        _check(source, swap, options, Names(ids), before, removed)
+    read = {*before.tables, *before.dumps}
+    swap.watch_only(read)
+    others = [name for name in sorted({*present, *read}) if not any((root / name).is_relative_to(s) for s in skipped)]
+    left = _still_naming(ids | editor.names.handles, others, read, swap)
+    arrived = set(sources.local(path, options.columns, labels_beside=True).files.names) - {
+        *present,
+        *source.files.names,
+    }
+    for name in sorted(arrived):
+        if find_tables([name]).parts or readers.is_dump(root / name):
+            raise InputError(f"{root / name} arrived meanwhile. Stop what writes to the folder, and erase again.")
+    return Findings(removed, editor.found, left)
 
-    def run(self) -> dict[str, tuple[Path, int]]:
-        """The new file and the number of rows removed, for each file that changes."""
-        # What they wrote shows which articles are theirs, and those show which shares and labels go.
-        for table in ("users", "posts", "shares", _DUMP, "articles"):
-            for name in (name for name in self.names if self.tables.get(name) == table):
-                if found := self._clean(self.root / name, name, table):
-                    found[0].unlink()
-        changed = {}
-        for name in self.names:
-            if any(self.traces.mentioned(re.sub(marks, " ", name), 6) for marks in ("/", "[.]", "[.-]", "[._-]")):
-                raise InputError(f"{name} has a user's id in its name. Rename or remove it.")
-            if found := self._any_file(name):
-                changed[name] = found
-        return changed
 
-    def _any_file(self, name: str) -> tuple[Path, int] | None:
-        path = self.root / name
-        base = name.rpartition("/")[2]
-        if name in self.tables:
-            return self._clean(path, name, self.tables[name], check=True)
-        # Backups and exports that lie in the folder hold the users just as well.
-        table = table_by_name(base)
-        spelled = re.sub(r"(?i)(\.(bak|old|orig)|~)$", "", base)
-        is_zip = spelled.lower().endswith(".zip")
-        if is_table_file(spelled) and (table or not (is_zip or spelled.lower().endswith(".json"))):
-            try:
-                return self._clean(path, name, table, check=True, strict=False)
-            except DiskError:
-                raise
-            except InputError:
-                if table in USER_COLUMNS:
-                    raise
-        if _OPAQUE.search(name) or name in self.unreadable:
-            shown = name.partition(".git/")[0] + ".git" if ".git/" in name else name
-            raise InputError(f"{shown} may hold the users, and we cannot look inside it. Move it away or delete it.")
-        with reading(name):
-            if base != MANIFEST and names_them(path, self.traces):
-                raise InputError(f"{name} names a user, and is no table that we can rewrite. Edit, move or delete it.")
-        return None
+def _still_naming(users: set[str], names: list[str], read: set[str], swap: Swap) -> list[Path]:
+    """In the corpus's own files, a small number that is left is known to be no user's id."""
+    everyone = Search(users)
+    unmistakable = Search(user for user in users if not COUNTED.fullmatch(user))
+    left = []
+    for name in names:
+        search = unmistakable if name in read else everyone
+        if unmistakable.in_text(name) or search.may_be_in(swap.path(name)):
+            left.append(swap.folder / name)
+    return left
 
-    def _clean(
-        self, path: Path, name: str, table: str | None, check: bool = False, strict: bool = True
-    ) -> tuple[Path, int] | None:
-        if not path.stat().st_size:
-            return None
-        new = self.draft.scratch / new_table()
-        with reading(name):
-            if table == _DUMP:
-                removed = self._dump(path, new, name)
-            elif kind_of(path, name) == "zip":
-                member = unzip_one(path, name, copy := self.draft.scratch / new_table())
-                if not (found := self._clean(copy, name.removesuffix(".zip"), table, check, strict)):
-                    return None
-                with zipfile.ZipFile(new, "w", zipfile.ZIP_DEFLATED) as archive:
-                    archive.write(found[0], member)
-                return new, found[1]
+
+def _is_corpus(source: sources.Source, options: Options) -> bool:
+    files = source.files
+    if isinstance(source, sources.File):
+        return not is_archive(source.path) or is_zipped_table(source.path)
+    return own.recognises(files) or any(readers.is_dump(files.path(name), options.columns) for name in files.names)
+
+
+def _rewrite_all(survey: Survey, swap: Swap, editor: Editor, draft: CorpusBuilder) -> dict[str, int]:
+    kinds = dict.fromkeys(survey.dumps, "dump") | {name: tables[0].kind for name, tables in survey.tables.items()}
+    names = sorted(kinds, key=lambda name: _ORDER.index(kinds[name]))
+    knowledge: dict[str, int] = {}
+    removed = {}
+    teaches = {}
+    while any(knowledge.get(name) != editor.knowledge for name in names):
+        for name in (name for name in names if knowledge.get(name) != editor.knowledge):
+            knowledge[name] = editor.knowledge
+            editor.start_file()
+            (swap.new / name).parent.mkdir(parents=True, exist_ok=True)
+            removed.pop(name, None)
+            if _rewrite(swap.folder / name, swap.new / name, name, survey.tables.get(name, []), editor, draft):
+                removed[name] = editor.removed
             else:
-                removed = self._table(path, new, name, table, strict)
-            if check:
-                self._check(path if removed is None else new, name, table, strict, removed is not None)
-        if removed is None:
-            new.unlink(missing_ok=True)
-        return None if removed is None else (new, removed)
+                (swap.new / name).unlink(missing_ok=True)
+            teaches[name] = editor.lessons > 0 or (kinds[name] == "dump" and bool(survey.articles))
+    # What shows an article or a handle to be theirs goes last, so that a run after a kill can learn it again.
+    for name in sorted(names, key=lambda name: (teaches[name], -_ORDER.index(kinds[name]))):
+        if name in removed:
+            swap.add(name)
+    return dict(sorted(removed.items()))
 
-    def _dump(self, path: Path, new: Path, name: str) -> int | None:
-        before = self.traces.records
-        with open_bytes(path) as file:
-            encoding = json.detect_encoding(file.read(4))
-        with formats.as_text(path, new, encoding) as (old, out):
-            changed = formats.rewrite_json(old, out, name, self.traces.clean_record, self.traces.keys_in)
-        return self.traces.records - before if changed else None
 
-    def _open(self, path: Path, name: str, table: str | None, strict: bool) -> list[tuple[StagedTable, RowEditor]]:
-        found = []
-        for own_table, raw in own.open_part(OneFile(path, name), name, table or "shares", self.draft):
-            kind = own_table if table else None
-            positions = {}
-            try:
-                if kind:
-                    positions = self.draft.columns.locate(
-                        raw, kind, USER_COLUMNS.get(kind, ["text"] * (kind == "articles"))
-                    )
-            except InputError:
-                # The name of a table's user column must be known. A file that only has a table's name may lack one.
-                if strict and not re.fullmatch(rf"(?i){kind}[\W_]+\D+", stem(name.rpartition("/")[2])):
-                    raise
-                kind = None
-            titles = {column: raw.header[position] for column, position in positions.items()}
-            found.append((raw, RowEditor(self.traces, kind, titles, name in self.stored)))
-        return found
-
-    def _table(self, path: Path, new: Path, name: str, table: str | None, strict: bool) -> int | None:
-        parts = self._open(path, name, table, strict)
+def _rewrite(path: Path, new: Path, name: str, tables: list[Table], editor: Editor, draft: CorpusBuilder) -> bool:
+    """Write a file's successor, and say whether it differs. A dump has no `tables`."""
+    with reading(name):
         kind = kind_of(path, name)
-        raw, edit = parts[0]
-        if kind == "parquet":
-            formats.rewrite_parquet(path, new, edit)
-        elif kind == "workbook":
-            sheets = {one.sheet: (one.header, one.dialect[0], editor) for one, editor in parts if one.dialect}
-            formats.rewrite_workbook(path, new, name, sheets)
-        else:
-            encoding = as_utf8(path, name, copy := self.draft.scratch / new_table())
-            with formats.as_text(path, new, encoding) as (old, out):
-                if is_json(head_of(copy, name)):
-                    rows = partial(
-                        formats.edit_json_rows, wanted=self.draft.columns.wanted(table or "shares"), edit=edit
-                    )
-                    look = (lambda text: True) if edit.exact() else self.traces.keys_in
-                    edit.changed |= formats.rewrite_json(old, out, name, rows, look)
-                elif raw.dialect:
-                    formats.rewrite_csv(old, out, raw.header, raw.dialect, edit)
-                else:
-                    formats.rewrite_edges(old, out, edit)
-            copy.unlink()
-        for one, _ in parts:
-            self.draft.db.execute(f"DROP TABLE {one.table}")
-        return sum(editor.removed for _, editor in parts) if any(editor.changed for _, editor in parts) else None
+        if kind == "workbook":
+            _require_absent(name, tables, editor)
+            return False
+        if kind == "zip":
+            member = unzip_one(path, name, draft.scratch / "unzipped")
+            changed = _rewrite(draft.scratch / "unzipped", draft.scratch / "edited", member, tables, editor, draft)
+            if changed:
+                with zipfile.ZipFile(path) as old, zipfile.ZipFile(new, "w", zipfile.ZIP_DEFLATED) as archive:
+                    for one in old.infolist():
+                        is_edited = one.filename == member
+                        archive.writestr(one, (draft.scratch / "edited").read_bytes() if is_edited else old.read(one))
+            return changed
+        try:
+            return _rewrite_table(path, new, name, tables[0], editor, draft) if tables else _dump(path, new, editor)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name} cannot be rewritten safely ({error}). {_CONVERT}") from error
 
-    def _check(self, path: Path, name: str, table: str | None, strict: bool, rewritten: bool) -> None:
-        """Read the result as a corpus would. Whatever the rewriting missed is refused, and not passed off as clean."""
-        refusal = InputError(
-            f"{name} holds a user in a place that we cannot rewrite. Save it as plain CSV, or edit it."
-        )
-        if table == _DUMP or kind_of(path, name) == "workbook":
-            if names_them(path, self.traces):
-                raise refusal
-            return
-        parts = []
-        with suppress(*[InputError] * rewritten):  # it may have no rows left
-            parts = self._open(path, name, table, strict)
-        for raw, edit in parts:
-            for title in edit.users:
-                ids = expression(raw, raw.header.index(title), "user_id", is_user=True)
-                query = f"SELECT count(*) FROM {raw.table} WHERE {ids} IN (SELECT unnest(?))"
-                if self.draft.db.execute(query, [[*self.traces.ids]]).fetchall()[0][0]:
-                    raise refusal
-            if any(map(self.traces.mentioned, raw.header)):
-                raise refusal
-            self.draft.db.execute(f"DROP TABLE {raw.table}")
+
+def _dump(path: Path, new: Path, editor: Editor) -> bool:
+    with open_bytes(path) as file:
+        encoding = json.detect_encoding(file.read(4))
+    edit = partial(formats.edit_dump, editor=editor)
+    return formats.rewrite_text(path, new, encoding, lambda lines: formats.json_pieces(lines, editor, edit))
+
+
+def _rewrite_table(path: Path, new: Path, name: str, table: Table, editor: Editor, draft: CorpusBuilder) -> bool:
+    staged = table.staged
+    edit = partial(editor.row, columns=table.columns)
+    if not staged.first("true"):
+        return False
+    if kind_of(path, name) == "parquet":
+        return formats.rewrite_parquet(path, new, editor, edit)
+    copy = draft.scratch / new_table()
+    encoding = as_utf8(path, name, copy)
+    if staged.dialect:
+        pieces = partial(formats.csv_pieces, header=staged.header, dialect=staged.dialect, editor=editor, edit=edit)
+    elif is_json(head_of(copy, name)):
+        edit_value = partial(formats.edit_json_table, wanted=draft.columns.wanted(table.kind), edit=edit)
+        pieces = partial(formats.json_pieces, editor=editor, edit=edit_value)
+    else:
+        pieces = partial(formats.edge_pieces, header=staged.header, editor=editor, edit=edit)
+    copy.unlink()
+    return formats.rewrite_text(path, new, encoding, pieces)
+
+
+def _require_absent(name: str, tables: list[Table], editor: Editor) -> None:
+    """A workbook's links, formulas and formats would not survive its rewriting."""
+    for table in tables:
+        for cells in table.staged.db.execute(f"FROM {table.staged.table}").fetchall():
+            row = dict(zip(table.staged.header, cells, strict=True))
+            if editor.may_concern(" ".join(map(str, cells))) and editor.row(row, table.columns) != row:
+                raise InputError(
+                    f"{name} holds the users, and a workbook cannot be rewritten safely. Save its tables as CSV, "
+                    "delete the workbook, and erase again."
+                )
+
+
+class _Rewritten(Files):
+    """Some files as they will be after a swap."""
+
+    def __init__(self, files: Files, swap: Swap) -> None:
+        super().__init__(files.root, files.names)
+        self._swap = swap
+
+    def path(self, name: str) -> Path:
+        return self._swap.path(name)
+
+
+def _check(
+    source: sources.Source, swap: Swap, options: Options, names: Names, before: Survey, removed: dict[str, int]
+) -> None:
+    """Read the result as a corpus. Whatever the rewriting missed or harmed is refused, and not passed off as clean."""
+    files = _Rewritten(source.files, swap)
+    if before.dumps and not any(readers.is_dump(files.path(name), options.columns) for name in before.dumps):
+        return  # they were all that the dumps held
+    result = sources.Source(files, source.name)
+    if isinstance(source, sources.File):
+        result = sources.File(files.path(source.name), source.name)
+        result.beside = source.beside and _Rewritten(source.beside, swap)
+    try:
+        with new_draft(options) as draft:
+            after = take_survey(result, draft, names)
+    except InputError as error:
+        raise InputError(f"Without the users, the corpus could not be read: {error} Or else: {_CONVERT}") from error
+    for name in after.holders:
+        raise InputError(f"{name} holds a user in a place that we cannot rewrite. {_CONVERT}")
+    for name in before.tables:
+        if before.rows[name] - after.rows[name] != removed.get(name, 0):
+            raise InputError(f"{name} cannot be rewritten without harm to other rows. {_CONVERT}")

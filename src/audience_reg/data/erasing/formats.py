@@ -1,135 +1,187 @@
-"""Write a file again in its own format, with each row or record passed through an editor."""
+"""Copy a file with its rows passed through an editor. In a text file, every other byte stays."""
 
+import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from audience_reg.data.erasing.rows import RowEditor
-from audience_reg.data.erasing.traces import Traces, as_id, unescaped
-from audience_reg.data.ingest.json_files import decode_values, rows_of
+from audience_reg.data.erasing.json_edits import GONE, edit_json, without_gone
+from audience_reg.data.erasing.records import Editor, Record
+from audience_reg.data.ingest.json_files import rows_of
 from audience_reg.data.ingest.tables import NAMELESS
-from audience_reg.data.ingest.workbooks import open_workbook
-from audience_reg.errors import InputError
+from audience_reg.data.readers.dumps import PLATFORMS
+from audience_reg.data.schema import MAX_CELL
 from audience_reg.storage.formats import open_bytes, opener
 
+EditRow: TypeAlias = Callable[[Record], Any]
+Pieces: TypeAlias = Iterator[tuple[str, str]]  # each stretch of a text, as it was and as it will be
 
-@contextmanager
-def as_text(path: Path, target: Path, encoding: str) -> Iterator[tuple[IO[str], IO[str]]]:
-    """The file and its successor, with the same compression, encoding and line ends."""
-    options: dict[str, Any] = {"encoding": encoding, "errors": "surrogateescape", "newline": ""}
-    with io.TextIOWrapper(open_bytes(path), **options) as old:  # noqa: SIM117
-        with io.TextIOWrapper(opener(path)(target, "wb"), **options) as new:
-            yield old, new
-
-
-def _titles(header: list[str]) -> list[str]:
-    return [title if title not in header[:i] else f"{title} {i}" for i, title in enumerate(header)]
-
-
-def rewrite_csv(old: IO[str], new: IO[str], header: list[str], dialect: tuple[int, str, str], edit: RowEditor) -> None:
-    skip, separator, quote = dialect
-    for line in islice(old, skip - 1):
-        new.write(cleaned := edit.traces.scrub(line))
-        edit.changed |= cleaned != line
-    new.writelines(islice(old, 1))
-    source: list[str] = []
-    lines = (line for line in old if not source.append(line))  # type: ignore[func-returns-value]
-    options: dict[str, Any] = {"delimiter": separator, "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE}
-    titles = _titles(header)
-    exact = edit.exact()
-    for cells in csv.reader(lines, skipinitialspace=True, **options):
-        text = "".join(source)
-        source.clear()
-        if edit.traces.keys_in(text.replace('""', '"')) or (exact and not exact.isdisjoint(map(as_id, cells))):
-            row = dict(zip(titles, cells, strict=False))
-            if (edited := edit(row)) is None:
-                continue
-            if edited is not row:
-                values = [*(value or "" for value in edited.values()), *cells[len(titles) :]]
-                written = io.StringIO()
-                csv.writer(written, **options).writerow(values) if quote else written.write(separator.join(values))
-                text = written.getvalue().removesuffix("\r\n") + text[len(text.rstrip("\r\n")) :]
-        new.write(text)
+_BYTE_ORDERS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_FIRST_AUTHOR = re.compile(r'"(?:did|author|author_id)":\s*"([^"]+)"')
 
 
-def rewrite_edges(old: IO[str], new: IO[str], edit: RowEditor) -> None:
-    for line in old:
-        if not edit.traces.keys_in(line):
-            new.write(line)
-            continue
-        text = line.lstrip("\ufeff").strip()
-        separator = next((mark for mark in "\t,;|" if mark in text.partition("{")[0]), None)
-        ends = [] if text.startswith(("#", "%", "//")) else [cell.strip(' "') for cell in text.split(separator)[:2]]
-        if edit(dict(zip(edit.users, ends, strict=False))) is not None:
-            new.write(cleaned := edit.traces.scrub(line))
-            edit.changed |= cleaned != line
-
-
-def rewrite_json(
-    old: IO[str], new: IO[str], name: str, edit: Callable[[Any], list[Any]], look: Callable[[str], Any]
-) -> bool:
-    """`edit` gives the values that take a value's place; `look` says if a text needs it. Returns whether any did."""
-    start = list(islice(old, 3))
-    filled = [line.strip("\ufeff \t\r\n,") for line in start if line.strip()]
-    # In JSON Lines the first line is whole, unless the capture began in the middle of it.
-    by_line = bool(filled) and not filled[0].startswith("[") and filled[0].endswith("}")
+def rewrite_text(path: Path, target: Path, encoding: str, edit: Callable[[Iterator[str]], Pieces]) -> bool:
+    """Keeps the compression, the encoding and the line ends. Says whether anything changed."""
     changed = False
-    for text in (line for lines in (start, old) for line in lines) if by_line else ["".join(start) + old.read()]:
-        if look(unescaped(text)):
-            try:
-                values = [value for _, value in decode_values(text.lstrip("\ufeff"), name, 1)]
-            except InputError:
-                if not by_line:
-                    raise
-                changed = True
-                continue  # a line that was cut off, and that no reader takes
-            if (edited := [one for value in values for one in edit(value)]) != values:
-                indent = None if by_line or text.count("\n") < 2 else 1
-                changed = True
-                text = "".join(json.dumps(value, indent=indent) + "\n" for value in edited)
-        new.write(text)
+    with open_bytes(path) as file, opener(path)(target, "wb") as new:
+        start = file.read(4)
+        mark = next((mark for mark in _BYTE_ORDERS if start.startswith(mark)), b"")
+        encoding = _BYTE_ORDERS.get(mark, encoding)
+        file.seek(len(mark))
+        new.write(mark)
+        with io.TextIOWrapper(file, encoding, "surrogateescape", newline="") as lines:
+            for before, after in edit(iter(lines)):
+                changed |= after != before
+                new.write(after.encode(encoding, "surrogateescape"))
     return changed
 
 
-def edit_json_rows(value: Any, wanted: list[str], edit: RowEditor) -> list[Any]:
+def csv_pieces(
+    lines: Iterator[str], header: list[str], dialect: tuple[int, str, str], editor: Editor, edit: EditRow
+) -> Pieces:
+    header_line, separator, quote = dialect
+    yield from ((line, line) for line in islice(lines, header_line))
+    taken = []
+
+    def noting() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+    one_cell = rf'(?: *"[^"]*(?:""[^"]*)*")?[^{separator}]*' if quote else f"[^{separator}]*"
+    sources = re.compile(f"[{separator}]({one_cell})")
+    for cells in csv.reader(noting(), delimiter=separator, quoting=quoting, skipinitialspace=True):
+        text = "".join(taken)
+        taken.clear()
+        row = dict(zip(_distinct(header), cells, strict=False)) if editor.may_concern(text) else {}
+        edited = edit(row) if row else row
+        if edited is GONE or edited == row:
+            yield text, "" if edited is GONE else text
+            continue
+        written = sources.findall(separator + text)
+        for place, (old, new) in enumerate(zip(cells, edited.values(), strict=False)):
+            escape = '""' if quote and written[place].lstrip(" ").startswith('"') else '"'
+            written[place] = written[place].replace(old.replace('"', escape), (new or "").replace('"', escape), 1)
+        yield text, separator.join(written)
+
+
+def _distinct(header: list[str]) -> list[str]:
+    return [f"{title} {place}" if title in header[:place] else title for place, title in enumerate(header)]
+
+
+def edge_pieces(lines: Iterator[str], header: list[str], editor: Editor, edit: EditRow) -> Pieces:
+    for line in lines:
+        text = line.strip()
+        goes = False
+        if editor.may_concern(text) and not text.startswith(("#", "%", "//")):
+            separator = next((mark for mark in "\t,;|" if mark in text.partition("{")[0]), None)
+            ends = [end.strip(' "') for end in re.sub(r"\s*\{.*|\s(#|%|//).*", "", text).split(separator)]
+            goes = edit(dict(zip(header, ends, strict=False))) is GONE
+        yield line, "" if goes else line
+
+
+def json_pieces(lines: Iterator[str], editor: Editor, edit: Callable[[Any], Any]) -> Pieces:
+    start = list(islice(lines, 100))
+    if _opens_a_document(next(filter(str.strip, start), "")):
+        text = "".join(chain(start, lines))
+        yield text, edit_json(text, edit) if editor.may_concern(text) else text
+        return
+    for line in chain(start, lines):
+        try:
+            yield line, edit_json(line, edit) if editor.may_concern(line) else line
+        except ValueError:  # no reader takes a line that was cut off, but its start may still say whose it is
+            author = _FIRST_AUTHOR.search(line)
+            yield line, "" if author and editor.is_user(author[1]) else line
+
+
+def _opens_a_document(line: str) -> bool:
+    """Whether a first line is right as far as it goes, and needs more."""
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        return line.lstrip().startswith(("{", "[")) and error.pos >= len(line.rstrip(", \t\r\n"))
+    return False
+
+
+def edit_dump(value: Any, editor: Editor) -> Any:
+    """A platform's record or page. One that is left as an empty shell goes too, since it would be no dump."""
+    if isinstance(value, list):
+        return [edit_dump(item, editor) for item in value]
+    edited = editor.value(value)
+    is_shell = edited is not GONE and edited != value and _is_known(value) and not _is_known(without_gone(edited))
+    return GONE if is_shell else edited
+
+
+def _is_known(record: Any) -> bool:
+    with suppress(TypeError, AttributeError):
+        return any(platform.recognises(record) for platform in PLATFORMS)
+    return False
+
+
+def edit_json_table(value: Any, wanted: list[str], edit: EditRow) -> Any:
+    """A row, a list of rows, or a table in one of the layouts that `rows_of` knows."""
     rows = rows_of(value, wanted)
-    edited = [new for row in rows if (new := edit(row) if isinstance(row, dict) else row) is not None]
-    if len(rows) == 1 and rows[0] is value:
-        return edited
-    if edited == rows:
-        return [value]
-    if isinstance(value, dict) and any(part is rows for part in value.values()):
-        return [{key: edited if part is rows else edit.traces.clean(part, key) for key, part in value.items()}]
-    return [edited]  # pandas's other layouts become a list of rows
+    edited = [edit(row) for row in rows]
+    if rows is value or not rows:
+        return edited if rows else value
+    if rows[0] is value:
+        return edited[0]
+    if any(member is rows for member in value.values()):
+        return {key: edited if member is rows else member for key, member in value.items()}
+
+    def column(title: str) -> list[Any]:
+        return [GONE if row is GONE else row[title] for row in edited]
+
+    if isinstance(value.get("columns"), list) and "data" in value:
+        data = [GONE if row is GONE else [row[title] for title in value["columns"]] for row in edited]
+        return value | {"data": data} | ({"index": column(NAMELESS)} if value.get("index") else {})
+    if NAMELESS not in rows[0]:
+        return {title: column(title) for title in value}
+    if rows[0].keys() - {NAMELESS} == value.keys():
+        return {title: dict(zip(value[title], column(title), strict=True)) for title in value}
+    by_id = zip(value, edited, strict=True)
+    return {key: GONE if row is GONE else {title: row[title] for title in value[key]} for key, row in by_id}
 
 
-def _worth_a_look(column: pa.Array, traces: Traces, exact: set[str]) -> np.ndarray:
-    kind = column.type
-    if pa.types.is_temporal(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
-        return np.zeros(len(column), bool)
-    if not (pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind)):
-        values = column.to_pylist()
-        column = pa.array([f"{v!r} {as_id(v)}" if isinstance(v, bytes | list | dict) else as_id(v) for v in values])
-    text = column.cast(pa.large_string())
-    keys = list(traces.keys)
-    found = pc.is_in(text, pa.array([*exact], pa.large_string())).to_numpy(zero_copy_only=False)
-    for start in range(0, len(keys), 500):
-        pattern = "|".join(map(re.escape, keys[start : start + 500]))
-        found |= (
-            pc.match_substring_regex(text, pattern, ignore_case=True).fill_null(False).to_numpy(zero_copy_only=False)
-        )
-    return found
+def rewrite_parquet(path: Path, target: Path, editor: Editor, edit: EditRow) -> bool:
+    changed = False
+    with open_bytes(path) as file, pq.ParquetFile(file) as old, opener(path)(target, "wb") as sink:
+        schema = old.schema_arrow
+        index = _counted_index(schema)
+        if index:
+            schema = schema.append(pa.field(str(index["name"] or NAMELESS), pa.int64())).remove_metadata()
+        done = 0
+        with pq.ParquetWriter(sink, schema, compression="zstd") as new:
+            for batch in old.iter_batches(2**17):
+                # A dictionary would keep the values that no row uses any more.
+                columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
+                if index:
+                    columns.append(pa.array(index["start"] + index["step"] * np.arange(done, done + len(batch))))
+                done += len(batch)
+                edited = _edit_columns(columns, schema.names, editor, edit)
+                changed |= edited is not columns
+                coded = zip(edited, map(pa.types.is_dictionary, schema.types), strict=True)
+                edited = [column.dictionary_encode() if is_coded else column for column, is_coded in coded]
+                new.write_table(pa.table(edited, schema.names).cast(schema))
+    return changed
 
 
 def _counted_index(schema: pa.Schema) -> dict[str, Any] | None:
@@ -138,59 +190,36 @@ def _counted_index(schema: pa.Schema) -> dict[str, Any] | None:
     return next((i for i in indexes if isinstance(i, dict) and (i["name"] or (i["start"], i["step"]) != (0, 1))), None)
 
 
-def rewrite_parquet(path: Path, target: Path, edit: RowEditor) -> None:
-    with open_bytes(path) as file, pq.ParquetFile(file) as old, opener(path)(target, "wb") as sink:
-        schema = old.schema_arrow
-        exact = edit.exact()
-        done = 0
-        if index := _counted_index(schema):
-            schema = schema.append(pa.field(str(index["name"] or NAMELESS), pa.int64())).remove_metadata()
-        titles = _titles([NAMELESS if name == "__index_level_0__" else name for name in schema.names])
-        with pq.ParquetWriter(sink, schema, compression="zstd") as new:
-            for batch in old.iter_batches(2**17):
-                # A dictionary would keep the values that no row uses any more.
-                columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
-                if index:
-                    columns.append(pa.array(index["start"] + index["step"] * np.arange(done, done + len(batch))))
-                done += len(batch)
-                rows = np.flatnonzero(np.any([_worth_a_look(column, edit.traces, exact) for column in columns], 0))
-                places = np.tile(np.arange(len(batch)), (len(columns), 1))
-                kept = np.ones(len(batch), bool)
-                added = [list[Any]() for _ in columns]
-                for row, *values in zip(rows, *(column.take(rows).to_pylist() for column in columns), strict=True):
-                    edited = edit(dict(zip(titles, values, strict=True)))
-                    kept[row] = edited is not None
-                    for i, value in enumerate((edited or {}).values()):
-                        if value is not values[i]:
-                            places[i, row] = len(batch) + len(added[i])
-                            added[i].append(value)
-                for i, (column, field) in enumerate(zip(columns, schema, strict=True)):
-                    column = pa.concat_arrays([column, pa.array(added[i], column.type)]) if added[i] else column
-                    column = column.take(places[i, kept])
-                    columns[i] = column.dictionary_encode() if pa.types.is_dictionary(field.type) else column
-                new.write_table(pa.table(columns, schema.names).cast(schema))
+def _edit_columns(columns: list[pa.Array], names: list[str], editor: Editor, edit: EditRow) -> list[pa.Array]:
+    """The same list, if nothing changes. Only cells that change go by way of Python, which would round some."""
+    titles = _distinct([NAMELESS if name == "__index_level_0__" else name for name in names])
+    read = {title: c for title, c in zip(titles, columns, strict=True) if not pa.types.is_temporal(c.type)}
+    numbers = np.flatnonzero(np.any([_may_concern(column, editor) for column in read.values()], axis=0))
+    kept = np.ones(len(columns[0]), bool)
+    cells: dict[str, dict[int, Any]] = {title: {} for title in titles}
+    for number, row in zip(numbers, pa.table(read).take(numbers).to_pylist(), strict=True):
+        edited = edit(row)
+        kept[number] = edited is not GONE
+        for title in row if kept[number] else ():
+            if edited[title] is not row[title] and edited[title] != row[title]:
+                cells[title][number] = without_gone(edited[title])
+    if kept.all() and not any(cells.values()):
+        return columns
+    return [_with_cells(column, cells[title]).filter(kept) for title, column in zip(titles, columns, strict=True)]
 
 
-def rewrite_workbook(path: Path, target: Path, name: str, sheets: dict[str, tuple[list[str], int, RowEditor]]) -> None:
-    """`sheets` has the header, its row's number and the editor for each sheet's title."""
-    with open_workbook(path, name) as book:
-        for title, (header, skip, edit) in sheets.items():
-            sheet = book[title]
-            dropped = []
-            for cells in sheet.iter_rows(min_row=skip + 1, max_col=len(header)):
-                row = dict(zip(_titles(header), (cell.value for cell in cells), strict=True))
-                if (edited := edit(row)) is None:
-                    dropped.append(cells[0].row)
-                for cell, value in zip(cells, edited.values() if edited else [None] * len(cells), strict=True):
-                    if value is not cell.value:
-                        cell.value = value
-                        cell.hyperlink = None
-                        cell.comment = None
-                        cell.data_type = "s" if isinstance(value, str) else cell.data_type  # never a formula
-            for number in reversed(dropped):
-                sheet.delete_rows(number)
-        if not any(edit.changed for _, _, edit in sheets.values()):
-            return
-        if any(cell.data_type == "f" for sheet in book.worksheets for cells in sheet.iter_rows() for cell in cells):
-            raise InputError(f"{name} has formulas, whose values we cannot keep. Save its tables as CSV.")
-        book.save(target)
+def _with_cells(column: pa.Array, cells: dict[int, Any]) -> pa.Array:
+    if not cells:
+        return column
+    places = np.arange(len(column))
+    places[list(cells)] = len(column) + np.arange(len(cells))
+    return pa.concat_arrays([column, pa.array(list(cells.values()), column.type)]).take(places)
+
+
+def _may_concern(column: pa.Array, editor: Editor) -> np.ndarray:
+    if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
+        return np.array([editor.may_concern(str(value).replace("\\n", " ")) for value in column.to_pylist()], bool)
+    coded = column.dictionary_encode(null_encoding="encode")
+    values = coded.dictionary.to_pylist()
+    distinct = [isinstance(value, bytes) or editor.may_concern(str(value)) for value in values]
+    return np.array(distinct, bool)[coded.indices.to_numpy()]

@@ -1,47 +1,84 @@
-"""Look for the users in a file that we do not rewrite, or have just rewritten."""
+"""Find the files that still seem to name the users. They are only read, so a guess does no harm here."""
 
-import json
+import os
+import re
 import zipfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from audience_reg.data.erasing.traces import Traces, unescaped
-from audience_reg.data.ingest.files import check_unpacked
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from audience_reg.data.erasing.names import words
+from audience_reg.data.erasing.swap import WORK
+from audience_reg.data.ingest.files import DAMAGED, check_unpacked
+from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
 
-_CHUNK = 2**22
-_OVERLAP = 2**10
-_SHORTEST_IN_BINARY = 8  # a shorter id would turn up in a model's weights by chance
+_OPAQUE = re.compile(r"(?i)\.(7z|rar|lz4|br|orc|avro|feather|rds|xlsb)$")
+_NO_TEXT = re.compile(r"(?i)\.(safetensors|pt|bin|onnx|np[yz]|png|jpe?g|gif|webp|mp[34])$")
 
 
-def names_them(path: Path, traces: Traces) -> bool:
-    """Whether a file mentions any of the users. Looks inside compressed files and archives."""
-    with open_bytes(path) as file:
-        if not zipfile.is_zipfile(path):
-            return _in_stream(file, path, traces)
-    with zipfile.ZipFile(path) as archive:
-        check_unpacked(path, sum(member.file_size for member in archive.infolist()))
-        for member in archive.infolist():
-            with archive.open(member) as file:
-                if traces.mentioned(member.filename) or _in_stream(file, path, traces):
-                    return True
-    return False
+def all_files(root: Path) -> list[str]:
+    """Hidden ones too. A hidden folder that we cannot search, or ".git", stands for its files."""
+    names = []
+
+    def cannot_list(error: OSError) -> None:
+        name = Path(error.filename).relative_to(root).as_posix()
+        if not re.search(r"(^|/)(\.[^/]|lost\+found)", name):
+            raise InputError(f"{error.filename} cannot be read, and may hold the users. Allow that, or move it away.")
+        names.append(name)
+
+    for top, folders, files in os.walk(root, onerror=cannot_list):
+        whole = [name for name in folders if name == ".git"]
+        folders[:] = [name for name in folders if name not in (WORK, ".git")]
+        names += [(Path(top) / name).relative_to(root).as_posix() for name in (*files, *whole)]
+    return sorted(names)
 
 
-def _in_stream(file: IO[bytes], path: Path, traces: Traces) -> bool:
-    chunk = file.read(_CHUNK)
-    before = ""
-    size = 0
-    is_binary = (
-        b"\0" in chunk[:4096] and not chunk.startswith((b"\xff\xfe", b"\xfe\xff")) and chunk[257:262] != b"ustar"
-    )
-    encoding = "utf-8" if is_binary else json.detect_encoding(chunk) if chunk[:1] in b"\xff\xfe" else "utf-8"
-    while chunk:
-        check_unpacked(path, size := size + len(chunk))
-        text = before + chunk.decode(encoding, "replace")
-        chunk = file.read(_CHUNK)
-        # Until the end, a chunk's last word may go on in the next.
-        if traces.mentioned(unescaped(text) + "_" * bool(chunk), _SHORTEST_IN_BINARY * is_binary):
+class Search:
+    """Looks for any of some names as a whole word, in any case."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = {name.lower(): set(words(name)) for name in names}
+
+    def in_text(self, text: str) -> bool:
+        text = text.lower()
+        present = set(words(text))
+        likely = (re.escape(name) for name, parts in self._names.items() if parts <= present)
+        return any(re.search(rf"{name}(?<![a-z0-9_]{name})(?![a-z0-9_])", text) for name in likely)
+
+    def may_be_in(self, path: Path) -> bool:
+        """True also for a file that cannot be searched."""
+        if not self._names or _NO_TEXT.search(path.name):
+            return False
+        if _OPAQUE.search(path.name) or not path.is_file():
             return True
-        before = "_" + text[-_OVERLAP:]
-    return False
+        try:
+            return any(map(self.in_text, _texts(path)))
+        except (*DAMAGED, pa.ArrowException, InputError, RuntimeError):  # the last: a zip file with a password
+            return True
+
+
+def _texts(path: Path) -> Iterator[str]:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                with archive.open(name) as file:
+                    yield from _pieces(file, path)
+        return
+    with open_bytes(path) as file:
+        if file.read(4) == b"PAR1":
+            for batch in pq.ParquetFile(file).iter_batches():
+                columns = (column for column in batch.columns if not pa.types.is_temporal(column.type))
+                yield from ("\n".join(map(str, column.drop_null().to_pylist())) for column in columns)
+        else:
+            file.seek(0)
+            yield from _pieces(file, path)
+
+
+def _pieces(file: IO[bytes], path: Path) -> Iterator[str]:
+    while piece := file.read(2**22) + file.readline(2**16):
+        check_unpacked(path, file.tell())
+        yield piece.replace(b"\0", b"").decode(errors="replace").replace("\\n", " ")  # UTF-16 and JSON, near enough

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
+from audience_reg.data.erasing.names import COUNTED
 from audience_reg.errors import InputError
 from audience_reg.features import Tfidf
 from audience_reg.graph.audiences import LEAST_OVERLAP, audience_matrix, require_overlap
@@ -84,6 +85,11 @@ class UNESClassifier(Saved):
     @property
     def reads_text(self) -> bool:
         return bool(self._vectorizers)
+
+    @property
+    def user_ids(self) -> pa.Array:
+        """Every user who has a vector or a history."""
+        return pa.concat_arrays([self.encoder.user_ids, self._history_ids]).unique()
 
     def fit(
         self,
@@ -206,11 +212,14 @@ class UNESClassifier(Saved):
             history = np.zeros((len(rows), len(self.label_names)))
             history[rows >= 0] = tensors["history"][rows[rows >= 0]]
         known = matrix @ views.is_known(vectors, history)
-        if (met := np.count_nonzero(known)) < LEAST_OVERLAP * (shared := np.count_nonzero(degrees(matrix))):
+        met = np.count_nonzero(known)
+        shared = np.count_nonzero(degrees(matrix))
+        if met < LEAST_OVERLAP * shared:
             logger.warning(
                 "The audiences hardly meet the graph: %d of %d hold a user who is in it. "
                 "Check that they use the same user ids as training did.",
-                *(met, shared),
+                met,
+                shared,
             )
         evidence = views.audience_evidence(tensors, self._pool, matrix, vectors, history)
         if self.reads_text:
@@ -249,9 +258,10 @@ class UNESClassifier(Saved):
             self._history_ids = self._history_ids.filter(stay)
             tensors["history"] = tensors["history"][stay]
             removed["users' histories"] = int((~stay).sum())
-        if words := self._vectorizers.get("words"):  # articles mention users
-            names = {name.lower().lstrip("@") for name in ids.to_pylist()}
+        if self.reads_text:
+            words = self._vectorizers["words"]
             terms = np.array(words.terms, object)
+            names = _names_among(ids.to_pylist(), set(terms))
             stay = np.array([names.isdisjoint(term.split()) for term in terms])
             tensors |= {name: tensors[name][stay] for name in ("words.weight", "words.idf")}
             options = TEXT_VIEWS["words"] | {"token_pattern": words.token_pattern}
@@ -295,6 +305,13 @@ class UNESClassifier(Saved):
             options = TEXT_VIEWS[view] | {"token_pattern": config.get("tokens", VERSION_1_TOKENS)[view]}
             model._vectorizers[view] = Tfidf(terms, model._tensors[f"{view}.idf"], **options)
         return model
+
+
+def _names_among(ids: list[str], terms: set[str]) -> set[str]:
+    """The ids that are names in this vocabulary. A plain word or small number is one only where it followed "@"."""
+    names = {id_.lower().lstrip("@") for id_ in ids}
+    everyday = {name for name in names if name.isalpha() or COUNTED.fullmatch(name)}
+    return {name for name in names if name not in everyday or f"@ {name}" in terms}
 
 
 def _require_lengths(matrix: csr_array, **columns: Any) -> None:

@@ -1,0 +1,108 @@
+"""How users are named: by their ids, by handles, and in the addresses that the platforms give them."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import regex
+
+from audience_reg.masking import LETTER
+
+MARK = "[erased]"
+COUNTED = re.compile(r"\d{1,6}")  # such an id may as well be a count, or someone else's in another corpus
+
+_HANDLE = rf"[.\-{LETTER}]*{LETTER}"
+_DID = r"did:(?:plc|web):[\w.-]*\w"
+_ON_MASTODON = rf"https?://(?P<server>[\w.:-]+)/(?:@|(?:ap/)?users/)(?P<name>{_HANDLE})"
+_SITE = r"(?:https?://)?(?:(?:www|mobile|old|new|api)\.)?"
+_ADDRESS = "|".join(
+    [
+        rf"(?:at://|{_SITE}bsky\.app/profile/)(?P<name>{_DID}|{_HANDLE})",
+        rf"{_SITE}(?:twitter|x)\.com/(?:i/user/|2/users/|(?!(?:i|2|home|search|hashtag|intent)\b))(?P<name>{LETTER}+)",
+        rf"{_SITE}reddit\.com/u(?:ser)?/(?P<name>[\-{LETTER}]+)",
+        _ON_MASTODON,
+    ]
+)
+_OTHER_LINK = r"""(?:https?://|[\w-]+(?:\.[\w-]+)+/)[^\s"<>,]*"""  # matched only so that nothing inside it is
+_CALL = rf"@(?P<name>{_HANDLE}(?:@{_HANDLE})?|\w+)|u/(?P<name>[\-{LETTER}]+)|(?P<name>{_DID})"
+_FLAGS = regex.VERSION1 | regex.IGNORECASE
+_MENTION = regex.compile(rf"(?<!{LETTER})(?:(?<![/@-]|\w\.)(?:{_ADDRESS}|{_OTHER_LINK})|{_CALL})", _FLAGS)
+_IS_ADDRESS = regex.compile(_ADDRESS, _FLAGS).match
+_IS_MASTODON_ACCOUNT = regex.compile(_ON_MASTODON, _FLAGS).fullmatch
+_ANCHOR = re.compile(r'<a [^<>]*href="([^"]*)"[^<>]*>@<span>[^<]*</span></a>')  # a mention in Mastodon's HTML
+_WORD_BYTES = bytes(byte if chr(byte).isalnum() and byte < 128 else 32 for byte in range(256)).lower()
+
+
+def as_id(value: Any) -> str:
+    """A cell's value as a corpus holds it, or "" if it can be no id."""
+    if isinstance(value, bytes):
+        text = value.decode(errors="replace")
+        value = text if text.isprintable() and "\ufffd" not in text else value.hex()
+    if value is None or isinstance(value, bool | list | dict):
+        return ""
+    text = str(value).strip(" \t\r\n\u00a0")
+    return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", text) else text
+
+
+def words(text: str) -> list[bytes]:
+    """The runs of ASCII letters and digits, in lower case. They allow a quick first search."""
+    return text.encode(errors="replace").translate(_WORD_BYTES).split()
+
+
+def _handle(name: str) -> str:
+    """One spelling for each handle. On Mastodon it is NAME@SERVER, whichever of the account's addresses is given."""
+    address = _IS_MASTODON_ACCOUNT(name)
+    return _named_in(address) if address else name.removeprefix("@").lower()
+
+
+def _named_in(match: regex.Match[str]) -> str:
+    name = f"{match['name']}@{match['server']}" if match["server"] else match["name"]
+    return (name or "").lower()
+
+
+class Names:
+    """Some users' ids and handles. `joined` has the "NAME" of each "NAME:" that a join may have put before ids."""
+
+    def __init__(self, ids: Iterable[str], joined: Iterable[str] = ()) -> None:
+        self.ids = set(ids)
+        self.handles = set(map(_handle, self.ids))
+        self._prefixes = re.compile("(?:{})*".format("|".join(re.escape(f"{name}:") for name in joined)))
+
+    def add_handle(self, handle: Any) -> None:
+        if isinstance(handle, str) and handle.strip("@ ") and handle != "handle.invalid":
+            self.handles.add(_handle(handle))
+
+    def id_in(self, value: Any) -> str | None:
+        """Which of the ids this value is, if any."""
+        id_ = as_id(value)
+        if id_ in self.ids:
+            return id_
+        id_ = self._prefixes.sub("", id_, count=1)
+        return id_ if id_ in self.ids and not COUNTED.fullmatch(id_) else None
+
+    def has(self, value: Any) -> bool:
+        """Whether this is one of their ids or handles."""
+        return _handle(as_id(value)) in self.handles
+
+    def has_address(self, value: Any) -> bool:
+        """Whether this is the address of their profile, or of something that they posted."""
+        address = _IS_ADDRESS(self._prefixes.sub("", as_id(value), count=1))
+        return address is not None and _named_in(address) in self.handles
+
+    def without_mentions(self, text: str) -> str:
+        text = _ANCHOR.sub(lambda anchor: f"@{MARK}" if self.has_address(anchor[1]) else anchor[0], text)
+        return _MENTION.sub(self._without_name, text)
+
+    def _without_name(self, match: regex.Match[str]) -> str:
+        if _named_in(match) not in self.handles:
+            return match[0]
+        return match.string[match.start() : match.start("name")] + MARK  # the name ends every pattern
+
+
+def addressed_to(article_ids: pa.Array, user_ids: pa.Array) -> np.ndarray:
+    """Which articles have an address under one of these users, as posts on Bluesky and Mastodon have."""
+    names = Names(user_ids.to_pylist())
+    joined = re.compile(r"^[^/]*:(?=(?:at|https?)://)")
+    return np.array([names.has_address(joined.sub("", article)) for article in article_ids.to_pylist()], bool)
