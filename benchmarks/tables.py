@@ -8,6 +8,7 @@ import ast
 import json
 import re
 import shlex
+from collections import defaultdict
 from pathlib import Path
 
 from _lib import few_labels_report
@@ -17,6 +18,7 @@ from papers import audience_paper, unes_paper
 BLOCK = re.compile(r"(<!-- results: ([\w.-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 STUDIES = audience_paper.TABLES | few_labels_report.TABLES | unes_paper.TABLES
 INDEX = HERE / "README.md"
+NO_RESULT = "*Not measured yet.*"
 FIRST_RELEASE = "0.1.0"  # its results do not name their release
 
 
@@ -28,13 +30,15 @@ def release(result: dict) -> str:
     return result.get("package", FIRST_RELEASE)
 
 
-def cost(result: dict) -> str:
-    seconds = result.get("cpu_seconds")
-    if seconds is None:
+def releases(results: list[dict]) -> str:
+    return " and ".join(sorted({release(result) for result in results}))
+
+
+def cost(results: list[dict]) -> str:
+    if not all("cpu_seconds" in result for result in results):
         return "not recorded"
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min"
+    seconds = sum(result["cpu_seconds"] for result in results)
+    return f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
 
 
 def table(result: dict) -> str:
@@ -45,7 +49,7 @@ def table(result: dict) -> str:
 def fill(text: str, contents: dict[str, str]) -> str:
     def block(match: re.Match) -> str:
         start, name, end = match.groups()
-        content = STUDIES[name]() if name in STUDIES else contents.get(name, "No result is recorded.")
+        content = (STUDIES[name]() or NO_RESULT) if name in STUDIES else contents.get(name, NO_RESULT)
         return f"{start}{content}\n{end}" if content else start + end
 
     return BLOCK.sub(block, text)
@@ -77,6 +81,20 @@ def question(result: dict) -> str:
     return ast.get_docstring(ast.parse(script.read_text(encoding="utf-8"))).partition("\n")[0]
 
 
+def index_table(links: dict[str, str], results: dict[str, dict]) -> str:
+    """One row for each section and command. A command may have recorded several files."""
+    groups = defaultdict(list)
+    for name, place in links.items():
+        command = results[name]["command"].removeprefix("python benchmarks/")
+        groups[place, command].append(results[name])
+    return markdown(
+        [
+            {"Question": place, "Command": f"`{command}`", "CPU time": cost(group), "Release": releases(group)}
+            for (place, command), group in groups.items()
+        ]
+    )
+
+
 def pages() -> dict[Path, str]:
     """What each page that shows results should hold."""
     results = recorded()
@@ -88,19 +106,11 @@ def pages() -> dict[Path, str]:
     links = places(filled, results)
     unplaced = [name for name in results if name not in links]
     links |= {name: link(name, INDEX) for name in unplaced}
-    rows = {}
-    for name, place in links.items():
-        result = results[name]
-        command = result["command"].removeprefix("python benchmarks/")
-        rows[place, command] = {
-            "Question": place,
-            "Command": f"`{command}`",
-            "CPU time": cost(result),
-            "Release": release(result),
-        }
     own = {
-        "index": markdown(list(rows.values())),
+        "index": index_table(links, results),
         "unplaced": "\n\n".join(f"### {name}\n\n{question(results[name])}\n\n{contents[name]}" for name in unplaced),
     }
+    few_labels = [result for name, result in results.items() if name.startswith("few_labels")]
+    contents["few-labels-release"] = f"Measured with release {releases(few_labels)}."
     front_page = HERE.parent / "README.md"
     return {**filled, INDEX: fill(index, own), front_page: fill(front_page.read_text(encoding="utf-8"), contents)}
