@@ -47,11 +47,16 @@ def thread_count() -> int:
     limit = os.environ.get("OMP_NUM_THREADS", "")
     is_launched = any(name in os.environ for name in LAUNCHER_VARIABLES)
     if is_launched and limit in ("", "1"):
-        processes = 1 if _works_alone.get() else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        processes = 1 if _works_alone.get() else processes_on_this_machine()
         return max(_cores() // processes, 1)
     if limit.isdigit() and int(limit):
         return min(_cores(), int(limit))
     return _cores()
+
+
+def processes_on_this_machine() -> int:
+    """Those of this launch, this one included."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager

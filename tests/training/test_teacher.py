@@ -10,7 +10,8 @@ from sklearn.metrics import f1_score
 from audience_reg.data import Corpus, select_audiences, synthetic_corpus
 from audience_reg.data.labels import hide, is_labelled
 from audience_reg.errors import InputError
-from audience_reg.training.teacher import AudienceTeacher, learners, likelihoods, teach, views
+from audience_reg.training.teacher import AudienceTeacher, learners, likelihoods, teach
+from audience_reg.training.teacher.text_views import text_view
 
 ROWS = np.arange(240)
 
@@ -182,7 +183,7 @@ def test_with_every_label_known_there_is_nothing_to_teach(corpus):
 
 
 def test_a_judge_never_sees_the_label_that_it_is_scored_on(corpus):
-    view, visible = views.text_view(pa.array(corpus.texts())), keep(corpus.labels(), 100, 100)
+    view, visible = text_view(pa.array(corpus.texts())), keep(corpus.labels(), 100, 100)
     noise = np.where(visible >= 0, np.random.default_rng(0).integers(2, size=len(visible)), -1)
     folds = folds_of(noise)
     for scores in (
@@ -193,7 +194,7 @@ def test_a_judge_never_sees_the_label_that_it_is_scored_on(corpus):
 
 
 def test_the_ridge_judge_agrees_with_scikit_learn(corpus):
-    features, visible = views.text_view(pa.array(corpus.texts())).features, keep(corpus.labels(), 30, 10)
+    features, visible = text_view(pa.array(corpus.texts())).features, keep(corpus.labels(), 30, 10)
     known = visible >= 0
     scores = learners.sparse_ridge(features, folds_of(visible))
     expected = Ridge().fit(features[known].toarray(), visible[known]).predict(features[~known])
@@ -209,7 +210,7 @@ def test_the_ridge_on_vectors_agrees_with_scikit_learn():
 
 
 def test_no_judge_of_a_fold_changes_with_that_folds_labels(corpus):
-    view, visible = views.text_view(pa.array(corpus.texts())), keep(corpus.labels(), 30, 30)
+    view, visible = text_view(pa.array(corpus.texts())), keep(corpus.labels(), 30, 30)
     folds, results = folds_of(visible), []
     hidden = folds.fit_of[folds.known] == 1
     for _ in range(2):

@@ -5,15 +5,14 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
-from audience_reg import Corpus, Run, parallel, train
+from audience_reg import parallel
 from audience_reg.data import synthetic_corpus
 from audience_reg.data.labels import hide
-from audience_reg.errors import InputError
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
 from audience_reg.storage import memo
-from audience_reg.study.fit import evaluation_plan
-from audience_reg.training.teacher import memory, neighbours, teach, terms, views
+from audience_reg.training.teacher import memory, neighbours, svd, teach, terms, views
 from audience_reg.training.teacher import sparse as products
+from audience_reg.training.teacher.text_views import CommonTexts, text_view
 
 
 @pytest.fixture(autouse=True)
@@ -52,8 +51,8 @@ def test_components_span_what_a_full_svd_finds(monkeypatch):
     matrix = (rng.random((200, 4)) @ rng.random((4, 60)) + rng.normal(0, 0.01, (200, 60))).astype(np.float32)
     left, values, _ = np.linalg.svd(matrix)
     for entries in (10**6, 6000):
-        monkeypatch.setattr(views, "SVD_ENTRIES", entries)
-        found = views.components(sparse.csr_matrix(matrix), np.full(60, 200), 4)
+        monkeypatch.setattr(svd, "MAX_ENTRIES", entries)
+        found = svd.components(sparse.csr_matrix(matrix), np.full(60, 200), 4).vectors
         np.testing.assert_allclose(found @ found.T, left[:, :4] * values[:4] ** 2 @ left[:, :4].T, atol=0.01)
 
 
@@ -88,7 +87,7 @@ def test_the_large_path_teaches_too_and_alike_on_any_number_of_cores(monkeypatch
     corpus, results = synthetic_corpus(300), []
     for module, name, value in [
         (neighbours, "MAX_EXACT", 0),
-        (views, "MAX_HELD_TERMS", 0),
+        (terms, "MAX_HELD_TERMS", 0),
         (terms, "BLOCK_CHARACTERS", 5000),
         (products, "BLOCK_PRODUCTS", 100_000),
     ]:
@@ -104,47 +103,43 @@ def test_the_large_path_teaches_too_and_alike_on_any_number_of_cores(monkeypatch
 
 def test_views_are_remembered_by_content_up_to_a_limit(monkeypatch):
     texts = pa.array(["red apple", "red cherry", "blue sea", "blue sky"])
-    first = views.text_view(texts[:3])
-    assert views.text_view(texts[:3]) is first
-    assert views.text_view(texts[1:]) is not first
-    assert views.text_view(pa.array(["red app", "lered cherry", "blue sea"])) is not first
+    first = text_view(texts[:3])
+    assert text_view(texts[:3]) is first
+    assert text_view(texts[1:]) is not first
+    assert text_view(pa.array(["red app", "lered cherry", "blue sea"])) is not first
     monkeypatch.setattr(memo, "MAX_RESULTS", 1)
-    views.text_view(texts)
-    assert views.text_view(texts[:3]) is not first
+    text_view(texts)
+    assert text_view(texts[:3]) is not first
 
 
-def test_a_job_too_large_is_refused_before_any_view_with_a_size_that_fits(monkeypatch):
-    corpus = synthetic_corpus(200)
-    texts = corpus.table("articles").select(["title", "text"]).nbytes
-    need = memory.JobSize(200, 2, len(corpus.shares), len(corpus.follows), text_bytes=texts).needed
-    monkeypatch.setattr(memory, "ALWAYS_TRIED", 0)
-    monkeypatch.setattr(memory, "available", lambda: need // 2)
-    with pytest.raises(InputError, match="About 90 articles would fit"):
-        teach(corpus, np.arange(200), hide(corpus.labels(), np.arange(20, 200)))
-    assert not memo._results
+def test_added_articles_get_the_neighbours_of_a_full_search(monkeypatch):
+    monkeypatch.setattr(neighbours, "BLOCK", 200)
+    vectors = np.random.default_rng(0).standard_normal((60, 8)).astype(np.float32)
+    extended = neighbours.find_neighbours(vectors[:50], 5).extended(10, lambda rows: vectors[50:][rows] @ vectors.T)
+    products = vectors @ vectors.T
+    np.fill_diagonal(products, 0)
+    np.testing.assert_array_equal(extended.nearest, products.argsort(1)[:, -5:])
 
 
-def test_users_texts_count_towards_the_memory_as_far_as_they_are_read(monkeypatch):
-    articles = {"id": ["a", "b", "c"], "text": ["one", "two", "three"], "label": ["x", "y", None]}
-    shares = {"article_id": ["a", "b", "c"], "user_id": ["u", "u", "v"]}
-    corpus = Corpus.from_tables(articles, shares, {"id": ["u", "v"], "description": ["long " * 999, "short"]})
-    jobs = []
-    monkeypatch.setattr(memory.JobSize, "require_memory", lambda job: jobs.append(job))
-    teach(corpus, np.arange(3), corpus.labels())
-    assert [job.user_characters for job in jobs] == [0, 2005, 2005]
+def test_a_view_from_common_texts_is_nearly_the_texts_own():
+    texts = pa.array(synthetic_corpus(300).texts())
+    own = text_view(texts)
+    with CommonTexts(texts.filter(np.arange(300) % 30 > 0)).in_use():
+        shared = text_view(texts)
+    assert shared is not own
+    for first, second in [(own, shared), (own.svd_view, shared.svd_view)]:
+        for rows in (slice(None), slice(0, None, 30)):
+            links = [view.graph[rows].toarray().ravel() for view in (first, second)]
+            assert np.corrcoef(*links)[0, 1] > 0.75
+    products = [(view.features @ view.features.T).toarray().ravel() for view in (own, shared)]
+    assert np.corrcoef(*products)[0, 1] > 0.99
 
 
-def test_train_refuses_a_job_too_large_before_its_folds(monkeypatch, tmp_path):
-    corpus = synthetic_corpus(200)
-    monkeypatch.setattr(evaluation_plan, "MOST_UNLABELLED", 10)  # so that each fold would fit
-    monkeypatch.setattr(memory, "ALWAYS_TRIED", 0)
-    monkeypatch.setattr(
-        memory, "available", lambda: memory.JobSize(200, 2, len(corpus.shares), len(corpus.follows)).needed
-    )
-    with pytest.raises(InputError, match="for 200 articles"):
-        train(corpus, Run(labels=50), tmp_path / "model")
-    assert not memo._results
-    assert not (tmp_path / "model").exists()
+def test_common_texts_are_not_used_by_a_teacher_that_lacks_one():
+    texts = pa.array(synthetic_corpus(60).texts())
+    own = text_view(texts[1:])
+    with CommonTexts(texts[:50]).in_use():
+        assert text_view(texts[1:]) is own
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):

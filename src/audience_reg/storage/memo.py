@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,6 +21,7 @@ MAX_RESULTS = 64
 MAX_BYTES = psutil.virtual_memory().total // 32
 
 _results: OrderedDict[str, tuple[Any, int]] = OrderedDict()  # each with its size; the least recently used first
+_is_off = ContextVar("memo_is_off", default=False)
 
 
 def memoize(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -26,6 +29,8 @@ def memoize(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
     @wraps(function)
     def recall(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if _is_off.get():
+            return function(*args, **kwargs)
         key = content_hash(function.__module__, function.__qualname__, args, kwargs)
         if key in _results:
             _results.move_to_end(key)
@@ -35,6 +40,16 @@ def memoize(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         return result
 
     return recall
+
+
+@contextmanager
+def remembering_nothing() -> Iterator[None]:
+    """For work that will not come again, and whose results would only take memory."""
+    token = _is_off.set(True)
+    try:
+        yield
+    finally:
+        _is_off.reset(token)
 
 
 def forget() -> None:

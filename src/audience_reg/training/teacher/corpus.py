@@ -15,7 +15,6 @@ from audience_reg.errors import InputError
 from audience_reg.storage.memo import memoize
 from audience_reg.training.teacher import views
 from audience_reg.training.teacher.fitting import AudienceTeacher
-from audience_reg.training.teacher.memory import JobSize
 
 logger = logging.getLogger(__name__)
 
@@ -83,24 +82,10 @@ def corpus_audiences(corpus: Corpus, rows: np.ndarray, *, follows: bool = True) 
 
     With `follows`, users get vectors from the follow graph, if the corpus has one.
     """
-    require_room(corpus, rows, follows=follows)
     found = _ids_and_texts(corpus, rows)
     if follows and found.ids is not None and len(corpus.follows):
         return replace(found, encoder=follow_encoder(corpus, found.ids.user_ids))
     return found
-
-
-def require_room(corpus: Corpus, rows: np.ndarray, *, audience: bool = True, follows: bool = True) -> None:
-    """Refuse these rows if a teacher of them would not fit in memory."""
-    text_bytes = corpus.table("articles").select(["title", "text"]).nbytes
-    size = JobSize(len(rows), len(corpus.label_names), text_bytes=text_bytes)
-    if audience:
-        shares = int(np.diff(corpus.share_offsets)[rows].sum())
-        size = replace(size, shares=shares, follows=min(len(corpus.follows), MAX_FOLLOWS) if follows else 0)
-    size.require_memory()
-    if audience and _kinds_of_text(corpus):  # choosing the users takes memory too, so the rest is checked first
-        characters = sum(map(views.characters_read, _ids_and_texts(corpus, rows).texts.values()))
-        replace(size, user_characters=characters).require_memory()
 
 
 def _kinds_of_text(corpus: Corpus) -> list[str]:
@@ -110,7 +95,11 @@ def _kinds_of_text(corpus: Corpus) -> list[str]:
 
 @memoize
 def _ids_and_texts(corpus: Corpus, rows: np.ndarray) -> AudienceData:
-    ids = select_audiences(corpus, rows, size=None)
+    if np.array_equal(rows, np.arange(len(corpus.articles))):  # the corpus holds these already, and they can be large
+        user_ids, users = corpus.sharers
+        ids = Audiences(corpus.share_offsets, users, user_ids)
+    else:
+        ids = select_audiences(corpus, rows, size=None)
     if not len(ids.indices):
         return AudienceData()
     texts: dict[str, Audiences] = {}
@@ -141,3 +130,7 @@ def follow_encoder(corpus: Corpus, sharers: pa.Array) -> Encoder | None:
     follows = follows.filter(kept)
     graph = FollowGraph.from_edges(follows["follower"], follows["followee"]).prune(keep=sharers)
     return UserGraphEncoder("prone", "followers", seed=0).fit(graph) if graph.num_edges else None
+
+
+def require_room(corpus: Corpus, rows: np.ndarray, *, audience: bool = True) -> None:
+    """Any corpus has room, since the teacher goes through it in parts."""

@@ -1,24 +1,64 @@
 """Check what the teacher is given, and bring it into one form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from audience_reg.data import Audiences, parse_audiences
+from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData, Encoder
 from audience_reg.data.duplicates import copies_among
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, UNLABELLED, Task, can_learn
 from audience_reg.data.values import as_list, is_missing
 from audience_reg.errors import InputError
+from audience_reg.training.teacher.ensemble import TEXT, TEXT_VECTORS
+from audience_reg.training.teacher.likelihoods import Likelihood, likelihood_of
 
 Texts: TypeAlias = Sequence[str | None] | pa.Array | pa.ChunkedArray
 Labels = Sequence[Any] | np.ndarray
+UserLists = Audiences | Sequence[Sequence[str]]  # for each article, its users' ids or texts
 
 NOTHING_TO_LEARN = {
     SINGLE_LABEL: "labels of two classes or more",
     MULTI_LABEL: "two articles whose labels differ",
     REGRESSION: "two different targets",
 }
+
+
+@dataclass(frozen=True)
+class Articles:
+    """All that the teacher knows of some articles.
+
+    Attributes:
+        labels: In the form of `data.labels`.
+        outputs: The width of a prediction.
+        copies: A number for each article, shared by labelled copies of one text.
+        text_vectors: From a pretrained model.
+    """
+
+    texts: pa.Array
+    labels: np.ndarray
+    outputs: int
+    copies: np.ndarray
+    text_vectors: np.ndarray | None
+    audiences: AudienceData
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, rows: np.ndarray) -> "Articles":
+        vectors = None if self.text_vectors is None else self.text_vectors[rows]
+        audiences = self.audiences.map(lambda users: users.take(rows))
+        return Articles(self.texts.take(rows), self.labels[rows], self.outputs, self.copies[rows], vectors, audiences)
+
+    def likelihood(self) -> Likelihood:
+        return likelihood_of(self.labels, self.outputs)
+
+    def text_lengths(self) -> np.ndarray:
+        return pc.binary_length(self.texts).to_numpy()
 
 
 def checked_texts(texts: Texts) -> pa.Array:
@@ -78,6 +118,28 @@ def checked_vectors(vectors: Any, articles: int) -> np.ndarray:
     if not np.isfinite(vectors).all():
         raise InputError("text_vectors holds NaN or infinity. Give a row of zeros for a text that has no vector.")
     return vectors.astype(np.float32, copy=False)
+
+
+def checked_audiences(
+    articles: int, audiences: UserLists | None, user_texts: Mapping[str, UserLists] | None, user_vectors: Encoder | None
+) -> AudienceData:
+    if user_vectors is not None and (audiences is None or not hasattr(user_vectors, "encode")):
+        raise InputError("user_vectors needs an `encode(user_ids)` method, and `audiences` to say who shared what.")
+    if user_texts is not None and not isinstance(user_texts, Mapping):
+        raise InputError('user_texts maps names to texts, as in {"description": texts_per_article}.')
+
+    def parsed(lists: UserLists, name: str, *, texts: bool) -> Audiences:
+        if len(lists) != articles:
+            raise InputError(f"{name} has {len(lists)} entries for {articles} articles. Give one for each, even if [].")
+        return parse_audiences(lists, name, texts=texts)
+
+    ids = None if audiences is None else parsed(audiences, "audiences", texts=False)
+    writers = {}
+    for name, written in (user_texts or {}).items():
+        if name in (TEXT, TEXT_VECTORS, USER_IDS, USER_VECTORS):
+            raise InputError(f"user_texts has the key {name!r}, which names another view. Choose another name.")
+        writers[name] = parsed(written, f"user_texts[{name!r}]", texts=True)
+    return AudienceData(ids, writers, user_vectors)
 
 
 def checked_copies(copies: Sequence[int] | np.ndarray | None, texts: pa.Array, known: np.ndarray) -> np.ndarray:

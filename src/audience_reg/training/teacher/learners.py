@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from audience_reg.parallel import in_blocks, progress
+from audience_reg.parallel import blocks, in_blocks, progress
 from audience_reg.training.teacher import tuning
 from audience_reg.training.teacher.likelihoods import Likelihood, SingleLabel
 from audience_reg.training.teacher.sparse import column_filter, matmul
@@ -30,30 +30,34 @@ class Folds:
 
     def __init__(self, likelihood: Likelihood, copies: np.ndarray, rng: np.random.Generator) -> None:
         articles = len(copies)
+        known = rng.permutation(np.flatnonzero(likelihood.known))
         self.likelihood = likelihood
-        self.known = known = rng.permutation(np.flatnonzero(likelihood.known))
-        first, group = _groups(copies[known])
-        is_small = len(known) < 500 and articles * likelihood.values.shape[1] < 10**5
-        folds = min(len(first), 10 if is_small else 5)
-        fits = np.arange(folds + 1)
+        self.known = known
 
-        place_by_stratum = np.argsort(np.lexsort((first, likelihood.strata[known[first]])))
+        # Groups of copies go round the folds, one stratum after another.
+        first_of_group, group = _groups(copies[known])
+        is_small = len(known) < 500 and articles * likelihood.values.shape[1] < 10**5
+        folds = min(len(first_of_group), 10 if is_small else 5)
+        turn_of_group = np.argsort(np.lexsort((first_of_group, likelihood.strata[known[first_of_group]])))
         self.fit_of = np.zeros(articles, np.int64)  # the fit that goes without each article's label
-        self.fit_of[known] = 1 + place_by_stratum[group] % folds
-        self.seen = (self.fit_of[known, None] != fits)[:, :, None]  # a row for each of `known`
+        self.fit_of[known] = 1 + turn_of_group[group] % folds
+
+        # These three have a row for each of `known`.
+        fits = np.arange(folds + 1)
+        self.seen = (self.fit_of[known, None] != fits)[:, :, None]
         self.values = likelihood.values[known, None]
         means = (self.values * self.seen).sum(0) / self.seen.sum(0)
         self.targets = ((self.values - means) * self.seen).astype(np.float32)
 
-        predictable = np.ones(len(known), bool)
+        is_predictable = np.ones(len(known), bool)
         if isinstance(likelihood, SingleLabel):
-            predictable = means[self.fit_of[known], likelihood.strata[known]] > 0
-        self.covers_every_class = bool(predictable.all())
-        self.held_out = known[predictable & _root_of_each_group(group)]
+            is_predictable = means[self.fit_of[known], likelihood.strata[known]] > 0
+        self.covers_every_class = bool(is_predictable.all())
+        self.held_out = known[is_predictable & _root_of_each_group(group)]
 
         self.sample = np.sort(rng.permutation(articles)[:SAMPLE])
-        fit = self.fit_of[self.sample, None]
-        self._unseen = ((fit == 0) | (fit == fits)).astype(np.float32)
+        fit_of_sample = self.fit_of[self.sample, None]
+        self._unseen = ((fit_of_sample == 0) | (fit_of_sample == fits)).astype(np.float32)
 
     def moments(self, sampled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean for each fit and class, and 1 / spread, of the `sample`'s scores where a fit saw no label."""
@@ -106,35 +110,46 @@ def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
     A wide matrix is costly to read, so unlabelled articles are scored by fit 0 only.
     """
     labelled = features[folds.known[:MAX_RIDGE_LABELS]]
-    seen = folds.seen[:MAX_RIDGE_LABELS]
-    columns = np.bincount(labelled.indices, minlength=labelled.shape[1]) > 0
-    narrowed = column_filter(columns)
-    labelled = narrowed(labelled)
+    is_used = np.bincount(labelled.indices, minlength=labelled.shape[1]) > 0  # other columns get no weight
+    used_columns = column_filter(is_used)
+    weights = _dual_ridge(used_columns(labelled), folds)
+
+    weights_of_fit_0 = np.zeros((features.shape[1], weights.shape[2]), np.float32)
+    weights_of_fit_0[is_used] = weights[:, 0]
+    scores = _product(features, weights_of_fit_0)
+    for block in blocks(len(folds.known), SAMPLE):
+        rows = folds.known[block]
+        by_every_fit = matmul(used_columns(features[rows]), weights)
+        scores[rows] = by_every_fit[np.arange(len(rows)), folds.fit_of[rows]]
+
+    mean, scale = folds.moments(matmul(used_columns(features[folds.sample]), weights))
+    return (scores - mean[folds.fit_of]) * scale
+
+
+def _dual_ridge(labelled: csr_matrix, folds: Folds) -> np.ndarray:
+    """(columns, fits, classes): the weights, from the features of the first of `folds.known`."""
+    labels = labelled.shape[0]
+    seen = folds.seen[:labels]
     transposed = labelled.T.tocsr()
-    products = (labelled @ transposed).toarray() if len(seen) <= MAX_KERNEL_LABELS else None
+    gram = (labelled @ transposed).toarray() if labels <= MAX_KERNEL_LABELS else None
 
     def centred(values: np.ndarray) -> np.ndarray:
-        return (values - (values * seen).sum(0) / seen.sum(0, dtype=np.float32).clip(min=1)) * seen
+        """Among the labels that each fit sees, which stands in for an intercept."""
+        mean = (values * seen).sum(0) / seen.sum(0, dtype=np.float32).clip(min=1)
+        return (values - mean) * seen
 
-    def apply(x: np.ndarray) -> np.ndarray:
-        image = matmul(labelled, matmul(transposed, centred(x))) if products is None else matmul(products, centred(x))
-        return x + centred(image)
+    def times_gram(values: np.ndarray) -> np.ndarray:
+        return matmul(labelled, matmul(transposed, values)) if gram is None else matmul(gram, values)
 
-    weights = matmul(transposed, _solve(apply, centred(folds.targets[:MAX_RIDGE_LABELS])))
-    mean, scale = folds.moments(matmul(narrowed(features[folds.sample]), weights))
-    full = np.zeros((features.shape[1], weights.shape[2]), np.float32)
-    full[columns] = weights[:, 0]
-    if isinstance(features, Terms):
-        blocks = in_blocks(
-            lambda rows: matmul(features[rows], full), features.shape[0], features.block, "Judging texts"
-        )
-        scores = np.vstack(list(blocks))
-    else:
-        scores = matmul(features, full)
-    for start in range(0, len(folds.known), SAMPLE):
-        rows = folds.known[start : start + SAMPLE]
-        scores[rows] = matmul(narrowed(features[rows]), weights)[np.arange(len(rows)), folds.fit_of[rows]]
-    return (scores - mean[folds.fit_of]) * scale
+    coefficients = _solve(lambda x: x + centred(times_gram(centred(x))), centred(folds.targets[:labels]))
+    return matmul(transposed, coefficients)
+
+
+def _product(features: csr_matrix | Terms, weights: np.ndarray) -> np.ndarray:
+    if not isinstance(features, Terms):
+        return matmul(features, weights)
+    parts = in_blocks(lambda rows: matmul(features[rows], weights), features.shape[0], features.block, "Judging texts")
+    return np.vstack(list(parts))
 
 
 def ridge(vectors: np.ndarray, folds: Folds) -> np.ndarray:
@@ -158,7 +173,8 @@ def propagate(graph: csr_matrix, folds: Folds) -> np.ndarray:
     targets = np.zeros((graph.shape[0], *folds.targets.shape[1:]), np.float32)
     targets[folds.known] = folds.targets
     spread = folds.standardise(_solve(lambda x: x - tuning.REACH * matmul(links, x), targets))
-    scores = spread = folds.standardise(np.arcsinh(spread))  # copies of a labelled article would dwarf the rest
+    spread = folds.standardise(np.arcsinh(spread))  # copies of a labelled article would dwarf the rest
+    scores = spread
     for _ in range(tuning.VOTING_ROUNDS):
         scores = folds.standardise(spread + folds.standardise(matmul(links, folds.votes(scores))))
     return scores
@@ -173,13 +189,15 @@ def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, fo
     penalty = max(1, len(vectors) / tuning.ARTICLES_PER_PENALTY)
     inverse = np.linalg.inv(vectors.T @ vectors + penalty * np.eye(vectors.shape[1])).astype(np.float32)
     leverages = in_blocks(lambda rows: (vectors[rows] @ inverse * vectors[rows]).sum(1), len(vectors), 2**12)
-    own = np.concatenate(list(leverages))[:, None, None]
+    own = np.concatenate(list(leverages))[:, None, None]  # how far each article's guess moves its own fitted value
     links = None if graph is None else _links(graph)
-    scores = start = folds.standardise(start)
+    start = folds.standardise(start)
+    scores = start
     for _ in progress("Retraining", range(tuning.RETRAINING_ROUNDS)):
         votes = folds.votes(scores)
         fitted = matmul(vectors, matmul(inverse, matmul(vectors.T, votes)))
-        scores = start + tuning.RETRAINING_GAIN * folds.standardise((fitted - own * votes) / (1 - own))
+        leave_one_out = (fitted - own * votes) / (1 - own)
+        scores = start + tuning.RETRAINING_GAIN * folds.standardise(leave_one_out)
         if links is not None:
             scores += folds.standardise(matmul(links, votes))
         folds.standardise(scores)
@@ -205,14 +223,16 @@ def _solve(apply: Callable[[np.ndarray], np.ndarray], targets: np.ndarray) -> np
     solution = np.zeros_like(targets)
     residual = targets.copy()
     direction = targets
-    error = start = dot(residual, residual)
+    error = dot(residual, residual)
+    tolerance = 1e-4 * error
     for _ in progress("Spreading labels", range(MAX_ITERATIONS)):
-        if (error <= 1e-4 * start).all():
+        if (error <= tolerance).all():
             break
         image = apply(direction)
         step = error / (dot(direction, image) + 1e-30)
         solution += step * direction
         residual -= step * image
-        error, previous = dot(residual, residual), error
+        previous = error
+        error = dot(residual, residual)
         direction = residual + error / (previous + 1e-30) * direction
     return solution

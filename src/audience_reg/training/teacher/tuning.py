@@ -50,6 +50,14 @@ REGRESSION_VOTE = 0.7  # from standardised scores to a vote on a number
 SHIFT_ERRORS = 3.0  # standard errors by which the unlabelled articles must differ from the labelled ones
 SHARE_SPREAD = 0.3  # prior standard deviation of a class's share, once they do
 
+# Between the parts of a large corpus
+
+LEANING_ROUNDS = 3  # in which each user's judgements are summed over the parts
+LEANING_GAIN = 3.5  # the weight of the users' mean leaning, beside 1 for the logits of the article's own part
+REGRESSION_LEANING_GAIN = 1.5  # the same for a number
+IMAGINED_SHARES = 2  # of average articles, which keep a user with one other share from deciding
+LEANING_DEVIATIONS = 6  # above chance, for leanings to count. Each link is counted from both ends, so this is about 4
+
 # The permutation test of a view
 
 PERMUTATIONS = 300

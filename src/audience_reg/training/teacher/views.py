@@ -1,46 +1,31 @@
-"""What the teacher sees of each article: a vector and a list of close articles, from its text or from its audience."""
+"""What the teacher sees of each article: a vector and a list of close articles. Here, from its audience."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import linalg
 from scipy.sparse import csr_matrix
 from sklearn.preprocessing import normalize
 
 from audience_reg.data import Audiences, parse_audiences
-from audience_reg.data.audience_data import Encoder
+from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData, Encoder
 from audience_reg.errors import InputError
 from audience_reg.features import smooth_idf, weigh
-from audience_reg.parallel import in_blocks
+from audience_reg.parallel import blocks, in_blocks
 from audience_reg.storage.memo import memoize
 from audience_reg.training.teacher import tuning
 from audience_reg.training.teacher.neighbours import is_large, neighbour_graph, normalised, searchable
 from audience_reg.training.teacher.sparse import column_filter, matmul, stacked
-from audience_reg.training.teacher.terms import WORD_COLUMNS, Terms, tally, word_sets
+from audience_reg.training.teacher.svd import components
+from audience_reg.training.teacher.terms import WORD_COLUMNS, tally, word_sets
 
-MAX_HELD_TERMS = 40_000_000  # a larger TF-IDF matrix is built anew, block by block, whenever it is read
+Matrix = TypeVar("Matrix", np.ndarray, csr_matrix)
+
 ENCODED = 65_536  # users whose vectors are asked for at once
 WRITERS = 8192  # users whose texts are read at once
-SVD_ENTRIES = 6_000_000  # the most of a matrix from which its components are found,
-SVD_COLUMNS = 2**16  # and the most of its columns
-
-
-def reading_limits(articles: int) -> tuning.Reading:
-    """Of how many of an article's users the text is read, and how many characters of each."""
-    return tuning.LARGE_CORPUS_READING if is_large(articles) else tuning.USUAL_READING
-
-
-def characters_read(audiences: Audiences | Sequence[Sequence[str]]) -> int:
-    """How much of these users' texts the teacher reads. Plain lists count as 0: they take more than their view will."""
-    if not isinstance(audiences, Audiences) or audiences.texts is None:
-        return 0
-    users, longest = reading_limits(len(audiences))
-    lengths = pc.binary_length(audiences.texts).fill_null(0).to_numpy().clip(max=longest)
-    return int(lengths[audiences.first(users).indices].sum())
 
 
 @dataclass(frozen=True)
@@ -56,26 +41,80 @@ class View:
     svd_view: "View | None" = None
 
 
-@memoize
-def text_view(texts: pa.Array) -> View:
-    """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words."""
-    terms = Terms(texts, (4, 4)) if is_large(len(texts)) else Terms(texts)  # one length is a third of the work
-    features = terms[np.arange(len(texts))] if terms.counts.sum() <= MAX_HELD_TERMS else terms
-    rare = column_filter(searchable(terms.counts, len(texts)))
-    blocks = in_blocks(lambda rows: rare(features[rows]), len(texts), terms.block, "Weighing terms")
-    graph = neighbour_graph(stacked(blocks), tuning.NEIGHBOURS, tuning.SIMILARITY_POWER)
-    return View(features, graph, vector_view(components(features, terms.counts, tuning.TEXT_COMPONENTS)))
+def audience_views(audiences: AudienceData) -> dict[str, View]:
+    """A view for each kind of knowledge about the users, by its name."""
+    found = {}
+    if audiences.ids is not None:
+        shares, user_ids = memberships(audiences.ids, "audiences", len(audiences.ids))
+        found[USER_IDS] = share_view(shares)
+        if audiences.encoder is not None:
+            found[USER_VECTORS] = user_vector_view(shares, user_ids, audiences.encoder)
+    for name, writers in audiences.texts.items():
+        found[name] = user_text_view(*memberships(writers, name, len(writers), words=True))
+    return found
+
+
+def memberships(
+    audiences: Audiences | Sequence[Sequence[str]], name: str, articles: int, *, words: bool = False
+) -> tuple[csr_matrix, pa.Array]:
+    """The 0/1 matrix of articles by users, and those users' ids or, with `words`, their texts."""
+    parsed = parse_audiences(audiences, name, texts=words)
+    if words:
+        parsed = parsed.first(reading_limits(articles).users)
+    parsed = parsed.compact()
+    matrix = parsed.matrix()
+    matrix.sum_duplicates()
+    matrix.data[:] = 1
+    return matrix, parsed.texts if words else parsed.user_ids
+
+
+# Who shared
 
 
 @memoize
 def share_view(shares: csr_matrix) -> View:
-    """Articles are close if the same users shared them. A user who shares much says less about each pair."""
-    sizes = np.diff(shares.indptr).clip(min=1)
-    shares, counts = _repeated_columns(shares)
-    svd_view = vector_view(components(_unit(shares), counts, tuning.SHARE_COMPONENTS))
-    shares.data = np.repeat((sizes**tuning.AUDIENCE_SIZE_POWER).astype(np.float32), np.diff(shares.indptr))
-    shares.data *= ((counts - 1.0) ** tuning.USER_ACTIVITY_POWER).astype(np.float32)[shares.indices]
-    return View(_unit(shares), neighbour_graph(shares, tuning.SHARE_NEIGHBOURS, power=1), svd_view)
+    """Articles are close if the same users shared them."""
+    repeated, counts = _repeated_columns(shares)
+    svd_view = vector_view(components(_unit(repeated), counts, tuning.SHARE_COMPONENTS).vectors)
+    weighted = _weighted_shares(shares)
+    return View(_unit(weighted), neighbour_graph(weighted, tuning.SHARE_NEIGHBOURS, power=1), svd_view)
+
+
+def share_graph(audiences: Audiences) -> csr_matrix:
+    """The graph of `share_view` alone."""
+    shares, _ = memberships(audiences, "audiences", len(audiences))
+    return neighbour_graph(_weighted_shares(shares), tuning.SHARE_NEIGHBOURS, power=1)
+
+
+def _weighted_shares(shares: csr_matrix) -> csr_matrix:
+    """A share counts for less in a large audience, and from a user who shares much."""
+    audience_sizes = np.diff(shares.indptr).clip(min=1)
+    weighted, activity = _repeated_columns(shares)
+    by_article = (audience_sizes**tuning.AUDIENCE_SIZE_POWER).astype(np.float32)
+    by_user = ((activity - 1.0) ** tuning.USER_ACTIVITY_POWER).astype(np.float32)
+    weighted.data = np.repeat(by_article, np.diff(weighted.indptr)) * by_user[weighted.indices]
+    return weighted
+
+
+def _repeated_columns(matrix: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
+    """Only what occurs in two articles can link them. Returns those columns, and in how many articles each is."""
+    counts = np.bincount(matrix.indices, minlength=matrix.shape[1])
+    return column_filter(counts > 1)(matrix), counts[counts > 1]
+
+
+# What they wrote
+
+
+def reading_limits(articles: int) -> tuning.Reading:
+    """Of how many of an article's users the text is read, and how many characters of each."""
+    return tuning.LARGE_CORPUS_READING if is_large(articles) else tuning.USUAL_READING
+
+
+def characters_read(writers: Audiences) -> int:
+    """How much of these users' texts the teacher reads."""
+    users, longest = reading_limits(len(writers))
+    lengths = pc.binary_length(writers.texts).fill_null(0).to_numpy().clip(max=longest)
+    return int(lengths[writers.first(users).indices].sum())
 
 
 @memoize
@@ -83,46 +122,45 @@ def user_text_view(members: csr_matrix, texts: pa.Array) -> View:
     """TF-IDF of the audience's words, each counted once for a user."""
     articles = members.shape[0]
     longest = reading_limits(articles).characters
-    columns = np.zeros(WORD_COLUMNS, np.int32)
 
-    def count(rows: slice) -> csr_matrix:
-        part = members[rows]
-        writers, places = np.unique(part.indices, return_inverse=True)
+    def count_words(rows: slice) -> csr_matrix:
+        block = members[rows]
+        writers, places = np.unique(block.indices, return_inverse=True)
         words = word_sets(pc.utf8_slice_codeunits(texts.take(writers), 0, longest).fill_null(""))
-        return csr_matrix((part.data, places, part.indptr), (part.shape[0], len(writers))) @ words
+        return csr_matrix((block.data, places, block.indptr), (block.shape[0], len(writers))) @ words
 
-    parts = list(in_blocks(count, articles, 1 + WRITERS * articles // (members.nnz + 1), "Reading users' texts"))
-    for part in parts:
-        tally(columns, part.indices)
-    repeated = column_filter(columns > 1)
-    counts = columns[columns > 1]
-    idf = smooth_idf(articles, counts)
-    for number, part in enumerate(parts):
-        parts[number] = weigh(repeated(part), idf)
-    features = stacked(parts)
-    del parts
-    return View(
-        features,
-        neighbour_graph(
-            column_filter(searchable(counts, articles))(features), tuning.NEIGHBOURS, tuning.SIMILARITY_POWER
-        ),
-    )
+    block_size = 1 + WRITERS * articles // (members.nnz + 1)
+    counted = list(in_blocks(count_words, articles, block_size, "Reading users' texts"))
+    occurrences = np.zeros(WORD_COLUMNS, np.int32)
+    for block in counted:
+        tally(occurrences, block.indices)
+    repeated_columns = column_filter(occurrences > 1)
+    occurrences = occurrences[occurrences > 1]
+    idf = smooth_idf(articles, occurrences)
+    for number, block in enumerate(counted):  # in place, so that one copy is held
+        counted[number] = weigh(repeated_columns(block), idf)
+    features = stacked(counted)
+    del counted
+
+    rare = column_filter(searchable(occurrences, articles))(features)
+    return View(features, neighbour_graph(rare, tuning.NEIGHBOURS, tuning.SIMILARITY_POWER))
+
+
+# Vectors
 
 
 def user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Encoder) -> View:
     """The mean direction of the audience's vectors. Users whom the encoder does not know (all -1) are left out."""
     total = np.zeros((shares.shape[0], 1), np.float32)
-    step = max(ENCODED, len(user_ids) // 4 + 1)
-    for first in range(0, len(user_ids), step):  # a quarter of all users' vectors is held at a time
-        ids = user_ids[first : first + step]
-        vectors = np.vstack(
-            [_directions(encoder, ids[start : start + ENCODED]) for start in range(0, len(ids), ENCODED)]
-        )
-        total = total + matmul(shares[:, first : first + step], vectors)
+    quarter = max(ENCODED, len(user_ids) // 4 + 1)  # of all users' vectors is held at a time
+    for users in blocks(len(user_ids), quarter):
+        ids = user_ids[users]
+        vectors = np.vstack([_user_directions(encoder, ids[block]) for block in blocks(len(ids), ENCODED)])
+        total = total + matmul(shares[:, users], vectors)
     return dense_view(total)
 
 
-def _directions(encoder: Encoder, ids: pa.Array) -> np.ndarray:
+def _user_directions(encoder: Encoder, ids: pa.Array) -> np.ndarray:
     vectors = np.asarray(encoder.encode(ids.to_pylist()), dtype=np.float32)
     if vectors.ndim != 2 or len(vectors) != len(ids) or not np.isfinite(vectors).all():
         raise InputError(
@@ -134,61 +172,26 @@ def _directions(encoder: Encoder, ids: pa.Array) -> np.ndarray:
 
 def vector_view(vectors: np.ndarray) -> View:
     """The directions of the vectors from their mean. A row of zeros stands for an article that has none."""
-    features = _unit(vectors).astype(np.float32, copy=False)
-    present = vectors.any(1, keepdims=True)
-    features -= features.sum(0, dtype=np.float64) / max(present.sum(), 1)
-    features *= present & (np.einsum("nd,nd->n", features, features) > 1e-8)[:, None]  # what is left may be rounding
-    features = _unit(features)
+    features = centred_directions(vectors, mean_direction(vectors))
     return View(features, neighbour_graph(features, tuning.NEIGHBOURS, tuning.SIMILARITY_POWER))
 
 
 dense_view = memoize(vector_view)
 
 
-def components(features: Any, counts: np.ndarray, size: int) -> np.ndarray:
-    """(n, `size` or fewer): the rows along their leading singular vectors, by a randomised SVD of a sample."""
-    rng = np.random.default_rng(0)
-    articles = features.shape[0]
-    if not len(counts):
-        return np.zeros((articles, 1), np.float32)
-    chosen = np.zeros(len(counts), bool)
-    chosen[np.argsort(-counts, kind="stable")[:SVD_COLUMNS]] = True
-    common = column_filter(chosen)
-    step = max(1, int(SVD_ENTRIES * articles / counts.sum()))
-    sample = common(features[np.sort(rng.permutation(articles)[:step])])
-    transposed = sample.T.tocsr()
-    basis = rng.standard_normal((sample.shape[0], size + 16), np.float32)
-    for _ in range(3):
-        basis = linalg.qr(matmul(sample, matmul(transposed, basis)), mode="economic", check_finite=False)[0]
-    axes = matmul(transposed, basis)
-    squares, rotation = np.linalg.eigh((axes.T @ axes).astype(np.float64))
-    kept = np.flatnonzero(squares > 1e-5 * squares[-1])[::-1][:size]
-    axes = axes @ (rotation[:, kept] / np.sqrt(squares[kept])).astype(np.float32)
-    if step >= articles:
-        return matmul(sample, axes)
-    blocks = in_blocks(
-        lambda rows: matmul(common(features[rows]), axes), articles, step // 8 + 1, "Projecting articles"
-    )
-    return np.vstack(list(blocks))
+def mean_direction(vectors: np.ndarray) -> np.ndarray:
+    """The mean of the rows that are not zero, each at length 1."""
+    total = _unit(vectors).astype(np.float32, copy=False).sum(0, dtype=np.float64)
+    return total / max(vectors.any(1).sum(), 1)
 
 
-def memberships(
-    audiences: Audiences | Sequence[Sequence[str]], name: str, articles: int, *, words: bool = False
-) -> tuple[csr_matrix, pa.Array]:
-    """The 0/1 matrix of articles by users, and those users' ids or, with `words`, their texts."""
-    if len(audiences) != articles:
-        raise InputError(f"{name} has {len(audiences)} entries for {articles} articles. Give one for each, even if [].")
-    parsed = parse_audiences(audiences, name, texts=words)
-    matrix = parsed.matrix()
-    values: pa.Array = parsed.texts if words else parsed.user_ids
-    if words:
-        places = np.arange(matrix.nnz) - np.repeat(matrix.indptr[:-1], np.diff(matrix.indptr))
-        matrix.data[places >= reading_limits(articles).users] = 0
-        matrix.eliminate_zeros()
-    matrix.sum_duplicates()
-    matrix.data[:] = 1
-    used = np.bincount(matrix.indices, minlength=matrix.shape[1]) > 0
-    return (matrix, values) if used.all() else (matrix[:, used], values.filter(used))
+def centred_directions(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Rows of length 1 that point from `centre` to each vector's direction. Rows of zeros stay."""
+    directions = _unit(vectors).astype(np.float32, copy=False)
+    directions -= centre
+    is_more_than_rounding = np.einsum("nd,nd->n", directions, directions) > 1e-8
+    directions *= (vectors.any(1) & is_more_than_rounding)[:, None]
+    return _unit(directions)
 
 
 def joint_graph(first: csr_matrix, second: csr_matrix) -> csr_matrix:
@@ -196,11 +199,5 @@ def joint_graph(first: csr_matrix, second: csr_matrix) -> csr_matrix:
     return first + (second + normalised(first.multiply(second).sqrt()))
 
 
-def _repeated_columns(matrix: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
-    """Only what occurs in two articles can link them. Returns those columns, and in how many articles each is."""
-    counts = np.bincount(matrix.indices, minlength=matrix.shape[1])
-    return column_filter(counts > 1)(matrix), counts[counts > 1]
-
-
-def _unit(rows: Any) -> Any:
+def _unit(rows: Matrix) -> Matrix:
     return normalize(rows) if rows.shape[1] else rows
