@@ -1,0 +1,69 @@
+"""Folds that differ in a few labelled articles do the work on all their other articles once.
+
+Those *common* articles train in every fold and are tested in none. They alone give the folds their vocabulary, and the
+teacher its terms' weights, so no fold learns anything from an article that it is tested on.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from audience_reg.data import Corpus, Split
+from audience_reg.study.fit.texts import CommonRows
+from audience_reg.training.teacher.text_views import CommonTexts
+
+MAX_OWN_SHARE = 0.05  # a fold's other articles, as a share of the common ones
+RECURRING = 3  # a word in so many of those may matter
+
+
+class CommonWork:
+    """What these folds have in common.
+
+    Example:
+        >>> common = CommonWork(corpus, folds)
+        >>> for fold in folds:
+        ...     with common.shared_by(fold):
+        ...         fit(corpus, fold, run)
+    """
+
+    def __init__(self, corpus: Corpus, folds: Sequence[Split]) -> None:
+        self._corpus = corpus
+        self._rows = reduce(np.intersect1d, [fold.train for fold in folds]) if folds else np.empty(0, np.int64)
+
+    @contextmanager
+    def shared_by(self, fold: Split) -> Iterator[None]:
+        """Train the fold in here. If the common articles cannot stand for its own, it does all its work itself."""
+        own_rows = np.setdiff1d(fold.train, self._rows)
+        if len(own_rows) > MAX_OWN_SHARE * len(self._rows) or self._have_words_of_their_own(own_rows):
+            yield
+            return
+        with self._for_tokenizer.in_use(), self._for_teacher.in_use():
+            yield
+
+    @cached_property
+    def _for_tokenizer(self) -> CommonRows:
+        return CommonRows(self._corpus.text_column(), self._rows)
+
+    @cached_property
+    def _for_teacher(self) -> CommonTexts:
+        return CommonTexts(self._corpus.text_column(self._rows))
+
+    @cached_property
+    def _words(self) -> pa.Array:
+        return _words_in(self._for_teacher.texts).values.unique()
+
+    def _have_words_of_their_own(self, rows: np.ndarray) -> bool:
+        """As where the labelled articles come from another source, or are in another language."""
+        words = _words_in(self._corpus.text_column(rows))
+        uses = pa.table({"word": words.values, "article": pc.list_parent_indices(words)})
+        unknown = uses.filter(pc.invert(pc.is_in(uses["word"], self._words)))
+        articles = unknown.group_by("word").aggregate([("article", "count_distinct")])["article_count_distinct"]
+        return bool(len(articles)) and pc.max(articles).as_py() >= RECURRING
+
+
+def _words_in(texts: pa.Array) -> pa.ListArray:
+    return pc.utf8_split_whitespace(pc.utf8_lower(texts))
