@@ -93,9 +93,20 @@ def _at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def find_terms(config: NgramsConfig, slots: Tensor, keys: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """As `NgramsModel.terms`, whose buffers `slots` and `keys` are."""
+    ids = input_ids.long()
+    mask = ids != config.pad_token_id if mask is None else mask.bool()
+    ids = ids.clamp(max=config.vocab_size) % config.vocab_size  # a token added later has no features
+    ids = ids * (mask & (mask.cumsum(1) <= config.max_tokens))
+    wanted = pair_keys(F.pad(ids, (1, 0))[:, :-1], ids)
+    pairs = _take(slots, wanted % config.pair_slots).long()
+    return torch.stack([ids, (pairs + config.vocab_size) * (_take(keys, pairs) == wanted)], dim=1)
+
+
 def term_shares(terms: Tensor, lengths: Tensor) -> Tensor:
     """(B, 2, T): how much the term at each place counts in its text. `lengths` is that buffer of `NgramsModel`."""
-    counts = _occurrences(terms.flatten(1)).view(terms.shape).float()
+    counts = _occurrences(terms.flatten(0, 1)).view(terms.shape).float()
     shares = (1 + counts.log()) / counts * (terms > 0)
     length = ((shares * lengths[terms]).square() * counts).sum((1, 2), keepdim=True).sqrt()
     return shares / length.clamp(min=1e-6)
@@ -164,14 +175,7 @@ class NgramsModel(PreTrainedModel):
 
     def terms(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """(B, T) -> (B, 2, T): the tokens, then the pair that ends at each. 0 stands for none."""
-        config = self.config
-        ids = input_ids.long()
-        mask = ids != config.pad_token_id if attention_mask is None else attention_mask.bool()
-        ids = ids.clamp(max=config.vocab_size) % config.vocab_size  # a token added later has no features
-        ids = ids * (mask & (mask.cumsum(1) <= config.max_tokens))
-        keys = pair_keys(F.pad(ids, (1, 0))[:, :-1], ids)
-        pairs = _take(self.slots, keys % config.pair_slots).long()
-        return torch.stack([ids, (pairs + config.vocab_size) * (_take(self.keys, pairs) == keys)], dim=1)
+        return find_terms(self.config, self.slots, self.keys, input_ids, attention_mask)
 
     def by_position(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 2, T) -> (B, T, D) twice: what each token, and the pair that it ends, add to the article vector."""
@@ -245,3 +249,42 @@ class NgramsForSequenceClassification(PooledClassifier):
             # A small head has to learn from the labels, and so uses what a cosine loss puts in the article vector.
             init.normal_(module.weight, std=0.05)
             init.zeros_(module.bias)
+
+    def for_serving(self) -> nn.Module:
+        """A smaller and faster module that gives the same logits, and cannot be trained."""
+        return TermTable(self)
+
+
+class TermTable(nn.Module):
+    """A trained n-gram classifier with all that a term adds, by its runs of characters too, in one row of a table."""
+
+    table: Tensor  # (terms, D)
+    head: Tensor  # (D, labels)
+    empty: Tensor  # (labels,): the logits of a text without terms
+    lengths: Tensor
+    slots: Tensor
+    keys: Tensor
+
+    @torch.no_grad()
+    def __init__(self, model: NgramsForSequenceClassification) -> None:
+        super().__init__()
+        encoder = model.model
+        self.config = encoder.config
+        terms = torch.arange(len(encoder.lengths))
+        tokens, pairs = terms.tensor_split([self.config.vocab_size])
+        table = torch.cat([encoder.token_vectors(tokens), encoder.feature_vectors(pairs)])
+        head = model.classifier.weight[:, :-1].T.contiguous()
+        if head.shape[1] < head.shape[0]:  # the logits are the shorter rows
+            table = table @ head
+            head = torch.eye(head.shape[1])
+        self.register_buffer("table", table)
+        self.register_buffer("head", head)
+        self.register_buffer("empty", model.classifier.bias + model.classifier.weight[:, -1])
+        for name in ("lengths", "slots", "keys"):
+            self.register_buffer(name, encoder.get_buffer(name))
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        terms = find_terms(self.config, self.slots, self.keys, input_ids, attention_mask)
+        shares = term_shares(terms, self.lengths).flatten(1)
+        vectors = shares[:, None] @ F.embedding(terms.flatten(1), self.table)
+        return vectors.squeeze(1) @ self.head + self.empty
