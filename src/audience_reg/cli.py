@@ -3,17 +3,21 @@
 Each command imports what it needs when it runs, so that none waits for another's libraries.
 """
 
+import gc
 import io
 import json
 import logging
 import os
+import signal
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from audience_reg.cli_options import parse
 from audience_reg.errors import InputError
@@ -37,7 +41,11 @@ READING = {
     "classes": "classes",
 }
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zst", ".zip")
-INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
+STOPPED_BY = {
+    signal.SIGINT: "interrupted.",
+    signal.SIGTERM: "stopped from outside, as a launcher does when another of its processes has failed.",
+}
 
 
 def _take(options: Options, names: Iterable[str]) -> Options:
@@ -49,18 +57,33 @@ def _say(text: object) -> None:
 
 
 def _write_lines(make_lines: Callable[[Options], Lines], options: Options) -> None:
-    """Write JSON lines, which escape all but ASCII, to standard output or to the file of `--output`."""
-    from audience_reg.storage import whole
+    """Write JSON lines to standard output, or to the file of `--output`. Launched processes share the work."""
+    from audience_reg.training import processes
 
     output = options.pop("output", None)
-    if output is None:
-        for line in make_lines(options):
-            print(json.dumps(line))
+    if output is not None:
+        _check_output(Path(output), options)
+    if options["data"] == "-" and processes.launched() > 1:
+        raise InputError("Several processes cannot share standard input. Give them a file.")
+    if not processes.is_first():
+        logging.getLogger("audience_reg").setLevel(logging.ERROR)  # the first gives the same account
+        with processes.together():
+            deque(make_lines(options), maxlen=0)  # making the lines is its part of the work
         return
-    _check_output(Path(output), options)
-    with whole(output) as scratch, scratch.open("w", encoding="ascii", newline="\n") as file:
+    with _destination(output) as file, processes.together():
         for line in make_lines(options):
-            print(json.dumps(line), file=file)
+            file.write(json.dumps(line) + "\n")  # which escapes all but ASCII
+
+
+@contextmanager
+def _destination(output: str | None) -> Iterator[TextIO]:
+    from audience_reg.storage import whole
+
+    if output is None:
+        yield sys.stdout
+        return
+    with whole(output) as scratch, scratch.open("w", encoding="ascii", newline="\n") as file:
+        yield file
 
 
 def _check_output(output: Path, options: Options) -> None:
@@ -126,14 +149,17 @@ def _sample(options: Options) -> None:
 
 def _train(options: Options) -> None:
     from audience_reg.study.fit import train
+    from audience_reg.training import processes
 
+    gc.freeze()  # each fold collects its garbage, and need not search the libraries for it
     corpus = _load(options)
     output_dir = options.pop("output_dir")
     splitting = _take(options, SPLIT_OPTIONS)
     run = _take(options, RUN_FIELDS)
     scores = train(corpus, Run(**run, training=options), output_dir, **splitting)
-    if os.environ.get("RANK", "0") == "0":
-        _say(f"{scores.summary}\nThe classifier and test_results.json are in {output_dir}.")
+    if processes.is_first():
+        saved = "The classifier and test_results.json are" if scores else "The encoder is"
+        _say(f"{scores.summary}\n{saved} in {output_dir}.")
 
 
 def _predicted_lines(options: Options) -> Lines:
@@ -180,6 +206,7 @@ def _embed(options: Options) -> None:
 def _compare(options: Options) -> None:
     from audience_reg.study.compare import compare
 
+    gc.freeze()  # as in `_train`
     own = ("output_dir", "setups", "seeds", "controls", "show_user_text", "map_articles", *SPLIT_OPTIONS, *RUN_FIELDS)
     corpus = _load(options)
     named = _take(options, own)
@@ -210,6 +237,51 @@ def _logging_to_terminal() -> Iterator[None]:
         root.removeHandler(handler)
 
 
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """On Ctrl-C or `kill`, remove what is half-written and say one line, whatever error a library makes of it."""
+    received: list[signal.Signals] = []
+
+    def stop(number: int, frame: object) -> None:
+        received.append(signal.Signals(number))
+        raise KeyboardInterrupt
+
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        heeded = [number for number in STOPPED_BY if signal.getsignal(number) != signal.SIG_IGN]
+        earlier = {number: signal.signal(number, stop) for number in heeded}
+    try:
+        yield
+    except BaseException:
+        if not received:
+            raise
+        print(f"audience-reg: {STOPPED_BY[received[0]]}", file=sys.stderr)
+        sys.exit(128 + received[0])  # as shells report a signal
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """torch and transformers make a million objects as they load, which Python would search for garbage many times."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+
+
+def _run(command: str, options: Options) -> None:
+    from audience_reg.storage import writing_to
+
+    folder = options.get("output_dir")  # the libraries that write there report a full disk in many ways
+    with _logging_to_terminal(), writing_to(Path(folder)) if folder else nullcontext():
+        COMMANDS[command](options)
+
+
 COMMANDS: dict[str, Callable[[Options], None]] = {
     "demo": _demo,
     "inspect": _inspect,
@@ -230,14 +302,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command, options = parse(sys.argv[1:] if argv is None else argv)
-        with _logging_to_terminal():
-            COMMANDS[command](options)
+        with _stopping_cleanly(), _collecting_seldom():
+            _run(*parse(sys.argv[1:] if argv is None else argv))
     except BrokenPipeError:  # as in `predict ... | head`; the redirection keeps the last flush quiet
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        print("audience-reg: interrupted.", file=sys.stderr)
-        sys.exit(INTERRUPTED)
     except MemoryError:
         sys.exit("audience-reg: the machine ran out of memory. Close other programs, or try a part of the data.")
     except (InputError, OSError) as error:

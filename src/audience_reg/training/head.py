@@ -96,7 +96,7 @@ class TargetScale:
 
     def standardise_head(self, model: nn.Module, outputs: np.ndarray, targets: np.ndarray) -> None:
         """A head whose `outputs` are already near their `targets` was trained before, and keeps what it learned."""
-        if np.abs(outputs - targets).mean() < np.abs(self.restore(outputs) - targets).mean():
+        if np.square(outputs - targets).mean() < 0.5 * np.square(self.restore(outputs) - targets).mean():
             transform_outputs(model, 1 / self.spread, -self.mean / self.spread)
 
     def restore_head(self, model: nn.Module) -> None:

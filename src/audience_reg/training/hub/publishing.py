@@ -53,7 +53,7 @@ class PublishingTrainer(Trainer):
 
     @cached_property
     def card_facts(self) -> dict[str, Any]:
-        """What the card says beyond what the trainer knows."""
+        """What the card says beyond what the trainer knows, such as `data`, `metrics` and `findings`."""
         return {}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
