@@ -1,93 +1,143 @@
-"""What changing the class name gains: one MiniLM script with 64 labels, run with `Trainer` and with `AudienceTrainer`.
+"""What does changing `Trainer` to `AudienceTrainer` gain for MiniLM with 64 labels, and which part gains it?
 
-Both take the same number of steps. Each draw has its own labels and its own fold of test articles.
-Finished runs are kept under benchmarks/runs/.
+Every script has `Trainer`'s default batch of 8 and rate of 5e-5, and reads 64 tokens. Scores are macro-F1 of the likeliest
+class, as means of three draws. Finished runs are kept under benchmarks/runs/.
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments, set_seed
-
-from audience_reg import AudienceTrainer, make_splits
-from audience_reg.data import synthetic_corpus, visible_labels
-from audience_reg.study.compare.significance import TestSet, interval, measure
+import torch
+from sklearn.linear_model import LogisticRegression
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib import held_out
-from _lib.common import HERE, parser, record
-from _lib.invented import tiny_bert
-from _lib.studies import points, scratch
+from _lib.common import parser, record
+from _lib.pretrained import DRAWS, Draw, gain, run_all
 
-LABELS, TOKENS, TESTED = 64, 128, 600
+CORPORA = ["twitter15", "gossipcop", "reddit-college", "movielens"]
+STEPS = 200
+FEW_STEPS = 30
+WITHOUT_COSINE = {"article_user_weight": 0, "user_user_weight": 0}
 
 
-def script(name, corpus, split, tested, seed, steps, bf16, swap):
-    """The logits of the `tested` articles."""
-    set_seed(seed)
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(corpus.label_names))
-    labels = visible_labels(corpus, split, seed=seed, count=LABELS)
+def stock(draw, steps):
+    return draw.answers(draw.stock_trainer(max_steps=steps))
 
-    def rows(chosen):
-        texts = corpus.text_column().take(chosen).to_pylist()
-        table = {"id": corpus.table("articles")["id"].take(chosen), "text": texts, "labels": labels[chosen]}
-        return Dataset(pa.table({**table, **tokenizer(texts, truncation=True, max_length=TOKENS)}))
 
-    settings = {"max_steps": steps, "per_device_train_batch_size": 16, "warmup_steps": 0.06, "seed": seed, "bf16": bf16}
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False, "use_cpu": True}
-    args, train = TrainingArguments(scratch(), **settings, **quiet), np.union1d(split.train, split.validation)
-    if swap:
-        trainer = AudienceTrainer(
-            model, args, train_dataset=rows(train), processing_class=tokenizer, shares=corpus.shares
-        )
-    else:
-        trainer = Trainer(model, args, train_dataset=rows(train[labels[train] >= 0]), processing_class=tokenizer)
-    trainer.train()
-    return trainer.predict(rows(tested).remove_columns("labels")).predictions
+def swap(draw, steps, **settings):
+    rows = draw.rows(draw.split.train)
+    return draw.answers(draw.audience_trainer(rows, draw.corpus.shares, max_steps=steps, **settings))
+
+
+def self_training(draw, steps):
+    return draw.answers(draw.audience_trainer(draw.rows(draw.split.train), None, max_steps=steps))
+
+
+def probe_on_labels(draw):
+    """The head from the 64 labels alone, and no fine-tuning."""
+    trainer = draw.audience_trainer(draw.rows(draw.labelled), None, max_steps=1, learning_rate=0.0, **WITHOUT_COSINE)
+    return draw.answers(trainer)
+
+
+def logistic_regression(draw):
+    """scikit-learn's, on what the untouched head reads, fitted to the labels and to the same teacher's pseudo-labels.
+
+    There is a row of answers for each penalty.
+    """
+    trainer = draw.audience_trainer(draw.rows(draw.split.train), draw.corpus.shares)
+    trainer.prepare()
+    labels = draw.labels[draw.split.train]
+    targets = np.where(labels >= 0, labels, trainer.teacher.probabilities.argmax(1))
+    train = head_inputs(draw, draw.split.train)
+    test = head_inputs(draw, draw.split.test)
+    return np.stack([LogisticRegression(C=c, max_iter=500).fit(train, targets).predict(test) for c in (1, 10, 100)])
+
+
+HEAD_INPUTS = {}
+
+
+def head_inputs(draw, chosen):
+    """BERT's pooled output, which no draw changes."""
+    if draw.corpus_name not in HEAD_INPUTS:
+        read = []
+        trainer = draw.stock_trainer()
+        trainer.model.classifier.register_forward_hook(lambda _, inputs, output: read.append(inputs[0].float().cpu()))
+        trainer.predict(draw.rows(np.arange(len(draw.labels)), with_labels=False))
+        HEAD_INPUTS[draw.corpus_name] = torch.cat(read).numpy()
+    return HEAD_INPUTS[draw.corpus_name][chosen]
+
+
+def arms(steps, few_steps):
+    return {
+        "stock": partial(stock, steps=steps),
+        "swap": partial(swap, steps=steps),
+        "labels": probe_on_labels,
+        "short": partial(swap, steps=few_steps),
+        "logistic": logistic_regression,
+        "no-cosine": partial(swap, steps=steps, **WITHOUT_COSINE),
+        "self-training": partial(self_training, steps=steps),
+    }
+
+
+HEADINGS = {
+    "stock": "`Trainer`",
+    "labels": "Probe on the labels alone",
+    "self-training": "Self-training",
+    "no-cosine": "Teacher, no cosine losses",
+    "swap": "`AudienceTrainer`",
+}
+GAINS = {"stock": "Gain over `Trainer`", "self-training": "Of which audiences", "no-cosine": "Of which cosine losses"}
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--corpora", nargs="+", default=["twitter15", "gossipcop", "movielens"])
-    options.add_argument("--draws", type=int, choices=range(2, 6), default=5)
-    options.add_argument("--steps", type=int, default=300)
-    options.add_argument("--bf16", action="store_true")
+    options.add_argument("--only", nargs="+", choices=list(arms(0, 0)), help="run these arms, and record nothing")
     args = options.parse_args()
-    name, steps = (tiny_bert(), 2) if args.quick else ("sentence-transformers/all-MiniLM-L6-v2", args.steps)
-    folder = scratch() if args.quick else HERE / "runs" / "swap"
-    folder.mkdir(parents=True, exist_ok=True)
-    table = []
-    for corpus_name in ["synthetic"] if args.quick else args.corpora:
-        corpus = synthetic_corpus(120) if args.quick else held_out.load(corpus_name)
-        splits = make_splits(corpus, "kfold")[: 2 if args.quick else args.draws]
-        tested = [np.sort(np.random.default_rng(0).permutation(split.test)[:TESTED]) for split in splits]
-        logits = {False: [], True: []}
-        for draw, split in enumerate(splits):
-            for swap, found in logits.items():
-                path = folder / f"{corpus_name}-{draw}-{steps}-{'swap' if swap else 'stock'}{'-bf16' * args.bf16}.npy"
-                if not path.exists():
-                    np.save(path, script(name, corpus, split, tested[draw], 42 + draw, steps, args.bf16, swap))
-                found.append(np.load(path))
-        rows, folds = np.concatenate(tested), np.repeat(np.arange(len(tested)), list(map(len, tested)))
-        sample = TestSet(corpus.labels()[rows], corpus.label_names, folds, corpus.copies[rows])
-        certain = np.eye(len(corpus.label_names))
-        stock, swapped = (
-            measure(sample, certain[np.concatenate(one).argmax(1)][None])["macro_f1"] for one in logits.values()
-        )
-        table.append(
+    if args.quick:
+        draws = {"invented": [Draw.quick()]}
+    else:
+        draws = {name: [Draw(name, number) for number in range(DRAWS)] for name in CORPORA}
+    chosen = arms(2, 1) if args.quick else arms(STEPS, FEW_STEPS)
+    jobs = {
+        f"{name}-{draw.number}-{arm}": partial(chosen[arm], draw)
+        for arm in args.only or chosen
+        for name in draws
+        for draw in draws[name]
+    }
+    found = run_all(jobs, "swap", args.quick)
+    if args.only:
+        return
+
+    def answers(name, arm):
+        return [found[f"{name}-{draw.number}-{arm}"] for draw in draws[name]]
+
+    def score(name, arm, row=Ellipsis):
+        return np.mean([draw.score(one[row]) for draw, one in zip(draws[name], answers(name, arm), strict=True)])
+
+    main_table = []
+    short_table = []
+    for name in draws:
+        scores = {heading: f"{score(name, arm):.1f}" for arm, heading in HEADINGS.items()}
+        gains = {
+            heading: gain(draws[name], answers(name, "swap"), answers(name, arm)) for arm, heading in GAINS.items()
+        }
+        main_table.append({"Corpus": name, **scores, **gains})
+        rivals = [score(name, "logistic", row) for row in range(3)]
+        short_table.append(
             {
-                "Corpus": corpus_name,
-                "`Trainer`": f"{100 * stock.by_seed[0]:.1f}",
-                "`AudienceTrainer`": f"{100 * swapped.by_seed[0]:.1f}",
-                "Gain (95% interval)": points(interval(sample, swapped - stock)._asdict()),
+                "Corpus": name,
+                f"`AudienceTrainer`, {FEW_STEPS} steps": f"{score(name, 'short'):.1f}",
+                "Logistic regression, C = 1": f"{rivals[0]:.1f}",
+                "The best of C = 1, 10 and 100 on the test articles": f"{max(rivals):.1f}",
             }
         )
-        print(table[-1], flush=True)
-    record("swap", table, args.quick)
+    means = {arm: np.mean([score(name, arm) for name in draws]) for arm in HEADINGS}
+    mean_gains = {heading: f"{means['swap'] - means[arm]:+.1f}" for arm, heading in GAINS.items()}
+    main_table.append({"Corpus": "Mean", **{HEADINGS[arm]: f"{mean:.1f}" for arm, mean in means.items()}, **mean_gains})
+    record("swap", main_table, args.quick)
+    record("swap-short", short_table, args.quick)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,14 @@ def test_a_checkpoint_of_the_trainer_resumes_to_the_weights_that_its_release_rea
     assert_close(dict(model.state_dict()), load_file(LATER / "trainer" / "unbroken.safetensors"))
 
 
+def test_an_older_checkpoints_targets_are_not_taken_for_rows_in_another_order(tmp_path):
+    rows, log = tiny.planted()
+    model = tiny.classifier(max_position_embeddings=16, hidden_size=4)
+    trainer = tiny.trainer(tmp_path, model, rows[::-1], {"shares": log}, max_steps=3)
+    trainer.train(str(LATER / "trainer" / "checkpoint-2"))
+    assert (trainer.teacher.probabilities[:72].argmax(1) == np.arange(95, 23, -1) % 2).mean() > 0.95
+
+
 def test_a_checkpoint_of_train_resumes_with_the_loss_weights_that_it_began_with(tmp_path):
     training = {"max_steps": 4, "save_steps": 2, "resume_from_checkpoint": str(LATER / "train" / "checkpoint-2")}
     train(LATER / "corpus", Run(training=training), tmp_path, test_size=0.25)

@@ -74,9 +74,9 @@ def test_bad_arguments_are_refused_when_they_are_made(tmp_path, settings, messag
 def test_an_earlier_run_is_never_overwritten(tmp_path):
     tiny.train(tmp_path, save_strategy="epoch")
     saved = (tmp_path / "checkpoint-2" / "model.safetensors").read_bytes()
-    with pytest.raises(InputError, match=r"earlier run.*notebook"):
-        tiny.train(tmp_path, save_strategy="epoch", learning_rate=0.1)
-    assert (tmp_path / "checkpoint-2" / "model.safetensors").read_bytes() == saved
+    tiny.train(tmp_path, save_strategy="steps", save_steps=1, max_steps=1, save_total_limit=1)
+    assert (tmp_path / "earlier-run-1" / "checkpoint-2" / "model.safetensors").read_bytes() == saved
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
 
 
 def test_a_checkpoint_without_a_user_encoder_is_not_resumed_with_a_fresh_one(tmp_path):

@@ -143,7 +143,7 @@ def test_missing_arguments_train_in_a_folder_of_their_own(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
         AudienceTrainer(tiny.classifier(), train_dataset=tiny.rows(8), processing_class=tiny.tokenizer()).train()
-    assert len(list(tmp_path.glob("*/checkpoint-3"))) == 2
+    assert len(list(tmp_path.rglob("checkpoint-3"))) == 2
 
 
 def test_a_checkpoint_resumes_jointly_from_a_script_that_does_not_ask_for_it(tmp_path):

@@ -8,6 +8,7 @@ import tiny
 from datasets import Dataset
 from scipy.sparse import csr_array
 from torch.testing import assert_close
+from transformers import TrainerCallback
 
 from audience_reg import AudienceTeacher, AudienceTrainer, Corpus, InputError, parallel
 from audience_reg.data import parse_audiences, synthetic_corpus
@@ -121,16 +122,25 @@ def ngrams_trainer(folder, labels, model=None, problem_type=None, **settings):
     return AudienceTrainer(model or built, args, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
 
 
-def test_a_second_train_does_not_lean_twice_towards_rare_classes(tmp_path):
+def test_the_lean_towards_rare_classes_is_in_the_config_and_a_second_train_does_not_add_to_it(tmp_path):
     trainer = ngrams_trainer(tmp_path, [0] * 90 + [1] * 6, learning_rate=0.0)
     trainer.train()
-    once = trainer.model.classifier.bias.detach().clone()
+    once = trainer.model.config.decision_shift
     trainer.train()
-    assert once[1] > once[0] + 0.1
-    assert_close(trainer.model.classifier.bias.detach(), once)
-    plain = ngrams_trainer(tmp_path, [0] * 90 + [1] * 6, learning_rate=0.0, favour_rare_classes=False)
-    plain.train()
-    assert not plain.model.classifier.bias.any()
+    assert once[1] > once[0] + 0.1 and trainer.model.config.decision_shift == once
+    assert not trainer.model.classifier.bias.any()
+
+
+def test_an_interrupted_regression_is_left_in_the_callers_unit(tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    trainer = ngrams_trainer(tmp_path, [5000.0 + row % 2 for row in range(96)], problem_type="regression")
+    trainer.add_callback(Interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert trainer.model.classifier.bias.item() == pytest.approx(5000, abs=5)
 
 
 def test_a_regression_is_evaluated_and_trained_further_in_the_callers_unit(tmp_path):

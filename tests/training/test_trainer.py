@@ -20,7 +20,7 @@ from audience_reg import AudienceCollator, AudienceTeacher, AudienceTrainer, Inp
 from audience_reg.models import PooledTransformerForSequenceClassification
 from audience_reg.models.recipes import recipe_for
 from audience_reg.training.checkpoints import FILE
-from audience_reg.training.objective import projection
+from audience_reg.training.projection import random_projection
 
 ROWS, LOG = tiny.planted()
 AUDIENCES = LOG.groupby("article_id", sort=False)["user_id"].agg(list).tolist()
@@ -73,7 +73,10 @@ def test_one_update_equals_the_loss_written_as_loops(tmp_path):
     loss = 0
     for row, target, judged in zip(ROWS, targets, torch.from_numpy(trained.teacher.probabilities), strict=True):
         ids = torch.tensor([row["input_ids"]])
-        logits, article = start(ids).logits, start.bert(ids)[0][0, 0] @ projection(16, 16)
+        logits, article = (
+            start(ids).logits,
+            start.bert(ids)[0][0, 0] @ torch.from_numpy(random_projection(16, 16).matrix),
+        )
         if row["labels"] is None:
             loss += 0.7 * cross_entropy(logits, judged[None]) / 72
         else:

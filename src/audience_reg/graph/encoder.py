@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -10,24 +10,29 @@ import pyarrow as pa
 from safetensors.numpy import load_file
 from scipy.sparse import block_array, csr_array
 
+from audience_reg.data.erasing.names import addressed_to
 from audience_reg.errors import InputError
 from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
-from audience_reg.graph.fitting import embed, fit_nodes, fold_in
+from audience_reg.graph.fitting import embed, fit_nodes, fit_with_own_network, fold_in
 from audience_reg.graph.follow_graph import RELATIONS, FollowGraph
-from audience_reg.graph.ids import TEXT, addressed_to, as_text, places
+from audience_reg.graph.ids import TEXT, as_text, places
 from audience_reg.graph.methods.networks import Tensors
-from audience_reg.graph.settings import DIMENSIONS, make_settings, require_choice, require_count
+from audience_reg.graph.settings import DIMENSIONS, OWN_NETWORK, make_settings, require_choice, require_count
 from audience_reg.graph.sparse import degrees, from_pairs, induced
 from audience_reg.parallel import blocks
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class UserGraphEncoder(Saved):
     """Gives each user a vector from the graph alone, with no labels (Eq. 3 of the UNES paper).
 
     Args:
-        method: "prone", "deepwalk", "graphsage" or "cluster_gcn".
+        method: "prone", "deepwalk", "graphsage" or "cluster_gcn". Or your own torch-geometric network, which is
+            called as `network(x, edge_index)` on ProNE vectors and trained in place, with the settings of "graphsage".
         relation: "followers", "friends" or "co-share". "auto" is followers for follows and co-share for shares.
-        dim: The vectors' width. Default: 64, or 100 for the two networks.
+        dim: The vectors' width. Default: 64, or 100 for the two networks. Your own network sets it.
         seed: The same seed and graph give the same vectors.
         preset: "paper" for the UNES paper's sizes and epochs.
         **settings: The method's own settings, such as `epochs` or `walks`.
@@ -42,7 +47,7 @@ class UserGraphEncoder(Saved):
 
     def __init__(
         self,
-        method: str = "prone",
+        method: "str | nn.Module" = "prone",
         relation: str = "auto",
         dim: int | None = None,
         seed: int = 42,
@@ -50,9 +55,15 @@ class UserGraphEncoder(Saved):
         preset: str | None = None,
         **settings: Any,
     ) -> None:
+        self._network = None
+        if not isinstance(method, str) and hasattr(method, "parameters"):
+            if dim is not None:
+                raise InputError("The network's last layer decides the vectors' width. Leave out dim.")
+            self._network = method
+            method = OWN_NETWORK
         self.settings = make_settings(method, preset, settings)
         require_choice("relation", relation, ("auto", *RELATIONS))
-        dim = DIMENSIONS[method] if dim is None else dim
+        dim = DIMENSIONS.get(method, 1) if dim is None else dim
         require_count("dim", dim)
         require_count("seed", seed, 0)
         self.method = method
@@ -88,10 +99,19 @@ class UserGraphEncoder(Saved):
             linked = np.flatnonzero(degrees(both_ways))
             both_ways = induced(both_ways, linked)
             directed = induced(edges, linked) if getattr(self.settings, "directed", False) else None
-            tensors = fit_nodes(self.method, both_ways, directed, len(linked), self.dim, self.settings, self.seed)
+            tensors = self._fit_nodes(both_ways, directed, len(linked))
             self._keep(graph.user_ids.take(linked), pa.array([], TEXT), tensors)
         self.relation = relation
         return self
+
+    def _fit_nodes(self, graph: csr_array, directed: csr_array | None, users: int) -> Tensors:
+        if self.method != OWN_NETWORK:
+            return fit_nodes(self.method, graph, directed, users, self.dim, self.settings, self.seed)
+        if self._network is None:
+            raise InputError("A saved encoder holds no network's code. To fit again, pass the network as `method`.")
+        tensors = fit_with_own_network(self._network, graph, users, self.settings, self.seed)
+        self.dim = tensors["vectors"].shape[1]
+        return tensors
 
     def _fit_shares(self, graph: FollowGraph) -> None:
         # Most users shared one article. They link nothing and look alike, so one per article stands for them all.
@@ -102,7 +122,7 @@ class UserGraphEncoder(Saved):
         core = shares[np.union1d(np.flatnonzero(count > 1), stand_ins)]
         users = core.shape[0]
         nodes = block_array([[None, core], [core.T, None]], format="csr")
-        tensors = fit_nodes(self.method, nodes, None, users, self.dim, self.settings, self.seed)
+        tensors = self._fit_nodes(nodes, None, users)
         tensors |= {name: tensors[name][users:].copy() for name in ("vectors", "inputs", "hidden") if name in tensors}
         # A user's vector is then one function of their articles, whether they are fitted, new or out of fold.
         tensors["users"] = np.concatenate([embed(self.method, tensors, shares[part]) for part in blocks(len(count))])

@@ -1,5 +1,7 @@
 """From a numbered graph to the arrays that an encoder keeps, and from those to the vectors of new users."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -7,9 +9,12 @@ from audience_reg.graph.methods import cluster_gcn, graphsage
 from audience_reg.graph.methods.deepwalk import deepwalk
 from audience_reg.graph.methods.networks import Tensors, layer
 from audience_reg.graph.methods.prone import prone
-from audience_reg.graph.settings import DeepWalkSettings, NetworkSettings, ProNESettings, Settings
+from audience_reg.graph.settings import DeepWalkSettings, GraphSAGESettings, NetworkSettings, ProNESettings, Settings
 from audience_reg.graph.sparse import neighbour_mean, normalise
 from audience_reg.storage.memo import memoize
+
+if TYPE_CHECKING:
+    from torch import nn
 
 INPUT_DIM = 64
 FOLD_IN_SAMPLE = 50_000
@@ -24,6 +29,16 @@ def fit_nodes(
     Fits are remembered by their input, so the runs of a comparison share them. Nobody may write to the arrays.
     """
     return dict(_fit(method, graph, directed, users, dim, settings, seed))
+
+
+def fit_with_own_network(network: "nn.Module", graph: csr_array, users: int, settings: Settings, seed: int) -> Tensors:
+    """As `fit_nodes`, with the caller's network. New users get vectors as under ProNE, which needs none of its code."""
+    from audience_reg.graph.methods.own_network import fit_own_network  # torch takes seconds to import
+
+    assert isinstance(settings, GraphSAGESettings)
+    rng = np.random.default_rng(seed)
+    vectors = fit_own_network(network, graph, settings, rng)
+    return {"vectors": vectors, "fold_in": _fit_fold_in(graph, vectors, users, rng)}
 
 
 @memoize

@@ -1,6 +1,5 @@
 """Ids as text, whatever they came as, and their numbering."""
 
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -99,15 +98,3 @@ def number_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> tuple[pa.Ar
 def places(wanted: pa.Array, ids: pa.Array) -> np.ndarray:
     """Where each wanted id stands in `ids`; -1 if nowhere."""
     return pc.index_in(wanted, ids).fill_null(-1).to_numpy()
-
-
-def addressed_to(article_ids: pa.Array, user_ids: pa.Array) -> np.ndarray:
-    """Which articles have an address under one of these users, as posts on Bluesky and Mastodon have."""
-    users = set(user_ids.to_pylist())
-
-    def under(address: str) -> bool:
-        start, _, rest = address.partition("://")
-        steps = rest.split("/")[:-1]
-        return not users.isdisjoint([*steps, *accumulate(steps, "{}/{}".format, initial=f"{start}:/")])
-
-    return np.array([under(article) for article in article_ids.to_pylist()], bool)

@@ -54,6 +54,7 @@ METHODS: dict[str, type[Settings]] = {
     "graphsage": GraphSAGESettings,
     "cluster_gcn": ClusterGCNSettings,
 }
+OWN_NETWORK = "own_network"  # what an encoder calls the caller's network. It stores the vectors, and not that code.
 DIMENSIONS = {"prone": 64, "deepwalk": 64, "graphsage": 100, "cluster_gcn": 100}
 PAPER: dict[str, dict[str, Any]] = {
     "graphsage": {"hidden": 16, "epochs": 30, "max_steps": None},
@@ -72,9 +73,10 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
 
 
 def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Settings:
-    require_choice("graph method", method, METHODS)
+    kinds: dict[str, type[Settings]] = {OWN_NETWORK: GraphSAGESettings} if method == OWN_NETWORK else METHODS
+    require_choice("graph method", method, kinds)
     require_choice("preset", preset, [None, "paper"])
-    types = {field.name: field.type for field in fields(METHODS[method])}
+    types = {field.name: field.type for field in fields(kinds[method])}
     chosen = dict(PAPER.get(method, {})) if preset else {}
     for name, value in given.items():
         require_choice(f"{method} setting", name, types)
@@ -89,4 +91,4 @@ def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Set
         else:
             require_count(name, value, 2 if name in ("walk_length", "batch_size", "cluster_size") else 1)
             chosen[name] = int(value)
-    return METHODS[method](**chosen)
+    return kinds[method](**chosen)

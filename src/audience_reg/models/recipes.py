@@ -21,6 +21,23 @@ FEW_ARTICLES = 5000
 
 
 @dataclass(frozen=True)
+class WeightsByCount:
+    """Loss weights beside a teacher, for a model that would memorise labels which recur in every batch.
+
+    Attributes:
+        total: The losses on labels and on pseudo-labels share this weight, by their numbers.
+        label_worth: A label counts as this many pseudo-labels.
+        labelled_share: The least share of labelled rows in a batch.
+        pull: The factor on the article–user weight. With more, the cosine losses crowd out what the teacher knows.
+    """
+
+    total: float
+    label_worth: float
+    labelled_share: float
+    pull: float
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How one family of models is best trained. Whatever the caller sets wins over it.
 
@@ -34,15 +51,12 @@ class Recipe:
         long_read: Tokens read of each article where there are under `FEW_ARTICLES`, if more than otherwise.
         cheap_up_to: On a corpus of up to this many articles, it is quick enough to train six times unasked.
         teacher_weight: The weight of the loss on pseudo-labels, beside 1 for labels.
-        label_worth: If set, the two losses instead share `taught_weight`: a label counts as this many pseudo-labels.
-        taught_pull: The factor on the article–user weight while a teacher teaches.
-        least_pull: The least article–user weight while a teacher teaches.
-        taught_labelled_share: The least share of labelled rows in a batch while a teacher teaches.
+        by_count: If set, labels and pseudo-labels weigh by their numbers instead.
         is_pretrained: Its encoder knows more than the training articles, so the teacher reads them with it.
         is_ours: It is built from the training articles, and ends in one linear layer.
         takes_word_vectors: It can start from pretrained word vectors.
         weighs_words: Each word adds a weight of its own to the logits, which `explain` lists.
-        memorises: It fits so few articles perfectly, which leaves its bias to chance.
+        memorises: A number of articles. It fits about so many perfectly, which leaves its bias to chance.
     """
 
     name: str
@@ -55,20 +69,12 @@ class Recipe:
     long_read: int | None = None
     cheap_up_to: float = 0
     teacher_weight: float = 2.5  # the few labels recur in every batch, and at equal weight the model overfits them
-    label_worth: float | None = None
-    taught_weight: float = 0.0
-    taught_pull: float = 1.0
-    least_pull: float = 0.1
-    taught_labelled_share: float = 0.25
+    by_count: WeightsByCount | None = None
     is_pretrained: bool = False
     is_ours: bool = False
     takes_word_vectors: bool = False
     weighs_words: bool = False
     memorises: int = 0
-
-    @property
-    def is_always_cheap(self) -> bool:
-        return self.cheap_up_to == math.inf
 
     def arguments_for(self, articles: int) -> dict[str, Any]:
         """`arguments`, suited to this many training articles."""
@@ -140,13 +146,7 @@ NGRAMS = NgramsRecipe(
     max_steps=2000,
     eval_batch_size=256,
     cheap_up_to=math.inf,
-    # A linear model memorises labels that recur in every batch, so they recur less and weigh by their number.
-    label_worth=6,
-    taught_weight=2.75,
-    taught_labelled_share=0.1,
-    # With a stronger pull, the cosine losses crowd out what the teacher knows.
-    taught_pull=0.25,
-    least_pull=0.025,
+    by_count=WeightsByCount(total=2.75, label_worth=6, labelled_share=0.1, pull=0.25),
     is_ours=True,
     weighs_words=True,
     memorises=256,
@@ -174,8 +174,10 @@ UNTRAINED = Recipe(
     paper_arguments=_paper(8, 0.33, 0.33),
     max_epochs=50,
 )
-# A pretrained model moves little in training, and a strong pull would spend that on the users, not on the teacher.
-PRETRAINED = replace(UNTRAINED, name="pretrained", taught_pull=0.0, is_pretrained=True)
+PRETRAINED = replace(UNTRAINED, name="pretrained", is_pretrained=True)
+
+# For a pretrained model that is tuned without labels. Only the cosine losses move it, and it must move further.
+TUNING_ARGUMENTS = {"learning_rate": 1e-4, "per_device_train_batch_size": 32}
 
 _BY_MODEL_TYPE = {NgramsConfig.model_type: NGRAMS, CNNConfig.model_type: CNN, HANConfig.model_type: HAN}
 OUR_RECIPES = {recipe.name: recipe for recipe in _BY_MODEL_TYPE.values()}

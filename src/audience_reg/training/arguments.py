@@ -14,7 +14,10 @@ from audience_reg.training.options import AUTOMATIC, AudienceOptions
 from audience_reg.training.pooling import POOLINGS
 
 WEIGHTS = ("prediction_weight", "teacher_weight", "article_user_weight", "user_user_weight")
-WRITERS = 10  # the automatic audience size, where users' text is read
+# The automatic audience size, where users' text is read:
+FIXED_WRITERS = 100  # by TF-IDF, once
+ENCODED_WRITERS = 30  # by a pretrained encoder, once
+WRITERS = 10  # by a trained encoder at every step, as in the audience paper
 CHOICES = {
     "article_pooling": (None, *POOLINGS),
     "user_pooling": (None, *POOLINGS),
@@ -52,7 +55,8 @@ class AudienceTrainingArguments(AudienceOptions, TrainingArguments):
             encodes users' text once, with the classifier's backbone.
         max_user_length: Tokens that an encoder reads of each user.
         min_labelled_share: Labelled rows are repeated until they make up this share of each batch.
-        favour_rare_classes: Whether the trained model leans towards rare classes. By default our own models do.
+        favour_rare_classes: Whether the saved model's decisions lean towards rare classes; its scores never do. By
+            default they do, unless you pass `compute_loss_func`.
         standardise_targets: Whether a regression trains on targets of mean 0 and variance 1. The trained model
             predicts in your unit either way. By default our own models do.
         linear_probe: Whether a pretrained model's new head starts from a linear probe. By default it does, except in

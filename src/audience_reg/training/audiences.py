@@ -17,6 +17,7 @@ from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
 from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
 from audience_reg.training.teacher.corpus import corpus_audiences, follow_encoder
+from audience_reg.training.teacher.views import reading_limits
 from audience_reg.training.users import BLOCK, Users, UserTable, UserVectors
 
 logger = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ def _of_corpus_rows(
 ) -> AudienceData:
     choice = {"selection": args.selection, "post_selection": args.post_selection}
     is_usual_choice = args.selection == "earliest" and args.post_selection == "newest"
-    size = audience_size(args)
+    size = audience_size(args, automatic=reading_limits(len(rows)).users)
 
     if teach or args.user_source == "auto":
         audiences = corpus_audiences(corpus, rows, follows=follows)
@@ -127,21 +128,21 @@ def _of_corpus_rows(
     if audiences.ids is not None and args.selection == "latest":
         audiences = replace(audiences, ids=audiences.ids.latest_first())
 
-    # The teacher's reading of each text will do for the cosine losses, unless they ask for other users or for more.
+    # Texts that were read for the teacher are read again only if the cosine losses ask for other users, or for more.
     texts = dict(audiences.texts)
     named = [args.user_source] if args.user_source in USER_TEXTS else []
     for kind in dict.fromkeys([*texts, *named]):
-        read = int(np.diff(texts[kind].indptr).max()) if kind in texts else 0
-        if not is_usual_choice or size is None or size > read:
-            wanted = None if size is None else max(size, read)
-            texts[kind] = select_audiences(corpus, rows, text=kind, size=wanted, **choice)
+        already_read = reading_limits(len(rows)).users if kind in texts else 0
+        users_needed = None if size is None else max(size, already_read)
+        if users_needed != already_read or not is_usual_choice:
+            texts[kind] = select_audiences(corpus, rows, text=kind, size=users_needed, **choice)
     return replace(audiences, texts={kind: writers for kind, writers in texts.items() if len(writers.indices)})
 
 
 def _from_log(columns: Columns, log: Shares) -> AudienceData:
     ids = _article_ids(columns)
     distinct = pc.unique(ids)
-    shares = read_shares(log)
+    shares = _read_log(log)
     places = pc.index_in(shares["article_id"], distinct)
     if places.null_count == len(places):
         raise _no_match("No share is of a training row: the log's `article_id`s", shares["article_id"], ids)
@@ -152,6 +153,20 @@ def _from_log(columns: Columns, log: Shares) -> AudienceData:
     audiences = AudienceData(sharers, {"comment": comments} if len(comments.indices) else {})
     rows = pc.index_in(ids, distinct).to_numpy()
     return audiences.map(lambda part: part.take(rows))
+
+
+def _read_log(log: Shares) -> pa.Table:
+    """The reader's advice on a missing column names its `columns=`, which the trainer does not take."""
+    try:
+        return read_shares(log)
+    except InputError as error:
+        cause, advice, _ = str(error).partition("Rename one, or map it")
+        if not advice:
+            raise
+        raise InputError(
+            f"{cause}Rename it, or read the log first and pass the result: `shares=audience_reg.data.read_shares(log, "
+            """columns={"article_id": "YOURS", "user_id": "YOURS"})`."""
+        ) from error
 
 
 def _comments(shares: pa.Table, articles: int) -> Audiences:

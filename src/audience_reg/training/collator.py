@@ -17,6 +17,7 @@ from audience_reg.training.label_losses import LABEL_COLUMNS
 from audience_reg.training.options import AUTOMATIC
 from audience_reg.training.users import (
     AUDIENCE_COLUMNS,
+    Keys,
     Users,
     UserSource,
     UserTable,
@@ -25,9 +26,9 @@ from audience_reg.training.users import (
     require_column,
 )
 
-TARGET = "audience_target"  # where the trainer puts a row's fixed audience vector, or None
+AUDIENCE_VECTOR = "audience_target"  # where the trainer puts a row's fixed audience vector, or None
 FIXED = "audience_is_fixed"  # true in rows whose users need no tokenizing
-NOT_FOR_THE_MODEL = (*AUDIENCE_COLUMNS, TARGET, FIXED, "audience_sums", "teacher_probs")
+NOT_FOR_THE_MODEL = (*AUDIENCE_COLUMNS, AUDIENCE_VECTOR, FIXED, "audience_sums", "teacher_probs")
 
 Row = Mapping[str, Any]
 Rows = Sequence[Row]
@@ -49,7 +50,11 @@ class ArticleCollator:
         articles = [{key: value for key, value in row.items() if key not in NOT_FOR_THE_MODEL} for row in rows]
         for name in LABEL_COLUMNS:
             # The trainer has read its rows' labels already. In a loop of your own, they are class numbers.
-            if name in articles[0] and TARGET not in rows[0] and any(_is_unlabelled(row[name]) for row in articles):
+            if (
+                name in articles[0]
+                and AUDIENCE_VECTOR not in rows[0]
+                and any(_is_unlabelled(row[name]) for row in articles)
+            ):
                 for row in articles:  # one missing label turns a formatted batch's others into floats
                     row[name] = UNLABELLED if _is_unlabelled(row[name]) else int(row[name])
         return {**self.collate(articles), **batch_targets(rows)}
@@ -63,13 +68,13 @@ class WithTargets:
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         batch = dict(self.collate(rows))
-        return batch if TARGET in batch or "teacher_probs" in batch else batch | batch_targets(rows)
+        return batch if AUDIENCE_VECTOR in batch or "teacher_probs" in batch else batch | batch_targets(rows)
 
 
 def batch_targets(rows: Rows) -> dict[str, torch.Tensor]:
     """The rows' pseudo-labels and audience vectors, where any row has one."""
-    is_from_trainer = TARGET in rows[0]  # in a loop of your own, a row without a pseudo-label gets zeros
-    blanks = {"teacher_probs": np.nan if is_from_trainer else 0.0, TARGET: 0.0}
+    is_from_trainer = AUDIENCE_VECTOR in rows[0]  # in a loop of your own, a row without a pseudo-label gets zeros
+    blanks = {"teacher_probs": np.nan if is_from_trainer else 0.0, AUDIENCE_VECTOR: 0.0}
     batch = {}
     for name, blank in blanks.items():
         given = {place: row[name] for place, row in enumerate(rows) if not is_missing(row.get(name)) and len(row[name])}
@@ -152,13 +157,19 @@ class AudienceCollator:
         return batch
 
     def _audience(self, audiences: list[Any]) -> dict[str, Any]:
-        chosen = self.users.choose(audiences, self.audience_size)
-        members = list(chain.from_iterable(chosen))
-        numbers = {key: number for number, key in enumerate(dict.fromkeys(members))}
-        tokens = self.users.tokens(list(numbers), self.user_tokenizer, self.max_user_length)
+        keys, index, mask = index_users(self.users.choose(audiences, self.audience_size))
+        tokens = self.users.tokens(keys, self.user_tokenizer, self.max_user_length)
         groups, places = pad_in_groups(tokens, self.user_tokenizer.pad_token_id or 0, self.call_cost)
-        sizes = np.array([len(audience) for audience in chosen])
-        mask = np.arange(sizes.max()) < sizes[:, None]
-        index = np.zeros(mask.shape, dtype=np.int64)
-        index[mask] = places[[numbers[key] for key in members]]
+        index[mask] = places[index[mask]]
         return {"groups": groups, "index": torch.from_numpy(index), "mask": torch.from_numpy(mask)}
+
+
+def index_users(audiences: list[Keys]) -> tuple[Keys, np.ndarray, np.ndarray]:
+    """The distinct users of B audiences; (B, S) places among them; and the (B, S) mask of the places that count."""
+    members = list(chain.from_iterable(audiences))
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(members))}
+    sizes = np.array([len(audience) for audience in audiences])
+    mask = np.arange(sizes.max()) < sizes[:, None]
+    index = np.zeros(mask.shape, dtype=np.int64)
+    index[mask] = [numbers[key] for key in members]
+    return list(numbers), index, mask

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import PartialState
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from audience_reg.errors import InputError
@@ -21,8 +22,13 @@ from audience_reg.training.users import tokenize
 Encode = Callable[[list[str]], np.ndarray]
 
 
-def encoder_key(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, *settings: object) -> str:
-    """A hash of all that decides a text's vector."""
+def encoder_key(
+    module: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    *settings: object,
+    without: nn.Module | None = None,
+) -> str:
+    """A hash of all that decides a text's vector. The weights of the layer `without` decide nothing."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     words = json.loads(backend.to_str()) | {"truncation": None, "padding": None} if backend else None
     if words is None and tokenizer is not None and hasattr(tokenizer, "get_vocab"):
@@ -32,8 +38,11 @@ def encoder_key(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | No
     ignored = dict.fromkeys(["_name_or_path", "architectures", "id2label", "label2id", "problem_type", "use_cache"])
     described = [repr(module), [config | ignored for config in configs[:1]], words, settings]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
-    for tensor in module.state_dict().values():
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    left_out = set() if without is None else {id(weight) for weight in without.parameters()}
+    for tensor in module.state_dict(keep_vars=True).values():
+        if id(tensor) in left_out or not isinstance(tensor, torch.Tensor):
+            continue
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 
 

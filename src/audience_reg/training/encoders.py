@@ -16,8 +16,8 @@ from audience_reg.data.audience_data import Encoder
 from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 from audience_reg.models.loading import length_limit, max_positions
-from audience_reg.models.recipes import recipe_for
 from audience_reg.parallel import blocks, progress
+from audience_reg.training import processes
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.embedding_cache import Encode, cached_backbone, cached_sentence_encoder
 from audience_reg.training.pooling import backbone_of, head_pooling
@@ -39,16 +39,11 @@ class Encoders:
     user_tokenizer: PreTrainedTokenizerBase | None = None
     text_encoder: EncoderSource | bool | None = None
 
-    def for_articles(self, model: nn.Module, *, sharded: bool) -> partial[np.ndarray] | None:
-        """The teacher's pretrained view: `text_encoder`, or else the classifier's own encoder if it is pretrained."""
-        if self.text_encoder is False:
+    def for_articles(self) -> partial[np.ndarray] | None:
+        """`text_encoder`, as a function of the articles' texts. None unless it names an encoder."""
+        if self.text_encoder is None or isinstance(self.text_encoder, bool):
             return None
-        if self.text_encoder is not None and self.text_encoder is not True:
-            return partial(encode_texts, self.text_encoder)
-        has_backbone = backbone_of(model) is not model
-        if sharded or not (has_backbone and recipe_for(model).is_pretrained and callable(self.tokenizer)):
-            return None
-        return partial(encode_texts, backbone_of(model), tokenizer=self.tokenizer)
+        return partial(encode_texts, self.text_encoder)
 
     def for_users(self, model: nn.Module, args: AudienceTrainingArguments, *, sharded: bool) -> Encode | None:
         """What reads users' text: `user_encoder`, or with `freeze_user_encoder=True` the classifier's backbone."""
@@ -76,16 +71,16 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
-def encode_texts(
-    encoder: EncoderSource, texts: pa.Array | list[str], tokenizer: PreTrainedTokenizerBase | None = None
-) -> np.ndarray:
+def encode_texts(encoder: EncoderSource, texts: pa.Array | list[str]) -> np.ndarray:
     """(n, D) vectors of the start of each text, for `AudienceTeacher.fit(text_vectors=...)`."""
-    encode = _text_encoder(encoder, tokenizer, at_most=VIEW_TOKENS)
-    parts = []
-    for block in progress("Reading articles", blocks(len(texts), BLOCK)):
+    encode = _text_encoder(encoder, None, at_most=VIEW_TOKENS)
+
+    def encode_block(block: slice) -> np.ndarray:
         starts = [(text or ".")[: CHARACTERS_PER_TOKEN * VIEW_TOKENS] for text in as_list(texts[block])]
-        parts.append(np.asarray(encode(starts), np.float32))
-    return np.concatenate(parts)
+        return np.asarray(encode(starts), np.float32)
+
+    jobs = blocks(len(texts), BLOCK)
+    return np.concatenate(list(progress("Reading articles", processes.share(encode_block, jobs), total=len(jobs))))
 
 
 def _text_encoder(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,14 @@ def has_target(targets: Tensor) -> Tensor:
     """(B,) bool, for a batch's labels or pseudo-labels."""
     known = ~targets.isnan() if targets.is_floating_point() else targets != UNLABELLED
     return known.reshape(len(known), -1).all(1)
+
+
+class Counts(NamedTuple):
+    """The three numbers of `count_targets`, by name."""
+
+    articles: Tensor
+    labels: Tensor
+    pseudo_labels: Tensor
 
 
 def count_targets(batch: Batch) -> Tensor:

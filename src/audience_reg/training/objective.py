@@ -9,6 +9,7 @@ The last term appears here only if a user encoder is trained. Fixed users were p
 `user_vectors.pull_together`, and each audience has become one vector. Every mean is over the whole update.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,11 +17,24 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from audience_reg import losses
-from audience_reg.training.collator import TARGET
-from audience_reg.training.label_losses import Batch, CustomLoss, LabelLoss, Output, count_targets, logits_of, task_loss
-from audience_reg.training.pooling import classify_and_pool
+from audience_reg.errors import InputError
+from audience_reg.training.collator import AUDIENCE_VECTOR
+from audience_reg.training.label_losses import (
+    Batch,
+    Counts,
+    CustomLoss,
+    LabelLoss,
+    Output,
+    count_targets,
+    logits_of,
+    task_loss,
+)
+from audience_reg.training.pooling import run_and_pool
+from audience_reg.training.projection import Projection, random_projection
 from audience_reg.training.term_log import TermLog
 from audience_reg.training.weights import LossWeights
+
+AudienceLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # with the signature of `losses.article_user_loss`
 
 
 class CosineTerms(NamedTuple):
@@ -37,46 +51,51 @@ class Forward(Protocol):
     def __call__(self, wrapped: nn.Module, inputs: dict[str, Any]) -> tuple[Output, CosineTerms | None]: ...
 
 
-def projection(width: int, size: int) -> Tensor:
-    """(width, size): fixed orthonormal directions of the article vector, one for each of the users' dimensions.
-
-    They depend on nothing but their shape, so there is no weight to wrap, shard or save. Where there is room, they
-    leave out the direction (1, 1, …), which all vectors share after a ReLU.
-    """
-    generator = torch.Generator().manual_seed(0)
-    directions = torch.randn(width, size, generator=generator, device="cpu", dtype=torch.float32)
-    if width > size:
-        directions -= directions.mean(0)
-    return torch.linalg.qr(directions).Q
-
-
 class FixedUsersForward:
     """The `Forward` for fixed users: each article is pulled towards the vector that its row brings."""
 
-    def __init__(self, classifier: nn.Module, pooling: str | None) -> None:
-        self._classifier = classifier
+    def __init__(
+        self, model: nn.Module, pooling: str | None, projection: Projection | None, loss: AudienceLoss
+    ) -> None:
+        self._model = model
         self._pooling = pooling
-        self._projection: Tensor | None = None
+        self._projection = projection
+        self._loss = loss
+        self._on_device: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, wrapped: nn.Module, inputs: dict[str, Any]) -> tuple[Output, CosineTerms | None]:
-        targets = inputs.pop(TARGET, None)
+        targets = inputs.pop(AUDIENCE_VECTOR, None)
         if targets is None:
             return wrapped(**inputs), None
-        output, articles = classify_and_pool(self._classifier, inputs, self._pooling, through=wrapped)
-        return output, CosineTerms(self._article_user_loss(articles, targets))
+        output, articles = run_and_pool(self._model, inputs, self._pooling, through=wrapped)
+        return output, CosineTerms(self._article_user_loss(articles, targets.to(articles.device)))
 
     def _article_user_loss(self, articles: Tensor, targets: Tensor) -> Tensor:
         """(B, width) and (B, D) -> (B,)."""
-        width = articles.shape[1]
-        targets = targets[:, :width].to(articles.device)  # the leading dimensions say the most
-        if self._projection is None:
-            self._projection = projection(width, targets.shape[1]).to(articles.device)
+        if self._on_device is None:
+            projection = self._projection or random_projection(articles.shape[1], targets.shape[1])
+            matrix = torch.tensor(projection.matrix, device=articles.device)
+            self._on_device = matrix, torch.tensor(projection.offset, device=articles.device)
+        matrix, offset = self._on_device
         with torch.autocast(articles.device.type, enabled=False):
-            projected = articles.float() @ self._projection
+            projected = torch.addmm(offset, articles.float(), matrix)
+        targets = targets[:, : len(offset)]
         # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
         projected = pad(projected, (0, 1), value=1.0)
         users = pad(targets, (0, 1))[:, None]  # each audience counts as one user
-        return losses.article_user_loss(projected, users, mask=targets.any(1, keepdim=True))
+        return per_article(self._loss, projected, users, targets.any(1, keepdim=True))
+
+
+def per_article(loss: AudienceLoss, articles: Tensor, users: Tensor, mask: Tensor) -> Tensor:
+    """(B,): an article–user loss, which may be the caller's own."""
+    values = loss(articles, users, mask)
+    if not isinstance(values, Tensor) or values.shape != articles.shape[:1]:
+        found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise InputError(
+            f"`audience_loss` gave {found} for {len(articles)} articles. Return a tensor with one loss for each, as "
+            "`losses.article_user_loss` does: the trainer takes the mean over the whole update."
+        )
+    return values
 
 
 class Objective:
@@ -100,35 +119,36 @@ class Objective:
             processes: How many processes average their gradients.
             custom: The caller's own loss on labels.
         """
-        articles_here, labels_here, pseudo_labels_here = count_targets(batch)
+        here = Counts(*count_targets(batch))
         inputs = dict(batch)
         pseudo_labels = inputs.pop("teacher_probs", None)
         cosine: CosineTerms | None = None
 
         def run(**model_inputs: Any) -> Output:
+            """The one forward pass. `label_loss` calls it, since only that knows whether the model gets the labels."""
             nonlocal cosine
             output, cosine = self.forward(wrapped, model_inputs)
             return output
 
-        on_labels, output = self.label_loss(run, inputs, counts[1], custom)
+        on_labels, output = self.label_loss(run, inputs, Counts(*counts).labels, custom)
         device = on_labels.device
-        articles, labels, judged = counts.to(device).clamp(min=1) / processes
-        self.terms.add("prediction_loss", on_labels, labels_here)
-        loss = self.weights.prediction_weight * on_labels / labels
+        divisors = Counts(*(counts.to(device).clamp(min=1) / processes))
+        self.terms.add("prediction_loss", on_labels, here.labels)
+        loss = self.weights.prediction_weight * on_labels / divisors.labels
 
         if pseudo_labels is not None:
             on_pseudo_labels = task_loss(self.label_loss.task, logits_of(output), pseudo_labels).to(device)
-            self.terms.add("teacher_loss", on_pseudo_labels, pseudo_labels_here)
-            loss = loss + self.weights.teacher_weight * on_pseudo_labels / judged
+            self.terms.add("teacher_loss", on_pseudo_labels, here.pseudo_labels)
+            loss = loss + self.weights.teacher_weight * on_pseudo_labels / divisors.pseudo_labels
 
         if cosine is not None:
             to_users = cosine.article_user.sum().to(device)
-            self.terms.add("article_user_loss", to_users, articles_here)
-            loss = loss + self.weights.article_user_weight * to_users / articles
+            self.terms.add("article_user_loss", to_users, here.articles)
+            loss = loss + self.weights.article_user_weight * to_users / divisors.articles
 
         if cosine is not None and cosine.user_user is not None and cosine.audiences is not None:
             among_users = cosine.user_user.sum().to(device)
-            self.terms.add("user_user_loss", among_users, articles_here)
+            self.terms.add("user_user_loss", among_users, here.articles)
             self.terms.add_users(cosine.audiences.total.detach(), cosine.audiences.size)
-            loss = loss + self.weights.user_user_weight * among_users / articles
+            loss = loss + self.weights.user_user_weight * among_users / divisors.articles
         return loss, output

@@ -39,9 +39,7 @@ class AudienceOptions:
     selection: str = _option("earliest", "Which users an audience keeps if it is cut short: earliest or latest.")
     post_selection: str = _option("newest", "Which of a user's posts are read: newest or oldest.")
     control: str = _option("none", "Break the link between articles and audiences: shuffled or recomposed.")
-    favour_rare_classes: bool | None = _option(
-        None, "Lean the trained model towards rare classes. Default: for ngrams, cnn and han."
-    )
+    favour_rare_classes: bool | None = _option(None, "Lean the model's decisions towards rare classes. Default: yes.")
     standardise_targets: bool | None = _option(None, "Train a regression on standardised targets.")
     linear_probe: bool | None = _option(
         None, "Start a pretrained model's new head from a linear probe. Default: yes, but not in joint training."

@@ -1,5 +1,6 @@
 """One vector for a text, from the backbone of any classifier."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -22,6 +23,16 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     """The classifier without its head. A model that has no `base_model` is its own backbone."""
     classifier = without_adapter(model)
     return getattr(classifier, "base_model", classifier)
+
+
+def is_bare_encoder(model: PreTrainedModel) -> bool:
+    """Whether this is what `AutoModel` loads, with no head."""
+    inner = without_adapter(model)
+    return isinstance(inner, PreTrainedModel) and backbone_of(model) is inner and not _takes_labels(inner)
+
+
+def _takes_labels(model: PreTrainedModel) -> bool:
+    return "labels" in inspect.signature(model.forward).parameters
 
 
 def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) -> Tensor:
@@ -106,3 +117,16 @@ def classify_and_pool(
     classes = model.config.num_labels
     wide = output[_logits_place(output)]
     return _with_logits(output, wide[:, :classes].contiguous()), wide[:, classes:]
+
+
+def run_and_pool(
+    model: PreTrainedModel, inputs: Mapping[str, Any], pooling: str | None, through: nn.Module | None = None
+) -> tuple[Any, Tensor]:
+    """`classify_and_pool`, also for a model without a head. That has no logits, so its output holds none of use."""
+    if not is_bare_encoder(model):
+        return classify_and_pool(model, inputs, pooling, through)
+    output = (model if through is None else through)(**inputs)
+    articles = pool(backbone_of(model), output, inputs.get("attention_mask"), pooling or "mean")
+    # Several processes wait for a gradient of every weight, so BERT's pooler stays in the graph although none reads it.
+    pooled = getattr(output, "pooler_output", None)
+    return {"logits": articles if pooled is None else pooled}, articles.float()

@@ -1,12 +1,11 @@
 """All that the trainer works out before its first step: the targets, then the weights of their losses."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
-from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
 from torch import nn, random
 
 from audience_reg.data.audience_data import AudienceData
@@ -14,16 +13,25 @@ from audience_reg.data.labels import REGRESSION
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import Recipe, recipe_for
 from audience_reg.storage.memo import content_hash
-from audience_reg.training import weights
-from audience_reg.training.arguments import AudienceTrainingArguments, audience_size, with_defaults
+from audience_reg.training import compat, processes, weights
+from audience_reg.training.arguments import (
+    ENCODED_WRITERS,
+    FIXED_WRITERS,
+    AudienceTrainingArguments,
+    audience_size,
+    with_defaults,
+)
 from audience_reg.training.audiences import Shares, gather_audiences, source_kind
-from audience_reg.training.checkpoints import Resumed
+from audience_reg.training.checkpoints import Resumed, key_of_version_1
 from audience_reg.training.encoders import Encoders
+from audience_reg.training.first_pass import FirstPass
 from audience_reg.training.head import TargetScale, output_layer
-from audience_reg.training.pooling import backbone_of
+from audience_reg.training.objective import AudienceLoss
+from audience_reg.training.pooling import backbone_of, is_bare_encoder
 from audience_reg.training.targets import AudienceTargets, TargetSettings, build_targets
 from audience_reg.training.training_set import TrainingSet
 from audience_reg.training.users import Users
+from audience_reg.training.warm_start import HeadStart, pseudo_labels_of, start_head, with_projection
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +43,8 @@ class Sources:
     shares: Shares
     users: Sequence[Users]
     encoders: Encoders
+    audience_loss: AudienceLoss | None = None
+    met_a_trainer: bool = False  # whether the model was another trainer's before
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Prepared:
 
     Attributes:
         args: The caller's, with the trainer's choices in the open fields other than the weights.
+        head_start: The linear probe, or why there is none.
         scale: That of a regression which trains on standardised targets.
     """
 
@@ -51,8 +62,17 @@ class Prepared:
     recipe: Recipe
     targets: AudienceTargets
     weights: weights.LossWeights
+    head_start: HeadStart
     scale: TargetScale | None
     is_joint: bool
+
+    @property
+    def summary(self) -> list[str]:
+        """What was found and what is used, in sentences."""
+        lines = list(self.targets.summary)
+        if self.training_set.is_label_free:
+            lines.append("No article has a label, so the cosine losses alone tune the encoder, and no head is saved.")
+        return [*lines, self.head_start.remark] if self.head_start.remark else lines
 
     @property
     def uses_unlabelled_rows(self) -> bool:
@@ -67,52 +87,94 @@ class Prepared:
 
 def prepare(
     training_set: TrainingSet,
-    model: nn.Module,
+    first_pass: FirstPass,
     args: AudienceTrainingArguments,
     sources: Sources,
     *,
-    accelerator: Accelerator,
+    shared: bool,
     joint: bool,
     sharded: bool,
+    has_own_loss: bool,
     resumed: Resumed,
     previous: AudienceTargets | None,
 ) -> Prepared:
-    """Make the targets once for all processes, and settle what the arguments leave open.
+    """Make the targets and the probe, and settle what the arguments leave open.
 
     Targets are taken from the `resumed` checkpoint or the `previous` call, if those were for the same rows.
+    `shared` says that several processes train, and divide this work among them.
     """
+    model = first_pass.model
+    recipe = recipe_for(model)
+    if joint and resumed.had_teacher:
+        args = with_defaults(args, {"teacher_weight": recipe.teacher_weight})
     settings = _target_settings(training_set, model, args, joint=joint)
+    has_article_vector = backbone_of(model) is not model or is_bare_encoder(model)
+    can_read_rows = recipe.is_pretrained and has_article_vector and not sharded
 
     def find_targets() -> AudienceTargets:
         audiences = gather_audiences(training_set.columns, sources.shares, sources.users, args, teach=settings.teach)
         key = _key(training_set, audiences, settings, args)
-        known = previous if previous and previous.key == key else resumed.targets(key, training_set)
+        older_key = partial(key_of_version_1, training_set.labels, audiences, settings, args)
+        if previous and previous.key == key:
+            return previous
+        known = processes.once(lambda: resumed.targets(key, older_key, training_set))  # it may be on one machine only
         if known:
             return known
-        with random.fork_rng([]):  # the classifier's dropout is the same as without
-            complete = _with_encoders(settings, audiences, model, args, sources.encoders, sharded=sharded)
-            labels = training_set.labels
-            if training_set.task.kind == REGRESSION and labels.ndim == 2:
-                labels = labels[:, 0]  # the permutation test goes by one number
-            return replace(build_targets(training_set.texts, labels, audiences, complete), key=key)
+        complete = _with_encoders(settings, audiences, model, args, sources.encoders, sharded=sharded)
+        if can_read_rows and sources.encoders.text_encoder in (None, True):
+            complete = replace(complete, encode_articles=lambda texts: first_pass.article_vectors(len(texts)))
+        labels = training_set.labels
+        if training_set.task.kind == REGRESSION and labels.ndim == 2:
+            labels = labels[:, 0]  # the permutation test goes by one number
+        targets = replace(build_targets(training_set.texts, labels, audiences, complete), key=key)
+        if not can_read_rows or resumed.is_before_version_2:
+            return targets
+        return with_projection(targets, first_pass, args.article_pooling, args.seed)
 
-    targets = _on_main_process(accelerator, find_targets) if settings.teach or settings.pull else AudienceTargets()
+    def find_head_start(targets: AudienceTargets) -> HeadStart:
+        is_wanted = recipe.is_pretrained and not joint if args.linear_probe is None else args.linear_probe
+        if not is_wanted or training_set.is_label_free or resumed.path:
+            return HeadStart()
+        if sharded or not has_article_vector:
+            return HeadStart.without_probe("the model is sharded" if sharded else "the model has no `base_model`")
+        pseudo_labels = None if args.teacher_weight == 0 else pseudo_labels_of(training_set, targets)
+        return start_head(training_set, pseudo_labels, first_pass, args.seed, met_a_trainer=sources.met_a_trainer)
 
-    recipe = recipe_for(model)
+    # The forked random numbers leave the classifier's dropout the same as without.
+    with processes.together(shared), compat.loading_whole_models(), random.fork_rng([]):
+        targets = find_targets() if settings.teach or settings.pull else AudienceTargets()
+        head_start = find_head_start(targets)
+
     labelled = training_set.labelled
     taught = args.teacher_weight != 0 and (targets.pseudo_labels is not None or training_set.has_pseudo_labels)
     pulled = joint or targets.vectors is not None
     began_with = resumed.choices(args, recipe, labelled, taught=taught, joint=joint)
     settled = weights.settle_weights(
-        args, recipe, labelled, taught=taught, pulled=pulled, joint=joint, resumed=began_with
+        args,
+        recipe,
+        labelled,
+        taught=taught,
+        pulled=pulled,
+        joint=joint,
+        label_free=training_set.is_label_free,
+        resumed=began_with,
     )
+    by_count = weights.weighs_by_count(args, recipe, taught=taught) and not joint
     defaults = {
-        "min_labelled_share": weights.labelled_share(recipe, taught=taught),
-        "standardise_targets": recipe.is_ours,
-        "article_pooling": "max" if joint else None,  # as in the audience paper
+        "min_labelled_share": weights.labelled_share(recipe, by_count=by_count),
+        "standardise_targets": recipe.is_ours and not has_own_loss,  # such a loss expects the caller's unit
+        "article_pooling": _default_pooling(targets, joint=joint),
     }
     args = with_defaults(args, {name: began_with.get(name, value) for name, value in defaults.items()})
-    return Prepared(training_set, args, recipe, targets, settled, _target_scale(training_set, model, args), joint)
+    scale = _target_scale(training_set, model, args)
+    return Prepared(training_set, args, recipe, targets, settled, head_start, scale, joint)
+
+
+def _default_pooling(targets: AudienceTargets, *, joint: bool) -> str | None:
+    """None stands for what the model's own head reads."""
+    if joint:
+        return "max"  # as in the audience paper
+    return "mean" if targets.projection else None
 
 
 def _target_settings(
@@ -120,19 +182,21 @@ def _target_settings(
 ) -> TargetSettings:
     task = training_set.task
     is_teachable = not (task.kind == REGRESSION and task.outputs > 1)  # a teacher judges one number
-    needs_teacher = not training_set.labelled.all() and not training_set.has_pseudo_labels
+    needs_teacher = not training_set.labelled.all() and not (
+        training_set.has_pseudo_labels or training_set.is_label_free
+    )
     pull = training_set.has_audiences and weights.wants_cosine_losses(args) and not joint
-    if pull and backbone_of(model) is model and weights.tests_audiences(args):
+    if pull and backbone_of(model) is model and not is_bare_encoder(model) and weights.tests_audiences(args):
         logger.warning("The model has no `base_model` to take an article vector from, so the cosine losses are off.")
         pull = False
     return TargetSettings(
         outputs=1 if task.kind == REGRESSION else task.outputs,
         teach=needs_teacher and is_teachable and weights.wants_teacher(args, joint=joint),
         pull=pull,
-        test=weights.tests_audiences(args),
+        permutation_test=weights.tests_audiences(args),
         user_user_weight=weights.user_user_weight(args),
         audience_size=audience_size(args, automatic=None),
-        writers=audience_size(args),
+        max_writers=audience_size(args, automatic=FIXED_WRITERS),
         seed=args.seed,
     )
 
@@ -148,13 +212,15 @@ def _with_encoders(
 ) -> TargetSettings:
     """Add what depends on the audiences, or is costly to load."""
     if settings.teach:
-        settings = replace(settings, encode_articles=encoders.for_articles(model, sharded=sharded))
+        settings = replace(settings, encode_articles=encoders.for_articles())
     if not settings.pull:
         return settings
     if encoders.user_encoder is not None and not audiences.texts:
         raise InputError("`user_encoder` reads users' text, and there is none. Pass `users=`, or leave it out.")
     encode_users = encoders.for_users(model, args, sharded=sharded) if audiences.texts else None
-    return replace(settings, source=source_kind(audiences, args.user_source), encode_users=encode_users)
+    writers = audience_size(args, automatic=ENCODED_WRITERS) if encode_users else settings.max_writers
+    source = source_kind(audiences, args.user_source)
+    return replace(settings, only_kind=source, encode_users=encode_users, max_writers=writers)
 
 
 def _key(
@@ -178,18 +244,3 @@ def _target_scale(training_set: TrainingSet, model: nn.Module, args: AudienceTra
         return None
     head = output_layer(model)
     return None if head is None else TargetScale.of(training_set.labels, head)
-
-
-def _on_main_process(accelerator: Accelerator, find: Callable[[], AudienceTargets]) -> AudienceTargets:
-    if accelerator.num_processes == 1:
-        return find()
-    outcome: AudienceTargets | InputError | None = None
-    if accelerator.is_main_process:
-        try:
-            outcome = find()
-        except InputError as error:  # the others would wait for ever
-            outcome = error
-    [shared] = broadcast_object_list([outcome])
-    if isinstance(shared, InputError):
-        raise shared
-    return shared

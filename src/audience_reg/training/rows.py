@@ -16,7 +16,8 @@ from torch.utils.data import Dataset, IterableDataset
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, is_labelled
 from audience_reg.data.values import as_list, is_missing, to_python
 from audience_reg.errors import InputError
-from audience_reg.training.collator import FIXED, TARGET, Row
+from audience_reg.parallel import blocks
+from audience_reg.training.collator import AUDIENCE_VECTOR, FIXED, Row
 from audience_reg.training.head import TargetScale
 from audience_reg.training.label_losses import LABEL_COLUMNS
 from audience_reg.training.users import AUDIENCE_COLUMNS
@@ -125,7 +126,7 @@ class RowTransform:
 
     def _with_added_columns(self, row: Row, number: int | None) -> dict[str, Any]:
         ready = {name: value for name, value in row.items() if self.passes(name)}
-        ready[TARGET] = None
+        ready[AUDIENCE_VECTOR] = None
         ready[FIXED] = self.has_fixed_users
         if number is not None:
             for name, column in self.added.items():
@@ -192,6 +193,18 @@ def take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
     if hasattr(dataset, "__getitems__"):
         return dataset.__getitems__(numbers)
     return [dataset[number] for number in numbers]
+
+
+def iterate_rows(dataset: RowSource, numbers: np.ndarray, size: int) -> Iterator[list[Row]]:
+    """The rows with these sorted numbers, `size` at a time. A stream is read only once."""
+    if not is_stream(dataset):
+        for block in blocks(len(numbers), size):
+            yield take_rows(dataset, numbers[block].tolist())
+        return
+    wanted = set(numbers.tolist())
+    chosen = (row for number, row in enumerate(dataset) if number in wanted)
+    for block in blocks(len(numbers), size):
+        yield list(islice(chosen, block.stop - block.start))
 
 
 class StreamedRows(IterableDataset):

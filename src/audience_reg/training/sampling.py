@@ -2,9 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import Sampler
+
+from audience_reg.parallel import blocks
+
+BATCHES_SORTED_TOGETHER = 50  # as in the `LengthGroupedSampler` of transformers
+
+
+class LengthGrouping(NamedTuple):
+    """What `train_sampling_strategy="group_by_length"` needs."""
+
+    lengths: np.ndarray  # of each row
+    batch_size: int
 
 
 def labelled_draws(labelled: int, unlabelled: int, share: float) -> int:
@@ -16,10 +28,18 @@ class MixedSampler(Sampler[int]):
     """Every unlabelled row once an epoch, with labelled rows at even intervals between them, repeated as needed.
 
     The order depends on the seed and epoch alone, so any batch size, accumulation or number of processes cuts the
-    same sequence.
+    same sequence. With `grouping`, rows of like length follow each other, and labelled ones keep their places.
     """
 
-    def __init__(self, labelled: np.ndarray, share: float, seed: int, current_epoch: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        labelled: np.ndarray,
+        share: float,
+        seed: int,
+        current_epoch: Callable[[], int],
+        grouping: LengthGrouping | None = None,
+    ) -> None:
+        self._grouping = grouping
         self._labelled = np.flatnonzero(labelled)
         self._unlabelled = np.flatnonzero(~labelled)
         self._draws = labelled_draws(len(self._labelled), len(self._unlabelled), share)
@@ -38,4 +58,14 @@ class MixedSampler(Sampler[int]):
         order = np.empty(len(self), dtype=np.int64)
         order[has_label] = labelled[: self._draws]
         order[~has_label] = rng.permutation(self._unlabelled)
+        if self._grouping:
+            _sort_stretches(order, has_label, self._grouping)
         return iter(order.tolist())
+
+
+def _sort_stretches(order: np.ndarray, has_label: np.ndarray, grouping: LengthGrouping) -> None:
+    """Sort each stretch of the order by length, longest first, in place. Labelled and other rows are sorted apart."""
+    for stretch in blocks(len(order), BATCHES_SORTED_TOGETHER * grouping.batch_size):
+        for kind in (has_label[stretch], ~has_label[stretch]):
+            chosen = order[stretch][kind]
+            order[stretch][kind] = chosen[np.argsort(-grouping.lengths[chosen], kind="stable")]

@@ -10,7 +10,8 @@ from audience_reg.data import Audiences
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
-from audience_reg.training import user_vectors
+from audience_reg.training import processes, user_vectors
+from audience_reg.training.projection import Projection
 from audience_reg.training.teacher import AudienceTeacher, views
 
 KIND_NAMES = {USER_IDS: "who shared", USER_VECTORS: "users' vectors"}
@@ -25,11 +26,11 @@ class TargetSettings:
         outputs: The classifier's number of outputs.
         teach: Whether a teacher gives the unlabelled rows pseudo-labels.
         pull: Whether articles get a vector for the cosine losses.
-        test: Whether a kind of users' vectors must pass the permutation test to take part in those.
-        source: The one kind of users' vectors to take, or None for all.
+        permutation_test: Whether a kind of users' vectors must pass the permutation test to take part in those.
+        only_kind: The one kind of users' vectors to take, or None for all.
         user_user_weight: How far the users of one article are pulled together.
         audience_size: How many users of an article count; None for all.
-        writers: The same where users are known by their text.
+        max_writers: The same where users are known by their text.
         seed: The teacher's.
         encode_articles: From the texts to (n, D) pretrained vectors, as one more view for the teacher.
         encode_users: From users' texts to their vectors. By default these come from the TF-IDF of the texts.
@@ -38,11 +39,11 @@ class TargetSettings:
     outputs: int
     teach: bool = True
     pull: bool = True
-    test: bool = True
-    source: str | None = None
+    permutation_test: bool = True
+    only_kind: str | None = None
     user_user_weight: float = 1.0
     audience_size: int | None = None
-    writers: int | None = None
+    max_writers: int | None = None
     seed: int = 42
     encode_articles: Callable[[pa.Array], np.ndarray] | None = None
     encode_users: Callable[[list[str]], np.ndarray] | None = None
@@ -55,6 +56,7 @@ class AudienceTargets:
     Attributes:
         pseudo_labels: (n, outputs), read in unlabelled rows only.
         vectors: (n, D), each of length 1, or 0 for an article without an audience.
+        projection: Maps a pretrained model's article vectors to those. Other models get a random one.
         terms: The logged terms that do not change in training: the user–user loss and the users' spread.
         summary: What was found and what is used, in sentences.
         teacher: The teacher that made the pseudo-labels.
@@ -63,6 +65,7 @@ class AudienceTargets:
 
     pseudo_labels: np.ndarray | None = None
     vectors: np.ndarray | None = None
+    projection: Projection | None = None
     terms: dict[str, float] = field(default_factory=dict)
     summary: list[str] = field(default_factory=list)
     teacher: AudienceTeacher | None = None
@@ -87,7 +90,7 @@ def build_targets(
     """
     targets = AudienceTargets(summary=[f"{count_labels(labels)}, with {audiences.describe()}."])
     if settings.teach:
-        targets.teacher = _fit_teacher(texts, labels, _without_combined_text(audiences), settings, judge=True)
+        targets.teacher = _fit_teacher(texts, labels, _without_combined_text(audiences), settings, test_only=False)
         targets.pseudo_labels = targets.teacher.probabilities
         targets.summary.append(_describe_teacher(targets.teacher, audiences))
     elif is_labelled(labels).all():
@@ -109,12 +112,12 @@ def _without_combined_text(audiences: AudienceData) -> AudienceData:
 
 
 def _fit_teacher(
-    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings, *, judge: bool
+    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings, *, test_only: bool
 ) -> AudienceTeacher:
-    """Without `judge`, it only runs the permutation test."""
+    """With `test_only`, it stops after the permutation test."""
     if texts is None:
         raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
-    text_vectors = settings.encode_articles(texts) if judge and settings.encode_articles else None
+    text_vectors = settings.encode_articles(texts) if settings.encode_articles and not test_only else None
     return AudienceTeacher(use_audience=bool(audiences), seed=settings.seed).fit(
         texts,
         labels,
@@ -123,15 +126,22 @@ def _fit_teacher(
         user_vectors=audiences.encoder,
         num_labels=settings.outputs,
         text_vectors=text_vectors,
-        judge=judge,
+        judge=not test_only,
     )
 
 
 def _describe_teacher(teacher: AudienceTeacher, audiences: AudienceData) -> str:
     if not audiences:
         return "There are no shares, so this is self-training: a teacher judges the unlabelled articles by their text."
-    weights = ", ".join(f"{view} {share:.0%}" for view, share in teacher.view_weights.items())
-    return f"A teacher judges the unlabelled articles. Its weights: {weights}."
+    used = [KIND_NAMES.get(view, f"users' texts ({view})") for view in teacher.informative_views]
+    if not used:
+        return (
+            "A teacher judges the unlabelled articles by their text alone, since the audiences say no more than chance."
+        )
+    return (
+        f"A teacher judges the unlabelled articles by their text, and by {' and '.join(used)}. "
+        "Whether the classifier gains from audiences is for `compare` to say."
+    )
 
 
 def _add_vectors(
@@ -141,13 +151,13 @@ def _add_vectors(
     audiences: AudienceData,
     settings: TargetSettings,
 ) -> None:
-    kinds = [settings.source] if settings.source else audiences.kinds
+    kinds = [settings.only_kind] if settings.only_kind else audiences.kinds
     teacher = targets.teacher
     # Without labels, as where the rows bring another teacher's pseudo-labels, there is nothing to test against.
-    if settings.test and is_labelled(labels).any():
+    if settings.permutation_test and is_labelled(labels).any():
         if teacher is None or not set(kinds) <= set(teacher.view_weights):
-            tested = audiences.only(settings.source) if settings.source else audiences
-            teacher = _fit_teacher(texts, labels, tested, settings, judge=False)
+            tested = audiences.only(settings.only_kind) if settings.only_kind else audiences
+            teacher = _fit_teacher(texts, labels, tested, settings, test_only=True)
         kinds = [kind for kind in kinds if kind in teacher.informative_views]
     if not kinds:
         targets.summary.append(
@@ -155,12 +165,7 @@ def _add_vectors(
         )
         return
 
-    parts = []
-    for kind in kinds:
-        users, members = _place_users(kind, audiences, settings, teacher)
-        parts.append(user_vectors.pull_together(users, members, settings.user_user_weight))
-        del users  # there can be millions
-    merged = user_vectors.merge(parts)
+    merged = processes.once(lambda: _audience_vectors(kinds, audiences, settings, teacher))
     targets.vectors = merged.targets
     targets.terms = {"user_user_loss": merged.user_user_loss, "user_spread": merged.user_spread}
     sources = " and ".join(KIND_NAMES.get(kind, f"users' texts ({kind})") for kind in kinds)
@@ -170,15 +175,26 @@ def _add_vectors(
     )
 
 
+def _audience_vectors(
+    kinds: list[str], audiences: AudienceData, settings: TargetSettings, teacher: AudienceTeacher | None
+) -> user_vectors.Pulled:
+    parts = []
+    for kind in kinds:
+        users, members = _place_users(kind, audiences, settings, teacher)
+        parts.append(user_vectors.pull_together(users, members, settings.user_user_weight))
+        del users  # there can be millions
+    return user_vectors.merge(parts)
+
+
 def _place_users(
     kind: str, audiences: AudienceData, settings: TargetSettings, teacher: AudienceTeacher | None
 ) -> tuple[np.ndarray, Audiences]:
     """Users' starting vectors of one kind, and the audiences that those users make up."""
     if kind in audiences.texts:
-        writers = audiences.texts[kind].first(settings.writers).compact()
+        writers = audiences.texts[kind].first(settings.max_writers).compact()
         assert writers.texts is not None
         if settings.encode_users is None:
-            return user_vectors.from_words(writers.texts), writers
+            return user_vectors.from_words(writers), writers
         return user_vectors.from_encoder(settings.encode_users, writers.texts), writers
 
     ids = audiences.ids

@@ -2,9 +2,8 @@
 
 import itertools
 import logging
-import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,42 +12,56 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput
 
-from audience_reg.data.labels import PROBLEM_TYPES, is_labelled
+from audience_reg import losses
+from audience_reg.data.labels import PROBLEM_TYPES, activate, is_labelled
 from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress
-from audience_reg.training import compat, finishing, loaders, rows
+from audience_reg.training import agreement, compat, finishing, loaders, rows
 from audience_reg.training.arguments import AudienceTrainingArguments, with_values
 from audience_reg.training.audiences import Shares
-from audience_reg.training.checkpoints import Resumed, save_targets, whole_checkpoints
-from audience_reg.training.collator import NOT_FOR_THE_MODEL, ArticleCollator, AudienceCollator, Collate, WithTargets
+from audience_reg.training.batch_size import divided_recipe_batch
+from audience_reg.training.checkpoints import Resumed, save_targets
+from audience_reg.training.collator import (
+    NOT_FOR_THE_MODEL,
+    ArticleCollator,
+    AudienceCollator,
+    Collate,
+    Row,
+    WithTargets,
+)
 from audience_reg.training.encoders import Encoders, EncoderSource, is_sharded
-from audience_reg.training.head import TargetScale, output_layer, transform_outputs
+from audience_reg.training.first_pass import FirstPass
+from audience_reg.training.head import TargetScale
 from audience_reg.training.hub.publishing import PublishingTrainer
 from audience_reg.training.joint import JointTraining
 from audience_reg.training.label_losses import (
     LABEL_COLUMNS,
     Batch,
+    Counts,
     LabelLoss,
     count_targets,
     has_own_forward,
     has_target,
     task_of_model,
 )
-from audience_reg.training.objective import FixedUsersForward, Forward, Objective
+from audience_reg.training.loaders import SamplerFactory
+from audience_reg.training.objective import AudienceLoss, FixedUsersForward, Forward, Objective
+from audience_reg.training.output_folder import checkpoint_to_resume, set_aside_earlier_run
+from audience_reg.training.pooling import backbone_of, without_adapter
 from audience_reg.training.preparation import Prepared, Sources, prepare
+from audience_reg.training.probe import has_met_a_trainer
 from audience_reg.training.targets import AudienceTargets
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.term_log import TermLog
 from audience_reg.training.training_set import TrainingSet
 from audience_reg.training.users import AUDIENCE_COLUMNS, UserSource, as_user_list
+from audience_reg.training.warm_start import pseudo_labels_of
 
 logger = logging.getLogger(__name__)
-
-SamplerFactory = Callable[[rows.RowSource], Sampler | None]
 
 
 class AudienceTrainer(PublishingTrainer):
@@ -57,7 +70,9 @@ class AudienceTrainer(PublishingTrainer):
     Training rows hold the model's inputs and `labels`, which is None for an unlabelled row. Before the first step, a
     teacher gives the unlabelled rows pseudo-labels, from their text and audience. Each user also gets a fixed vector,
     towards which the cosine losses pull that user's articles. `self.model` stays the plain classifier: evaluation,
-    prediction and the saved model never read users.
+    prediction and the saved model never read users. A pretrained model's new head starts from a linear probe.
+
+    With shares and no label at all, the cosine losses alone tune the encoder. The model may then be an `AutoModel`.
 
     It takes every argument of `Trainer`, and these:
 
@@ -67,11 +82,14 @@ class AudienceTrainer(PublishingTrainer):
             rows may list their users as `audience_ids` or `audience_texts`. With no users at all, unlabelled rows
             are learned by self-training.
         users: More about those users. A table with `id`, and `text` or `description`; a fitted `UserGraphEncoder`, or
-            anything else with `encode(user_ids)`; or a list of both.
+            anything else with `encode(user_ids)`; or a list of both. A torch module that maps a list of ids to their
+            vectors is trained if `freeze_user_encoder` is False.
         user_encoder: Reads users' text. A model, folder or Hub id, or a sentence encoder with `encode(texts)`.
         user_tokenizer: The tokenizer for `user_encoder`, if it cannot be found from its name.
         text_encoder: Gives the teacher a pretrained view of the articles; of the same kinds as `user_encoder`. By
             default it is the classifier's own encoder, if that is pretrained. False goes without.
+        audience_loss: Your own article–user loss, with the signature of `losses.article_user_loss`. With fixed users,
+            each audience reaches it as one user.
         quiet: Do not print `audience_summary`.
 
     Example:
@@ -93,6 +111,7 @@ class AudienceTrainer(PublishingTrainer):
         user_encoder: EncoderSource | None = None,
         user_tokenizer: PreTrainedTokenizerBase | None = None,
         text_encoder: EncoderSource | bool | None = None,
+        audience_loss: AudienceLoss | None = None,
         quiet: bool = False,
         **trainer_kwargs: Any,
     ) -> None:
@@ -102,15 +121,18 @@ class AudienceTrainer(PublishingTrainer):
         self._evaluation_loss: LabelLoss | None = None
         self._evaluation_terms: list[Tensor] = []
         self._resume_from: Path | None = None
-        self._lean: np.ndarray | None = None  # what the last `train` added to the logits
-        self._own_folders: set[str] = set()
+        self._scale: TargetScale | None = None  # of the model's outputs, while a regression trains
+        self._is_new_run = False
+        self._cautions: list[str] = []
         self._quiet = quiet
         self._has_own_padding = data_collator is None
 
-        args = args or AudienceTrainingArguments(_unused_folder())
+        args = args or AudienceTrainingArguments("tmp_trainer")
         args = with_values(args, **getattr(data_collator, "chosen_settings", {}))
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
         self.add_callback(compat.EpochToSampler)
+        self.args = with_values(self.args, **divided_recipe_batch(self.args, self.model, self.train_dataset))
+        self._train_batch_size = self.args.train_batch_size
 
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if data_collator is None:
@@ -120,7 +142,7 @@ class AudienceTrainer(PublishingTrainer):
             if data_collator.user_tokenizer is not data_collator.tokenizer:
                 user_tokenizer = user_tokenizer or data_collator.user_tokenizer
         encoders = Encoders(tokenizer, user_encoder, user_tokenizer, text_encoder)
-        self._sources = Sources(shares, as_user_list(users), encoders)
+        self._sources = Sources(shares, as_user_list(users), encoders, audience_loss, has_met_a_trainer(model))
 
     # What it found
 
@@ -132,7 +154,7 @@ class AudienceTrainer(PublishingTrainer):
     @property
     def audience_summary(self) -> list[str]:
         """What the trainer found and what it uses, in sentences. It names no user."""
-        return self._targets.summary
+        return [*self._prepared.summary, *self._cautions] if self._prepared else []
 
     @property
     def loss_weights(self) -> dict[str, float]:
@@ -145,6 +167,11 @@ class AudienceTrainer(PublishingTrainer):
         return self._joint.user_encoder if self._joint else None
 
     @property
+    def is_label_free(self) -> bool:
+        """Whether there was no label to learn from, so that the cosine losses alone tune an encoder."""
+        return self._prepared is not None and self._prepared.training_set.is_label_free
+
+    @property
     def _targets(self) -> AudienceTargets:
         return self._prepared.targets if self._prepared else AudienceTargets()
 
@@ -154,24 +181,30 @@ class AudienceTrainer(PublishingTrainer):
         """Check the rows, fit the teacher, place the users and settle the loss weights. No weight of the model moves.
 
         `train` calls this. Call it yourself to see `audience_summary`, `teacher` and `loss_weights` first; `train` then
-        reuses the work.
+        reuses the work, unless `model_init` gives it a new model.
         """
         args = with_values(self.args)  # a search may have changed them
         dataset = rows.as_dataset(self.train_dataset)
         tokenizer = self._sources.encoders.tokenizer
         training_set = TrainingSet(dataset, self.model, tokenizer, args, has_shares=self._sources.shares is not None)
-        if args.favour_rare_classes:
-            finishing.check_can_lean(self.model)
+        sharded = self.is_fsdp_enabled or is_sharded(self.model)
+        if self.is_deepspeed_enabled and not sharded:  # its first two stages leave the model on the CPU until later
+            self.model.to(args.device)
+        self._cautions = []
         said_before = self.audience_summary
+        first_pass = FirstPass(
+            self.model, dataset, self._model_inputs(training_set), autocast=self.accelerator.autocast
+        )
         with hidden_progress(args.disable_tqdm):
             self._prepared = prepare(
                 training_set,
-                self.model,
+                first_pass,
                 args,
                 self._sources,
-                accelerator=self.accelerator,
+                shared=self.accelerator.num_processes > 1,
                 joint=self._joint is not None or JointTraining.is_wanted(args, self._resume_from),
-                sharded=self.is_fsdp_enabled or is_sharded(self.model),
+                sharded=sharded,
+                has_own_loss=self.compute_loss_func is not None,
                 resumed=Resumed(self._resume_from),
                 previous=self._targets,
             )
@@ -181,37 +214,62 @@ class AudienceTrainer(PublishingTrainer):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
-        """As `Trainer.train`. It refuses to overwrite the checkpoints of another run."""
-        self._resume_from = self._checkpoint_to_resume(resume_from_checkpoint, is_trial=trial is not None)
+        """As `Trainer.train`. A new run first moves earlier checkpoints in its `output_dir` into a subfolder."""
+        self._resume_from = checkpoint_to_resume(self.args.output_dir, resume_from_checkpoint)
+        self._is_new_run = self._resume_from is None and trial is None
         self._objective = None
-        self._undo_lean()
         if self._joint:
             self.model_wrapped = self.model
         try:
             result = super().train(self._resume_from and str(self._resume_from), trial, *args, **kwargs)
+        except BaseException:
+            if self._prepared:
+                self._finish_head(self._prepared, is_trained=False)
+            raise
         finally:
             self._resume_from = None
         if self._joint and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             self._joint.load(Path(self.state.best_model_checkpoint))
-        self._finish_head()
+        assert self._prepared is not None
+        self._finish_head(self._prepared, is_trained=True)
+        self._check_agreement(self._prepared)
         return result
+
+    def calibrate(self, dataset: rows.RowSource) -> None:
+        """Make the classifier's probabilities true, from labelled rows that it did not train on. No decision changes.
+
+        The result is in the weights, so call it between `train` and `save_model`. If the labelled rows have another mix
+        of classes than the unlabelled ones (of `dataset`, or else of training), it calibrates for the unlabelled.
+
+        Example:
+            >>> trainer.train()
+            >>> trainer.calibrate(validation)
+        """
+        finishing.calibrate(self, dataset)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         """A new model starts afresh: it may be another backbone, which gives the teacher another view."""
         self._joint = None
         self._prepared = None
-        self._lean = None
+        self._scale = None
         return super().call_model_init(trial)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the plain classifier. Only the trainer's own checkpoints also get what came from audiences."""
-        super().save_model(output_dir, _internal_call)
         folder = Path(output_dir or "")
         is_checkpoint = _internal_call and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
+        with _swapped(self, "model", self.model if is_checkpoint else self._model_to_publish):
+            super().save_model(output_dir, _internal_call)
         if is_checkpoint and self.args.should_save and self._prepared:
             save_targets(folder, self._prepared.targets, self._prepared.choices)
             if self._joint:
                 self._joint.save(folder)
+
+    @property
+    def _model_to_publish(self) -> nn.Module:
+        """Tuning without labels leaves a head untrained, which would later pass for a trained one."""
+        is_whole = without_adapter(self.model) is self.model and not is_sharded(self.model)
+        return backbone_of(self.model) if self.is_label_free and is_whole else self.model
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self._joint is None:
@@ -221,22 +279,41 @@ class AudienceTrainer(PublishingTrainer):
         self._joint.add_weights_to(optimizer)
         return optimizer
 
-    def _checkpoint_to_resume(self, asked: str | bool | None, *, is_trial: bool) -> Path | None:
-        folder = self.args.output_dir
-        earlier = whole_checkpoints(folder)
-        if asked is True and not earlier:
-            raise InputError(f"{folder} has no whole checkpoint to resume from. Start afresh, with train().")
-        is_new_run = not asked and not is_trial and folder not in self._own_folders
-        if is_new_run and earlier and self.args.save_strategy != "no":
-            raise InputError(
-                f"{folder} holds checkpoints of an earlier run, which this one would overwrite. To start afresh, as "
-                f"when you run a notebook's cell again, remove them first (`!rm -r {shlex.quote(str(folder))}/"
-                "checkpoint-*`) or choose another output_dir. To go on, call train(resume_from_checkpoint=True)."
-            )
-        self._own_folders.add(folder)
-        if asked is True:
-            return earlier[-1]
-        return Path(asked) if asked else None
+    def _begin(self, prepared: Prepared) -> None:
+        """What a run does once its rows have passed every check, and before its first step."""
+        if self._is_new_run and self.args.save_strategy != "no":
+            with self.args.main_process_first(local=self.args.save_on_each_node):
+                if self.args.should_save:
+                    set_aside_earlier_run(self.args.output_dir)
+        self._is_new_run = False
+        is_under_way = self._resume_from is not None or self._scale is not None
+        self._scale = prepared.scale
+        if is_under_way:
+            return
+        if prepared.head_start.probe:
+            prepared.head_start.write_into(self.model, prepared.scale)
+        else:
+            finishing.standardise_head(self.model, prepared, self._logits(prepared))
+
+    def _check_agreement(self, prepared: Prepared) -> None:
+        """Warn if the classifier has ended far from its teacher."""
+        pseudo_labels = pseudo_labels_of(prepared.training_set, prepared.targets)
+        if pseudo_labels is None or not prepared.weights.teacher_weight or is_sharded(self.model):
+            return
+        numbers = agreement.checked_rows(pseudo_labels, prepared.training_set.labelled)
+        if len(numbers) < agreement.FEWEST_ROWS or not self.is_world_process_zero():
+            return
+        scores = activate(self._logits(prepared)(numbers), prepared.training_set.task.kind)
+        caution = agreement.caution(
+            agreement.agreement(scores, pseudo_labels[numbers]),
+            prepared.head_start.agreement,
+            self.args,
+            steps=self.state.global_step,
+            has_own_loss=self.compute_loss_func is not None,
+        )
+        if caution:
+            self._cautions = [caution]
+            logger.warning(caution)
 
     def _say(self, lines: list[str]) -> None:
         if self._quiet or not lines or not self.is_world_process_zero():
@@ -246,30 +323,18 @@ class AudienceTrainer(PublishingTrainer):
         else:
             print("\n".join(lines), file=sys.stderr)
 
-    def _finish_head(self) -> None:
-        prepared = self._prepared
-        assert prepared is not None
+    def _finish_head(self, prepared: Prepared, *, is_trained: bool) -> None:
+        """An interrupted regression, too, must be left predicting in the caller's unit."""
         favour_rare = prepared.args.favour_rare_classes
         if favour_rare is None:  # the caller's own loss may weigh the classes already
-            favour_rare = prepared.recipe.is_ours and self.compute_loss_func is None
-        self._lean = finishing.finish_head(self.model, prepared, self._logits(prepared), favour_rare=favour_rare)
-
-    def _undo_lean(self) -> None:
-        """A second `train` goes on from the model as it was trained. A search has dropped that model by now."""
-        if self._lean is not None and self.model is not None:
-            head = output_layer(self.model)
-            assert head is not None
-            transform_outputs(head, 1.0, -self._lean)
-        self._lean = None
+            favour_rare = self.compute_loss_func is None
+        if is_trained or self._scale:
+            finishing.finish_head(self.model, prepared, self._logits(prepared), favour_rare=favour_rare)
+        self._scale = None
 
     def _logits(self, prepared: Prepared) -> finishing.Logits:
         transform = self._columns().transform(prepared.training_set.task, None, NOT_FOR_THE_MODEL)
         return finishing.logits_on_rows(self.model, prepared, transform, self._audience_collator().articles)
-
-    @property
-    def _scale(self) -> TargetScale | None:
-        """That of the model's outputs. Outside training they are in the caller's unit."""
-        return self._prepared.scale if self._prepared and self.is_in_train else None
 
     # Data
 
@@ -304,6 +369,10 @@ class AudienceTrainer(PublishingTrainer):
         model = self.accelerator.unwrap_model(self.model)
         return loaders.ColumnFilter.of(model, self.args, self.label_names, own_padding=self._has_own_padding)
 
+    def _model_inputs(self, training_set: TrainingSet) -> Callable[[Sequence[Row]], Batch]:
+        transform = self._columns().transform(training_set.task, None, NOT_FOR_THE_MODEL)
+        return loaders.model_inputs(transform, self._audience_collator().articles)
+
     def _audience_collator(self) -> AudienceCollator:
         if isinstance(self.data_collator, AudienceCollator):
             return self.data_collator
@@ -318,20 +387,19 @@ class AudienceTrainer(PublishingTrainer):
         training_set = prepared.training_set
         task = training_set.task
         compat.leave_scaling_to_us(self)
-        if hasattr(self.model, "config"):
+        if hasattr(self.model, "config") and not training_set.is_label_free:
             self.model.config.problem_type = PROBLEM_TYPES[task.kind]
-        if self.is_in_train and self._resume_from is None:
-            finishing.standardise_head(self.model, prepared, self._logits(prepared))
 
         collator = self._audience_collator()
         is_subclass = type(collator) is not AudienceCollator  # it gets the audiences, whether or not it needs them
         transform = self._columns().transform(task, prepared.scale, () if is_subclass else AUDIENCE_COLUMNS)
-        transform = loaders.with_targets(transform, prepared)
+        transform = loaders.add_targets(transform, prepared)
         collate: Collate = collator
-        forward: Forward = FixedUsersForward(self.model, prepared.args.article_pooling)
+        loss = self._sources.audience_loss or losses.article_user_loss
+        pooling = prepared.args.article_pooling
+        forward: Forward = FixedUsersForward(self.model, pooling, prepared.targets.projection, loss)
         if prepared.is_joint:
-            articles_only = self._columns().transform(task, None, NOT_FOR_THE_MODEL)
-            example = collator.articles(articles_only([rows.first_row(training_set.dataset)], [None]))
+            example = self._model_inputs(training_set)([rows.first_row(training_set.dataset)])
             forward = self._joint = self._joint or JointTraining(self)
             collate = self._joint.set_up(prepared, self._sources, transform, collator, example, self._resume_from)
 
@@ -339,15 +407,10 @@ class AudienceTrainer(PublishingTrainer):
         label_loss = LabelLoss(task, smoothing, training_set.is_partly_labelled, has_own_forward(self.model))
         self._objective = Objective(prepared.weights, label_loss, forward, TermLog(prepared.targets.terms))
 
-        def sampler(chosen_rows: rows.RowSource) -> Sampler | None:
-            mixed = loaders.mixed_sampler(prepared, lambda: int(self.state.epoch or 0))
-            if mixed is not None or stock_sampler is None:
-                return mixed
-            # The caller's rows may have a `length` column to group by, which ours lack.
-            has_all_rows = len(chosen_rows) == len(training_set.dataset)
-            return stock_sampler(training_set.dataset if has_all_rows else chosen_rows)
-
-        return loaders.training_rows(prepared, transform), WithTargets(collate), sampler
+        if self.is_in_train:
+            self._begin(prepared)
+        order = loaders.training_order(prepared, stock_sampler, lambda: int(self.state.epoch or 0))
+        return loaders.training_rows(prepared, transform), WithTargets(collate), order
 
     def _evaluation_parts(self, dataset: rows.RowSource, *, labelled_only: bool) -> tuple[rows.RowSource, Collate]:
         labels = rows.labels_in(rows.read_columns(dataset, LABEL_COLUMNS)) or []
@@ -404,8 +467,9 @@ class AudienceTrainer(PublishingTrainer):
             label_loss = self._evaluation_loss or LabelLoss(
                 task_of_model(self.model, inputs.get("labels", [])), self.args.label_smoothing_factor
             )
-            loss, output = label_loss(model, inputs, counts[1], self.compute_loss_func)
-            loss = loss / counts[1].clamp(min=1).to(loss.device)
+            labels = Counts(*counts).labels
+            loss, output = label_loss(model, inputs, labels, self.compute_loss_func)
+            loss = loss / labels.clamp(min=1).to(loss.device)
         loss = loss.to(self.args.device)
         return (loss, output) if return_outputs else loss
 
@@ -443,11 +507,6 @@ class AudienceTrainer(PublishingTrainer):
             since_last_entry = terms.take(self.accelerator)
             logs.update(terms.latest if "train_loss" in logs else since_last_entry)
         super().log(logs, start_time)
-
-
-def _unused_folder() -> str:
-    names = (f"tmp_trainer-{number}" if number else "tmp_trainer" for number in itertools.count())
-    return next(name for name in names if not whole_checkpoints(name))
 
 
 @contextmanager

@@ -3,13 +3,14 @@
 import difflib
 import hashlib
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, is_labelled
 from audience_reg.data.values import as_list, is_missing, to_python
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
@@ -17,9 +18,10 @@ from audience_reg.training import rows
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.audiences import ID_COLUMNS, WITHOUT_USERS
 from audience_reg.training.label_losses import LABEL_COLUMNS, task_of_model
+from audience_reg.training.pooling import is_bare_encoder
 from audience_reg.training.teacher.inputs import checked_texts
 from audience_reg.training.users import AUDIENCE_COLUMNS
-from audience_reg.training.weights import wants_cosine_losses
+from audience_reg.training.weights import wants_cosine_losses, wants_teacher
 
 OUR_COLUMNS = ("teacher_probs", *AUDIENCE_COLUMNS)
 
@@ -36,6 +38,7 @@ class TrainingSet:
         labelled: (n,) bool.
         has_audiences: Whether there is a share log, or the rows list their users.
         has_pseudo_labels: Whether the rows bring `teacher_probs` of their own.
+        is_label_free: Whether there is nothing but shares to learn from, so that the cosine losses tune an encoder.
     """
 
     def __init__(
@@ -52,13 +55,7 @@ class TrainingSet:
         self._tokenizer = tokenizer
         self._first_row = rows.first_row(dataset)
 
-        names = [*LABEL_COLUMNS, *OUR_COLUMNS, *ID_COLUMNS, "text"]
-        drawn = 0
-        if self.is_stream:
-            names.append("input_ids")
-            drawn = _rows_drawn(dataset, args)
-        limit = rows.STREAM_SAMPLE if args.freeze_user_encoder is False else max(rows.STREAM_SAMPLE, drawn)
-        self.columns = rows.read_columns(dataset, names, limit)
+        self.columns, has_read_all = _read_columns(dataset, args, has_shares=has_shares)
         self.has_audiences = has_shares or any(name in self.columns for name in AUDIENCE_COLUMNS)
 
         shows_labels = any(name in self._first_row for name in LABEL_COLUMNS)
@@ -70,15 +67,25 @@ class TrainingSet:
         pseudo_labels = as_list(self.columns.get("teacher_probs", []))
         given = [to_python(row) for row in pseudo_labels if not is_missing(row) and len(row)]
         self.has_pseudo_labels = bool(given)
-        if labels is None and not given:
-            raise InputError("The training rows have no `labels` column.")
         self.task = task_of_model(model, labels or [])
-        self.labels = self.task.read(labels or [None] * len(pseudo_labels))
+        count = max(map(len, self.columns.values()), default=0)
+        self.labels = self.task.read(labels or [None] * count)
         self.labelled = is_labelled(self.labels)
 
         self._check_pseudo_labels(given)
-        has_read_all = len(self.labels) < limit or drawn <= limit  # the start of a stream may be sorted by class
-        if has_read_all and not given:
+        has_no_label = labels is None or (has_read_all and not self.labelled.any())
+        knows_who_shared = (
+            has_shares or "audience_ids" in self.columns or (is_bare_encoder(model) and self.has_audiences)
+        )
+        self.is_label_free = has_no_label and not given and knows_who_shared
+        if is_bare_encoder(model) and not self.is_label_free:
+            raise InputError(
+                f"{type(model).__name__} has no head, so it can only be tuned on who shared what, with `shares=` and "
+                "rows without labels. To learn labels, load the model with AutoModelForSequenceClassification."
+            )
+        if labels is None and not given and not self.is_label_free:
+            raise InputError("The training rows have no `labels` column.")
+        if has_read_all and not given and not self.is_label_free:
             self._check_labels()
         if not self.has_audiences:
             self._check_without_audiences(args)
@@ -153,7 +160,27 @@ class TrainingSet:
                 raise InputError(f"The training rows have a column {name!r}, which nothing reads. Call it {meant[0]}.")
 
 
-def _rows_drawn(stream: rows.RowSource, args: AudienceTrainingArguments) -> int:
-    if hasattr(stream, "__len__"):
-        return len(stream)
-    return args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+def _read_columns(
+    dataset: rows.RowSource, args: AudienceTrainingArguments, *, has_shares: bool
+) -> tuple[dict[str, Any], bool]:
+    """The columns that are not the model's input, and whether they cover every row that training will draw.
+
+    A stream is read that far only if its rows need targets. Its start alone may be sorted by class.
+    """
+    names = [*LABEL_COLUMNS, *OUR_COLUMNS, *ID_COLUMNS, "text"]
+    if not rows.is_stream(dataset):
+        return rows.read_columns(dataset, names), True
+    names.append("input_ids")
+    start = rows.read_columns(dataset, names, rows.STREAM_SAMPLE)
+    update = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    drawn = len(dataset) if hasattr(dataset, "__len__") else args.max_steps * update
+    if drawn <= rows.STREAM_SAMPLE or max(map(len, start.values()), default=0) < rows.STREAM_SAMPLE:
+        return start, True
+
+    is_joint = args.freeze_user_encoder is False
+    has_audiences = has_shares or any(name in start for name in AUDIENCE_COLUMNS)
+    labels = rows.labels_in(start) or []
+    has_unlabelled = not is_labelled(Task.infer(labels).read(labels)).all()
+    if (has_audiences and not is_joint) or (has_unlabelled and wants_teacher(args, joint=is_joint)):
+        return rows.read_columns(dataset, names, drawn), True
+    return start, False

@@ -8,18 +8,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import linalg
 from scipy.sparse import csr_matrix, diags
+from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 from audience_reg.data import Audiences
 from audience_reg.errors import InputError
-from audience_reg.features import Tfidf
-from audience_reg.parallel import progress
-from audience_reg.training.teacher.sparse import matmul
+from audience_reg.parallel import in_blocks, progress
+from audience_reg.training.teacher.sparse import column_filter, matmul
+from audience_reg.training.teacher.terms import Terms
 
 SIZE = 64
 REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles outweigh the finer ones
 ROUNDS = 2  # of pulling users together
 SAMPLE = 20_000  # users from whom the main directions of their vectors are found
+SAMPLED_AUDIENCES = 5000  # the same for users' texts
+MAX_TERMS = 50_000  # the commonest words and pairs
+NO_RUNS = (1, 1)  # the shortest and longest run of characters; a run has two at the least
 BLOCK = 8192
 MAX_CHARACTERS = 2000
 
@@ -56,16 +60,29 @@ def from_shares(members: csr_matrix, graph: csr_matrix) -> np.ndarray:
     return matmul(members.T, _unit(places))
 
 
-def from_words(texts: pa.Array) -> np.ndarray:
-    """Latent semantic analysis of users' texts, which needs no second model."""
-    texts = pc.utf8_slice_codeunits(texts, 0, MAX_CHARACTERS)
-    sample = texts.take(_sample(len(texts))).to_pylist()
-    words = Tfidf(max_features=50_000)
-    weights = words.fit_transform(sample).astype(np.float32)
-    directions = randomized_svd(weights, min(SIZE, *weights.shape), n_iter=4, random_state=0)[2]
-    if len(sample) == len(texts):
-        return weights @ directions.T
-    return _in_blocks(lambda block: words.transform(block) @ directions.T, texts)
+def from_words(writers: Audiences) -> np.ndarray:
+    """Latent semantic analysis of users' texts, which needs no second model.
+
+    The directions are those in which *audiences* differ most. One user's few words are mostly noise, and the directions
+    in which single users differ would follow that noise. Words and their pairs count, which in a script without spaces
+    are characters and their pairs.
+    """
+    assert writers.texts is not None
+    terms = Terms(pc.utf8_slice_codeunits(writers.texts, 0, MAX_CHARACTERS).cast(pa.large_string()), runs=NO_RUNS)
+    if not terms.shape[1]:  # no two users have a word in common
+        return np.zeros((len(writers.texts), 1), np.float32)
+    is_common = np.zeros(terms.shape[1], bool)
+    is_common[np.argsort(-terms.counts, kind="stable")[:MAX_TERMS]] = True
+    common = column_filter(is_common)
+
+    with_users = np.flatnonzero(np.diff(writers.indptr))
+    members = writers.take(with_users[_sample(len(with_users), SAMPLED_AUDIENCES)]).matrix()
+    sampled_users = np.unique(members.indices)
+    audiences = normalize(members[:, sampled_users] @ common(terms[sampled_users]))
+    components = min(SIZE + 1, *audiences.shape)  # the first is little more than their mean
+    directions = randomized_svd(audiences, components, n_iter=4, random_state=0)[2].T
+    parts = in_blocks(lambda rows: common(terms[rows]) @ directions, len(writers.texts), terms.block, "Encoding users")
+    return np.vstack(list(parts)).astype(np.float32, copy=False)
 
 
 def from_encoder(encode: Callable[[list[str]], Any], keys: pa.Array) -> np.ndarray:
@@ -160,8 +177,8 @@ def main_directions(vectors: np.ndarray) -> np.ndarray:
     return (directions * np.sign(largest)).astype(np.float32)
 
 
-def _sample(count: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])
+def _sample(count: int, size: int = SAMPLE) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:size])
 
 
 def _in_blocks(encode: Callable[[list[str]], np.ndarray], keys: pa.Array) -> np.ndarray:

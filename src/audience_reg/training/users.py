@@ -15,7 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from datasets import Dataset
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from audience_reg.data.audience_data import Encoder
@@ -27,7 +29,7 @@ BLOCK = 8192  # users handled at a time
 
 Key: TypeAlias = Any  # what stands for one user: a text, a row number or an id, by the class
 Keys: TypeAlias = list[Key]
-UserSource: TypeAlias = Any  # a table of users, or anything with `encode(user_ids)`
+UserSource: TypeAlias = Any  # a table of users, anything with `encode(user_ids)`, or a torch module
 
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> list[list[int]]:
@@ -136,15 +138,40 @@ class UserTable:
 
 
 class UserVectors:
-    """Anything with `encode(user_ids)`, which gives -1s for a user it does not know. A key is the id."""
+    """Anything with `encode(user_ids)`, or a torch module that is called with them. A key is the id.
+
+    Either gives -1s for a user whom it does not know.
+    """
 
     column = "audience_ids"
 
-    def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+    def __init__(self, encoder: Encoder | nn.Module) -> None:
+        self.encoder: Any = encoder
 
+    @property
+    def is_trainable(self) -> bool:
+        is_module = isinstance(self.encoder, nn.Module)
+        return is_module and any(weight.requires_grad for weight in self.encoder.parameters())
+
+    @torch.no_grad()
     def encode(self, keys: Sequence[Key]) -> np.ndarray:
-        return np.asarray(self._encoder.encode(list(keys)), dtype=np.float32)
+        """(users, D), without gradients."""
+        vectors = getattr(self.encoder, "encode", self.encoder)(list(keys))
+        return np.asarray(vectors.float().cpu() if isinstance(vectors, Tensor) else vectors, dtype=np.float32)
+
+    def encode_for_training(self, keys: Sequence[Key]) -> Tensor:
+        """(users, D), with gradients. A module's `encode` may be meant for use after training, and give none."""
+        ways = [getattr(self.encoder, "encode", None)]
+        if type(self.encoder).forward is not nn.Module.forward:
+            ways.append(self.encoder)
+        for encode in ways:
+            vectors = None if encode is None else encode(list(keys))
+            if isinstance(vectors, Tensor) and (vectors.requires_grad or not torch.is_grad_enabled()):
+                return vectors
+        raise InputError(
+            "The module in `users=` cannot be trained, since no gradient reaches its weights. Have its "
+            "`forward(user_ids)` or `encode(user_ids)` return a tensor, without `detach` or `no_grad`."
+        )
 
     def choose(self, audiences: Iterable[Any], size: int | None) -> list[Keys]:
         everyone = [_ids(audience) for audience in audiences]
@@ -167,7 +194,7 @@ def as_users(users: UserSource | None) -> Users:
         return users
     if isinstance(users, str | Path):
         raise InputError(f"`users` is the path {users}. Load it first, as in `Corpus.load(path).users`.")
-    return UserVectors(users) if hasattr(users, "encode") else UserTable(users)
+    return UserVectors(users) if hasattr(users, "encode") or isinstance(users, nn.Module) else UserTable(users)
 
 
 def as_user_list(users: UserSource | list[UserSource] | None) -> list[Users]:

@@ -37,7 +37,7 @@ def wants_teacher(args: AudienceTrainingArguments, *, joint: bool) -> bool:
 
 
 def wants_cosine_losses(args: AudienceTrainingArguments) -> bool:
-    """With fixed users, nothing of them reaches the classifier but through the article–user term."""
+    """Whether either cosine loss is left on. A user–user weight alone is for a trained encoder, or for the log."""
     if args.article_user_weight != 0:
         return True
     if args.freeze_user_encoder is False:
@@ -55,9 +55,14 @@ def user_user_weight(args: AudienceTrainingArguments) -> float:
     return USER_USER_WEIGHT if args.user_user_weight is None else args.user_user_weight
 
 
-def labelled_share(recipe: Recipe, *, taught: bool) -> float:
+def weighs_by_count(args: AudienceTrainingArguments, recipe: Recipe, *, taught: bool) -> bool:
+    """Whether labels and pseudo-labels weigh by their numbers. Giving either weight switches that off."""
+    return taught and recipe.by_count is not None and args.prediction_weight is None and args.teacher_weight is None
+
+
+def labelled_share(recipe: Recipe, *, by_count: bool) -> float:
     """The default of `min_labelled_share`, which says how often labels recur and so goes with their weight."""
-    return recipe.taught_labelled_share if taught else LABELLED_SHARE
+    return recipe.by_count.labelled_share if recipe.by_count and by_count else LABELLED_SHARE
 
 
 def settle_weights(
@@ -68,6 +73,7 @@ def settle_weights(
     taught: bool,
     pulled: bool,
     joint: bool,
+    label_free: bool,
     resumed: Mapping[str, float],
 ) -> LossWeights:
     """The caller's weights, or else those that the run began with, or else the recipe's.
@@ -79,6 +85,7 @@ def settle_weights(
         taught: Whether some rows have pseudo-labels.
         pulled: Whether some rows have users to be pulled towards.
         joint: Whether a user encoder is trained too.
+        label_free: Whether there is nothing but shares to learn from.
         resumed: What a resumed run's checkpoint had settled on.
     """
     given = {name: getattr(args, name) for name in WEIGHTS if getattr(args, name) is not None}
@@ -86,11 +93,15 @@ def settle_weights(
     weights = _recipe_weights(args, recipe, labelled, taught=taught, joint=joint) | began_with | given
     if not taught:
         weights["teacher_weight"] = 0.0
+    if label_free:
+        weights["prediction_weight"] = 0.0
     if not pulled:
         weights["article_user_weight"] = 0.0
         weights["user_user_weight"] = 0.0
     settled = LossWeights(**weights)
     moves_classifier = settled.prediction_weight or settled.teacher_weight or settled.article_user_weight
+    if label_free and not (moves_classifier or joint):
+        raise InputError("No training row has a label, and the cosine losses are off, so nothing would be learned.")
     if not (moves_classifier or joint):
         raise InputError("Every loss weight is 0, so nothing would be learned.")
     return settled
@@ -108,11 +119,9 @@ def _recipe_weights(
     }
     if joint:
         return weights | JOINT_WEIGHTS
-    if not taught:
-        return weights
-    weights["article_user_weight"] = max(recipe.least_pull, recipe.taught_pull * pull)
-    if recipe.label_worth and args.prediction_weight is None and args.teacher_weight is None:
-        weights |= shared_by_count(recipe.taught_weight, recipe.label_worth, labelled)
+    if recipe.by_count and weighs_by_count(args, recipe, taught=taught):
+        weights |= shared_by_count(recipe.by_count.total, recipe.by_count.label_worth, labelled)
+        weights["article_user_weight"] *= recipe.by_count.pull
     return weights
 
 

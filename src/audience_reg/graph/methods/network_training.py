@@ -66,10 +66,17 @@ class SharesNetwork(Network):
         return F.normalize(self.second(hidden, edge_index)[:users])
 
 
+def pair_loss(vectors: Tensor, temperature: float) -> Tensor:
+    """InfoNCE on unit vectors: each node of the first half must pick its partner among the second half by cosine."""
+    nodes, partners = vectors.chunk(2)
+    scores = (nodes / temperature) @ partners.T
+    return F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
+
+
 def train(
     method: str, batches: Iterator[Batch], steps: int, features: int, dim: int, settings: NetworkSettings, seed: int
 ) -> Tensors:
-    """Teach each node to pick its partner among the batch's by cosine (InfoNCE), and return the weights."""
+    """Train one of our two networks on these batches, and return its weights."""
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers go on as if there had been no fit
         torch.default_generator.manual_seed(seed)
         network = Network(method, features, settings.hidden, dim)
@@ -78,9 +85,7 @@ def train(
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     with progress(method, total=steps) as bar, torch.enable_grad():
         for batch in islice(batches, steps):
-            nodes, partners = network.on_batch(batch).chunk(2)
-            scores = (nodes / settings.temperature) @ partners.T
-            loss = F.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
+            loss = pair_loss(network.on_batch(batch), settings.temperature)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

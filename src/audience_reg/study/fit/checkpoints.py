@@ -16,8 +16,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
 from audience_reg.storage import check_version, require_unused, write_text
-from audience_reg.study.setups import Run
-from audience_reg.training.checkpoints import RUN_RECORD, numbered_checkpoints, whole_checkpoints
+from audience_reg.study.setups import SETUPS, USER_TEXTS, Run
+from audience_reg.training.checkpoints import RUN_RECORD, Resumed, numbered_checkpoints, whole_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ MAY_CHANGE = (
     "activation_checkpointing",
     "use_cpu",
 )
+# Releases that wrote a checkpoint's targets in version 1 recorded `selection` for these setups only.
+WITH_RECORDED_SELECTION = [name for name, setup in SETUPS.items() if setup.cosine in USER_TEXTS]
 
 
 class RunCheckpoints(TrainerCallback):
@@ -73,6 +75,8 @@ class RunCheckpoints(TrainerCallback):
         # A setting that a later release adds is absent from the record, and counts only if it is not the default.
         then = {name: value for name, value in asdict(Run()).items() if name != "training"} | record["run"]
         then = {name: value for name, value in then.items() if name not in self._idle}
+        if Resumed(resume).is_before_version_2 and then["setup"] not in WITH_RECORDED_SELECTION:
+            then["selection"] = self.identity["selection"]
         changed = sorted(name for name in then | self.identity if then.get(name) != self.identity.get(name))
         if changed:
             raise InputError(f"{resume} belongs to a run with another {' and '.join(changed)}. Resume with the same.")

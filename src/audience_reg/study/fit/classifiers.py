@@ -1,6 +1,7 @@
 """Build or load the text classifier that `--model` names."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 from audience_reg.data.labels import PROBLEM_TYPES, SINGLE_LABEL
 from audience_reg.errors import InputError
 from audience_reg.models import PooledTransformerForSequenceClassification, build_classifier
+from audience_reg.models.extend import with_new_words
 from audience_reg.models.loading import length_limit, load_config, load_tokenizer, loading, padding_side
 from audience_reg.models.recipes import PAPER_CONFIG, is_built_anew, recipe_named
 from audience_reg.models.token_columns import Texts
 from audience_reg.study.setups import Run
+from audience_reg.training.checkpoints import Resumed
 
 
 def check_model(run: Run) -> None:
@@ -57,11 +60,16 @@ def user_length(run: Run, model: PreTrainedModel) -> int | None:
 
 
 def new_classifier(
-    run: Run, texts: Texts, label_names: Sequence[str], task: str = SINGLE_LABEL
+    run: Run, texts: Texts, label_names: Sequence[str], task: str = SINGLE_LABEL, checkpoint: str | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """A classifier to be trained on `texts`, and its tokenizer, which knows how many tokens it reads."""
     if not is_built_anew(run.model):
-        return _load(run, label_names, task)
+        model, tokenizer = _load(run, label_names, task)
+        # A checkpoint from before vocabularies were extended resumes with the one that it has.
+        keeps_vocabulary = checkpoint and Resumed(Path(checkpoint)).is_before_version_2
+        if recipe_named(run.model).is_ours and not keeps_vocabulary:
+            return with_new_words(model, tokenizer, texts)
+        return model, tokenizer
     config: dict[str, Any] = {"problem_type": PROBLEM_TYPES[task]}
     if run.preset == "paper" and not run.word_vectors:
         config |= PAPER_CONFIG
@@ -84,11 +92,23 @@ def _load(run: Run, label_names: Sequence[str], task: str) -> tuple[PreTrainedMo
             model = AutoModelForSequenceClassification.from_pretrained(
                 run.model, **classes, ignore_mismatched_sizes=True, dtype=torch.float32, trust_remote_code=False
             )
+    saved_names = list(load_config(run.model).id2label.values())
+    if recipe.is_ours and saved_names != list(label_names):  # what it says of its old classes is wrong for these
+        _reset_head(model)
+    return model, tokenizer_for(model, run)
+
+
+def _reset_head(model: PreTrainedModel) -> None:
+    model.classifier.load_state_dict(type(model)(model.config).classifier.state_dict())
+
+
+def tokenizer_for(model: PreTrainedModel, run: Run) -> PreTrainedTokenizerBase:
+    """The saved model's tokenizer, set to pad as that model needs and to read as much as the run asks."""
     tokenizer = load_tokenizer(run.model)
     tokenizer.padding_side = padding_side(model, tokenizer)
     model.config.pad_token_id = tokenizer.pad_token_id
     if run.max_length and run.max_length > tokenizer.model_max_length:
         raise InputError(f"max_length is {run.max_length}, and {run.model} reads {tokenizer.model_max_length} tokens.")
-    if run.max_length or not recipe.is_ours:  # our own tokenizers know their limit
+    if run.max_length or not recipe_named(run.model).is_ours:  # our own tokenizers know their limit
         tokenizer.model_max_length = run.max_length or length_limit(model.base_model, tokenizer)
-    return model, tokenizer
+    return tokenizer

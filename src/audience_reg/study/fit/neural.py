@@ -1,6 +1,7 @@
 """One run of a text model. It builds the rows and calls `AudienceTrainer` as any Python user would."""
 
 import logging
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -19,7 +20,6 @@ from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import REGRESSION, UNLABELLED, is_labelled, task_of
 from audience_reg.models import IdCollator
 from audience_reg.models.loading import quiet_library
-from audience_reg.models.recipes import recipe_named
 from audience_reg.parallel import hidden_progress
 from audience_reg.study.fit.baselines import comments
 from audience_reg.study.fit.checkpoints import RunCheckpoints
@@ -63,10 +63,9 @@ def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folde
     details = teacher_details(trainer.teacher) | {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
     outcome = Outcome(*predict(split.test), trainer.state.log_history, details)
     if not is_scratch:
-        head = output_layer(trainer.model)
         outcome.unsaved = Unsaved(
             predict=lambda rows: predict(rows)[0],
-            scale=None if head is None else partial(transform_outputs, head),
+            scale=None if output_layer(trainer.model) is None else partial(transform_outputs, trainer.model),
             save=partial(_save, trainer, checkpoints),
         )
     return outcome
@@ -99,7 +98,7 @@ def _new_trainer(
 
     set_seed(args.seed)
     sized = replace(run, max_length=article_length(run, len(split.train), resume))
-    model, tokenizer = new_classifier(sized, texts.take(train).arrow(), corpus.label_names, task=task)
+    model, tokenizer = new_classifier(sized, texts.take(train).arrow(), corpus.label_names, task, resume)
     args.max_user_length = args.max_user_length or user_length(run, model)
 
     columns = {}
@@ -107,28 +106,28 @@ def _new_trainer(
         columns = {"id": corpus.table("articles")["id"].take(train), "text": texts.take(train).arrow()}
     evaluation = {}
     if args.eval_strategy != "no":
-        evaluation["eval_dataset"] = _dataset(tokenizer, texts.take(validation), labels[validation], {})
+        evaluation["eval_dataset"] = token_dataset(tokenizer, texts.take(validation), labels[validation], {})
         evaluation["compute_metrics"] = trainer_metrics(corpus.label_names, task)
     stopping = [EarlyStoppingCallback(patience)] if args.load_best_model_at_end and patience else []
     trainer = AudienceTrainer(
         model=model,
         args=args,
-        train_dataset=_dataset(tokenizer, texts.take(train), labels[train], columns),
+        train_dataset=token_dataset(tokenizer, texts.take(train), labels[train], columns),
         processing_class=tokenizer,
         data_collator=IdCollator(tokenizer),
         callbacks=[checkpoints, *stopping],
         quiet=is_scratch,
         **evaluation,
-        **_audience_options(corpus, split, run, args, resume),
+        **audience_options(corpus, split, run, args, resume),
     )
     trainer.card_facts.update(
         data=corpus.name, setup=run.setup, base_model=run.model, label_fraction=run.label_fraction
     )
-    _trim_log(trainer, run, is_scratch)
+    trim_log(trainer, run, is_scratch)
     return trainer
 
 
-def _audience_options(
+def audience_options(
     corpus: Corpus, split: Split, run: Run, args: AudienceTrainingArguments, resume: str | None
 ) -> dict[str, Any]:
     """The trainer's keyword arguments about users and encoders."""
@@ -163,17 +162,20 @@ class _BarAlone(ProgressCallback):
         pass
 
 
-def _trim_log(trainer: AudienceTrainer, run: Run, is_scratch: bool) -> None:
-    """A model that is done in seconds logs nothing unasked: it would bury what the trainer says of the audiences."""
+def trim_log(trainer: AudienceTrainer, run: Run, is_scratch: bool) -> None:
+    """Print the losses only if the run asks for them. They would bury what the trainer says of the audiences."""
     asks_for_log = any(name.startswith(("logging_", "eval_")) for name in run.training)
-    is_brief = recipe_named(run.model).is_always_cheap and not asks_for_log
-    if is_scratch or is_brief or trainer.args.logging_strategy == "no":
-        trainer.remove_callback(PrinterCallback)
-    if is_brief and trainer.pop_callback(ProgressCallback):
+    if asks_for_log and not is_scratch and trainer.args.logging_strategy != "no":
+        return
+    trainer.remove_callback(PrinterCallback)
+    had_bar = trainer.pop_callback(ProgressCallback)
+    if had_bar and sys.stderr.isatty():
         trainer.add_callback(_BarAlone)
 
 
-def _dataset(tokenizer: PreTrainedTokenizerBase, texts: Texts, labels: np.ndarray, columns: dict[str, Any]) -> Dataset:
+def token_dataset(
+    tokenizer: PreTrainedTokenizerBase, texts: Texts, labels: np.ndarray, columns: dict[str, Any]
+) -> Dataset:
     if task_of(labels) == REGRESSION:  # in a corpus this is a target like any other, and to the trainer it is none
         labels = np.where(labels == UNLABELLED, np.nextafter(UNLABELLED, 0), labels)
     values = pa.array(labels.ravel())

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from audience_reg.models.recipes import Recipe, recipe_named
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.batch_size import batches_per_update, divided_batch
 from audience_reg.training.sampling import labelled_draws
 from audience_reg.training.weights import labelled_share
 
@@ -80,7 +80,9 @@ def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings
     settings["seed"] = run.seed
     settings["use_cpu"] = not torch.accelerator.is_available()  # needed for bf16, and for several processes
     if run.preset == "paper":
-        settings |= {**(recipe.paper_arguments or {}), "favour_rare_classes": False}
+        settings |= {**(recipe.paper_arguments or {}), "favour_rare_classes": False, "linear_probe": False}
+    if recipe.is_ours:
+        settings |= divided_batch(settings["per_device_train_batch_size"], batches_per_update(settings | run.training))
     if "num_train_epochs" in run.training:
         settings.pop("max_steps", None)
     settings |= _of_setup(run, recipe) | run.essential().training
@@ -161,10 +163,9 @@ def _schedule(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> S
 def _steps_per_epoch(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> int:
     share = settings.get("min_labelled_share")
     if share is None:
-        share = labelled_share(recipe, taught=bool(get_setup(run.setup).teacher))
+        share = labelled_share(recipe, by_count=bool(get_setup(run.setup).teacher))
     rows = labelled_draws(counts.labelled, counts.unlabelled, share) + counts.unlabelled
-    update = settings["per_device_train_batch_size"] * settings.get("gradient_accumulation_steps", 1)
-    update *= int(os.environ.get("WORLD_SIZE", 1))
+    update = settings["per_device_train_batch_size"] * batches_per_update(settings)
     return math.ceil(rows / update)
 
 

@@ -45,12 +45,12 @@ def added_words(checkpoint: Path) -> list[str]:
     return description["words"]
 
 
-def has_trained_encoder(checkpoint: Path) -> bool:
-    """Otherwise its run trained only a projection, onto the vectors of a frozen encoder."""
+def has_weights(checkpoint: Path, prefix: str) -> bool:
+    """Whether its run trained this part of the tower. Some runs trained only a projection, onto fixed vectors."""
     added_words(checkpoint)
     with safe_open(checkpoint / FOLDER / WEIGHTS, "pt") as file:
         names = file.keys()
-    return any(name.startswith("encoder.") for name in names)
+    return any(name.startswith(prefix) for name in names)
 
 
 @torch.no_grad()

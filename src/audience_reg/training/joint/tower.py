@@ -16,14 +16,14 @@ from audience_reg.models.loading import reads_words
 from audience_reg.parallel import blocks
 from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
 from audience_reg.training.batching import pad_in_groups
-from audience_reg.training.collator import AudienceCollator, Collate
+from audience_reg.training.collator import AudienceCollator, Collate, index_users
 from audience_reg.training.embedding_cache import cached_backbone, cached_sentence_encoder
 from audience_reg.training.encoders import Encoders, reading_length
 from audience_reg.training.joint import checkpoints, vocabulary
 from audience_reg.training.joint.fixed_users import FixedUsers, FixedUsersCollator
 from audience_reg.training.label_losses import Output
-from audience_reg.training.objective import CosineTerms
-from audience_reg.training.pooling import backbone_of, classify_and_pool
+from audience_reg.training.objective import AudienceLoss, CosineTerms, per_article
+from audience_reg.training.pooling import backbone_of, run_and_pool
 from audience_reg.training.user_encoders import TextUserEncoder, load_encoder
 from audience_reg.training.users import BLOCK, Key, Keys, Users, UserVectors, tokenize
 
@@ -38,6 +38,7 @@ class UserTower(nn.Module):
 
     Attributes:
         encoder: The trained user encoder, or None where users' vectors are given.
+        user_module: The caller's own module from ids to vectors, which is trained in its place.
         fixed_users: Supplies those given vectors.
         projection: A learned map from articles into the users' space, where the two differ.
         words: What the encoder's vocabulary has beyond the classifier's.
@@ -53,8 +54,11 @@ class UserTower(nn.Module):
         chosen: list[Keys],
         article_width: int,
         checkpoint: Path | None,
+        audience_loss: AudienceLoss | None,
     ) -> None:
         super().__init__()
+        self.audience_loss = audience_loss
+        self.user_module: nn.Module | None = None
         self.users = users
         self.audience_size = audience_size(args)
         self.encoder: TextUserEncoder | None = None
@@ -67,18 +71,21 @@ class UserTower(nn.Module):
         if isinstance(users, UserVectors):
             if given is not None:
                 raise InputError("`users` already gives each user a vector, so leave out `user_encoder`.")
-            self.fixed_users = FixedUsers(users, None, some_user)
+            if users.is_trainable and (checkpoint is None or checkpoints.has_weights(checkpoint, "user_module.")):
+                self.user_module = users.encoder.to(args.device)
+            else:
+                self.fixed_users = FixedUsers(users, None, some_user)
         elif hasattr(given, "encode") and not isinstance(given, str):
             self.fixed_users = FixedUsers(users, cached_sentence_encoder(given), some_user)
         else:
             encoder = self._new_encoder(args, classifier, encoders, chosen, checkpoint)
-            if checkpoint and not checkpoints.has_trained_encoder(checkpoint):
+            if checkpoint and not checkpoints.has_weights(checkpoint, "encoder."):
                 self._freeze(encoder, checkpoint, some_user, is_copy=given is None)
             else:
                 self.encoder = _in_full_precision(encoder.to(args.device))
 
         width = self.fixed_users.width if self.fixed_users else self._encoder_width(some_user, args.device)
-        is_other_space = self.fixed_users is not None and not self.frozen_copy
+        is_other_space = self.encoder is None and not self.frozen_copy
         needs_projection = is_other_space or width != article_width
         self.projection = nn.Linear(article_width, width, bias=False) if needs_projection else None
         self.to(args.device)
@@ -89,14 +96,30 @@ class UserTower(nn.Module):
             articles = self.projection(articles.to(self.projection.weight.dtype))
         if self.fixed_users is not None:
             sums = self.fixed_users.of_batch(audience, self.audience_size, articles.device)
+            users = sums.total[:, None]  # only each audience's sum is kept
+            mask = sums.size[:, None] > 0
+        else:
+            users, mask = self._encode_users(audience, articles)
+            sums = losses.sum_audiences(users, mask)
+        if self.audience_loss is None:
+            article_user = losses.article_user_loss_from_sums(articles, sums)
+        else:
+            article_user = per_article(self.audience_loss, articles, users, mask)
+        return CosineTerms(article_user, losses.user_user_loss_from_sums(sums), sums)
+
+    def _encode_users(self, audience: Mapping[str, Any], articles: Tensor) -> tuple[Tensor, Tensor]:
+        """The (B, S, D) vectors of the batch's users, and the (B, S) mask of the places that hold one."""
+        nobody = articles.new_zeros(articles.shape)
+        if isinstance(self.users, UserVectors):
+            keys, index, mask = index_users(self.users.choose(audience["members"], self.audience_size))
+            vectors = self.users.encode_for_training(keys) if keys else nobody
+            audience = {"index": torch.from_numpy(index), "mask": torch.from_numpy(mask)}
         else:
             assert self.encoder is not None
-            vectors = self.encoder(audience["groups"]) if audience["groups"] else articles.new_zeros(articles.shape)
-            # Unlike indexing, this adds up the gradients of a repeated user in a fixed order.
-            users = nn.functional.embedding(audience["index"], vectors)
-            sums = losses.sum_audiences(users, audience["mask"])
-        article_user = losses.article_user_loss_from_sums(articles, sums)
-        return CosineTerms(article_user, losses.user_user_loss_from_sums(sums), sums)
+            vectors = self.encoder(audience["groups"]) if audience["groups"] else nobody
+        # Unlike indexing, this adds up the gradients of a repeated user in a fixed order.
+        users = nn.functional.embedding(audience["index"].to(vectors.device), vectors)
+        return users, audience["mask"].to(vectors.device)
 
     def collator(self, given: AudienceCollator, device: torch.device) -> Collate:
         """The collator that gives `forward` its `audience`."""
@@ -168,6 +191,8 @@ class UserTower(nn.Module):
 
     @torch.no_grad()
     def _encoder_width(self, some_user: Key, device: torch.device) -> int:
+        if isinstance(self.users, UserVectors):
+            return self.users.encode([some_user]).shape[1]
         assert self.encoder is not None
         tokens = tokenize(self.tokenizer, list(self._texts([[some_user]])), self.max_length)
         [group], _ = pad_in_groups(tokens, pad_id=0, call_cost=0)
@@ -195,5 +220,5 @@ class JointModel(nn.Module):
         """The classifier's output, and the cosine losses if the batch has users."""
         if audience is None:
             return self.classifier(**inputs), None
-        output, articles = classify_and_pool(self.classifier, inputs, self.pooling)
+        output, articles = run_and_pool(self.classifier, inputs, self.pooling)
         return output, self.tower(articles, audience)

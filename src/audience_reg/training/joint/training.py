@@ -25,7 +25,7 @@ from audience_reg.training.joint import checkpoints
 from audience_reg.training.joint.tower import JointModel, UserTower
 from audience_reg.training.label_losses import Batch, Output
 from audience_reg.training.objective import CosineTerms
-from audience_reg.training.pooling import classify_and_pool
+from audience_reg.training.pooling import run_and_pool
 from audience_reg.training.preparation import Prepared, Sources
 from audience_reg.training.rows import RowTransform
 from audience_reg.training.users import InlineTexts, Keys, Users, UserTable, UserVectors, as_users, require_column
@@ -60,7 +60,9 @@ class JointTraining:
 
     @property
     def user_encoder(self) -> nn.Module | None:
-        return self._tower.encoder.backbone if self._tower and self._tower.encoder else None
+        if self._tower is None:
+            return None
+        return self._tower.encoder.backbone if self._tower.encoder else self._tower.user_module
 
     def set_up(
         self,
@@ -141,13 +143,17 @@ class JointTraining:
         if self._trainer.model_init and isinstance(encoders.user_encoder, nn.Module):
             # Every trial of a search starts from the same weights.
             encoders = replace(encoders, user_encoder=copy.deepcopy(encoders.user_encoder))
-        inputs = {name: value.to(args.device) for name, value in example.items() if name != "labels"}
+        if self._trainer.model_init and isinstance(users, UserVectors) and users.is_trainable:
+            users = copy.deepcopy(users)
+        inputs = {name: value.to(args.device) for name, value in example.items()}
         # Its own random numbers: every process builds the same tower, and the classifier's dropout is as without.
         with torch.random.fork_rng([args.device] if args.device.type == "cuda" else []):
             torch.manual_seed(args.seed + 1)
             with torch.no_grad():
-                _, articles = classify_and_pool(classifier.eval(), inputs, "mean")
-            return UserTower(args, classifier, encoders, users, chosen, articles.shape[-1], checkpoint)
+                _, articles = run_and_pool(classifier.eval(), inputs, "mean")
+            return UserTower(
+                args, classifier, encoders, users, chosen, articles.shape[-1], checkpoint, sources.audience_loss
+            )
 
 
 def _check_devices(trainer: Trainer) -> None:
