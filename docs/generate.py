@@ -35,7 +35,9 @@ SECTIONS = {
         "label",
         "compare",
         "study.compare.run_comparison",
+        "study.export.export",
         "study.erase.erase",
+        "study.erase.Erasure",
     ],
     "The teacher": ["AudienceTeacher", "teach"],
     "Data": [
