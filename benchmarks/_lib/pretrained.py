@@ -1,7 +1,7 @@
 """What the benchmarks of pretrained models share: the data of one draw, a user's script, and resumable runs."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ LABELS = 64
 TOKENS = 64
 TESTED = 600  # articles in one draw
 DRAWS = 3
+INVENTED = {"invented": partial(synthetic_corpus, 120)}
 
 logging.set_verbosity_error()
 logging.disable_progress_bar()
@@ -31,7 +32,7 @@ logging.disable_progress_bar()
 
 @cache
 def load(name):
-    return synthetic_corpus(120) if name == "invented" else held_out.load(name)
+    return INVENTED[name]() if name in INVENTED else held_out.load(name)
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Draw:
 
 
 def run_all(jobs, folder_name, quick):
-    """Each job's array, by its name. Results are kept, so a command can be stopped, or started twice to use two cores."""
+    """Each job's array, by its name. They are kept, so a command can be stopped, or started twice on two cores."""
     folder = scratch() if quick else HERE / "runs" / folder_name
     folder.mkdir(parents=True, exist_ok=True)
     for waits in (False, True):

@@ -15,6 +15,7 @@ from .models import NgramsForSequenceClassification as NgramsForSequenceClassifi
 from .models import PooledTransformerConfig as PooledTransformerConfig
 from .models import PooledTransformerForSequenceClassification as PooledTransformerForSequenceClassification
 from .study.compare import compare as compare
+from .study.export import export as export
 from .study.fit import train as train
 from .study.label import label as label
 from .study.predict import predict as predict

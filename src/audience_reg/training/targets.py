@@ -206,6 +206,5 @@ def _place_users(
 
     graph = None if teacher is None else teacher.audience_graph
     if graph is None:  # as the teacher makes it, or ties between neighbours would fall otherwise
-        shares, _ = views.memberships(ids, "audiences", len(ids))
-        graph = views.share_view(shares).graph
+        graph = views.share_graph(ids)
     return user_vectors.from_shares(ids.matrix(), graph), ids.first(settings.audience_size)

@@ -98,7 +98,9 @@ def _new_trainer(
 
     set_seed(args.seed)
     sized = replace(run, max_length=article_length(run, len(split.train), resume))
-    model, tokenizer = new_classifier(sized, texts.take(train).arrow(), corpus.label_names, task, resume)
+    model, tokenizer = new_classifier(
+        sized, texts.take(train).for_vocabulary().arrow(), corpus.label_names, task, resume
+    )
     args.max_user_length = args.max_user_length or user_length(run, model)
 
     columns = {}
