@@ -44,24 +44,23 @@ def sentences(words, chosen, characters):
     return pc.utf8_slice_codeunits(pc.binary_join(lists.cast(pa.list_(pa.string())), " "), 0, characters)
 
 
-def invent(folder, articles, comments, quick):
+def invent(folder, articles, comments, quick, shares=SHARES, follows=FOLLOWS, characters=CHARACTERS):
     """An article has a topic, which gives a tenth of its words and leans to one class."""
     rng, (words, running) = np.random.default_rng(0), vocabulary(quick)
     own_words, users = rng.integers(len(words), size=(TOPICS, 30)), USERS * articles
     truth = rng.integers(2, size=articles)
     np.save(folder / "truth.npy", truth)
-    for name in ("articles", "shares", "follows"):
-        (folder / "corpus" / name).mkdir(parents=True)
     for start in range(0, articles, BLOCK):
         ids = np.arange(start, min(start + BLOCK, articles))
-        classes, shape = truth[ids], (len(ids), WORDS)
+        classes, shape = truth[ids], (len(ids), WORDS * characters // CHARACTERS)
         topics = 2 * rng.integers(TOPICS // 2, size=len(ids)) + (classes ^ (rng.random(len(ids)) < 0.15))
         topical = own_words[topics[:, None], rng.integers(30, size=shape)]
         chosen = np.where(rng.random(shape) < 0.1, topical, rng.choice(running, shape))
-        texts = sentences(words, chosen, CHARACTERS)
+        texts = sentences(words, chosen, characters)
         labels = pa.array(np.array(["fake", "real"])[classes], mask=ids >= min(LABELS, articles // 2))
-        shared = rng.choice(ids, SHARES * len(ids), p=(sizes := rng.lognormal(0, 1, len(ids))) / sizes.sum())
-        followers = rng.integers(users, size=FOLLOWS * len(ids))
+        sizes = rng.lognormal(0, 1, len(ids))
+        shared = rng.choice(ids, shares * len(ids), p=sizes / sizes.sum())
+        followers = rng.integers(users, size=follows * len(ids))
         tables = {
             "articles": {"id": ids, "text": texts, "label": labels},
             "shares": {"article_id": shared, "user_id": 10**9 + draw_users(rng, truth[shared], users, 0.5)},
@@ -71,7 +70,10 @@ def invent(folder, articles, comments, quick):
             written = sentences(words, rng.choice(running, (len(shared) // 5, 50)), 200)
             tables["shares"]["text"] = pa.concat_arrays([written, pa.nulls(len(shared) - len(written), pa.string())])
         for name, columns in tables.items():
-            pq.write_table(pa.table(columns), folder / "corpus" / name / f"{start:09d}.parquet")
+            table = pa.table(columns)
+            if len(table):
+                (folder / "corpus" / name).mkdir(parents=True, exist_ok=True)
+                pq.write_table(table, folder / "corpus" / name / f"{start:09d}.parquet")
 
 
 def measure(folder, job, quick):
