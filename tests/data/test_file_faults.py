@@ -99,6 +99,14 @@ def test_deeply_nested_json_is_read_or_refused_in_one_line(folder, depth, field)
         Corpus.load(root)
 
 
+def test_a_deeply_nested_value_in_memory_is_refused():
+    value = []
+    for _ in range(100_000):
+        value = [value]
+    with pytest.raises(InputError, match="nested too deeply"):
+        Corpus.load({"text": ["one"], "other": [value]})
+
+
 def test_json_values_keep_their_offsets_past_spare_commas_and_damage():
     text = '[\n {"a": [1,], "b": ", ]"},\n {"a": broken},\n {"a": NaN}\n]'
     found = list(values_in(text, inside_lists=True))

@@ -27,6 +27,9 @@ def join_corpora(corpora: Sequence[Corpus], users: str | None = None) -> Corpus:
     Where the shared ids are small numbers, which may agree by chance, you must say "same" or "separate".
 
     An article without a `source` gets the name of its corpus. A split column is kept if every corpus has it.
+
+    Example:
+        >>> corpus = join_corpora([Corpus.load("monday"), Corpus.load("tuesday")], users="same")
     """
     if users not in (None, "same", "separate"):
         raise InputError(f'users is "{users}". Choose "same" or "separate".')

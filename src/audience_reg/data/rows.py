@@ -39,6 +39,9 @@ def read_articles(data: Any, columns: Mapping[str, str] | None = None, *, articl
     `data` is a table file, a text file with one article a line, "-" for either on standard input, a list of texts,
     a DataFrame, a Dataset, a DatasetDict or a Hub data set's id. Rows without an id get their number, from 0.
     A Corpus, a folder, an archive or a platform's dump gives the articles of that corpus.
+
+    Example:
+        >>> articles = read_articles("new.csv", {"text": "body"})
     """
     options = Options(dict(columns or {}), articles, reads_labels=False)
     if isinstance(data, Corpus):
@@ -124,6 +127,9 @@ def read_shares(source: Any, columns: Mapping[str, str] | None = None) -> pa.Tab
 
     `source` is a DataFrame, a Dataset, an Arrow table, a table file, a folder of parts, or a corpus. Ids are text.
     There is one row for each article and user. Rows are grouped by article, earliest first.
+
+    Example:
+        >>> shares = read_shares("log.csv", columns={"user_id": "account"})
     """
     if isinstance(source, Corpus):
         return source.table("shares")
@@ -155,7 +161,11 @@ def _share_files(path: Path, draft: CorpusBuilder) -> Iterator[StagedTable]:
 
 
 def load_follows(data: Any, *, columns: Mapping[str, str] | None = None) -> pa.Table:
-    """The `follower` and `followee` columns of a corpus, of a folder that has only follows, or of an edge list."""
+    """The `follower` and `followee` columns of a corpus, of a folder that has only follows, or of an edge list.
+
+    Example:
+        >>> follows = load_follows("follows.txt")
+    """
     if memory.is_path(data):
         return Corpus(cached(data, Options(dict(columns or {}), reads_labels=False, edges=True))).table("follows")
     return Corpus.load(data, columns).table("follows")

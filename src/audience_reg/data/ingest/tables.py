@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset, Features
 
+from audience_reg.data.ingest.json_text import TOO_DEEP
 from audience_reg.data.schema import MAX_CELL, REQUIRED, plain
 from audience_reg.errors import InputError
 
@@ -180,6 +181,8 @@ def from_memory(db: duckdb.DuckDBPyConnection, data: Any, name: str, wanted: Seq
             arrays = [_column(nested.get(key, values)) for key, values in columns]
             data = pa.Table.from_arrays(arrays, [key for key, _ in columns])
         raw = from_batches(db, data.schema, data.to_batches(), name, wanted)
+    except RecursionError as error:
+        raise InputError(f"{name} has a value that is {TOO_DEEP}. Leave out that column.") from error
     except (pa.ArrowException, AttributeError, TypeError) as error:
         raise InputError(f"{name} is not a table ({error}). Pass a dict of equally long lists.") from error
     raw.nested |= set(map(plain, nested))

@@ -8,13 +8,6 @@ MASTODON_PY = "_mastopy_data"  # where Mastodon.py's `to_json` puts a record, or
 _FROM_MODEL = re.compile(r'"(py_type|indexed_at|created_at|reposted_by|not_found|display_name)":')
 
 
-def as_api(value: dict[str, Any]) -> Any:
-    """A record from Mastodon.py or from atproto's `model_dump`, as the API spells it. Any other stays as it is."""
-    if MASTODON_PY in value:
-        return value[MASTODON_PY]
-    return in_camel_case(value) if '"did:' in json.dumps(value) else value
-
-
 def in_camel_case(value: dict[str, Any]) -> dict[str, Any]:
     """atproto's models have "indexed_at" for Bluesky's "indexedAt", and null for every field that is absent."""
     text = json.dumps(value)
