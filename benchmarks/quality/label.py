@@ -1,10 +1,11 @@
-"""`label`: its macro-F1 with few labels, how well `doubt` finds flipped labels, and its speed.
+"""How good is `label` with few labels, how well does `doubt` find flipped ones, and how fast is it?
 
 scores  five draws of the labels; the score covers the articles whose labels were hidden
 doubt   a tenth of 200 labels is flipped, and cleanlab on MiniLM vectors is the rival (pip install cleanlab)
 speed   CPU time beside scikit-learn's TF-IDF of the same features with LabelSpreading
 cores   the teacher's wall-clock time on one core and on two; run it on an idle machine
 large   the path for large corpora, forced on corpora small enough for the exact one
+parts   the teacher in four parts, forced on corpora that fit in one; three draws of the labels
 """
 
 import os
@@ -27,7 +28,7 @@ from audience_reg.data import Corpus, Split, synthetic_corpus, visible_labels
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
 from audience_reg.storage import memo
 from audience_reg.study.label import doubts, label
-from audience_reg.training.teacher import neighbours, teach, terms
+from audience_reg.training.teacher import dealing, neighbours, teach, terms
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib.common import parser, record
@@ -191,13 +192,25 @@ def large(quick):
         yield {"Corpus": name, **means, "Difference": interval(found[1] - found[0], "+")}
 
 
+def parts(quick):
+    for name, corpus in corpora(["gossipcop", "reddit-college", "twitter15"], quick):
+        truth = corpus.labels()
+        found = []
+        for most in (len(truth), len(truth) // 4 + 1):
+            with patch.object(dealing, "PART_ARTICLES", most):
+                draws = [judged(corpus, 64, seed) for seed in seeds(quick)[:3]]
+            found.append(np.array([macro_f1(truth[rows], guesses) for rows, guesses, _ in draws]))
+        means = {"Whole": f"{found[0].mean():.1f}", "In four parts": f"{found[1].mean():.1f}"}
+        yield {"Corpus": name, **means, "Difference": interval(found[1] - found[0], "+")}
+
+
 def main():
-    parts = {part.__name__: part for part in (scores, doubt, speed, cores, large)}
+    studies = {study.__name__: study for study in (scores, doubt, speed, cores, large, parts)}
     options = parser(__doc__)
-    options.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; default: all")
+    options.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(studies)}; default: all")
     args = options.parse_args()
-    for name in args.parts or parts:
-        record(f"label-{name}", list(parts[name](args.quick)), args.quick)
+    for name in args.parts or studies:
+        record(f"label-{name}", list(studies[name](args.quick)), args.quick)
 
 
 if __name__ == "__main__":

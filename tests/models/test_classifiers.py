@@ -322,18 +322,12 @@ def test_lora_adapters_train_and_merge(name, target, tmp_path):
     torch.testing.assert_close(model.merge_and_unload()(**encode(tokenizer)).logits, logits)
 
 
-def test_export_and_onnx_give_the_same_logits_at_other_shapes(built, tmp_path):
-    import onnxruntime
-
+def test_an_exported_program_gives_the_same_logits_at_other_shapes(built):
     model, tokenizer = built
     example = encode(tokenizer, [TEXTS[0], TEXTS[2]])
     shapes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in example}
     program = torch.export.export(model, (), example, dynamic_shapes=shapes, strict=False)
-    torch.onnx.export(program, f=tmp_path / "model.onnx", dynamo=True)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     fixed_batch = isinstance(model.base_model, HANModel) and torch.__version__ < "2.13"  # as torch 2.6 exports a GRU
     for texts in [TEXTS[2:4]] if fixed_batch else [TEXTS, [""]]:
         batch = encode(tokenizer, texts)
-        (logits,) = session.run(None, {name: value.numpy() for name, value in batch.items()})
-        torch.testing.assert_close(torch.from_numpy(logits), model(**batch).logits)
         torch.testing.assert_close(program.module()(**batch).logits, model(**batch).logits)

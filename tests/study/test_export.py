@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from training.families import FAMILIES, TEXTS, family
+from training.families import TEXTS, family
 
 from audience_reg import InputError, predict
 from audience_reg.study import export as exporting
@@ -30,12 +30,13 @@ def saved(name, folder):
     model, tokenizer = family(name)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.5)
+    model.config.uninformed_logits = [-2.0, 0.5]
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["ngrams", "cnn", "han", "bert"])
 def test_the_export_gives_the_scores_of_predict_without_torch(name, tmp_path):
     if name == "han" and torch.__version__ < "2.13":
         pytest.skip("earlier releases fix a GRU's batch size")

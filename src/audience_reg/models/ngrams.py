@@ -93,12 +93,17 @@ def _at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def find_terms(config: NgramsConfig, slots: Tensor, keys: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:
-    """As `NgramsModel.terms`, whose buffers `slots` and `keys` are."""
+def _tokens_read(config: NgramsConfig, input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """(B, T): the ids, with 0 for padding and for all else that the model does not read."""
     ids = input_ids.long()
     mask = ids != config.pad_token_id if mask is None else mask.bool()
     ids = ids.clamp(max=config.vocab_size) % config.vocab_size  # a token added later has no features
-    ids = ids * (mask & (mask.cumsum(1) <= config.max_tokens))
+    return ids * (mask & (mask.cumsum(1) <= config.max_tokens))
+
+
+def find_terms(config: NgramsConfig, slots: Tensor, keys: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """As `NgramsModel.terms`, whose buffers `slots` and `keys` are."""
+    ids = _tokens_read(config, input_ids, mask)
     wanted = pair_keys(F.pad(ids, (1, 0))[:, :-1], ids)
     pairs = _take(slots, wanted % config.pair_slots).long()
     return torch.stack([ids, (pairs + config.vocab_size) * (_take(keys, pairs) == wanted)], dim=1)
@@ -176,6 +181,10 @@ class NgramsModel(PreTrainedModel):
     def terms(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """(B, T) -> (B, 2, T): the tokens, then the pair that ends at each. 0 stands for none."""
         return find_terms(self.config, self.slots, self.keys, input_ids, attention_mask)
+
+    def knows_a_word(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """(B,) bool: whether a text has any token that the training articles had."""
+        return (_take(self.weights, _tokens_read(self.config, input_ids, attention_mask)) > 0).any(1)
 
     def by_position(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 2, T) -> (B, T, D) twice: what each token, and the pair that it ends, add to the article vector."""
@@ -261,6 +270,7 @@ class TermTable(nn.Module):
     table: Tensor  # (terms, D)
     head: Tensor  # (D, labels)
     empty: Tensor  # (labels,): the logits of a text without terms
+    is_known: Tensor  # (vocab_size,): whether the training articles had a token
     lengths: Tensor
     slots: Tensor
     keys: Tensor
@@ -269,7 +279,7 @@ class TermTable(nn.Module):
     def __init__(self, model: NgramsForSequenceClassification) -> None:
         super().__init__()
         encoder = model.model
-        self.config = encoder.config
+        self.config = model.config
         terms = torch.arange(len(encoder.lengths))
         tokens, pairs = terms.tensor_split([self.config.vocab_size])
         table = torch.cat([encoder.token_vectors(tokens), encoder.feature_vectors(pairs)])
@@ -280,6 +290,7 @@ class TermTable(nn.Module):
         self.register_buffer("table", table)
         self.register_buffer("head", head)
         self.register_buffer("empty", model.classifier.bias + model.classifier.weight[:, -1])
+        self.register_buffer("is_known", encoder.weights[: self.config.vocab_size] > 0)
         for name in ("lengths", "slots", "keys"):
             self.register_buffer(name, encoder.get_buffer(name))
 
@@ -287,4 +298,9 @@ class TermTable(nn.Module):
         terms = find_terms(self.config, self.slots, self.keys, input_ids, attention_mask)
         shares = term_shares(terms, self.lengths).flatten(1)
         vectors = shares[:, None] @ F.embedding(terms.flatten(1), self.table)
-        return vectors.squeeze(1) @ self.head + self.empty
+        logits = vectors.squeeze(1) @ self.head + self.empty
+        uninformed = getattr(self.config, "uninformed_logits", None) or ()  # as in `PooledClassifier`
+        if len(uninformed) != len(self.empty):
+            return logits
+        knows_a_word = _take(self.is_known, terms[:, 0]).any(1, keepdim=True)
+        return torch.where(knows_a_word, logits, logits.new_tensor(uninformed))
