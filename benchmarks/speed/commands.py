@@ -1,0 +1,140 @@
+"""How long do people wait for each command? CPU seconds of a new process on one thread, imports included.
+
+help     every `--help`, against `import torch`
+train    the default `train` on gossipcop with 64 labels, folds included, against release 0.4.1
+serving  from a cold start to the first answer: the export of the default model, against `predict` of release 0.4.1
+every    each command on a small and a large corpus
+
+`train` and `serving` need a checkout of release 0.4.1, named by AUDIENCE_REG_BASELINE.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from _lib.common import data, parser, record
+from _lib.studies import scratch
+
+from audience_reg import Corpus
+from audience_reg.cli_options import COMMANDS
+
+CLI = "from audience_reg.cli import main; main()"
+SERVER = """
+import sys
+import numpy as np
+from onnxruntime import InferenceSession
+from tokenizers import Tokenizer
+
+encoding = Tokenizer.from_file(f"{sys.argv[1]}/tokenizer.json").encode("Aliens have bought the moon")
+inputs = {"input_ids": np.array([encoding.ids]), "attention_mask": np.array([encoding.attention_mask])}
+print(InferenceSession(f"{sys.argv[1]}/model.onnx").run(None, inputs)[0])
+"""
+
+
+def seconds(code, *arguments, baseline=False):
+    """The CPU time of a Python process."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    if baseline:
+        if "AUDIENCE_REG_BASELINE" not in os.environ:
+            sys.exit("Set AUDIENCE_REG_BASELINE to a checkout of release 0.4.1: git worktree add FOLDER 461ed92")
+        environment["PYTHONPATH"] = str(Path(os.environ["AUDIENCE_REG_BASELINE"]) / "src")
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {' '.join(command)}")
+    return usage.ru_utime + usage.ru_stime
+
+
+def helps(quick=False):
+    torch = seconds("import torch")
+    for command in ["train"] if quick else ["", *COMMANDS]:
+        taken = seconds(CLI, *command.split(), "--help")
+        name = " ".join([*command.split(), "--help"])
+        yield {"Command": f"`{name}`", "CPU seconds": f"{taken:.2f}", "Share of `import torch`": f"{taken / torch:.2f}"}
+
+
+def train():
+    corpus = data("gossipcop")
+    taken = {}
+    for baseline in (True, False):
+        seconds(CLI, "label", data("twitter15"), "--labels", 64, baseline=baseline)  # compiles the teacher's loops
+        seconds("import sys, audience_reg; audience_reg.Corpus.load(sys.argv[1])", corpus, baseline=baseline)  # caches
+        folder = scratch() / f"train-{baseline}"
+        taken[baseline] = seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", folder, baseline=baseline)
+    times = {"Release 0.4.1 (CPU s)": f"{taken[True]:.1f}", "Now (CPU s)": f"{taken[False]:.1f}"}
+    yield {"Corpus": "gossipcop", **times, "Ratio": f"{taken[False] / taken[True]:.2f}"}
+
+
+def default_model():
+    """That of `train` above, if it has run."""
+    folder = scratch() / "train-False"
+    if not folder.exists():
+        seconds(CLI, "train", data("gossipcop"), "--labels", 64, "--output_dir", folder)
+    return folder
+
+
+def serving():
+    model = default_model()
+    served = scratch() / "served"
+    seconds(CLI, "export", model, "--output_dir", served)
+    article = scratch() / "article.csv"
+    article.write_text("id,text\n1,Aliens have bought the moon\n")
+    ways = {
+        "`predict` of release 0.4.1": seconds(CLI, "predict", model, article, baseline=True),
+        "`predict`": seconds(CLI, "predict", model, article),
+        "The export, with onnxruntime and tokenizers": seconds(SERVER, served),
+    }
+    before = next(iter(ways.values()))
+    for way, taken in ways.items():
+        yield {"First answer by": way, "CPU seconds": f"{taken:.2f}", "Times sooner": f"{before / taken:.1f}"}
+
+
+def some_user(name):
+    return Corpus.load(data(name)).sharers[0][0].as_py()
+
+
+def every_command(name):
+    """Each command's arguments, in an order in which it finds what it reads."""
+    folder = scratch() / name
+    corpus = folder / "corpus"
+    few = ["--labels", 256]
+    return {
+        "convert": [data(name), "--output_dir", corpus],
+        "inspect": [corpus],
+        "sample": [corpus, "--size", 100, "--output", folder / "sheet.csv"],
+        "label": [corpus, *few],
+        "embed": [corpus, "--output_dir", folder / "encoder"],
+        "train": [corpus, "--split", "stratified", "--validation_size", 0.1, "--output_dir", folder / "model"],
+        "predict": [folder / "model", corpus],
+        "erase": [corpus, "--users", some_user(name), "--dry_run"],
+    }
+
+
+def every():
+    corpora = {"buzzfeed-follows": "182 articles", "congress-bills": "18,994 articles"}
+    rows = {}
+    for name, size in corpora.items():
+        for command, arguments in every_command(name).items():
+            row = rows.setdefault(command, {"Command": f"`{command}`"})
+            row[f"{name}, {size} (CPU s)"] = f"{seconds(CLI, command, *arguments):.1f}"
+            print(row, file=sys.stderr, flush=True)
+    return rows.values()
+
+
+def main():
+    parts = {"help": helps, "train": train, "serving": serving, "every": every}
+    options = parser(__doc__)
+    options.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; default: all")
+    args = options.parse_args()
+    if args.quick:
+        record("commands-help", list(helps(quick=True)), quick=True)
+        return
+    for name in args.parts or parts:
+        record(f"commands-{name}", list(parts[name]()), quick=False)
+
+
+if __name__ == "__main__":
+    main()
