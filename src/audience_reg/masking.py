@@ -25,12 +25,13 @@ _PATH = rf"[!-~{LETTER}]*[/{LETTER}]"
 _LINK = rf"(?:(?:https?|ftp|at)://|www\.){_PATH}|{_HOST}(?:[a-z]{{2,24}}/{_PATH}|(?:{_PERSONAL_HOSTS})(?:/{_PATH})?)"
 
 _MAILBOX = rf"[.+%'’\-{LETTER}]"
+_NO_PLAIN_WORD = r"(?<![a-z])(?![a-z]*+ )"  # only for speed: rules out most places at once
 _USER = "|".join(
     [
-        rf"(?<!{_MAILBOX}){_MAILBOX}*{LETTER}@[.@\-{LETTER}]*{LETTER}",  # an e-mail address
+        rf"{_NO_PLAIN_WORD}(?<!{_MAILBOX}){_MAILBOX}++(?<={LETTER})@[.@\-{LETTER}]*{LETTER}",  # an e-mail address
         rf"@[.@\-{LETTER}]{{0,99}}{LETTER}",  # a handle, with its server on Mastodon
         r"@[\w-]{1,30}",  # a handle in a script without spaces
-        rf"(?:(?<!{LETTER})u|(?<!{LETTER})/user)/[\-{LETTER}]+",  # Reddit
+        rf"(?:u(?<!{LETTER}u)|/(?<!{LETTER}/)user)/[\-{LETTER}]+",  # Reddit
         r"did:(?:plc|web):[a-z0-9.-]*[a-z0-9]",  # Bluesky
     ]
 )

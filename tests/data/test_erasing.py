@@ -235,6 +235,15 @@ def test_their_article_goes_from_a_sheet_of_sample(folder, cache):
     assert (root / "round.csv").read_text() == header + "a,x,real,id:a,1,0.5\n"
 
 
+def test_a_handle_is_theirs_only_where_their_own_row_says_so(folder, cache):
+    articles = "id,text,author\na,你好twitter.com/Zed谢谢 @zed,Ann\n"
+    root = folder(SMALL | {"articles.csv": articles + "b,mine,zed\n", "users.csv": "id,screen_name\nann,Zed\n"})
+    erase_users(root, ["ann"])
+    assert (root / "articles.csv").read_bytes().decode() == articles.replace("Zed", "[erased]").replace(
+        "zed", "[erased]"
+    )
+
+
 def test_an_article_that_someone_else_posted_too_stays(folder, cache):
     root = folder(SMALL | {"articles.csv": "id,text,author\na,x,ann\na,x,cy\n"})
     assert erase_users(root, ["ann"]) == {"articles.csv": 1}

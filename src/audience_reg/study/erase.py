@@ -106,13 +106,14 @@ def erase(
     findings = {}
     with Swaps(dry_run) as swaps:
         places = _places([paths] if isinstance(paths, str | os.PathLike) else paths)
-        skip = [*skip, *filter(_saved_kind, places)]
+        skip = list(skip)
         for path in places:
-            swap = swaps.open(path)
             kind = _saved_kind(path)
-            findings[path] = (
-                _prepare_model(kind, swap, ids) if kind else _prepare_corpus(path, swap, ids, columns, skip)
-            )
+            inside = [place for place in places if path in place.parents]
+            if kind:
+                findings[path] = _prepare_model(kind, swaps.open(path), ids)
+            else:
+                findings[path] = _prepare_corpus(path, swaps.open(path), ids, columns, [*skip, *inside])
         if not dry_run:
             forget()
         freed = swaps.commit()

@@ -96,10 +96,14 @@ def prepare_corpus(
     """Fill `swap` for the corpus at `path`."""
     root = swap.folder
     skipped = [Path(one).expanduser().resolve() for one in skip]
+
+    def is_skipped(name: str) -> bool:
+        return any((root / name).is_relative_to(one) for one in skipped)
+
     present = all_files(root) if path.is_dir() else []
     options = Options(dict(columns or {}))
     source = sources.local(path, options.columns, labels_beside=True)
-    source.files = source.files.without(name for name in source.files.names if root / name in skipped)
+    source.files = source.files.without(filter(is_skipped, source.files.names))
     if not _is_corpus(source, options):
         raise InputError(f"{path} holds neither our tables nor a platform's dump, so we cannot rewrite it. {_CONVERT}")
     swap.watch([*source.files.names, *(source.beside.names if source.beside else ())])
@@ -112,7 +116,7 @@ def prepare_corpus(
         _check(source, swap, options, Names(ids), before, removed)
     read = {*before.tables, *before.dumps}
     swap.watch_only(read)
-    others = [name for name in sorted({*present, *read}) if not any((root / name).is_relative_to(s) for s in skipped)]
+    others = [name for name in sorted({*present, *read}) if not is_skipped(name)]
     left = _still_naming(ids | editor.names.handles, others, read, swap)
     arrived = set(sources.local(path, options.columns, labels_beside=True).files.names) - {
         *present,
@@ -147,7 +151,7 @@ def _rewrite_all(survey: Survey, swap: Swap, editor: Editor, draft: CorpusBuilde
     kinds = dict.fromkeys(survey.dumps, "dump") | {name: tables[0].kind for name, tables in survey.tables.items()}
     names = sorted(kinds, key=lambda name: _ORDER.index(kinds[name]))
     knowledge: dict[str, int] = {}
-    removed = {}
+    removed: dict[str, int] = {}
     teaches = {}
     while any(knowledge.get(name) != editor.knowledge for name in names):
         for name in (name for name in names if knowledge.get(name) != editor.knowledge):

@@ -197,7 +197,7 @@ def _edit_columns(columns: list[pa.Array], names: list[str], editor: Editor, edi
     numbers = np.flatnonzero(np.any([_may_concern(column, editor) for column in read.values()], axis=0))
     kept = np.ones(len(columns[0]), bool)
     cells: dict[str, dict[int, Any]] = {title: {} for title in titles}
-    for number, row in zip(numbers, pa.table(read).take(numbers).to_pylist(), strict=True):
+    for number, row in zip(numbers.tolist(), pa.table(read).take(numbers).to_pylist(), strict=True):
         edited = edit(row)
         kept[number] = edited is not GONE
         for title in row if kept[number] else ():

@@ -25,7 +25,8 @@ _ADDRESS = "|".join(
         _ON_MASTODON,
     ]
 )
-_OTHER_LINK = r"""(?:https?://|[\w-]+(?:\.[\w-]+)+/)[^\s"<>,]*"""  # matched only so that nothing inside it is
+# This is matched only so that nothing inside it is.
+_OTHER_LINK = rf"(?:https?://|[\-{LETTER}]+(?:\.[\-{LETTER}]+)+/)[#-+\-./:;=?@~{LETTER}]*"
 _CALL = rf"@(?P<name>{_HANDLE}(?:@{_HANDLE})?|\w+)|u/(?P<name>[\-{LETTER}]+)|(?P<name>{_DID})"
 _FLAGS = regex.VERSION1 | regex.IGNORECASE
 _MENTION = regex.compile(rf"(?<!{LETTER})(?:(?<![/@-]|\w\.)(?:{_ADDRESS}|{_OTHER_LINK})|{_CALL})", _FLAGS)
@@ -68,23 +69,28 @@ class Names:
     def __init__(self, ids: Iterable[str], joined: Iterable[str] = ()) -> None:
         self.ids = set(ids)
         self.handles = set(map(_handle, self.ids))
+        self._learned: set[str] = set()
+        self._on_mastodon = {_handle(id_): id_ for id_ in self.ids if "@" in _handle(id_)}
         self._prefixes = re.compile("(?:{})*".format("|".join(re.escape(f"{name}:") for name in joined)))
 
     def add_handle(self, handle: Any) -> None:
         if isinstance(handle, str) and handle.strip("@ ") and handle != "handle.invalid":
             self.handles.add(_handle(handle))
+            self._learned.add(_handle(handle))
 
     def id_in(self, value: Any) -> str | None:
         """Which of the ids this value is, if any."""
         id_ = as_id(value)
         if id_ in self.ids:
             return id_
+        if id_.startswith("http") and _handle(id_) in self._on_mastodon:
+            return self._on_mastodon[_handle(id_)]
         id_ = self._prefixes.sub("", id_, count=1)
         return id_ if id_ in self.ids and not COUNTED.fullmatch(id_) else None
 
     def has(self, value: Any) -> bool:
-        """Whether this is one of their ids or handles."""
-        return _handle(as_id(value)) in self.handles
+        """Whether this is one of their ids, or a handle that their records gave."""
+        return self.id_in(value) is not None or _handle(as_id(value)) in self._learned
 
     def has_address(self, value: Any) -> bool:
         """Whether this is the address of their profile, or of something that they posted."""

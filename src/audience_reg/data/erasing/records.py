@@ -6,9 +6,9 @@ from typing import Any
 
 from audience_reg.data.erasing.json_edits import GONE, edit_json
 from audience_reg.data.erasing.names import MARK, Names, as_id, words
+from audience_reg.data.ingest.reposts import NO_POST
 from audience_reg.data.schema import plain
 
-NO_POST = ("0", "-1", "na", "n/a", "nan", "null", "none", "false", "-")
 Record = dict[str, Any]
 
 # These match plain names. A field of the first kind says whose a record is, and one of the second refers to a user.
@@ -111,7 +111,7 @@ class Editor:
         holder, _, own_id = (columns.own_id or "").rpartition(".")
         fields = cell(row, holder) if isinstance(cell(row, holder), dict) else row
         authors = [value for key, value in fields.items() if value and key != own_id and _AUTHOR.fullmatch(plain(key))]
-        if by_them or any(map(self._is_author, authors)):
+        if by_them or any(map(self._is_author, authors)) or (authors and all(map(self.names.has, authors))):
             self._learn_handles(row)
             self.articles.update([id_] if id_ else [])
             self.lessons += 1

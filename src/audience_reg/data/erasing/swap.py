@@ -103,7 +103,7 @@ class Swaps(ExitStack):
         """The swap for a folder, or for the folder of a file."""
         folder = path if path.is_dir() else path.parent
         if folder in self._swaps:
-            raise InputError(f"{path} lies in a folder that is named twice. Erase from one path at a time.")
+            raise InputError(f"Two of the paths lie in {folder}. Name that folder, or one path at a time.")
         if not self._dry_run:
             new = self.enter_context(_locked(folder))
         elif (folder / WORK / _PLAN).exists():
