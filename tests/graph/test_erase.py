@@ -201,6 +201,17 @@ def test_every_id_that_was_not_found_is_named(work):
     assert "none was searched.\nNot found: ann, 7." in str(erase(["ann", 7]))
 
 
+def test_a_model_keeps_articles_and_words_that_only_look_like_the_user():
+    articles = ["https://news.example/economy/rates", "at://economy/post/1", "at://ann/post/economy"]
+    encoder = UserGraphEncoder(dim=2).fit(
+        FollowGraph.from_shares(["economy", "ann", "bob"] * 3, np.repeat(articles, 3))
+    )
+    encoder.erase_users(["economy"])
+    assert set(encoder.article_ids.to_pylist()) == {articles[0], articles[2]}
+    model = UNESClassifier().fit([["economy"], ["ann"]] * 5, [0, 1] * 5, texts=["the economy", "a hoax"] * 5)
+    assert model.erase_users(["economy"])["terms that name them"] == 0
+
+
 def test_a_handle_goes_from_a_vocabulary_from_before_the_masks():
     model = UNESClassifier.from_pretrained(Path(__file__).parents[1] / "unmasked" / "unes")
     assert model.erase_users(["ann"])["terms that name them"] == len(["ann", "@ ann", "ann 555"])
