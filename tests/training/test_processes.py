@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from training.families import FAMILIES
-from training.two_processes import CAN_SHARD, CASES, run, train_and_save
+from training.two_processes import CAN_SHARD, CASES, label_in_parts, predict_in_blocks, run, train_and_save
 
 from audience_reg.data import synthetic_corpus
 
@@ -33,6 +33,7 @@ def launch(script, *arguments):
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    synthetic_corpus(160).save(folder / "corpus")
     launch(TESTS / "training" / "two_processes.py", folder)
     return folder
 
@@ -57,6 +58,25 @@ def test_two_processes_save_the_weights_of_one_whether_they_copy_the_model_or_sh
     alone = load_file(tmp_path / "model.safetensors")
     for way in ["replicated", "sharded"] if CAN_SHARD else ["replicated"]:  # torch 2.6 shards on GPUs only
         assert_close(load_file(launched / way / name / "model.safetensors"), alone, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not CAN_SHARD, reason="torch 2.6 shards on GPUs only")
+def test_the_calibration_of_train_is_in_the_weights_that_fsdp_saves(launched):
+    assert "calibrated on" in (launched / "sharded-command" / "README.md").read_text(encoding="utf-8")
+    saved = [load_file(launched / name / "model.safetensors") for name in ("command", "sharded-command")]
+    assert_close(*saved, rtol=1e-2, atol=1e-3)
+
+
+def test_label_and_predict_share_their_work_and_write_what_one_process_writes(launched, ranks):
+    assert [rank["parts"] for rank in ranks] == [2, 2]
+    for command, name in [(label_in_parts, "labelled.jsonl"), (predict_in_blocks, "predicted.jsonl")]:
+        command(launched, f"alone-{name}")
+        assert (launched / name).read_text() == (launched / f"alone-{name}").read_text()
+
+
+def test_a_lost_process_ends_the_job_with_one_line_and_no_file(launched):
+    assert "Another process of this launch has stopped" in (launched / "message.txt").read_text()
+    assert not list(launched.glob("*lost.jsonl*"))
 
 
 def test_the_first_process_alone_fits_the_teacher(ranks):

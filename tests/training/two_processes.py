@@ -1,7 +1,9 @@
 """Cases that `test_processes.py` runs in one process, and launches here in two."""
 
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import tiny
@@ -11,8 +13,9 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 from training.families import FAMILIES, family_trainer
 
+from audience_reg.cli import main
 from audience_reg.training.head import transform_outputs
-from audience_reg.training.teacher import fitting
+from audience_reg.training.teacher import dealing, judgement, parts
 
 CAN_SHARD = torch.__version__ >= "2.7"
 IN_ORDER = {"train_sampling_strategy": "sequential"}
@@ -93,11 +96,44 @@ def allow_fsdp_on_a_cpu():
 
 def count_ensembles(folder):
     fits = []
-    ensemble = fitting.Ensemble
-    fitting.Ensemble = lambda *args: fits.append(1) or ensemble(*args)
+    ensemble = judgement.Ensemble
+    judgement.Ensemble = lambda *args: fits.append(1) or ensemble(*args)
     tiny.train(folder, **swap())
-    fitting.Ensemble = ensemble
+    judgement.Ensemble = ensemble
     return len(fits)
+
+
+def label_in_parts(folder, name):
+    with patch.object(dealing, "PART_ARTICLES", 40):
+        main(["label", str(folder / "corpus"), "--labels", "20", "--output", str(folder / name)])
+
+
+def count_parts_judged(folder):
+    with patch.object(parts, "judge_whole", wraps=parts.judge_whole) as judge:
+        label_in_parts(folder, "labelled.jsonl")
+    return judge.call_count
+
+
+def predict_in_blocks(folder, name):
+    with patch("audience_reg.study.predict.BLOCK", 70):
+        main(["predict", str(folder / "replicated" / "ngrams"), str(folder / "corpus"), "--output", str(folder / name)])
+
+
+def train_command(folder, name, *options):
+    split = ["--split", "stratified", "--test_size", "0.2", "--validation_size", "0.3"]
+    short = ["--setup", "base", "--max_steps", "4", "--eval_strategy", "no", "--save_strategy", "no"]
+    main(["train", str(folder / "corpus"), *split, *short, "--output_dir", str(folder / name), *options])
+
+
+def lose_a_process(folder):
+    """The second ends in the middle of its part. Its status is 0, so that the launcher lets the first find out."""
+    if torch.distributed.get_rank() == 1:
+        parts.judge_whole = lambda *args, **kwargs: os._exit(0)
+    try:
+        label_in_parts(folder, "lost.jsonl")
+    except SystemExit as stopped:
+        (folder / "message.txt").write_text(str(stopped))
+    os._exit(0)
 
 
 if __name__ == "__main__":
@@ -110,10 +146,15 @@ if __name__ == "__main__":
         ]
     for name in FAMILIES:
         train_and_save(name, out / "replicated" / name, per_device_train_batch_size=4)
+    results["parts"] = count_parts_judged(out)
+    predict_in_blocks(out, "predicted.jsonl")
+    train_command(out, "command")
     if CAN_SHARD:
         allow_fsdp_on_a_cpu()
         in_shards = {"fsdp": "full_shard", "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
         for name in FAMILIES:
             sharded = train_and_save(name, out / "sharded" / name, per_device_train_batch_size=4, **in_shards)
             assert isinstance(sharded.model, torch.distributed.fsdp.FSDPModule)
+        train_command(out, "sharded-command", "--fsdp", "full_shard", "--fsdp_config", '{"version": 2}')
     torch.save(results, out / f"rank-{torch.distributed.get_rank()}.pt")
+    lose_a_process(out)
