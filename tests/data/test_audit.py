@@ -15,7 +15,7 @@ def test_a_clean_corpus_has_no_findings(invented):
 def test_planted_faults_are_found_and_counted():
     rows = [(f"b{i}", f"Story {i}", "We use cookies on this site", "real", None) for i in range(5)]
     rows += [("x", "", "Same", "fake", "train"), ("y", "", "same ", "real", "test")]
-    rows += [("z", "", "Twice", "fake", None), ("z", "", "Twice", "real", None), ("e", "", "", "flase", None)]
+    rows += [("z", "", "Twice", "fake", None), ("z~2", "", "Twice", "real", None), ("e", "", "", "flase", None)]
     articles = [
         dict(zip(["id", "title", "text", "label", "split"], row, strict=True), time="2024-02-02") for row in rows
     ]

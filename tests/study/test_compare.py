@@ -43,7 +43,7 @@ def test_the_verdict_is_helps_only_where_an_effect_of_audiences_is_planted(tmp_p
     # After a few steps base gives one answer throughout, and any guess beats that in macro-F1.
     compare(planted, ["unes"], output_dir=tmp_path, seeds=2, test_size=0.4, training={"max_steps": 80}, report=False)
     verdicts = json.loads((tmp_path / "verdicts.json").read_text())
-    assert verdicts == {"base": "no-effect", "tfidf": "inconclusive", "unes": expected}
+    assert verdicts == {"tfidf": "inconclusive", "unes": expected}
 
 
 def test_killed_half_way_and_started_again_gives_the_same_results(tmp_path):
@@ -68,7 +68,6 @@ def test_each_verdict_follows_from_base_and_the_shuffled_control(corpus, tmp_pat
     setups = ["teacher", "posts", "comment", "description"]
     result = compare(corpus, setups, output_dir=tmp_path, test_size=0.5, labels=90, controls="recomposed", **QUICK)
     assert result.verdicts == {
-        "base": "no-effect",
         "teacher": "helps",
         "posts": "helps-without-audience",
         "comment": "hurts",

@@ -67,9 +67,9 @@ def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
 def test_leaving_a_unit_out_equals_scoring_the_rest(seed, classes):
     labels, probabilities, names = predictions(seed, classes)
     units = np.arange(len(labels)) % 6
-    fast = jackknife(labels, probabilities, names, units)
+    fast = jackknife(labels, probabilities, names, units, ranked=np.arange(classes))
     for unit in range(6):
-        rest = score(labels[units != unit], probabilities[units != unit], names)
+        rest = score(labels[units != unit], probabilities[units != unit], names, ranked=np.arange(classes))
         assert {name: fast[name][1 + unit] for name in rest} == pytest.approx(rest)
 
 

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import tiny
-from scipy import special, stats
 from sklearn.metrics import f1_score
 from study.invented_runs import corpus_for
 from transformers import pipeline
@@ -14,9 +13,6 @@ from audience_reg import Corpus, InputError, Run, make_splits, predict, train
 from audience_reg.data import synthetic_corpus
 from audience_reg.study.fit import api, evaluation_plan
 from audience_reg.study.fit.checkpoints import RunCheckpoints
-from audience_reg.study.scoring.assessment import Assessment
-from audience_reg.study.scoring.calibration import fit_factor, rescale
-from audience_reg.study.scoring.test_set import TestSet
 
 SHORT = {"max_steps": 2, "disable_tqdm": True}
 
@@ -95,32 +91,6 @@ def test_a_group_that_gives_the_label_away_is_named_beside_the_score_and_on_the_
     card = (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
     assert "The group alone predicts the label" in scores.summary and "The group alone predicts the label" in card
     assert "group alone" not in train(corpus, Run("tfidf"), tmp_path / "apart", split="group-kfold").summary
-
-
-@pytest.mark.parametrize("task", ["single_label", "multi_label"])
-def test_calibration_finds_the_true_factor_changes_no_decision_and_stays_finite(task):
-    rng = np.random.default_rng(0)
-    logits = 2 * rng.normal(size=(3000, 3))
-    if task == "multi_label":
-        labels, said = (rng.random(logits.shape) < special.expit(logits)).astype(float), special.expit(logits * 3)
-        assert ((rescale(said, 0.2, task) > 0.5) == (said > 0.5)).all()
-    else:
-        labels, said = (logits + rng.gumbel(size=logits.shape)).argmax(1), special.softmax(logits * 3, axis=1)
-        assert (rescale(said, 0.2, task).argmax(1) == said.argmax(1)).all()
-        assert fit_factor(said[:12].argmax(1), said[:12]) < 5  # all twelve are right
-    assert fit_factor(labels, said) == pytest.approx(1 / 3, rel=0.1)
-
-
-def test_the_table_by_threshold_is_a_plain_count_with_wilsons_interval():
-    rng = np.random.default_rng(0)
-    labels, said = rng.integers(2, size=200), rng.dirichlet([1, 1], 200)
-    sample = TestSet(labels, ["a", "b"], np.zeros(200, int), np.arange(200))
-    [row] = [
-        one for one in Assessment(sample, said, 0, "").thresholds() if (one["label"], one["threshold"]) == ("b", 0.8)
-    ]
-    flagged = said[:, 1] >= 0.8
-    for name, hits, count in [("coverage", flagged.sum(), 200), ("precision", labels[flagged].sum(), flagged.sum())]:
-        assert row[name] == pytest.approx((hits / count, *stats.binomtest(hits, count).proportion_ci(method="wilson")))
 
 
 @pytest.mark.parametrize("setup", ["auto", "tfidf"])

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import first_id
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, is_labelled
+from audience_reg.data.near_copies import near_copies
 from audience_reg.data.schema import PARTS, UNKNOWN_ARTICLE
 from audience_reg.data.shortcuts import score_shortcuts, shortcut_findings
 
@@ -108,6 +109,13 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
         "Articles that are a duplicate of an earlier one: {count} (distinct texts: {texts}). "
         "A plain random split would test on texts that it trained on; the default splits do not.",
     )
+    near = frame.assign(near=near_copies(corpus)).drop_duplicates("copy")
+    repeats = near["id"][near["near"].duplicated()].tolist()
+    message = (
+        f"Articles that are a near copy of an earlier one, as with another handle or link: {len(repeats):,}. "
+        "The default splits keep them together, and intervals count them as one."
+    )
+    yield from _finding("near_copies", len(repeats), message, repeats)
     yield from about(
         "boilerplate",
         distinct("title") >= BOILERPLATE_TITLES,
@@ -138,7 +146,10 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
     yield from _finding("empty_texts", empty.sum(), message, frame["id"][empty].tolist())
     counts = {} if corpus.task == REGRESSION else _label_counts(corpus, corpus.labels())
     rare = [name for name, count in counts.items() if count < 3]
-    message = f"Labels with fewer than 3 articles: {', '.join(rare[:_EXAMPLES])}. Check them for typing errors."
+    message = (
+        f"Labels with fewer than 3 articles: {', '.join(rare[:_EXAMPLES])}. Each weighs on macro-F1 as much as any "
+        "class, though it can hardly be learned. Check them for typing errors."
+    )
     yield from _finding("rare_labels", len(rare), message, rare)
 
 

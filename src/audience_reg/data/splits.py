@@ -11,6 +11,7 @@ import pandas as pd
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import text_key
 from audience_reg.data.labels import SINGLE_LABEL, is_labelled, strata
+from audience_reg.data.near_copies import near_copies
 from audience_reg.data.schema import PARTS
 from audience_reg.errors import InputError
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 SPLIT_METHODS = ("auto", "stratified", "kfold", "group", "group-kfold", "time", "given")
 
+VERSION = 3  # of the draw
 _SMALL = 20  # test articles of one class
 
 _Parts = tuple[np.ndarray, np.ndarray, np.ndarray, str]
@@ -42,13 +44,13 @@ def make_splits(
     test_size: float = 0.1,
     validation_size: float = 0.1,
     keep_duplicates_together: bool = True,
-    version: int = 2,
+    version: int = VERSION,
 ) -> list[Split]:
     """Split a corpus so that nothing held out is also trained on.
 
-    Random splits keep copies of a text on one side. Where the side is decided by group, time or a column, copies
-    of a held-out text are left out of training instead. An article's luck in a draw comes from the seed and its own
-    text, so test articles stay test articles as a corpus grows.
+    Random splits keep copies of a text on one side, also those with another handle, link or a few other words. Where
+    the side is decided by group, time or a column, copies of a held-out text are left out of training instead. An
+    article's luck in a draw comes from the seed and its own text, so test articles stay so as a corpus grows.
 
     Args:
         corpus: The corpus.
@@ -59,7 +61,7 @@ def make_splits(
         test_size: The share of all labelled articles to test on.
         validation_size: The share of them to validate on.
         keep_duplicates_together: False lets copies of a text fall on both sides, as the papers do.
-        version: 1 draws by position, as the checkpoints of format version 1 did.
+        version: For resuming older checkpoints: 2 keeps only exact copies together, and 1 also draws by position.
 
     Returns:
         One split, or one for each fold. Each has the rows `train`, `validation` and `test`.
@@ -80,7 +82,8 @@ def make_splits(
     if method == "auto":
         method = "given" if corpus.table("articles")["split"].null_count < len(corpus.articles) else "stratified"
     kind = _Splitter if version > 1 else _SplitterByPosition
-    splitter = kind(corpus, corpus.labels(), seed, folds, test_size, validation_size, keep_duplicates_together)
+    copies = near_copies(corpus) if version > 2 and keep_duplicates_together else corpus.copies
+    splitter = kind(corpus, corpus.labels(), copies, seed, folds, test_size, validation_size, keep_duplicates_together)
     methods = {
         "stratified": splitter.stratified,
         "kfold": splitter.kfold,
@@ -97,13 +100,14 @@ def fold_tests(corpus: Corpus, labels: np.ndarray, *, by_group: bool, folds: int
     With all of the corpus's labels, these are the folds of `make_splits`.
     """
     labelled = is_labelled(labels)
+    copies = near_copies(corpus)
     if by_group:
         units = corpus.table("articles")["group"].filter(labelled).drop_null().unique()
     else:
-        units = np.unique(corpus.copies[labelled])
+        units = np.unique(copies[labelled])
     if len(units) < 2:
         return []
-    splitter = _Splitter(corpus, labels, seed, min(folds, len(units)), test=0, validation=0, together=True)
+    splitter = _Splitter(corpus, labels, copies, seed, min(folds, len(units)), test=0, validation=0, together=True)
     parts = splitter.group_kfold() if by_group else splitter.kfold()
     return [np.flatnonzero(test & labelled) for _, _, test, _ in parts]
 
@@ -121,7 +125,15 @@ class _Splitter:
     grows = True
 
     def __init__(
-        self, corpus: Corpus, labels: np.ndarray, seed: int, folds: int, test: float, validation: float, together: bool
+        self,
+        corpus: Corpus,
+        labels: np.ndarray,
+        copies: np.ndarray,
+        seed: int,
+        folds: int,
+        test: float,
+        validation: float,
+        together: bool,
     ) -> None:
         self.corpus = corpus
         self.folds = folds
@@ -132,7 +144,8 @@ class _Splitter:
         self.labelled = self.labels >= 0
         self.totals = np.bincount(self.labels[self.labelled])
         self.everything = np.ones(len(self.labels), bool)
-        self.units = corpus.copies if together else np.arange(len(self.labels))
+        self.copies = copies
+        self.units = copies if together else np.arange(len(self.labels))
 
     def _column(self, name: str, method: str) -> pd.Series:
         articles = self.corpus.table("articles")
@@ -150,7 +163,7 @@ class _Splitter:
     def _luck(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
         """A random 64-bit number for each of these units, which is the same whatever else the corpus holds."""
         keys = self.corpus.text_keys if units is self.units else self.group_keys
-        if units is self.units and units is not self.corpus.copies:  # copies must fall apart as if by chance
+        if units is self.units and units is not self.copies:  # copies must fall apart as if by chance
             keys = keys + _mix(pd.Series(keys).groupby(keys).cumcount().to_numpy().astype(np.uint64))
         rows = np.flatnonzero(units >= 0)
         lowest = np.full(units.max() + 1, 2**64 - 1, np.uint64)
@@ -260,9 +273,7 @@ class _Splitter:
 
     def stratified(self) -> Iterator[_Parts]:
         # One draw for both: a test article that newer ones push out goes to validation, and is still not trained on.
-        test = self._sample(
-            self.everything, self.test_size, draw=0, loosely=self.grows and self.units is self.corpus.copies
-        )
+        test = self._sample(self.everything, self.test_size, draw=0, loosely=self.grows and self.units is self.copies)
         yield self.everything, self._sample(~test, self.validation_size, draw=0), test, "stratified"
 
     def kfold(self) -> Iterator[_Parts]:
@@ -313,7 +324,7 @@ class _Splitter:
         validation = validation & ~np.isin(self.units, self.units[test])
         leaking = np.isin(self.units, self.units[validation | test])
         if not self.labelled.all():
-            leaking |= ~self.labelled & np.isin(self.corpus.copies, self.corpus.copies[validation | test])
+            leaking |= ~self.labelled & np.isin(self.copies, self.copies[validation | test])
         if dropped := int((train & leaking).sum()):
             logger.info("%s: %d copies of held-out texts are left out of training", name, dropped)
         train = train & ~leaking

@@ -21,6 +21,7 @@ except ImportError:  # the copy beside saved weights is as new as they are
     InputError, check_version = ValueError, lambda *_: None  # type: ignore[assignment, misc]
 
 FORMAT_VERSION = 1
+RESERVED_TOKENS = 3  # the word tokenizer's first ids: padding, an unknown word and the end of a sentence
 
 
 if dataclasses.is_dataclass(PreTrainedConfig):
@@ -99,6 +100,11 @@ class WordEncoder(PreTrainedModel):
             input_ids = input_ids.masked_fill(dropped, self.config.unk_token_id)
         return input_ids, mask
 
+    def knows_a_word(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """(B,) bool: whether a text has any word of the vocabulary."""
+        is_word = input_ids >= RESERVED_TOKENS
+        return (is_word if attention_mask is None else is_word & attention_mask.bool()).any(1)
+
     def token_vectors(self, input_ids: Tensor, inputs_embeds: Tensor | None) -> Tensor | None:
         """One vector per token (B, T, E), or None if the model is free to look up only the words that it needs.
 
@@ -110,7 +116,11 @@ class WordEncoder(PreTrainedModel):
 
 
 class PooledClassifier(PreTrainedModel):
-    """Dropout and one linear layer over the `pooler_output` of `encoder_class`."""
+    """Dropout and one linear layer over the `pooler_output` of `encoder_class`.
+
+    Of a text with no known word, that layer can only give its bias, which is a matter of chance. So calibration stores
+    the logits of the classes' shares as `config.uninformed_logits`, and such a text gets those.
+    """
 
     base_model_prefix = "model"
     accepts_loss_kwargs = False  # the loss is a batch mean, which Trainer must scale for accumulation itself
@@ -140,6 +150,11 @@ class PooledClassifier(PreTrainedModel):
             kwargs["inputs_embeds"] = inputs_embeds
         encoded = self.model(input_ids, attention_mask, token_type_ids=token_type_ids, return_dict=True, **kwargs)
         logits = self.classifier(self.dropout(encoded.pooler_output))
+        uninformed = getattr(self.config, "uninformed_logits", None) or ()
+        can_tell = input_ids is not None and hasattr(self.model, "knows_a_word")
+        if can_tell and len(uninformed) == self.num_labels and not self.training:
+            is_informed = self.model.knows_a_word(input_ids, attention_mask)
+            logits = torch.where(is_informed[:, None], logits, logits.new_tensor(uninformed))
         loss = None if labels is None else self.loss_function(labels, logits, self.config)
         extras = {key: value for key, value in encoded.items() if key not in ("pooler_output", "last_hidden_state")}
         return self.output_class(loss=loss, logits=logits, **extras)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from audience_reg.errors import InputError
+from audience_reg.models.decision import decision_shift
 from audience_reg.models.ngrams import NgramsForSequenceClassification
 from audience_reg.models.ngrams_tokenizer import INSIDE, RESERVED
 from audience_reg.models.token_columns import Texts, token_column
@@ -28,6 +29,7 @@ def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> l
     kind = model.config.problem_type
     head = model.classifier.weight.float()
     empty = model.classifier.bias + head[:, -1]
+    lean = torch.as_tensor(decision_shift(model.config)).to(head)
     explained = []
     for ids in token_column(tokenizer, texts).to_numpy():
         terms = encoder.terms(torch.tensor(ids[None], device=model.device))
@@ -35,7 +37,7 @@ def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> l
         paired[2:] /= 2  # the first word's pair is with the start token
         parts = own + paired
         parts[1:-1] += paired[2:]
-        best = (parts.sum(0) + empty).argmax()
+        best = (parts.sum(0) + empty + lean).argmax()
         weights = parts[:, best]
         if classes > 1 and kind in (None, "single_label_classification"):
             weights = weights - (parts.sum(1) - weights) / (classes - 1)

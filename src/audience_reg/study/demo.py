@@ -13,7 +13,7 @@ from audience_reg.study.fit import train
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import Run
 
-REAL_DATA = "Twitter15 (Ma, Gao and Wong 2017), which docs/public-data.md tells you where to get"
+REAL_DATA = "Twitter15 (Ma, Gao and Wong 2017), from https://github.com/majingCUHK/Rumor_RvNN"
 LABELS = 48
 TEST_SIZE = 0.4
 

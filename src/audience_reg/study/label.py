@@ -8,11 +8,18 @@ import numpy as np
 from scipy.special import erf
 
 from audience_reg.data import Corpus, Split, visible_labels
+from audience_reg.data.audience_data import USER_IDS
+from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
+from audience_reg.data.probabilities import label_shares, shifted, to_logits
 from audience_reg.errors import InputError
-from audience_reg.study.lines import score_lines
+from audience_reg.study.evidence import Evidence, out_of_reach, shown_label
+from audience_reg.study.lines import Line, score_lines
+from audience_reg.study.scoring.selection import find_weighting
+from audience_reg.training import processes
+from audience_reg.training.calibration import fit_calibration
 from audience_reg.training.teacher import AudienceTeacher, teach
-from audience_reg.training.teacher.corpus import require_room
+from audience_reg.training.teacher.ensemble import TEXT
 
 logger = logging.getLogger(__name__)
 
@@ -20,21 +27,24 @@ BLOCK = 4096  # lines held in memory at a time
 
 
 def label(
-    data: Any,
+    data: CorpusSource,
     *,
     labels: int | None = None,
     label_fraction: float = 1.0,
     seed: int = 42,
     text_encoder: Any = None,
+    explain: bool = False,
     columns: dict[str, str] | None = None,
     **reading: Any,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Line]:
     """For each article, in order: `id`, the likeliest `label`, its `score`, and every label's in `scores`.
 
+    The scores are probabilities for the corpus's articles, also where the labels were picked by class or by `sample`.
+
     A labelled article is judged without its own label or that of a copy. It also has that label as `given`, and
-    `doubt`: the probability, going by all else, that it is wrong. With several labels per article, `labels` lists
-    those that apply, and `doubt` is that of the likeliest mistake. A regression's value is `target`, and `doubt` is
-    the probability that a right target would lie closer to it.
+    `doubt`: the probability that it is wrong, going by all else and as if all classes were equally common. With
+    several labels per article, `labels` lists those that apply, and `doubt` is that of the likeliest mistake. A
+    regression's value is `target`, and `doubt` is the probability that a right target would lie closer to it.
 
     The teacher is fitted by this call, on every article of the corpus. The lines are made as they are taken.
 
@@ -43,6 +53,8 @@ def label(
         labels: Keep so many labels and hide the rest, to see what a few would give.
         label_fraction: The same with a share of the labels.
         text_encoder: A pretrained model (Hub id, folder, or object with `encode`) as one more view of the text.
+        explain: Add `evidence`: the labelled `articles` and the `accounts` that weighed most for the judgement. It
+            names users, so keep it as private as the shares.
         reading: Other options of `Corpus.load`, such as `articles="links"`.
 
     Example:
@@ -65,44 +77,76 @@ def label(
     if text_encoder is not None:
         from audience_reg.training.encoders import encode_texts  # torch takes a while to import
 
-        require_room(corpus, rows)  # not only after hours of encoding
         vectors = encode_texts(text_encoder, corpus.text_column())
     teacher = teach(corpus, rows, given, use_audience=len(corpus.shares) > 0, seed=seed, text_vectors=vectors)
     logger.info("%s", _account(teacher, given))
-    return _lines(corpus, given, teacher.judged)
+    judged = _for_the_corpus(corpus, given, teacher)
+    lines = _lines(corpus, given, judged)
+    if not explain:
+        return lines
+    evidence = Evidence(corpus, given, judged, teacher)
+    return (line | {"evidence": own} for line, own in zip(lines, evidence, strict=True))
 
 
-def doubts(given: np.ndarray, judged: np.ndarray) -> np.ndarray:
-    """(n,) between 0 and 1 for labelled articles, from their labels and their rows of `AudienceTeacher.judged`."""
-    if task_of(given) == SINGLE_LABEL:
-        return 1 - judged[np.arange(len(given)), given]
-    errors = np.abs(judged - given.reshape(judged.shape)).max(1)
-    if task_of(given) == MULTI_LABEL:
-        return errors
+def _for_the_corpus(corpus: Corpus, given: np.ndarray, teacher: AudienceTeacher) -> np.ndarray:
+    """The teacher's judgements, calibrated anew if the labels are no random sample, and none without grounds."""
+    known = is_labelled(given)
+    judged = teacher.judged.copy()
+    with processes.together(False):
+        weighting = find_weighting(corpus, given)
+    weights = weighting.values[known]
+    if not weighting.is_equal:
+        logger.warning("%s", weighting.note)
+    if corpus.task == REGRESSION:
+        average = np.average(given[known], weights=weights)
+    else:
+        average = label_shares(given[known], judged.shape[1], weights)
+        if not weighting.is_equal and not weighting.is_withheld:
+            judged = fit_calibration(given[known], judged[known], weights).apply(judged, corpus.task)
+
+    has_other_views = any(weight for view, weight in teacher.view_weights.items() if view not in (TEXT, USER_IDS))
+    if not has_other_views and not known.all():
+        judged[out_of_reach(corpus, known, by_users=USER_IDS in teacher.informative_views)] = average
+    return judged
+
+
+def doubts(given: np.ndarray, judged: np.ndarray, shares: np.ndarray | None = None) -> np.ndarray:
+    """(n,) between 0 and 1 for labelled articles, from their labels and their judgements.
+
+    `shares` (C,) are how common the judgements take each label to be. That is taken out, or every label of a rare class
+    would be doubted.
+    """
+    task = task_of(given)
+    even = judged
+    if shares is not None and task != REGRESSION:
+        even = shifted(judged, -to_logits(shares.clip(1e-4, 1 - 1e-4), task), task)
+    if task == SINGLE_LABEL:
+        return 1 - even[np.arange(len(given)), given]
+    if task == MULTI_LABEL:  # most labels do not apply, and taking them for even would doubt every article
+        return np.minimum(np.abs(even - given), np.abs(judged - given)).max(axis=1)
+    errors = np.abs(judged[:, 0] - given)
     # The errors' standard deviation, by their median so that the wrong targets themselves do not widen it.
     spread = 1.4826 * np.median(errors) or errors.mean() or 1
     return erf(errors / (spread * np.sqrt(2)))
 
 
-def _lines(corpus: Corpus, given: np.ndarray, judged: np.ndarray) -> Iterator[dict[str, Any]]:
+def _lines(corpus: Corpus, given: np.ndarray, judged: np.ndarray) -> Iterator[Line]:
     names = corpus.label_names
     known = is_labelled(given)
     doubt = np.zeros(len(given))
-    doubt[known] = doubts(given[known], judged[known])
+    doubt[known] = doubts(given[known], judged[known], judged.mean(axis=0))
     for start in range(0, len(given), BLOCK):
         ids = corpus.table("articles")["id"][start : start + BLOCK].to_pylist()
         for row, line in enumerate(score_lines(ids, names, judged[start : start + BLOCK], corpus.task), start):
             if known[row]:
-                line |= {"given": _shown(given[row], names, corpus.task), "doubt": round(float(doubt[row]), 6)}
+                line |= {"given": shown_label(given[row], corpus), "doubt": round(float(doubt[row]), 6)}
             yield line
 
 
-def _shown(given: Any, names: list[str], task: str) -> Any:
-    if task == MULTI_LABEL:
-        return [name for name, applies in zip(names, given, strict=True) if applies]
-    return float(str(given)) if task == REGRESSION else names[given]  # by its digits, 0.1 stays 0.1
-
-
 def _account(teacher: AudienceTeacher, given: np.ndarray) -> str:
-    weights = ", ".join(f"{name} {weight:.0%}" for name, weight in teacher.view_weights.items() if weight >= 0.005)
-    return f"Judged {len(given):,} articles from {is_labelled(given).sum():,} labels. What decided: {weights}."
+    """It gives no weights, which would read as gains."""
+    views = ", ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
+    account = f"Judged {len(given):,} articles from {is_labelled(given).sum():,} labels. It read: {views}."
+    if teacher.informative_views:
+        account += " Whether audiences add anything to the text is for `compare` to say."
+    return account

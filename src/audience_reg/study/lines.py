@@ -6,16 +6,24 @@ from typing import Any
 import numpy as np
 
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION
+from audience_reg.data.probabilities import shifted
+
+Line = dict[str, Any]
 
 
-def score_lines(ids: list[str], names: list[str], scores: np.ndarray, task: str) -> Iterator[dict[str, Any]]:
+def score_lines(
+    ids: list[str], names: list[str], scores: np.ndarray, task: str, lean: np.ndarray | None = None
+) -> Iterator[Line]:
+    """`lean` (C,) is added to the logits to decide on the labels. The scores are shown as they are."""
+    leaned = scores if lean is None else shifted(scores, lean, task)
     shown = scores.astype(np.float64)
-    shown = shown if task == REGRESSION else shown.round(6)  # a target may be of any size
-    for article, best, values in zip(ids, scores.argmax(axis=1).tolist(), shown.tolist(), strict=True):
+    if task != REGRESSION:  # a target may be of any size
+        shown = shown.round(6)
+    for article, best, values, decisive in zip(ids, leaned.argmax(axis=1), shown.tolist(), leaned, strict=True):
         by_name = dict(zip(names, values, strict=True))
-        row = {"id": article, "label": names[best], "score": values[best], "scores": by_name}
+        line = {"id": article, "label": names[best], "score": values[best], "scores": by_name}
         if task == MULTI_LABEL:
-            row["labels"] = [name for name, value in by_name.items() if value > 0.5]
+            line["labels"] = [names[column] for column in np.flatnonzero(decisive > 0.5)]
         elif task == REGRESSION and len(names) == 1:
-            row["target"] = values[0]
-        yield row
+            line["target"] = values[0]
+        yield line

@@ -61,7 +61,9 @@ def _load_adapter(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, 
     # peft saves no labels. Our trainer does; for any other adapter, the head's size tells how many there are.
     heads = [shape[0] for key, shape in shapes.items() if key.endswith(HEADS) and "lora_" not in key]
     settings: dict[str, Any] = {"num_labels": min(heads)} if heads else {}
-    if labels := file("labels.json"):
+    labels = file("labels.json")
+    found = {}
+    if labels:
         found = json.loads(Path(labels).read_text(encoding="utf-8"))
         names = {int(number): label for number, label in found["id2label"].items()}
         settings = {"id2label": names, "problem_type": found.get("problem_type")}
@@ -69,6 +71,7 @@ def _load_adapter(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, 
         model, report = AutoModelForSequenceClassification.from_pretrained(
             base, ignore_mismatched_sizes=True, **settings, **_OPTIONS
         )
+    model.config.decision_shift = found.get("decision_shift")
     tokenizer = load_tokenizer(name if file("tokenizer_config.json") else base)
     model = PeftModel.from_pretrained(model, name)
     if model.active_peft_config.is_prompt_learning:

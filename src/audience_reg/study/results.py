@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from audience_reg.data import Corpus, Split
-from audience_reg.data.labels import task_of
+from audience_reg.data.labels import can_learn, task_of
 from audience_reg.study.scoring.metrics import MAIN_METRIC
+from audience_reg.study.scoring.test_set import Interval, TestSet
 from audience_reg.study.setups import VARIANTS, Run, get_setup
 
 WORDS = {
@@ -19,6 +20,7 @@ WORDS = {
     "no-effect": "no useful gain",
     "hurts": "hurts",
 }
+NAMED_LABELS = 3
 KEPT_VECTORS = 500  # enough for a map
 
 
@@ -78,14 +80,6 @@ class Arm(NamedTuple):
         )
 
 
-class Interval(NamedTuple):
-    """An estimate and the ends of its confidence interval."""
-
-    estimate: float
-    low: float
-    high: float
-
-
 def points(interval: Interval) -> str:
     """A difference in percentage points, with its interval."""
     estimate, low, high = (f"{round(100 * value, 1) + 0:+.1f}".replace("-", "−") for value in interval)
@@ -111,14 +105,26 @@ class Outcomes:
     splits: dict[str, list[Split]]
     runs: Sequence[Run]
     outcomes: dict[Arm, dict[int, list[StoredRun]]]  # by arm, then seed, then fold
+    samples: dict[str, TestSet]  # by split
 
     def __post_init__(self) -> None:
         self.arms = list(self.outcomes)
         self.task = task_of(self.corpus.labels())
-        self.metric = MAIN_METRIC[self.task]  # the one that verdicts go by
+        self.is_withheld = any(sample.weighting.is_withheld for sample in self.samples.values())
+        self.rare_labels = _rare_labels(self.samples)
+        self.metric = "average_precision" if self.rare_labels else MAIN_METRIC[self.task]  # verdicts go by it
         self.rows = {name: np.concatenate([fold.test for fold in folds]) for name, folds in self.splits.items()}
         self.labels = {name: self.corpus.labels()[rows] for name, rows in self.rows.items()}
         self.sources = {name: _sources(self.corpus, rows) for name, rows in self.rows.items()}
+
+    @property
+    def remarks(self) -> list[str]:
+        """What to know of how the verdicts were reached, a line each."""
+        lines = [line for sample in self.samples.values() for line in sample.weighting.note.splitlines()]
+        if self.rare_labels and not self.is_withheld:
+            named = ", ".join(self.rare_labels[:NAMED_LABELS]) + (", …" if self.rare_labels[NAMED_LABELS:] else "")
+            lines.insert(0, f"A class is rare ({named}), so setups are judged by their ranking: by average precision.")
+        return list(dict.fromkeys(lines))
 
     def probabilities(self, arm: Arm, seeds: Sequence[int] | None = None) -> np.ndarray:
         """(seeds, test articles, classes), the articles in the order of `rows[arm.split]`."""
@@ -141,8 +147,17 @@ class Outcomes:
         parts = [] if "setup" in omit else [arm.setup]
         for name, text in words.items():
             varies = name == "control" or len({getattr(one, name) for one in self.arms} - {"none"}) > 1
-            parts += [text] * (varies and getattr(arm, name) != "none" and name not in omit)
+            if varies and getattr(arm, name) != "none" and name not in omit:
+                parts.append(text)
         return ", ".join(parts)
+
+
+def _rare_labels(samples: Mapping[str, TestSet]) -> list[str]:
+    """None where some test set has one class only, and so nothing to rank."""
+    if not all(can_learn(sample.labels) for sample in samples.values()):
+        return []
+    rare = [sample.label_names[column] for sample in samples.values() for column in np.flatnonzero(sample.rare)]
+    return list(dict.fromkeys(rare))
 
 
 def _sources(corpus: Corpus, rows: np.ndarray) -> dict[str, np.ndarray]:

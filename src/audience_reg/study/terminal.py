@@ -31,6 +31,18 @@ def printable(text: object) -> str:
 
 
 @contextmanager
+def quiet_package() -> Iterator[None]:
+    """Without the account that every run gives of itself."""
+    package = logging.getLogger("audience_reg")
+    level = package.level
+    package.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
+
+
+@contextmanager
 def each_warning_once(logger: logging.Logger) -> Iterator[None]:
     said: list[str] = []
 

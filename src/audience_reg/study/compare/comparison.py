@@ -1,8 +1,9 @@
 """A finished comparison: its scores, intervals and verdicts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,9 @@ from audience_reg.study.compare.cautions import cautions
 from audience_reg.study.compare.plan import CONTROLS
 from audience_reg.study.compare.significance import Scores, classical_tests, interval, measure
 from audience_reg.study.compare.verdicts import LEVEL, Circumstances, corrected_level, deciding, judge
-from audience_reg.study.results import WORDS, Arm, Finding, Interval, Outcomes, Results, model_names, points
+from audience_reg.study.results import WORDS, Arm, Finding, Outcomes, Results, model_names, points
 from audience_reg.study.scoring.metrics import in_prose, score
-from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.scoring.test_set import Interval
 from audience_reg.study.setups import get_setup
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 CONDITIONS = list(Arm._fields[2:])
 SHOWN_SOURCES = 8
+WITHHELD = Interval(np.nan, np.nan, np.nan)
 
 
 @dataclass(repr=False, eq=False)
@@ -36,7 +38,6 @@ class Comparison(Outcomes):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.samples = {name: TestSet.of(self.corpus, folds) for name, folds in self.splits.items()}
         self._measured: dict[tuple[Arm, str, tuple[int, ...]], dict[str, Scores]] = {}
 
     @cached_property
@@ -44,26 +45,33 @@ class Comparison(Outcomes):
         """One row for each run, source and metric: the contents of results.csv."""
         rows = []
         for arm, seeds in self.outcomes.items():
-            sample = self.samples[arm.split]
             for seed, probabilities in zip(seeds, self.probabilities(arm), strict=True):
-                for fold in range(len(self.splits[arm.split])):
-                    for source, places in self.sources[arm.split].items():
-                        if len(places := places[sample.folds[places] == fold]):
-                            scores = score(sample.labels[places], probabilities[places], sample.label_names)
-                            rows += [(*arm[:2], seed, fold, source, *item, *arm[2:]) for item in scores.items()]
-        return pd.DataFrame(
-            rows, columns=["setup", "control", "seed", "fold", "source", "metric", "value", *CONDITIONS]
-        )
+                for fold, source, metric, value in self._scores_by_part(arm.split, probabilities):
+                    rows.append((arm.setup, arm.control, seed, fold, source, metric, value, *arm[2:]))
+        columns = ["setup", "control", "seed", "fold", "source", "metric", "value", *CONDITIONS]
+        return pd.DataFrame(rows, columns=columns)
+
+    def _scores_by_part(self, split: str, probabilities: np.ndarray) -> Iterator[tuple[int, str, str, float]]:
+        """Every metric on each fold and source."""
+        sample = self.samples[split]
+        for fold, (source, places) in product(range(len(self.splits[split])), self.sources[split].items()):
+            own = places[sample.folds[places] == fold]
+            if not len(own):
+                continue
+            scores = score(
+                sample.labels[own], probabilities[own], sample.label_names, sample.weights[own], sample.ranked
+            )
+            for metric, value in scores.items():
+                yield fold, source, metric, np.nan if self.is_withheld else value
 
     @cached_property
     def verdicts(self) -> dict[str, str]:
-        """Each setup's verdict: the contents of verdicts.json. Base, held against itself, has no effect."""
-        base = {"base": "no-effect"} if any(arm.setup == "base" for arm in self.arms) else {}
-        return base | {finding.arm.setup: finding.verdict for finding in self.headlines}
+        """Each setup's verdict: the contents of verdicts.json. Base, which the others are held against, has none."""
+        return {finding.arm.setup: finding.verdict for finding in self.headlines}
 
     @cached_property
     def differences(self) -> pd.DataFrame:
-        """The paired differences in macro-F1, or R², behind the verdicts, with intervals at the corrected level."""
+        """The paired differences in `metric` behind the verdicts, with intervals at the corrected level."""
         rows = [
             (finding.arm.setup, against, *difference, self.level(against), finding.verdict, *finding.arm[2:])
             for finding in self.findings
@@ -88,7 +96,7 @@ class Comparison(Outcomes):
     ) -> Interval:
         """A setup's mean score, with an interval over seeds and test articles. Folds are pooled.
 
-        `metric` is macro-F1 by default, or R² for regression.
+        `metric` is by default the verdicts': macro-F1, average precision where a class is rare, or R² for regression.
         `where` picks among its runs by columns of `results`, such as `control="shuffled"` or `label_fraction=0.1`.
         """
         return self.estimate(self.find(setup, **where), None, metric, source, level)
@@ -110,7 +118,8 @@ class Comparison(Outcomes):
         arm = self.find(setup, **where)
         if isinstance(against, str):
             against = {"control": against} if against in CONTROLS else {"setup": against, "control": "none"}
-        if (other := self.partner(arm, **against)) is None:
+        other = self.partner(arm, **against)
+        if other is None:
             raise InputError(f"No run with {against} pairs with this run of {setup}. Add it to the comparison.")
         return self.estimate(arm, other, metric, source, level)
 
@@ -138,7 +147,8 @@ class Comparison(Outcomes):
             (arm, metric, source): self.estimate(arm, None, metric, source)
             for arm in self.arms
             for source in shown[arm.split]
-            for metric in (self._measure(arm, source, self.seeds(arm)) if source == "all" else [self.metric])
+            for metric in self._measure(arm, source, self.seeds(arm))
+            if source == "all" or metric == self.metric
         }
         tests = {
             (one.arm, against): list(self.classical(one.arm, other).values())
@@ -146,21 +156,22 @@ class Comparison(Outcomes):
             for against, other in self.opponents(one.arm).items()
         }
         levels = {against: self.level(against) for against in ("base", "shuffled")}
-        notes = cautions(self, self.samples, self.findings, self.results) + [
-            f"{one.arm.setup} helps this model, yet plain tfidf scores at least as well."
-            for one in self.headlines
-            if one.verdict == "helps" and (tfidf := self.partner(one.arm, setup="tfidf"))
-            if scores[tfidf, self.metric, "all"].estimate >= scores[one.arm, self.metric, "all"].estimate
-        ]
+        notes = cautions(self, self.findings, self.results)
+        for finding in self.headlines:
+            tfidf = self.partner(finding.arm, setup="tfidf")
+            if finding.verdict == "helps" and tfidf and self.estimate(finding.arm, tfidf).estimate <= 0:
+                notes.append(f"{finding.arm.setup} helps this model, yet plain tfidf scores at least as well.")
         found = (scores, shown, self.findings, self.headlines, tests, levels, notes)
-        return Results(self.corpus, self.splits, self.runs, self.outcomes, *found)
+        return Results(self.corpus, self.splits, self.runs, self.outcomes, self.samples, *found)
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"{self.name(one.arm)}: {WORDS[one.verdict]}. {one.explanation}\n  {in_prose(self.metric)} points "
-            + ", ".join(f"against {other} {points(difference)}" for other, difference in one.differences.items())
-            for one in self.findings
-        )
+        lines = []
+        for finding in self.findings:
+            lines.append(f"{self.name(finding.arm)}: {WORDS[finding.verdict]}. {finding.explanation}")
+            if not self.is_withheld:
+                gaps = ", ".join(f"against {other} {points(gap)}" for other, gap in finding.differences.items())
+                lines.append(f"  {in_prose(self.metric)} points {gaps}")
+        return "\n".join(lines + self.remarks)
 
     @cached_property
     def _tested(self) -> list[Arm]:
@@ -196,6 +207,7 @@ class Comparison(Outcomes):
             has_shares=bool(len(self.corpus.shares)),
             nothing_to_judge=all(run.details.get("unlabelled") == 0 for run in runs),
             same_as_base=self._identical(arm, self.opponents(arm)["base"]),
+            has_rare_class=bool(self.rare_labels),
         )
 
     def _identical(self, arm: Arm, other: Arm) -> bool:
@@ -214,7 +226,8 @@ class Comparison(Outcomes):
         found = [arm for arm in self.arms if _matches(arm, self._as_named(wanted))]
         if not found:
             raise InputError(f"This comparison has no run with {wanted}. Its results list those that it has.")
-        if differing := [name for name in CONDITIONS if len({getattr(arm, name) for arm in found}) > 1]:
+        differing = [name for name in CONDITIONS if len({getattr(arm, name) for arm in found}) > 1]
+        if differing:
             raise InputError(f"{setup} was run with several values of {' and '.join(differing)}. Say which.")
         return found[0]
 
@@ -234,7 +247,8 @@ class Comparison(Outcomes):
         """What a setup is held against: base, its controls and its rival, where they were run."""
         found = {"base": self.partner(arm, setup="base")}
         found |= {control: self.partner(arm, control=control) for control in CONTROLS}
-        if rival := get_setup(arm.setup).rival:
+        rival = get_setup(arm.setup).rival
+        if rival:
             found[rival] = self.partner(arm, setup=rival)
         return {name: other for name, other in found.items() if other and self.seeds(arm, other)}
 
@@ -259,9 +273,12 @@ class Comparison(Outcomes):
         sample = self.samples[arm.split].take(places)
         scores = []
         for one in arms:
-            if metric not in (measured := self._measure(one, source, seeds)):
+            measured = self._measure(one, source, seeds)
+            if metric not in measured:
                 raise InputError(f"Source {source!r} has no metric {metric!r}. Choose from {', '.join(measured)}.")
             scores.append(measured[metric])
+        if self.is_withheld:
+            return WITHHELD
         if other is not None and self._identical(arm, other) and get_setup(arm.setup).teacher:
             return Interval(0.0, 0.0, 0.0)  # one and the same model, on any test set
         return interval(sample, scores[0] if other is None else scores[0] - scores[1], level)
@@ -283,7 +300,8 @@ class Comparison(Outcomes):
 
 
 def _matches(arm: Arm, wanted: dict[str, Any]) -> bool:
-    if unknown := [name for name in wanted if name not in Arm._fields]:
+    unknown = [name for name in wanted if name not in Arm._fields]
+    if unknown:
         raise InputError(f"Runs cannot be picked by {unknown[0]!r}. Choose from {', '.join(Arm._fields)}.")
     own = arm._asdict()
     return all(own[name] == value or (own[name] == "none" and name != "control") for name, value in wanted.items())

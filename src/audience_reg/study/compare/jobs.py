@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from audience_reg.study.compare.store import RunStore
 from audience_reg.study.fit.outcome import teacher_details
 from audience_reg.study.results import StoredRun, mapped_positions
 from audience_reg.study.setups import COSINE_FIELDS, Run, get_setup
+from audience_reg.study.terminal import quiet_package
 from audience_reg.training.teacher import teach
 
 
@@ -33,7 +35,8 @@ class Job(NamedTuple):
     @property
     def kind(self) -> tuple[str, str]:
         """Jobs of one kind take about equally long."""
-        return self.run.setup + " control" * bool(likely_twin(self.run)), str(self.run.model)
+        setup = f"{self.run.setup} control" if likely_twin(self.run) else self.run.setup
+        return setup, str(self.run.model)
 
 
 def likely_twin(run: Run) -> Run | None:
@@ -65,38 +68,42 @@ def train_all(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredRu
     """Fill `finished`: first with the runs that no other process holds, then by waiting for the rest."""
     if finished:
         tqdm.write(f"Reusing {len(finished)} of {len(jobs)} runs from {store.folder}.", file=sys.stderr)
-    twins = {key: store.key(corpus, job.split, twin) for key, job in jobs.items() if (twin := likely_twin(job.run))}
+    twins = {}
+    for key, job in jobs.items():
+        twin = likely_twin(job.run)
+        if twin:
+            twins[key] = store.key(corpus, job.split, twin)
+
     for wait in (False, True):
-        for key in sorted([key for key in jobs if key not in finished], key=lambda key: (jobs[key].turn, key in twins)):
-            if (twin_key := twins.get(key)) in jobs and twin_key not in finished and not store.load(twin_key):
+        waiting = [key for key in jobs if key not in finished]
+        for key in sorted(waiting, key=lambda key: (jobs[key].turn, key in twins)):
+            twin_key = twins.get(key)
+            if twin_key in jobs and twin_key not in finished and not store.load(twin_key):
                 continue  # another process is training its twin, which the second pass waits for
             if wait and not store.load(key):
                 tqdm.write(f"Waiting for another process to finish {jobs[key].name}.", file=sys.stderr)
-            try:
-                lock = store.lock(key).acquire(blocking=wait)
-            except Timeout:
-                continue
-            with lock:
-                if not (stored := store.load(key)):
+            with suppress(Timeout), store.lock(key).acquire(blocking=wait):
+                if not store.load(key):
                     progress = f"Run {len(finished) + 1} of {len(jobs)}: {jobs[key].name}. {time_left(jobs, finished)}"
                     tqdm.write(progress.strip(), file=sys.stderr)
                     store.save(key, _repeat(corpus, jobs[key], store) or _train(corpus, jobs[key]))
-                    stored = store.load(key)  # so that a fresh run and a reused one give the same bytes
-            assert stored is not None
-            finished[key] = stored
+                stored = store.load(key)  # so that a fresh run and a reused one give the same bytes
+                assert stored is not None
+                finished[key] = stored
 
 
 def _repeat(corpus: Corpus, job: Job, store: RunStore) -> StoredRun | None:
     """The outcome of a finished run that learned from exactly the targets that this job would."""
     twin = likely_twin(job.run)
     start = time.monotonic()
-    if not (stored := twin and store.load(store.key(corpus, job.split, twin))):
+    stored = twin and store.load(store.key(corpus, job.split, twin))
+    if not stored:
         return None
     labels = fit.run_labels(corpus, job.split, job.run)
-    teacher = teach(corpus, job.split.train, labels, control=job.run.control, seed=job.run.seed)
+    with quiet_package():  # what it says of shuffled audiences would read as a verdict on the real ones
+        teacher = teach(corpus, job.split.train, labels, control=job.run.control, seed=job.run.seed)
     if teacher.informative_views:
         return None
-    tqdm.write(f"With {job.run.control} audiences this is self-training, whose outcome is reused.", file=sys.stderr)
     return replace(stored, details=stored.details | teacher_details(teacher), seconds=time.monotonic() - start)
 
 
@@ -128,6 +135,12 @@ def time_left(jobs: Mapping[str, Job], finished: Mapping[str, StoredRun]) -> str
 
 
 def job_name(run: Run, fold: int, folds: int) -> str:
-    parts = [run.setup, run.control * (run.control != "none"), f"seed {run.seed}"]
-    parts += [f"{run.label_fraction * 100:g}% of labels" * (run.label_fraction < 1), f"fold {fold}" * (folds > 1)]
-    return ", ".join(filter(None, [*parts, f"{run.labels} labels" * bool(run.labels)]))
+    parts = [run.setup] if run.control == "none" else [run.setup, run.control]
+    parts.append(f"seed {run.seed}")
+    if run.label_fraction < 1:
+        parts.append(f"{run.label_fraction * 100:g}% of labels")
+    if folds > 1:
+        parts.append(f"fold {fold}")
+    if run.labels:
+        parts.append(f"{run.labels} labels")
+    return ", ".join(parts)

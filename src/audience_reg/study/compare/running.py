@@ -4,10 +4,11 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
-import pandas as pd
+import numpy as np
 
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
@@ -19,9 +20,15 @@ from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds
 from audience_reg.study.compare.store import RunStore
 from audience_reg.study.fit import checks
 from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn, without_idle_validation
+from audience_reg.study.fit.seen import seen_by_start, why_untestable, without_seen
 from audience_reg.study.results import Arm, model_names
+from audience_reg.study.scoring.selection import weigh_test_articles
+from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.scoring.weighting import Weighting
 from audience_reg.study.setups import Run
+from audience_reg.study.spreadsheets import spreadsheet_csv
 from audience_reg.study.terminal import each_warning_once
+from audience_reg.training import processes
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +59,8 @@ def compare(
 
     `base`, `tfidf`, each setup's rival and the shuffled controls are added unasked. Finished runs in
     `output_dir` are reused, so a comparison can be interrupted, extended, or shared between processes.
+
+    Scores are for all of the corpus's articles, as in `train`. Where a class is rare, verdicts go by average precision.
 
     Args:
         data: A `Corpus`, or anything that `Corpus.load` takes.
@@ -116,59 +125,110 @@ def run_comparison(
 
     With `spare_validation`, validation labels that are too few to choose a checkpoint are trained on.
     """
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if processes.launched() > 1:
         raise InputError(
             "compare trains each run in one process, so it does not run under a launcher. Start it once for each "
             "GPU instead, with CUDA_VISIBLE_DEVICES and the same output_dir: the processes share the runs out."
         )
     if not runs:
         raise InputError("There are no runs to compare. Give at least one.")
+    if any(run.training.get("push_to_hub") or run.training.get("resume_from_checkpoint") for run in runs):
+        raise InputError("compare keeps no model, so it cannot upload or resume one. Use train for that.")
     store = RunStore(output_dir)
     splits = plan_splits(corpus, split)
     store.require_own(corpus)
+    splits = _without_seen(corpus, runs, splits)
+    work = _plan_work(corpus, runs, splits, store, spare_validation)
+
+    loaded = {key: store.load(key) for key in work.jobs}
+    finished = {key: stored for key, stored in loaded.items() if stored}
+    _check_unfinished(corpus, work, set(finished))
+    store.create(corpus)
+    train_all(corpus, work.jobs, finished, store)
+
+    outcomes = {
+        arm: {seed: [finished[key] for key in keys] for seed, keys in by_seed.items()}
+        for arm, by_seed in work.keys.items()
+    }
+    samples = {name: TestSet.of(corpus, folds, _weighting(corpus, runs, folds)) for name, folds in splits.items()}
+    comparison = Comparison(corpus, splits, runs, outcomes, samples, store.folder)
+    _write_tables(comparison, store)
+    return comparison
+
+
+@dataclass
+class _Work:
+    """What to train, by the store's keys. Runs that would learn the same share a key."""
+
+    jobs: dict[str, Job] = field(default_factory=dict)
+    keys: dict[Arm, dict[int, list[str]]] = field(default_factory=dict)  # by arm, then seed, then fold
+    asked: list[tuple[str, Split, Run]] = field(default_factory=list)
+
+
+def _plan_work(
+    corpus: Corpus, runs: Sequence[Run], splits: dict[str, list[Split]], store: RunStore, spare_validation: bool
+) -> _Work:
+    work = _Work()
     models = model_names(runs)
-    jobs: dict[str, Job] = {}
-    asked: dict[tuple[str, str], tuple[Split, Run]] = {}
-    merged: dict[tuple[str, int], Split] = {}
-    keys: dict[Arm, dict[int, list[str]]] = {}
-    for name, folds in splits.items():
-        for run in runs:
-            if run.training.get("push_to_hub") or run.training.get("resume_from_checkpoint"):
-                raise InputError("compare keeps no model, so it cannot upload or resume one. Use train for that.")
-            arm = Arm.of(run, name, models)
-            own = []
-            for fold, part in enumerate(folds):
-                seeded = on_fold(run, fold)
-                if (lean := without_idle_validation(corpus, part, seeded) if spare_validation else part) is not part:
-                    part = merged.setdefault((name, fold), lean)
-                trained = as_trained(corpus, part, seeded)
-                turn = (list(splits).index(name), fold, run.seed)
-                own.append(store.key(corpus, part, trained))
-                jobs.setdefault(own[-1], Job(trained, part, job_name(run, fold, len(folds)), turn))
-                asked[own[-1], run.setup] = part, seeded
-            if keys.setdefault(arm, {}).setdefault(run.seed, own) != own:
-                raise InputError(
-                    f"Two runs of {run.setup} differ only in settings that results.csv has no column for. "
-                    "Compare them in separate calls, which may share the output_dir."
-                )
-    finished = {key: stored for key in jobs if (stored := store.load(key))}
-    # Runs that differ only in their seed pass or fail together.
-    unchecked = {
-        (id(part), repr(replace(run, seed=0))): (part, run)
-        for (key, _), (part, run) in asked.items()
-        if key not in finished
+    merged: dict[tuple[str, int], Split] = {}  # one object for each fold, so that it is checked once
+    for (split_number, name), run in product(enumerate(splits), runs):
+        keys = []
+        for fold, part in enumerate(splits[name]):
+            seeded = on_fold(run, fold)
+            spared = without_idle_validation(corpus, part, seeded) if spare_validation else part
+            if spared is not part:
+                part = merged.setdefault((name, fold), spared)
+            trained = as_trained(corpus, part, seeded)
+            key = store.key(corpus, part, trained)
+            job = Job(trained, part, job_name(run, fold, len(splits[name])), (split_number, fold, run.seed))
+            work.jobs.setdefault(key, job)
+            work.asked.append((key, part, seeded))
+            keys.append(key)
+        if work.keys.setdefault(Arm.of(run, name, models), {}).setdefault(run.seed, keys) != keys:
+            raise InputError(
+                f"Two runs of {run.setup} differ only in settings that results.csv has no column for. "
+                "Compare them in separate calls, which may share the output_dir."
+            )
+    return work
+
+
+def _check_unfinished(corpus: Corpus, work: _Work, finished: set[str]) -> None:
+    """Runs that differ only in their seed pass or fail together."""
+    distinct = {
+        (id(part), repr(replace(run, seed=0))): (part, run) for key, part, run in work.asked if key not in finished
     }
     with each_warning_once(checks.logger):
-        for part, run in unchecked.values():
+        for part, run in distinct.values():
             fit.check(corpus, part, run)
-    store.create(corpus)
-    train_all(corpus, jobs, finished, store)
 
-    outcomes = {arm: {seed: [finished[key] for key in own] for seed, own in by.items()} for arm, by in keys.items()}
-    comparison = Comparison(corpus, splits, runs, outcomes, store.folder)
+
+def _seen_by_any(corpus: Corpus, runs: Sequence[Run]) -> np.ndarray | None:
+    """The articles that any run's starting model trained on, or None if one cannot tell."""
+    seen = np.zeros(len(corpus.articles), bool)
+    for run in {run.essential().model: run for run in runs}.values():
+        own = seen_by_start(corpus, run)
+        if own is None:
+            return None
+        seen |= own
+    return seen
+
+
+def _without_seen(corpus: Corpus, runs: Sequence[Run], splits: dict[str, list[Split]]) -> dict[str, list[Split]]:
+    seen = _seen_by_any(corpus, runs)
+    if seen is None:
+        return splits
+    return {name: folds if why_untestable(folds, seen) else without_seen(folds, seen) for name, folds in splits.items()}
+
+
+def _weighting(corpus: Corpus, runs: Sequence[Run], folds: list[Split]) -> Weighting:
+    caution = why_untestable(folds, _seen_by_any(corpus, runs))
+    return Weighting.withheld(len(corpus.articles), caution) if caution else weigh_test_articles(corpus, folds)
+
+
+def _write_tables(comparison: Comparison, store: RunStore) -> None:
     files = {
-        "results.csv": _csv(comparison.results),
-        "differences.csv": _csv(comparison.differences),
+        "results.csv": spreadsheet_csv(comparison.results),
+        "differences.csv": spreadsheet_csv(comparison.differences),
         "verdicts.json": json.dumps(comparison.verdicts, indent=2) + "\n",
     }
     with store.lock("tables"):
@@ -177,11 +237,3 @@ def run_comparison(
             (store.folder / "report.html").unlink(missing_ok=True)  # it would tell of other results
         for name, text in files.items():
             write_text(store.folder / name, text)
-    return comparison
-
-
-def _csv(frame: pd.DataFrame) -> str:
-    """A spreadsheet would run a source's name that starts like a formula; an apostrophe keeps it text."""
-    text = frame.select_dtypes(exclude="number")
-    safe = {name: text[name].astype(str).str.replace(r"^(\s*[=+\-@])", r"'\1", regex=True) for name in text}
-    return frame.assign(**safe).to_csv(index=False, lineterminator="\n")

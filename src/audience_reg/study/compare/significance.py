@@ -6,9 +6,9 @@ import numpy as np
 from scipy import stats
 
 from audience_reg.data.labels import REGRESSION, task_of
-from audience_reg.study.results import Interval
-from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, decisions, jackknife, truth_table
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, TestSet, effective_count, jackknife_variance
+from audience_reg.data.probabilities import decisions, effective_count, truth_table
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS
+from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet, jackknife_variance
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
@@ -23,7 +23,7 @@ class Scores:
     metric: str
     by_seed: np.ndarray  # (S,)
     without_fold: np.ndarray  # (S, K)
-    without: dict[str, np.ndarray]  # the mean over seeds without each unit or group
+    without: dict[str, np.ndarray]  # the mean over seeds without each unit or group, and with other weights
     is_difference: bool = False
 
     def __sub__(self, other: "Scores") -> "Scores":
@@ -35,16 +35,17 @@ class Scores:
 
 def measure(sample: TestSet, probabilities: np.ndarray) -> dict[str, Scores]:
     """Every metric of (S, n, C) probabilities: one matrix for each seed, its folds pooled."""
-    left_out = {}
-    for name, units in sample.partitions.items():
-        seeds = [jackknife(sample.labels, one, sample.label_names, units) for one in probabilities]
-        left_out[name] = {metric: np.stack([seed[metric] for seed in seeds]) for metric in seeds[0]}
-    return {
-        metric: Scores(
-            metric, values[:, 0], values[:, 1:], {name: part[metric][:, 1:].mean(0) for name, part in left_out.items()}
-        )
-        for metric, values in left_out.pop("folds").items()
-    }
+    seeds = [sample.left_out(one) for one in probabilities]
+
+    def stacked(partition: str, metric: str) -> np.ndarray:
+        return np.stack([seed[partition][metric] for seed in seeds])
+
+    measured = {}
+    for metric in seeds[0]["folds"]:
+        by_fold = stacked("folds", metric)
+        without = {name: stacked(name, metric)[:, 1:].mean(axis=0) for name in seeds[0] if name != "folds"}
+        measured[metric] = Scores(metric, by_fold[:, 0], by_fold[:, 1:], without)
+    return measured
 
 
 def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
@@ -59,7 +60,8 @@ def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
 
 def _margin(sample: TestSet, scores: Scores, quantile: float) -> float:
     seeds, folds = scores.without_fold.shape
-    if not (test_df := sample.degrees_of_freedom):
+    test_df = sample.degrees_of_freedom
+    if not test_df:
         return np.inf
     # With one seed, what cross-validation adds comes from the spread between folds.
     test = sample.variance(scores.metric, scores.without, CROSS_VALIDATION if folds > 1 and seeds > 1 else 1)

@@ -30,6 +30,7 @@ class Circumstances(NamedTuple):
     has_shares: bool = True
     nothing_to_judge: bool = False  # every training article has a label
     same_as_base: bool = False
+    has_rare_class: bool = False
 
 
 def verdict(against_base: Interval, against_shuffled: Interval | None) -> str:
@@ -51,6 +52,8 @@ def growth(gap: Interval) -> float:
 
 
 def judge(arm: Arm, differences: dict[str, Interval], facts: Circumstances) -> Finding:
+    if math.isnan(differences["base"].estimate):
+        return Finding(arm, differences, "inconclusive", False, "Its scores on the corpus cannot be measured.")
     said = verdict(differences["base"], differences.get("shuffled"))
     shuffled = differences.get("shuffled")
     gap = differences["base"] if said == "inconclusive" else None
@@ -72,9 +75,17 @@ def _advice(gap: Interval, facts: Circumstances) -> tuple[str, int | None]:
     text = f"About {needed:,} labelled articles, in place of {facts.labelled:,}, would probably settle it"
     if facts.groups:
         text += f", if they come from about {_rounded(facts.groups * growth(gap)):,} groups to test on"
-    cheaper = [f"the {'group-' * bool(facts.groups)}kfold split"] * (facts.tested < facts.labelled / 2)
-    cheaper += ["five seeds"] * (facts.seeds < 5)
-    return f"{text}." + f" Try {' and '.join(cheaper)} first, which may need fewer." * bool(cheaper), needed
+    text += "."
+    cheaper = []
+    if facts.tested < facts.labelled / 2:
+        cheaper.append("the group-kfold split" if facts.groups else "the kfold split")
+    if facts.seeds < 5:
+        cheaper.append("five seeds")
+    if cheaper:
+        text += f" Try {' and '.join(cheaper)} first, which may need fewer."
+    if facts.has_rare_class:
+        text += " What counts is labels of the rare class, and `audience-reg sample` finds more of those."
+    return text, needed
 
 
 def _rounded(count: float) -> int:

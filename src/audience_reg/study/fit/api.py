@@ -4,8 +4,7 @@ import gc
 import logging
 import os
 import pkgutil
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,19 +12,23 @@ import numpy as np
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.corpus import CorpusSource
-from audience_reg.data.labels import hide, is_labelled, task_of
+from audience_reg.data.labels import hide, is_labelled
 from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress
 from audience_reg.storage import new_folder, require_unused
+from audience_reg.storage.writing import claimed
 from audience_reg.study.fit.checkpoints import RunCheckpoints, begun_in_version_1, checkpoint_to_resume
 from audience_reg.study.fit.checks import check
-from audience_reg.study.fit.evaluation_plan import EvaluationPlan, SplitOptions, calibrates, plan_evaluation, run_labels
-from audience_reg.study.fit.outcome import Outcome, Unsaved
-from audience_reg.study.scoring.assessment import Assessment, Scores, findings_for
-from audience_reg.study.scoring.calibration import FEWEST_LABELS, fit_factor, rescale, rescale_across_folds
-from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.fit.common_work import CommonWork
+from audience_reg.study.fit.evaluation import Evaluation
+from audience_reg.study.fit.evaluation_plan import EvaluationPlan, SplitOptions, plan_evaluation, run_labels
+from audience_reg.study.fit.outcome import Outcome
+from audience_reg.study.fit.seen import record_seen
+from audience_reg.study.fit.tuning import tune_encoder
+from audience_reg.study.scoring.assessment import Assessment, Scores
 from audience_reg.study.setups import Run, get_setup, refuse_idle_options
-from audience_reg.training.teacher.corpus import require_room
+from audience_reg.study.terminal import quiet_package
+from audience_reg.training import processes
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,9 @@ def train(
 
     With few labels, and neither `split` nor a size given, every label trains and the scores come from
     cross-validation. Otherwise a tenth of the labels is held out for testing.
+
+    The scores and the calibration are for all of the corpus's articles. Labels that were picked by hand are weighted to
+    stand for those. Where no weights can do that, the figures are None, and the summary says what to label.
 
     Args:
         data: A `Corpus`, or anything that `Corpus.load` takes.
@@ -70,21 +76,22 @@ def train(
     run = run or Run()
     folder = Path(output_dir)
     options = SplitOptions(split, split_seed, folds, test_size, validation_size)
-    _check_destination(run, folder)
-    as_begun = begun_in_version_1(run, folder)
-    if not run.training.get("resume_from_checkpoint"):  # a run resumes with the command that began it
-        refuse_idle_options([run])
+    with claimed(folder) if processes.is_first() else nullcontext():
+        _check_destination(run, folder)
+        resumes = run.training.get("resume_from_checkpoint")
+        if not resumes:  # a run resumes with the command that began it
+            refuse_idle_options([run])
 
-    corpus = Corpus.load(data, columns=columns)
-    if as_begun:
-        run = as_begun
-        drawn = options.draw(corpus, run, version=1)
-        plan = EvaluationPlan(drawn, run_labels(corpus, drawn, run))
-    else:
-        plan = plan_evaluation(corpus, run, options)
-    with hidden_progress(bool(run.training.get("disable_tqdm"))):
-        check(corpus, plan.split, run)
-        _, assessment = _fit_and_save(corpus, plan, run, folder)
+        corpus = Corpus.load(data, columns=columns)
+        if not is_labelled(corpus.labels()).any():
+            return tune_encoder(corpus, run, folder)
+        if resumes:
+            run, plan = _plan_as_begun(corpus, run, options, folder)
+        else:
+            plan = plan_evaluation(corpus, run, options)
+        with hidden_progress(bool(run.training.get("disable_tqdm"))):
+            check(corpus, plan.split, run)
+            _, assessment = _fit_and_save(corpus, plan, run, folder)
     return assessment.scores()
 
 
@@ -103,11 +110,26 @@ def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[st
     return outcome
 
 
+def _plan_as_begun(corpus: Corpus, run: Run, options: SplitOptions, folder: Path) -> tuple[Run, EvaluationPlan]:
+    """The run and the split of the checkpoint to resume, which an earlier release may have drawn in another way."""
+    first_run = begun_in_version_1(run, folder)
+    if first_run:
+        drawn = replace(options, version=1).draw(corpus, first_run)
+        return first_run, EvaluationPlan(drawn, run_labels(corpus, drawn, first_run))
+    earlier = plan_evaluation(corpus, run, replace(options, version=2))
+    try:
+        if RunCheckpoints(corpus, earlier.split, run, folder).start(run.training["resume_from_checkpoint"]):
+            return run, earlier
+    except InputError:
+        logger.debug("The checkpoint was not drawn by version 2 of the splits.")
+    return run, plan_evaluation(corpus, run, options)
+
+
 def _check_destination(run: Run, folder: Path) -> None:
     if not get_setup(run.setup).own_model:
         checkpoint_to_resume(folder, run.training.get("resume_from_checkpoint"))
         return
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if processes.launched() > 1:
         raise InputError(f"{run.setup} trains in one process. Run it without `accelerate launch`.")
     if run.training.get("push_to_hub"):
         raise InputError(f"--push_to_hub is for text models, and {run.setup} is not one. Leave it out.")
@@ -123,35 +145,21 @@ def _learn(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: P
 
 def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> tuple[Outcome, Assessment]:
     setup = get_setup(run.setup)
-    split = plan.split
     _check_before_folds(corpus, plan, run, folder)
-    test_set = TestSet.of(corpus, [split] if len(split.test) else plan.folds)
-    findings = findings_for(corpus, test_set, split.name)
-    out_of_fold = cross_validate(corpus, plan, run)
+    evaluation = Evaluation(corpus, plan, run)
+    out_of_fold = cross_validate(corpus, evaluation.plan, run)
 
     # A text model writes its checkpoints into the folder as it goes.
     with new_folder(folder) if setup.own_model else nullcontext(folder) as place:
-        outcome = _learn(corpus, split, run, plan.labels, place)
-        unsaved = outcome.unsaved
-        outcome.unsaved = None
-        calibration = None
-        if calibrates(run, plan.labels):
-            calibration = _calibrate(unsaved, outcome, plan, out_of_fold)
-
-        if len(split.test):
-            tested = outcome.probabilities
-        elif calibration:
-            tested = rescale_across_folds(test_set.labels, out_of_fold, test_set.folds)
-        else:
-            tested = out_of_fold
-        assessment = Assessment(
-            test_set, tested, plan.labels_trained, plan.describe(), calibration, findings, setup.reads_audience
-        )
-        if unsaved:
-            unsaved.save(assessment)
+        outcome = _learn(corpus, plan.split, run, plan.labels, place)
+        assessment = evaluation.calibrate_and_assess(outcome, out_of_fold)
+        if not setup.own_model and processes.is_first():
+            record_seen(corpus, run, np.union1d(plan.split.train, plan.split.validation), place)
+        if outcome.unsaved:
+            outcome.unsaved.save(assessment)
         if setup.own_model:
             assessment.write(place)
-    return outcome, assessment
+    return replace(outcome, unsaved=None), assessment
 
 
 def _check_before_folds(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> None:
@@ -161,46 +169,17 @@ def _check_before_folds(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: 
         raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
     if not setup.own_model:
         RunCheckpoints(corpus, plan.split, run, folder).start(run.training.get("resume_from_checkpoint"))
-    if setup.teacher:  # the folds read only a sample of the articles
-        require_room(corpus, plan.split.train, audience=setup.teacher == "audience")
 
 
 def cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run) -> np.ndarray:
     """The predictions for each fold's test articles, by a model that never saw them, one fold after another."""
     parts = [np.empty((0, len(corpus.label_names)))]
     unwatched = replace(run, training=run.training | {"report_to": "none"})
+    common = CommonWork(corpus, plan.folds)
     for number, fold in enumerate(plan.folds, start=1):
         logger.info("Cross-validation: fold %d of %d", number, len(plan.folds))
-        with quiet_package():
+        with quiet_package(), common.shared_by(fold):
             outcome = _learn(corpus, fold, unwatched, hide(plan.labels, fold.test), None)
         parts.append(outcome.probabilities)
         gc.collect()  # a trainer is a cycle of references, and holds its rows and users
     return np.concatenate(parts)
-
-
-def _calibrate(unsaved: Unsaved | None, outcome: Outcome, plan: EvaluationPlan, out_of_fold: np.ndarray) -> str | None:
-    """Scale the classifier's logits, and the outcome's with them. Returns a sentence on it, if it could be done."""
-    validation = plan.split.validation[is_labelled(plan.labels)[plan.split.validation]]
-    rows = np.concatenate([*(fold.test for fold in plan.folds), validation])
-    if unsaved is None or unsaved.scale is None or len(rows) < FEWEST_LABELS:
-        logger.warning("The scores are not calibrated: that takes %d held-out labels and a linear head.", FEWEST_LABELS)
-        return None
-    factor = fit_factor(plan.labels[rows], np.concatenate([out_of_fold, unsaved.predict(validation)]))
-    unsaved.scale(factor)
-    if len(outcome.probabilities):
-        outcome.probabilities = rescale(outcome.probabilities, factor, task_of(plan.labels))
-    if plan.folds:
-        return f"Its scores are calibrated on {len(rows):,} labels, each predicted by a model that did not train on it."
-    return f"Its scores are calibrated on {len(rows):,} labels that it did not train on."
-
-
-@contextmanager
-def quiet_package() -> Iterator[None]:
-    """Without the account that every run gives of itself."""
-    package = logging.getLogger("audience_reg")
-    level = package.level
-    package.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        package.setLevel(level)

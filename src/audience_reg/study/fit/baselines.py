@@ -15,11 +15,13 @@ from sklearn.svm import SVC, SVR
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, task_of
+from audience_reg.data.probabilities import shifted
 from audience_reg.features import WORDS, Tfidf
 from audience_reg.storage import check_version
 from audience_reg.study.fit.outcome import Outcome, Unsaved
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.setups import Run
+from audience_reg.training.calibration import Calibration
 
 FORMAT_VERSION = 3  # version 1 has no task, and 1 and 2 have neither masks nor a lean
 
@@ -69,6 +71,8 @@ class TfidfClassifier:
     weight: np.ndarray  # (terms, classes)
     bias: np.ndarray
     task: str = SINGLE_LABEL
+    decision_shift: np.ndarray | None = None  # as in the config of a neural classifier
+    uninformed_logits: np.ndarray | None = None  # likewise
 
     @classmethod
     def fit(cls, texts: Sequence[str], labels: np.ndarray, label_names: list[str]) -> "TfidfClassifier":
@@ -80,17 +84,28 @@ class TfidfClassifier:
     def probabilities(self, texts: Sequence[str]) -> np.ndarray:
         if not len(texts):
             return np.empty((0, len(self.label_names)))
-        return activate(self.vectorizer.transform(texts) @ self.weight + self.bias, self.task)
+        features = self.vectorizer.transform(texts)
+        logits = features @ self.weight + self.bias
+        if self.uninformed_logits is not None:
+            logits[features.getnnz(axis=1) == 0] = self.uninformed_logits
+        return activate(logits, self.task)
 
-    def scale(self, factor: float) -> None:
-        self.weight = self.weight * factor
-        self.bias = self.bias * factor
+    def calibrate(self, calibration: Calibration) -> None:
+        """Its classes weighed alike in training. That lean leaves the probabilities, and stays in the decisions."""
+        self.weight = calibration.factor * self.weight
+        self.bias = calibration.factor * self.bias + calibration.shift
+        self.decision_shift = -calibration.shift
+        self.uninformed_logits = calibration.prior
+
+    @property
+    def lean(self) -> np.ndarray:
+        return np.zeros(len(self.label_names)) if self.decision_shift is None else self.decision_shift
 
     def explain(self, texts: Sequence[str]) -> list[list[tuple[str, float]]]:
-        """For each text, its terms and what each adds to the logit of the likeliest class, beyond the classes' mean."""
+        """For each text, its terms and what each adds to the logit of the chosen class, beyond the classes' mean."""
         weight = self.weight - self.weight.mean(axis=1, keepdims=True) if self.task == SINGLE_LABEL else self.weight
         terms = self.vectorizer.terms
-        chosen = self.probabilities(texts).argmax(axis=1)
+        chosen = shifted(self.probabilities(texts), self.lean, self.task).argmax(axis=1)
         return [
             [(terms[term], value * weight[term, label]) for term, value in zip(row.indices, row.data, strict=True)]
             for row, label in zip(self.vectorizer.transform(texts), chosen, strict=True)
@@ -106,7 +121,9 @@ class TfidfClassifier:
             "terms": self.vectorizer.terms,
         }
         (folder / "tfidf.json").write_text(json.dumps(description), encoding="utf-8")
-        arrays = {"idf": self.vectorizer.idf, "weight": self.weight, "bias": self.bias}
+        arrays = {"idf": self.vectorizer.idf, "weight": self.weight, "bias": self.bias, "decision_shift": self.lean}
+        if self.uninformed_logits is not None:
+            arrays["uninformed_logits"] = self.uninformed_logits
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / "tfidf.safetensors")
 
     @classmethod
@@ -116,7 +133,9 @@ class TfidfClassifier:
         arrays = load_file(folder / "tfidf.safetensors")
         masks = saved.get("masks", ())
         vectorizer = Tfidf(saved["terms"], arrays["idf"], masks=masks, token_pattern=saved["token_pattern"], **WORDS)
-        return cls(saved["labels"], vectorizer, arrays["weight"], arrays["bias"], saved.get("task", SINGLE_LABEL))
+        task = saved.get("task", SINGLE_LABEL)
+        calibrated = (arrays.get("decision_shift"), arrays.get("uninformed_logits"))
+        return cls(saved["labels"], vectorizer, arrays["weight"], arrays["bias"], task, *calibrated)
 
 
 def has_comments(corpus: Corpus) -> bool:
@@ -146,7 +165,7 @@ def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Pa
     def predict(rows: np.ndarray) -> np.ndarray:
         return classifier.probabilities(texts.take(rows))
 
-    unsaved = Unsaved(predict, classifier.scale, lambda assessment: classifier.save(folder)) if folder else None
+    unsaved = Unsaved(predict, lambda assessment: classifier.save(folder), classifier) if folder else None
     return Outcome(predict(split.test), unsaved=unsaved)
 
 

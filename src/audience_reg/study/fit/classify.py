@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, TASKS, activate
 from audience_reg.errors import InputError
 from audience_reg.models import token_column
+from audience_reg.models.decision import leaned
 from audience_reg.models.loading import padding_side
 from audience_reg.models.token_columns import Texts, pad_ids
 from audience_reg.parallel import blocks, progress
@@ -22,8 +23,12 @@ def classify(
     *,
     pooling: str | None = "max",
     batch_size: int = 32,
+    lean: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The scores that `pipeline` would give (n, C), and article vectors (n, D). Texts of like length share a batch."""
+    """Scores (n, C) and article vectors (n, D). Texts of like length share a batch.
+
+    With `lean`, the largest score is the model's decision. Without it, they are the scores that `pipeline` would give.
+    """
     ids = token_column(tokenizer, texts)
     if not len(ids):
         return np.zeros((0, model.config.num_labels), np.float32), np.zeros((0, 0), np.float32)
@@ -44,6 +49,8 @@ def classify(
     scores = activate(torch.cat(logits).numpy()[places], _task_in_pipeline(model.config))
     if not np.isfinite(scores).all():
         raise InputError("The model's predictions are not numbers: its training diverged. Lower learning_rate.")
+    if lean:
+        scores = leaned(scores, model.config)
     return scores, torch.cat(vectors).numpy()[places]
 
 

@@ -1,6 +1,5 @@
 """Which articles `train` learns from, and which score and calibrate the result."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,12 +7,14 @@ import numpy as np
 
 from audience_reg.data import Corpus, Split, make_splits, visible_labels
 from audience_reg.data.labels import REGRESSION, can_learn, hide, is_labelled, task_of
-from audience_reg.data.splits import fold_tests
+from audience_reg.data.near_copies import near_copies
+from audience_reg.data.splits import VERSION, fold_tests
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import recipe_named
 from audience_reg.study.fit.settings import MIN_VALIDATION, asks_to_evaluate
 from audience_reg.study.scoring.test_set import group_numbers, held_out_groups
 from audience_reg.study.setups import Run, get_setup
+from audience_reg.training import processes
 
 HELD_OUT = 0.1  # the default share for testing, and for validation
 FEW_LABELS = 2000  # a tenth of fewer makes a poor test
@@ -31,8 +32,9 @@ class SplitOptions:
     folds: int = 5
     test_size: float | None = None
     validation_size: float | None = None
+    version: int = VERSION
 
-    def draw(self, corpus: Corpus, run: Run, version: int = 2) -> Split:
+    def draw(self, corpus: Corpus, run: Run) -> Split:
         return make_splits(
             corpus,
             self.method,
@@ -40,7 +42,7 @@ class SplitOptions:
             test_size=HELD_OUT if self.test_size is None else self.test_size,
             validation_size=HELD_OUT if self.validation_size is None else self.validation_size,
             keep_duplicates_together=run.preset != "paper",
-            version=version,
+            version=self.version,
         )[0]
 
 
@@ -56,6 +58,11 @@ class EvaluationPlan:
     @property
     def labels_trained(self) -> int:
         return int(is_labelled(self.labels)[self.split.train].sum())
+
+    @property
+    def tested(self) -> Sequence[Split]:
+        """The splits whose test articles give the score."""
+        return [self.split] if len(self.split.test) else self.folds
 
     def describe(self) -> str:
         trained = f"The classifier trained on {self.labels_trained:,} labels"
@@ -136,7 +143,7 @@ def calibrates(run: Run, labels: np.ndarray) -> bool:
 
 def is_cheap(corpus: Corpus, run: Run) -> bool:
     """Whether to train six times unasked. By size and never by the clock, so one command always does one thing."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if processes.launched() > 1:
         return False
     setup = get_setup(run.setup)
     if setup.uses_graph and run.graph_method != "prone":
@@ -178,13 +185,14 @@ def _folds(corpus: Corpus, split: Split, labels: np.ndarray, options: SplitOptio
     if len(unlabelled) > MOST_UNLABELLED:
         unlabelled = np.random.default_rng(options.seed).choice(unlabelled, MOST_UNLABELLED, replace=False)
     pool = np.union1d(split.train[labelled], unlabelled)
-    units = group_numbers(corpus) if by_group else corpus.copies
+    copies = near_copies(corpus)
+    units = group_numbers(corpus) if by_group else copies
 
     folds = []
     training_labels = hide(labels, split.validation)
     tests = fold_tests(corpus, training_labels, by_group=by_group, folds=options.folds, seed=options.seed)
     for number, test in enumerate(tests, start=1):
-        leaks = np.isin(units[pool], units[test]) | np.isin(corpus.copies[pool], corpus.copies[test])
+        leaks = np.isin(units[pool], units[test]) | np.isin(copies[pool], copies[test])
         train = pool[~leaks]
         if len(test) and can_learn(labels[train]):
             folds.append(Split(train, split.validation, test, f"fold-{number}"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from audience_reg.data import Corpus, Split, apply_control, load_follows, select_audiences
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
+from audience_reg.data.near_copies import near_copies
 from audience_reg.data.splits import PARTS
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
@@ -19,6 +20,7 @@ from audience_reg.graph.ids import places
 from audience_reg.graph.sparse import edge_counts
 from audience_reg.graph.unes.labels import Teacher
 from audience_reg.storage import require_unused
+from audience_reg.storage.writing import claimed
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.teacher import teach
@@ -103,7 +105,7 @@ def _fold_groups(corpus: Corpus, split: Split) -> np.ndarray:
     train = groups.iloc[split.train]
     test = groups.iloc[split.test]
     by_group = test.notna().all() and not test.isin(train).any() and train.nunique() > 1
-    return train.to_numpy() if by_group else corpus.copies[split.train]
+    return train.to_numpy() if by_group else near_copies(corpus)[split.train]
 
 
 def is_unes(folder: str | os.PathLike[str]) -> bool:
@@ -155,7 +157,22 @@ def embed(
     Every user with an edge gets a vector: nobody is pruned. If the articles have a `split` column, co-share leaves
     out the shares of validation and test articles.
     """
-    require_unused(output_dir)
+    with claimed(output_dir):
+        require_unused(output_dir)
+        encoder, graph = _encoder_and_graph(data, method, relation, dim, seed, preset, columns)
+        encoder.fit(graph).save_pretrained(output_dir)
+    return encoder
+
+
+def _encoder_and_graph(
+    data: str | os.PathLike[str] | Corpus,
+    method: str,
+    relation: str,
+    dim: int | None,
+    seed: int,
+    preset: str | None,
+    columns: dict[str, str] | None,
+) -> tuple[UserGraphEncoder, FollowGraph]:
     follows = load_follows(data, columns=columns)
     if relation == "auto":
         relation = "followers" if len(follows) else "co-share"
@@ -171,9 +188,7 @@ def embed(
                 "co-share needs `articles` and `shares`."
             ) from error
         graph = FollowGraph.from_corpus(corpus, resolve_relation(corpus, relation), _rows_not_held_out(corpus))
-    del follows
-    encoder.fit(graph).save_pretrained(output_dir)
-    return encoder
+    return encoder, graph
 
 
 def _rows_not_held_out(corpus: Corpus) -> np.ndarray:

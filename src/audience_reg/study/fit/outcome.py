@@ -14,13 +14,20 @@ from audience_reg.training.teacher import AudienceTeacher
 class Unsaved:
     """A trained classifier that waits to be calibrated and saved."""
 
-    predict: Callable[[np.ndarray], np.ndarray]  # from rows of the corpus
-    scale: Callable[[float], None] | None  # multiplies its logits for good, if its last layer allows
+    predict: Callable[[np.ndarray], np.ndarray]  # from rows of the corpus to scores that lean as in an `Outcome`
     save: Callable[[Assessment], None]
+    model: object = None  # a torch module or a `TfidfClassifier`
+    scale: object = None
+
+    def __post_init__(self) -> None:
+        if self.scale:
+            object.__setattr__(self, "model", self.save.args[0].model)  # type: ignore[attr-defined]
 
 
 @dataclass
 class Outcome:
+    """The scores are the model's as it was trained, with its lean: the largest is its decision."""
+
     probabilities: np.ndarray  # (test articles, classes); for regression, (test articles, 1) values
     article_vectors: np.ndarray | None = None
     history: list[dict[str, Any]] = field(default_factory=list)

@@ -69,10 +69,11 @@ def collapses(comparison: Results) -> dict[str, str]:
 def confidences(comparison: Results, shown: Sequence[Arm], sources: Sequence[str]) -> Iterator[tuple[str, Panel]]:
     split = shown[0].split
     labels = comparison.labels[split]
+    weights = comparison.samples[split].weights
     probabilities = [comparison.probabilities(arm) for arm in shown]
     pairs: list[tuple[np.ndarray, ...]]
     if comparison.task == REGRESSION:
-        pairs = [(one.ravel(), np.tile(labels, len(one))) for one in probabilities]
+        pairs = [(one.ravel(), np.tile(labels, len(one)), np.tile(weights, len(one))) for one in probabilities]
         figure = _against_truth("Predictions and targets", "Mean prediction", "Mean target", shown, pairs, len(labels))
         yield "calibration", Panel("confidence", figure, "Below the dotted line, a model predicts too much.")
         return
@@ -94,10 +95,10 @@ def confidences(comparison: Results, shown: Sequence[Arm], sources: Sequence[str
         axes.grid(axis="x")
         yield f"confidence/{source}", Panel("confidence", figure, "Ticks mark the least, the mean and the most.")
 
-    pairs = [
-        tuple(np.ravel(part) for part in zip(*(confidence_and_outcome(labels, seed) for seed in one), strict=True))
-        for one in probabilities
-    ]
+    pairs = []
+    for one in probabilities:
+        said, truth = np.array([confidence_and_outcome(labels, seed) for seed in one]).swapaxes(0, 1)
+        pairs.append((said.ravel(), truth.ravel(), np.broadcast_to(weights[:, None], said.shape).ravel()))
     axes_names = ("Mean probability", "Share that apply") if several else ("Mean confidence", "Accuracy")
     figure = _against_truth("Calibration", *axes_names, shown, pairs, len(labels), evenly=several)
     yield "calibration", Panel("confidence", figure, "Below the dotted line, a model's scores are too high.")
@@ -111,10 +112,10 @@ def _against_truth(
     handles = {}
     ends = []
     count = int(np.clip(articles // 25, 1, 8))
-    for number, (arm, (said, truth)) in enumerate(zip(shown, pairs, strict=True)):
+    for number, (arm, (said, truth, stands_for)) in enumerate(zip(shown, pairs, strict=True)):
         order = np.argsort(said, kind="stable")
         bins = np.array_split(order, np.searchsorted(said[order], np.arange(1, count) / count) if evenly else count)
-        means = np.array([(said[part].mean(), truth[part].mean()) for part in bins if len(part)])
+        means = np.array([np.average([said[part], truth[part]], 1, stands_for[part]) for part in bins if len(part)])
         (handles[arm.setup],) = axes.plot(*means.T, ms=5, lw=1.2, **look(number))
         ends += [means.min(), means.max()]
     (handles["calibrated"],) = axes.plot(*[[min(ends), max(ends)]] * 2, color=GREY, ls=":", zorder=1)

@@ -14,6 +14,7 @@ from audience_reg.study.report import model_figures, score_figures, tables
 from audience_reg.study.report.canvas import Panel, styled
 from audience_reg.study.report.user_maps import user_maps
 from audience_reg.study.results import WORDS, Arm, Results, points, public_name
+from audience_reg.study.scoring.assessment import NAMING_ARTICLES
 from audience_reg.study.scoring.metrics import in_prose
 from audience_reg.study.setups import get_setup
 
@@ -21,6 +22,9 @@ from audience_reg.study.setups import get_setup
 def draw_figures(comparison: Results, map_articles: Sequence[str] | None = None) -> dict[str, Panel]:
     shown = _shown(comparison)
     with styled():
+        if comparison.is_withheld:  # only what shows no score
+            maps = model_figures.article_maps(comparison, shown)
+            return dict(chain(maps, user_maps(comparison.corpus, map_articles)))
         return dict(
             chain(
                 score_figures.differences(comparison),
@@ -59,12 +63,18 @@ def render(comparison: Results, show_user_text: bool, map_articles: Sequence[str
         classical=tables.classical_table(comparison),
         teacher=tables.teacher_table(comparison),
         disagreements=tables.disagreements(comparison, shown, show_user_text),
-        findings=audit(corpus)["findings"],
+        findings=_findings(comparison),
         seeds=sorted({run.seed for run in comparison.runs}),
         settings=_settings(comparison),
         show_user_text=show_user_text,
         version=version("audience-reg"),
     )
+
+
+def _findings(comparison: Results) -> list[str]:
+    """What the audit found, but for what no model reads and what quotes ids, which may hold a user's."""
+    findings = audit(comparison.corpus)["findings"]
+    return [one["message"] for one in findings if one["kind"] not in NAMING_ARTICLES and one.get("shortcut") != "id"]
 
 
 def _shown(comparison: Results) -> list[Arm]:
@@ -83,7 +93,10 @@ def _shown(comparison: Results) -> list[Arm]:
 
 def _answer(comparison: Results) -> str:
     found = [one for one in comparison.headlines if get_setup(one.arm.setup).uses_audience]
-    if helped := [one.arm.setup for one in found if one.verdict == "helps"]:
+    if comparison.is_withheld:
+        return "These labels cannot tell."
+    helped = [one.arm.setup for one in found if one.verdict == "helps"]
+    if helped:
         return f"Yes, with {' and '.join(helped)}."
     if not found:
         return "No setup in this comparison uses audiences."

@@ -12,7 +12,7 @@ from audience_reg.study.results import Arm, Finding, Results
 from audience_reg.study.scoring.metrics import NAMES, in_prose
 from audience_reg.study.setups import VARIANTS, get_setup
 
-CURVES = ("macro_f1", "micro_f1", "accuracy", "auc", "r2", "pearson")
+CURVES = ("macro_f1", "micro_f1", "accuracy", "average_precision", "auc", "r2", "pearson")
 
 
 def differences(comparison: Results) -> Iterator[tuple[str, Panel]]:

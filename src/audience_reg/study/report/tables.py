@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 
 from audience_reg.data import Corpus, select_audiences
 from audience_reg.data.labels import REGRESSION
+from audience_reg.data.probabilities import decisions, truth_table
 from audience_reg.study.fit.texts import Texts
-from audience_reg.study.report.user_maps import clip
+from audience_reg.study.report.quotes import quote
 from audience_reg.study.results import Arm, Results
-from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, NAMES, PER_CLASS, decisions, truth_table
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, NAMES, PER_CLASS
 
 VIEWS = {"audience": "Who shared", "user_vectors": "Follows", "description": "Descriptions", "comment": "Comments"}
 CASES = 3  # of each kind
@@ -55,6 +56,8 @@ def score_tables(comparison: Results) -> dict[str, list[Table]]:
 
 def _table(comparison: Results, title: str, arms: Sequence[Arm], columns: dict[str, tuple[str, str]]) -> Table:
     def cell(arm: Arm, metric: str, source: str) -> tuple[str, str]:
+        if (arm, metric, source) not in comparison.scores:  # a source with one class has no ranking
+            return "–", ""
         estimate, low, high = (
             f"{value:.4g}" if metric in IN_TARGET_UNITS else f"{100 * value:.1f}"
             for value in comparison.scores[arm, metric, source]
@@ -66,7 +69,7 @@ def _table(comparison: Results, title: str, arms: Sequence[Arm], columns: dict[s
 
 
 def teacher_table(comparison: Results) -> Table:
-    """Each view's mean share of the teacher's decision, and in how many runs it had any."""
+    """In how many runs the teacher used each view. Its weights are left out, since they would read as gains."""
     weights = {
         arm: [fold.details.get("view_weights", {}) for folds in seeds.values() for fold in folds]
         for arm, seeds in comparison.outcomes.items()
@@ -77,14 +80,14 @@ def teacher_table(comparison: Results) -> Table:
     def cell(shares: list[float]) -> tuple[str, str]:
         if not shares:
             return "–", ""
-        return f"{100 * np.mean(shares):.0f}", f"used in {np.count_nonzero(shares)} of {len(shares)}"
+        return f"{np.count_nonzero(shares)} of {len(shares)}", ""
 
     rows = [
         (comparison.name(arm), [cell([run[view] for run in runs if view in run]) for view in views])
         for arm, runs in weights.items()
     ]
     return Table(
-        "What the teacher relied on", [VIEWS.get(view, view.replace("_", " ").capitalize()) for view in views], rows
+        "What the teacher read", [VIEWS.get(view, view.replace("_", " ").capitalize()) for view in views], rows
     )
 
 
@@ -116,7 +119,6 @@ def disagreements(comparison: Results, shown: Sequence[Arm], show_user_text: boo
     means = {arm.setup: comparison.probabilities(arm).mean(axis=0) for arm in shown}
     if "base" not in means:
         return []
-    ids = corpus.table("articles")["id"]
     texts = Texts(corpus.text_column())
     numeric = comparison.task == REGRESSION
     truth = labels[:, None] if numeric else truth_table(labels, len(names))
@@ -136,8 +138,8 @@ def disagreements(comparison: Results, shown: Sequence[Arm], show_user_text: boo
         row = int(rows[place])
         given = f"{labels[place]:.4g}" if numeric else "; ".join(names[c] for c in np.flatnonzero(truth[place]))
         return {
-            "id": ids[row].as_py(),
-            "text": clip(texts[row], 300),
+            "row": row + 1,  # an id may hold the article's author
+            "text": quote(corpus, texts[row], 300),
             "label": given or "none",
             "shares": int(corpus.share_offsets[row + 1] - corpus.share_offsets[row]),
             "answers": [(setup, answer(one[place]), right[setup][place]) for setup, one in means.items()],
@@ -163,7 +165,7 @@ def _user_texts(corpus: Corpus, row: int) -> list[tuple[str, str]]:
     """What the article's first few users wrote, by kind."""
     kinds = {"description": ("users", "description"), "comment": ("shares", "text"), "posts": ("posts", "text")}
     return [
-        (kind, clip(text, 200))
+        (kind, quote(corpus, text, 200))
         for kind, (table, column) in kinds.items()
         if pc.any(pc.not_equal(corpus.table(table)[column], "")).as_py()
         for text in select_audiences(corpus, np.array([row]), text=kind, size=3).users()["text"]

@@ -14,6 +14,7 @@ from audience_reg.study.fit.texts import Texts
 from audience_reg.study.report.canvas import Panel, scatter
 from audience_reg.study.report.classes import map_classes
 from audience_reg.study.report.projections import nearest, pca, separation
+from audience_reg.study.report.quotes import quote
 
 SAMPLED_USERS = 10_000
 EMBEDDED_EDGES = 150_000
@@ -92,14 +93,9 @@ def user_maps(corpus: Corpus, map_articles: Sequence[str] | None) -> Iterator[tu
             kinds = [class_names[labels[row]] if labels[row] >= 0 else "unlabelled" for row in pair]
             names = [f"shared A, {kinds[0]}", f"shared B, {kinds[1]}", "shared both"]
             note = " (in a graph of shares, two audiences lie apart by construction)" * (encoder.relation == "co-share")
-            note += f". A: “{clip(texts[pair[0]], 110)}” B: “{clip(texts[pair[1]], 110)}”"
+            note += ". A: “{}” B: “{}”".format(*(quote(corpus, texts[row], 110) for row in pair))
             panel = _map("The audiences of two articles", encoder.encode(ids.take(either)), sides, names, note)
             yield "users/two-articles", panel
-
-
-def clip(text: str, length: int) -> str:
-    text = " ".join(text[: 4 * length].split())
-    return text if len(text) <= length else text[:length].rstrip() + "…"
 
 
 def _map(title: str, vectors: np.ndarray, classes: np.ndarray, names: Sequence[str], note: str = "") -> Panel:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,20 @@ from scipy import stats
 
 from audience_reg.data import Corpus, audit
 from audience_reg.data.labels import REGRESSION, task_of
+from audience_reg.data.probabilities import decisions
 from audience_reg.storage import write_text
-from audience_reg.study.scoring.metrics import MAIN_METRIC, decisions, in_prose, jackknife, truth_table
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, TestSet, effective_count
+from audience_reg.study.scoring import thresholds
+from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
+from audience_reg.study.scoring.proportions import prevalence, proportion
+from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet
 
 QUANTILE = 0.975
-THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95)
-MANY_CLASSES = 4
-FEWER_THRESHOLDS = (0.5, 0.9)
-MOST_CLASSES = 25  # with more, the table by threshold takes all labels together
+MOST_RARE_NAMED = 5
+TEXT_SHORTCUTS = ("group", "source", "time")  # a text can give these away
+AUDIENCE_SHORTCUTS = ("audience_size", "has_users", "has_follows")
 NAMING_ARTICLES = ("id_under_two_labels",)  # a card is published, and an article's id may hold its author
+
+Finding = dict[str, Any]
 
 
 class Scores(dict[str, Any]):
@@ -28,114 +33,138 @@ class Scores(dict[str, Any]):
     summary = ""
 
 
+@dataclass(frozen=True)
+class Predictions:
+    """For articles that the classifier, or its stand-in in cross-validation, did not train on. Each is (n, C)."""
+
+    leaned: np.ndarray  # as it was trained: these decide
+    calibrated: np.ndarray  # as it is saved
+    fairly_calibrated: np.ndarray  # the same, by a calibration that has not seen their labels
+
+
 @dataclass
 class Assessment:
-    """Predictions on articles that the classifier, or its stand-in in cross-validation, did not train on."""
+    """All that is said of a classifier's quality: in the terminal, in test_results.json and on its card."""
 
     sample: TestSet
-    probabilities: np.ndarray
+    predictions: Predictions
     labels_trained: int
     method: str  # how the predictions were come by
     calibration: str | None = None
-    findings: list[dict[str, Any]] = field(default_factory=list)
-    reads_audience: bool = False
-
-    def __post_init__(self) -> None:
-        sample = self.sample
-        self.task = task_of(sample.labels)
-        self.folds = len(np.unique(sample.folds))
-        self.inflation = CROSS_VALIDATION if self.folds > 1 else 1
-        left_out = {
-            name: jackknife(sample.labels, self.probabilities, sample.label_names, units)
-            for name, units in sample.partitions.items()
-            if name != "folds"
-        }
-        self.values = {metric: float(values[0]) for metric, values in left_out["units"].items()}
-        self.intervals = {
-            metric: self._interval(metric, {name: part[metric][1:] for name, part in left_out.items()})
-            for metric in self.values
-        }
+    findings: list[Finding] = field(default_factory=list)
 
     @property
-    def shortcuts(self) -> tuple[str, ...]:
-        """Those of the audit's shortcuts that can flatter this classifier."""
-        return ("group", "source", "time", "id", *("audience_size", "has_users", "has_follows") * self.reads_audience)
+    def is_withheld(self) -> bool:
+        return self.sample.weighting.is_withheld
 
-    def _interval(self, metric: str, without: dict[str, np.ndarray]) -> tuple[float, float]:
+    @property
+    def task(self) -> str:
+        return task_of(self.sample.labels)
+
+    @property
+    def folds(self) -> int:
+        return len(np.unique(self.sample.folds))
+
+    @cached_property
+    def figures(self) -> dict[str, Interval]:
+        """Every metric, and each label's prevalence."""
         sample = self.sample
-        margin = np.inf
-        if freedom := sample.degrees_of_freedom:
-            margin = stats.t.ppf(QUANTILE, freedom) * np.sqrt(sample.variance(metric, without, self.inflation))
-        low, high = sample.bounds(metric)
-        return float(max(self.values[metric] - margin, low)), float(min(self.values[metric] + margin, high))
+        if self.task == REGRESSION:
+            return self._by_jackknife(self.predictions.calibrated, None)
+
+        chosen = decisions(self.predictions.leaned, self.task)
+        figures = self._by_jackknife(self.predictions.calibrated, chosen)
+        fair = self._by_jackknife(self.predictions.fairly_calibrated, chosen)
+        figures |= {metric: fair[metric] for metric in ("ece", "brier")}
+        for name, truth, given in zip(sample.label_names, sample.truth.T, chosen.T, strict=True):
+            if truth.any():  # these may rest on a handful of articles, where a symmetric interval fails
+                figures[f"precision_{name}"] = proportion(sample, truth, given)
+                figures[f"recall_{name}"] = proportion(sample, given, truth)
+            figures[f"prevalence_{name}"] = prevalence(sample, truth)
+        return figures
+
+    def _by_jackknife(self, probabilities: np.ndarray, chosen: np.ndarray | None) -> dict[str, Interval]:
+        sample = self.sample
+        left_out = sample.left_out(probabilities, chosen)
+        inflation = CROSS_VALIDATION if self.folds > 1 else 1
+        figures = {}
+        for metric, values in left_out["units"].items():
+            margin = np.inf
+            if sample.degrees_of_freedom:
+                without = {name: scores[metric][1:] for name, scores in left_out.items()}
+                deviation = np.sqrt(sample.variance(metric, without, inflation))
+                margin = stats.t.ppf(QUANTILE, sample.degrees_of_freedom) * deviation
+            low, high = sample.bounds(metric)
+            value = float(values[0])
+            figures[metric] = Interval(value, float(max(value - margin, low)), float(min(value + margin, high)))
+        return figures
 
     def scores(self) -> Scores:
-        scores = Scores(test_articles=len(self.probabilities), test_folds=self.folds, train_labels=self.labels_trained)
-        for metric, value in self.values.items():
-            low, high = _finite(self.intervals[metric])
-            scores |= {f"test_{metric}": value, f"test_{metric}_low": low, f"test_{metric}_high": high}
-        metric = MAIN_METRIC[self.task]
-        low, high = self.intervals[metric]
-        lines = [f"Test {in_prose(metric)} {self.values[metric]:.3f} (95% interval {low:.3f} to {high:.3f})."]
-        lines += [self.method, self.calibration or ""]
-        lines += [f"Caution: {one['message']}" for one in self.findings if one.get("shortcut") in self.shortcuts]
+        scores = Scores(test_articles=len(self.sample.labels), test_folds=self.folds, train_labels=self.labels_trained)
+        for metric, figure in self.figures.items():
+            for ending, value in zip(("", "_low", "_high"), figure, strict=True):
+                scores[f"test_{metric}{ending}"] = None if self.is_withheld else _finite(value)
+        lines = [*self._headlines(), self.method, self.calibration, self.sample.weighting.note]
+        lines += [f"Caution: {finding['message']}" for finding in self.findings if _is_caution(finding)]
         scores.summary = "\n".join(filter(None, lines))
         return scores
 
+    def _headlines(self) -> list[str]:
+        if self.is_withheld:
+            return ["No test score can be given."]
+        metric = MAIN_METRIC[self.task]
+        lines = [f"Test {in_prose(metric)} {_in_words(self.figures[metric], '.3f')}."]
+        names = [self.sample.label_names[column] for column in np.flatnonzero(self.sample.rare)]
+        if names and "average_precision" in self.figures:
+            of = f"of {names[0]}" if len(self.sample.ranked) == 1 else "over the labels"
+            lines.append(f"Average precision {of} {_in_words(self.figures['average_precision'], '.3f')}.")
+        for name in names[:MOST_RARE_NAMED]:
+            lines.append(f"{name} is rare: {_in_words(self.figures[f'prevalence_{name}'], '.1%')} of the articles.")
+        return lines
+
     def write(self, folder: Path) -> None:
         write_text(folder / "test_results.json", json.dumps(self.scores(), indent=2) + "\n")
+        if self.task != REGRESSION and not self.is_withheld:
+            thresholds.write_promises(folder, thresholds.promises(self.sample, self.predictions.calibrated))
 
     def card_facts(self) -> dict[str, Any]:
-        return {
-            "metrics": {"test_articles": len(self.probabilities)} | {f"test_{k}": v for k, v in self.values.items()},
-            "intervals": {f"test_{metric}": _finite(ends) for metric, ends in self.intervals.items()},
+        figures = {} if self.is_withheld else {f"test_{metric}": figure for metric, figure in self.figures.items()}
+        facts: dict[str, Any] = {
+            "metrics": {name: figure.estimate for name, figure in figures.items()},
+            "intervals": {name: (_finite(figure.low), _finite(figure.high)) for name, figure in figures.items()},
             "estimate": self.method,
+            "weighting": self.sample.weighting.note.splitlines(),
             "labels": self.labels_trained,
-            "thresholds": self.thresholds(),
-            "findings": [one["message"] for one in self.findings if one["kind"] not in NAMING_ARTICLES],
-        } | ({"calibration": self.calibration} if self.calibration else {})
-
-    def thresholds(self) -> list[dict[str, Any]]:
-        """For answers with at least a given score: the share of articles that get one, and the share that are right."""
-        if self.task == REGRESSION:
-            return []
-        names = self.sample.label_names
-        units = self.sample.independent
-        truth = truth_table(self.sample.labels, len(names))
-        chosen = decisions(self.probabilities, self.task)
-        columns: dict[str | None, Any] = {None: slice(None)}
-        if len(names) <= MOST_CLASSES:
-            columns |= {name: slice(number, number + 1) for number, name in enumerate(names)}
-        rows = []
-        for name, column in columns.items():
-            for threshold in THRESHOLDS if name is None or len(names) <= MANY_CLASSES else FEWER_THRESHOLDS:
-                given = (chosen & (self.probabilities >= threshold))[:, column]
-                if (covered := given.any(axis=1)).any():
-                    rows.append(
-                        {
-                            "label": name,
-                            "threshold": threshold,
-                            "articles": int(covered.sum()),
-                            "coverage": self._share(covered.mean(), units),
-                            "precision": self._share(truth[:, column][given].mean(), units[covered]),
-                        }
-                    )
-        return rows
-
-    def _share(self, share: float, units: np.ndarray) -> tuple[float, float, float]:
-        """With Wilson's interval, for as many articles as these are worth."""
-        weight = stats.norm.ppf(QUANTILE) ** 2 * self.inflation / effective_count(np.bincount(units))
-        middle = share + weight / 2
-        margin = np.sqrt(weight * share * (1 - share) + weight**2 / 4)
-        low, high = np.clip(np.array([middle - margin, middle + margin]) / (1 + weight), 0, 1)
-        return float(share), float(low), float(high)
+            "findings": [finding["message"] for finding in self.findings if finding["kind"] not in NAMING_ARTICLES],
+        }
+        if figures and self.task != REGRESSION:
+            facts["thresholds"] = thresholds.by_share_flagged(self.sample, self.predictions.calibrated)
+        if self.calibration:
+            facts["calibration"] = self.calibration
+        return facts
 
 
-def findings_for(corpus: Corpus, sample: TestSet, split_name: str) -> list[dict[str, Any]]:
-    """The audit's findings, less the shortcuts that this split shuts."""
-    shut = ["group"] * (sample.groups is not None) + ["time"] * (split_name == "time")
-    return [one for one in audit(corpus)["findings"] if one.get("shortcut") not in shut]
+def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audience: bool) -> list[Finding]:
+    """The audit's findings, less the shortcuts that this classifier cannot take or that this split shuts."""
+    shortcuts = set(TEXT_SHORTCUTS)
+    if reads_audience:
+        shortcuts.update(AUDIENCE_SHORTCUTS)
+    if sample.groups is not None:
+        shortcuts.remove("group")
+    if split_name == "time":
+        shortcuts.remove("time")
+    findings = audit(corpus)["findings"]
+    return [finding for finding in findings if "shortcut" not in finding or finding["shortcut"] in shortcuts]
 
 
-def _finite(ends: tuple[float, float]) -> tuple[float | None, ...]:
-    return tuple(end if np.isfinite(end) else None for end in ends)
+def _is_caution(finding: Finding) -> bool:
+    """Whether it bears on the score."""
+    return finding["kind"] in ("shortcut", "rare_labels")
+
+
+def _in_words(figure: Interval, form: str) -> str:
+    return f"{figure.estimate:{form}} (95% interval {figure.low:{form}} to {figure.high:{form}})"
+
+
+def _finite(value: float) -> float | None:
+    return value if np.isfinite(value) else None

@@ -8,14 +8,17 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, task_of
+from audience_reg.data.probabilities import decisions, label_shares, truth_table
 from audience_reg.errors import InputError
 from audience_reg.storage import cache_folder
+from audience_reg.study.scoring import ranking
 
 MAIN_METRIC = {SINGLE_LABEL: "macro_f1", MULTI_LABEL: "macro_f1", REGRESSION: "r2"}
 NAMES = {
     "macro_f1": "Macro-F1",
     "micro_f1": "Micro-F1",
     "accuracy": "Accuracy",
+    "average_precision": "Average precision",
     "auc": "AUC",
     "ece": "Calibration error",
     "brier": "Brier",
@@ -34,19 +37,15 @@ _Sums = Callable[[np.ndarray], np.ndarray]
 
 def in_prose(metric: str) -> str:
     """A metric's name inside a sentence."""
-    return NAMES[metric].replace("Macro", "macro")
+    return NAMES[metric].replace("Macro", "macro").replace("Average", "average")
 
 
-def truth_table(labels: np.ndarray, classes: int) -> np.ndarray:
-    """(n, C) bool: the labels that apply."""
-    return labels > 0.5 if labels.ndim == 2 else labels[:, None] == np.arange(classes)
-
-
-def decisions(probabilities: np.ndarray, task: str) -> np.ndarray:
-    """Bool, shaped like `probabilities`: the likeliest class, or every label that is likelier than not."""
-    if task == MULTI_LABEL:
-        return probabilities > 0.5
-    return probabilities.argmax(axis=-1)[..., None] == np.arange(probabilities.shape[-1])
+def ranked_labels(labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The labels that average precision is about: the rarer of two classes, and otherwise all that occur."""
+    present = np.flatnonzero(shares > 0)
+    if task_of(labels) == SINGLE_LABEL and len(present) == 2:
+        return present[[shares[present].argmin()]]
+    return present
 
 
 def confidence_and_outcome(labels: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,12 +58,18 @@ def confidence_and_outcome(labels: np.ndarray, probabilities: np.ndarray) -> tup
     return probabilities.max(axis=1, keepdims=True), (probabilities.argmax(axis=1) == labels)[:, None]
 
 
-def score(labels: ArrayLike, probabilities: ArrayLike, label_names: Sequence[str]) -> dict[str, float]:
+def score(
+    labels: ArrayLike,
+    probabilities: ArrayLike,
+    label_names: Sequence[str],
+    weights: np.ndarray | None = None,
+    ranked: np.ndarray | None = None,
+) -> dict[str, float]:
     """Every metric, from the labels of any task and (n, C) probabilities, or (n, 1) values for regression.
 
     Unlabelled rows are ignored. Macro averages run over the classes that occur in `labels`, so that two models are
     averaged over the same classes. A metric that is undefined is left out: those of a class that does not occur, and
-    AUC with one class.
+    AUC and average precision with one class. `weights` and `ranked` are as in `jackknife`.
     """
     labels = np.asarray(labels)
     probabilities = np.asarray(probabilities, dtype=np.float64)
@@ -77,72 +82,104 @@ def score(labels: ArrayLike, probabilities: ArrayLike, label_names: Sequence[str
     known = is_labelled(labels)
     if not known.any():
         raise InputError("There is no labelled article to score. Give the evaluation set some labels.")
-    scores = jackknife(labels[known], probabilities[known], label_names, np.zeros(known.sum(), dtype=np.int64))
+    one_unit = np.zeros(known.sum(), dtype=np.int64)
+    weights = None if weights is None else weights[known]
+    scores = jackknife(labels[known], probabilities[known], label_names, one_unit, weights, ranked=ranked)
     return {name: float(values[0]) for name, values in scores.items()}
 
 
 def jackknife(
-    labels: np.ndarray, probabilities: np.ndarray, label_names: Sequence[str], units: np.ndarray
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    label_names: Sequence[str],
+    units: np.ndarray,
+    weights: np.ndarray | None = None,
+    chosen: np.ndarray | None = None,
+    ranked: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """Each metric as (1 + G,) values: on all rows, then without the rows of each unit 0 … G-1.
 
-    Every metric is a function of sums over rows, so leaving a unit out is a subtraction.
+    `weights` say how many articles each row stands for. `chosen` (n, C) holds the model's decisions, by default the
+    likeliest labels. `ranked` are the labels that average precision is about; it leaves many units out in blocks.
     """
-    n = len(labels)
     task = task_of(labels)
-    member = sparse.csr_array((np.ones(n), (units + 1, np.arange(n))))
+    weights = np.ones(len(labels)) if weights is None else weights
+    sums = _sums_without(units, weights)
+    if task == REGRESSION:
+        return _regression(labels.astype(np.float64), probabilities[:, 0].astype(np.float64), sums)
+
+    truth = truth_table(labels, len(label_names))
+    chosen = decisions(probabilities, task) if chosen is None else chosen
+    scores, per_class = _of_decisions(truth, chosen, task, sums)
+    if (truth.any(axis=0) & ~truth.all(axis=0)).any():
+        if ranked is None:
+            ranked = ranked_labels(labels, label_shares(labels, len(label_names), weights))
+        scores["average_precision"] = ranking.average_precision(
+            probabilities[:, ranked], truth[:, ranked], weights, units
+        )
+        scores["auc"] = ranking.auc(probabilities, truth, weights, units)
+    scores |= _of_calibration(labels, probabilities, truth, sums)
+    for column in np.flatnonzero(truth.any(axis=0)):
+        scores |= {f"{name}_{label_names[column]}": per_class[name][:, column] for name in PER_CLASS}
+    return scores
+
+
+def _sums_without(units: np.ndarray, weights: np.ndarray) -> _Sums:
+    """Most metrics are functions of sums over rows, so leaving a unit out is a subtraction."""
+    member = sparse.csr_array((weights, (units + 1, np.arange(len(units)))))
 
     def sums(values: np.ndarray) -> np.ndarray:
         values = values.astype(np.float64)
-        return values.sum(axis=0) - member @ values
+        total = weights @ values
+        rest = total - member @ values
+        return np.where(np.abs(rest) > 1e-12 * np.abs(total), rest, 0)  # what is left of nothing is rounding
 
-    if task == REGRESSION:
-        return _regression(labels.astype(np.float64), probabilities[:, 0].astype(np.float64), sums)
-    truth = truth_table(labels, len(label_names))
-    guess = decisions(probabilities, task)
+    return sums
+
+
+def _of_decisions(
+    truth: np.ndarray, chosen: np.ndarray, task: str, sums: _Sums
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The overall metrics, and those of each class as (1 + G, C)."""
     actual = sums(truth)
-    predicted = sums(guess)
-    hits = sums(truth & guess)
-    size = sums(np.ones(n))
+    predicted = sums(chosen)
+    hits = sums(truth & chosen)
     present = actual > 0
     per_class = {
         "precision": _ratio(hits, predicted),
         "recall": _ratio(hits, actual),
         "f1": _ratio(2 * hits, actual + predicted),
     }
-    scores = {"accuracy": _ratio(sums((truth == guess).all(axis=1)), size)}
+    scores = {"accuracy": _ratio(sums((truth == chosen).all(axis=1)), sums(np.ones(len(truth))))}
     for name in ("f1", "precision", "recall"):
         scores[f"macro_{name}"] = _ratio((per_class[name] * present).sum(axis=1), present.sum(axis=1))
     if task == MULTI_LABEL:
         scores["micro_f1"] = _ratio(2 * hits.sum(axis=1), (actual + predicted).sum(axis=1))
+    return scores, per_class
 
-    pairs = actual * (size[:, None] - actual)
-    if pairs[0].any():
-        everyone = _rivals_below(probabilities, truth, 0 * units)
-        own_unit = _rivals_below(probabilities, truth, units)
-        # A pair is lost with either of its rows; pairs inside one unit would be taken away twice.
-        lost = np.where(truth, everyone - own_unit, actual[0] - everyone)
-        ordered = (everyone * truth).sum(axis=0) - member @ lost
-        counted = (pairs > 0).sum(axis=1)
-        scores["auc"] = np.where(counted, _ratio(_ratio(ordered, pairs).sum(axis=1), counted), 0.5)
 
+def _of_calibration(
+    labels: np.ndarray, probabilities: np.ndarray, truth: np.ndarray, sums: _Sums
+) -> dict[str, np.ndarray]:
+    size = sums(np.ones(len(labels)))
     confidence, outcome = confidence_and_outcome(labels, probabilities)
     bins = np.clip(np.ceil(confidence * CALIBRATION_BINS), 1, CALIBRATION_BINS)
     gaps = [((bins == number + 1) * (outcome - confidence)).mean(axis=1) for number in range(CALIBRATION_BINS)]
-    scores["ece"] = _ratio(np.abs(sums(np.column_stack(gaps))).sum(axis=1), size)
     # Halved for two classes, as is usual: then it is the squared error of one class's probability.
-    parts = len(label_names) if task == MULTI_LABEL or len(label_names) == 2 else 1
-    scores["brier"] = _ratio(sums(((probabilities - truth) ** 2).sum(axis=1)), size) / parts
-    for c in np.flatnonzero(present[0]).tolist():
-        scores |= {f"{name}_{label_names[c]}": per_class[name][:, c] for name in PER_CLASS}
-    return scores
+    classes = truth.shape[1]
+    parts = classes if task_of(labels) == MULTI_LABEL or classes == 2 else 1
+    return {
+        "ece": _ratio(np.abs(sums(np.column_stack(gaps))).sum(axis=1), size),
+        "brier": _ratio(sums(((probabilities - truth) ** 2).sum(axis=1)), size) / parts,
+    }
 
 
 def _regression(targets: np.ndarray, values: np.ndarray, sums: _Sums) -> dict[str, np.ndarray]:
     """R² and the correlation are 0 where the targets, or the predictions, do not vary."""
     size = sums(np.ones(len(targets)))
     errors = values - targets
-    y, x = targets - np.median(targets), values - np.median(values)  # or large means would swallow the variances
+    y = targets - np.median(targets)  # or large means would swallow the variances
+    x = values - np.median(values)
 
     def scatter(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         total = sums(a * b) - _ratio(sums(a) * sums(b), size)
@@ -160,18 +197,6 @@ def _regression(targets: np.ndarray, values: np.ndarray, sums: _Sums) -> dict[st
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return np.divide(top, bottom, out=np.zeros(top.shape), where=bottom > 0)
-
-
-def _rivals_below(probabilities: np.ndarray, truth: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """(n, C): how many rows of the same unit, on the other side of class c, score lower on c. Ties count half."""
-    below = np.empty(probabilities.shape)
-    first = units * len(units)  # ranks are offset by unit, so that one search serves all units
-    for c in range(probabilities.shape[1]):
-        keys = first + np.unique(probabilities[:, c], return_inverse=True)[1]
-        for side in (truth[:, c], ~truth[:, c]):
-            find = np.sort(keys[~side]).searchsorted
-            below[side, c] = (find(keys[side], "left") + find(keys[side], "right")) / 2 - find(first[side])
-    return below
 
 
 def trainer_metrics(label_names: Sequence[str], task: str = SINGLE_LABEL) -> Callable[[Any], dict[str, float]]:

@@ -1,18 +1,33 @@
-"""Test articles, how they depend on each other, and how much a score on them owes to luck."""
+"""Test articles, what each stands for, how they depend on each other, and how much a score on them owes to luck."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
-from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, OVERALL, truth_table
+from audience_reg.data.near_copies import near_copies
+from audience_reg.data.probabilities import are_rare, effective_count, label_shares, truth_table
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, OVERALL, jackknife, ranked_labels
+from audience_reg.study.scoring.weighting import Weighting
 
 # Each article is tested once and trains the other folds' models, which up to doubles the variance of a score.
 CROSS_VALIDATION = 2
+UNSEEN_ERRORS = 3  # so many may be missing from a sample that shows none
+SCORED_ALTERNATIVES = 30
+FEWEST_IN_RARE_CLASS = 2  # a lone label is a slip as often as a class
+
+
+class Interval(NamedTuple):
+    """An estimate and the ends of its confidence interval."""
+
+    estimate: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -26,18 +41,58 @@ class TestSet:
     folds: np.ndarray  # which fold tested each article
     units: np.ndarray  # articles that are not independent, such as copies of one text, share a number
     groups: np.ndarray | None = None  # only where the split holds whole groups out
+    weighted_by: Weighting | None = None
 
     @classmethod
-    def of(cls, corpus: Corpus, folds: Sequence[Split]) -> "TestSet":
+    def of(cls, corpus: Corpus, folds: Sequence[Split], weighting: Weighting | None = None) -> "TestSet":
+        """`weighting` has an entry for each article of the corpus."""
         rows = np.concatenate([fold.test for fold in folds])
         numbers = np.repeat(np.arange(len(folds)), [len(fold.test) for fold in folds])
         groups = held_out_groups(corpus, folds)
-        groups = None if groups is None else groups[rows]
-        return cls(corpus.labels()[rows], corpus.label_names, numbers, corpus.copies[rows], groups)
+        return cls(
+            corpus.labels()[rows],
+            corpus.label_names,
+            numbers,
+            near_copies(corpus)[rows],
+            None if groups is None else groups[rows],
+            weighting and weighting.take(rows),
+        )
 
     def take(self, rows: np.ndarray) -> "TestSet":
         groups = None if self.groups is None else self.groups[rows]
-        return TestSet(self.labels[rows], self.label_names, self.folds[rows], self.units[rows], groups)
+        weighting = self.weighting.take(rows)
+        return TestSet(self.labels[rows], self.label_names, self.folds[rows], self.units[rows], groups, weighting)
+
+    @cached_property
+    def weighting(self) -> Weighting:
+        return self.weighted_by or Weighting.equal(len(self.labels))
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.weighting.values
+
+    @cached_property
+    def alternatives(self) -> list[np.ndarray]:
+        return self.weighting.alternatives()
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        """(n, C) bool: the labels that apply."""
+        return truth_table(self.labels, len(self.label_names))
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """(C,): how common each label is in the corpus."""
+        return label_shares(self.labels, len(self.label_names), self.weights)
+
+    @cached_property
+    def rare(self) -> np.ndarray:
+        """(C,) bool."""
+        task = task_of(self.labels)
+        if task == REGRESSION:
+            return np.zeros(1, bool)
+        is_class = self.truth.sum(axis=0) >= FEWEST_IN_RARE_CLASS
+        return are_rare(self.shares * is_class, task)
 
     @cached_property
     def partitions(self) -> dict[str, np.ndarray]:
@@ -50,19 +105,45 @@ class TestSet:
         """The partition whose parts are independent of each other."""
         return self.partitions["units" if self.groups is None else "groups"]
 
-    @property
+    @cached_property
     def degrees_of_freedom(self) -> float:
         """0 for one group, which says nothing of other groups."""
-        return max(effective_count(np.bincount(self.independent)) - 1, 1) if self.independent.max() else 0
+        if not self.independent.max():
+            return 0
+        return max(effective_count(np.bincount(self.independent, self.weights)) - 1, 1)
+
+    def left_out(self, probabilities: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, dict[str, np.ndarray]]:
+        """For each partition, every metric on all articles and then without each part.
+
+        Where the weights are estimates, "weights" has every metric with them, and then with each alternative.
+        """
+
+        def measure(units: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+            return jackknife(self.labels, probabilities, self.label_names, units, weights, chosen, self.ranked)
+
+        found = {name: measure(units, self.weights) for name, units in self.partitions.items()}
+        if self.alternatives:
+            weightings = [self.weights, *self.alternatives[:SCORED_ALTERNATIVES]]
+            scores = [measure(0 * self.folds, weights) for weights in weightings]
+            found["weights"] = {metric: np.array([one[metric][0] for one in scores]) for metric in scores[0]}
+        return found
+
+    @cached_property
+    def ranked(self) -> np.ndarray | None:
+        """The labels that average precision is about."""
+        return None if task_of(self.labels) == REGRESSION else ranked_labels(self.labels, self.shares)
 
     def support(self, metric: str) -> float:
         """How many articles a metric rests on. A rare class weighs on a macro average as much as a common one."""
         if task_of(self.labels) == REGRESSION or metric in ("accuracy", "micro_f1", "ece", "brier"):
-            return len(self.labels)
-        counts = truth_table(self.labels, len(self.label_names)).sum(axis=0)
+            return effective_count(self.weights)
+        counts = np.array([effective_count(self.weights[has_label]) for has_label in self.truth.T])
+        if self.alternatives and "recall" not in metric and metric != "auc":
+            # Each labelled article of a common class stands for many, any of which may be taken for the rare class.
+            counts = np.minimum(counts, self.weights @ self.truth / self.weights.max() + UNSEEN_ERRORS) * (counts > 0)
         if metric not in OVERALL:
             return counts[list(self.label_names).index(metric.split("_", 1)[1])]
-        present = counts[counts > 0]
+        present = counts[self.ranked] if metric == "average_precision" else counts[counts > 0]
         return len(present) ** 2 / (1 / present).sum() if len(present) else 1
 
     def bounds(self, metric: str) -> tuple[float, float]:
@@ -74,11 +155,13 @@ class TestSet:
         return {"r2": -np.inf, "pearson": -1.0}.get(metric, 0.0), 1.0
 
     def variance(self, metric: str, without: Mapping[str, np.ndarray], inflation: float = 1) -> float:
-        """Of a score over test sets like this one, from its values without each unit, and without each group."""
+        """Of a score over test sets like this one, from its values in `left_out`, less the first of each."""
         # A few groups may agree by chance, but they are never surer than their articles.
-        variance = inflation * max(jackknife_variance(values) for values in without.values())
+        of_articles = max(jackknife_variance(without[name]) for name in ("units", "groups") if name in without)
+        of_weights = without["weights"].var() if "weights" in without else 0.0
         # No error among n articles does not make the error rate 0: this keeps a margin of about 3 / n.
-        return variance + 2 * (self.labels.var() if metric in IN_TARGET_UNITS else 1) / self.support(metric) ** 2
+        unit = self.labels.var() if metric in IN_TARGET_UNITS else 1
+        return inflation * of_articles + of_weights + 2 * unit / self.support(metric) ** 2
 
 
 def group_numbers(corpus: Corpus) -> np.ndarray:
@@ -95,11 +178,6 @@ def held_out_groups(corpus: Corpus, folds: Sequence[Split]) -> np.ndarray | None
     groups = np.where(groups < 0, len(groups) + np.arange(len(groups)), groups)  # without a group: a group of one
     shared = any(np.isin(groups[fold.test], groups[fold.train[labelled[fold.train]]]).any() for fold in folds)
     return None if shared else groups
-
-
-def effective_count(weights: np.ndarray) -> float:
-    """How many equal parts these unequal ones are worth."""
-    return float(weights.sum() ** 2 / (weights**2).sum())
 
 
 def jackknife_variance(without: np.ndarray) -> float:

@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
-from transformers import Trainer
+from scipy import special
+from transformers import PreTrainedConfig, Trainer
 
+from audience_reg.data.labels import MULTI_LABEL, PROBLEM_TYPES
+from audience_reg.models.decision import decision_shift
 from audience_reg.models.recipes import is_built_anew
 from audience_reg.training.arguments import WEIGHTS
 from audience_reg.training.hub.names import as_hub_id, is_hub_id, public_name
 from audience_reg.training.pooling import without_adapter
 
 TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
+ENCODER_TEMPLATE = TEMPLATE.with_name("encoder_card.md.jinja")
 PER_CLASS = ("precision", "recall", "f1")
 TIMING = ("_runtime", "_per_second", "_time")
 
@@ -86,6 +91,16 @@ def loss_weights(trainer: Trainer) -> dict[str, str]:
     return {name: _figure(weight) for name, weight in weights.items() if weight is not None}
 
 
+def lean_by_label(config: PreTrainedConfig) -> dict[str, str]:
+    """Each label's threshold, where an article may have several. Otherwise, the factor on its probability."""
+    shift = decision_shift(config)
+    if not shift.any():
+        return {}
+    is_multi_label = config.problem_type == PROBLEM_TYPES[MULTI_LABEL]
+    values = special.expit(-shift) if is_multi_label else np.exp(shift - shift.min())
+    return {str(config.id2label[number]): _figure(value) for number, value in enumerate(values)}
+
+
 def model_card(
     trainer: Trainer,
     language: str | None = None,
@@ -110,7 +125,7 @@ def model_card(
     base = None if is_built_anew(base) else base  # our families' names are no repository
     metrics = {
         key: float(value)
-        for key, value in (facts.get("metrics") or last_evaluation(trainer)).items()
+        for key, value in (facts["metrics"] if "metrics" in facts else last_evaluation(trainer)).items()
         if isinstance(value, Real) and math.isfinite(value) and key not in ("epoch", "step")
         if not key.endswith(TIMING)
     }
@@ -119,6 +134,8 @@ def model_card(
     scores = {key: _figure(value) + (f" ({spans[key]})" if key in spans else "") for key, value in metrics.items()}
     overall, per_class = metric_tables(scores, labels)
     adapter = is_adapter(model)
+    is_encoder = getattr(trainer, "is_label_free", False)
+    template = ENCODER_TEMPLATE if is_encoder else TEMPLATE
     tags = ["audience-reg", *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
     subset = next(iter(_listed(dataset_args)), None)
     results = [
@@ -137,7 +154,7 @@ def model_card(
         language=language,
         license=license,
         library_name="peft" if adapter else "transformers",
-        pipeline_tag="text-classification",
+        pipeline_tag="feature-extraction" if is_encoder else "text-classification",
         tags=list(dict.fromkeys(tags)),
         base_model=base if is_hub_id(base) else None,
         datasets=[as_hub_id(public_name(tag)) for tag in _listed(dataset_tags)] or None,
@@ -146,7 +163,7 @@ def model_card(
     )
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": _as_text, "figure": _figure, "share": _share, "python": repr}
-    text = environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
+    text = environment.from_string(template.read_text(encoding="utf-8")).render(
         metadata=metadata.to_yaml(),
         name=name,
         repository=repository,
@@ -162,6 +179,7 @@ def model_card(
         state=trainer.state,
         audiences=getattr(trainer, "audience_summary", None) or [],
         weights=loss_weights(trainer),
+        lean=lean_by_label(config),
         has_intervals=bool(spans),
         overall=overall,
         per_class=per_class,

@@ -7,7 +7,11 @@ from scipy.optimize import nnls
 from scipy.special import expit, log_softmax, logit, softmax
 
 from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, is_labelled, rarest_label, task_of
+from audience_reg.data.probabilities import matching_shift
 from audience_reg.training.teacher import tuning
+
+ALIGNED_ROWS = 5000  # from which the shift to the classes' shares is found
+IMAGINED_ARTICLES = 10
 
 
 class Predictions(NamedTuple):
@@ -25,6 +29,7 @@ class Likelihood:
 
     def __init__(self, labels: np.ndarray) -> None:
         self.known = is_labelled(labels)
+        self.task = task_of(labels)
 
     def expect(self, logits: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -42,26 +47,15 @@ class Likelihood:
 
     def _aligned(self, logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """Probabilities, shifted until the classes are as common as `shares` says. Else a rare class would die out."""
-        shift = np.zeros(len(shares))
-        sample = logits[:: 1 + len(logits) // 5000]
-        base = self._link(shares)
-        for _ in range(200):
-            # Ten imagined articles that fit the shares keep a handful of real ones from being forced to.
-            totals = self.expect(sample + shift).sum(0) + 10 * self.expect(base + shift)
-            step = base - self._link(totals / (len(sample) + 10))
-            shift += step
-            if np.abs(step).max() < 1e-3:
-                break
-        return self.expect(logits + shift)
-
-    def _link(self, shares: np.ndarray) -> np.ndarray:
-        return np.log(shares)
+        sample = logits[:: 1 + len(logits) // ALIGNED_ROWS]
+        return self.expect(logits + matching_shift(sample, shares, self.task, imagined=IMAGINED_ARTICLES))
 
 
 class SingleLabel(Likelihood):
     def __init__(self, labels: np.ndarray, classes: int) -> None:
         super().__init__(labels)
-        self._present, self._classes = np.unique(labels[self.known]), classes  # a class without a label is not taught
+        self._present = np.unique(labels[self.known])  # a class without a label is not taught
+        self._classes = classes
         self.strata = np.where(self.known, np.searchsorted(self._present, labels), -1)
         self.values = (labels[:, None] == self._present).astype(np.float32)
         self._prior = self.values.sum(0, dtype=np.float64) / self.known.sum()
@@ -79,11 +73,9 @@ class SingleLabel(Likelihood):
         return self.expect(tuning.FIRMNESS * scores)
 
     def predictions(self, logits: np.ndarray) -> Predictions:
-        judged = self.expect(logits)
         unknown = ~self.known
-        shares = self._class_shares(judged)
-        if shares is not self._prior:
-            judged[unknown] = self._aligned(logits[unknown], shares)
+        shares = self._class_shares(self.expect(logits))
+        judged = self._aligned(logits, np.average([self._prior, shares], axis=0, weights=np.bincount(unknown, None, 2)))
         pseudo_labels = self._aligned(tuning.SHARPNESS * logits[unknown], shares)
         return Predictions(self._widened(judged), self._widened(pseudo_labels))
 
@@ -137,9 +129,6 @@ class MultiLabel(Likelihood):
         targets = self._aligned(tuning.SHARPNESS * logits[~self.known], self._prior)
         targets = targets.clip(min=1e-6)  # a row of zeros means a labelled article
         return Predictions(self._aligned(logits, self._prior), targets)
-
-    def _link(self, shares: np.ndarray) -> np.ndarray:
-        return logit(shares)
 
 
 class Regression(Likelihood):

@@ -1,0 +1,160 @@
+"""Find out how the labelled articles were picked, and weight them so that they stand for the corpus.
+
+| Picked | Seen from | Weights |
+|---|---|---|
+| At random | No difference from the rest | Equal |
+| By `sample` | Their chances | The inverse of those |
+| By class, such as equally many of each | A teacher judges them otherwise | The classes' estimated shares |
+| By how widely they were shared | Their audiences' sizes | Each range of sizes gets its share |
+| Otherwise | They still differ once weighted | None: figures are withheld |
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from audience_reg.data import Corpus, Split
+from audience_reg.data.class_shares import Measured
+from audience_reg.data.labels import REGRESSION, activate, can_learn, hide, is_labelled, strata, task_of
+from audience_reg.data.probabilities import label_shares, matching_shift, to_logits
+from audience_reg.storage.memo import memoize
+from audience_reg.study.scoring.chances import Rounds, judge_quietly, weights_from_chances
+from audience_reg.study.scoring.weighting import ADVICE, Weighting
+
+LEVEL = 0.005  # of each test that the labelled articles differ from the rest
+MISFIT_LEVEL = 0.0005  # and of each test that they still do once weighted
+LARGEST_MISFIT = 0.5  # in standard deviations
+FEWEST_ARTICLES = 12  # of each kind, labelled and unlabelled, for those tests
+LEAST_UNLABELLED_SHARE = 0.1  # fewer articles than this could change no figure much
+MOST_LABELLED = 3000  # that the tests read
+MOST_UNLABELLED = 7000
+SIZE_RANGES = 4
+FEWEST_IN_RANGE = 4
+FEWEST_IN_CLASS = 3  # fewer labels cannot be judged without themselves
+NOT_RANDOM = "Caution: the labelled articles are not a random sample"
+
+
+def weigh_test_articles(corpus: Corpus, splits: Sequence[Split]) -> Weighting:
+    """The weighting for a score on these splits' test articles."""
+    labels = corpus.labels()
+    if not all(split.name.startswith("given") for split in splits):
+        return find_weighting(corpus, labels)
+    # People often draw their own test set at random, however they picked the rest.
+    tested = np.concatenate([split.test for split in splits])
+    return find_weighting(corpus, labels, np.union1d(tested, np.flatnonzero(~is_labelled(labels))))
+
+
+@memoize
+def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None = None) -> Weighting:
+    """A weight for each article of the corpus, such that the labelled ones among `rows` stand for all of `rows`.
+
+    Nothing of any other article is read.
+    """
+    rows = np.arange(len(labels)) if rows is None else rows
+    labels = hide(labels, np.setdiff1d(np.arange(len(labels)), rows))
+    if is_labelled(corpus.labels())[rows].all() or not is_labelled(labels).any():  # hiding labels is random
+        return Weighting.equal(len(labels))
+    rounds = Rounds.of(corpus, labels)
+    if not rounds.any_labelled:
+        return _weigh_by_evidence(corpus, labels, rows)
+
+    others = hide(labels, rounds.numbers > 0)
+    can_tell = is_labelled(others).sum() >= FEWEST_ARTICLES
+    others_are_random = can_tell and _weigh_by_evidence(corpus, others, rows).is_equal
+    note = "The labels are weighted by their chances in `sample`, so the figures are for the whole corpus."
+    if rounds.skipped:
+        note += (
+            f"\nCaution: {rounds.skipped:,} articles that `sample` drew have no label. Unless they were skipped "
+            "without regard to what they say, the rest are not a random sample. Label them too."
+        )
+    return Weighting(weights_from_chances(corpus, labels, rows, rounds, others_are_random=others_are_random), note)
+
+
+def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
+    """For labels whose chances nobody recorded."""
+    equal = Weighting.equal(len(labels))
+    known = is_labelled(labels)[rows]
+    unlabelled_share = float((~known).mean())
+    if min(known.sum(), (~known).sum()) < FEWEST_ARTICLES or unlabelled_share < LEAST_UNLABELLED_SHARE:
+        return equal
+
+    rng = np.random.default_rng(0)
+    labelled = np.sort(rng.permutation(rows[known])[:MOST_LABELLED])
+    read = np.union1d(labelled, rng.permutation(rows[~known])[:MOST_UNLABELLED])
+    is_known = np.isin(read, labelled)
+
+    def measured(values: np.ndarray) -> Measured:
+        return Measured(values[is_known], values[~is_known], unlabelled_share)
+
+    judged = _judgements(corpus, labels, read)
+    sizes = np.diff(corpus.share_offsets)
+    by_class = measured(judged)
+    by_size = measured(stats.rankdata(sizes[read])[:, None])
+    by_rank = measured(stats.rankdata(np.column_stack([judged.round(6), sizes[read]]), axis=0))
+
+    candidates = []
+    differences = []
+    if by_class.differ(LEVEL):
+        differences.append("have another mix of classes")
+        candidates.append(_weigh_classes(labels, labelled, by_class))
+    if by_size.differ(LEVEL):
+        widely = "more" if by_size.labelled.mean() > by_size.unlabelled.mean() else "less"
+        differences.append(f"were shared {widely} widely")
+        candidates.append(_weigh_sizes(sizes, rows, known, widely))
+    if not differences:
+        return equal
+    for weighting in filter(None, candidates):
+        weights = weighting.values[labelled]
+        if not any(measures.differ(MISFIT_LEVEL, weights, LARGEST_MISFIT) for measures in (by_rank, by_class)):
+            return weighting
+    note = (
+        f"{NOT_RANDOM}: they {' and '.join(differences)} than the rest, and no weights make up for that. "
+        f"So figures for the corpus are withheld, and scores hold only for articles like the labelled ones. {ADVICE}"
+    )
+    return Weighting.withheld(len(labels), note)
+
+
+def _judgements(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(rows, D): a teacher's judgements, with the labelled articles' mix of classes taken for granted."""
+    own = labels[rows][is_labelled(labels)[rows]]
+    if not can_learn(own):
+        return np.zeros((len(rows), 1))
+    judged = judge_quietly(corpus, labels, rows).astype(np.float64)
+    task = task_of(labels)
+    if task == REGRESSION:
+        return judged
+    shares = label_shares(own, judged.shape[1]).clip(1e-6, 1 - 1e-6)
+    logits = to_logits(judged, task)
+    judged = activate(logits + matching_shift(logits[is_labelled(labels)[rows]], shares, task), task)
+    is_judged_fairly = (shares * len(own)).round() >= FEWEST_IN_CLASS
+    return judged * is_judged_fairly
+
+
+def _weigh_classes(labels: np.ndarray, read: np.ndarray, by_class: Measured) -> Weighting:
+    """`by_class` holds the measures of the labelled articles in `read`."""
+    classes = strata(labels)
+    present, numbers = np.unique(classes[read], return_inverse=True)
+    draws = by_class.class_shares(numbers)
+    shares = np.median(draws, axis=0)
+    classes = np.searchsorted(present, classes).clip(max=len(present) - 1)
+    note = (
+        f"{NOT_RANDOM}: they have another mix of classes than the rest. The figures are weighted to an estimate of "
+        f"the corpus's mix, which holds if each class's labelled articles are typical of it. {ADVICE}"
+    )
+    return Weighting((shares / np.bincount(numbers))[classes], note, classes=classes, factors=draws / shares)
+
+
+def _weigh_sizes(sizes: np.ndarray, rows: np.ndarray, known: np.ndarray, widely: str) -> Weighting | None:
+    """None if some range of audience sizes has too few labels to stand for it."""
+    cuts = np.unique(np.quantile(sizes[rows], np.arange(1, SIZE_RANGES) / SIZE_RANGES))
+    ranges = np.searchsorted(cuts, sizes)
+    articles = np.bincount(ranges[rows], minlength=len(cuts) + 1)
+    labelled = np.bincount(ranges[rows[known]], minlength=len(cuts) + 1)
+    if (labelled < np.minimum(articles, FEWEST_IN_RANGE)).any():
+        return None
+    note = (
+        f"{NOT_RANDOM}: they were shared {widely} widely than the rest. The figures are weighted to the sizes of the "
+        f"corpus's audiences, which holds if nothing else decided what was labelled. {ADVICE}"
+    )
+    return Weighting((articles / labelled.clip(min=1))[ranges], note)
