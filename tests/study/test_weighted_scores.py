@@ -1,0 +1,61 @@
+"""Weighted metrics and their intervals, against scikit-learn, SciPy and simulation."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import metrics
+
+from audience_reg.study.scoring.metrics import jackknife
+from audience_reg.study.scoring.proportions import proportion
+from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.scoring.thresholds import by_share_flagged
+from audience_reg.study.scoring.weighting import Weighting
+
+
+def sample_of(labels, weights=None):
+    weighting = None if weights is None else Weighting(weights, "weighted")
+    return TestSet(labels, ["a", "b"], np.zeros(len(labels), int), np.arange(len(labels)), weighted_by=weighting)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_weighted_metrics_are_scikit_learns_with_each_unit_left_out(seed):
+    rng = np.random.default_rng(seed)
+    labels = (rng.random(80) < 0.2).astype(int)
+    said = (rng.random(80) * 0.6 + 0.3 * labels).round(1)  # with ties
+    weights = rng.uniform(1, 4, 80)
+    units = rng.permutation(80) % 6
+    found = jackknife(labels, np.column_stack([1 - said, said]), ["a", "b"], units, weights)
+    for unit in range(-1, 6):
+        kept = units != unit
+        weighted = {"sample_weight": weights[kept]}
+        expected = {
+            "average_precision": metrics.average_precision_score(labels[kept], said[kept], **weighted),
+            "auc": metrics.roc_auc_score(labels[kept], said[kept], **weighted),
+            "macro_f1": metrics.f1_score(labels[kept], said[kept] > 0.5, average="macro", **weighted),
+            "brier": metrics.brier_score_loss(labels[kept], said[kept], **weighted),
+        }
+        assert {name: found[name][unit + 1] for name in expected} == pytest.approx(expected)
+
+
+def test_the_table_by_share_flagged_is_a_plain_count_with_the_exact_binomial_interval():
+    rng = np.random.default_rng(0)
+    said = rng.random(400) ** 8
+    labels = (rng.random(400) < said).astype(int)
+    rows = by_share_flagged(sample_of(labels), np.column_stack([1 - said, said]))
+    [row] = [one for one in rows if one["share"] == 0.05]
+    hits = labels[np.argsort(-said)[:20]].sum()
+    for name, count in [("precision", 20), ("recall", labels.sum())]:
+        assert row[name] == pytest.approx((hits / count, *stats.binomtest(hits, count).proportion_ci()))
+
+
+def test_the_interval_of_a_weighted_share_covers_the_truth():
+    rng = np.random.default_rng(0)
+    chances = rng.choice([0.02, 0.4], 2000, p=[0.9, 0.1])
+    is_hit = rng.random(2000) < np.where(chances > 0.1, 0.5, 0.03)
+    covered = []
+    for _ in range(200):
+        drawn = rng.random(2000) < chances
+        hits = is_hit[drawn]
+        _, low, high = proportion(sample_of(hits.astype(int), 1 / chances[drawn]), hits, np.ones(len(hits), bool))
+        covered.append(low <= is_hit.mean() <= high)
+    assert np.mean(covered) > 0.93
