@@ -1,0 +1,110 @@
+"""Corpora in which one class is rare, new articles with the same mix, and the ways in which people pick labels."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+
+from _lib.common import data
+from audience_reg.data import synthetic_corpus
+
+RARE = "rare"
+ARTICLES = 3000
+NEW_COMMON = 1800
+NEW_RARE = 400  # more than their share, and weighted down, so that the truth is known more exactly
+CHARACTERS = 600  # of each text, which makes a fit three times cheaper
+
+
+@dataclass(frozen=True)
+class Problem:
+    corpus: str
+    column: str
+    rare_value: str
+    prevalence: float
+    labels: int
+    text_column: str = "text"
+
+
+PROBLEMS = {
+    "gossipcop": Problem("gossipcop", "label", "fake", 0.05, 150),
+    "reddit-college": Problem("reddit-college", "label", "CollegeRant", 0.07, 150),
+    "congress-bills": Problem("congress-bills", "enacted", "enacted", 0.029, 300, text_column="title"),
+}
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A team's articles with their true labels, their shares, and articles that the team never sees."""
+
+    articles: pd.DataFrame
+    shares: pd.DataFrame
+    new: pd.DataFrame
+
+    @property
+    def is_rare(self):
+        return (self.articles["label"] == RARE).to_numpy()
+
+    @property
+    def new_weights(self):
+        """What gives the new articles the mix of the team's."""
+        is_rare = (self.new["label"] == RARE).to_numpy()
+        prevalence = self.is_rare.mean()
+        return np.where(is_rare, prevalence / is_rare.sum(), (1 - prevalence) / (~is_rare).sum())
+
+    def with_labels(self, rows):
+        """The articles, of which only these rows are labelled."""
+        return self.articles.assign(label=self.articles["label"].where(self.articles.index.isin(rows)))
+
+
+@cache
+def _tables(name):
+    problem = PROBLEMS[name]
+    source = pd.read_parquet(data(problem.corpus) / "articles.parquet")
+    articles = pd.DataFrame(
+        {
+            "id": source["id"],
+            "text": source[problem.text_column].str[:CHARACTERS],
+            "label": np.where(source[problem.column] == problem.rare_value, RARE, "common"),
+        }
+    )
+    shares = pd.read_parquet(data(problem.corpus) / "shares.parquet", columns=["article_id", "user_id"])
+    return articles.dropna().drop_duplicates("text"), shares
+
+
+def draw_corpus(name, seed):
+    articles, shares = _tables(name)
+    articles = articles.sample(frac=1, random_state=seed)
+    rare = articles[articles["label"] == RARE]
+    common = articles[articles["label"] != RARE]
+    own_rare = round(PROBLEMS[name].prevalence * ARTICLES)
+    own_common = ARTICLES - own_rare
+    own = pd.concat([rare[:own_rare], common[:own_common]]).sample(frac=1, random_state=seed, ignore_index=True)
+    new = pd.concat([rare[own_rare:][:NEW_RARE], common[own_common:][:NEW_COMMON]], ignore_index=True)
+    return Draw(own, shares[shares["article_id"].isin(own["id"])], new)
+
+
+def random_rows(draw, count, rng):
+    return rng.choice(len(draw.articles), count, replace=False)
+
+
+def even_rows(draw, count, rng):
+    """Half from each class, or all of the rare class where it has fewer."""
+    rare = rng.permutation(np.flatnonzero(draw.is_rare))[: count // 2]
+    common = rng.permutation(np.flatnonzero(~draw.is_rare))[: count - len(rare)]
+    return np.concatenate([rare, common])
+
+
+def most_shared_rows(draw, count, rng):
+    sizes = draw.articles["id"].map(draw.shares["article_id"].value_counts()).fillna(0).to_numpy()
+    return np.lexsort((rng.random(len(sizes)), -sizes))[:count]
+
+
+def invented():
+    """A small draw of the same form, from the synthetic corpus."""
+    corpus = synthetic_corpus(600, text_signal=0.5)
+    articles = corpus.table("articles").select(["id", "text"]).to_pandas()
+    articles["label"] = np.where(corpus.labels() == 0, RARE, "common")
+    articles = articles[(articles["label"] != RARE) | (articles.index % 7 == 0)].reset_index(drop=True)
+    shares = corpus.table("shares").select(["article_id", "user_id"]).to_pandas()
+    return Draw(articles[:240], shares[shares["article_id"].isin(articles["id"][:240])], articles[240:])

@@ -1,0 +1,100 @@
+"""The tables of `quality/rare_class.py`, from its runs by corpus and by the way in which labels were picked."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from _lib.rare_corpora import RARE
+
+FIGURES = {
+    "macro_f1": "Macro-F1",
+    "average_precision": "Average precision",
+    f"prevalence_{RARE}": "Prevalence",
+    f"precision_{RARE}": "Precision",
+    f"recall_{RARE}": "Recall",
+    "top_precision": "Precision in the top 5%",
+}
+USEFUL_GAIN = 0.05
+
+
+def top_precision(card):
+    """The precision among the top 5% that a model card gives, with its interval."""
+    row = re.search(rf"^\| {RARE} \| 5% \|.*?(\d+)% \((\d+)% to (\d+)%\)", card, re.MULTILINE)
+    return [int(number) / 100 for number in row.groups()] if row else [None] * 3
+
+
+def tables(results):
+    parts = {"intervals": _intervals, "scores": _scores, "verdicts": _verdicts, "thresholds": _thresholds}
+    return {
+        part: [{"Corpus": name, "Labels": picking} | row(runs) for (name, picking), runs in results.items()]
+        for part, row in parts.items()
+    }
+
+
+def _count(flags):
+    flags = list(flags)
+    return f"{sum(flags)} of {len(flags)}"
+
+
+def _percent(values):
+    values = list(values)
+    return f"{100 * np.mean(values):.1f}" if values else "–"
+
+
+def _intervals(runs):
+    """Each cell says how often the interval held the truth, and its mean width in points."""
+    row = {
+        "Said to be hand-picked": _count(run["hand_picked"] for run in runs),
+        "Withheld": _count(run["withheld"] for run in runs),
+    }
+    for figure, heading in FIGURES.items():
+        given = [(*run["printed"][figure][1:], run["truth"][figure]) for run in runs if not run["withheld"]]
+        given = [(low, high, truth) for low, high, truth in given if low is not None]
+        covered = _count(low <= truth <= high for low, high, truth in given)
+        row[heading] = f"{covered}; {100 * np.mean([high - low for low, high, _ in given]):.0f}" if given else "–"
+    return row
+
+
+def _scores(runs):
+    trained = [run for run in runs if "truth" in run]
+    return {
+        "Rare among the labels": _percent(run["rare_share"] for run in runs),
+        "Prevalence": _percent(run["truth"][f"prevalence_{RARE}"] for run in trained),
+        "Mean score": _percent(run["mean_score"] for run in trained),
+        "Average precision": _percent(run["truth"]["average_precision"] for run in trained),
+        "On the labels alone": _percent(run["base"]["average_precision"] for run in trained),
+        "Macro-F1": _percent(run["truth"]["macro_f1"] for run in trained),
+    }
+
+
+def _verdicts(runs):
+    gaining = [run for run in runs if "truth" in run and _gain(run) >= USEFUL_GAIN]
+    # Without a shuffled control, a gain over `base` is all that can be said.
+    said = Counter(
+        run["verdict"] if "shuffled" in run else re.sub("helps.*", "beats base", run["verdict"]) for run in runs
+    )
+    shuffled = [run["shuffled"] for run in runs if "shuffled" in run]
+    return {
+        "Verdicts": ", ".join(f"{count} {verdict}" for verdict, count in said.most_common()),
+        "True gain of 5 points or more": _count(run in gaining for run in runs if "truth" in run),
+        "Of those, called `hurts` or `no-effect`": sum(run["verdict"] in ("hurts", "no-effect") for run in gaining),
+        "`helps` with shuffled audiences": _count(verdict == "helps" for verdict in shuffled) if shuffled else "–",
+    }
+
+
+def _gain(run):
+    return run["truth"][run["metric"]] - run["base"][run["metric"]]
+
+
+def _thresholds(runs):
+    """Each cell says in how many runs a threshold was given, and how many of those reached the precision."""
+    by_precision = {}
+    for run in runs:
+        for wanted, reached in run.get("reached", {}).items():
+            by_precision.setdefault(float(wanted), []).append(reached)
+    row = {}
+    for wanted, reached in by_precision.items():
+        given = [one for one in reached if one is not None]
+        row[f"`--precision {wanted}`"] = f"{len(given)} given, {sum(one >= wanted for one in given)} reached"
+    return row
