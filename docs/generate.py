@@ -77,6 +77,7 @@ MEMBERS = {
     "AudienceTrainer": [
         "prepare",
         "train",
+        "calibrate",
         "save_model",
         "push_to_hub",
         "create_model_card",
@@ -84,6 +85,7 @@ MEMBERS = {
         "audience_summary",
         "loss_weights",
         "user_encoder",
+        "is_label_free",
     ],
     "AudienceTeacher": ["fit", "judged"],
     "Corpus": ["load", "from_tables", "save", "table", "labels", "texts"],

@@ -4,9 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from docs_data import example, write_tutorial_data
+from sklearn.metrics import silhouette_score
 from transformers import pipeline
 
 FILES = ["--train_file", "corpus/articles.csv", "--shares_file", "corpus/shares.csv", "--model_name_or_path", "minilm"]
@@ -36,6 +38,21 @@ def test_classify_learns_the_scams_that_no_label_shows(run):
     ]
     answers = [answer["label"] for answer in pipeline("text-classification", "out")(unseen)]
     assert answers.count("scam") > len(unseen) / 2
+
+
+def separation(encoder, articles):
+    """How well the mean vectors of new articles tell scams from the rest, without any classifier."""
+    states = pipeline("feature-extraction", encoder)(articles["text"].tolist())
+    vectors = [np.mean(tokens, axis=0) for [tokens] in states]
+    return silhouette_score(vectors, articles["label"], metric="cosine")
+
+
+def test_tuning_without_labels_moves_the_scams_apart(run):
+    run("invent_corpus", "--fill", "new-articles.csv")
+    run("tune_encoder", *FILES, "--learning_rate", "5e-3", "--output_dir", "out")
+
+    articles = pd.read_csv("new-articles.csv")[:200]
+    assert separation("out", articles) > separation("minilm", articles) + 0.2
 
 
 def test_inventing_a_corpus_overwrites_nothing(run):
