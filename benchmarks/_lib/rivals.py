@@ -37,15 +37,15 @@ def linear_probe(vectors, labels, test_vectors, classes):
     return probabilities
 
 
-def setfit(texts, labels, test_texts, seed):
+def setfit(texts, labels, test_texts, seed, encoder=MINILM, tokens=TOKENS):
     """The test texts' probabilities (2, n, C): by SetFit's own head, and by one that weighs all classes alike."""
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    model = SetFitModel.from_pretrained(MINILM, device="cpu")
-    model.model_body.max_seq_length = TOKENS
-    encoder = model.model_body[0]
-    encoder.forward = torch.autocast("cpu", torch.bfloat16)(encoder.forward)  # SetFit has no option for it
+    model = SetFitModel.from_pretrained(encoder, device="cpu")
+    model.model_body.max_seq_length = tokens
+    transformer = model.model_body[0]
+    transformer.forward = torch.autocast("cpu", torch.bfloat16)(transformer.forward)  # SetFit has no option for it
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"save_strategy": "no", "report_to": "none", "show_progress_bar": False}
         args = TrainingArguments(output_dir=folder, num_iterations=ITERATIONS, seed=seed, **quiet)
