@@ -227,6 +227,14 @@ def test_posts_and_reposts_in_one_file(folder, cache):
     assert (root / "labels.csv").read_text() == "id,label\n3,b\n"
 
 
+def test_a_repost_of_their_post_does_not_become_an_article(folder, cache):
+    kept = '{"id": 2, "body": "his", "user": {"id": 8}, "retweeted": null}\n'
+    repost = '{"id": 3, "body": "mine", "user": {"id": 8}, "retweeted": {"id": 1, "user": {"id": 7}}}\n'
+    path = folder({"tweets.jsonl": kept + repost}) / "tweets.jsonl"
+    erase_users(path, [7], columns={"text": "body", "user_id": "user.id", "shares.article_id": "retweeted.id"})
+    assert path.read_text() == kept
+
+
 def test_their_article_goes_from_a_sheet_of_sample(folder, cache):
     header = "id,text,label,sample_id,sample_round,sample_chance\n"
     sheet = header + "7,mine,fake,id:007,1,0.5\na,x,real,id:a,1,0.5\n"

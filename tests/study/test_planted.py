@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from audience_reg.data import Corpus
+from audience_reg.study.compare import compare
 from audience_reg.study.fit import train
 from audience_reg.study.fit.baselines import TfidfClassifier
 from audience_reg.study.setups import Run
@@ -53,6 +54,13 @@ def test_a_unes_classifier_holds_only_its_users(corpus, tmp_path):
     saved = content(tmp_path / "model")
     assert "aliens" in saved
     assert not SECRET.findall(re.sub(r"did:plc:zqxreader\d", "", saved))
+
+
+def test_the_report_holds_none(corpus, tmp_path):
+    compare(corpus, ["unes"], output_dir=tmp_path, seeds=1, test_size=0.4, training=QUICK)
+    saved = content(tmp_path)
+    assert "aliens" in saved  # it quotes articles that only their audiences tell apart
+    assert not SECRET.findall(re.sub(r"base64,[^\"')]*", "", saved))
 
 
 def test_a_tfidf_classifier_from_before_the_masks_predicts_as_it_did():

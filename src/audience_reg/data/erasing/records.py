@@ -86,10 +86,12 @@ class Editor:
 
     def row(self, row: Record, columns: Columns) -> Any:
         before = self.removed
-        if self._row_goes(row, columns):
+        edited = self._members(row, [plain(title) for title in columns.fixed])
+        # A row that was read by a field of their record, such as "retweeted.id", is nothing without it.
+        holders = [title.partition(".")[0] for title in (columns.own_id or "", *columns.shared) if "." in title]
+        if self._row_goes(row, columns) or any(edited.get(holder) is GONE for holder in holders):
             self.removed = before + 1
             return GONE
-        edited = self._members(row, [plain(title) for title in columns.fixed])
         if isinstance(row.get("audience_texts"), list) and isinstance(row.get("audience_ids"), list):
             pairs = zip(edited["audience_ids"], edited["audience_texts"], strict=False)
             edited["audience_texts"] = [GONE if user is GONE else text for user, text in pairs]
