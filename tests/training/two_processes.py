@@ -9,7 +9,7 @@ import numpy as np
 import tiny
 import torch
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from datasets import Dataset
 from training.families import FAMILIES, family_trainer
 
@@ -90,6 +90,7 @@ def allow_fsdp_on_a_cpu():
         if fsdp_plugin is not None:
             self.distributed_type = DistributedType.FSDP
             self.fsdp_plugin = fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = choose_fsdp
 

@@ -11,13 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from audience_reg.data.labels import MULTI_LABEL, is_labelled, task_of
-
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
-
-CLASS_LEAN = 0.5  # the share of the log prior that is taken out
-LABEL_LEAN = 0.75  # and, with several labels, that of each one's log odds
-MEAN_LOGIT_LEAN = 0.75  # the share of a memorising model's mean logits that is taken out
 
 
 def output_layer(model: nn.Module) -> nn.Linear | None:
@@ -42,7 +36,7 @@ def editing_head(model: nn.Module) -> Iterator[tuple[Tensor, Tensor | None]]:
 
     FSDP and DeepSpeed spread those over the processes, so every process must make the same change.
     """
-    layer = model if isinstance(model, nn.Linear) else output_layer(model)
+    layer = output_layer(model)
     assert layer is not None
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -101,23 +95,3 @@ class TargetScale:
 
     def restore_head(self, model: nn.Module) -> None:
         transform_outputs(model, self.spread, self.mean)
-
-
-def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:
-    """(outputs,): what to add to the logits, so that rare classes are named often enough for a good macro-F1.
-
-    Cross-entropy aims at accuracy, so a part of the log prior is taken out. A model that memorises its training rows
-    leaves its bias to chance: the fewer they are, the more of the shift comes from its `mean_logits` on them. At
-    `memorises` rows, the two count alike.
-    """
-    known = labels[is_labelled(labels)]
-    if task_of(labels) == MULTI_LABEL:
-        log_odds = np.log((known.sum(0) + 1) / ((1 - known).sum(0) + 1))
-        return -LABEL_LEAN * log_odds.clip(max=0) * known.any(0)
-    counts = np.bincount(known, minlength=outputs)
-    excess = CLASS_LEAN * np.log(counts.clip(min=1))
-    if mean_logits is not None:
-        seen = counts > 0  # a class without a label must stay unlikely
-        gap = MEAN_LOGIT_LEAN * mean_logits - excess
-        excess += (gap - gap[seen].mean()) * seen * memorises / (memorises + len(labels))
-    return excess.mean() - excess

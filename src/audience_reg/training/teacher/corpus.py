@@ -130,7 +130,3 @@ def follow_encoder(corpus: Corpus, sharers: pa.Array) -> Encoder | None:
     follows = follows.filter(kept)
     graph = FollowGraph.from_edges(follows["follower"], follows["followee"]).prune(keep=sharers)
     return UserGraphEncoder("prone", "followers", seed=0).fit(graph) if graph.num_edges else None
-
-
-def require_room(corpus: Corpus, rows: np.ndarray, *, audience: bool = True) -> None:
-    """Any corpus has room, since the teacher goes through it in parts."""
