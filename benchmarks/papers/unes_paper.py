@@ -130,7 +130,7 @@ def bert_in_folds(corpus, setup, args, minutes, max_length):
 
 def parts(args):
     official = [
-        Study(OFFICIAL, load_official, graph_runs("fang", "paper", args), 8, {"parts": "graph"}, metrics=METRICS),
+        Study(OFFICIAL, load_official, graph_runs("fang", "paper", args), 12, {"parts": "graph"}, metrics=METRICS),
         Study(
             f"{OFFICIAL}-bert",
             load_official,
@@ -142,11 +142,11 @@ def parts(args):
         ),
     ]
     fang = graphs_in_folds("fang", "default", args, 1)
-    buzzfeed = graphs_in_folds("buzzfeed-follows", "default", args, 2)
-    folds = [fang, graphs_in_folds("fang", "paper", args, 10), bert_in_folds("fang", "base", args, 10, max_length=32)]
+    buzzfeed = graphs_in_folds("buzzfeed-follows", "default", args, 3)
+    folds = [fang, graphs_in_folds("fang", "paper", args, 15), bert_in_folds("fang", "base", args, 10, max_length=32)]
     follows = [
         buzzfeed,
-        graphs_in_folds("pheme-scheme", "default", args, 2),
+        graphs_in_folds("pheme-scheme", "default", args, 4),
         graphs_in_folds("buzzfeed-follows", "paper", args, 20),
         graphs_in_folds("pheme-scheme", "paper", args, 20),
         bert_in_folds("pheme-scheme", "replies", args, 6, max_length=64),
