@@ -20,7 +20,7 @@ from audience_reg.models.recipes import TUNING_ARGUMENTS
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib.common import HERE, parser, record
 from _lib.pretrained import Draw, gain, run_all
-from _lib.setfit_rival import setfit
+from _lib.rivals import setfit
 from _lib.studies import scratch
 
 CORPORA = ["gossipcop", "reddit-college"]

@@ -1,7 +1,7 @@
 """What does users' text add, with 64 labels: to a CNN through the cosine losses, and to the default model?
 
-GossipCop's sharers have no text, so they get stand-in timelines. The invented corpora have descriptions in which one word
-of fifty points to the article's class, and no user who shares twice. Scores are macro-F1, as means of three draws.
+GossipCop's sharers have no text, so they get stand-in timelines. The invented corpora have descriptions in which one
+word of fifty points to the article's class, and no user who shares twice. Scores are macro-F1, as means of three draws.
 """
 
 import sys
