@@ -17,7 +17,7 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
     for name in ("config", "help", "-h"):
         del actions[name]
     parser.exit_on_error = False
-    options = {}
+    options: dict[str, Any] = {}
     for key, value in _read_mapping(path).items():
         name = key.removeprefix("--").replace("-", "_")
         if name != "data" and name not in actions:

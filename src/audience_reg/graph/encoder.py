@@ -61,12 +61,12 @@ class UserGraphEncoder(Saved):
                 raise InputError("The network's last layer decides the vectors' width. Leave out dim.")
             self._network = method
             method = OWN_NETWORK
-        self.settings = make_settings(method, preset, settings)
+        self.method = str(method)
+        self.settings = make_settings(self.method, preset, settings)
         require_choice("relation", relation, ("auto", *RELATIONS))
-        dim = DIMENSIONS.get(method, 1) if dim is None else dim
+        dim = DIMENSIONS.get(self.method, 1) if dim is None else dim
         require_count("dim", dim)
         require_count("seed", seed, 0)
-        self.method = method
         self.relation = relation
         self.dim = int(dim)
         self.seed = int(seed)

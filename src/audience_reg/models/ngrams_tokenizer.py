@@ -58,7 +58,8 @@ def is_ngram_tokenizer(tokenizer: Any) -> bool:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     ours = _backend({})
     return (
-        isinstance(getattr(backend, "model", None), models.WordPiece)
+        backend is not None
+        and isinstance(backend.model, models.WordPiece)
         and set(tokenizer.get_added_vocab()) == {PAD, UNKNOWN}
         and tokenizer.truncation_side == "right"
         and _rules(backend) == _rules(ours)

@@ -124,6 +124,7 @@ def _write_onnx(classifier: PreTrainedModel, example: dict[str, np.ndarray], pat
             f"torch {torch.__version__} cannot export a {type(classifier).__name__}: {cause} "
             "A newer torch may. Otherwise serve the model with transformers."
         ) from error
+    assert onnx is not None
     for node in onnx.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     onnx.model.graph.metadata_props.clear()

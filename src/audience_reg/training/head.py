@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ def _whole(weight: Tensor | None) -> Iterator[Tensor | None]:
     if not isinstance(weight, DTensor):
         yield weight
         return
-    whole = weight.to(weight.device_mesh.device_type).full_tensor()
+    whole = cast(DTensor, weight.to(weight.device_mesh.device_type)).full_tensor()
     yield whole
     weight.copy_(distribute_tensor(whole, weight.device_mesh, weight.placements))
 

@@ -224,7 +224,7 @@ class AudienceTrainer(SteppingTrainer):
         """Make the classifier's probabilities true, from labelled rows that it did not train on. No decision changes.
 
         The result is in the weights, so call it between `train` and `save_model`. If the labelled rows have another mix
-        of classes than the unlabelled ones (of `dataset`, or else of training), it calibrates for the unlabelled.
+        of classes than the unlabelled ones of `dataset`, it calibrates for the unlabelled.
 
         Example:
             >>> trainer.train()

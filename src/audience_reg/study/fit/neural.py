@@ -32,7 +32,6 @@ from audience_reg.study.scoring.assessment import Assessment
 from audience_reg.study.scoring.metrics import trainer_metrics
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.head import output_layer, transform_outputs
 from audience_reg.training.joint import JointTraining
 from audience_reg.training.trainer import AudienceTrainer
 
@@ -65,8 +64,8 @@ def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folde
     if not is_scratch:
         outcome.unsaved = Unsaved(
             predict=lambda rows: predict(rows)[0],
-            scale=None if output_layer(trainer.model) is None else partial(transform_outputs, trainer.model),
             save=partial(_save, trainer, checkpoints),
+            model=trainer.model,
         )
     return outcome
 

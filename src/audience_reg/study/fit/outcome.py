@@ -17,11 +17,6 @@ class Unsaved:
     predict: Callable[[np.ndarray], np.ndarray]  # from rows of the corpus to scores that lean as in an `Outcome`
     save: Callable[[Assessment], None]
     model: object = None  # a torch module or a `TfidfClassifier`
-    scale: object = None
-
-    def __post_init__(self) -> None:
-        if self.scale:
-            object.__setattr__(self, "model", self.save.args[0].model)  # type: ignore[attr-defined]
 
 
 @dataclass

@@ -82,7 +82,8 @@ def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings
     if run.preset == "paper":
         settings |= {**(recipe.paper_arguments or {}), "favour_rare_classes": False, "linear_probe": False}
     if recipe.is_ours:
-        settings |= divided_batch(settings["per_device_train_batch_size"], batches_per_update(settings | run.training))
+        batch_size = int(settings["per_device_train_batch_size"])
+        settings |= divided_batch(batch_size, batches_per_update(settings | run.training))
     if "num_train_epochs" in run.training:
         settings.pop("max_steps", None)
     settings |= _of_setup(run, recipe) | run.essential().training

@@ -69,7 +69,7 @@ def renumbered(kept: np.ndarray) -> np.ndarray:
 def column_filter(kept: np.ndarray) -> Callable[[csr_matrix], csr_matrix]:
     """`lambda block: block[:, kept]`, without SciPy's pass over all columns for each block."""
     column_of = renumbered(kept)
-    width = np.count_nonzero(kept)
+    width = int(np.count_nonzero(kept))
     return lambda block: from_arrays(_select(*arrays_of(block), column_of), width)
 
 

@@ -67,7 +67,8 @@ class Terms:
             return self
 
         def weigh(rows: slice) -> csr_matrix:
-            return self._weighted(counted.pop(rows.start // self.block, None) or self._count(rows))
+            block = rows.start // self.block
+            return self._weighted(counted.pop(block) if block in counted else self._count(rows))
 
         return stacked(in_blocks(weigh, len(self.texts), self.block))
 
