@@ -180,9 +180,8 @@ def test_the_projection_is_a_ridge_regression():
     articles = 3 + rng.normal(size=(200, 12)).astype(np.float32)
     audiences = articles[:, :4] + rng.normal(size=(200, 4))
     fitted = projection.fit_projection(articles, audiences)
-    expected = Ridge(projection.PENALTY * articles.var(0).sum()).fit(articles, audiences).predict(
-        articles
-    ) - audiences.mean(0)
+    ridge = Ridge(projection.PENALTY * articles.var(0).sum()).fit(articles, audiences)
+    expected = ridge.predict(articles) - audiences.mean(0)
     expected *= projection.LENGTH / np.sqrt(np.square(expected).sum(1).mean())
     np.testing.assert_allclose(articles @ fitted.matrix + fitted.offset, expected, atol=1e-3)
 

@@ -129,7 +129,9 @@ def prepare(
         targets = replace(build_targets(training_set.texts, labels, audiences, complete), key=key)
         if not can_read_rows or resumed.is_before_version_2:
             return targets
-        return with_projection(targets, first_pass, args.article_pooling, args.seed)
+        return with_projection(
+            targets, first_pass, args.article_pooling, args.seed, is_label_free=training_set.is_label_free
+        )
 
     def find_head_start(targets: AudienceTargets) -> HeadStart:
         is_wanted = recipe.is_pretrained and not joint if args.linear_probe is None else args.linear_probe

@@ -10,7 +10,12 @@ import torch
 
 MOST_ROWS = 20_000  # that it is fitted on
 PENALTY = 1.0  # of the ridge regression, for each feature, with the features' mean variance at 1
-LENGTH = 3.0  # of a typical projected article, beside the last coordinate of 1 that the loss adds
+
+# The length of a typical projected article at the start, beside the last coordinate of 1 that the loss adds. From a
+# short one, the loss falls only if the model stretches the directions that tell audiences apart. That is the aim of
+# tuning without labels. Under a head that starts from a probe, it would move the features that the probe was fitted to.
+LENGTH = 3.0
+TUNING_LENGTH = 0.5
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ def random_projection(width: int, size: int) -> Projection:
     return Projection(torch.linalg.qr(directions).Q.numpy(), np.zeros(size, np.float32))
 
 
-def fit_projection(articles: np.ndarray, audiences: np.ndarray) -> Projection:
+def fit_projection(articles: np.ndarray, audiences: np.ndarray, length: float = LENGTH) -> Projection:
     """The ridge regression from a pretrained model's (n, width) article vectors to their (n, D) audience vectors.
 
     Such a model would have to be twisted to satisfy a random projection. This one asks it to sharpen what it has.
@@ -46,5 +51,5 @@ def fit_projection(articles: np.ndarray, audiences: np.ndarray) -> Projection:
     ridge = PENALTY * np.trace(gram) / len(articles) + 1e-9
     matrix = np.linalg.solve(gram + ridge * np.eye(len(gram)), centred.T @ audiences)
     typical_length = np.sqrt(np.square(centred @ matrix).sum(1).mean())
-    matrix *= LENGTH / (typical_length or 1)
+    matrix *= length / (typical_length or 1)
     return Projection(matrix.astype(np.float32), (-mean @ matrix).astype(np.float32))

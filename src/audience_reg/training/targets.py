@@ -138,10 +138,7 @@ def _describe_teacher(teacher: AudienceTeacher, audiences: AudienceData) -> str:
         return (
             "A teacher judges the unlabelled articles by their text alone, since the audiences say no more than chance."
         )
-    return (
-        f"A teacher judges the unlabelled articles by their text, and by {' and '.join(used)}. "
-        "Whether the classifier gains from audiences is for `compare` to say."
-    )
+    return f"A teacher judges the unlabelled articles by their text, and by {' and '.join(used)}."
 
 
 def _add_vectors(

@@ -52,7 +52,9 @@ class HeadStart:
 KEPT = HeadStart(remark="The head was loaded, trained or frozen before, so it is kept as it is.")
 
 
-def with_projection(targets: AudienceTargets, first_pass: FirstPass, pooling: str | None, seed: int) -> AudienceTargets:
+def with_projection(
+    targets: AudienceTargets, first_pass: FirstPass, pooling: str | None, seed: int, *, is_label_free: bool
+) -> AudienceTargets:
     """The targets, with a projection that is fitted from the model's article vectors to their audience vectors."""
     if targets.vectors is None:
         return targets
@@ -62,7 +64,8 @@ def with_projection(targets: AudienceTargets, first_pass: FirstPass, pooling: st
     numbers = np.sort(np.random.default_rng(seed).permutation(has_audience)[: projection.MOST_ROWS])
     if pooling not in (None, first_pass.pooling):
         first_pass = replace(first_pass, pooling=str(pooling))
-    fitted = projection.fit_projection(first_pass(numbers).articles, targets.vectors[numbers])
+    length = projection.TUNING_LENGTH if is_label_free else projection.LENGTH
+    fitted = projection.fit_projection(first_pass(numbers).articles, targets.vectors[numbers], length)
     return replace(targets, projection=fitted)
 
 

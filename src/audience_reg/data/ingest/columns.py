@@ -157,7 +157,7 @@ class ColumnNames:
             if i not in found.values() and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
                 found[f"split_{name[6:].lower()}"] = i
         ignored = [name for i, name in enumerate(raw.header) if name and i not in found.values()]
-        if ignored:
+        if ignored and not was_sampled(raw):
             logger.info("%s: not reading the columns %s", raw.name, _listed(ignored))
         return dict(sorted(found.items(), key=lambda item: item[0] if item[0].startswith("split_") else ""))
 
