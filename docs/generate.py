@@ -33,6 +33,7 @@ SECTIONS = {
         "Run",
         "predict",
         "label",
+        "study.sample.sample",
         "compare",
         "study.compare.run_comparison",
         "study.export.export",

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -17,6 +18,7 @@ import tiny
 from docs_data import MINILM, ROOT, write_tutorial_data
 
 from audience_reg import Run, cli, train
+from audience_reg.cli_options import COMMANDS
 from audience_reg.data import synthetic_corpus
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -136,6 +138,23 @@ def test_links_lead_to_files_and_headings(page):
             assert heading in anchors, f"{path}#{heading}"
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_names_every_option(command, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([command, "--help"])
+    options = set(re.findall(r"--(\w+)", capsys.readouterr().out)) - {"help", "num_train_epochs", "bf16"}
+    commands = (ROOT / "docs/reference/cli.md").read_text(encoding="utf-8")
+    trainer = (ROOT / "docs/reference/trainer.md").read_text(encoding="utf-8")
+    compare = (ROOT / "docs/reference/compare.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"--(\w+)", commands)) | set(re.findall(r"`(\w+)`", trainer + compare))
+    assert not options - named
+
+
 def test_generated_pages_are_up_to_date():
     done = subprocess.run([sys.executable, ROOT / "docs/generate.py", "--check"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_package_names_no_page_that_an_install_lacks():
+    sources = Path(cli.__file__).parent.rglob("*.py")
+    assert not [file.name for file in sources if re.search(r"docs/[\w/-]+\.md", file.read_text(encoding="utf-8"))]
