@@ -60,9 +60,9 @@ def snippets(page):
 
 
 def shows(shown, printed):
-    parts = [re.escape(" ".join(part.split())) for part in shown.split("...")]
+    parts = [r"\s*".join(map(re.escape, part.split())) for part in shown.split("...")]
     pattern = re.sub(r"\d+\\\.\d+", lambda _: f"({DECIMAL})", ".*?".join(parts))
-    match = re.search(pattern, " ".join(printed.split()))
+    match = re.search(pattern, printed, re.DOTALL)
     if match is None:
         return False
     expected = [float(number) for number in re.findall(DECIMAL, shown)]
@@ -92,7 +92,7 @@ def reference_data(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=name_of)
-def test_snippets_print_what_the_page_shows(page, request, tmp_path, monkeypatch, capsys):
+def test_snippets_print_what_the_page_shows(page, request, tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
     if page not in MANUAL:
         shutil.copytree(request.getfixturevalue("reference_data"), tmp_path, dirs_exist_ok=True)
@@ -102,14 +102,16 @@ def test_snippets_print_what_the_page_shows(page, request, tmp_path, monkeypatch
     for language, code, shown in snippets(page):
         assert shown or "print(" not in code, f"The page does not show what this prints:\n{code}"
         capsys.readouterr()
+        caplog.clear()
         code = code.replace(MINILM, "minilm")
         if language == "python":
             exec(compile(code, page.name, "exec"), namespace)
         else:
             for line in code.replace("\\\n", " ").splitlines():
                 run_command(line, monkeypatch)
-        errors_first = "".join(reversed(capsys.readouterr()))
-        assert shows(shown or "", errors_first), f"{code}\nThe page shows:\n{shown}\nIt printed:\n{errors_first}"
+        output = capsys.readouterr()
+        printed = "\n".join([*caplog.messages, output.err, output.out])
+        assert shows(shown or "", printed), f"{code}\nThe page shows:\n{shown}\nIt printed:\n{printed}"
 
 
 @pytest.mark.parametrize(
