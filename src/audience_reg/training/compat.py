@@ -51,6 +51,19 @@ def loading_whole_models() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = config
 
 
+def shard_embeddings_once(trainer: Trainer) -> None:
+    """accelerate gives the input embeddings an FSDP unit of their own, and fails if they lie in one already.
+
+    BERT and its kin name the module around them as a unit, so that name goes.
+    """
+    model = trainer.model
+    if not trainer.is_fsdp_enabled or not getattr(model, "_no_split_modules", None):
+        return
+    embeddings = model.get_input_embeddings()
+    around = {type(module).__name__ for module in model.modules() if embeddings in module.children()}
+    model._no_split_modules = [name for name in model._no_split_modules if name not in around]
+
+
 def wants_checkpointing(args: TrainingArguments, model: PreTrainedModel) -> bool:
     """Gradient checkpointing is called activation checkpointing from 5.23."""
     name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
