@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 from sklearn.metrics import f1_score
 
-from audience_reg.data import Corpus, make_splits, select_audiences, synthetic_corpus, visible_labels
+from audience_reg.data import Corpus, Split, make_splits, select_audiences, synthetic_corpus, visible_labels
 from audience_reg.graph import FollowGraph, UNESClassifier
 from audience_reg.graph.methods.walks import random_walks
 from audience_reg.study.fit.graphs import fit_unes
@@ -20,7 +20,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import held_out
 from _lib.common import data, parser, record
 
+PARTS = ["sharers", "evasion", "walks"]
 LABELS = 64
+CLEAN_RECORD = 3  # real articles shared, and no fake one
 SHARERS = {"No sharer": 0, "First 1": 1, "First 5": 5, "First 20": 20, "All": None}
 # Each row's setup (None: the class without a teacher), and whether it is tested on the latest articles.
 ROWS = {
@@ -74,6 +76,35 @@ def curve(corpus, name, draws):
     return row
 
 
+def evasion_rows(corpus, draws):
+    """How many fake articles `unes+text` catches if accounts with clean records are their first five sharers."""
+    kept = held_out.kept_back(corpus)
+    split = Split(np.flatnonzero(~kept), np.empty(0, np.int64), np.flatnonzero(kept))
+    is_fake = corpus.labels() == 0
+    fakes = split.test[is_fake[split.test]]
+    training = select_audiences(corpus, split.train, size=None)
+    shared = training.matrix().T
+    is_clean = (shared @ is_fake[split.train] == 0) & (shared @ ~is_fake[split.train] >= CLEAN_RECORD)
+    clean = np.array(training.user_ids.to_pylist())[is_clean]
+
+    caught = {}
+    for seed in range(draws):
+        model = train(corpus, split, "unes+text", seed)
+        rng = np.random.default_rng(seed)
+        cases = {
+            "Its own first five": select_audiences(corpus, fakes, size=5),
+            "None": [[]] * len(fakes),
+            "Five accounts with clean records": [rng.choice(clean, 5, replace=False).tolist() for _ in fakes],
+        }
+        for name, audiences in cases.items():
+            probabilities = model.predict_proba(audiences, texts=corpus.text_column(fakes))
+            caught.setdefault(name, []).append(np.mean(probabilities.argmax(axis=1) == 0))
+    return [
+        {"Sharers of a fake article": name, "Caught": f"{np.mean(shares):.0%}", "Fake articles": len(fakes)}
+        for name, shares in caught.items()
+    ]
+
+
 def walk_rows(graph):
     rng = np.random.default_rng(0)
     for name, edges in [("Follower to followee", graph.edges), ("Both ways (default)", graph.edges + graph.edges.T)]:
@@ -88,11 +119,18 @@ def walk_rows(graph):
 
 
 def main():
-    quick = parser(__doc__).parse_args().quick
+    options = parser(__doc__)
+    options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    args = options.parse_args()
+    quick = args.quick
     corpus = synthetic_corpus(150) if quick else held_out.load("gossipcop")
-    record("graph_unes-sharers", [curve(corpus, name, 2 if quick else 5) for name in ROWS], quick)
-    rumours = corpus if quick else Corpus.load(data("pheme-scheme.tar.xz"))
-    record("graph_unes-walks", list(walk_rows(FollowGraph.from_corpus(rumours, "followers"))), quick)
+    if "sharers" in args.parts:
+        record("graph_unes-sharers", [curve(corpus, name, 2 if quick else 5) for name in ROWS], quick)
+    if "evasion" in args.parts:
+        record("graph_unes-evasion", evasion_rows(corpus, 1 if quick else 2), quick)
+    if "walks" in args.parts:
+        rumours = corpus if quick else Corpus.load(data("pheme-scheme.tar.xz"))
+        record("graph_unes-walks", list(walk_rows(FollowGraph.from_corpus(rumours, "followers"))), quick)
 
 
 if __name__ == "__main__":

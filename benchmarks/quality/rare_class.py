@@ -131,13 +131,18 @@ def one_run(draw, labels, picking, seed, training, *, in_full):
 
     result |= verdict(corpus, training, in_full=in_full)
     if in_full:
-        result["shuffled"] = verdict(with_shuffled_audiences(articles, draw.shares), training, in_full=True)["verdict"]
+        result["shuffled"] = verdict_on_shuffled(articles, draw.shares, training)
     return result
 
 
-def with_shuffled_audiences(articles, shares):
+def verdict_on_shuffled(articles, shares, training):
+    """What the first seed says of a corpus whose articles have each other's audiences."""
     others = dict(zip(articles["id"], np.random.default_rng(0).permutation(articles["id"]), strict=True))
-    return Corpus.from_tables(articles, shares.assign(article_id=shares["article_id"].map(others)))
+    corpus = Corpus.from_tables(articles, shares.assign(article_id=shares["article_id"].map(others)))
+    with tempfile.TemporaryDirectory() as folder:
+        return compare(corpus, output_dir=folder, seeds=1, split="kfold", report=False, training=training).verdicts[
+            "auto"
+        ]
 
 
 def main():
