@@ -8,6 +8,7 @@ from study import rare
 from study.invented_runs import corpus_for
 
 from audience_reg import Corpus
+from audience_reg.data.labels import hide
 from audience_reg.study.label import label
 from audience_reg.training.teacher import teach
 
@@ -26,20 +27,19 @@ def log_odds(corpus, labels, row):
     return logit(np.float64(teach(corpus, np.arange(len(labels)), labels).judged[row, 0]).clip(1e-7, 1 - 1e-7))
 
 
-def test_removing_the_named_articles_moves_the_score_more_than_removing_others_of_their_class(explained):
-    corpus = rare.at_random(LABELS)
+def test_removing_the_named_article_moves_the_score_more_than_removing_others_of_its_class():
+    corpus = corpus_for("single_label", 150, labelled=24)
     labels = corpus.labels()
-    margins = []
-    for row, line in explained.items():
-        named = [int(one["id"][1:]) for one in line["evidence"]["articles"][:2]]
-        others = np.setdiff1d(np.flatnonzero(labels == 0), named)[:2]
-        assert [one["given"] for one in line["evidence"]["articles"][:2]] == ["bad", "bad"]
-        without = [
-            log_odds(corpus, np.where(np.isin(np.arange(len(labels)), rows), -1, labels), row)
-            for rows in (others, named)
-        ]
-        margins.append(without[0] - without[1])
-    assert np.mean(margins) > 0.1
+    lines = list(label(corpus, explain=True))
+    rows = [row for row in range(24, 150) if lines[row]["label"] == "a"]
+    named = np.array([lines[row]["evidence"]["articles"][0]["id"] for row in rows])
+    removed = np.flatnonzero(labels == 0)
+    without = np.array([log_odds(corpus, hide(labels, [row]), rows) for row in removed])
+    falls = without.mean(axis=0) - without
+    falls -= falls.mean(axis=1, keepdims=True)  # what a label does to every article alike is no evidence on any
+    is_named = np.array(corpus.articles["id"])[removed, None] == named
+    assert is_named.any(axis=0).all()
+    assert falls[is_named].mean() > falls[~is_named].mean() + 0.5 * falls.std()
 
 
 def test_the_named_accounts_are_the_ring_and_removing_them_moves_the_score_more_than_removing_others(explained):

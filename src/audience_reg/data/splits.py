@@ -325,8 +325,10 @@ class _Splitter:
         leaking = np.isin(self.units, self.units[validation | test])
         if not self.labelled.all():
             leaking |= ~self.labelled & np.isin(self.copies, self.copies[validation | test])
-        if dropped := int((train & leaking).sum()):
-            logger.info("%s: %d copies of held-out texts are left out of training", name, dropped)
+        dropped = int((train & leaking).sum())
+        if dropped:
+            level = logging.DEBUG if name.startswith("fold-") else logging.INFO  # or each fold would say it
+            logger.log(level, "%s: %d copies of held-out texts are left out of training", name, dropped)
         train = train & ~leaking
         taught = self.corpus.labels()[train & self.labelled]
         if not test.any() or (taught == taught[:1]).all():

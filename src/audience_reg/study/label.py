@@ -145,8 +145,5 @@ def _lines(corpus: Corpus, given: np.ndarray, judged: np.ndarray) -> Iterator[Li
 
 def _account(teacher: AudienceTeacher, given: np.ndarray) -> str:
     """It gives no weights, which would read as gains."""
-    views = ", ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
-    account = f"Judged {len(given):,} articles from {is_labelled(given).sum():,} labels. It read: {views}."
-    if teacher.informative_views:
-        account += " Whether audiences add anything to the text is for `compare` to say."
-    return account
+    views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
+    return f"Judged {len(given):,} articles by their {views}, from {is_labelled(given).sum():,} labels."

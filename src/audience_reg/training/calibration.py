@@ -23,12 +23,18 @@ IMAGINED_LABELS = 0.25  # of each class, so that one without a label stays possi
 class Calibration:
     """The calibrated logits are `factor` times the model's, plus `shift` (C,).
 
-    `prior` (C,) are the logits for a text of which the model knows no word, if they are known.
+    `prior` (C,) are the logits for a text of which the model knows no word, if they are known. `lean` (C,) is
+    added to the calibrated logits to decide. Without one, every decision stays as it was.
     """
 
     factor: float
     shift: np.ndarray
     prior: np.ndarray | None = None
+    lean: np.ndarray | None = None
+
+    @property
+    def decision_shift(self) -> np.ndarray:
+        return -self.shift if self.lean is None else self.lean
 
     def apply(self, probabilities: np.ndarray, task: str) -> np.ndarray:
         return activate(self.factor * to_logits(probabilities, task) + self.shift, task)

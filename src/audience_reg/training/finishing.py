@@ -10,6 +10,7 @@ from transformers import Trainer
 
 from audience_reg.data.class_shares import Measured
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, strata, task_of
+from audience_reg.data.probabilities import to_logits
 from audience_reg.errors import InputError
 from audience_reg.models.classifier import PooledClassifier
 from audience_reg.models.decision import decision_shift, leaned
@@ -105,6 +106,14 @@ def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray |
     return excess.mean() - excess
 
 
+def lean_for(shares: np.ndarray, task: str) -> np.ndarray:
+    """(C,): the same lean for true probabilities, in a corpus where the labels have these shares."""
+    logits = to_logits(shares, task)
+    if task == MULTI_LABEL:
+        return -LABEL_LEAN * logits.clip(max=0) * (shares > 0)
+    return -CLASS_LEAN * (logits - logits.max()) * (shares > 0)
+
+
 def can_shift(model: nn.Module) -> bool:
     """Whether the model's last layer has a bias. Those of decoders such as GPT-2 and Llama have none."""
     head = output_layer(model)
@@ -112,13 +121,13 @@ def can_shift(model: nn.Module) -> bool:
 
 
 def calibrate_head(model: nn.Module, calibration: Calibration) -> None:
-    """Write a calibration of the model's leaned scores into its weights, and keep every decision as it was."""
+    """Write a calibration of the model's leaned scores into its weights, and the lean into its config."""
     lean = calibration.factor * decision_shift(model.config)
     if isinstance(model, PooledClassifier):
         model.config.uninformed_logits = None if calibration.prior is None else calibration.prior.tolist()
     if can_shift(model):
         transform_outputs(model, calibration.factor, lean + calibration.shift)
-        model.config.decision_shift = (-calibration.shift).tolist()
+        model.config.decision_shift = calibration.decision_shift.tolist()
     else:
         transform_outputs(model, calibration.factor)
         model.config.decision_shift = lean.tolist()

@@ -94,7 +94,7 @@ class TfidfClassifier:
         """Its classes weighed alike in training. That lean leaves the probabilities, and stays in the decisions."""
         self.weight = calibration.factor * self.weight
         self.bias = calibration.factor * self.bias + calibration.shift
-        self.decision_shift = -calibration.shift
+        self.decision_shift = calibration.decision_shift
         self.uninformed_logits = calibration.prior
 
     @property

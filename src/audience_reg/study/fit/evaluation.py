@@ -8,6 +8,7 @@ from torch import nn
 
 from audience_reg.data import Corpus
 from audience_reg.data.labels import is_labelled, task_of
+from audience_reg.data.probabilities import label_shares, shifted
 from audience_reg.study.fit.baselines import TfidfClassifier
 from audience_reg.study.fit.evaluation_plan import EvaluationPlan, calibrates
 from audience_reg.study.fit.outcome import Outcome, Unsaved
@@ -58,6 +59,8 @@ class Evaluation:
         if calibration:
             calibrated = calibration.apply(leaned, task_of(plan.labels))
             fair = calibrated if is_held_out else calibrate_across_folds(self._sample, leaned)
+            if calibration.lean is not None:
+                leaned = shifted(calibrated, calibration.lean, task_of(plan.labels))
             predictions = Predictions(leaned, calibrated, fair)
 
         reads_audience = get_setup(self._run.setup).reads_audience
@@ -88,19 +91,25 @@ class Evaluation:
         if weighting.is_withheld:
             sentence += " They hold only for articles like those."
 
-        calibration = self._write_calibration(model, rows, scores, weighting.values[rows])
+        calibration = self._write_calibration(model, rows, scores, weighting.take(rows))
         if isinstance(model, nn.Module) and not finishing.can_shift(model):
             sentence += f"\n{finishing.NO_BIAS}"
         return calibration, sentence
 
     def _write_calibration(
-        self, model: object, rows: np.ndarray, scores: np.ndarray, weights: np.ndarray
+        self, model: object, rows: np.ndarray, scores: np.ndarray, weighting: Weighting
     ) -> Calibration:
         labels = self.plan.labels[rows]
+        weights = weighting.values
         if isinstance(model, nn.Module):
             calibration = finishing.fit_head_calibration(model, labels, scores, weights)
         else:
             calibration = fit_calibration(labels, scores, weights)
+        can_shift = not isinstance(model, nn.Module) or finishing.can_shift(model)
+        if can_shift and not weighting.is_equal and not weighting.is_withheld:
+            # The model's own lean went by the mix of its labels, which is not the corpus's.
+            shares = label_shares(labels, scores.shape[1], weights)
+            calibration = replace(calibration, lean=finishing.lean_for(shares, task_of(labels)))
         empty_texts = sum(not text.strip() for text in Texts(self._corpus.text_column(), rows))
         if empty_texts >= FEWEST_LABELS:  # then the model has learned what an empty text means
             calibration = replace(calibration, prior=None)

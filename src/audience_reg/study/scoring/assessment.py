@@ -37,7 +37,7 @@ class Scores(dict[str, Any]):
 class Predictions:
     """For articles that the classifier, or its stand-in in cross-validation, did not train on. Each is (n, C)."""
 
-    leaned: np.ndarray  # as it was trained: these decide
+    leaned: np.ndarray  # these decide
     calibrated: np.ndarray  # as it is saved
     fairly_calibrated: np.ndarray  # the same, by a calibration that has not seen their labels
 
