@@ -15,7 +15,7 @@ PENALTY = 1.0  # of the ridge regression, for each feature, with the features' m
 # short one, the loss falls only if the model stretches the directions that tell audiences apart. That is the aim of
 # tuning without labels. Under a head that starts from a probe, it would move the features that the probe was fitted to.
 LENGTH = 3.0
-TUNING_LENGTH = 0.5
+TUNING_LENGTH = 0.15
 
 
 @dataclass(frozen=True)

@@ -368,6 +368,7 @@ class AudienceTrainer(SteppingTrainer):
         training_set = prepared.training_set
         task = training_set.task
         compat.leave_scaling_to_us(self)
+        compat.shard_embeddings_once(self)
         if hasattr(self.model, "config") and not training_set.is_label_free:
             self.model.config.problem_type = PROBLEM_TYPES[task.kind]
 
