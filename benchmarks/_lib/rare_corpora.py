@@ -1,15 +1,20 @@
 """Corpora in which one class is rare, new articles with the same mix, and the ways in which people pick labels."""
 
+import tempfile
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from _lib.common import data
-from audience_reg.data import synthetic_corpus
+from audience_reg.data import Corpus, synthetic_corpus
+from audience_reg.study.sample import sample
 
 RARE = "rare"
+PICKINGS = ["random", "even", "most shared", "sample"]
+ROUNDS = 3  # of `sample`. The first is at random, since nothing is labelled yet
 ARTICLES = 3000
 NEW_COMMON = 1800
 NEW_RARE = 400  # more than their share, and weighted down, so that the truth is known more exactly
@@ -98,6 +103,30 @@ def even_rows(draw, count, rng):
 def most_shared_rows(draw, count, rng):
     sizes = draw.articles["id"].map(draw.shares["article_id"].value_counts()).fillna(0).to_numpy()
     return np.lexsort((rng.random(len(sizes)), -sizes))[:count]
+
+
+def label_by_sample(draw, count, seed):
+    """The articles, with the labels and the chances of a few rounds of `sample`."""
+    truth = draw.articles.set_index("id")["label"]
+    articles = draw.with_labels([])
+    sheets = []
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(ROUNDS):
+            path = Path(folder) / f"{number}.csv"
+            sample(Corpus.from_tables(articles, draw.shares), size=count // ROUNDS, output=path, seed=seed)
+            sheet = pd.read_csv(path, dtype={"id": str})
+            sheets.append(sheet.assign(label=sheet["id"].map(truth)))
+            filled = pd.concat(sheets)[["id", "label", "sample_round", "sample_chance"]]
+            articles = draw.articles.drop(columns="label").merge(filled, how="left")
+    return articles.astype({"sample_round": "Int64"})
+
+
+def label_by(picking, draw, count, seed):
+    """The articles, of which so many are labelled in one of the `PICKINGS`."""
+    if picking == "sample":
+        return label_by_sample(draw, count, seed)
+    pick = {"random": random_rows, "even": even_rows, "most shared": most_shared_rows}[picking]
+    return draw.with_labels(pick(draw, count, np.random.default_rng(seed)))
 
 
 def invented():

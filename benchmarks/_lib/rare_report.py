@@ -32,12 +32,12 @@ def tables(results):
     }
 
 
-def _count(flags):
+def count(flags):
     flags = list(flags)
     return f"{sum(flags)} of {len(flags)}"
 
 
-def _percent(values):
+def percent(values):
     values = list(values)
     return f"{100 * np.mean(values):.1f}" if values else "–"
 
@@ -45,41 +45,39 @@ def _percent(values):
 def _intervals(runs):
     """Each cell says how often the interval held the truth, and its mean width in points."""
     row = {
-        "Said to be hand-picked": _count(run["hand_picked"] for run in runs),
-        "Withheld": _count(run["withheld"] for run in runs),
+        "Said to be hand-picked": count(run["hand_picked"] for run in runs),
+        "Withheld": count(run["withheld"] for run in runs),
     }
     for figure, heading in FIGURES.items():
         given = [(*run["printed"][figure][1:], run["truth"][figure]) for run in runs if not run["withheld"]]
         given = [(low, high, truth) for low, high, truth in given if low is not None]
-        covered = _count(low <= truth <= high for low, high, truth in given)
+        covered = count(low <= truth <= high for low, high, truth in given)
         row[heading] = f"{covered}; {100 * np.mean([high - low for low, high, _ in given]):.0f}" if given else "–"
     return row
 
 
 def _scores(runs):
-    trained = [run for run in runs if "truth" in run]
     return {
-        "Rare among the labels": _percent(run["rare_share"] for run in runs),
-        "Prevalence": _percent(run["truth"][f"prevalence_{RARE}"] for run in trained),
-        "Mean score": _percent(run["mean_score"] for run in trained),
-        "Average precision": _percent(run["truth"]["average_precision"] for run in trained),
-        "On the labels alone": _percent(run["base"]["average_precision"] for run in trained),
-        "Macro-F1": _percent(run["truth"]["macro_f1"] for run in trained),
+        "Prevalence": percent(run["truth"][f"prevalence_{RARE}"] for run in runs),
+        "Mean score": percent(run["mean_score"] for run in runs),
+        "Average precision": percent(run["truth"]["average_precision"] for run in runs),
+        "On the labels alone": percent(run["base"]["average_precision"] for run in runs),
+        "Macro-F1": percent(run["truth"]["macro_f1"] for run in runs),
     }
 
 
 def _verdicts(runs):
-    gaining = [run for run in runs if "truth" in run and _gain(run) >= USEFUL_GAIN]
+    gaining = [run for run in runs if _gain(run) >= USEFUL_GAIN]
     # Without a shuffled control, a gain over `base` is all that can be said.
     said = Counter(
         run["verdict"] if "shuffled" in run else re.sub("helps.*", "beats base", run["verdict"]) for run in runs
     )
     shuffled = [run["shuffled"] for run in runs if "shuffled" in run]
     return {
-        "Verdicts": ", ".join(f"{count} {verdict}" for verdict, count in said.most_common()),
-        "True gain of 5 points or more": _count(run in gaining for run in runs if "truth" in run),
+        "Verdicts": ", ".join(f"{times} {verdict}" for verdict, times in said.most_common()),
+        "True gain of 5 points or more": count(run in gaining for run in runs),
         "Of those, called `hurts` or `no-effect`": sum(run["verdict"] in ("hurts", "no-effect") for run in gaining),
-        "`helps` with shuffled audiences": _count(verdict == "helps" for verdict in shuffled) if shuffled else "–",
+        "`helps` with shuffled audiences": count(verdict == "helps" for verdict in shuffled) if shuffled else "–",
     }
 
 

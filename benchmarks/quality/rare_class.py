@@ -1,4 +1,7 @@
-"""Where a class is rare and labels are picked by hand, do the printed figures and verdicts hold on new articles?"""
+"""Where a class is rare and labels are picked by hand, do the printed figures and verdicts hold on new articles?
+
+With the most shared articles labelled, every figure is withheld, so those are left to `hand_picked.py` unless asked for.
+"""
 
 import json
 import sys
@@ -6,43 +9,19 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from sklearn.metrics import average_precision_score, f1_score, precision_score, recall_score
 
 from audience_reg import Corpus, InputError, Run, compare, predict, train
 from audience_reg.study.compare import run_comparison
-from audience_reg.study.sample import sample
 from audience_reg.study.terminal import quiet_package
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import rare_corpora, rare_report
 from _lib.common import parser, record
-from _lib.rare_corpora import PROBLEMS, RARE
+from _lib.rare_corpora import PICKINGS, PROBLEMS, RARE
 from _lib.shared_fits import shared_fits
 
-ROUNDS = 3  # of `sample`. The first is at random, since nothing is labelled yet
 PRECISIONS = (0.2, 0.3, 0.5)
-PICKERS = {
-    "random": rare_corpora.random_rows,
-    "even": rare_corpora.even_rows,
-    "most shared": rare_corpora.most_shared_rows,
-}
-
-
-def label_by_sample(draw, count, seed):
-    """The labelled articles, and the sheets that gave them their labels."""
-    truth = draw.articles.set_index("id")["label"]
-    articles = draw.with_labels([])
-    sheets = []
-    with tempfile.TemporaryDirectory() as folder:
-        for number in range(ROUNDS):
-            path = Path(folder) / f"{number}.csv"
-            sample(Corpus.from_tables(articles, draw.shares), size=count // ROUNDS, output=path, seed=seed)
-            sheet = pd.read_csv(path, dtype={"id": str})
-            sheets.append(sheet.assign(label=sheet["id"].map(truth)))
-            filled = pd.concat(sheets)[["id", "label", "sample_round", "sample_chance"]]
-            articles = draw.articles.drop(columns="label").merge(filled, how="left")
-    return articles.astype({"sample_round": "Int64"})
 
 
 def on_new_articles(draw, model):
@@ -99,26 +78,13 @@ def verdict(corpus, training, *, in_full):
 
 
 def one_run(draw, labels, picking, seed, training, *, in_full):
-    if picking == "sample":
-        articles = label_by_sample(draw, labels, seed)
-    else:
-        articles = draw.with_labels(PICKERS[picking](draw, labels, np.random.default_rng(seed)))
+    articles = rare_corpora.label_by(picking, draw, labels, seed)
     corpus = Corpus.from_tables(articles, draw.shares)
-    counted = articles[articles["sample_round"] > 1] if picking == "sample" else articles.dropna(subset="label")
-    result = {"rare_share": (counted["label"] == RARE).mean()}
-
     with tempfile.TemporaryDirectory() as folder:
-        if picking == "most shared":  # whether figures are withheld does not depend on the model
-            scores = train(corpus, Run("tfidf"), Path(folder) / "cheap")
-            if scores["test_macro_f1"] is None:
-                runs = [Run("base", training=training), Run("tfidf")]
-                cheap = run_comparison(corpus, runs, "stratified", output_dir=Path(folder) / "study")
-                hand_picked = "not a random sample" in scores.summary
-                return result | {"withheld": True, "hand_picked": hand_picked, "verdict": cheap.verdicts["tfidf"]}
         model = Path(folder) / "auto"
         scores = train(corpus, Run(training=training), model)
         truth, mean_score = on_new_articles(draw, model)
-        result |= {
+        result = {
             "withheld": scores["test_macro_f1"] is None,
             "hand_picked": "not a random sample" in scores.summary,
             "printed": printed_figures(scores, model, truth),
@@ -149,7 +115,7 @@ def main():
     options = parser(__doc__)
     options.add_argument("--draws", type=int, nargs="+", default=range(5), help="their seeds")
     options.add_argument("--corpora", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    options.add_argument("--labels", nargs="+", choices=[*PICKERS, "sample"], default=[*PICKERS, "sample"])
+    options.add_argument("--labels", nargs="+", choices=PICKINGS, default=["sample", "random", "even"])
     options.add_argument(
         "--work", type=Path, help="a folder that keeps fits and finished runs, so that a run can go on"
     )

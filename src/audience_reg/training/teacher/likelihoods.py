@@ -12,6 +12,8 @@ from audience_reg.training.teacher import tuning
 
 ALIGNED_ROWS = 5000  # from which the shift to the classes' shares is found
 IMAGINED_ARTICLES = 10
+LEAST_OF_PRIOR = 0.1  # a class's estimated share is at least this part of its share of the labels,
+LEAST_OF_PREDICTED = 0.4  # and this part of its mean prediction
 
 
 class Predictions(NamedTuple):
@@ -104,7 +106,9 @@ class SingleLabel(Likelihood):
             return prior
         pull = np.eye(len(prior)) / tuning.SHARE_SPREAD
         shares, _ = nnls(np.vstack([(means / error).T, pull]), np.r_[observed / error, pull @ prior])
-        shares = np.maximum(shares, 0.1 * prior)
+        # Where people labelled the likeliest articles, the other class's labelled ones resemble the rare class too,
+        # and the mixture leaves it no share at all. A student suffers more from too small a share than too large a one.
+        shares = np.maximum(shares, np.maximum(LEAST_OF_PRIOR * prior, LEAST_OF_PREDICTED * observed))
         return shares / shares.sum()
 
 

@@ -1,0 +1,71 @@
+"""Are hand-picked labels noticed, is the prevalence right, and how many of a rare class does `sample` find?
+
+It trains no classifier, and so takes a tenth of the time of `rare_class.py`, whose corpora and labels it shares.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from audience_reg import Corpus, Split, label
+from audience_reg.study.scoring.proportions import prevalence
+from audience_reg.study.scoring.selection import find_weighting
+from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.terminal import quiet_package
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from _lib import rare_corpora
+from _lib.common import parser, record
+from _lib.rare_corpora import PICKINGS, PROBLEMS, RARE
+from _lib.rare_report import count, percent
+
+
+def one_run(draw, labels, picking, seed):
+    articles = rare_corpora.label_by(picking, draw, labels, seed)
+    corpus = Corpus.from_tables(articles, draw.shares)
+    weighting = find_weighting(corpus, corpus.labels())
+    known = np.flatnonzero(corpus.labels() >= 0)
+    sample = TestSet.of(corpus, [Split(known[:0], known[:0], known)], weighting)
+    counted = articles[articles["sample_round"] > 1] if picking == "sample" else articles.iloc[known]
+    return {
+        "found": (counted["label"] == RARE).mean(),
+        "hand_picked": "not a random sample" in weighting.note,
+        "withheld": weighting.is_withheld,
+        "truth": draw.is_rare.mean(),
+        "printed": prevalence(sample, draw.is_rare[known]),
+        "mean_score": np.mean([line["scores"][RARE] for line in label(corpus)]),
+    }
+
+
+def summary(runs):
+    given = [run for run in runs if not run["withheld"]]
+    return {
+        "Rare among 100 labels": percent(run["found"] for run in runs),
+        "Said to be hand-picked": count(run["hand_picked"] for run in runs),
+        "Withheld": count(run["withheld"] for run in runs),
+        "Prevalence": percent(run["truth"] for run in runs),
+        "Printed": percent(run["printed"].estimate for run in given),
+        "Within its interval": count(run["printed"].low <= run["truth"] <= run["printed"].high for run in given),
+        "Its width": percent(run["printed"].high - run["printed"].low for run in given),
+        "Mean score of `label`": percent(run["mean_score"] for run in given),
+    }
+
+
+def main():
+    quick = parser(__doc__).parse_args().quick
+    results = {}
+    for name in ["invented"] if quick else PROBLEMS:
+        for seed in range(1 if quick else 5):
+            draw = rare_corpora.invented() if quick else rare_corpora.draw_corpus(name, seed)
+            for picking in ["even"] if quick else PICKINGS:
+                with quiet_package():
+                    run = one_run(draw, 40 if quick else PROBLEMS[name].labels, picking, seed)
+                print(name, seed, picking, run, file=sys.stderr, flush=True)
+                results.setdefault((name, picking), []).append(run)
+    rows = [{"Corpus": name, "Labels": picking} | summary(runs) for (name, picking), runs in results.items()]
+    record("hand_picked", rows, quick)
+
+
+if __name__ == "__main__":
+    main()
