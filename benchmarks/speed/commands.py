@@ -11,6 +11,7 @@ every    each command on a small and a large corpus
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -56,16 +57,20 @@ def helps(quick=False):
         yield {"Command": f"`{name}`", "CPU seconds": f"{taken:.2f}", "Share of `import torch`": f"{taken / torch:.2f}"}
 
 
-def train():
+def training_seconds(baseline):
     corpus = data("gossipcop")
-    taken = {}
-    for baseline in (True, False):
-        seconds(CLI, "label", data("twitter15"), "--labels", 64, baseline=baseline)  # compiles the teacher's loops
-        seconds("import sys, audience_reg; audience_reg.Corpus.load(sys.argv[1])", corpus, baseline=baseline)  # caches
-        folder = scratch() / f"train-{baseline}"
-        taken[baseline] = seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", folder, baseline=baseline)
-    times = {"Release 0.4.1 (CPU s)": f"{taken[True]:.1f}", "Now (CPU s)": f"{taken[False]:.1f}"}
-    yield {"Corpus": "gossipcop", **times, "Ratio": f"{taken[False] / taken[True]:.2f}"}
+    seconds(CLI, "label", data("twitter15"), "--labels", 64, baseline=baseline)  # compiles the teacher's loops
+    seconds("import sys, audience_reg; audience_reg.Corpus.load(sys.argv[1])", corpus, baseline=baseline)  # caches it
+    folder = scratch() / f"train-{baseline}"
+    return seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", folder, baseline=baseline)
+
+
+def train():
+    scratch()
+    with ThreadPoolExecutor(2) as pool:  # side by side, so that both meet the same load
+        before, now = pool.map(training_seconds, [True, False])
+    times = {"Release 0.4.1 (CPU s)": f"{before:.1f}", "Now (CPU s)": f"{now:.1f}"}
+    yield {"Corpus": "gossipcop", **times, "Ratio": f"{now / before:.2f}"}
 
 
 def default_model():

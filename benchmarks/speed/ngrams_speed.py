@@ -1,6 +1,7 @@
 """How many articles a second does `ngrams` classify in bulk, beside scikit-learn and fastText with the same features?
 
-From texts to probabilities, in CPU time on one thread. fastText is measured if it is installed.
+From texts to probabilities, in CPU time on one thread. fastText is measured if it is installed. The last two
+columns show what limits ours: the speed of the tokenizer alone, which masks handles and spells unknown words.
 """
 
 import sys
@@ -17,8 +18,9 @@ from tokenizers import Tokenizer
 from audience_reg import predict
 from audience_reg.data import synthetic_corpus
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
-from audience_reg.models import build_classifier
+from audience_reg.models import build_classifier, token_column
 from audience_reg.study.export import export
+from audience_reg.study.predict import BLOCK
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import held_out
@@ -92,6 +94,11 @@ def row(name, corpus, quick):
     if find_spec("fasttext"):
         peers["fastText"] = rate(fast_text(*training, model.config), unseen)
     ours = {"`predict`": rate(lambda texts: list(predict(folder, texts)), unseen)}
+    standalone = tokenizer.backend_tokenizer
+    limits = {
+        "Tokenizing alone, in `predict`": rate(lambda texts: token_column(tokenizer, texts), unseen[:BLOCK]),
+        "Tokenizing alone, for the export": rate(standalone.encode_batch_fast, unseen[:SLOW_SAMPLE]),
+    }
     if not quick:
         ours["The export"] = rate(exported(folder), unseen[:SLOW_SAMPLE])
     return {
@@ -100,6 +107,7 @@ def row(name, corpus, quick):
         "Characters per article": round(sum(map(len, unseen)) / len(unseen)),
         **{way: f"{speed:,.0f}" for way, speed in peers.items()},
         **{way: f"{speed:,.0f} ({speed / max(peers.values()):.1f}× the faster peer)" for way, speed in ours.items()},
+        **{way: f"{speed:,.0f}" for way, speed in limits.items()},
     }
 
 
