@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audience_reg.data import Corpus, Split
+from audience_reg.data.near_copies import near_copies
 from audience_reg.study.fit.texts import CommonRows
 from audience_reg.training.teacher.text_views import CommonTexts
 
 MAX_OWN_SHARE = 0.05  # a fold's other articles, as a share of the common ones
-RECURRING = 3  # a word in so many of those may matter
+RECURRING_SHARE = 0.05  # a word may matter if it is in this share of those,
+RECURRING = 3  # and in so many at least
 
 
 class CommonWork:
@@ -57,12 +59,13 @@ class CommonWork:
         return _words_in(self._for_teacher.texts).values.unique()
 
     def _have_words_of_their_own(self, rows: np.ndarray) -> bool:
-        """As where the labelled articles come from another source, or are in another language."""
+        """As where the labelled articles come from another source, or are in another language. Copies count once."""
         words = _words_in(self._corpus.text_column(rows))
-        uses = pa.table({"word": words.values, "article": pc.list_parent_indices(words)})
+        stories = near_copies(self._corpus)[rows]
+        uses = pa.table({"word": words.values, "story": stories[pc.list_parent_indices(words).to_numpy()]})
         unknown = uses.filter(pc.invert(pc.is_in(uses["word"], self._words)))
-        articles = unknown.group_by("word").aggregate([("article", "count_distinct")])["article_count_distinct"]
-        return bool(len(articles)) and pc.max(articles).as_py() >= RECURRING
+        counts = unknown.group_by("word").aggregate([("story", "count_distinct")])["story_count_distinct"]
+        return (pc.max(counts).as_py() or 0) >= max(RECURRING, RECURRING_SHARE * len(np.unique(stories)))
 
 
 def _words_in(texts: pa.Array) -> pa.ListArray:
