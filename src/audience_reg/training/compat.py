@@ -73,3 +73,14 @@ def wants_checkpointing(args: TrainingArguments, model: PreTrainedModel) -> bool
 def enable_checkpointing(model: PreTrainedModel) -> None:
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+
+
+@contextmanager
+def swapped(holder: object, name: str, value: object) -> Iterator[None]:
+    """Give `Trainer` another value for a while, where it reads an attribute and offers no argument."""
+    previous = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, previous)

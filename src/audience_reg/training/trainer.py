@@ -2,8 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -243,7 +242,7 @@ class AudienceTrainer(SteppingTrainer):
         """Save the plain classifier. Only the trainer's own checkpoints also get what came from audiences."""
         folder = Path(output_dir or "")
         is_checkpoint = _internal_call and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
-        with _swapped(self, "model", self.model if is_checkpoint else self._model_to_publish):
+        with compat.swapped(self, "model", self.model if is_checkpoint else self._model_to_publish):
             super().save_model(output_dir, _internal_call)
         if is_checkpoint and self.args.should_save and self._prepared:
             save_targets(folder, self._prepared.targets, self._prepared.choices)
@@ -259,7 +258,7 @@ class AudienceTrainer(SteppingTrainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self._joint is None:
             return super().create_optimizer(*args, **kwargs)
-        with _swapped(self, "model", self._joint.model):
+        with compat.swapped(self, "model", self._joint.model):
             optimizer = super().create_optimizer()
         self._joint.add_weights_to(optimizer)
         return optimizer
@@ -347,7 +346,7 @@ class AudienceTrainer(SteppingTrainer):
             )
         # Dispatching would join the processes' batches, each padded to a length of its own.
         self.accelerator.dataloader_config.dispatch_batches = False
-        with _swapped(self, "data_collator", collate), _swapped(self.args, "remove_unused_columns", False):
+        with compat.swapped(self, "data_collator", collate), compat.swapped(self.args, "remove_unused_columns", False):
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *args, **kwargs)
 
     def _model_inputs(self, training_set: TrainingSet) -> Callable[[Sequence[Row]], Batch]:
@@ -393,13 +392,3 @@ class AudienceTrainer(SteppingTrainer):
             self._begin(prepared)
         order = loaders.training_order(prepared, stock_sampler, lambda: int(self.state.epoch or 0))
         return loaders.training_rows(prepared, transform), WithTargets(collate), order
-
-
-@contextmanager
-def _swapped(holder: object, name: str, value: object) -> Iterator[None]:
-    previous = getattr(holder, name)
-    setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        setattr(holder, name, previous)
