@@ -81,63 +81,75 @@ def arms(steps, few_steps):
     }
 
 
-HEADINGS = {
+PARTS = {
     "stock": "`Trainer`",
     "labels": "Probe on the labels alone",
     "self-training": "Self-training",
     "no-cosine": "Teacher, no cosine losses",
     "swap": "`AudienceTrainer`",
 }
-GAINS = {"stock": "Gain over `Trainer`", "self-training": "Of which audiences", "no-cosine": "Of which cosine losses"}
+SLOW_PARTS = ("no-cosine", "self-training")
+
+
+class Results:
+    """The answers of the finished runs, as means over the first draws of a corpus."""
+
+    def __init__(self, draws, found, count):
+        self.draws = {name: own[:count] for name, own in draws.items()}
+        self.found = found
+
+    def answers(self, name, arm):
+        return [self.found[f"{name}-{draw.number}-{arm}"] for draw in self.draws[name]]
+
+    def score(self, name, arm, row=Ellipsis):
+        pairs = zip(self.draws[name], self.answers(name, arm), strict=True)
+        return np.mean([draw.score(answers[row]) for draw, answers in pairs])
+
+    def table(self, arms, gains):
+        """The scores of `arms`, and the swap's gains over the keys of `gains`."""
+        rows = []
+        for name, draws in self.draws.items():
+            row = {"Corpus": name} | {PARTS[arm]: f"{self.score(name, arm):.1f}" for arm in arms}
+            for arm, heading in gains.items():
+                row[heading] = gain(draws, self.answers(name, "swap"), self.answers(name, arm))
+            rows.append(row)
+        means = {arm: np.mean([self.score(name, arm) for name in self.draws]) for arm in arms}
+        last = {"Corpus": "Mean"} | {PARTS[arm]: f"{mean:.1f}" for arm, mean in means.items()}
+        last |= {heading: f"{means['swap'] - means[arm]:+.1f}" for arm, heading in gains.items()}
+        return [*rows, last]
+
+    def short_row(self, name):
+        rivals = [self.score(name, "logistic", row) for row in range(3)]
+        return {
+            "Corpus": name,
+            f"`AudienceTrainer`, {FEW_STEPS} steps": f"{self.score(name, 'short'):.1f}",
+            "Logistic regression, C = 1": f"{rivals[0]:.1f}",
+            "The best of C = 1, 10 and 100 on the test articles": f"{max(rivals):.1f}",
+        }
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--only", nargs="+", choices=list(arms(0, 0)), help="run these arms, and record nothing")
+    options.add_argument("--part_draws", type=int, default=DRAWS, help="fewer draws for the table of the parts")
     args = options.parse_args()
     if args.quick:
         draws = {"invented": [Draw.quick()]}
     else:
         draws = {name: [Draw(name, number) for number in range(DRAWS)] for name in CORPORA}
-    chosen = arms(2, 1) if args.quick else arms(STEPS, FEW_STEPS)
     jobs = {
-        f"{name}-{draw.number}-{arm}": partial(chosen[arm], draw)
-        for arm in args.only or chosen
+        f"{name}-{draw.number}-{arm}": partial(job, draw)
+        for arm, job in (arms(2, 1) if args.quick else arms(STEPS, FEW_STEPS)).items()
         for name in draws
-        for draw in draws[name]
+        for draw in draws[name][: args.part_draws if arm in SLOW_PARTS else DRAWS]
     }
     found = run_all(jobs, "swap", args.quick)
-    if args.only:
-        return
 
-    def answers(name, arm):
-        return [found[f"{name}-{draw.number}-{arm}"] for draw in draws[name]]
-
-    def score(name, arm, row=Ellipsis):
-        return np.mean([draw.score(one[row]) for draw, one in zip(draws[name], answers(name, arm), strict=True)])
-
-    main_table = []
-    short_table = []
-    for name in draws:
-        scores = {heading: f"{score(name, arm):.1f}" for arm, heading in HEADINGS.items()}
-        gains = {
-            heading: gain(draws[name], answers(name, "swap"), answers(name, arm)) for arm, heading in GAINS.items()
-        }
-        main_table.append({"Corpus": name, **scores, **gains})
-        rivals = [score(name, "logistic", row) for row in range(3)]
-        short_table.append(
-            {
-                "Corpus": name,
-                f"`AudienceTrainer`, {FEW_STEPS} steps": f"{score(name, 'short'):.1f}",
-                "Logistic regression, C = 1": f"{rivals[0]:.1f}",
-                "The best of C = 1, 10 and 100 on the test articles": f"{max(rivals):.1f}",
-            }
-        )
-    means = {arm: np.mean([score(name, arm) for name in draws]) for arm in HEADINGS}
-    mean_gains = {heading: f"{means['swap'] - means[arm]:+.1f}" for arm, heading in GAINS.items()}
-    main_table.append({"Corpus": "Mean", **{HEADINGS[arm]: f"{mean:.1f}" for arm, mean in means.items()}, **mean_gains})
-    record("swap", main_table, args.quick)
-    record("swap-short", short_table, args.quick)
+    whole = Results(draws, found, DRAWS)
+    record("swap", whole.table(["stock", "labels", "swap"], {"stock": "Gain over `Trainer`"}), args.quick)
+    record("swap-short", [whole.short_row(name) for name in draws], args.quick)
+    gains = {"self-training": "Gain from audiences", "no-cosine": "Of which cosine losses"}
+    parts = Results(draws, found, args.part_draws).table(["self-training", "no-cosine", "swap"], gains)
+    record("swap-parts", parts, args.quick)
 
 
 if __name__ == "__main__":

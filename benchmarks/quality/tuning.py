@@ -112,12 +112,15 @@ SETFIT_ARMS = {
 
 
 def main():
-    quick = parser(__doc__).parse_args().quick
+    options = parser(__doc__)
+    options.add_argument("--setfit", action="store_true", help="also run SetFit, on one draw")
+    args = options.parse_args()
+    quick = args.quick
     if quick:
         draws = {"invented": [Draw.quick()]}
     else:
         draws = {name: [Draw(name, number) for number in range(DRAWS)] for name in CORPORA}
-    arms = ARMS if quick else ARMS | SETFIT_ARMS
+    arms = ARMS | SETFIT_ARMS if args.setfit else ARMS
     jobs = {f"{name}-{arm}": partial(job, draws[name], quick) for arm, (_, job) in arms.items() for name in draws}
     found = run_all(jobs, "tuning", quick)
 
