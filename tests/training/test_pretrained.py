@@ -54,7 +54,7 @@ def logits(trainer):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_head_of_every_family_knows_the_classes_before_any_step(tmp_path, family):
-    trainer = started(tmp_path, pretrained(tmp_path, family))
+    trainer = started(tmp_path, pretrained(tmp_path, family, initializer_range=0.02))
     assert "linear probe, fitted to 24 labels and 72 pseudo-labels" in trainer.audience_summary[-1]
     assert (logits(trainer).argmax(1) == KINDS).mean() > 0.9
 

@@ -144,16 +144,16 @@ def loaded(folder):
     return AutoModelForSequenceClassification.from_pretrained(folder)
 
 
-@pytest.mark.parametrize(("pretrained", "teacher", "weight"), [(True, 2.5, 0.1), (True, 0, 1.5), (False, 2.5, 1.5)])
-def test_only_a_pretrained_model_with_a_teacher_is_pulled_lightly(tmp_path, pretrained, teacher, weight):
+@pytest.mark.parametrize(("pretrained", "teacher"), [(True, 2.5), (False, 0)])
+def test_the_default_pull_is_twice_the_share_of_unlabelled_rows(tmp_path, pretrained, teacher):
     def trained(**settings):
         model = loaded(tmp_path / "model") if pretrained else tiny.classifier()
         return train(tmp_path, model=model, extra={"text_encoder": False}, teacher_weight=teacher, **settings)
 
     default = trained()
-    assert default.loss_weights["article_user_weight"] == weight
-    assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=weight)), rtol=0, atol=0)
-    assert differ(default, trained(article_user_weight=1.6 - weight))
+    assert default.loss_weights["article_user_weight"] == 1.5
+    assert_close(tiny.weights(default), tiny.weights(trained(article_user_weight=1.5)), rtol=0, atol=0)
+    assert differ(default, trained(article_user_weight=0.1))
 
 
 def test_a_model_is_pretrained_if_its_weights_were_loaded_whatever_its_name(tmp_path):
