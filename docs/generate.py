@@ -105,7 +105,7 @@ change. Import each from `audience_reg`, or from the submodule that its name sta
 
 Six of them are also at home in a submodule: `data.make_splits`, `data.select_audiences`, `training.teacher.teach`,
 `study.setups.Run`, `study.fit.train` and `study.predict.predict`. `models.DEFAULTS` holds the
-[training arguments of our own models](models.md).
+[training arguments of our own models](models.md). `InputError` is a `ValueError`.
 """
 
 
