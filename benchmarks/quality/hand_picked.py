@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from audience_reg import Corpus, Split, label
+from audience_reg import Corpus, label
+from audience_reg.data import Split
 from audience_reg.study.scoring.proportions import prevalence
 from audience_reg.study.scoring.selection import find_weighting
 from audience_reg.study.scoring.test_set import TestSet

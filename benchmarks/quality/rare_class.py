@@ -1,6 +1,6 @@
 """Where a class is rare and labels are picked by hand, do the printed figures and verdicts hold on new articles?
 
-With the most shared articles labelled, every figure is withheld, so those are left to `hand_picked.py` unless asked for.
+With the most shared articles labelled, every figure is withheld, so those are left to `hand_picked.py`.
 """
 
 import json
@@ -119,6 +119,7 @@ def main():
     options.add_argument(
         "--work", type=Path, help="a folder that keeps fits and finished runs, so that a run can go on"
     )
+    options.add_argument("--brief", action="store_true", help="run the whole of `compare` not even on gossipcop")
     args = options.parse_args()
     training = {"disable_tqdm": True, "logging_strategy": "no"}
 
@@ -131,17 +132,17 @@ def main():
         for seed in args.draws:
             for name in args.corpora:
                 for picking in args.labels:
-                    run = kept_run(name, picking, seed, training, args.work)
+                    run = kept_run(name, picking, seed, training, args.work, brief=args.brief)
                     results.setdefault((name, picking), []).append(run)
     for part, rows in rare_report.tables(results).items():
         record(f"rare_class-{part}", rows, args.quick)
 
 
-def kept_run(name, picking, seed, training, work):
-    file = work and work / "runs" / f"{name}-{picking}-{seed}.json"
+def kept_run(name, picking, seed, training, work, *, brief):
+    in_full = (name, picking) == ("gossipcop", "sample") and not brief
+    file = work and work / "runs" / f"{name}-{picking}-{seed}{'-full' if in_full else ''}.json"
     if file and file.exists():
         return json.loads(file.read_text())
-    in_full = (name, picking) == ("gossipcop", "sample")
     with quiet_package(), shared_fits(work and work / "fits"):
         run = one_run(
             rare_corpora.draw_corpus(name, seed), PROBLEMS[name].labels, picking, seed, training, in_full=in_full

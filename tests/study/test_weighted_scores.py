@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 from sklearn import metrics
 
+from audience_reg.study.compare.significance import interval, measure
 from audience_reg.study.scoring.metrics import jackknife
 from audience_reg.study.scoring.proportions import proportion
 from audience_reg.study.scoring.test_set import TestSet
@@ -59,3 +60,17 @@ def test_the_interval_of_a_weighted_share_covers_the_truth():
         _, low, high = proportion(sample_of(hits.astype(int), 1 / chances[drawn]), hits, np.ones(len(hits), bool))
         covered.append(low <= is_hit.mean() <= high)
     assert np.mean(covered) > 0.93
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_two_equally_good_rankings_of_a_rare_class_are_seldom_told_apart(weighted):
+    rng = np.random.default_rng(0)
+    gaps = []
+    for _ in range(60):
+        labels = (np.arange(150) < (30 if weighted else 8)).astype(int)
+        weights = np.where(labels, 4.0, 24.0) * rng.uniform(0.3, 1.7, 150) if weighted else None
+        sample = sample_of(labels, weights)
+        said = special.expit(1.5 * labels + rng.normal(size=(2, 1, 150))).repeat(5, axis=1)
+        ours, theirs = (measure(sample, np.stack([1 - one, one], axis=-1))["average_precision"] for one in said)
+        gaps.append(interval(sample, ours - theirs))
+    assert np.mean([gap.low > 0 or gap.high < 0 for gap in gaps]) <= 0.05

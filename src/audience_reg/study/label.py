@@ -11,15 +11,16 @@ from audience_reg.data import Corpus, Split, visible_labels
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
-from audience_reg.data.probabilities import label_shares, shifted, to_logits
+from audience_reg.data.probabilities import label_shares, matching_shift, shifted, to_logits
 from audience_reg.errors import InputError
 from audience_reg.study.evidence import Evidence, out_of_reach, shown_label
 from audience_reg.study.lines import Line, score_lines
-from audience_reg.study.scoring.selection import find_weighting
+from audience_reg.study.scoring.selection import FEWEST_ARTICLES, find_weighting
 from audience_reg.training import processes
 from audience_reg.training.calibration import fit_calibration
 from audience_reg.training.teacher import AudienceTeacher, teach
 from audience_reg.training.teacher.ensemble import TEXT
+from audience_reg.training.teacher.likelihoods import ALIGNED_ROWS
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +104,9 @@ def _for_the_corpus(corpus: Corpus, given: np.ndarray, teacher: AudienceTeacher)
         average = label_shares(given[known], judged.shape[1], weights)
         if not weighting.is_equal and not weighting.is_withheld:
             judged = fit_calibration(given[known], judged[known], weights).apply(judged, corpus.task)
+        elif weighting.is_equal and known.sum() >= FEWEST_ARTICLES:  # the teacher may have guessed at other shares
+            logits = to_logits(judged[:: 1 + len(judged) // ALIGNED_ROWS], corpus.task)
+            judged = shifted(judged, matching_shift(logits, average.clip(1e-9, 1 - 1e-9), corpus.task), corpus.task)
 
     has_other_views = any(weight for view, weight in teacher.view_weights.items() if view not in (TEXT, USER_IDS))
     if not has_other_views and not known.all():

@@ -183,4 +183,4 @@ def _class_weights(labels: np.ndarray, scores: np.ndarray) -> np.ndarray | None:
         return None
     logger.warning("Caution: the labelled rows are not a random sample, so they were weighted to the mix of all rows.")
     classes = np.unique(strata(labels)[known], return_inverse=True)[1]
-    return (np.median(measured.class_shares(classes), axis=0) / np.bincount(classes))[classes]
+    return (measured.class_shares(classes).mean(axis=0) / np.bincount(classes))[classes]

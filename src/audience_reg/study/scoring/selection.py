@@ -136,7 +136,7 @@ def _weigh_classes(labels: np.ndarray, read: np.ndarray, by_class: Measured) -> 
     classes = strata(labels)
     present, numbers = np.unique(classes[read], return_inverse=True)
     draws = by_class.class_shares(numbers)
-    shares = np.median(draws, axis=0)
+    shares = draws.mean(axis=0)
     classes = np.searchsorted(present, classes).clip(max=len(present) - 1)
     note = (
         f"{NOT_RANDOM}: they have another mix of classes than the rest. The figures are weighted to an estimate of "
