@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from audience_reg import InputError, cli, parallel
 from audience_reg.cli_options import COMMANDS, parse
 from audience_reg.data import synthetic_corpus
-from audience_reg.storage.writing import claimed, new_folder
+from audience_reg.storage.writing import claimed, new_folder, writable_or_temporary
 
 YAML = """
 data: corpus
@@ -145,6 +145,13 @@ def test_a_loop_compiles_where_numba_has_nowhere_to_cache_it():
     with pytest.raises(RuntimeError, match="no locator"):
         numba.njit(cache=True)(namespace["double"])
     assert parallel.kernel(namespace["double"])(21) == 42
+
+
+def test_a_read_only_folder_is_replaced_by_a_private_one(tmp_path, monkeypatch):
+    assert writable_or_temporary(tmp_path / "new" / "cache") == tmp_path / "new" / "cache"
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # the tests may run as root
+    other = writable_or_temporary(tmp_path / "home" / "cache")
+    assert other.is_dir() and not other.is_relative_to(tmp_path) and not other.stat().st_mode & 0o077
 
 
 def test_a_launchers_limit_of_one_thread_leaves_no_core_idle(monkeypatch):

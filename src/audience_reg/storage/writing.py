@@ -1,5 +1,6 @@
 """Write files whole or not at all, and say so when the disk is at fault."""
 
+import atexit
 import errno
 import os
 import re
@@ -8,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -82,6 +84,22 @@ def sweep(folder: Path, name: str = "") -> None:
                 lock.unlink(missing_ok=True)
 
 
+def _can_write(folder: Path) -> bool:
+    """Whether this folder can be written to, or be made."""
+    existing = next((one for one in (folder, *folder.parents) if os.path.isdir(one)), folder)  # noqa: PTH112 (Path.is_dir raises)
+    return os.access(existing, os.W_OK)
+
+
+@cache
+def writable_or_temporary(folder: Path) -> Path:
+    """`folder`, unless it is read-only. Then a private one, which goes when this process ends."""
+    if _can_write(folder):
+        return folder
+    temporary = Path(tempfile.mkdtemp(prefix="audience-reg-"))
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return temporary
+
+
 def require_unused(path: str | os.PathLike[str]) -> None:
     """Refuse a path that is a file, or a folder with something in it."""
     path = Path(path)
@@ -93,9 +111,8 @@ def require_unused(path: str | os.PathLike[str]) -> None:
 def claimed(path: str | os.PathLike[str]) -> Iterator[None]:
     """Keep other runs from writing to `path` meanwhile. Check that it is unused inside this, and not before."""
     path = Path(path).resolve()
-    existing = next((parent for parent in path.parents if parent.exists()), path)
     # The lock must not make the folder, or fill it. Where it cannot lie beside it, it guards this machine only.
-    beside = path.parent if os.access(existing, os.W_OK) else Path(tempfile.gettempdir())
+    beside = path.parent if _can_write(path.parent) else Path(tempfile.gettempdir())
     lock = FileLock(beside / f".{uuid.uuid5(uuid.NAMESPACE_URL, str(path)).hex}.claimed", timeout=0)
     try:
         with writing_to(beside):

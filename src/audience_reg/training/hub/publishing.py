@@ -28,9 +28,8 @@ from audience_reg.training.hub.staging import LABELS, has_weights, replaced_file
 logger = logging.getLogger(__name__)
 
 NO_WEIGHTS = (
-    "Nothing was uploaded, because the model was saved in shards and not as a whole. With FSDP, call "
-    'trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT") first. With DeepSpeed, set '
-    "stage3_gather_16bit_weights_on_model_save."
+    "Nothing was uploaded, because the model was saved in shards and not as a whole. With FSDP, set its "
+    'state_dict_type to "FULL_STATE_DICT". With DeepSpeed, set stage3_gather_16bit_weights_on_model_save.'
 )
 
 

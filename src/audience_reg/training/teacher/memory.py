@@ -29,7 +29,7 @@ def bytes_needed(articles: Articles) -> int:
 
 
 def available() -> int:
-    """The bytes that this process can still take: the least that the machine, a container and `ulimit -v` allow."""
+    """The bytes that this process can still take: the least that the machine, a container and `ulimit` allow."""
     found = [psutil.virtual_memory().available]
     process = psutil.Process()
     for limit, counters, used in _CGROUP_FILES:
@@ -37,7 +37,9 @@ def available() -> int:
             usage = dict(line.split() for line in (_CGROUP / counters).read_text().splitlines())
             found.append(int((_CGROUP / limit).read_text()) - int(usage[used]))
     if hasattr(psutil, "RLIMIT_AS"):
-        most, _ = process.rlimit(psutil.RLIMIT_AS)
-        if most != psutil.RLIM_INFINITY:
-            found.append(most - process.memory_info().vms)
+        taken = process.memory_info()
+        for kind, size in ((psutil.RLIMIT_AS, taken.vms), (psutil.RLIMIT_DATA, getattr(taken, "data", 0))):
+            most, _ = process.rlimit(kind)
+            if most != psutil.RLIM_INFINITY:
+                found.append(most - size)
     return max(0, min(found))
