@@ -24,7 +24,7 @@ from _lib.rivals import setfit
 from _lib.studies import scratch
 
 CORPORA = ["gossipcop", "reddit-college"]
-STEPS = 200
+STEPS = 100
 DRAWS = 6  # of labels
 SETFIT_DRAWS = 1
 

@@ -16,7 +16,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from audience_reg.errors import InputError
-from audience_reg.storage.writing import is_locked, remove, sweep, write_text, writing_to
+from audience_reg.storage.writing import is_locked, remove, sweep, writable_or_temporary, write_text, writing_to
 
 DEFAULT_LIMIT_GB = 20
 SOURCE = "source.json"
@@ -27,7 +27,8 @@ _ENTRY = re.compile(r"\.?((?:[\w-]*-)?[0-9a-f]{16,}|tmp\w{8})(\..*)?")
 
 
 def _root() -> Path:
-    return Path(os.environ.get("AUDIENCE_REG_CACHE") or user_cache_path("audience-reg")).expanduser().resolve()
+    folder = os.environ.get("AUDIENCE_REG_CACHE") or writable_or_temporary(user_cache_path("audience-reg"))
+    return Path(folder).expanduser().resolve()
 
 
 @contextmanager
