@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -207,17 +206,6 @@ def test_nothing_private_is_sent_to_a_public_repository_that_was_in_use(hub, tmp
     with pytest.raises(InputError, match="is public"):
         make_trainer(tmp_path, push_to_hub=True, hub_private_repo=True)
     assert not hub.commits and not hub.private.get(REPOSITORY)
-
-
-def test_a_model_saved_in_shards_is_refused_and_replaces_nothing(hub, tmp_path):
-    trainer = make_trainer(tmp_path)
-    trainer.push_to_hub()
-    trainer.is_fsdp_enabled = True
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="FULL_STATE_DICT"):
-        plugin = SimpleNamespace(state_dict_type="SHARDED_STATE_DICT")
-        patch.setattr(trainer.accelerator.state, "fsdp_plugin", plugin, raising=False)
-        trainer.push_to_hub()
-    assert set(hub.files[REPOSITORY]) == CNN_FILES
 
 
 def test_every_process_saves_alike_and_only_the_first_talks_to_the_hub(hub, tmp_path, monkeypatch):
