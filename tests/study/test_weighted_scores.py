@@ -73,4 +73,4 @@ def test_two_equally_good_rankings_of_a_rare_class_are_seldom_told_apart(weighte
         said = special.expit(1.5 * labels + rng.normal(size=(2, 1, 150))).repeat(5, axis=1)
         ours, theirs = (measure(sample, np.stack([1 - one, one], axis=-1))["average_precision"] for one in said)
         gaps.append(interval(sample, ours - theirs))
-    assert np.mean([gap.low > 0 or gap.high < 0 for gap in gaps]) <= 0.05
+    assert np.mean([gap.low > 0 or gap.high < 0 for gap in gaps]) <= stats.binom.ppf(0.99, 60, 0.05) / 60

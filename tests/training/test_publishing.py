@@ -316,7 +316,13 @@ def test_the_card_gives_data_setup_weights_metrics_per_class_and_limits(tmp_path
 def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did(tmp_path):
     trainer = make_trainer(tmp_path)
     trainer.audience_summary = ["Found 40 users."]
-    row = {"threshold": 0.9, "articles": 41, "coverage": (0.27, 0.2, 0.35), "precision": (0.95, 0.84, 0.99)}
+    row = {
+        "share": 0.05,
+        "threshold": 0.9,
+        "articles": 41,
+        "recall": (0.27, 0.2, 0.35),
+        "precision": (0.95, 0.84, 0.99),
+    }
     trainer.card_facts.update(
         data="my corpus",
         base_model="ngrams",
@@ -325,7 +331,7 @@ def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did
         intervals={"test_macro_f1": (0.625, 0.875), "test_f1_fake": (0.25, 0.75), "test_r2": (None, 0.5)},
         estimate="By cross-validation.",
         calibration="Calibrated on 150 labels.",
-        thresholds=[{"label": None, **row}, {"label": "fake", **row, "precision": (None, None, None)}],
+        thresholds=[{"label": "real", **row}, {"label": "fake", **row, "precision": (None, None, None)}],
         findings=["The group alone predicts the label."],
     )
     card = model_card(trainer)
@@ -336,8 +342,8 @@ def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did
         "| test_macro_f1 | 0.75 (0.625 to 0.875) |",
         "| test_r2 | 0.25 (up to 0.5) |",
         "| fake |  |  | 0.5 (0.25 to 0.75) |",
-        "| (any label) | 0.9 | 41 | 27% (20% to 35%) | 95% (84% to 99%) |",
-        "| fake | 0.9 | 41 | 27% (20% to 35%) |  |",
+        "| real | 5% | 0.9 | 41 | 95% (84% to 99%) | 27% (20% to 35%) |",
+        "| fake | 5% | 0.9 | 41 |  | 27% (20% to 35%) |",
         "- The group alone predicts the label.",
         "- Calibrated on 150 labels.",
     ]:
