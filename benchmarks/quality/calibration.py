@@ -41,6 +41,7 @@ def one_draw(corpus, draw, labels, training):
     return {
         "told": [told[f"test_macro_f1{end}"] for end in ("", "_low", "_high")],
         "labels": corpus.labels()[new].tolist(),
+        "chosen": [corpus.label_names.index(row["label"]) for row in rows],
         "scores": [[row["scores"].get(name, 0) for name in corpus.label_names] for row in rows],
         "names": corpus.label_names,
     }
@@ -48,7 +49,7 @@ def one_draw(corpus, draw, labels, training):
 
 def summary(name, draws):
     names, told = draws[0]["names"], np.array([one["told"] for one in draws])
-    found = np.array([score(one["labels"], one["scores"], names)["macro_f1"] for one in draws])
+    found = np.array([score(one["labels"], np.eye(len(names))[one["chosen"]], names)["macro_f1"] for one in draws])
     pooled = score(*(np.concatenate([one[part] for one in draws]) for part in ("labels", "scores")), names)
     worst = max(score(one["labels"], one["scores"], names)["ece"] for one in draws)
     return {
