@@ -3,7 +3,9 @@
 It trains no classifier, and so takes a tenth of the time of `rare_class.py`, whose corpora and labels it shares.
 """
 
+import json
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,8 @@ from _lib.rare_report import count, percent
 
 def one_run(draw, labels, picking, seed):
     articles = rare_corpora.label_by(picking, draw, labels, seed)
+    if articles["label"].nunique() < 2:  # every command refuses that, and says to label the other class
+        return {"found": 0.0, "hand_picked": False, "withheld": True, "truth": draw.is_rare.mean()}
     corpus = Corpus.from_tables(articles, draw.shares)
     weighting = find_weighting(corpus, corpus.labels())
     known = np.flatnonzero(corpus.labels() >= 0)
@@ -44,26 +48,37 @@ def summary(runs):
     return {
         "Rare among 100 labels": percent(run["found"] for run in runs),
         "Said to be hand-picked": count(run["hand_picked"] for run in runs),
-        "Withheld": count(run["withheld"] for run in runs),
+        "Withheld or refused": count(run["withheld"] for run in runs),
         "Prevalence": percent(run["truth"] for run in runs),
-        "Printed": percent(run["printed"].estimate for run in given),
-        "Within its interval": count(run["printed"].low <= run["truth"] <= run["printed"].high for run in given),
-        "Its width": percent(run["printed"].high - run["printed"].low for run in given),
+        "Printed": percent(run["printed"][0] for run in given),
+        "Within its interval": count(run["printed"][1] <= run["truth"] <= run["printed"][2] for run in given),
+        "Its width": percent(run["printed"][2] - run["printed"][1] for run in given),
         "Mean score of `label`": percent(run["mean_score"] for run in given),
     }
 
 
+def kept_run(name, picking, seed, work):
+    file = work and work / f"{name}-{picking}-{seed}.json"
+    if file and file.exists():
+        return json.loads(file.read_text())
+    run = one_run(rare_corpora.draw_corpus(name, seed), PROBLEMS[name].labels, picking, seed)
+    if file:
+        work.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(run))
+    return run
+
+
 def main():
-    quick = parser(__doc__).parse_args().quick
+    options = parser(__doc__)
+    options.add_argument("--work", type=Path, help="a folder that keeps finished runs, so that a run can go on")
+    args = options.parse_args()
+    quick = args.quick
     results = {}
-    for name in ["invented"] if quick else PROBLEMS:
-        for seed in range(1 if quick else 5):
-            draw = rare_corpora.invented() if quick else rare_corpora.draw_corpus(name, seed)
-            for picking in ["even"] if quick else PICKINGS:
-                with quiet_package():
-                    run = one_run(draw, 40 if quick else PROBLEMS[name].labels, picking, seed)
-                print(name, seed, picking, run, file=sys.stderr, flush=True)
-                results.setdefault((name, picking), []).append(run)
+    with quiet_package():
+        if quick:
+            results["invented", "even"] = [one_run(rare_corpora.invented(), 40, "even", 0)]
+        for name, seed, picking in () if quick else product(PROBLEMS, range(5), PICKINGS):
+            results.setdefault((name, picking), []).append(kept_run(name, picking, seed, args.work))
     rows = [{"Corpus": name, "Labels": picking} | summary(runs) for (name, picking), runs in results.items()]
     record("hand_picked", rows, quick)
 
