@@ -111,9 +111,10 @@ class Draw:
         return trainer
 
     def answers(self, trainer):
-        """Train, then give each test article's likeliest class."""
+        """Train, then give the classifier's decision on each test article, as `audience-reg predict` would."""
         trainer.train()
-        return trainer.predict(self.rows(self.split.test, with_labels=False)).predictions.argmax(1)
+        logits = trainer.predict(self.rows(self.split.test, with_labels=False)).predictions
+        return (logits + getattr(trainer.model.config, "decision_shift", 0)).argmax(1)
 
     def score(self, answers):
         return 100 * f1_score(self.corpus.labels()[self.split.test], answers, average="macro")
