@@ -81,21 +81,20 @@ def arms(steps, few_steps):
     }
 
 
-PARTS = {
+HEADINGS = {
     "stock": "`Trainer`",
     "labels": "Probe on the labels alone",
     "self-training": "Self-training",
     "no-cosine": "Teacher, no cosine losses",
     "swap": "`AudienceTrainer`",
 }
-SLOW_PARTS = ("no-cosine", "self-training")
 
 
 class Results:
-    """The answers of the finished runs, as means over the first draws of a corpus."""
+    """The answers of the finished runs, by corpus and arm."""
 
-    def __init__(self, draws, found, count):
-        self.draws = {name: own[:count] for name, own in draws.items()}
+    def __init__(self, draws, found):
+        self.draws = draws
         self.found = found
 
     def answers(self, name, arm):
@@ -109,12 +108,12 @@ class Results:
         """The scores of `arms`, and the swap's gains over the keys of `gains`."""
         rows = []
         for name, draws in self.draws.items():
-            row = {"Corpus": name} | {PARTS[arm]: f"{self.score(name, arm):.1f}" for arm in arms}
+            row = {"Corpus": name} | {HEADINGS[arm]: f"{self.score(name, arm):.1f}" for arm in arms}
             for arm, heading in gains.items():
                 row[heading] = gain(draws, self.answers(name, "swap"), self.answers(name, arm))
             rows.append(row)
         means = {arm: np.mean([self.score(name, arm) for name in self.draws]) for arm in arms}
-        last = {"Corpus": "Mean"} | {PARTS[arm]: f"{mean:.1f}" for arm, mean in means.items()}
+        last = {"Corpus": "Mean"} | {HEADINGS[arm]: f"{mean:.1f}" for arm, mean in means.items()}
         last |= {heading: f"{means['swap'] - means[arm]:+.1f}" for arm, heading in gains.items()}
         return [*rows, last]
 
@@ -128,28 +127,44 @@ class Results:
         }
 
 
+def gain_rows(results, arms):
+    return results.table(arms, {"stock": "Gain over `Trainer`"})
+
+
+def part_rows(results, arms):
+    return results.table(arms, {"self-training": "Gain from audiences", "no-cosine": "Of which cosine losses"})
+
+
+def short_rows(results, arms):
+    return [results.short_row(name) for name in results.draws]
+
+
+TABLES = {
+    "gain": ("swap", ["stock", "labels", "swap"], gain_rows),
+    "short": ("swap-short", ["short", "logistic"], short_rows),
+    "parts": ("swap-parts", ["self-training", "no-cosine", "swap"], part_rows),
+}
+
+
 def main():
     options = parser(__doc__)
-    options.add_argument("--part_draws", type=int, default=DRAWS, help="fewer draws for the table of the parts")
+    options.add_argument("tables", nargs="*", metavar="TABLE", help=f"{', '.join(TABLES)}; default: all")
     args = options.parse_args()
     if args.quick:
         draws = {"invented": [Draw.quick()]}
     else:
         draws = {name: [Draw(name, number) for number in range(DRAWS)] for name in CORPORA}
-    jobs = {
-        f"{name}-{draw.number}-{arm}": partial(job, draw)
-        for arm, job in (arms(2, 1) if args.quick else arms(STEPS, FEW_STEPS)).items()
-        for name in draws
-        for draw in draws[name][: args.part_draws if arm in SLOW_PARTS else DRAWS]
-    }
-    found = run_all(jobs, "swap", args.quick)
-
-    whole = Results(draws, found, DRAWS)
-    record("swap", whole.table(["stock", "labels", "swap"], {"stock": "Gain over `Trainer`"}), args.quick)
-    record("swap-short", [whole.short_row(name) for name in draws], args.quick)
-    gains = {"self-training": "Gain from audiences", "no-cosine": "Of which cosine losses"}
-    parts = Results(draws, found, args.part_draws).table(["self-training", "no-cosine", "swap"], gains)
-    record("swap-parts", parts, args.quick)
+    job_of = arms(2, 1) if args.quick else arms(STEPS, FEW_STEPS)
+    for table in args.tables or TABLES:
+        result_name, own_arms, make_rows = TABLES[table]
+        jobs = {
+            f"{name}-{draw.number}-{arm}": partial(job_of[arm], draw)
+            for arm in own_arms
+            for name in draws
+            for draw in draws[name]
+        }
+        results = Results(draws, run_all(jobs, "swap", args.quick))
+        record(result_name, make_rows(results, own_arms), args.quick)
 
 
 if __name__ == "__main__":

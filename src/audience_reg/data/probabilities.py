@@ -69,5 +69,5 @@ def label_shares(labels: np.ndarray, classes: int, weights: np.ndarray | None = 
 
 def are_rare(shares: np.ndarray, task: str) -> np.ndarray:
     """(C,) bool: the labels that occur, but far less often than they would if all were equally common."""
-    even_share = 0.5 if task == MULTI_LABEL else 1 / max(np.count_nonzero(shares), 1)
+    even_share = 0.5 if task == MULTI_LABEL else 1 / max(int(np.count_nonzero(shares)), 1)
     return (shares > 0) & (shares < RARE * even_share)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -156,7 +157,7 @@ def _rare_labels(samples: Mapping[str, TestSet]) -> list[str]:
     """None where some test set has one class only, and so nothing to rank."""
     if not all(can_learn(sample.labels) for sample in samples.values()):
         return []
-    rare = [sample.label_names[column] for sample in samples.values() for column in np.flatnonzero(sample.rare)]
+    rare = [name for sample in samples.values() for name in compress(sample.label_names, sample.rare)]
     return list(dict.fromkeys(rare))
 
 

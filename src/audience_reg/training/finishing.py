@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedConfig, Trainer
 
 from audience_reg.data.class_shares import Measured
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, strata, task_of
@@ -83,7 +84,7 @@ def finish_head(model: nn.Module, prepared: Prepared, logits: Logits, *, favour_
         mean_logits = logits(numbers[:: len(numbers) // SAMPLED_ROWS + 1]).mean(0)
     labels = training_set.labels[numbers]
     shift = rare_class_shift(labels, training_set.task.outputs, mean_logits, prepared.recipe.memorises)
-    model.config.decision_shift = shift.tolist()
+    _note_lean(model, shift)
 
 
 def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:
@@ -127,10 +128,14 @@ def calibrate_head(model: nn.Module, calibration: Calibration) -> None:
         model.config.uninformed_logits = None if calibration.prior is None else calibration.prior.tolist()
     if can_shift(model):
         transform_outputs(model, calibration.factor, lean + calibration.shift)
-        model.config.decision_shift = calibration.decision_shift.tolist()
+        _note_lean(model, calibration.decision_shift)
     else:
         transform_outputs(model, calibration.factor)
-        model.config.decision_shift = lean.tolist()
+        _note_lean(model, lean)
+
+
+def _note_lean(model: nn.Module, shift: np.ndarray) -> None:
+    cast(PreTrainedConfig, model.config).decision_shift = shift.tolist()
 
 
 def fit_head_calibration(

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -114,9 +115,10 @@ class Assessment:
             return ["No test score can be given."]
         metric = MAIN_METRIC[self.task]
         lines = [f"Test {in_prose(metric)} {_in_words(self.figures[metric], '.3f')}."]
-        names = [self.sample.label_names[column] for column in np.flatnonzero(self.sample.rare)]
+        names = list(compress(self.sample.label_names, self.sample.rare))
         if names and "average_precision" in self.figures:
-            of = f"of {names[0]}" if len(self.sample.ranked) == 1 else "over the labels"
+            is_of_one = self.sample.ranked is not None and len(self.sample.ranked) == 1
+            of = f"of {names[0]}" if is_of_one else "over the labels"
             lines.append(f"Average precision {of} {_in_words(self.figures['average_precision'], '.3f')}.")
         for name in names[:MOST_RARE_NAMED]:
             lines.append(f"{name} is rare: {_in_words(self.figures[f'prevalence_{name}'], '.1%')} of the articles.")

@@ -119,7 +119,7 @@ def jackknife(
         )
         scores["auc"] = ranking.auc(probabilities, truth, weights, units)
     scores |= _of_calibration(labels, probabilities, truth, sums)
-    for column in np.flatnonzero(truth.any(axis=0)):
+    for column in map(int, np.flatnonzero(truth.any(axis=0))):
         scores |= {f"{name}_{label_names[column]}": per_class[name][:, column] for name in PER_CLASS}
     return scores
 

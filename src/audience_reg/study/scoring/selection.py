@@ -93,7 +93,7 @@ def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> 
     by_size = measured(stats.rankdata(sizes[read])[:, None])
     by_rank = measured(stats.rankdata(np.column_stack([judged.round(6), sizes[read]]), axis=0))
 
-    candidates = []
+    candidates: list[Weighting | None] = []
     differences = []
     if by_class.differ(LEVEL):
         differences.append("have another mix of classes")
