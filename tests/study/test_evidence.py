@@ -1,5 +1,7 @@
 """`label` says what a judgement rests on, and gives none where it rests on nothing."""
 
+from itertools import compress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,8 +19,8 @@ LABELS = 100
 
 @pytest.fixture(scope="module")
 def explained():
-    """Some unlabelled articles that are judged to be bad, by their rows."""
-    lines = enumerate(label(rare.at_random(LABELS), explain=True))
+    """Some unlabelled articles that are rightly judged to be bad, by their rows."""
+    lines = compress(enumerate(label(rare.at_random(LABELS), explain=True)), rare.is_bad())
     found = [(row, line) for row, line in lines if line["label"] == "bad" and "given" not in line]
     return dict(found[:4])
 

@@ -95,15 +95,15 @@ def test_the_saved_classifier_predicts_what_test_results_reports(corpus, split, 
     outcome = fit(corpus, split, Run(setup, model, preset=preset, training=SHORT), tmp_path / "out")
     rows = pd.DataFrame(predict(tmp_path / "out", tmp_path / "corpus"))
     assert rows["id"].tolist() == list(corpus.articles["id"])
-    np.testing.assert_allclose(rows["score"][split.test], outcome.probabilities.max(1), atol=1e-5)
+    assert rows["label"][split.test].tolist() == [corpus.label_names[n] for n in outcome.probabilities.argmax(1)]
     truth = np.array(corpus.articles["label"])[split.test]
     reported = json.loads((tmp_path / "out" / "test_results.json").read_text())["test_macro_f1"]
     assert reported == pytest.approx(f1_score(truth, rows["label"][split.test], average="macro"))
     assert not list((tmp_path / "out").glob("checkpoint-*"))
     if not SETUPS[setup].own_model:
         assert AutoConfig.from_pretrained(tmp_path / "out").id2label == {0: "fake", 1: "real"}
-        [piped] = pipeline("text-classification", str(tmp_path / "out"))(corpus.texts()[0])
-        assert piped == {"label": rows["label"][0], "score": pytest.approx(rows["score"][0], abs=1e-5)}
+        piped = pipeline("text-classification", str(tmp_path / "out"))(corpus.texts()[0], top_k=None)
+        assert {one["label"]: one["score"] for one in piped} == pytest.approx(rows["scores"][0], abs=1e-5)
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights_and_only_as_itself(corpus, tmp_path, monkeypatch):
