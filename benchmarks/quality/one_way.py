@@ -22,7 +22,7 @@ LABELS = 64
 
 
 def in_python(corpus, split, seed):
-    """The predicted classes of the test articles."""
+    """For the test articles: the classifier's decisions, and the likeliest classes."""
     texts = corpus.texts()
     labels = visible_labels(corpus, split, seed=seed, count=LABELS)
     set_seed(seed)
@@ -35,18 +35,19 @@ def in_python(corpus, split, seed):
     trainer = AudienceTrainer(model, args, train_dataset=train, processing_class=tokenizer, shares=corpus, quiet=True)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    return trainer.predict(rows.select(split.test)).predictions.argmax(1)
+    logits = trainer.predict(rows.select(split.test)).predictions
+    return (logits + model.config.decision_shift).argmax(1), logits.argmax(1)
 
 
 def compare_ways(name, corpus, folds):
-    scores = {"`train`": [], "`AudienceTrainer`": []}
+    scores = {"`train`": [], "`AudienceTrainer`": [], "The same, without the lean": []}
     differing = 0
     for fold, split in enumerate(make_splits(corpus, "kfold", validation_size=0)[:folds]):
         seed = 42 + fold
         by_train = fit(corpus, split, Run(labels=LABELS, seed=seed)).probabilities.argmax(1)
-        by_trainer = in_python(corpus, split, seed)
+        by_trainer, likeliest = in_python(corpus, split, seed)
         differing += int((by_train != by_trainer).sum())
-        for way, guesses in zip(scores, (by_train, by_trainer), strict=True):
+        for way, guesses in zip(scores, (by_train, by_trainer, likeliest), strict=True):
             scores[way].append(100 * f1_score(corpus.labels()[split.test], guesses, average="macro"))
     means = {way: f"{np.mean(values):.1f}" for way, values in scores.items()}
     return {"Corpus": name, **means, "Test articles answered differently": differing}

@@ -23,7 +23,7 @@ SHORT = {"max_steps": 3, "disable_tqdm": True}
 
 
 def by_the_docs(corpus, split, labels, folder, shares):
-    """The scores of the test articles, from the Python call that the manual shows."""
+    """The test articles' scores with the model's lean, from the Python call that the manual shows."""
     texts, ids = np.array(corpus.texts()), np.array(corpus.articles["id"])
     set_seed(42)
     problem_type = PROBLEM_TYPES[corpus.task]
@@ -36,7 +36,7 @@ def by_the_docs(corpus, split, labels, folder, shares):
     )
     trainer.train()
     logits = trainer.predict(rows.select(split.test)).predictions
-    return activate(logits.reshape(len(logits), -1), corpus.task)
+    return activate(logits.reshape(len(logits), -1) + getattr(model.config, "decision_shift", 0), corpus.task)
 
 
 @pytest.mark.parametrize("setup", ["auto", "self-training"])
