@@ -84,7 +84,11 @@ def test_the_index_finds_the_neighbours_within_its_part(monkeypatch):
 
 
 def test_the_large_path_teaches_too_and_alike_on_any_number_of_cores(monkeypatch):
-    corpus, results = synthetic_corpus(300), []
+    corpus = synthetic_corpus(300)
+    labels = hide(corpus.labels(), np.arange(20, 300))
+    exact = teach(corpus, np.arange(300), labels).judged
+    memo.forget()
+    results = []
     for module, name, value in [
         (neighbours, "MAX_EXACT", 0),
         (terms, "MAX_HELD_TERMS", 0),
@@ -95,10 +99,11 @@ def test_the_large_path_teaches_too_and_alike_on_any_number_of_cores(monkeypatch
     for cores in (1, 3):
         monkeypatch.setenv("OMP_NUM_THREADS", str(cores))
         monkeypatch.setattr(parallel, "_cores", lambda: 3)
-        results.append(teach(corpus, np.arange(300), hide(corpus.labels(), np.arange(20, 300))).judged)
+        results.append(teach(corpus, np.arange(300), labels).judged)
         memo.forget()
     np.testing.assert_array_equal(*results)
-    assert (results[0].argmax(1) == corpus.labels()).mean() > 0.95
+    of_exact, of_large = ((judged.argmax(1) == corpus.labels()).mean() for judged in (exact, results[0]))
+    assert of_large > max(of_exact - 0.02, 0.9)
 
 
 def test_views_are_remembered_by_content_up_to_a_limit(monkeypatch):
