@@ -129,13 +129,13 @@ def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_pa
     assert whole.outcomes[arm][42][0].details == alone.outcomes[arm][42][0].details
 
     report = (tmp_path / "whole" / "report.html").read_text(encoding="utf-8")
-    table = report.partition("What the teacher relied on")[2].partition("</table>")[0]
+    table = report.partition("What the teacher read")[2].partition("</table>")[0]
     assert "Follows" in table
     assert (table.count("used in 1 of 1"), table.count("used in 0 of 1")) == (3, 3)
 
 
 def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, monkeypatch):
-    monkeypatch.setattr("audience_reg.training.teacher.fitting.is_informative", lambda *_, **__: True)
+    monkeypatch.setattr("audience_reg.training.teacher.judgement.is_informative", lambda *_, **__: True)
     runs = [replace(RUN, control="shuffled"), replace(RUN, setup="self-training")]
     comparison = run_comparison(Corpus.from_tables(**tables), runs, "stratified", output_dir=tmp_path)
     control, rival = map(comparison.probabilities, comparison.arms)
