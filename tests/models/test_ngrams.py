@@ -160,7 +160,8 @@ print([one["score"] for one in pipeline("text-classification", "team/ngrams", tr
 """
         run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    np.testing.assert_allclose(json.loads(run.stdout), classify(model, tokenizer, UNSEEN)[0].max(1), atol=1e-5)
+    scores, _ = classify(model, tokenizer, UNSEEN, lean=False)
+    np.testing.assert_allclose(json.loads(run.stdout), scores.max(1), atol=1e-5)
     assert not any(b"secret" in content for content in hub.received)
 
 

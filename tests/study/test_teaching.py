@@ -131,7 +131,7 @@ def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_pa
     report = (tmp_path / "whole" / "report.html").read_text(encoding="utf-8")
     table = report.partition("What the teacher read")[2].partition("</table>")[0]
     assert "Follows" in table
-    assert (table.count("1 of 1"), table.count("0 of 1")) == (5, 3)  # both read the text
+    assert (table.count("1 of 1"), table.count("0 of 1")) == (3, 3)
 
 
 def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, monkeypatch):

@@ -70,6 +70,7 @@ def save_targets(checkpoint: Path, targets: AudienceTargets, choices: dict[str, 
     }
     checkpoint.mkdir(parents=True, exist_ok=True)
     present = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
+    present = present or {"nothing": np.zeros(1)}  # older releases of safetensors cannot read a file without a tensor
     save_file(present, checkpoint / FILE, {NOTES: json.dumps(notes)})
 
 
