@@ -8,6 +8,8 @@ from accelerate.utils import patch_environment
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import deepspeed
 
+OLD_LAYER_NORM_NAMES = {"LayerNorm.gamma", "LayerNorm.beta"}
+
 
 def leave_scaling_to_us(trainer: Trainer) -> None:
     """Our loss is a part of the whole update's mean already, so nothing may divide it by the accumulation steps."""
@@ -15,6 +17,12 @@ def leave_scaling_to_us(trainer: Trainer) -> None:
     trainer.model_accepts_loss_kwargs = True  # what earlier releases go by
     if not trainer.is_deepspeed_enabled:  # which is told not to scale, and counts its steps by this number
         trainer.accelerator.gradient_accumulation_steps = 1  # up to 5.5.0, accelerate divides a second time
+
+
+def keep_names_of_layer_norms(model: object) -> None:
+    """Early releases save a loaded model's layer norms as `gamma` and `beta`, and then resume without them."""
+    conversions = getattr(model, "_weight_conversions", None) or []
+    conversions[:] = [one for one in conversions if not OLD_LAYER_NORM_NAMES.intersection(one.source_patterns)]
 
 
 class EpochToSampler(TrainerCallback):

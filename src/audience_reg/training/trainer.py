@@ -368,6 +368,7 @@ class AudienceTrainer(SteppingTrainer):
         task = training_set.task
         compat.leave_scaling_to_us(self)
         compat.shard_embeddings_once(self)
+        compat.keep_names_of_layer_norms(self.model)
         if hasattr(self.model, "config") and not training_set.is_label_free:
             self.model.config.problem_type = PROBLEM_TYPES[task.kind]
 
