@@ -53,7 +53,26 @@ def hardware():
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
-    return f"{cpu}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    machine = f"{cpu}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return f"{torch.cuda.get_device_name()} with {machine}"
+    return machine
+
+
+def has_bf16(device=None):
+    """Whether this device, or else the one that `Trainer` takes, computes in bf16. Imitating it is far slower."""
+    import torch
+
+    if device != "cpu" and torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def cpu_autocast():
+    import torch
+
+    return torch.autocast("cpu", torch.bfloat16, enabled=has_bf16("cpu"))
 
 
 def commit():

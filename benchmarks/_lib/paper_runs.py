@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from _lib.common import HERE, markdown, provenance
+from _lib.common import HERE, has_bf16, markdown, provenance
 from _lib.studies import USUAL, rounded, save, scratch
 from audience_reg import InputError, Run
 
@@ -136,6 +136,8 @@ def measure(planned, command, args):
     """Train the study's runs that are not kept yet, and record each score with its 95% interval."""
     from audience_reg.study.compare import run_comparison
 
+    if not has_bf16():
+        planned = replace(planned, limits={name: limit for name, limit in planned.limits.items() if name != "bf16"})
     study = _as_asked(planned, args)
     corpus, splits = study.load(study, args)
     splits = {name: [_shortened(fold, study.limits) for fold in folds] for name, folds in splits.items()}

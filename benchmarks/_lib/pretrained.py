@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Prin
 from transformers.utils import logging
 
 from _lib import held_out
-from _lib.common import HERE
+from _lib.common import HERE, has_bf16
 from _lib.invented import tiny_bert
 from _lib.studies import scratch
 from audience_reg import AudienceTrainer, AudienceTrainingArguments
@@ -90,9 +90,9 @@ class Draw:
         )
 
     def arguments(self, **settings):
-        """`Trainer`'s own defaults, in bf16 and without output."""
+        """`Trainer`'s own defaults, without output, and in bf16 where the machine has it."""
         quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-        device = {"bf16": True, "use_cpu": not torch.cuda.is_available(), "per_device_eval_batch_size": 32}
+        device = {"bf16": has_bf16(), "use_cpu": not torch.cuda.is_available(), "per_device_eval_batch_size": 32}
         return AudienceTrainingArguments(scratch(), seed=self.seed, **quiet, **device, **settings)
 
     def stock_trainer(self, **settings):

@@ -7,6 +7,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoTokenizer
 
+from _lib.common import cpu_autocast
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ITERATIONS = 10
 TOKENS = 128
@@ -23,7 +25,7 @@ def encode(texts, name):
     for rows in by_length.split(BATCH_SIZE):
         some = [texts[row] for row in rows]
         batch = tokenizer(some, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt")
-        with torch.autocast("cpu", torch.bfloat16):
+        with cpu_autocast():
             states = model(**batch).last_hidden_state
         vectors[rows] = (states.float() * batch["attention_mask"][..., None]).sum(dim=1)
     return torch.nn.functional.normalize(vectors).numpy()
@@ -45,7 +47,7 @@ def setfit(texts, labels, test_texts, seed, encoder=MINILM, tokens=TOKENS):
     model = SetFitModel.from_pretrained(encoder, device="cpu")
     model.model_body.max_seq_length = tokens
     transformer = model.model_body[0]
-    transformer.forward = torch.autocast("cpu", torch.bfloat16)(transformer.forward)  # SetFit has no option for it
+    transformer.forward = cpu_autocast()(transformer.forward)  # SetFit has no option for it
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"save_strategy": "no", "report_to": "none", "show_progress_bar": False}
         args = TrainingArguments(output_dir=folder, num_iterations=ITERATIONS, seed=seed, **quiet)

@@ -18,7 +18,7 @@ from transformers import AutoModel, set_seed
 from audience_reg.models.recipes import TUNING_ARGUMENTS
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib.common import HERE, parser, record
+from _lib.common import HERE, cpu_autocast, parser, record
 from _lib.pretrained import Draw, gain, run_all
 from _lib.rivals import setfit
 from _lib.studies import scratch
@@ -53,7 +53,7 @@ def mean_states(draw, encoder, chosen):
     parts = []
     for block in rows.iter(32):
         batch = draw.tokenizer.pad(block, return_tensors="pt")
-        with torch.autocast("cpu", torch.bfloat16):
+        with cpu_autocast():
             states = model(**batch).last_hidden_state.float()
         mask = batch["attention_mask"][..., None]
         parts.append((states * mask).sum(1) / mask.sum(1))
