@@ -133,6 +133,21 @@ def test_a_head_that_the_caller_has_trained_is_never_overwritten(tmp_path, famil
     assert_close(output_layer(model).weight.detach(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_refitted"), [({}, True), ({"linear_probe": False}, False), ({"frozen": True}, False)]
+)
+def test_scores_that_have_drifted_towards_one_class_are_brought_back(tmp_path, settings, is_refitted):
+    model = pretrained(tmp_path)
+    settings = dict(settings)
+    with torch.no_grad():
+        model.classifier.weight.zero_()
+        model.classifier.bias.copy_(torch.tensor([1.0, -1.0]))
+    model.classifier.requires_grad_(not settings.pop("frozen", False))
+    trainer = started(tmp_path, model, **settings)
+    share = softmax(logits(trainer), 1)[:, 1].mean()
+    assert share == (pytest.approx(0.5, abs=0.08) if is_refitted else pytest.approx(expit(-2)))
+
+
 def test_where_no_probe_can_be_fitted_the_trainer_says_so_and_trains(tmp_path):
     model = pretrained(tmp_path)
     model.classifier = torch.nn.Sequential(model.classifier, torch.nn.Tanh())

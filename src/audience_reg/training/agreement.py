@@ -3,7 +3,7 @@
 import numpy as np
 from transformers import TrainingArguments
 
-CHECKED_ROWS = 256
+CHECKED_ROWS = 512
 FEWEST_ROWS = 30  # among fewer, a correlation is mostly luck
 FAR_LESS = 0.7  # of the probe's agreement
 NEXT_TO_NONE = 0.2

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, Trainer
 
 from audience_reg.data.class_shares import Measured
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, strata, task_of
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Task, activate, is_labelled, strata, task_of
 from audience_reg.data.probabilities import to_logits
 from audience_reg.errors import InputError
 from audience_reg.models.classifier import PooledClassifier
@@ -22,6 +22,7 @@ from audience_reg.training.collator import Collate
 from audience_reg.training.head import output_layer, transform_outputs
 from audience_reg.training.label_losses import LABEL_COLUMNS, logits_of, task_of_model
 from audience_reg.training.preparation import Prepared
+from audience_reg.training.probe import fit_shift
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,16 @@ def finish_head(model: nn.Module, prepared: Prepared, logits: Logits, *, favour_
     labels = training_set.labels[numbers]
     shift = rare_class_shift(labels, training_set.task.outputs, mean_logits, prepared.recipe.memorises)
     _note_lean(model, shift)
+
+
+def refit_bias(model: nn.Module, task: Task, logits: np.ndarray, pseudo_labels: np.ndarray) -> None:
+    """Give the model the mix of classes that the pseudo-labels have. `logits` are its outputs on their rows.
+
+    A probe has large weights, so a small move of the encoder shifts all its scores, and a short run ends mid-swing.
+    """
+    head = output_layer(model)
+    if head is not None and head.bias is not None and head.bias.requires_grad and np.isfinite(logits).all():
+        transform_outputs(model, 1.0, fit_shift(task, logits, pseudo_labels))
 
 
 def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:

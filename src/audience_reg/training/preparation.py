@@ -54,6 +54,7 @@ class Prepared:
     Attributes:
         args: The caller's, with the trainer's choices in the open fields other than the weights.
         head_start: The linear probe, or why there is none.
+        refits_bias: Whether the last layer's bias is fitted to the pseudo-labels again after training.
         scale: That of a regression which trains on standardised targets.
     """
 
@@ -63,6 +64,7 @@ class Prepared:
     targets: AudienceTargets
     weights: weights.LossWeights
     head_start: HeadStart
+    refits_bias: bool
     scale: TargetScale | None
     is_joint: bool
 
@@ -110,6 +112,7 @@ def prepare(
     settings = _target_settings(training_set, model, args, joint=joint)
     has_article_vector = backbone_of(model) is not model or is_bare_encoder(model)
     can_read_rows = recipe.is_pretrained and has_article_vector and not sharded
+    wants_probe = recipe.is_pretrained and not joint if args.linear_probe is None else args.linear_probe
 
     def find_targets() -> AudienceTargets:
         audiences = gather_audiences(training_set.columns, sources.shares, sources.users, args, teach=settings.teach)
@@ -134,8 +137,7 @@ def prepare(
         )
 
     def find_head_start(targets: AudienceTargets) -> HeadStart:
-        is_wanted = recipe.is_pretrained and not joint if args.linear_probe is None else args.linear_probe
-        if not is_wanted or training_set.is_label_free or resumed.path:
+        if not wants_probe or training_set.is_label_free or resumed.path:
             return HeadStart()
         if sharded or not has_article_vector:
             return HeadStart.without_probe("the model is sharded" if sharded else "the model has no `base_model`")
@@ -169,7 +171,9 @@ def prepare(
     }
     args = with_defaults(args, {name: began_with.get(name, value) for name, value in defaults.items()})
     scale = _target_scale(training_set, model, args)
-    return Prepared(training_set, args, recipe, targets, settled, head_start, scale, joint)
+    # The caller's own loss may want another mix of classes, and the best checkpoint must stay as it was measured.
+    refits_bias = wants_probe and not has_own_loss and not args.load_best_model_at_end
+    return Prepared(training_set, args, recipe, targets, settled, head_start, refits_bias, scale, joint)
 
 
 def _default_pooling(targets: AudienceTargets, *, joint: bool) -> str | None:

@@ -19,6 +19,7 @@ LABEL_WORTH = 4  # a label weighs as much as this many pseudo-labels
 PENALTY = 0.25  # the L2 penalty, for each feature, with the features' mean variance at 1
 RARITY_POWER = 0.5  # a class weighs by its share to the negative of this, so that a rare one is not penalised away
 MAX_ITERATIONS = 200
+SHIFT_PENALTY = 4.0  # on a later shift of the bias, so that a few rows of a rare class cannot move it far
 TRAINED_LOSS = 0.9  # a head whose loss is under this share of a constant's has learned these labels
 
 
@@ -127,6 +128,17 @@ def fit_probe(task: Task, features: np.ndarray, targets: np.ndarray, labelled: n
     if constant_direction is None:
         return Probe(weight.T.astype(np.float32), intercept.astype(np.float32))
     return Probe((weight + np.outer(constant_direction, intercept)).T.astype(np.float32), None)
+
+
+def fit_shift(task: Task, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """(outputs,): what to add to all these logits, so that their mean score is that of the targets."""
+    weights = np.ones((len(targets), 1))
+
+    def cost(shift: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = _loss(task, logits + shift, targets, weights)
+        return loss + SHIFT_PENALTY * (shift**2).sum() / 2, gradient.sum(0) + SHIFT_PENALTY * shift
+
+    return minimize(cost, np.zeros(task.outputs), jac=True, method="L-BFGS-B").x
 
 
 def _nearest_to_constant(features: np.ndarray) -> np.ndarray:

@@ -216,7 +216,7 @@ class AudienceTrainer(SteppingTrainer):
             self._joint.load(Path(self.state.best_model_checkpoint))
         assert self._prepared is not None
         self._finish_head(self._prepared, is_trained=True)
-        self._check_agreement(self._prepared)
+        self._compare_with_teacher(self._prepared)
         return result
 
     def calibrate(self, dataset: rows.RowSource) -> None:
@@ -279,23 +279,26 @@ class AudienceTrainer(SteppingTrainer):
         else:
             finishing.standardise_head(self.model, prepared, self._logits(prepared))
 
-    def _check_agreement(self, prepared: Prepared) -> None:
-        """Warn if the classifier has ended far from its teacher."""
+    def _compare_with_teacher(self, prepared: Prepared) -> None:
+        """Undo a drift of the classifier's bias, and warn if it has ended far from its teacher."""
         pseudo_labels = pseudo_labels_of(prepared.training_set, prepared.targets)
         if pseudo_labels is None or not prepared.weights.teacher_weight or is_sharded(self.model):
             return
         numbers = agreement.checked_rows(pseudo_labels, prepared.training_set.labelled)
-        if len(numbers) < agreement.FEWEST_ROWS or not self.is_world_process_zero():
+        if len(numbers) < agreement.FEWEST_ROWS:
             return
-        scores = activate(self._logits(prepared)(numbers), prepared.training_set.task.kind)
+        task = prepared.training_set.task
+        logits = self._logits(prepared)(numbers)
+        if prepared.refits_bias:
+            finishing.refit_bias(self.model, task, logits, pseudo_labels[numbers])
         caution = agreement.caution(
-            agreement.agreement(scores, pseudo_labels[numbers]),
+            agreement.agreement(activate(logits, task.kind), pseudo_labels[numbers]),
             prepared.head_start.agreement,
             self.args,
             steps=self.state.global_step,
             has_own_loss=self.compute_loss_func is not None,
         )
-        if caution:
+        if caution and self.is_world_process_zero():
             self._cautions = [caution]
             logger.warning(caution)
 
