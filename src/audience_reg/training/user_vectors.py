@@ -22,7 +22,8 @@ REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles 
 ROUNDS = 2  # of pulling users together
 SAMPLE = 20_000  # users from whom the main directions of their vectors are found
 SAMPLED_AUDIENCES = 5000  # the same for users' texts
-MAX_TERMS = 50_000  # the commonest words and pairs
+TERMS_PER_AUDIENCE = 2  # the commonest words and pairs count. With many more terms than audiences, noise prevails
+FEWEST_TERMS = 2000
 NO_RUNS = (1, 1)  # the shortest and longest run of characters; a run has two at the least
 BLOCK = 8192
 MAX_CHARACTERS = 2000
@@ -71,16 +72,21 @@ def from_words(writers: Audiences) -> np.ndarray:
     terms = Terms(pc.utf8_slice_codeunits(writers.texts, 0, MAX_CHARACTERS).cast(pa.large_string()), runs=NO_RUNS)
     if not terms.shape[1]:  # no two users have a word in common
         return np.zeros((len(writers.texts), 1), np.float32)
-    is_common = np.zeros(terms.shape[1], bool)
-    is_common[np.argsort(-terms.counts, kind="stable")[:MAX_TERMS]] = True
-    common = column_filter(is_common)
-
     with_users = np.flatnonzero(np.diff(writers.indptr))
     members = writers.take(with_users[_sample(len(with_users), SAMPLED_AUDIENCES)]).matrix()
+    kept_terms = max(TERMS_PER_AUDIENCE * members.shape[0], FEWEST_TERMS)
+    is_common = np.zeros(terms.shape[1], bool)
+    is_common[np.argsort(-terms.counts, kind="stable")[:kept_terms]] = True
+    common = column_filter(is_common)
+
     sampled_users = np.unique(members.indices)
     audiences = normalize(members[:, sampled_users] @ common(terms[sampled_users]))
     components = min(SIZE + 1, *audiences.shape)  # the first is little more than their mean
-    directions = randomized_svd(audiences, components, n_iter=4, random_state=0)[2].T
+    _, strengths, directions = randomized_svd(audiences, components, n_iter=4, random_state=0)
+    directions = directions.T
+    if components > SIZE and strengths[-1] > 0:
+        # The weakest direction is taken for noise. Each counts by the share of its variance that is more than that.
+        directions = directions * (1 - (strengths[-1] / strengths) ** 2)
     parts = in_blocks(lambda rows: common(terms[rows]) @ directions, len(writers.texts), terms.block, "Encoding users")
     return np.vstack(list(parts)).astype(np.float32, copy=False)
 
