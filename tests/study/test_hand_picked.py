@@ -11,6 +11,7 @@ from transformers import pipeline
 from audience_reg import Corpus, InputError, Run, compare, predict, train
 from audience_reg.study.label import label
 from audience_reg.study.scoring.selection import find_weighting
+from audience_reg.study.scoring.thresholds import write_promises
 
 QUIET = {"disable_tqdm": True}
 NEW = rare.world(seed=1, articles=1500)[0]
@@ -20,6 +21,7 @@ NEW_IS_BAD = (NEW["label"] == "bad").to_numpy()
 @pytest.fixture(scope="module")
 def trained_evenly(tmp_path_factory):
     folder = tmp_path_factory.mktemp("even")
+    write_promises(folder, {"bad": [[0.5, 0.9]]})  # as an earlier model in this folder would have left
     return folder, train(rare.evenly(), Run(training=QUIET), folder, folds=3)
 
 
@@ -72,6 +74,8 @@ def test_with_even_labels_scores_and_intervals_hold_on_new_articles(trained_even
     card = (folder / "README.md").read_text(encoding="utf-8")
     assert "not a random sample" in card and "| bad | 5% |" in card and "| ok | 5% |" not in card
     assert "test_articles" not in card
+    with pytest.raises(InputError, match="picked by hand"):
+        next(predict(folder, ["w1"], flag="bad", precision=0.2))
 
 
 def test_the_lean_is_in_the_decision_and_pipeline_gives_the_same_scores(trained_evenly):

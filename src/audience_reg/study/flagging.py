@@ -58,9 +58,8 @@ def _threshold_for(model: str | os.PathLike[str], label: str, precision: float) 
     promises = read_promises(model)
     if promises is None:
         raise InputError(
-            f"No precision can be promised for {model}, since none was measured: it comes from an earlier release or "
-            "from Python, or its figures were withheld. Use --budget, or `audience-reg train` it with labels from "
-            "`audience-reg sample`."
+            f"No precision can be promised for {model}: its labels were picked by hand, or it comes from Python or "
+            "from an earlier release. Use --budget, or `audience-reg train` it with labels from `audience-reg sample`."
         )
     for threshold, promised in promises[label]:
         if promised >= precision:
