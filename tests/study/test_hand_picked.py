@@ -11,7 +11,6 @@ from transformers import pipeline
 from audience_reg import Corpus, InputError, Run, compare, predict, train
 from audience_reg.study.label import label
 from audience_reg.study.scoring.selection import find_weighting
-from audience_reg.study.scoring.thresholds import write_promises
 
 QUIET = {"disable_tqdm": True}
 NEW = rare.world(seed=1, articles=1500)[0]
@@ -21,7 +20,6 @@ NEW_IS_BAD = (NEW["label"] == "bad").to_numpy()
 @pytest.fixture(scope="module")
 def trained_evenly(tmp_path_factory):
     folder = tmp_path_factory.mktemp("even")
-    write_promises(folder, {"bad": [[0.5, 0.9]]})  # as an earlier model in this folder would have left
     return folder, train(rare.evenly(), Run(training=QUIET), folder, folds=3)
 
 

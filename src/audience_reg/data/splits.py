@@ -328,7 +328,7 @@ class _Splitter:
         dropped = int((train & leaking).sum())
         if dropped:
             level = logging.DEBUG if name.startswith("fold-") else logging.INFO  # or each fold would say it
-            logger.log(level, "%s: %d copies of held-out texts are left out of training", name, dropped)
+            logger.log(level, "%d copies of held-out texts are left out of training (%s split).", dropped, name)
         train = train & ~leaking
         taught = self.corpus.labels()[train & self.labelled]
         if not test.any() or (taught == taught[:1]).all():

@@ -72,7 +72,7 @@ def sample(
     return (
         f"Round {number}: {size:,} of {len(unlabelled):,} unlabelled articles, drawn {how}.\n"
         f"Fill in the column `{LABEL_COLUMNS[corpus.task]}` of {output} from the top, skip no row, and keep the other "
-        "columns. Then put the sheet into the corpus's folder."
+        "columns. Its labels count once it is saved in the corpus's folder."
     )
 
 

@@ -71,7 +71,8 @@ class EvaluationPlan:
         else:
             tested = sum(len(fold.test) for fold in self.folds)
             folds = "folds of whole groups" if self.split.name == "group-kfold" else "folds"
-            how = f"by cross-validation on {tested:,} of them, in {len(self.folds)} {folds}"
+            count = "all" if tested == self.labels_trained else f"{tested:,}"
+            how = f"by cross-validation on {count} of them, in {len(self.folds)} {folds}"
             text = f"{trained}. Its score is estimated {how}."
         return f"{text} {self.remark}".strip()
 
@@ -100,7 +101,7 @@ def plan_evaluation(corpus: Corpus, run: Run, options: SplitOptions) -> Evaluati
         else:
             remark = (
                 f"Cross-validation would let every label train, but at the cost of {options.folds + 1} runs of this "
-                "model, so articles were held out instead. The kfold split does it all the same."
+                "model, so articles were held out instead. To cross-validate anyway, pass --split kfold."
             )
 
     split = options.draw(corpus, run)

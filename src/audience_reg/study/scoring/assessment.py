@@ -129,8 +129,6 @@ class Assessment:
         # Precision follows the mix of classes, so an estimated mix is too unsure to promise one.
         if self.task != REGRESSION and not self.is_withheld and not self.sample.alternatives:
             thresholds.write_promises(folder, thresholds.promises(self.sample, self.predictions.calibrated))
-        else:
-            (folder / thresholds.FILE).unlink(missing_ok=True)  # that of a model which this one replaces
 
     def card_facts(self) -> dict[str, Any]:
         figures = {} if self.is_withheld else {f"test_{metric}": figure for metric, figure in self.figures.items()}
