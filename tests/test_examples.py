@@ -28,7 +28,7 @@ def run(tmp_path, monkeypatch):
 
 def test_classify_learns_the_scams_that_no_label_shows(run):
     run("invent_corpus", "--fill", "new-articles.csv")
-    schedule = ["--learning_rate", "5e-3", "--per_device_train_batch_size", "32", "--save_strategy", "no"]
+    schedule = ["--learning_rate", "1e-4", "--per_device_train_batch_size", "32", "--save_strategy", "no"]
     run("classify", *FILES, *schedule, "--validation_file", "new-articles.csv", "--output_dir", "out")
 
     assert json.loads(Path("out/eval_results.json").read_text())["eval_macro_f1"] > 0.85
