@@ -110,7 +110,7 @@ def pages() -> dict[Path, str]:
         "index": index_table(links, results),
         "unplaced": "\n\n".join(f"### {name}\n\n{question(results[name])}\n\n{contents[name]}" for name in unplaced),
     }
-    few_labels = [result for name, result in results.items() if name.startswith("few_labels")]
+    few_labels = [result for name, result in results.items() if re.match("few_labels-(?!setfit)", name)]
     contents["few-labels-release"] = f"Measured with release {releases(few_labels)}."
     front_page = HERE.parent / "README.md"
     return {**filled, INDEX: fill(index, own), front_page: fill(front_page.read_text(encoding="utf-8"), contents)}

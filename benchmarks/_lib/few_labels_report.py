@@ -199,7 +199,10 @@ def draw(path):
 
 
 def _panel(axes, corpus):
-    lines = {"With audiences (the default)": ("auto", "#0072B2", "o"), "Labels alone": ("base", "#777777", "s")}
+    lines = {
+        "With unlabelled text and audiences": ("auto", "#0072B2", "o"),
+        "Labels alone": ("base", "#777777", "s"),
+    }
     for name, (setup, colour, marker) in lines.items():
         counts = [count for count in CURVE if find(corpus, Arm(setup, count))]
         cells = [find(corpus, Arm(setup, count)) for count in counts]
@@ -216,7 +219,7 @@ def _panel(axes, corpus):
     every = find(corpus, EVERY)
     if every:
         axes.axhline(100 * every["estimate"], color="black", linestyle="--", linewidth=1, label="Every label")
-    axes.set(title=f"{ABOUT[corpus][0]} ({corpus})", xscale="log", xlabel="Labelled articles")
+    axes.set(title=f"{ABOUT[corpus][0]}\n({corpus})", xscale="log", xlabel="Labelled articles")
     axes.set_xlim(CURVE[0] / 1.2, CURVE[-1] * 1.2)
     axes.set_xticks(CURVE, [f"{count:,}" for count in CURVE])
     axes.minorticks_off()

@@ -101,6 +101,18 @@ def some_user(name):
     return Corpus.load(data(name)).sharers[0][0].as_py()
 
 
+def half_labelled(name):
+    """A folder with this corpus's articles and shares, in which `sample` finds articles to draw."""
+    corpus = Corpus.load(data(name))
+    folder = scratch() / f"{name}-half-labelled"
+    folder.mkdir()
+    articles = corpus.table("articles").to_pandas()[["id", "title", "text", "label"]]
+    articles.loc[::2, "label"] = None
+    articles.to_parquet(folder / "articles.parquet")
+    corpus.table("shares").to_pandas().to_parquet(folder / "shares.parquet")
+    return folder
+
+
 def every_command(name):
     """Each command's arguments, in an order in which it finds what it reads."""
     folder = scratch() / name
@@ -109,7 +121,7 @@ def every_command(name):
     return {
         "convert": [data(name), "--output_dir", corpus],
         "inspect": [corpus],
-        "sample": [corpus, "--size", 100, "--output", folder / "sheet.csv"],
+        "sample": [half_labelled(name), "--size", 50, "--output", folder / "sheet.csv"],
         "label": [corpus, *few],
         "embed": [corpus, "--output_dir", folder / "encoder"],
         "train": [corpus, "--split", "stratified", "--validation_size", 0.1, "--output_dir", folder / "model"],

@@ -48,7 +48,8 @@ def fast_text(texts, labels, config):
     file = scratch() / "fasttext.txt"
     file.write_text("".join(f"__label__{label} {line(text)}\n" for label, text in zip(labels, texts, strict=True)))
     features = {"wordNgrams": 2, "minn": 2, "maxn": 5, "bucket": config.num_pairs + config.num_runs}
-    peer = fasttext.train_supervised(str(file), dim=config.hidden_size - 1, epoch=1, thread=1, verbose=0, **features)
+    # With few threads, fastText can fail with NaN. Its training is not timed, and it predicts on one thread anyway.
+    peer = fasttext.train_supervised(str(file), dim=config.hidden_size - 1, epoch=1, thread=12, verbose=0, **features)
     return lambda unseen: peer.predict([line(text) for text in unseen], k=-1)
 
 
