@@ -30,6 +30,7 @@ _OTHER_LINK = rf"(?:https?://|[\-{LETTER}]+(?:\.[\-{LETTER}]+)+/)[#-+\-./:;=?@~{
 _CALL = rf"@(?P<name>{_HANDLE}(?:@{_HANDLE})?|\w+)|u/(?P<name>[\-{LETTER}]+)|(?P<name>{_DID})"
 _FLAGS = regex.VERSION1 | regex.IGNORECASE
 _MENTION = regex.compile(rf"(?<!{LETTER})(?:(?<![/@-]|\w\.)(?:{_ADDRESS}|{_OTHER_LINK})|{_CALL})", _FLAGS)
+_MAY_MENTION = re.compile(r"(?<!\S)\S*[/@:]\S*")  # `_MENTION` is slow, and matches only inside such a word
 _IS_ADDRESS = regex.compile(_ADDRESS, _FLAGS).match
 _IS_MASTODON_ACCOUNT = regex.compile(_ON_MASTODON, _FLAGS).fullmatch
 _ANCHOR = re.compile(r'<a [^<>]*href="([^"]*)"[^<>]*>@<span>[^<]*</span></a>')  # a mention in Mastodon's HTML
@@ -99,7 +100,7 @@ class Names:
 
     def without_mentions(self, text: str) -> str:
         text = _ANCHOR.sub(lambda anchor: f"@{MARK}" if self.has_address(anchor[1]) else anchor[0], text)
-        return _MENTION.sub(self._without_name, text)
+        return _MAY_MENTION.sub(lambda word: _MENTION.sub(self._without_name, word[0]), text)
 
     def _without_name(self, match: regex.Match[str]) -> str:
         if _named_in(match) not in self.handles:
