@@ -91,7 +91,8 @@ def finish_head(model: nn.Module, prepared: Prepared, logits: Logits, *, favour_
 def refit_bias(model: nn.Module, task: Task, logits: np.ndarray, pseudo_labels: np.ndarray) -> None:
     """Give the model the mix of classes that the pseudo-labels have. `logits` are its outputs on their rows.
 
-    A probe has large weights, so a small move of the encoder shifts all its scores, and a short run ends mid-swing.
+    A probe has large weights, so a small move of the encoder can raise one class's score on every article.
+    A short run ends before it has corrected that.
     """
     head = output_layer(model)
     if head is not None and head.bias is not None and head.bias.requires_grad and np.isfinite(logits).all():

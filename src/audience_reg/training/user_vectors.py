@@ -22,7 +22,7 @@ REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles 
 ROUNDS = 2  # of pulling users together
 SAMPLE = 20_000  # users from whom the main directions of their vectors are found
 SAMPLED_AUDIENCES = 5000  # the same for users' texts
-TERMS_PER_AUDIENCE = 2  # the commonest words and pairs count. With many more terms than audiences, noise prevails
+TERMS_PER_AUDIENCE = 2  # only the commonest words and pairs are kept, since the rest add mostly noise
 FEWEST_TERMS = 2000
 NO_RUNS = (1, 1)  # the shortest and longest run of characters; a run has two at the least
 BLOCK = 8192
@@ -85,7 +85,7 @@ def from_words(writers: Audiences) -> np.ndarray:
     _, strengths, directions = randomized_svd(audiences, components, n_iter=4, random_state=0)
     directions = directions.T
     if components > SIZE and strengths[-1] > 0:
-        # The weakest direction is taken for noise. Each counts by the share of its variance that is more than that.
+        # The weakest direction shows how strong noise is. Each direction counts by the part of it that is not noise.
         directions = directions * (1 - (strengths[-1] / strengths) ** 2)
     parts = in_blocks(lambda rows: common(terms[rows]) @ directions, len(writers.texts), terms.block, "Encoding users")
     return np.vstack(list(parts)).astype(np.float32, copy=False)
