@@ -172,14 +172,14 @@ def test_cascades_give_tweets_and_retweets_once_a_user_and_no_replies(bench):
     assert [time.timestamp() for time in column(corpus, "shares", "time")] == [100, 400]
 
 
-def test_reddit_audiences_hold_nested_replies_and_not_the_author(bench):
+def test_reddit_audiences_hold_nested_replies_and_neither_the_author_nor_bots(bench):
     def comment(author, **replies):
         return {"author": author, "text": f"by {author}", "created": 5, "replies": replies}
 
     post = {"sid": "a", "title:": "Exams", "text": "Soon", "author": "op", "created": 1}
     files = {
         "dat/College/a.json": post | {"comments": {"x": comment("op", y=comment("kim")), "z": comment(None)}},
-        "dat/College/b.json": post | {"sid": "b", "comments": {"x": comment("op")}},
+        "dat/College/b.json": post | {"sid": "b", "comments": {"x": comment("op"), "y": comment("RemindMeBot")}},
     }
     bench.catalogue("reddit-college", files, articles=1)
     assert column(Corpus.load(bench.common.data("reddit-college")), "shares", "text") == ["by kim"]
@@ -191,15 +191,17 @@ def test_onstartups_has_answers_as_shares_and_timelines(bench):
         return f"## {title}\n\n{by}\n{tags}- score: 1\n\n{body}\n\n"
 
     answers = post("Answer 5", 2, "<p>Ask &amp; pay.</p>") + post("Answer 6", 1, "Mine") + post("Answer 7", -1, "Gone")
+    footer = "## No Answers\n\nNone came.\n\n"
     files = {
         "questions/1/a.md": post("Taxes?", 1, "How?", "- tagged: `tax`, `saas`\n") + answers + "\n---\n\nLicence",
-        "questions/2/b.md": post("Both?", 1, "Why?", "- tagged: `tax`, `llc`\n") + "\n---\n\nLicence",
+        "questions/2/b.md": post("Both?", 1, "Why?", "- tagged: `tax`, `llc`\n") + footer + "\n---\n\nLicence",
         "data/meta/users.jsonl": '{"Id": 2, "AboutMe": "<p>Accountant</p>"}\n{"Id": 3, "AboutMe": "Silent"}\n',
     }
     bench.catalogue("onstartups", files, articles=2, shares=1)
     corpus = Corpus.load(bench.common.data("onstartups"))
-    assert column(corpus, "articles", "label") == ["tax", None]
-    assert column(corpus, "articles", "text") == ["How?", "Why?"]
+    articles = corpus.table("articles").to_pandas().set_index("text")
+    assert articles["label"].fillna("").to_dict() == {"How?": "tax", "Why?": ""}
+    assert column(corpus, "shares", "article_id") == [articles["id"]["How?"]]
     assert column(corpus, "posts", "text") == ["Ask & pay."]
     assert column(corpus, "users", "description") == ["Accountant"]
 
@@ -215,6 +217,8 @@ def test_bills_have_their_sponsors_without_those_who_withdrew(bench):
         f"data/112/bills/hr/hr{number}/data.json": bill | {"bill_id": f"hr{number}", "subjects_top_term": area}
         for number, area in enumerate(["Private legislation", *["Taxation"] * 50, "Arts"])
     }
+    files["data/112/bills/hr/hr1/data.json"] |= {"official_title": "For the relief of a citizen."}
+    files["data/112/bills/s/s1/data.json"] = bill | {"bill_id": "s1", "subjects_top_term": "Taxation"}
     bench.catalogue("congress-bills", files, articles=51, labelled=50)
     assert set(column(Corpus.load(bench.common.data("congress-bills")), "shares", "user_id")) == {"1", "2"}
 

@@ -1,7 +1,7 @@
 """Every data set of the benchmarks: its terms, its sources, its converter and its counts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from _lib.corpora import convert
 from _lib.corpora.sources import Archive, Repository
@@ -13,8 +13,6 @@ class DataSet:
     sources: list[Archive | Repository]
     convert: Callable  # takes a folder for each source, and returns tables by name
     counts: dict[str, int]  # the rows of each table, and the articles that have a label
-    # Where the copy behind some recorded results has other counts than a rebuilt one. Runs on either are recorded.
-    counts_of_our_copy: dict[str, int] = field(default_factory=dict)
     on_request: bool = False  # built only when it is named
 
 
@@ -67,8 +65,6 @@ DATA_SETS = {
         [_crawl("/dataset/politifact/"), _cascades("politifact", *LARGEST_CASCADES)],
         convert.with_cascades("politifact"),
         {"articles": 513, "labelled": 513, "shares": 340_679},
-        # It has 14 more articles, whose texts this crawl lacks, from jiayingwu19/Prompt-and-Align.
-        counts_of_our_copy={"articles": 527, "labelled": 527, "shares": 349_202},
     ),
     "gossipcop": DataSet(
         CASCADES,
@@ -80,9 +76,7 @@ DATA_SETS = {
         "Emory NLP 2022, who state no licence. Posts and comments are personal data, under Reddit's terms.",
         [Repository("emorynlp/reddit-college", "86b4acbf92d8c2c8642bba91be93acacdb8b95fb", ("/dat/",))],
         convert.reddit_college,
-        {"articles": 13_020, "labelled": 13_020, "shares": 132_654},
-        # It is another draw from the five large classes.
-        counts_of_our_copy={"articles": 13_018, "labelled": 13_018, "shares": 129_152},
+        {"articles": 13_018, "labelled": 13_018, "shares": 129_152},
     ),
     "movielens": DataSet(MOVIELENS, FILMS, convert.movielens, {"articles": 7051, "labelled": 4854, "shares": 96_667}),
     "movielens-genres": DataSet(
@@ -110,9 +104,7 @@ DATA_SETS = {
             )
         ],
         convert.congress_bills,
-        {"articles": 18_999, "labelled": 18_923, "shares": 246_100},
-        # It lacks five public bills, whose titles speak of relief as those of private bills do.
-        counts_of_our_copy={"articles": 18_994, "labelled": 18_918, "shares": 246_041},
+        {"articles": 18_994, "labelled": 18_918, "shares": 246_041},
     ),
     "pheme-rnr": DataSet(
         f"Zubiaga, Liakata and Procter 2016. The labels are CC BY. {TWEETS}",

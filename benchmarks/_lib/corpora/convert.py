@@ -4,11 +4,13 @@ Sets that the package reads as they are published go through its own readers.
 """
 
 import json
+import random
 import re
 import zipfile
 from statistics import median
 from urllib.parse import urlsplit
 
+import numpy as np
 import pandas as pd
 from scipy.io import loadmat
 from selectolax.lexbor import LexborHTMLParser
@@ -35,6 +37,16 @@ def _dates(values, unit=None):
     return pd.to_datetime(values, unit=unit, utc=True)
 
 
+def _renumbered(tables, ids):
+    """The tables with these articles named a1, a2, ... in a seeded order. The splits depend on that order."""
+    ids = list(ids)
+    random.Random(0).shuffle(ids)
+    names = {old: f"a{number}" for number, old in enumerate(ids, start=1)}
+    articles = tables["articles"].assign(id=lambda table: table["id"].map(names))
+    shares = tables["shares"].assign(article_id=lambda table: table["article_id"].map(names))
+    return tables | {"articles": articles.sort_values("id"), "shares": shares}
+
+
 def _first_shares(shares):
     """Each user's earliest share of each article."""
     return shares.sort_values("time", kind="stable").drop_duplicates(["article_id", "user_id"])
@@ -54,7 +66,8 @@ def buzzfeed_follows(fakenewsnet, follows):
     folder = fakenewsnet / "Data/BuzzFeed"
     with zipfile.ZipFile(follows / "BuzzFeedUserUser.txt.zip") as archive:
         archive.extract("BuzzFeedUserUser.txt", folder)
-    return _tables(Corpus.load(folder))
+    published_order = (folder / "News.txt").read_text(encoding="utf-8").split()
+    return _renumbered(_tables(Corpus.load(folder)), published_order)
 
 
 def blogcatalog(download):
@@ -129,13 +142,13 @@ COMMENT_CHARACTERS = 300
 
 
 def reddit_college(download):
-    """A draw of the posts that others commented on. The commenters are the audience."""
+    """A draw of the posts that other people commented on. The commenters are the audience."""
     articles = []
     shares = []
-    for path in sorted(download.glob("dat/*/*.json")):
+    paths = sorted(download.glob("dat/*/*.json"))
+    for path in np.random.default_rng(0).permutation(paths):
         post = _json(path)
-        nobody = (None, "AutoModerator", post["author"])
-        comments = [comment for comment in _comments(post["comments"]) if comment["author"] not in nobody]
+        comments = [one for one in _comments(post["comments"]) if _is_reader(one["author"], post)]
         if comments:
             title = post.get("title") or post["title:"]  # as most of the files spell it
             text = f"{title}\n\n{post['text']}"[:POST_CHARACTERS].strip()
@@ -143,7 +156,7 @@ def reddit_college(download):
             shares += [
                 (post["sid"], one["author"], one["text"][:COMMENT_CHARACTERS], one["created"]) for one in comments
             ]
-    articles = pd.DataFrame(articles).sample(frac=1, random_state=0).groupby("label").head(POSTS_A_CLASS)
+    articles = pd.DataFrame(articles).groupby("label").head(POSTS_A_CLASS)
     shares = pd.DataFrame(shares, columns=["article_id", "user_id", "text", "time"])
     shares = _first_shares(shares[shares["article_id"].isin(articles["id"])])
     shares["text"] = shares["text"].where(shares.groupby("article_id").cumcount() < QUOTED_COMMENTS)
@@ -151,6 +164,11 @@ def reddit_college(download):
         "articles": articles.assign(time=_dates(articles["time"], "s")),
         "shares": shares.assign(time=_dates(shares["time"], "s")),
     }
+
+
+def _is_reader(name, post):
+    """Whether this commenter is neither deleted, nor the post's author, nor a bot by its name."""
+    return name not in (None, "AutoModerator", post["author"]) and not name.lower().endswith("bot")
 
 
 def _comments(by_id):
@@ -260,17 +278,19 @@ def onstartups(download):
 
     profiles = pd.read_json(download / "data/meta/users.jsonl", lines=True).dropna(subset="AboutMe")
     users = pd.DataFrame({"id": profiles["Id"].astype(str), "description": profiles["AboutMe"].map(_plain)})
-    return {
+    tables = {
         "articles": pd.DataFrame(articles),
         "shares": cut["shares"],
         "posts": cut["posts"][answers["text"] != ""].drop(columns="article_id"),
         "users": users[users["id"].isin(answers["user_id"]) & (users["description"] != "")],
     }
+    return _renumbered(tables, tables["articles"]["id"])
 
 
 def _posts(path):
     """The question of a page, then its answers."""
     page = path.read_text(encoding="utf-8").rpartition("\n---\n")[0]  # the rest is the licence
+    page = page.partition("\n## No Answers\n")[0]
     headers = list(POST.finditer(page))
     ends = [header.start() for header in headers[1:]] + [len(page)]
     for header, end in zip(headers, ends, strict=True):
@@ -289,12 +309,16 @@ FEWEST_BILLS = 50  # of a policy area that is a class
 
 
 def congress_bills(download):
-    """Bills with a summary, labelled by policy area. A bill's sponsor and cosponsors are its audience."""
+    """Bills with a summary, labelled by policy area. A bill's sponsor and cosponsors are its audience.
+
+    Private bills, which are for the relief of one person, are left out. Five public ones go with them by their titles.
+    """
     articles = []
     shares = []
     for bill in map(_json, sorted(download.glob("data/*/bills/*/*/data.json"))):
         area = (bill["subjects_top_term"] or "").lower()
-        if not bill["summary"] or not bill["sponsor"] or area == "private legislation":
+        is_private = area == "private legislation" or "relief of" in bill["official_title"].lower()
+        if not bill["summary"] or not bill["sponsor"] or is_private:
             continue
         articles.append(
             {
@@ -308,7 +332,7 @@ def congress_bills(download):
         shares.append((bill["bill_id"], bill["sponsor"]["thomas_id"], bill["introduced_at"]))
         cosponsors = [member for member in bill["cosponsors"] if not member["withdrawn_at"]]
         shares += [(bill["bill_id"], member["thomas_id"], member["sponsored_at"]) for member in cosponsors]
-    articles = pd.DataFrame(articles)
+    articles = pd.DataFrame(articles).sort_values("id")
     articles["label"] = articles["label"].where(articles["label"].map(articles["label"].value_counts()) >= FEWEST_BILLS)
     shares = pd.DataFrame(shares, columns=["article_id", "user_id", "time"])
     return {"articles": articles, "shares": _first_shares(shares.assign(time=_dates(shares["time"])))}

@@ -85,10 +85,10 @@ def count(path, names):
 
 
 def difference(name):
-    """How the data set in the folder differs from both the rebuilt one and our copy. None if it is one of them."""
+    """How the data set in the folder differs in its counts from the one that is built here. None if it does not."""
     data_set = DATA_SETS[name]
     found = count(find(name), data_set.counts)
-    if found in (data_set.counts, data_set.counts_of_our_copy):
+    if found == data_set.counts:
         return None
     return f"{find(name)} has {in_words(found)}, not {in_words(data_set.counts)}"
 
