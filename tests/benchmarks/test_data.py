@@ -212,15 +212,19 @@ def test_bills_have_their_sponsors_without_those_who_withdrew(bench):
         {"thomas_id": "3", "sponsored_at": "2011-02-01", "withdrawn_at": "2011-03-01"},
     ]
     bill = {"official_title": "To tax.", "summary": {"text": "Taxes."}, "introduced_at": "2011-01-20"}
-    bill |= {"sponsor": {"thomas_id": "1"}, "cosponsors": cosponsors}
+    bill |= {"sponsor": {"thomas_id": "1"}, "cosponsors": cosponsors, "history": {"enacted": False}}
     files = {
         f"data/112/bills/hr/hr{number}/data.json": bill | {"bill_id": f"hr{number}", "subjects_top_term": area}
         for number, area in enumerate(["Private legislation", *["Taxation"] * 50, "Arts"])
     }
     files["data/112/bills/hr/hr1/data.json"] |= {"official_title": "For the relief of a citizen."}
-    files["data/112/bills/s/s1/data.json"] = bill | {"bill_id": "s1", "subjects_top_term": "Taxation"}
+    law = {"bill_id": "s1", "official_title": "To fund.", "subjects_top_term": "Taxation", "history": {"enacted": True}}
+    files["data/112/bills/s/s1/data.json"] = bill | law
     bench.catalogue("congress-bills", files, articles=51, labelled=50)
     assert set(column(Corpus.load(bench.common.data("congress-bills")), "shares", "user_id")) == {"1", "2"}
+
+    articles, _ = importlib.import_module("_lib.rare_corpora")._tables.__wrapped__("congress-bills")
+    assert articles["label"].tolist() == ["common", "rare"]  # one bill for each title
 
 
 def rows_in(folder):

@@ -327,6 +327,7 @@ def congress_bills(download):
                 "text": bill["summary"]["text"][:SUMMARY_CHARACTERS].strip(),
                 "label": area or None,
                 "time": _dates(bill["introduced_at"]),
+                "enacted": "enacted" if bill["history"]["enacted"] else "not enacted",
             }
         )
         shares.append((bill["bill_id"], bill["sponsor"]["thomas_id"], bill["introduced_at"]))
