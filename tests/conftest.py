@@ -5,6 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# The models here are tiny. With a pool of threads in each of pytest's processes, the threads only wait on each other.
+for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+
 gc.set_threshold(100_000)  # torch and transformers keep a million objects, which frequent collections would walk again
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
