@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from study import rare
 from study.invented_runs import pretend_to_train
@@ -50,6 +51,27 @@ def test_labels_that_favour_large_audiences_are_weighted_by_size():
     weighting, _ = bad_share(rare.labelled(rows))
     assert sizes[rows].mean() > sizes.mean() + 1 and not weighting.is_withheld
     assert np.average(sizes[rows], weights=weighting.values[rows]) == pytest.approx(sizes.mean(), abs=0.4)
+
+
+def dated(labelled_rows, undated_rows=()):
+    """An article a day, from the first of January 2020."""
+    articles, shares = rare.world()
+    times = pd.Series(pd.date_range("2020-01-01", periods=rare.ARTICLES)).mask(articles.index.isin(undated_rows))
+    labels = articles["label"].where(articles.index.isin(labelled_rows))
+    return Corpus.from_tables(articles.assign(time=times, label=labels), shares)
+
+
+@pytest.mark.parametrize(
+    ("rows", "period"), [(range(101), "2020-01-11 to 2020-03-31"), (range(350, 451), "2020-12-26 to 2021-03-16")]
+)
+def test_labels_from_one_period_keep_their_figures_and_the_period_is_named(rows, period, tmp_path):
+    scores = train(dated(rows, undated_rows=range(700, 720)), Run("tfidf"), tmp_path)
+    assert f"not a random sample in time: most date from {period}" in scores.summary
+    assert scores["test_macro_f1"] is not None
+
+
+def test_labels_from_every_period_get_no_caution():
+    assert not bad_share(dated(range(0, rare.ARTICLES, 6)))[0].note
 
 
 def test_a_test_set_that_was_drawn_at_random_counts_although_the_training_labels_are_even(tmp_path):

@@ -96,7 +96,7 @@ def _for_the_corpus(corpus: Corpus, given: np.ndarray, teacher: AudienceTeacher)
     with processes.together(False):
         weighting = find_weighting(corpus, given)
     weights = weighting.values[known]
-    if not weighting.is_equal:
+    if weighting.note:
         logger.warning("%s", weighting.note)
     if corpus.task == REGRESSION:
         average = np.average(given[known], weights=weights)

@@ -6,12 +6,14 @@
 | By `sample` | Their chances | The inverse of those |
 | By class, such as equally many of each | A teacher judges them otherwise | The classes' estimated shares |
 | By how widely they were shared | Their audiences' sizes | Each range of sizes gets its share |
+| By their date | Their times | None, but the figures are said to be for that period |
 | Otherwise | They still differ once weighted | None: figures are withheld |
 """
 
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 from audience_reg.data import Corpus, Split
@@ -57,11 +59,11 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
         return Weighting.equal(len(labels))
     rounds = Rounds.of(corpus, labels)
     if not rounds.any_labelled:
-        return _weigh_by_evidence(corpus, labels, rows)
+        return _weigh_hand_picked(corpus, labels, rows)
 
     others = hide(labels, rounds.numbers > 0)
     can_tell = is_labelled(others).sum() >= FEWEST_ARTICLES
-    others_are_random = can_tell and _weigh_by_evidence(corpus, others, rows).is_equal
+    others_are_random = can_tell and not _weigh_hand_picked(corpus, others, rows).note
     note = "The labels are weighted by their chances in `sample`, so the figures are for the whole corpus."
     if rounds.skipped:
         note += (
@@ -71,14 +73,48 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
     return Weighting(weights_from_chances(corpus, labels, rows, rounds, others_are_random=others_are_random), note)
 
 
-def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
+def _weigh_hand_picked(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
     """For labels whose chances nobody recorded."""
-    equal = Weighting.equal(len(labels))
+    known = is_labelled(labels)[rows]
+    if not _can_compare(known):
+        return Weighting.equal(len(labels))
+    weighting = _weigh_by_evidence(corpus, labels, rows)
+    if weighting.is_withheld:
+        return weighting
+    times = corpus.table("articles")["time"].take(rows).to_pandas()
+    return weighting.with_caution(_period_caution(times, known))
+
+
+def _can_compare(known: np.ndarray) -> bool:
+    """Whether enough of these articles are labelled, and enough are not."""
+    return min(known.sum(), (~known).sum()) >= FEWEST_ARTICLES and (~known).mean() >= LEAST_UNLABELLED_SHARE
+
+
+def _period_caution(times: pd.Series, known: np.ndarray) -> str:
+    """What to say if the labelled articles are from another period than the rest, or else ""."""
+    known = known[times.notna()]
+    times = times.dropna()
+    if not _can_compare(known):
+        return ""
+    ranks = times.rank(pct=True).to_numpy()
+    places = np.column_stack([ranks, abs(ranks - 0.5)])  # the second finds a period in the middle
+    if not Measured(places[known], places[~known], float((~known).mean())).differ(LEVEL, smallest_gap=LARGEST_MISFIT):
+        return ""
+    return (
+        f"{NOT_RANDOM} in time: most date from {_period(times[known])}, and most others from {_period(times[~known])}. "
+        "The figures hold for the labelled period, and may not for another."
+    )
+
+
+def _period(times: pd.Series) -> str:
+    first, last = times.quantile([0.1, 0.9])
+    return f"{first:%Y-%m-%d} to {last:%Y-%m-%d}"
+
+
+def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
+    """By what a teacher and the audiences' sizes show."""
     known = is_labelled(labels)[rows]
     unlabelled_share = float((~known).mean())
-    if min(known.sum(), (~known).sum()) < FEWEST_ARTICLES or unlabelled_share < LEAST_UNLABELLED_SHARE:
-        return equal
-
     rng = np.random.default_rng(0)
     labelled = np.sort(rng.permutation(rows[known])[:MOST_LABELLED])
     read = np.union1d(labelled, rng.permutation(rows[~known])[:MOST_UNLABELLED])
@@ -103,7 +139,7 @@ def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> 
         differences.append(f"were shared {widely} widely")
         candidates.append(_weigh_sizes(sizes, rows, known, widely))
     if not differences:
-        return equal
+        return Weighting.equal(len(labels))
     for weighting in filter(None, candidates):
         weights = weighting.values[labelled]
         if not any(measures.differ(MISFIT_LEVEL, weights, LARGEST_MISFIT) for measures in (by_rank, by_class)):

@@ -15,6 +15,7 @@ class Weighting:
     Attributes:
         values: (n,). Only their ratios matter, and only those of labelled articles.
         note: What to tell the user of them. It starts with "Caution" where the labels were picked by hand.
+        is_equal: Nothing calls for weights, so every article counts alike.
         is_withheld: No weights would make these articles stand for the corpus, so no figure may be given.
         classes: (n,) numbers from 0, where the weights come from an estimate of how common each class is.
         factors: (draws, classes). Each row scales the classes' weights to another estimate that fits the data.
@@ -22,21 +23,21 @@ class Weighting:
 
     values: np.ndarray
     note: str = ""
+    is_equal: bool = False
     is_withheld: bool = False
     classes: np.ndarray | None = None
     factors: np.ndarray | None = None
 
     @classmethod
     def equal(cls, articles: int) -> Self:
-        return cls(np.ones(articles))
+        return cls(np.ones(articles), is_equal=True)
 
     @classmethod
     def withheld(cls, articles: int, caution: str) -> Self:
         return cls(np.ones(articles), caution, is_withheld=True)
 
-    @property
-    def is_equal(self) -> bool:
-        return not self.note
+    def with_caution(self, caution: str) -> Self:
+        return replace(self, note=f"{self.note}\n{caution}".strip())
 
     def take(self, rows: np.ndarray) -> Self:
         return replace(self, values=self.values[rows], classes=None if self.classes is None else self.classes[rows])
