@@ -14,7 +14,8 @@ from audience_reg import InputError, Run, train
 from audience_reg.study.fit.baselines import TfidfClassifier
 
 STORED = Path(__file__).parent / "stored-v1"
-LATER = Path(__file__).parent / "stored-v2"  # `run.json` in version 2, and a checkpoint's targets in version 1
+# `run.json` in version 2. A checkpoint's targets are in version 1, and the regression's in version 2.
+LATER = Path(__file__).parent / "stored-v2"
 
 
 def resume(checkpoint, folder):
@@ -50,6 +51,17 @@ def test_a_checkpoint_of_the_trainer_resumes_to_the_weights_that_its_release_rea
     trainer.train(str(LATER / "trainer" / "checkpoint-2"))
     assert trainer.teacher is None
     assert_close(dict(model.state_dict()), load_file(LATER / "trainer" / "unbroken.safetensors"))
+
+
+def test_a_regression_that_was_saved_standardised_resumes_to_the_weights_that_its_release_reached(tmp_path):
+    rows, log = tiny.planted()
+    rows = [row | {"labels": None if row["labels"] is None else 1000.0 + 200 * row["labels"]} for row in rows]
+    settings = {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential", "save_strategy": "steps"}
+    for checkpoint, steps in [(LATER / "regression" / "checkpoint-2", 3), (tmp_path / "checkpoint-3", 4)]:
+        model = tiny.classifier(classes=1, max_position_embeddings=16, hidden_size=4)
+        trainer = tiny.trainer(tmp_path, model, rows, {"shares": log}, learning_rate=0.05, max_steps=steps, **settings)
+        trainer.train(str(checkpoint))
+    assert_close(dict(model.state_dict()), load_file(LATER / "regression" / "unbroken.safetensors"))
 
 
 def test_an_older_checkpoints_targets_are_not_taken_for_rows_in_another_order(tmp_path):

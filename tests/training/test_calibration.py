@@ -10,7 +10,7 @@ from transformers import GPT2Config, GPT2ForSequenceClassification
 
 from audience_reg import InputError
 from audience_reg.models.decision import decide, leaned
-from audience_reg.training import finishing
+from audience_reg.training import head_calibration
 from audience_reg.training.calibration import fit_calibration
 
 
@@ -67,8 +67,8 @@ def test_a_head_without_a_bias_gets_the_factor_alone():
         return leaned(model(ids).logits.detach().double().softmax(1).numpy(), model.config)
 
     before = scores()
-    calibration = finishing.fit_head_calibration(model, np.arange(50) % 2, before, None)
-    finishing.calibrate_head(model, calibration)
+    calibration = head_calibration.fit_head_calibration(model, np.arange(50) % 2, before, None)
+    head_calibration.calibrate_head(model, calibration)
     assert calibration.factor < 0.5 and (scores().argmax(1) == before.argmax(1)).all()
     said = model(ids).logits.detach().softmax(1).numpy()
     assert calibration.apply(before, "single_label") == pytest.approx(said, abs=1e-4)

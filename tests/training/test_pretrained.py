@@ -79,6 +79,12 @@ def test_several_labels_and_a_number_get_a_probe_too(tmp_path, standardise):
     assert np.abs(values.ravel() - 500 - 100 * KINDS).mean() < 25
 
 
+def test_a_head_that_the_caller_has_put_in_gets_a_probe(tmp_path):
+    model = pretrained(tmp_path)
+    model.classifier = torch.nn.Linear(16, 2)
+    assert (logits(started(tmp_path, model)).argmax(1) == KINDS).mean() > 0.9
+
+
 def test_the_probe_is_scikit_learns_logistic_and_ridge_regression():
     rng = np.random.default_rng(0)
     features = (5 + rng.normal(size=(300, 8)) * np.arange(1, 9)).astype(np.float32)

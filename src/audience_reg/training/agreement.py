@@ -10,9 +10,9 @@ NEXT_TO_NONE = 0.2
 HIGH_RATE = 1e-4  # for fine-tuning a transformer
 
 
-def checked_rows(pseudo_labels: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+def checked_rows(pseudo_labels: np.ndarray) -> np.ndarray:
     """The sorted numbers of some rows that have a pseudo-label. They are the same at every call."""
-    taught = np.flatnonzero(~np.isnan(pseudo_labels).any(1) & ~labelled)
+    taught = np.flatnonzero(~np.isnan(pseudo_labels).any(1))
     return np.sort(np.random.default_rng(0).permutation(taught)[:CHECKED_ROWS])
 
 

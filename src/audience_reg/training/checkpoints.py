@@ -23,7 +23,9 @@ from audience_reg.training.targets import AudienceTargets, TargetSettings, count
 from audience_reg.training.training_set import TrainingSet
 from audience_reg.training.weights import shared_by_count, weighs_by_count
 
-FORMAT_VERSION = 2  # version 1 has no `choices` and no projection, and another kind of key
+# Before version 3, a standardised regression's weights were saved as they were trained. Version 1 also has no `choices`
+# and no projection, and another kind of key.
+FORMAT_VERSION = 3
 FILE = "audience_targets.safetensors"
 NOTES = "lesson"  # the entry of the file's metadata
 RUN_RECORD = "run.json"  # what `train` adds to its checkpoints

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Self, TypeVar, cast
 
 import numpy as np
@@ -88,10 +89,48 @@ class TargetScale:
     def restore(self, values: Values) -> Values:
         return values * self.spread + self.mean
 
-    def standardise_head(self, model: nn.Module, outputs: np.ndarray, targets: np.ndarray) -> None:
-        """A head whose `outputs` are already near their `targets` was trained before, and keeps what it learned."""
-        if np.square(outputs - targets).mean() < 0.5 * np.square(self.restore(outputs) - targets).mean():
-            transform_outputs(model, 1 / self.spread, -self.mean / self.spread)
+    @property
+    def to_standard(self) -> tuple[float, float]:
+        """The factor and the shift that take outputs from the caller's unit to the standard one."""
+        return 1 / self.spread, -self.mean / self.spread
 
-    def restore_head(self, model: nn.Module) -> None:
-        transform_outputs(model, self.spread, self.mean)
+    @property
+    def to_callers_unit(self) -> tuple[float, float]:
+        return self.spread, self.mean
+
+    def is_unit_of(self, outputs: np.ndarray, targets: np.ndarray) -> bool:
+        """Whether a head's `outputs` are near their `targets` as they are, since it was trained on such before."""
+        return bool(np.square(outputs - targets).mean() < 0.5 * np.square(self.restore(outputs) - targets).mean())
+
+
+class StandardisedHead:
+    """A regression's head while it trains on standardised targets.
+
+    Whatever saves or loads the model meanwhile, such as a checkpoint, has the head in the caller's unit.
+    """
+
+    def __init__(self, model: nn.Module, scale: TargetScale, *, saves_standardised: bool) -> None:
+        self.scale = scale
+        self._hooks = []
+        layer = output_layer(model)
+        if layer is not None and not saves_standardised:
+            self._hooks = [
+                layer.register_state_dict_post_hook(partial(_transform_state, *scale.to_callers_unit)),
+                layer.register_load_state_dict_pre_hook(partial(_transform_state, *scale.to_standard)),
+            ]
+
+    def restore(self, model: nn.Module) -> None:
+        """Have the model itself predict in the caller's unit."""
+        for hook in self._hooks:
+            hook.remove()
+        transform_outputs(model, *self.scale.to_callers_unit)
+
+
+def _transform_state(
+    factor: float, shift: float, layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    """As `transform_outputs`, in a state dict. Its tensors are the model's own, so they must be replaced."""
+    if f"{prefix}weight" in state:
+        state[f"{prefix}weight"] = state[f"{prefix}weight"] * factor
+    if f"{prefix}bias" in state:
+        state[f"{prefix}bias"] = state[f"{prefix}bias"] * factor + shift

@@ -79,46 +79,55 @@ def task_loss(task: Task, logits: Tensor, targets: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LabelLoss:
-    """Runs the model, and sums its loss on labels. That is the model's own loss wherever it can be, as in `Trainer`.
+    """The summed loss on a batch's labels. It is the model's own loss wherever it can be, as in `Trainer`.
 
     Attributes:
         smoothing: The `label_smoothing_factor`.
+        custom: The caller's `compute_loss_func`.
         partly_labelled: Whether a batch may hold unlabelled rows. A loss ignores the class -100, but no float.
         own_forward: Whether the model is of the caller's making.
     """
 
     task: Task
     smoothing: float = 0.0
+    custom: CustomLoss | None = None
     partly_labelled: bool = False
     own_forward: bool = False
 
-    def __call__(
-        self, run: Callable[..., Output], batch: Batch, count: Tensor, custom: CustomLoss | None
-    ) -> tuple[Tensor, Output]:
-        """The summed loss, and the output of `run`. A `custom` loss divides by `count`, as `Trainer` has it do."""
-        inputs = dict(batch)
-        labels = inputs.pop("labels", None)
-        has_classes = self.task.kind == SINGLE_LABEL
+    def model_inputs(self, batch: Batch) -> dict[str, Any]:
+        """The batch without its pseudo-labels, and with its labels only if the model's own loss is wanted."""
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", "teacher_probs")}
+        labels = batch.get("labels")
+        if labels is None or self.custom or self._smooths:
+            return inputs
+        if not self._may_have_nan:
+            inputs["labels"] = labels
+        elif self.own_forward:
+            inputs["labels"] = labels.nan_to_num()
+        return inputs
 
+    def __call__(self, output: Output, labels: Tensor | None, count: Tensor) -> Tensor:
+        """From the model's `output` on `model_inputs`. A custom loss divides by `count`, as `Trainer` has it do."""
         if labels is None:
-            output = run(**inputs)
-            return logits_of(output).sum() * 0, output
-        if custom:
-            output = run(**inputs)
-            return self._custom_loss(custom, output, labels, count), output
-        if has_classes and self.smoothing:
-            output = run(**inputs)
+            return logits_of(output).sum() * 0
+        if self.custom:
+            return self._custom_loss(self.custom, output, labels, count)
+        if self._smooths:
             logits = logits_of(output)
-            loss = cross_entropy(logits, labels.to(logits.device), reduction="sum", label_smoothing=self.smoothing)
-            return loss, output
-        if has_classes or not self.partly_labelled:
-            output = run(**inputs, labels=labels)
-            return _own_loss(output, labels), output
+            return cross_entropy(logits, labels.to(logits.device), reduction="sum", label_smoothing=self.smoothing)
+        if not self._may_have_nan:
+            return _own_loss(output, labels)
         if self.own_forward:
-            output = run(**inputs, labels=labels.nan_to_num())
-            return self._usual_loss_if_own(output, labels), output
-        output = run(**inputs)
-        return task_loss(self.task, logits_of(output), labels), output
+            return self._usual_loss_if_own(output, labels)
+        return task_loss(self.task, logits_of(output), labels)
+
+    @property
+    def _smooths(self) -> bool:
+        return self.task.kind == SINGLE_LABEL and bool(self.smoothing)
+
+    @property
+    def _may_have_nan(self) -> bool:
+        return self.task.kind != SINGLE_LABEL and self.partly_labelled
 
     def _custom_loss(self, custom: CustomLoss, output: Output, labels: Tensor, count: Tensor) -> Tensor:
         logits = logits_of(output)
@@ -126,7 +135,7 @@ class LabelLoss:
         known = has_target(labels)
         if not known.any():
             return logits.sum() * 0
-        if self.task.kind != SINGLE_LABEL and self.partly_labelled:
+        if self._may_have_nan:
             output = type(output)(logits=logits[known])
             labels = labels[known]
         count = count.to(logits.device)

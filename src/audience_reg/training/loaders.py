@@ -38,13 +38,13 @@ class ColumnFilter(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: nn.Module, args: TrainingArguments, label_names: list[str], *, own_padding: bool
+        cls, model: nn.Module, args: TrainingArguments, label_names: list[str], *, only_pads: bool
     ) -> "ColumnFilter":
-        """What `remove_unused_columns` leaves, and what the audience losses need. Our own padding takes no strings."""
+        """What `remove_unused_columns` leaves, and what the audience losses need. Padding takes no strings."""
         read = {*inspect.signature(without_adapter(model).forward).parameters, *LABEL_COLUMNS, *label_names}
         read |= set(NOT_FOR_THE_MODEL)
         strings = {*ID_COLUMNS, "text"} - read
-        return cls(read if args.remove_unused_columns else None, strings if own_padding else set())
+        return cls(read if args.remove_unused_columns else None, strings if only_pads else set())
 
     def transform(self, task: Task, scale: TargetScale | None, also_drop: Iterable[str]) -> rows.RowTransform:
         return rows.RowTransform(task, self.keep, {*self.drop, *also_drop}, scale)
@@ -63,18 +63,18 @@ def add_targets(transform: rows.RowTransform, prepared: Prepared) -> rows.RowTra
     return transform
 
 
-def training_rows(prepared: Prepared, transform: rows.RowTransform) -> rows.RowSource:
-    """The rows to train on. Unlabelled ones are left out if no loss reads them."""
+def training_rows(prepared: Prepared, transform: rows.RowTransform, *, has_own_sampler: bool) -> rows.RowSource:
+    """The rows to train on. Unlabelled ones that no loss reads are left out, unless the caller picks the rows."""
     training_set = prepared.training_set
     if training_set.is_stream:
         transform.numbers = training_set.stream_numbers() if transform.added else {}
-    if training_set.is_stream or not training_set.is_partly_labelled or prepared.uses_unlabelled_rows:
+    if training_set.is_stream or training_set.labelled.all() or prepared.uses_unlabelled_rows or has_own_sampler:
         return rows.transformed(training_set.dataset, transform)
     return rows.transformed(training_set.dataset, transform, np.flatnonzero(training_set.labelled))
 
 
 def training_order(
-    prepared: Prepared, stock: SamplerFactory | None, current_epoch: Callable[[], int]
+    prepared: Prepared, stock: SamplerFactory | None, current_epoch: Callable[[], int], *, has_own_sampler: bool
 ) -> SamplerFactory:
     """Makes the sampler for the training rows: one that keeps labels in every batch, or else `Trainer`'s own."""
     args = prepared.args
@@ -83,7 +83,7 @@ def training_order(
     is_mixed = prepared.uses_unlabelled_rows and labelled.any() and not labelled.all()
 
     def sampler(chosen_rows: rows.RowSource) -> Sampler | None:
-        if is_mixed and args.train_sampling_strategy != "sequential":
+        if is_mixed and not has_own_sampler and args.train_sampling_strategy != "sequential":
             seed = args.seed if args.data_seed is None else args.data_seed
             return MixedSampler(labelled, args.min_labelled_share or 0, seed, current_epoch, _grouping(prepared))
         # The caller's rows may have a `length` column to group by, which ours lack.
@@ -110,11 +110,16 @@ def _grouping(prepared: Prepared) -> LengthGrouping | None:
     return LengthGrouping(np.asarray(lengths), args.train_batch_size * args.gradient_accumulation_steps)
 
 
-def model_inputs(transform: rows.RowTransform, collate: Collate) -> Callable[[Sequence[Row]], Batch]:
-    """A function from rows as the caller has them to a batch that holds nothing but the model's inputs."""
+def model_inputs(model: nn.Module, transform: rows.RowTransform, collate: Collate) -> Callable[[Sequence[Row]], Batch]:
+    """A function from rows as the caller has them to a batch that holds nothing but what the model needs to predict."""
+    labels = inspect.signature(without_adapter(model).forward).parameters.get("labels")
+    needs_labels = labels is not None and labels.default is labels.empty
 
     def to_batch(chosen: Sequence[Row]) -> Batch:
         batch = collate(transform(chosen, [None] * len(chosen)))
-        return {name: value for name, value in batch.items() if name != "labels" and isinstance(value, Tensor)}
+        tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
+        if not needs_labels:
+            tensors.pop("labels", None)
+        return tensors
 
     return to_batch

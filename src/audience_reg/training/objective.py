@@ -22,7 +22,6 @@ from audience_reg.training.collator import AUDIENCE_VECTOR
 from audience_reg.training.label_losses import (
     Batch,
     Counts,
-    CustomLoss,
     LabelLoss,
     Output,
     count_targets,
@@ -107,9 +106,7 @@ class Objective:
         self.forward = forward
         self.terms = terms
 
-    def __call__(
-        self, wrapped: nn.Module, batch: Batch, counts: Tensor, processes: int, custom: CustomLoss | None
-    ) -> tuple[Tensor, Output]:
+    def __call__(self, wrapped: nn.Module, batch: Batch, counts: Tensor, processes: int) -> tuple[Tensor, Output]:
         """This batch's part of the update's loss, and the model's output.
 
         Args:
@@ -117,20 +114,12 @@ class Objective:
             batch: From the collator.
             counts: The `count_targets` of the whole update, on all processes.
             processes: How many processes average their gradients.
-            custom: The caller's own loss on labels.
         """
+        output, cosine = self.forward(wrapped, self.label_loss.model_inputs(batch))
         here = Counts(*count_targets(batch))
-        inputs = dict(batch)
-        pseudo_labels = inputs.pop("teacher_probs", None)
-        cosine: CosineTerms | None = None
+        pseudo_labels = batch.get("teacher_probs")
 
-        def run(**model_inputs: Any) -> Output:
-            """The one forward pass. `label_loss` calls it, since only that knows whether the model gets the labels."""
-            nonlocal cosine
-            output, cosine = self.forward(wrapped, model_inputs)
-            return output
-
-        on_labels, output = self.label_loss(run, inputs, Counts(*counts).labels, custom)
+        on_labels = self.label_loss(output, batch.get("labels"), Counts(*counts).labels)
         device = on_labels.device
         divisors = Counts(*(counts.to(device).clamp(min=1) / processes))
         self.terms.add("prediction_loss", on_labels, here.labels)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -56,6 +56,7 @@ class Prepared:
         head_start: The linear probe, or why there is none.
         refits_bias: Whether the last layer's bias is fitted to the pseudo-labels again after training.
         scale: That of a regression which trains on standardised targets.
+        saves_standardised: Whether its checkpoints are on that scale too, as in a run that an older release began.
     """
 
     training_set: TrainingSet
@@ -66,7 +67,9 @@ class Prepared:
     head_start: HeadStart
     refits_bias: bool
     scale: TargetScale | None
+    saves_standardised: bool
     is_joint: bool
+    has_own_loss: bool
 
     @property
     def summary(self) -> list[str]:
@@ -84,96 +87,142 @@ class Prepared:
     def choices(self) -> dict[str, Any]:
         """What a resumed run must not choose anew."""
         others = {name: getattr(self.args, name) for name in ("min_labelled_share", "standardise_targets")}
-        return asdict(self.weights) | others
+        return asdict(self.weights) | others | {"saves_standardised": self.saves_standardised}
 
 
-def prepare(
-    training_set: TrainingSet,
-    first_pass: FirstPass,
-    args: AudienceTrainingArguments,
-    sources: Sources,
-    *,
-    shared: bool,
-    joint: bool,
-    sharded: bool,
-    has_own_loss: bool,
-    resumed: Resumed,
-    previous: AudienceTargets | None,
-) -> Prepared:
-    """Make the targets and the probe, and settle what the arguments leave open.
+@dataclass(frozen=True)
+class Preparation:
+    """Makes the targets and the probe, and settles what the arguments leave open.
 
-    Targets are taken from the `resumed` checkpoint or the `previous` call, if those were for the same rows.
-    `shared` says that several processes train, and divide this work among them.
+    Attributes:
+        resumed: The checkpoint that the run goes on from, if any.
+        shared: Whether several processes train, and divide this work among them.
+        joint: Whether a user encoder is trained too.
+        sharded: Whether the model's weights are spread over processes.
+        has_own_loss: Whether the caller gave `compute_loss_func`.
     """
-    model = first_pass.model
-    recipe = recipe_for(model)
-    if joint and resumed.had_teacher:
-        args = with_defaults(args, {"teacher_weight": recipe.teacher_weight})
-    settings = _target_settings(training_set, model, args, joint=joint)
-    has_article_vector = backbone_of(model) is not model or is_bare_encoder(model)
-    can_read_rows = recipe.is_pretrained and has_article_vector and not sharded
-    wants_probe = recipe.is_pretrained and not joint if args.linear_probe is None else args.linear_probe
 
-    def find_targets() -> AudienceTargets:
+    training_set: TrainingSet
+    first_pass: FirstPass
+    sources: Sources
+    resumed: Resumed
+    _: KW_ONLY
+    shared: bool
+    joint: bool
+    sharded: bool
+    has_own_loss: bool
+
+    def prepare(self, args: AudienceTrainingArguments, previous: AudienceTargets) -> Prepared:
+        """Targets are taken from the checkpoint or from the `previous` call, if those were for the same rows."""
+        if self.has_own_loss:
+            self.training_set.check_one_output(self._model)
+        if self.joint and self.resumed.had_teacher:
+            args = with_defaults(args, {"teacher_weight": self._recipe.teacher_weight})
+        # The forked random numbers leave the classifier's dropout the same as without.
+        with processes.together(self.shared), compat.loading_whole_models(), random.fork_rng([]):
+            targets = self._find_targets(args, previous)
+            head_start = self._find_head_start(args, targets)
+        return self._settle(args, targets, head_start)
+
+    @property
+    def _model(self) -> nn.Module:
+        return self.first_pass.model
+
+    @property
+    def _recipe(self) -> Recipe:
+        return recipe_for(self._model)
+
+    def _wants_probe(self, args: AudienceTrainingArguments) -> bool:
+        return self._recipe.is_pretrained and not self.joint if args.linear_probe is None else args.linear_probe
+
+    def _find_targets(self, args: AudienceTrainingArguments, previous: AudienceTargets) -> AudienceTargets:
+        training_set = self.training_set
+        sources = self.sources
+        settings = _target_settings(training_set, self._model, args, joint=self.joint)
+        if not settings.teach and not settings.pull:
+            return AudienceTargets()
         audiences = gather_audiences(training_set.columns, sources.shares, sources.users, args, teach=settings.teach)
         key = _key(training_set, audiences, settings, args)
-        older_key = partial(key_of_version_1, training_set.labels, audiences, settings, args)
-        if previous and previous.key == key:
+        if previous.key == key:
             return previous
-        known = processes.once(lambda: resumed.targets(key, older_key, training_set))  # it may be on one machine only
-        if known:
-            return known
-        complete = _with_encoders(settings, audiences, model, args, sources.encoders, sharded=sharded)
-        if can_read_rows and sources.encoders.text_encoder in (None, True):
-            complete = replace(complete, encode_articles=lambda texts: first_pass.article_vectors(len(texts)))
+        older_key = partial(key_of_version_1, training_set.labels, audiences, settings, args)
+        # The checkpoint may be on one machine only.
+        stored = processes.once(lambda: self.resumed.targets(key, older_key, training_set))
+        return stored or replace(self._make_targets(args, audiences, settings), key=key)
+
+    def _make_targets(
+        self, args: AudienceTrainingArguments, audiences: AudienceData, settings: TargetSettings
+    ) -> AudienceTargets:
+        training_set = self.training_set
+        encoders = self.sources.encoders
+        can_read_rows = self._recipe.is_pretrained and _has_article_vector(self._model) and not self.sharded
+        settings = _with_encoders(settings, audiences, self._model, args, encoders, sharded=self.sharded)
+        if can_read_rows and encoders.text_encoder in (None, True):
+            settings = replace(settings, encode_articles=lambda texts: self.first_pass.article_vectors(len(texts)))
         labels = training_set.labels
         if training_set.task.kind == REGRESSION and labels.ndim == 2:
             labels = labels[:, 0]  # the permutation test goes by one number
-        targets = replace(build_targets(training_set.texts, labels, audiences, complete), key=key)
-        if not can_read_rows or resumed.is_before_version_2:
+        targets = build_targets(training_set.texts, labels, audiences, settings)
+        if not can_read_rows or self.resumed.is_before_version_2:
             return targets
         return with_projection(
-            targets, first_pass, args.article_pooling, args.seed, is_label_free=training_set.is_label_free
+            targets, self.first_pass, args.article_pooling, args.seed, is_label_free=training_set.is_label_free
         )
 
-    def find_head_start(targets: AudienceTargets) -> HeadStart:
-        if not wants_probe or training_set.is_label_free or resumed.path:
+    def _find_head_start(self, args: AudienceTrainingArguments, targets: AudienceTargets) -> HeadStart:
+        if not self._wants_probe(args) or self.training_set.is_label_free or self.resumed.path:
             return HeadStart()
-        if sharded or not has_article_vector:
-            return HeadStart.without_probe("the model is sharded" if sharded else "the model has no `base_model`")
-        pseudo_labels = None if args.teacher_weight == 0 else pseudo_labels_of(training_set, targets)
-        return start_head(training_set, pseudo_labels, first_pass, args.seed, met_a_trainer=sources.met_a_trainer)
+        if self.sharded:
+            return HeadStart.without_probe("the model is sharded")
+        if not _has_article_vector(self._model):
+            return HeadStart.without_probe("the model has no `base_model`")
+        pseudo_labels = None if args.teacher_weight == 0 else pseudo_labels_of(self.training_set, targets)
+        met_a_trainer = self.sources.met_a_trainer
+        return start_head(self.training_set, pseudo_labels, self.first_pass, args.seed, met_a_trainer=met_a_trainer)
 
-    # The forked random numbers leave the classifier's dropout the same as without.
-    with processes.together(shared), compat.loading_whole_models(), random.fork_rng([]):
-        targets = find_targets() if settings.teach or settings.pull else AudienceTargets()
-        head_start = find_head_start(targets)
+    def _settle(self, args: AudienceTrainingArguments, targets: AudienceTargets, head_start: HeadStart) -> Prepared:
+        training_set = self.training_set
+        recipe = self._recipe
+        joint = self.joint
+        taught = args.teacher_weight != 0 and (targets.pseudo_labels is not None or training_set.has_pseudo_labels)
+        began_with = self.resumed.choices(args, recipe, training_set.labelled, taught=taught, joint=joint)
+        settled = weights.settle_weights(
+            args,
+            recipe,
+            training_set.labelled,
+            taught=taught,
+            pulled=joint or targets.vectors is not None,
+            joint=joint,
+            label_free=training_set.is_label_free,
+            resumed=began_with,
+        )
+        by_count = weights.weighs_by_count(args, recipe, taught=taught) and not joint
+        # The caller's own loss expects the caller's unit, and may weigh the classes already.
+        defaults = {
+            "min_labelled_share": weights.labelled_share(recipe, by_count=by_count),
+            "standardise_targets": recipe.is_ours and not self.has_own_loss,
+            "favour_rare_classes": not self.has_own_loss,
+            "article_pooling": _default_pooling(targets, joint=joint),
+        }
+        args = with_defaults(args, {name: began_with.get(name, value) for name, value in defaults.items()})
+        return Prepared(
+            training_set,
+            args,
+            recipe,
+            targets,
+            settled,
+            head_start,
+            # The best checkpoint must stay as it was measured.
+            refits_bias=self._wants_probe(args) and not self.has_own_loss and not args.load_best_model_at_end,
+            scale=_target_scale(training_set, self._model, args),
+            saves_standardised=began_with.get("saves_standardised", self.resumed.path is not None),
+            is_joint=joint,
+            has_own_loss=self.has_own_loss,
+        )
 
-    labelled = training_set.labelled
-    taught = args.teacher_weight != 0 and (targets.pseudo_labels is not None or training_set.has_pseudo_labels)
-    pulled = joint or targets.vectors is not None
-    began_with = resumed.choices(args, recipe, labelled, taught=taught, joint=joint)
-    settled = weights.settle_weights(
-        args,
-        recipe,
-        labelled,
-        taught=taught,
-        pulled=pulled,
-        joint=joint,
-        label_free=training_set.is_label_free,
-        resumed=began_with,
-    )
-    by_count = weights.weighs_by_count(args, recipe, taught=taught) and not joint
-    defaults = {
-        "min_labelled_share": weights.labelled_share(recipe, by_count=by_count),
-        "standardise_targets": recipe.is_ours and not has_own_loss,  # such a loss expects the caller's unit
-        "article_pooling": _default_pooling(targets, joint=joint),
-    }
-    args = with_defaults(args, {name: began_with.get(name, value) for name, value in defaults.items()})
-    scale = _target_scale(training_set, model, args)
-    # The caller's own loss may want another mix of classes, and the best checkpoint must stay as it was measured.
-    refits_bias = wants_probe and not has_own_loss and not args.load_best_model_at_end
-    return Prepared(training_set, args, recipe, targets, settled, head_start, refits_bias, scale, joint)
+
+def _has_article_vector(model: nn.Module) -> bool:
+    return backbone_of(model) is not model or is_bare_encoder(model)
 
 
 def _default_pooling(targets: AudienceTargets, *, joint: bool) -> str | None:
@@ -192,7 +241,7 @@ def _target_settings(
         training_set.has_pseudo_labels or training_set.is_label_free
     )
     pull = training_set.has_audiences and weights.wants_cosine_losses(args) and not joint
-    if pull and backbone_of(model) is model and not is_bare_encoder(model) and weights.tests_audiences(args):
+    if pull and not _has_article_vector(model) and weights.tests_audiences(args):
         logger.warning("The model has no `base_model` to take an article vector from, so the cosine losses are off.")
         pull = False
     return TargetSettings(

@@ -45,13 +45,20 @@ def has_met_a_trainer(model: nn.Module | None) -> bool:
 
 
 def is_new_head(model: nn.Module, layer: nn.Linear, *, met_a_trainer: bool) -> bool:
-    """Whether this last layer is as transformers initialised it: not loaded, trained or frozen by the caller."""
+    """Whether this last layer is as it was initialised: not loaded, trained or frozen by the caller."""
     if not layer.weight.requires_grad or _was_loaded(model, layer):
         return False
-    if layer.bias is not None:
-        return not layer.bias.any()  # every family starts it at 0, and the first step moves it
+    if has_zero_bias(layer):
+        return True
     # torch counts changes in place, of which initialising is one. It misses those of `Trainer`'s fused optimizer.
-    return layer.weight._version <= 1 and not met_a_trainer
+    if met_a_trainer or layer.weight._version > 1:
+        return False
+    return layer.bias is None or layer.bias._version == 1  # a copy starts its count at 0, whatever it has learned
+
+
+def has_zero_bias(layer: nn.Linear) -> bool:
+    """Every family of transformers starts the bias at 0, and the first step moves it. A plain `nn.Linear` does not."""
+    return layer.bias is not None and not layer.bias.any()
 
 
 def _was_loaded(model: nn.Module, layer: nn.Linear) -> bool:
@@ -81,7 +88,7 @@ def has_learned(head: Probe, task: Task, features: np.ndarray, targets: np.ndarr
 def choose_rows(labelled: np.ndarray, taught: np.ndarray, seed: int) -> np.ndarray:
     """The sorted numbers of the rows to fit on. `taught` marks those that have a pseudo-label."""
     rng = np.random.default_rng(seed)
-    parts = [rng.permutation(np.flatnonzero(mask))[:MOST_ROWS] for mask in (labelled, taught & ~labelled)]
+    parts = [rng.permutation(np.flatnonzero(mask))[:MOST_ROWS] for mask in (labelled, taught)]
     return np.sort(np.concatenate(parts))
 
 

@@ -10,37 +10,29 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from audience_reg import losses
-from audience_reg.data.labels import PROBLEM_TYPES, activate
+from audience_reg.data.labels import PROBLEM_TYPES, Task, is_labelled
+from audience_reg.models.recipes import recipe_for
 from audience_reg.parallel import hidden_progress
-from audience_reg.training import agreement, compat, finishing, loaders, rows
+from audience_reg.training import compat, finishing, loaders, rows
 from audience_reg.training.arguments import AudienceTrainingArguments, with_values
 from audience_reg.training.audiences import Shares
 from audience_reg.training.batch_size import divided_recipe_batch
 from audience_reg.training.checkpoints import Resumed, save_targets
-from audience_reg.training.collator import (
-    NOT_FOR_THE_MODEL,
-    AudienceCollator,
-    Collate,
-    Row,
-    WithTargets,
-)
+from audience_reg.training.collator import NOT_FOR_THE_MODEL, AudienceCollator, Collate, Row, WithTargets
 from audience_reg.training.encoders import Encoders, EncoderSource, is_sharded
 from audience_reg.training.first_pass import FirstPass
+from audience_reg.training.head_calibration import calibrate_on_rows
 from audience_reg.training.joint import JointTraining
-from audience_reg.training.label_losses import (
-    Batch,
-    LabelLoss,
-    has_own_forward,
-)
+from audience_reg.training.label_losses import LABEL_COLUMNS, Batch, has_own_forward, task_of_model
 from audience_reg.training.loaders import SamplerFactory
 from audience_reg.training.objective import AudienceLoss, FixedUsersForward, Forward, Objective
 from audience_reg.training.output_folder import checkpoint_to_resume, set_aside_earlier_run
 from audience_reg.training.pooling import backbone_of, without_adapter
-from audience_reg.training.preparation import Prepared, Sources, prepare
+from audience_reg.training.preparation import Preparation, Prepared, Sources
 from audience_reg.training.probe import has_met_a_trainer
 from audience_reg.training.stepping import SteppingTrainer
 from audience_reg.training.targets import AudienceTargets
@@ -48,7 +40,6 @@ from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.term_log import TermLog
 from audience_reg.training.training_set import TrainingSet
 from audience_reg.training.users import AUDIENCE_COLUMNS, UserSource, as_user_list
-from audience_reg.training.warm_start import pseudo_labels_of
 
 logger = logging.getLogger(__name__)
 
@@ -106,10 +97,11 @@ class AudienceTrainer(SteppingTrainer):
         self._prepared: Prepared | None = None
         self._resume_from: Path | None = None
         self._is_new_run = False
+        self._is_about_to_train = False
         self._cautions: list[str] = []
         self._evaluation_terms = []
         self._quiet = quiet
-        self._has_own_padding = data_collator is None
+        self._only_pads = data_collator is None or type(data_collator) is DataCollatorWithPadding
 
         args = args or AudienceTrainingArguments("tmp_trainer")
         args = with_values(args, **getattr(data_collator, "chosen_settings", {}))
@@ -176,22 +168,18 @@ class AudienceTrainer(SteppingTrainer):
             self.model.to(args.device)
         self._cautions = []
         said_before = self.audience_summary
-        first_pass = FirstPass(
-            self.model, dataset, self._model_inputs(training_set), autocast=self.accelerator.autocast
+        preparation = Preparation(
+            training_set,
+            FirstPass(self.model, dataset, self._to_batch(training_set.task), autocast=self.accelerator.autocast),
+            self._sources,
+            Resumed(self._resume_from),
+            shared=self.accelerator.num_processes > 1,
+            joint=self._joint is not None or JointTraining.is_wanted(args, self._resume_from),
+            sharded=sharded,
+            has_own_loss=self.compute_loss_func is not None,
         )
         with hidden_progress(args.disable_tqdm):
-            self._prepared = prepare(
-                training_set,
-                first_pass,
-                args,
-                self._sources,
-                shared=self.accelerator.num_processes > 1,
-                joint=self._joint is not None or JointTraining.is_wanted(args, self._resume_from),
-                sharded=sharded,
-                has_own_loss=self.compute_loss_func is not None,
-                resumed=Resumed(self._resume_from),
-                previous=self._targets,
-            )
+            self._prepared = preparation.prepare(args, previous=self._targets)
         if self.audience_summary != said_before:
             self._say(self.audience_summary)
 
@@ -201,23 +189,19 @@ class AudienceTrainer(SteppingTrainer):
         """As `Trainer.train`. A new run first moves earlier checkpoints in its `output_dir` into a subfolder."""
         self._resume_from = checkpoint_to_resume(self.args.output_dir, resume_from_checkpoint)
         self._is_new_run = self._resume_from is None and trial is None
+        self._is_about_to_train = True
         self._objective = None
         if self._joint:
             self.model_wrapped = self.model
+        finish = finishing.AtTrainEnd(self._finish)
+        self.callback_handler.callbacks.insert(0, finish)  # so that the caller's callbacks get the finished model
         try:
-            result = super().train(self._resume_from and str(self._resume_from), trial, *args, **kwargs)
-        except BaseException:
-            if self._prepared:
-                self._finish_head(self._prepared, is_trained=False)
-            raise
+            return super().train(self._resume_from and str(self._resume_from), trial, *args, **kwargs)
         finally:
+            self.remove_callback(finish)
+            self._restore_unit()  # also after an interruption
             self._resume_from = None
-        if self._joint and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
-            self._joint.load(Path(self.state.best_model_checkpoint))
-        assert self._prepared is not None
-        self._finish_head(self._prepared, is_trained=True)
-        self._compare_with_teacher(self._prepared)
-        return result
+            self._is_about_to_train = False
 
     def calibrate(self, dataset: rows.RowSource) -> None:
         """Make the classifier's probabilities true, from labelled rows that it did not train on. No decision changes.
@@ -229,13 +213,17 @@ class AudienceTrainer(SteppingTrainer):
             >>> trainer.train()
             >>> trainer.calibrate(validation)
         """
-        finishing.calibrate(self, dataset)
+        dataset = rows.as_dataset(dataset)
+        given = rows.labels_in(rows.read_columns(dataset, LABEL_COLUMNS)) or []
+        task = task_of_model(self.model, given)
+        labels = task.read(given)
+        calibrate_on_rows(self.model, task, labels, self._logits(dataset, task))
+        self.card_facts["calibration"] = f"Its scores are calibrated on {is_labelled(labels).sum():,} held-out labels."
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         """A new model starts afresh: it may be another backbone, which gives the teacher another view."""
         self._joint = None
         self._prepared = None
-        self._scale = None
         return super().call_model_init(trial)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -265,42 +253,33 @@ class AudienceTrainer(SteppingTrainer):
 
     def _begin(self, prepared: Prepared) -> None:
         """What a run does once its rows have passed every check, and before its first step."""
+        self._is_about_to_train = False
         if self._is_new_run and self.args.save_strategy != "no":
             with self.args.main_process_first(local=self.args.save_on_each_node):
                 if self.args.should_save:
                     set_aside_earlier_run(self.args.output_dir)
-        self._is_new_run = False
-        is_under_way = self._resume_from is not None or self._scale is not None
-        self._scale = prepared.scale
-        if is_under_way:
-            return
-        if prepared.head_start.probe:
-            prepared.head_start.write_into(self.model, prepared.scale)
-        else:
-            finishing.standardise_head(self.model, prepared, self._logits(prepared))
+        logits = self._logits(prepared.training_set.dataset, prepared.training_set.task)
+        is_resumed = self._resume_from is not None
+        self._standardised = finishing.begin_head(self.model, prepared, logits, is_resumed=is_resumed)
 
-    def _compare_with_teacher(self, prepared: Prepared) -> None:
-        """Undo a drift of the classifier's bias, and warn if it has ended far from its teacher."""
-        pseudo_labels = pseudo_labels_of(prepared.training_set, prepared.targets)
-        if pseudo_labels is None or not prepared.weights.teacher_weight or is_sharded(self.model):
-            return
-        numbers = agreement.checked_rows(pseudo_labels, prepared.training_set.labelled)
-        if len(numbers) < agreement.FEWEST_ROWS:
-            return
-        task = prepared.training_set.task
-        logits = self._logits(prepared)(numbers)
-        if prepared.refits_bias:
-            finishing.refit_bias(self.model, task, logits, pseudo_labels[numbers])
-        caution = agreement.caution(
-            agreement.agreement(activate(logits, task.kind), pseudo_labels[numbers]),
-            prepared.head_start.agreement,
-            self.args,
-            steps=self.state.global_step,
-            has_own_loss=self.compute_loss_func is not None,
-        )
+    def _finish(self) -> None:
+        """What a run does after its last step."""
+        prepared = self._prepared
+        assert prepared is not None
+        if self._joint and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            self._joint.load(Path(self.state.best_model_checkpoint))
+        self._restore_unit()
+        logits = self._logits(prepared.training_set.dataset, prepared.training_set.task)
+        finishing.set_lean(self.model, prepared, logits)
+        caution = finishing.check_against_teacher(self.model, prepared, logits, self.state.global_step)
         if caution and self.is_world_process_zero():
             self._cautions = [caution]
             logger.warning(caution)
+
+    def _restore_unit(self) -> None:
+        if self._standardised:
+            self._standardised.restore(self.model)
+        self._standardised = None
 
     def _say(self, lines: list[str]) -> None:
         if self._quiet or not lines or not self.is_world_process_zero():
@@ -310,25 +289,21 @@ class AudienceTrainer(SteppingTrainer):
         else:
             print("\n".join(lines), file=sys.stderr)
 
-    def _finish_head(self, prepared: Prepared, *, is_trained: bool) -> None:
-        """An interrupted regression, too, must be left predicting in the caller's unit."""
-        favour_rare = prepared.args.favour_rare_classes
-        if favour_rare is None:  # the caller's own loss may weigh the classes already
-            favour_rare = self.compute_loss_func is None
-        if is_trained or self._scale:
-            finishing.finish_head(self.model, prepared, self._logits(prepared), favour_rare=favour_rare)
-        self._scale = None
-
-    def _logits(self, prepared: Prepared) -> finishing.Logits:
-        transform = self._columns().transform(prepared.training_set.task, None, NOT_FOR_THE_MODEL)
-        return finishing.logits_on_rows(self.model, prepared, transform, self._audience_collator().articles)
+    def _logits(self, dataset: rows.RowSource, task: Task) -> finishing.Logits:
+        recipe = recipe_for(self.model)
+        batch_size = recipe.eval_batch_size if recipe.is_ours else self.args.per_device_eval_batch_size
+        return finishing.logits_on_rows(self.model, dataset, self._to_batch(task), batch_size)
 
     # Data
 
     def get_train_dataloader(self) -> DataLoader:
-        """Prepare the targets, and give the loader whose rows carry them."""
+        """Prepare the targets and the loss, and give the loader whose rows carry the targets."""
         if self.train_dataset is not None:
             self.prepare()
+            assert self._prepared is not None
+            self._set_up_training(self._prepared)
+            if self._is_about_to_train:  # and not again, where `Trainer` retries with a smaller batch
+                self._begin(self._prepared)
         return super().get_train_dataloader()
 
     def _get_dataloader(
@@ -342,31 +317,31 @@ class AudienceTrainer(SteppingTrainer):
     ) -> DataLoader:
         """Private, but the only place that every loader passes: no public hook can change its rows and its sampler."""
         if kwargs.get("is_training"):
-            dataset, collate, sampler_fn = self._training_parts(sampler_fn)
-        else:
-            dataset, collate = self._evaluation_parts(
-                rows.as_dataset(dataset), labelled_only=description == "Evaluation"
+            assert self._prepared is not None
+            dataset = self._training_rows
+            collate: Collate = self._training_collator
+            sampler_fn = loaders.training_order(
+                self._prepared, sampler_fn, lambda: int(self.state.epoch or 0), has_own_sampler=self._has_own_sampler
             )
+        else:
+            labelled_only = description == "Evaluation"
+            dataset, collate = self._evaluation_parts(rows.as_dataset(dataset), labelled_only=labelled_only)
         # Dispatching would join the processes' batches, each padded to a length of its own.
         self.accelerator.dataloader_config.dispatch_batches = False
         with compat.swapped(self, "data_collator", collate), compat.swapped(self.args, "remove_unused_columns", False):
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *args, **kwargs)
 
-    def _model_inputs(self, training_set: TrainingSet) -> Callable[[Sequence[Row]], Batch]:
-        transform = self._columns().transform(training_set.task, None, NOT_FOR_THE_MODEL)
-        return loaders.model_inputs(transform, self._audience_collator().articles)
+    def _to_batch(self, task: Task) -> Callable[[Sequence[Row]], Batch]:
+        transform = self._columns().transform(task, None, NOT_FOR_THE_MODEL)
+        return loaders.model_inputs(self.model, transform, self._audience_collator().articles)
 
     def _audience_collator(self) -> AudienceCollator:
         if isinstance(self.data_collator, AudienceCollator):
             return self.data_collator
         return AudienceCollator(self._sources.encoders.tokenizer, article_collator=self.data_collator)
 
-    def _training_parts(
-        self, stock_sampler: SamplerFactory | None
-    ) -> tuple[rows.RowSource, Collate, SamplerFactory | None]:
-        """The training rows, their collator and their order. It also sets up the loss that reads their batches."""
-        prepared = self._prepared
-        assert prepared is not None
+    def _set_up_training(self, prepared: Prepared) -> None:
+        """Make the rows that carry their targets, their collator, and the loss that reads their batches."""
         training_set = prepared.training_set
         task = training_set.task
         compat.leave_scaling_to_us(self)
@@ -384,15 +359,16 @@ class AudienceTrainer(SteppingTrainer):
         pooling = prepared.args.article_pooling
         forward: Forward = FixedUsersForward(self.model, pooling, prepared.targets.projection, loss)
         if prepared.is_joint:
-            example = self._model_inputs(training_set)([rows.first_row(training_set.dataset)])
+            example = self._to_batch(task)([rows.first_row(training_set.dataset)])
             forward = self._joint = self._joint or JointTraining(self)
             collate = self._joint.set_up(prepared, self._sources, transform, collator, example, self._resume_from)
 
-        smoothing = self.args.label_smoothing_factor
-        label_loss = LabelLoss(task, smoothing, training_set.is_partly_labelled, has_own_forward(self.model))
+        partly_labelled = training_set.is_partly_labelled
+        label_loss = self._label_loss(task, partly_labelled=partly_labelled, own_forward=has_own_forward(self.model))
         self._objective = Objective(prepared.weights, label_loss, forward, TermLog(prepared.targets.terms))
+        self._training_rows = loaders.training_rows(prepared, transform, has_own_sampler=self._has_own_sampler)
+        self._training_collator = WithTargets(collate)
 
-        if self.is_in_train:
-            self._begin(prepared)
-        order = loaders.training_order(prepared, stock_sampler, lambda: int(self.state.epoch or 0))
-        return loaders.training_rows(prepared, transform), WithTargets(collate), order
+    @property
+    def _has_own_sampler(self) -> bool:
+        return type(self)._get_train_sampler is not Trainer._get_train_sampler

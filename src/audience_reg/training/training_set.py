@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import re
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,7 @@ from audience_reg.training.users import AUDIENCE_COLUMNS
 from audience_reg.training.weights import wants_cosine_losses, wants_teacher
 
 OUR_COLUMNS = ("teacher_probs", *AUDIENCE_COLUMNS)
+OTHER_LABEL_NAMES = r"y|(?:\w+_)?(?:labels?|targets?|class|category|gold|verdict)(?:_\w+)?"
 
 
 class TrainingSet:
@@ -83,8 +85,8 @@ class TrainingSet:
                 f"{type(model).__name__} has no head, so it can only be tuned on who shared what, with `shares=` and "
                 "rows without labels. To learn labels, load the model with AutoModelForSequenceClassification."
             )
-        if labels is None and not given and not self.is_label_free:
-            raise InputError("The training rows have no `labels` column.")
+        if labels is None and not given and not is_bare_encoder(model):
+            self._check_without_label_column(args)
         if has_read_all and not given and not self.is_label_free:
             self._check_labels()
         if not self.has_audiences:
@@ -125,6 +127,28 @@ class TrainingSet:
         if self._tokenizer is not None and hasattr(self._tokenizer, "batch_decode"):
             return self._tokenizer.batch_decode(token_ids, skip_special_tokens=True)
         return [" ".join(map(str, row)) for row in token_ids]
+
+    def check_one_output(self, model: nn.Module) -> None:
+        """With a loss of the caller's, one output for labels of 0 and 1 is more often a logit than a number."""
+        config = getattr(model, "config", None)
+        is_guessed = self.task == Task(REGRESSION, 1) and not getattr(config, "problem_type", None)
+        if is_guessed and set(self.labels[self.labelled]) == {0, 1}:
+            raise InputError(
+                "The model has one output, the labels are 0 and 1, and the loss is your own. Say what that output is. "
+                'For a logit, load the model with problem_type="multi_label_classification": your loss then gets '
+                'labels of shape (batch, 1). For a number, give problem_type="regression".'
+            )
+
+    def _check_without_label_column(self, args: AudienceTrainingArguments) -> None:
+        """A classifier may be tuned without labels, but not because they lie in a column of another name."""
+        for name in self._first_row:
+            if name in (args.label_names or ()) or re.fullmatch(OTHER_LABEL_NAMES, name, re.IGNORECASE):
+                raise InputError(
+                    f"The training rows have no `labels` column. If {name!r} holds the labels, rename it to `labels`. "
+                    "To tune the encoder without labels, remove it."
+                )
+        if not self.is_label_free:
+            raise InputError("The training rows have no `labels` column.")
 
     def _check_labels(self) -> None:
         if not self.labelled.any():

@@ -12,7 +12,7 @@ from audience_reg.data.values import as_list, is_missing
 from audience_reg.training import probe, processes, projection
 from audience_reg.training.agreement import agreement, checked_rows
 from audience_reg.training.first_pass import FirstPass
-from audience_reg.training.head import TargetScale, editing_head, output_layer, transform_outputs
+from audience_reg.training.head import editing_head, output_layer
 from audience_reg.training.probe import Probe
 from audience_reg.training.targets import AudienceTargets
 from audience_reg.training.training_set import TrainingSet
@@ -32,15 +32,13 @@ class HeadStart:
     remark: str = ""
     agreement: float | None = None
 
-    def write_into(self, model: nn.Module, scale: TargetScale | None) -> None:
-        """Make the probe the model's last layer. It was fitted in the caller's unit, and training may use another."""
+    def write_into(self, model: nn.Module) -> None:
+        """Make the probe the model's last layer."""
         assert self.probe is not None
         with editing_head(model) as (weight, bias):
             weight.copy_(torch.from_numpy(self.probe.weight))
             if bias is not None:
                 bias.copy_(torch.as_tensor(self.probe.bias))
-        if scale:
-            transform_outputs(model, 1 / scale.spread, -scale.mean / scale.spread)
 
     @classmethod
     def without_probe(cls, cause: str) -> "HeadStart":
@@ -89,14 +87,14 @@ def start_head(
     targets = probe.as_targets(task, training_set.labels)
     taught = np.zeros(len(targets), bool)
     if pseudo_labels is not None:
-        taught = ~np.isnan(pseudo_labels).any(1) & ~labelled
+        taught = ~np.isnan(pseudo_labels).any(1)
         targets[taught] = pseudo_labels[taught]
     numbers = probe.choose_rows(labelled, taught, seed)
     if len(numbers) < 2:
         return HeadStart.without_probe("fewer than two of the rows that were read have a label")
     features = first_pass(numbers).head_inputs
-    # Without a bias, a head that was trained and then copied shows it only in what it predicts.
-    if layer.bias is None and probe.has_learned(Probe.of_layer(layer), task, features, targets[numbers]):
+    # Unless its bias is still 0, a head that looks new may have been trained, and shows it only in what it predicts.
+    if not probe.has_zero_bias(layer) and probe.has_learned(Probe.of_layer(layer), task, features, targets[numbers]):
         return KEPT
     if not np.isfinite(features).all() or not np.ptp(features, axis=0).any():
         return HeadStart.without_probe("the head's input is the same for every article, or is not a number")
@@ -107,14 +105,14 @@ def start_head(
     agreed = None
     if pseudo_labels is not None and taught.any():
         fitted_on += f" and {taught[numbers].sum():,} pseudo-labels"
-        checked = checked_rows(pseudo_labels, labelled)
+        checked = checked_rows(pseudo_labels)
         scores = activate(fitted.logits(first_pass(checked).head_inputs), task.kind)
         agreed = agreement(scores, pseudo_labels[checked])
     return HeadStart(fitted, f"The head starts from a linear probe, fitted to {fitted_on}.", agreed)
 
 
 def pseudo_labels_of(training_set: TrainingSet, targets: AudienceTargets) -> np.ndarray | None:
-    """(n, outputs): the teacher's pseudo-labels, or else the rows' own. A row without one is NaN."""
+    """(n, outputs): the teacher's pseudo-labels, or else the rows' own. NaN where a row has none, or a label."""
     if targets.pseudo_labels is not None:
         values = targets.pseudo_labels.astype(np.float64)
     elif training_set.has_pseudo_labels:

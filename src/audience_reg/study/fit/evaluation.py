@@ -20,9 +20,10 @@ from audience_reg.study.scoring.selection import find_weighting, weigh_test_arti
 from audience_reg.study.scoring.test_set import TestSet
 from audience_reg.study.scoring.weighting import Weighting
 from audience_reg.study.setups import Run, get_setup
-from audience_reg.training import finishing
+from audience_reg.training import head_calibration
 from audience_reg.training.calibration import FEWEST_LABELS, Calibration, fit_calibration
 from audience_reg.training.head import output_layer
+from audience_reg.training.lean import lean_for
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +93,8 @@ class Evaluation:
             sentence += " They hold only for articles like those."
 
         calibration = self._write_calibration(model, rows, scores, weighting.take(rows))
-        if isinstance(model, nn.Module) and not finishing.can_shift(model):
-            sentence += f"\n{finishing.NO_BIAS}"
+        if isinstance(model, nn.Module) and not head_calibration.can_shift(model):
+            sentence += f"\n{head_calibration.NO_BIAS}"
         return calibration, sentence
 
     def _write_calibration(
@@ -102,20 +103,20 @@ class Evaluation:
         labels = self.plan.labels[rows]
         weights = weighting.values
         if isinstance(model, nn.Module):
-            calibration = finishing.fit_head_calibration(model, labels, scores, weights)
+            calibration = head_calibration.fit_head_calibration(model, labels, scores, weights)
         else:
             calibration = fit_calibration(labels, scores, weights)
-        can_shift = not isinstance(model, nn.Module) or finishing.can_shift(model)
+        can_shift = not isinstance(model, nn.Module) or head_calibration.can_shift(model)
         if can_shift and not weighting.is_equal and not weighting.is_withheld:
             # The model's own lean went by the mix of its labels, which is not the corpus's.
             shares = label_shares(labels, scores.shape[1], weights)
-            calibration = replace(calibration, lean=finishing.lean_for(shares, task_of(labels)))
+            calibration = replace(calibration, lean=lean_for(shares, task_of(labels)))
         empty_texts = sum(not text.strip() for text in Texts(self._corpus.text_column(), rows))
         if empty_texts >= FEWEST_LABELS:  # then the model has learned what an empty text means
             calibration = replace(calibration, prior=None)
 
         if isinstance(model, nn.Module):
-            finishing.calibrate_head(model, calibration)
+            head_calibration.calibrate_head(model, calibration)
         elif isinstance(model, TfidfClassifier):
             model.calibrate(calibration)
         return calibration
