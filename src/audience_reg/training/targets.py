@@ -90,7 +90,7 @@ def build_targets(
     """
     targets = AudienceTargets(summary=[f"{count_labels(labels)}, with {audiences.describe()}."])
     if settings.teach:
-        targets.teacher = _fit_teacher(texts, labels, _without_combined_text(audiences), settings, test_only=False)
+        targets.teacher = _fit_teacher(texts, labels, _without_combined_text(audiences), settings, only_test=False)
         targets.pseudo_labels = targets.teacher.probabilities
         targets.summary.append(_describe_teacher(targets.teacher, audiences))
     elif is_labelled(labels).all():
@@ -112,12 +112,12 @@ def _without_combined_text(audiences: AudienceData) -> AudienceData:
 
 
 def _fit_teacher(
-    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings, *, test_only: bool
+    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings, *, only_test: bool
 ) -> AudienceTeacher:
-    """With `test_only`, it stops after the permutation test."""
+    """With `only_test`, it stops after the permutation test."""
     if texts is None:
         raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
-    text_vectors = settings.encode_articles(texts) if settings.encode_articles and not test_only else None
+    text_vectors = settings.encode_articles(texts) if settings.encode_articles and not only_test else None
     return AudienceTeacher(use_audience=bool(audiences), seed=settings.seed).fit(
         texts,
         labels,
@@ -126,7 +126,7 @@ def _fit_teacher(
         user_vectors=audiences.encoder,
         num_labels=settings.outputs,
         text_vectors=text_vectors,
-        judge=not test_only,
+        judge=not only_test,
     )
 
 
@@ -154,7 +154,7 @@ def _add_vectors(
     if settings.permutation_test and is_labelled(labels).any():
         if teacher is None or not set(kinds) <= set(teacher.view_weights):
             tested = audiences.only(settings.only_kind) if settings.only_kind else audiences
-            teacher = _fit_teacher(texts, labels, tested, settings, test_only=True)
+            teacher = _fit_teacher(texts, labels, tested, settings, only_test=True)
         kinds = [kind for kind in kinds if kind in teacher.informative_views]
     if not kinds:
         targets.summary.append(

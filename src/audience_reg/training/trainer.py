@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, TrainingArguments
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
+from transformers.trainer_utils import TrainOutput
 
 from audience_reg import losses
 from audience_reg.data.labels import PROBLEM_TYPES, Task, is_labelled
@@ -26,6 +26,7 @@ from audience_reg.training.collator import NOT_FOR_THE_MODEL, AudienceCollator, 
 from audience_reg.training.encoders import Encoders, EncoderSource, is_sharded
 from audience_reg.training.first_pass import FirstPass
 from audience_reg.training.head_calibration import calibrate_on_rows
+from audience_reg.training.hub.publishing import saves_checkpoint
 from audience_reg.training.joint import JointTraining
 from audience_reg.training.label_losses import LABEL_COLUMNS, Batch, has_own_forward, task_of_model
 from audience_reg.training.loaders import SamplerFactory
@@ -229,7 +230,7 @@ class AudienceTrainer(SteppingTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the plain classifier. Only the trainer's own checkpoints also get what came from audiences."""
         folder = Path(output_dir or "")
-        is_checkpoint = _internal_call and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
+        is_checkpoint = saves_checkpoint(output_dir, _internal_call)
         with compat.swapped(self, "model", self.model if is_checkpoint else self._model_to_publish):
             super().save_model(output_dir, _internal_call)
         if is_checkpoint and self.args.should_save and self._prepared:

@@ -53,10 +53,7 @@ def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folde
             if not is_scratch:
                 logger.info("So only the labelled articles are used.")
             trainer = new_trainer(replace(run, setup="base"))  # its vocabulary and length suit those alone
-        with trainer.args.main_process_first(local=False):
-            if trainer.args.should_save:
-                checkpoints.clear_cut_short()
-        trainer.train(resume)
+        train_from(trainer, checkpoints, resume)
 
     predict = partial(_predict, trainer, texts)
     details = teacher_details(trainer.teacher) | {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
@@ -64,7 +61,7 @@ def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folde
     if not is_scratch:
         outcome.unsaved = Unsaved(
             predict=lambda rows: predict(rows)[0],
-            save=partial(_save, trainer, checkpoints),
+            save=partial(save_trained, trainer, checkpoints),
             model=trainer.model,
         )
     return outcome
@@ -202,15 +199,26 @@ def _predict(trainer: AudienceTrainer, texts: Texts, rows: np.ndarray) -> tuple[
     return np.concatenate(scores), np.concatenate(vectors)
 
 
-def _save(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Assessment) -> None:
-    trainer.card_facts.update(assessment.card_facts())
+def train_from(trainer: AudienceTrainer, checkpoints: RunCheckpoints, resume: str | None) -> None:
+    """Clear away what a killed run has left, and train from the start or from the checkpoint to `resume`."""
+    with trainer.args.main_process_first(local=False):
+        if trainer.args.should_save:
+            checkpoints.clear_cut_short()
+    trainer.train(resume)
+
+
+def save_trained(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Assessment | None = None) -> None:
+    """Write the model, its card and its scores, then remove its checkpoints, and upload it if that was asked for."""
+    if assessment:
+        trainer.card_facts.update(assessment.card_facts())
     with quiet_library():
         trainer.save_model(_internal_call=True)  # which keeps it from uploading already
     trainer.create_model_card()
     trainer.save_state()
     trainer.accelerator.wait_for_everyone()
     if trainer.args.should_save:
-        assessment.write(checkpoints.folder)
+        if assessment:
+            assessment.write(checkpoints.folder)
         checkpoints.tidy()
     if trainer.args.push_to_hub:  # last, so that a failed upload loses nothing
         trainer.push_to_hub()

@@ -15,7 +15,7 @@ from audience_reg.models.loading import loading, quiet_library
 from audience_reg.models.recipes import TUNING_ARGUMENTS, recipe_named
 from audience_reg.study.fit.checkpoints import RunCheckpoints
 from audience_reg.study.fit.classifiers import check_model, tokenizer_for
-from audience_reg.study.fit.neural import audience_options, token_dataset, trim_log
+from audience_reg.study.fit.neural import audience_options, save_trained, token_dataset, train_from, trim_log
 from audience_reg.study.fit.settings import training_arguments
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.scoring.assessment import Scores
@@ -51,18 +51,9 @@ def tune_encoder(corpus: Corpus, run: Run, folder: Path) -> Scores:
     )
     trainer.card_facts.update(data=corpus.name, setup=run.setup, base_model=run.model)
     trim_log(trainer, run, is_scratch=False)
-    with args.main_process_first(local=False):
-        if args.should_save:
-            checkpoints.clear_cut_short()
     with quiet_library():
-        trainer.train(resume)
-        trainer.save_model(_internal_call=True)  # which keeps it from uploading already
-    trainer.create_model_card()
-    trainer.accelerator.wait_for_everyone()
-    if args.should_save:
-        checkpoints.tidy()
-    if args.push_to_hub:  # last, so that a failed upload loses nothing
-        trainer.push_to_hub()
+        train_from(trainer, checkpoints, resume)
+    save_trained(trainer, checkpoints)
 
     scores = Scores()
     scores.summary = (

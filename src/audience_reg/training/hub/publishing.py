@@ -8,9 +8,8 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy
 from transformers.utils import PushInProgress
 
 from audience_reg.errors import InputError
+from audience_reg.training.compat import swapped
 from audience_reg.training.hub.model_card import is_adapter, model_card
 from audience_reg.training.hub.staging import LABELS, has_weights, replaced_files, stage
 
@@ -31,6 +31,11 @@ NO_WEIGHTS = (
     "Nothing was uploaded, because the model was saved in shards and not as a whole. With FSDP, set its "
     'state_dict_type to "FULL_STATE_DICT". With DeepSpeed, set stage3_gather_16bit_weights_on_model_save.'
 )
+
+
+def saves_checkpoint(output_dir: str | None, internal_call: bool) -> bool:
+    """Whether a call of `save_model` with these arguments is `Trainer`'s own, for a checkpoint."""
+    return internal_call and Path(output_dir or "").name.startswith(PREFIX_CHECKPOINT_DIR)
 
 
 def _is_empty(repository: ModelInfo) -> bool:
@@ -57,14 +62,9 @@ class PublishingTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the plain classifier. Call it on every process, since FSDP and DeepSpeed gather the weights here."""
-        token = self.args.hub_token
-        self.args.hub_token = None
-        is_checkpoint = _internal_call and Path(output_dir or "").name.startswith(PREFIX_CHECKPOINT_DIR)
-        try:
-            with nullcontext() if is_checkpoint else self._saving_whole_weights():
-                super().save_model(output_dir, _internal_call=True)
-        finally:
-            self.args.hub_token = token
+        whole = nullcontext() if saves_checkpoint(output_dir, _internal_call) else self._saving_whole_weights()
+        with swapped(self.args, "hub_token", None), whole:
+            super().save_model(output_dir, _internal_call=True)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if is_adapter(model) and self.args.should_save:  # an adapter is saved without the model's config
             labels = {key: getattr(model.config, key) for key in ("id2label", "problem_type")}
@@ -75,26 +75,13 @@ class PublishingTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
-    @contextmanager
-    def _saving_whole_weights(self) -> Iterator[None]:
+    def _saving_whole_weights(self) -> AbstractContextManager[None]:
         """FSDP and DeepSpeed can be set to save in shards. `Trainer` then writes no weights that anything can load."""
         if self.is_fsdp_enabled:
-            settings = self.accelerator.state.fsdp_plugin
-            name = "state_dict_type"
-            whole: object = StateDictType.FULL_STATE_DICT
-        elif self.is_deepspeed_enabled and self.deepspeed is not None:
-            settings = self.deepspeed._config.zero_config
-            name = "gather_16bit_weights_on_model_save"
-            whole = True
-        else:
-            yield
-            return
-        chosen = getattr(settings, name)
-        setattr(settings, name, whole)
-        try:
-            yield
-        finally:
-            setattr(settings, name, chosen)
+            return swapped(self.accelerator.state.fsdp_plugin, "state_dict_type", StateDictType.FULL_STATE_DICT)
+        if self.is_deepspeed_enabled and self.deepspeed is not None:
+            return swapped(self.deepspeed._config.zero_config, "gather_16bit_weights_on_model_save", True)
+        return nullcontext()
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write README.md in the output folder. Takes the arguments of `Trainer.create_model_card`."""

@@ -19,7 +19,7 @@ from audience_reg.training.teacher.fitting import AudienceTeacher
 logger = logging.getLogger(__name__)
 
 # Each kind of users' text, with the table and the column that hold it.
-USER_TEXTS = {"description": ("users", "description"), "posts": ("posts", "text"), "comment": ("shares", "text")}
+TEXT_COLUMNS = {"description": ("users", "description"), "posts": ("posts", "text"), "comment": ("shares", "text")}
 MAX_FOLLOWS = 10_000_000  # the teacher embeds them unasked, so their cost must be bounded
 
 
@@ -89,7 +89,7 @@ def corpus_audiences(corpus: Corpus, rows: np.ndarray, *, follows: bool = True) 
 
 
 def _kinds_of_text(corpus: Corpus) -> list[str]:
-    columns = {kind: corpus.table(table)[column] for kind, (table, column) in USER_TEXTS.items()}
+    columns = {kind: corpus.table(table)[column] for kind, (table, column) in TEXT_COLUMNS.items()}
     return [kind for kind, column in columns.items() if column.null_count < len(column)]
 
 
