@@ -1,14 +1,19 @@
 """`sample` draws with known chances, and its sheets weight the labels back to the corpus."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from study import rare
 
 from audience_reg import Corpus, InputError, Run, train
 from audience_reg.study.sample import draw, sample
 from audience_reg.study.scoring import chances
-from audience_reg.study.scoring.chances import Rounds, chances_for, weights_from_chances
+from audience_reg.study.scoring.chances import chances_for, weights_from_chances
+from audience_reg.study.scoring.rounds import Rounds
+from audience_reg.study.scoring.selection import find_weighting
 
 
 def test_each_article_is_drawn_with_the_chance_that_is_recorded():
@@ -38,10 +43,94 @@ def test_the_weights_of_several_rounds_are_unbiased(monkeypatch, replayed_rightl
             numbers[left[drawn]] = number
             recorded[left[drawn]] = own[drawn]
             labels[left[drawn]] = ~is_bad[left[drawn]]
-        rounds = Rounds(numbers, recorded, skipped=0, last=2)
+        rounds = Rounds(numbers, recorded, pools=dict.fromkeys((1, 2), np.ones(400, bool)))
         weights = weights_from_chances(None, labels, np.arange(400), rounds, others_are_random=False)
         estimates.append(np.average(is_bad[labels >= 0], weights=weights[labels >= 0]))
     assert np.mean(estimates) == pytest.approx(0.1, abs=0.005)
+
+
+def drawn_rounds(rng, is_bad, pools):
+    """A stand-in for a corpus, and its labels, after a sheet of 40 from each pool in turn."""
+    priority = np.where(is_bad, 4.0, 0.6)
+    numbers = np.zeros(len(is_bad), int)
+    recorded = np.zeros(len(is_bad))
+    for number, pool in enumerate(pools, start=1):
+        left = np.flatnonzero(pool & (numbers == 0))
+        own = chances_for(priority[left], 40)
+        drawn = draw(own, rng)
+        numbers[left[drawn]] = number
+        recorded[left[drawn]] = own[drawn]
+    labels = np.where(numbers > 0, is_bad, -1)
+    table = pa.table({"sample_round": numbers, "sample_chance": recorded})
+    return SimpleNamespace(table=lambda name: table, labels=lambda: labels), labels
+
+
+@pytest.mark.parametrize("new_ones", ["last", "first", "among the others"])
+def test_sheets_from_before_and_after_the_corpus_grew_stand_for_all_of_it(monkeypatch, new_ones):
+    monkeypatch.setattr(chances, "priorities", lambda corpus, labels, rows: np.ones(len(rows)))
+    rng = np.random.default_rng(0)
+    places = np.arange(1200)
+    is_new = {"last": places >= 800, "first": places < 400, "among the others": places % 3 == 0}[new_ones]
+    is_bad = rng.random(1200) < np.where(is_new, 0.5, 0.05)
+    estimates = []
+    for _ in range(200):
+        corpus, labels = drawn_rounds(rng, is_bad, [~is_new, ~is_new, places >= 0])
+        rounds = Rounds.of(corpus, labels)
+        assert not rounds.cautions
+        assert list(rounds.pools) == ([3] if new_ones == "among the others" else [1, 2, 3])
+        weights = weights_from_chances(corpus, labels, places, rounds, others_are_random=False)
+        estimates.append(np.average(is_bad[labels >= 0], weights=weights[labels >= 0]))
+    assert np.mean(estimates) == pytest.approx(is_bad.mean(), abs=0.01)
+
+    [caution] = Rounds.of(*drawn_rounds(rng, is_bad, [~is_new])).cautions
+    assert "the corpus now has 1,200" in caution
+
+
+def with_sheet(by_hand, drawn, filled):
+    """The rare world with labels by hand, and one round that drew some articles at random, of which some are filled."""
+    articles, shares = rare.world()
+    is_drawn = articles.index.isin(drawn)
+    table = articles.assign(
+        label=articles["label"].where(articles.index.isin([*by_hand, *filled])),
+        sample_round=pd.Series(1, articles.index, "Int64").where(is_drawn),
+        sample_chance=np.where(is_drawn, len(drawn) / (len(articles) - len(by_hand)), np.nan),
+    )
+    corpus = Corpus.from_tables(table, shares)
+    weighting = find_weighting(corpus, corpus.labels())
+    known = corpus.labels() >= 0
+    return weighting, np.average(rare.is_bad()[known], weights=weighting.values[known])
+
+
+@pytest.mark.parametrize("others", [0, 1, 25])
+def test_known_cases_beside_a_sheet_stand_only_for_themselves(others):
+    by_hand = [*np.flatnonzero(rare.is_bad())[:25], *np.flatnonzero(~rare.is_bad())[:others]]
+    drawn = np.setdiff1d(np.arange(0, rare.ARTICLES, 10), by_hand)
+    weighting, share = with_sheet(by_hand, drawn, drawn)
+    assert weighting.values[by_hand] == pytest.approx(1)
+    assert share == pytest.approx(rare.PREVALENCE, abs=0.04)
+
+
+def test_random_labels_beside_a_sheet_measure_too():
+    drawn = np.arange(5, rare.ARTICLES, 10)
+    weighting, _ = with_sheet(np.arange(0, rare.ARTICLES, 10), drawn, drawn)
+    assert weighting.values[::5] == pytest.approx(5, rel=0.15)
+
+
+def test_a_sheet_in_which_only_the_rare_class_is_marked_does_not_measure():
+    drawn = np.arange(1, rare.ARTICLES, 3)
+    weighting, share = with_sheet(np.arange(0, rare.ARTICLES, 9), drawn, drawn[rare.is_bad()[drawn]])
+    assert "If blank means another class" in weighting.note
+    assert weighting.is_withheld or share == pytest.approx(rare.PREVALENCE, abs=0.04)
+
+
+@pytest.mark.parametrize("words", [("Y", "N"), ("TRUE", "FALSE")])
+def test_a_sheet_with_other_words_for_the_classes_is_refused(tmp_path, words):
+    articles = pd.DataFrame({"id": range(20), "text": "words", "label": ["yes", "no", None, None] * 5})
+    articles.to_csv(tmp_path / "articles.csv", index=False)
+    sample(tmp_path, size=4, output=tmp_path / "sheet.csv")
+    pd.read_csv(tmp_path / "sheet.csv").assign(label=words * 2).to_csv(tmp_path / "sheet.csv", index=False)
+    with pytest.raises(InputError, match="Spell them alike"):
+        Corpus.load(tmp_path)
 
 
 def test_filled_sheets_join_the_corpus_find_the_rare_class_and_measure_it(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
@@ -18,6 +19,7 @@ ROWS, LOG = tiny.planted()
 SHARES = {"shares": LOG}
 LABELLED = [row | {"labels": number % 2} for number, row in enumerate(ROWS)]
 PRICES = [row | {"labels": None if row["labels"] is None else 1000.0 + 200 * row["labels"]} for row in ROWS]
+IN_ORDER = {"train_sampling_strategy": "sequential"}
 SAVING_REGRESSION = {"standardise_targets": True, "save_strategy": "steps", "save_steps": 2, "learning_rate": 0.05}
 
 
@@ -91,6 +93,18 @@ def test_labels_under_another_name_are_not_taken_for_no_labels(tmp_path, name, s
     rows = [{"id": row["id"], "input_ids": row["input_ids"], name: row["labels"]} for row in ROWS]
     with pytest.raises(InputError, match=f"If '{name}' holds the labels"):
         tiny.train(tmp_path, None, rows, SHARES, **settings)
+
+
+def test_classes_that_the_rows_number_otherwise_than_the_model_are_refused(tmp_path):
+    model = tiny.classifier(id2label={0: "real", 1: "fake"}, label2id={"real": 0, "fake": 1})
+    named = [row | {"labels": ["real", "fake"][row["labels"]]} for row in LABELLED]
+    rows = Dataset.from_list(named).class_encode_column("labels")
+    with pytest.raises(InputError, match="align_labels_with_mapping"):
+        tiny.trainer(tmp_path, model, rows, SHARES).prepare()
+
+    aligned = rows.align_labels_with_mapping(model.config.label2id, "labels")
+    batch = next(iter(tiny.trainer(tmp_path, model, aligned, SHARES, **IN_ORDER).get_train_dataloader()))
+    assert batch["labels"].tolist() == [0, 1] * 4
 
 
 def test_a_class_without_a_label_is_not_favoured(tmp_path):

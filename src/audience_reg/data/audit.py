@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import first_id
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, is_labelled
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.schema import PARTS, UNKNOWN_ARTICLE
 from audience_reg.data.shortcuts import score_shortcuts, shortcut_findings
@@ -151,6 +151,9 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
         "class, though it can hardly be learned. Check them for typing errors."
     )
     yield from _finding("rare_labels", len(rare), message, rare)
+    if corpus.task == SINGLE_LABEL and len(counts) == 1:
+        message = "Every label is of one class, and training needs two. `audience-reg sample` draws articles to label."
+        yield from _finding("one_class", sum(counts.values()), message)
 
 
 def _share_findings(corpus: Corpus, sharers: pa.Array) -> Iterator[_Finding]:

@@ -146,7 +146,7 @@ class Task:
             parts = label if isinstance(label, list | tuple) else [label]
             if any(isinstance(part, str) for part in parts):
                 raise InputError(
-                    f"`labels` holds the name {label!r}. Use class numbers: `dataset.class_encode_column`."
+                    f"`labels` holds the name {label!r}. Use class numbers, as the model's `config.label2id` has them."
                 )
             if len(parts) == self.width:
                 values[row] = [np.nan if is_missing(part) else part for part in parts]

@@ -18,7 +18,7 @@ _MAX_ARTICLES = 200_000
 _ADVICE = {
     "group": "Split by group, or a model is rewarded for recognising the event or publisher.",
     "source": "Read the results for each source.",
-    "id": "The classes were collected apart. The classifier reads no id, so just keep ids out of the texts.",
+    "id": "The classes may have been collected apart. The classifier reads no id, so just keep ids out of the texts.",
     "time": "The classes come from different periods, and topics give the period away. Try a split by time.",
     "audience_size": "Anything that can count sharers gains from this, whoever they are.",
     "has_users": "Users were collected unevenly across the classes, so any use of them can seem to help.",

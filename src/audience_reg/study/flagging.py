@@ -44,6 +44,8 @@ class Flagging:
             return lines
         if task == REGRESSION and self.budget is None:
             raise InputError(f"{model} predicts a number, so only --budget can flag: it takes the highest.")
+        if label not in names:  # a corpus's labels are read in lower case
+            label = next((name for name in names if name.lower() == label.lower()), label)
         if label not in names:
             raise InputError(f'{model} has no label "{label}" to flag. Choose from {", ".join(names)}.')
         if self.budget is not None:

@@ -12,7 +12,8 @@ from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
-from audience_reg.study.scoring.chances import Rounds, chances_for, priorities
+from audience_reg.study.scoring.chances import chances_for, priorities
+from audience_reg.study.scoring.rounds import Rounds
 from audience_reg.study.spreadsheets import spreadsheet_csv
 
 LABEL_COLUMNS = {SINGLE_LABEL: "label", MULTI_LABEL: "labels", REGRESSION: "target"}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import Features
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -74,6 +75,7 @@ class TrainingSet:
         self.labels = self.task.read(labels or [None] * count)
         self.labelled = is_labelled(self.labels)
 
+        _check_class_names(dataset, model)
         self._check_pseudo_labels(given)
         has_no_label = labels is None or (has_read_all and not self.labelled.any())
         knows_who_shared = (
@@ -182,6 +184,22 @@ class TrainingSet:
             meant = difflib.get_close_matches(name, OUR_COLUMNS, n=1, cutoff=0.9)
             if meant and name not in OUR_COLUMNS and not self.labelled.all():
                 raise InputError(f"The training rows have a column {name!r}, which nothing reads. Call it {meant[0]}.")
+
+
+def _check_class_names(dataset: rows.RowSource, model: nn.Module) -> None:
+    """`class_encode_column` numbers the classes alphabetically, whatever order the model has them in."""
+    features = getattr(dataset, "features", None)
+    id2label = getattr(getattr(model, "config", None), "id2label", None)
+    if not isinstance(features, Features) or not id2label:
+        return
+    of_model = [str(name).lower() for _, name in sorted(id2label.items())]
+    for column in set(LABEL_COLUMNS) & set(features):
+        of_rows = [name.lower() for name in getattr(features[column], "names", [])]
+        if of_rows != of_model and set(of_rows) == set(of_model):
+            raise InputError(
+                f"The rows number their classes as {of_rows}, and the model as {of_model}, so it would learn each "
+                f"under another name. Call `dataset.align_labels_with_mapping(model.config.label2id, {column!r})`."
+            )
 
 
 def _read_columns(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from audience_reg.data.ingest.json_files import TASK_DATA
 from audience_reg.data.ingest.label_columns import add_marks, tool_label_column
-from audience_reg.data.ingest.samples import SAMPLE_ID, was_sampled
+from audience_reg.data.ingest.samples import DRAW_COLUMNS, SAMPLE_ID, was_sampled
 from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable
 from audience_reg.data.ingest.times import time_expression
 from audience_reg.data.schema import ID_COLUMNS, LABEL_COLUMNS, MAX_CELL, READ, SCIENTIFIC, plain
@@ -157,6 +157,7 @@ class ColumnNames:
             if i not in found.values() and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
                 found[f"split_{name[6:].lower()}"] = i
         ignored = [name for i, name in enumerate(raw.header) if name and i not in found.values()]
+        ignored = [name for name in ignored if name not in DRAW_COLUMNS]
         if ignored and not was_sampled(raw):
             logger.info("%s: not reading the columns %s", raw.name, _listed(ignored))
         return dict(sorted(found.items(), key=lambda item: item[0] if item[0].startswith("split_") else ""))

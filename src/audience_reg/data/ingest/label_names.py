@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from audience_reg.data.ingest.label_values import (
     name_of,
     number_of,
 )
+from audience_reg.data.ingest.samples import was_sampled
 from audience_reg.data.ingest.tables import StagedTable
 from audience_reg.data.ingest.votes import Names
 from audience_reg.errors import InputError
@@ -96,6 +97,7 @@ class LabelNames:
         if hidden:
             logger.info("%d labels such as -100 or NA are read as no label", hidden)
         self._check(votes)
+        self._check_sheets(votes)
         self._check_empty_lists(votes, answers)
         is_asked_for = NONE_APPLY not in self.unlabelled and any(cell.column.name == "labels" for cell in whole)
         is_shown = any(len(names) != 1 for found in votes.values() for names in found)
@@ -228,11 +230,32 @@ class LabelNames:
                 problem = f'label "{name}" looks like another spelling of "{usual[bare(name)]}".'
                 raise cell.error(f"{problem} Spell them alike, or keep both with {keep}.")
             if _looks_like_several(name, cell.column, counts):
-                fix = f'Write them as "a|b" in a column "labels" (--columns labels=NAME), or keep it with {keep}.'
+                place = "" if cell.column.name == "labels" else ' in a column "labels" (--columns labels=NAME)'
+                fix = f'Write them as "a|b"{place}, or keep it with {keep}.'
                 raise cell.error(f'label "{name}" looks like several labels. {fix}')
             if is_measured and "." in name:
                 fix = 'To predict a number, call the column "target" (--columns target=label).'
                 raise cell.error(f'label "{name}" is one of {len(counts):,} numbers, not a class. {fix}')
+
+    def _check_sheets(self, votes: dict[Cell, list[Names]]) -> None:
+        """Refuse a sheet of `sample` that has words of its own for the classes, such as Y and N for yes and no."""
+        first: dict[Column, dict[str, Cell]] = defaultdict(dict)
+        for cell, found in votes.items():
+            for name in (name for names in found for name in names):
+                first[cell.column].setdefault(name, cell)
+        for column, cells in reversed(first.items()):
+            elsewhere = {name for other, names in first.items() if other is not column for name in names}
+            is_known = not (elsewhere | self.classes).isdisjoint(cells)
+            if was_sampled(column.raw) and len(elsewhere) > 1 and not is_known:
+                name, cell = next(iter(cells.items()))
+                raise cell.error(
+                    f"this sheet has the labels {_some(cells)}, and the other files have {_some(elsewhere)}. "
+                    f'Spell them alike, or keep them apart with classes=["{name}"] (--classes="{name}").'
+                )
+
+
+def _some(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in sorted(names)[:5])
 
 
 def _looks_like_several(name: str, column: Column, known: Counter[str]) -> bool:

@@ -66,6 +66,10 @@ def number_of(text: str, decimal_comma: bool = False) -> float | None:
 
 
 def bare(name: str) -> str:
-    """A label without what a slip of the hand adds: a final stop, more spaces, wide letters, unseen characters."""
+    """A label without what a slip of the hand adds: a final stop, more spaces, wide letters, unseen characters.
+
+    "y" and "n" are spelled out.
+    """
     name = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x7f\u200b-\u200f\ufeff]", "", name) or name
-    return " ".join(unicodedata.normalize("NFKC", name).split()).rstrip(".,;。") or name
+    name = " ".join(unicodedata.normalize("NFKC", name).split()).rstrip(".,;。") or name
+    return {"y": "yes", "n": "no"}.get(name, name)

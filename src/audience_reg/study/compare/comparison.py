@@ -202,6 +202,7 @@ class Comparison(Outcomes):
         return Circumstances(
             labelled=int(known.sum()),
             tested=len(sample.labels),
+            articles=len(self.corpus.articles),
             groups=None if sample.groups is None else len(np.unique(sample.groups)),
             seeds=len(self.seeds(arm)),
             has_shares=bool(len(self.corpus.shares)),

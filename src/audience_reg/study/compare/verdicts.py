@@ -25,6 +25,7 @@ class Circumstances(NamedTuple):
 
     labelled: int  # articles of the corpus
     tested: int
+    articles: float = math.inf  # labelled or not
     groups: int | None = None  # that are held out for testing
     seeds: int = 5
     has_shares: bool = True
@@ -76,6 +77,8 @@ def _advice(gap: Interval, facts: Circumstances) -> tuple[str, int | None]:
     if facts.groups:
         text += f", if they come from about {_rounded(facts.groups * growth(gap)):,} groups to test on"
     text += "."
+    if needed > facts.articles:
+        text += " The corpus has fewer articles than that."
     cheaper = []
     if facts.tested < facts.labelled / 2:
         cheaper.append("the group-kfold split" if facts.groups else "the kfold split")
@@ -110,7 +113,7 @@ def _explain(arm: Arm, differences: dict[str, Interval], said: str, facts: Circu
     if said == "hurts":
         text = "It scores below the base model, by more than chance explains."
     elif said == "inconclusive":
-        text = "Neither a useful gain nor none at all is ruled out."
+        text = "It may gain a useful amount, or nothing: the test cannot tell which."
     elif said == "no-effect":
         text = f"It is within chance of the base model. A gain above {100 * base.high:.1f} points is unlikely."
     elif not setup.uses_audience or not facts.has_shares:

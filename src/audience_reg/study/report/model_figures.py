@@ -15,6 +15,7 @@ from audience_reg.study.results import Arm, Results, mapped_positions
 from audience_reg.study.scoring.metrics import confidence_and_outcome
 from audience_reg.training.term_log import COLLAPSED
 
+FEWEST_FOR_OVERLAP = 20  # articles of a class
 CURVES = {
     "eval_macro_f1": ("Validation macro-F1", "Macro-F1"),
     "eval_r2": ("Validation R²", "R²"),
@@ -132,16 +133,19 @@ def article_maps(comparison: Results, shown: Sequence[Arm]) -> Iterator[tuple[st
         vectors = next(iter(comparison.outcomes[arm].values()))[0].vectors
         if len(vectors) < 10 or not np.ptp(vectors, axis=0).any():
             continue
+        scores, outliers = robust_pca(vectors)
         points = robust_mds(vectors)
         figure = scatter(f"{arm.setup}: robust MDS", points, labels, names, "Dimension")
-        yield f"mds/{arm.setup}", Panel("mds", figure, _overlap(points, labels))
-        points, outliers = robust_pca(vectors)
-        figure = scatter(f"{arm.setup}: robust PCA", points[:, :2], labels, names, "Component")
-        caption = _overlap(points[~outliers], labels[~outliers])
-        caption += f" Measured in three components, without the outliers ({outliers.sum()})."
-        yield f"pca/{arm.setup}", Panel("pca", figure, caption)
+        yield f"mds/{arm.setup}", Panel("mds", figure, _overlap(points, labels, outliers))
+        figure = scatter(f"{arm.setup}: robust PCA", scores[:, :2], labels, names, "Component")
+        yield f"pca/{arm.setup}", Panel("pca", figure, _overlap(scores, labels, outliers))
 
 
-def _overlap(points: np.ndarray, labels: np.ndarray) -> str:
-    value = overlap(points, labels)
-    return "Too few articles in each class for an overlap." if np.isnan(value) else f"Overlap {value:.3f}."
+def _overlap(points: np.ndarray, labels: np.ndarray, outliers: np.ndarray) -> str:
+    """It fits a Gaussian to each class, which a few points or one far outlier would decide."""
+    classes, counts = np.unique(labels[~outliers], return_counts=True)
+    counted = ~outliers & np.isin(labels, classes[counts >= FEWEST_FOR_OVERLAP])
+    value = overlap(points[counted], labels[counted])
+    if np.isnan(value):
+        return "Too few articles in each class for an overlap."
+    return f"Overlap {value:.3f}, without the outliers ({outliers.sum()})."

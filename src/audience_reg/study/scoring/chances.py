@@ -1,8 +1,5 @@
 """The chance with which `sample` draws each article, and the weights that undo those chances."""
 
-from dataclasses import dataclass
-from typing import Self
-
 import numpy as np
 from scipy import stats
 from sklearn.linear_model import Ridge
@@ -12,6 +9,7 @@ from audience_reg.data import Corpus
 from audience_reg.data.labels import REGRESSION, can_learn, hide, is_labelled, task_of
 from audience_reg.data.probabilities import are_rare
 from audience_reg.features import Tfidf
+from audience_reg.study.scoring.rounds import Rounds
 from audience_reg.study.terminal import quiet_package
 from audience_reg.training.teacher import teach
 
@@ -22,31 +20,7 @@ FLAGGED = 0.4  # by the text alone. A classifier's precision is measured on what
 TOP_SHARE = 0.05  # of the articles count as flagged, or as many as are rare
 CHARACTERS_READ = 1000
 MOST_REPLAYED = 10_000  # unlabelled articles
-
-
-@dataclass(frozen=True)
-class Rounds:
-    """What the sheets of `sample` say of each article of a corpus."""
-
-    numbers: np.ndarray  # the round that gave it its label, or 0
-    chances: np.ndarray  # its chance in that round
-    skipped: int  # articles that were drawn, in a round that was begun, and have no label
-    last: int
-
-    @classmethod
-    def of(cls, corpus: Corpus, labels: np.ndarray) -> Self:
-        articles = corpus.table("articles")
-        if not {"sample_round", "sample_chance"} <= set(articles.column_names):
-            return cls(np.zeros(len(labels), np.int64), np.ones(len(labels)), skipped=0, last=0)
-        drawn = articles["sample_round"].fill_null(0).to_numpy()
-        chances = articles["sample_chance"].fill_null(0.0).to_numpy()
-        numbers = np.where(is_labelled(labels) & (chances > 0), drawn, 0)
-        skipped = np.isin(drawn, numbers[numbers > 0]) & ~is_labelled(corpus.labels())
-        return cls(numbers, chances, int(skipped.sum()), int(drawn.max()))
-
-    @property
-    def any_labelled(self) -> bool:
-        return bool(self.numbers.any())
+LEAST_WEIGHT = 0.01  # of a label that stands for nothing, since scores divide by weights
 
 
 def judge_quietly(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -102,11 +76,11 @@ def weights_from_chances(
 ) -> np.ndarray:
     """(articles,): how many of `rows` each labelled article stands for.
 
-    Each round gives an unbiased estimate of any total: what was labelled before counts as itself, and the round's own
-    articles by the inverse of their chances (Horvitz and Thompson 1952). The rounds are then mixed, for each article in
-    proportion to how likely each was to draw it (the balance heuristic; Veach and Guibas 1995). A sheet holds only its
-    own round's chances, so the others are worked out again. Should they come out otherwise, as when the corpus has
-    grown, the mix is less exact but still unbiased.
+    Each round gives an unbiased estimate of any total in its pool: what was labelled before counts as itself, and the
+    round's own articles by the inverse of their chances (Horvitz and Thompson 1952). The rounds are then mixed, for
+    each article in proportion to how likely each was to draw it (the balance heuristic; Veach and Guibas 1995). A sheet
+    holds only its own round's chances, so the others are worked out again. Should they come out otherwise, the mix is
+    less exact but still unbiased.
 
     Labels from elsewhere come before the first round. They are a round of their own only if they look random.
     """
@@ -115,23 +89,30 @@ def weights_from_chances(
     unlabelled = np.random.default_rng(0).permutation(rows[~known[rows]])
     read = np.union1d(labelled, unlabelled[:MOST_REPLAYED])
     numbers = rounds.numbers[labelled]
+    pools = dict(rounds.pools)
+    if others_are_random:
+        pools[0] = pools[min(pools)]
 
     weighted = np.zeros(len(labelled))
     total = np.zeros(len(labelled))
-    for number in np.unique(numbers if others_are_random else numbers[numbers > 0]):
-        own = numbers == number
-        left = len(rows) - (numbers < number).sum()
+    for number, pool in pools.items():
+        own = (numbers == number) & pool[labelled]
+        if not own.any():
+            continue
+        earlier = (numbers < number) & pool[labelled]
+        left = pool[rows].sum() - earlier.sum()
         inverse = 1 / rounds.chances[labelled[own]] if number else np.ones(own.sum())
-        estimate = (numbers < number).astype(np.float64)
+        estimate = earlier.astype(np.float64)
         estimate[own] = inverse * left / inverse.sum()  # which allows for a sheet that is only partly filled in
 
         priority = np.ones(len(labelled))
         if np.ptp(inverse):
             priority = priorities(corpus, hide(labels, rounds.numbers >= number), read)[known[read]]
-        likelihood = (priority * own.sum() / left).clip(max=1)
+        likelihood = (priority * own.sum() / left).clip(max=1) * pool[labelled]
         weighted += likelihood * estimate
         total += likelihood
 
     weights = np.ones(len(labels))
-    weights[labelled] = weighted / total
-    return weights
+    is_in_a_pool = total > 0
+    weights[labelled[is_in_a_pool]] = weighted[is_in_a_pool] / total[is_in_a_pool]
+    return weights.clip(min=LEAST_WEIGHT)

@@ -21,11 +21,13 @@ from audience_reg.data.class_shares import Measured
 from audience_reg.data.labels import REGRESSION, activate, can_learn, hide, is_labelled, strata, task_of
 from audience_reg.data.probabilities import label_shares, matching_shift, to_logits
 from audience_reg.storage.memo import memoize
-from audience_reg.study.scoring.chances import Rounds, judge_quietly, weights_from_chances
+from audience_reg.study.scoring.chances import judge_quietly, weights_from_chances
+from audience_reg.study.scoring.rounds import Rounds
 from audience_reg.study.scoring.weighting import ADVICE, Weighting
 
 LEVEL = 0.005  # of each test that the labelled articles differ from the rest
-MISFIT_LEVEL = 0.0005  # and of each test that they still do once weighted
+SHEET_LEVEL = 0.05  # of the test against the sheets of `sample`, where a false alarm only widens the intervals
+MISFIT_LEVEL = 0.0005  # of each test that the labelled articles still differ once weighted
 LARGEST_MISFIT = 0.5  # in standard deviations
 FEWEST_ARTICLES = 12  # of each kind, labelled and unlabelled, for those tests
 LEAST_UNLABELLED_SHARE = 0.1  # fewer articles than this could change no figure much
@@ -58,19 +60,28 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
     if is_labelled(corpus.labels())[rows].all() or not is_labelled(labels).any():  # hiding labels is random
         return Weighting.equal(len(labels))
     rounds = Rounds.of(corpus, labels)
-    if not rounds.any_labelled:
-        return _weigh_hand_picked(corpus, labels, rows)
+    if rounds.pools:
+        others_are_random = _others_look_random(corpus, labels, rows, rounds)
+        weights = weights_from_chances(corpus, labels, rows, rounds, others_are_random=others_are_random)
+        weighting = Weighting(weights, "The labels are weighted by their chances in `sample`, as if drawn at random.")
+    else:
+        weighting = _weigh_hand_picked(corpus, labels, rows)
+    return weighting.with_caution("\n".join(rounds.cautions))
 
+
+def _others_look_random(corpus: Corpus, labels: np.ndarray, rows: np.ndarray, rounds: Rounds) -> bool:
+    """Whether the labels from no sheet are like the sheets' in their classes, and like the corpus otherwise."""
     others = hide(labels, rounds.numbers > 0)
-    can_tell = is_labelled(others).sum() >= FEWEST_ARTICLES
-    others_are_random = can_tell and not _weigh_hand_picked(corpus, others, rows).note
-    note = "The labels are weighted by their chances in `sample`, so the figures are for the whole corpus."
-    if rounds.skipped:
-        note += (
-            f"\nCaution: {rounds.skipped:,} articles that `sample` drew have no label. Unless they were skipped "
-            "without regard to what they say, the rest are not a random sample. Label them too."
-        )
-    return Weighting(weights_from_chances(corpus, labels, rows, rounds, others_are_random=others_are_random), note)
+    is_other = is_labelled(others)
+    if is_other.sum() < FEWEST_ARTICLES or not can_learn(others):
+        return False
+    classes = strata(labels)
+    has_class = (classes[:, None] == np.arange(classes.max() + 1)).astype(np.float64)
+    is_drawn = np.isin(rounds.numbers, list(rounds.pools))
+    by_class = Measured(has_class[is_drawn], has_class[is_other], unlabelled_share=1.0)
+    if by_class.differ(SHEET_LEVEL, 1 / rounds.chances[is_drawn]):
+        return False
+    return not _weigh_hand_picked(corpus, others, rows).note
 
 
 def _weigh_hand_picked(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
