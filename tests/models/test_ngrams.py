@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from datasets import Dataset
@@ -269,3 +270,22 @@ def test_rare_labels_are_favoured_and_unseen_ones_are_not():
 def test_bad_input_is_named(texts, options, message):
     with pytest.raises(InputError, match=message):
         build_classifier("ngrams", texts, ["a", "b"], **options)
+
+
+def test_a_calibrated_model_is_less_sure_of_a_text_that_is_shorter_than_those_it_learned_from(tmp_path):
+    model, tokenizer = drawn(("a", "b"))
+    texts = [" ".join([text] * 4) for text in TEXTS[:4]] * 5
+    rows = Dataset.from_dict({**tokenizer(texts, truncation=True, max_length=12), "labels": [0, 1] * 10})
+    args = TrainingArguments(str(tmp_path), max_steps=1, save_strategy="no", use_cpu=True, disable_tqdm=True)
+    log = pd.DataFrame({"article_id": range(20), "user_id": "kim"})
+    rows = rows.add_column("id", range(20))
+    AudienceTrainer(model, args, train_dataset=rows, processing_class=tokenizer, shares=log).train()
+    assert model.config.short_tokens == 12
+
+    inputs = batch(tokenizer, ["the moon", texts[0]])
+    before = model.eval()(**inputs).logits
+    [weights] = explain(model, tokenizer, ["the moon"])
+    model.config.uninformed_logits = [0.0, 0.0]
+    kept = (inputs["attention_mask"][0].sum().item() / 12) ** 0.5
+    torch.testing.assert_close(model(**inputs).logits, before * torch.tensor([[kept], [1.0]]))
+    assert dict(explain(model, tokenizer, ["the moon"])[0]) == pytest.approx({w: kept * x for w, x in weights})

@@ -31,6 +31,7 @@ def saved(name, folder):
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.5)
     model.config.uninformed_logits = [-2.0, 0.5]
+    model.config.short_tokens = 6
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

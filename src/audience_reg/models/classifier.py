@@ -100,10 +100,10 @@ class WordEncoder(PreTrainedModel):
             input_ids = input_ids.masked_fill(dropped, self.config.unk_token_id)
         return input_ids, mask
 
-    def knows_a_word(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """(B,) bool: whether a text has any word of the vocabulary."""
+    def trust(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """(B,): 1 for a text that has any word of the vocabulary, and otherwise 0."""
         is_word = input_ids >= RESERVED_TOKENS
-        return (is_word if attention_mask is None else is_word & attention_mask.bool()).any(1)
+        return (is_word if attention_mask is None else is_word & attention_mask.bool()).any(1).float()
 
     def token_vectors(self, input_ids: Tensor, inputs_embeds: Tensor | None) -> Tensor | None:
         """One vector per token (B, T, E), or None if the model is free to look up only the words that it needs.
@@ -119,7 +119,8 @@ class PooledClassifier(PreTrainedModel):
     """Dropout and one linear layer over the `pooler_output` of `encoder_class`.
 
     Of a text with no known word, that layer can only give its bias, which is a matter of chance. So calibration stores
-    the logits of the classes' shares as `config.uninformed_logits`, and such a text gets those.
+    the logits of the classes' shares as `config.uninformed_logits`, and such a text gets those. Other texts are moved
+    towards them as far as the encoder's `trust` is under 1.
     """
 
     base_model_prefix = "model"
@@ -150,14 +151,22 @@ class PooledClassifier(PreTrainedModel):
             kwargs["inputs_embeds"] = inputs_embeds
         encoded = self.model(input_ids, attention_mask, token_type_ids=token_type_ids, return_dict=True, **kwargs)
         logits = self.classifier(self.dropout(encoded.pooler_output))
-        uninformed = getattr(self.config, "uninformed_logits", None) or ()
-        can_tell = input_ids is not None and hasattr(self.model, "knows_a_word")
-        if can_tell and len(uninformed) == self.num_labels and not self.training:
-            is_informed = self.model.knows_a_word(input_ids, attention_mask)
-            logits = torch.where(is_informed[:, None], logits, logits.new_tensor(uninformed))
+        can_tell = input_ids is not None and hasattr(self.model, "trust")
+        if can_tell and is_calibrated(self.config) and not self.training:
+            logits = hedged(logits, self.model.trust(input_ids, attention_mask), self.config)
         loss = None if labels is None else self.loss_function(labels, logits, self.config)
         extras = {key: value for key, value in encoded.items() if key not in ("pooler_output", "last_hidden_state")}
         return self.output_class(loss=loss, logits=logits, **extras)
+
+
+def is_calibrated(config: ClassifierConfig) -> bool:
+    return len(getattr(config, "uninformed_logits", None) or ()) == config.num_labels
+
+
+def hedged(logits: Tensor, trust: Tensor, config: ClassifierConfig) -> Tensor:
+    """(B, C): the logits where a text's `trust` is 1, those of the classes' shares where it is 0, and between them."""
+    trust = trust[:, None].to(logits.dtype)
+    return trust * logits + (1 - trust) * logits.new_tensor(config.uninformed_logits)
 
 
 def is_recording() -> bool:

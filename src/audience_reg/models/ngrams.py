@@ -14,7 +14,7 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
-from .classifier import ClassifierConfig, InputError, PooledClassifier, is_recording
+from .classifier import ClassifierConfig, InputError, PooledClassifier, hedged, is_calibrated, is_recording
 
 
 class NgramsConfig(ClassifierConfig):
@@ -27,6 +27,7 @@ class NgramsConfig(ClassifierConfig):
         runs_per_token: A longer word keeps its weightiest runs.
         hidden_size: The width of the article vector, whose last number is a constant 1.
         max_tokens: Tokens read of each text.
+        short_tokens: A calibrated model is less sure of a text with fewer tokens. `AudienceTrainer` sets it.
 
     Example:
         >>> model, tokenizer = build_classifier("ngrams", training_texts, ["fake", "real"], vocab_size=20_000)
@@ -40,6 +41,7 @@ class NgramsConfig(ClassifierConfig):
     runs_per_token: int = 24
     hidden_size: int = 17
     max_tokens: int = 1000
+    short_tokens: int = 1
     pad_token_id: int = 0
     unk_token_id: int = 1
 
@@ -99,6 +101,15 @@ def _tokens_read(config: NgramsConfig, input_ids: Tensor, mask: Tensor | None) -
     mask = ids != config.pad_token_id if mask is None else mask.bool()
     ids = ids.clamp(max=config.vocab_size) % config.vocab_size  # a token added later has no features
     return ids * (mask & (mask.cumsum(1) <= config.max_tokens))
+
+
+def _trust(config: NgramsConfig, ids: Tensor, is_known: Tensor) -> Tensor:
+    """(B, T) twice -> (B,). It is 0 without a known token, and under 1 for a text that is shorter than usual.
+
+    Every text is scaled to one length, so three words would otherwise speak as loudly as three hundred.
+    """
+    share_of_usual = ((ids > 0).sum(1) / config.short_tokens).clamp(max=1)
+    return share_of_usual.sqrt() * is_known.any(1)
 
 
 def find_terms(config: NgramsConfig, slots: Tensor, keys: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:
@@ -182,9 +193,10 @@ class NgramsModel(PreTrainedModel):
         """(B, T) -> (B, 2, T): the tokens, then the pair that ends at each. 0 stands for none."""
         return find_terms(self.config, self.slots, self.keys, input_ids, attention_mask)
 
-    def knows_a_word(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """(B,) bool: whether a text has any token that the training articles had."""
-        return (_take(self.weights, _tokens_read(self.config, input_ids, attention_mask)) > 0).any(1)
+    def trust(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """(B,): how far each text's logits count, from 0 to 1."""
+        ids = _tokens_read(self.config, input_ids, attention_mask)
+        return _trust(self.config, ids, _take(self.weights, ids) > 0)
 
     def by_position(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 2, T) -> (B, T, D) twice: what each token, and the pair that it ends, add to the article vector."""
@@ -299,8 +311,7 @@ class TermTable(nn.Module):
         shares = term_shares(terms, self.lengths).flatten(1)
         vectors = shares[:, None] @ F.embedding(terms.flatten(1), self.table)
         logits = vectors.squeeze(1) @ self.head + self.empty
-        uninformed = getattr(self.config, "uninformed_logits", None) or ()  # as in `PooledClassifier`
-        if len(uninformed) != len(self.empty):
+        if not is_calibrated(self.config):
             return logits
-        knows_a_word = _take(self.is_known, terms[:, 0]).any(1, keepdim=True)
-        return torch.where(knows_a_word, logits, logits.new_tensor(uninformed))
+        ids = terms[:, 0]
+        return hedged(logits, _trust(self.config, ids, _take(self.is_known, ids)), self.config)

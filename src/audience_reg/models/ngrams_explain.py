@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from audience_reg.errors import InputError
+from audience_reg.models.classifier import hedged, is_calibrated
 from audience_reg.models.decision import decision_shift
 from audience_reg.models.ngrams import NgramsForSequenceClassification
 from audience_reg.models.ngrams_tokenizer import INSIDE, RESERVED
@@ -19,8 +20,8 @@ def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> l
 
     A weight is what the word adds to that class's logit over the mean of the other classes'. With several labels it is
     what it adds to the likeliest label's logit. For regression it is what it adds to the value, and the largest in size
-    come first. A pair's weight is halved between its words. All of a text's weights, plus the empty text's result,
-    make the text's result.
+    come first. A pair's weight is halved between its words. A text's result is the sum of its weights and a part
+    that no word adds.
     """
     if not isinstance(model, NgramsForSequenceClassification):
         raise InputError(f"Only ngrams can list its words' weights, and this is a {type(model).__name__}. Use Captum.")
@@ -32,12 +33,18 @@ def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> l
     lean = torch.as_tensor(decision_shift(model.config)).to(head)
     explained = []
     for ids in token_column(tokenizer, texts).to_numpy():
-        terms = encoder.terms(torch.tensor(ids[None], device=model.device))
+        input_ids = torch.tensor(ids[None], device=model.device)
+        terms = encoder.terms(input_ids)
         own, paired = (part[0].float() @ head[:, :-1].T for part in encoder.by_position(terms))
         paired[2:] /= 2  # the first word's pair is with the start token
         parts = own + paired
         parts[1:-1] += paired[2:]
-        best = (parts.sum(0) + empty + lean).argmax()
+        logits = parts.sum(0) + empty
+        if is_calibrated(model.config):
+            trust = encoder.trust(input_ids)
+            logits = hedged(logits[None], trust, model.config)[0]
+            parts *= trust
+        best = (logits + lean).argmax()
         weights = parts[:, best]
         if classes > 1 and kind in (None, "single_label_classification"):
             weights = weights - (parts.sum(1) - weights) / (classes - 1)

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, activate
+from audience_reg.models.ngrams import NgramsConfig
 from audience_reg.training import agreement, rows
 from audience_reg.training.collator import Row
 from audience_reg.training.encoders import is_sharded
@@ -19,6 +20,7 @@ from audience_reg.training.probe import fit_shift
 from audience_reg.training.warm_start import pseudo_labels_of
 
 SAMPLED_ROWS = 512  # on which a model's mean logits are measured
+SHORT_SHARE = 0.05  # of the training articles count as short
 SAMPLED_TARGETS = 64  # on which a regression's head shows whether it was trained before
 
 Logits = Callable[[np.ndarray], np.ndarray]  # from sorted numbers of rows to the model's (n, outputs) logits
@@ -92,6 +94,18 @@ def set_lean(model: nn.Module, prepared: Prepared, logits: Logits) -> None:
     labels = training_set.labels[numbers]
     shift = rare_class_shift(labels, training_set.task.outputs, mean_logits, prepared.recipe.memorises)
     note_lean(model, shift)
+
+
+def note_short_length(model: nn.Module, prepared: Prepared) -> None:
+    """Tell an n-gram model below what length a text is shorter than nearly all that it learned from."""
+    config = getattr(model, "config", None)
+    if not isinstance(config, NgramsConfig):
+        return
+    count = len(prepared.training_set.labels)
+    numbers = np.arange(count)[:: count // SAMPLED_ROWS + 1]
+    blocks = rows.iterate_rows(prepared.training_set.dataset, numbers, SAMPLED_ROWS)
+    lengths = [int(np.count_nonzero(row["input_ids"])) for block in blocks for row in block if "input_ids" in row]
+    config.short_tokens = int(np.clip(np.quantile(lengths or [1], SHORT_SHARE), 1, config.max_tokens))
 
 
 def check_against_teacher(model: nn.Module, prepared: Prepared, logits: Logits, steps: int) -> str | None:

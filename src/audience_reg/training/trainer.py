@@ -272,6 +272,7 @@ class AudienceTrainer(SteppingTrainer):
         self._restore_unit()
         logits = self._logits(prepared.training_set.dataset, prepared.training_set.task)
         finishing.set_lean(self.model, prepared, logits)
+        finishing.note_short_length(self.model, prepared)
         caution = finishing.check_against_teacher(self.model, prepared, logits, self.state.global_step)
         if caution and self.is_world_process_zero():
             self._cautions = [caution]
