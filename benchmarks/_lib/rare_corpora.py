@@ -116,7 +116,7 @@ def label_by_sample(draw, count, seed):
             sample(Corpus.from_tables(articles, draw.shares), size=count // ROUNDS, output=path, seed=seed)
             sheet = pd.read_csv(path, dtype={"id": str})
             sheets.append(sheet.assign(label=sheet["id"].map(truth)))
-            filled = pd.concat(sheets)[["id", "label", "sample_round", "sample_chance"]]
+            filled = pd.concat(sheets)[["id", "label", "sample_round", "sample_chance", "sample_row", "sample_pool"]]
             articles = draw.articles.drop(columns="label").merge(filled, how="left")
     return articles.astype({"sample_round": "Int64"})
 

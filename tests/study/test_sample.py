@@ -12,7 +12,7 @@ from audience_reg import Corpus, InputError, Run, train
 from audience_reg.study.sample import draw, sample
 from audience_reg.study.scoring import chances
 from audience_reg.study.scoring.chances import chances_for, weights_from_chances
-from audience_reg.study.scoring.rounds import Rounds
+from audience_reg.study.scoring.rounds import Pool, Rounds
 from audience_reg.study.scoring.selection import find_weighting
 
 
@@ -43,7 +43,7 @@ def test_the_weights_of_several_rounds_are_unbiased(monkeypatch, replayed_rightl
             numbers[left[drawn]] = number
             recorded[left[drawn]] = own[drawn]
             labels[left[drawn]] = ~is_bad[left[drawn]]
-        rounds = Rounds(numbers, recorded, pools=dict.fromkeys((1, 2), np.ones(400, bool)))
+        rounds = Rounds(numbers, recorded, pools=dict.fromkeys((1, 2), Pool(np.ones(400, bool))))
         weights = weights_from_chances(None, labels, np.arange(400), rounds, others_are_random=False)
         estimates.append(np.average(is_bad[labels >= 0], weights=weights[labels >= 0]))
     assert np.mean(estimates) == pytest.approx(0.1, abs=0.005)
@@ -54,14 +54,16 @@ def drawn_rounds(rng, is_bad, pools):
     priority = np.where(is_bad, 4.0, 0.6)
     numbers = np.zeros(len(is_bad), int)
     recorded = np.zeros(len(is_bad))
+    sizes = np.zeros(len(is_bad))
     for number, pool in enumerate(pools, start=1):
         left = np.flatnonzero(pool & (numbers == 0))
         own = chances_for(priority[left], 40)
         drawn = draw(own, rng)
         numbers[left[drawn]] = number
         recorded[left[drawn]] = own[drawn]
+        sizes[left[drawn]] = len(left)
     labels = np.where(numbers > 0, is_bad, -1)
-    table = pa.table({"sample_round": numbers, "sample_chance": recorded})
+    table = pa.table({"sample_round": numbers, "sample_chance": recorded, "sample_pool": sizes})
     return SimpleNamespace(table=lambda name: table, labels=lambda: labels), labels
 
 
@@ -83,18 +85,17 @@ def test_sheets_from_before_and_after_the_corpus_grew_stand_for_all_of_it(monkey
     assert np.mean(estimates) == pytest.approx(is_bad.mean(), abs=0.01)
 
     [caution] = Rounds.of(*drawn_rounds(rng, is_bad, [~is_new])).cautions
-    assert "the corpus now has 1,200" in caution
+    assert "had 800 articles, and it now has 1,200" in caution
 
 
-def with_sheet(by_hand, drawn, filled):
-    """The rare world with labels by hand, and one round that drew some articles at random, of which some are filled."""
+def with_sheet(by_hand, drawn, filled, afterwards=()):
+    """The rare world with labels by hand, then a sheet drawn at random and partly filled, then more labels by hand."""
     articles, shares = rare.world()
-    is_drawn = articles.index.isin(drawn)
-    table = articles.assign(
-        label=articles["label"].where(articles.index.isin([*by_hand, *filled])),
-        sample_round=pd.Series(1, articles.index, "Int64").where(is_drawn),
-        sample_chance=np.where(is_drawn, len(drawn) / (len(articles) - len(by_hand)), np.nan),
-    )
+    pool = len(articles) - len(by_hand)
+    sheet = {"sample_round": 1, "sample_chance": len(drawn) / pool, "sample_pool": pool}
+    sheet = pd.DataFrame(sheet | {"sample_row": range(1, len(drawn) + 1)}, index=drawn)
+    labels = articles["label"].where(articles.index.isin([*by_hand, *filled, *afterwards]))
+    table = articles.assign(label=labels).join(sheet)
     corpus = Corpus.from_tables(table, shares)
     weighting = find_weighting(corpus, corpus.labels())
     known = corpus.labels() >= 0
@@ -116,11 +117,37 @@ def test_random_labels_beside_a_sheet_measure_too():
     assert weighting.values[::5] == pytest.approx(5, rel=0.15)
 
 
-def test_a_sheet_in_which_only_the_rare_class_is_marked_does_not_measure():
-    drawn = np.arange(1, rare.ARTICLES, 3)
-    weighting, share = with_sheet(np.arange(0, rare.ARTICLES, 9), drawn, drawn[rare.is_bad()[drawn]])
+def test_cases_that_are_labelled_after_a_sheet_do_not_count_twice():
+    drawn = np.arange(0, rare.ARTICLES, 4)
+    _, alone = with_sheet([], drawn, drawn)
+    _, later = with_sheet([], drawn, drawn, afterwards=np.setdiff1d(np.flatnonzero(rare.is_bad()), drawn)[:40])
+    assert later == pytest.approx(alone, abs=0.002)
+
+
+def test_a_sheet_in_which_only_one_class_is_marked_does_not_measure_but_one_that_is_begun_does():
+    by_hand = [*np.flatnonzero(rare.is_bad())[:20], *np.flatnonzero(~rare.is_bad())[:10]]
+    drawn = np.setdiff1d(np.arange(1, rare.ARTICLES, 3), by_hand)
+    weighting, share = with_sheet(by_hand, drawn, drawn[rare.is_bad()[drawn]])
     assert "If blank means another class" in weighting.note
-    assert weighting.is_withheld or share == pytest.approx(rare.PREVALENCE, abs=0.04)
+    assert weighting.is_withheld or share == pytest.approx(rare.PREVALENCE, abs=0.06)
+
+    drawn = drawn[np.argsort(rare.is_bad()[drawn], kind="stable")]
+    weighting, _ = with_sheet(by_hand, drawn, drawn[:15])
+    assert "weighted by their chances" in weighting.note and "If blank" not in weighting.note
+
+
+def test_a_sheet_whose_blank_rows_were_deleted_or_drawn_again_still_measures(tmp_path):
+    articles, _ = rare.world()
+    articles.drop(columns="label").to_csv(tmp_path / "articles.csv", index=False)
+    for name, kept, filled in [("a.csv", 300, 60), ("b.csv", 50, 50), ("c.csv", 300, 15)]:
+        sample(tmp_path, size=300, output=tmp_path / name)
+        sheet = pd.read_csv(tmp_path / name)[:kept]
+        sheet["label"] = sheet["id"].map(articles.set_index("id")["label"])[:filled]
+        sheet.to_csv(tmp_path / name, index=False)
+    corpus = Corpus.load(tmp_path)
+    rounds = Rounds.of(corpus, corpus.labels())
+    assert list(rounds.pools) == [1, 2, 3] and all(pool.articles.all() for pool in rounds.pools.values())
+    assert len(rounds.cautions) == 1 and "have no label" in rounds.cautions[0]
 
 
 @pytest.mark.parametrize("words", [("Y", "N"), ("TRUE", "FALSE")])

@@ -19,7 +19,6 @@ ROWS, LOG = tiny.planted()
 SHARES = {"shares": LOG}
 LABELLED = [row | {"labels": number % 2} for number, row in enumerate(ROWS)]
 PRICES = [row | {"labels": None if row["labels"] is None else 1000.0 + 200 * row["labels"]} for row in ROWS]
-IN_ORDER = {"train_sampling_strategy": "sequential"}
 SAVING_REGRESSION = {"standardise_targets": True, "save_strategy": "steps", "save_steps": 2, "learning_rate": 0.05}
 
 
@@ -53,10 +52,11 @@ def test_calibration_does_not_depend_on_how_the_trainer_evaluates(tmp_path, sett
     assert_close(tiny.weights(other), tiny.weights(plain))
 
 
-def test_an_adapter_that_would_not_save_its_calibration_is_refused(tmp_path):
-    model = get_peft_model(tiny.classifier(), LoraConfig(r=2))
-    with pytest.raises(InputError, match="SEQ_CLS"):
-        tiny.trainer(tmp_path, model).calibrate(LABELLED)
+def test_an_adapter_that_would_not_save_its_calibration_says_so(tmp_path, caplog):
+    tiny.trainer(tmp_path, get_peft_model(tiny.classifier(), LoraConfig(r=2, task_type="SEQ_CLS"))).calibrate(LABELLED)
+    assert "Merge the adapter" not in caplog.text
+    tiny.trainer(tmp_path, get_peft_model(tiny.classifier(), LoraConfig(r=2))).calibrate(LABELLED)
+    assert "Merge the adapter" in caplog.text
 
 
 def test_a_regressions_checkpoints_predict_in_the_callers_unit(tmp_path):
@@ -95,16 +95,14 @@ def test_labels_under_another_name_are_not_taken_for_no_labels(tmp_path, name, s
         tiny.train(tmp_path, None, rows, SHARES, **settings)
 
 
-def test_classes_that_the_rows_number_otherwise_than_the_model_are_refused(tmp_path):
+def test_classes_that_the_rows_number_otherwise_than_the_model_get_a_caution(tmp_path, caplog):
     model = tiny.classifier(id2label={0: "real", 1: "fake"}, label2id={"real": 0, "fake": 1})
     named = [row | {"labels": ["real", "fake"][row["labels"]]} for row in LABELLED]
     rows = Dataset.from_list(named).class_encode_column("labels")
-    with pytest.raises(InputError, match="align_labels_with_mapping"):
-        tiny.trainer(tmp_path, model, rows, SHARES).prepare()
-
-    aligned = rows.align_labels_with_mapping(model.config.label2id, "labels")
-    batch = next(iter(tiny.trainer(tmp_path, model, aligned, SHARES, **IN_ORDER).get_train_dataloader()))
-    assert batch["labels"].tolist() == [0, 1] * 4
+    tiny.trainer(tmp_path, model, rows.align_labels_with_mapping(model.config.label2id, "labels"), SHARES).prepare()
+    assert "another's name" not in caplog.text
+    tiny.trainer(tmp_path, model, rows, SHARES).prepare()
+    assert "another's name" in caplog.text
 
 
 def test_a_class_without_a_label_is_not_favoured(tmp_path):

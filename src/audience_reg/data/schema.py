@@ -39,6 +39,8 @@ _TYPES = {
     "target": pa.float64(),
     "sample_round": pa.int64(),
     "sample_chance": pa.float64(),
+    "sample_row": pa.int64(),
+    "sample_pool": pa.int64(),
 }
 
 

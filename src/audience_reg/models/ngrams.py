@@ -104,9 +104,9 @@ def _tokens_read(config: NgramsConfig, input_ids: Tensor, mask: Tensor | None) -
 
 
 def _trust(config: NgramsConfig, ids: Tensor, is_known: Tensor) -> Tensor:
-    """(B, T) twice -> (B,). It is 0 without a known token, and under 1 for a text that is shorter than usual.
+    """(B,), from the (B, T) `ids` and `is_known`: 0 without a known token, and under 1 for an unusually short text.
 
-    Every text is scaled to one length, so three words would otherwise speak as loudly as three hundred.
+    Every text's weights are scaled to unit norm, so three words would otherwise speak as loudly as three hundred.
     """
     share_of_usual = ((ids > 0).sum(1) / config.short_tokens).clamp(max=1)
     return share_of_usual.sqrt() * is_known.any(1)

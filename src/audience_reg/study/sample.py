@@ -67,7 +67,8 @@ def sample(
     chances = chances_for(priority, size)
     drawn = rng.permutation(draw(chances, rng))  # so that the first rows of a sheet are a random part of it
 
-    sheet = _sheet(corpus, candidates[drawn], chances[drawn] * len(candidates) / len(unlabelled), number)
+    own_chances = chances[drawn] * len(candidates) / len(unlabelled)
+    sheet = _sheet(corpus, candidates[drawn], own_chances, number, pool=len(unlabelled))
     write_text(Path(output), BYTE_ORDER_MARK + spreadsheet_csv(sheet))
     how = "with higher chances for those that may have a rare class" if np.ptp(priority) else "at random"
     return (
@@ -99,7 +100,7 @@ def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return order[np.searchsorted(ends, steps, side="right").clip(max=len(order) - 1)]
 
 
-def _sheet(corpus: Corpus, rows: np.ndarray, chances: np.ndarray, number: int) -> pd.DataFrame:
+def _sheet(corpus: Corpus, rows: np.ndarray, chances: np.ndarray, number: int, *, pool: int) -> pd.DataFrame:
     """It shows no guess, which would sway whoever fills it in."""
     articles = corpus.table("articles").select(["id", "title", "text"]).take(rows).to_pandas().fillna("")
     return pd.DataFrame(
@@ -110,6 +111,8 @@ def _sheet(corpus: Corpus, rows: np.ndarray, chances: np.ndarray, number: int) -
             "text": articles["text"].str[:LONGEST_CELL],
             "sample_round": number,
             "sample_chance": [float(f"{chance:.5g}") for chance in chances],
+            "sample_row": np.arange(1, len(rows) + 1),
+            "sample_pool": pool,
             "sample_id": "id:" + articles["id"],  # a spreadsheet would round a long id, or drop its leading zeros
         }
     )

@@ -106,7 +106,8 @@ class TargetScale:
 class StandardisedHead:
     """A regression's head while it trains on standardised targets.
 
-    Whatever saves or loads the model meanwhile, such as a checkpoint, has the head in the caller's unit.
+    Whatever saves or loads the model meanwhile, such as a checkpoint, has the head in the caller's unit. With
+    `saves_standardised` it has it as it is trained.
     """
 
     def __init__(self, model: nn.Module, scale: TargetScale, *, saves_standardised: bool) -> None:

@@ -73,9 +73,9 @@ def _check_can_calibrate(model: nn.Module, task: Task, label_count: int) -> None
         raise InputError("Calibration is written into the model's last linear layer, and this model has none.")
     name = next(name for name, module in model.named_modules() if module is head)
     if is_adapter(model) and "modules_to_save" not in name and not head.weight.requires_grad:
-        raise InputError(
-            "Calibration is written into the model's last layer, and this adapter would be saved without it. "
-            'Give the adapter task_type="SEQ_CLS".'
+        logger.warning(
+            "Caution: calibration is written into the model's last layer, and this adapter is saved without it. "
+            'Merge the adapter before you save, or give it task_type="SEQ_CLS".'
         )
     if label_count < FEWEST_LABELS:
         raise InputError(

@@ -35,7 +35,7 @@ def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray |
     if mean_logits is not None:
         gap = MEAN_LOGIT_LEAN * mean_logits - excess
         excess += (gap - gap[seen].mean()) * memorises / (memorises + len(labels))
-    excess[~seen] = excess[seen].max()  # a class without a label is favoured over none
+    excess[~seen] = excess[seen].max()  # a class without a label gets the least favourable shift
     return excess.mean() - excess
 
 

@@ -155,7 +155,7 @@ def _on_labelled_rows(
     def is_array(value: object) -> bool:
         return isinstance(value, np.ndarray | Tensor)
 
-    labels = everything.label_ids
+    labels = everything.label_ids  # a list of batches under `eval_do_concat_batches=False`, which is left as it is
     known = has_target(torch.as_tensor(labels)).cpu().numpy() if is_array(labels) else None
     if known is None or known.all():
         return compute_metrics(everything, **options)

@@ -205,10 +205,11 @@ class AudienceTrainer(SteppingTrainer):
             self._is_about_to_train = False
 
     def calibrate(self, dataset: rows.RowSource) -> None:
-        """Make the classifier's probabilities true, from labelled rows that it did not train on. No decision changes.
+        """Make the classifier's probabilities true, from labelled rows that it did not train on.
 
         The result is in the weights, so call it between `train` and `save_model`. If the labelled rows have another mix
-        of classes than the unlabelled ones of `dataset`, it calibrates for the unlabelled.
+        of classes than the unlabelled ones of `dataset`, it calibrates for the unlabelled. No decision changes, except
+        by our own models on a text that is unusually short or has no known word.
 
         Example:
             >>> trainer.train()

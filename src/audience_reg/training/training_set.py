@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import logging
 import re
 from functools import cached_property
 from typing import Any
@@ -25,8 +26,10 @@ from audience_reg.training.teacher.inputs import checked_texts
 from audience_reg.training.users import AUDIENCE_COLUMNS
 from audience_reg.training.weights import wants_cosine_losses, wants_teacher
 
+logger = logging.getLogger(__name__)
+
 OUR_COLUMNS = ("teacher_probs", *AUDIENCE_COLUMNS)
-OTHER_LABEL_NAMES = r"y|(?:\w+_)?(?:labels?|targets?|class|category|gold|verdict)(?:_\w+)?"
+OTHER_LABEL_NAMES = r"y|(?:\w+_)?(?:labels?|targets?|class|category|gold|verdict)(?:_(?:ids?|name|text))?"
 
 
 class TrainingSet:
@@ -187,7 +190,10 @@ class TrainingSet:
 
 
 def _check_class_names(dataset: rows.RowSource, model: nn.Module) -> None:
-    """`class_encode_column` numbers the classes alphabetically, whatever order the model has them in."""
+    """`class_encode_column` numbers the classes alphabetically, whatever order the model has them in.
+
+    It is no error, since `map` can renumber the rows and leave their names as they were.
+    """
     features = getattr(dataset, "features", None)
     id2label = getattr(getattr(model, "config", None), "id2label", None)
     if not isinstance(features, Features) or not id2label:
@@ -196,9 +202,11 @@ def _check_class_names(dataset: rows.RowSource, model: nn.Module) -> None:
     for column in set(LABEL_COLUMNS) & set(features):
         of_rows = [name.lower() for name in getattr(features[column], "names", [])]
         if of_rows != of_model and set(of_rows) == set(of_model):
-            raise InputError(
-                f"The rows number their classes as {of_rows}, and the model as {of_model}, so it would learn each "
-                f"under another name. Call `dataset.align_labels_with_mapping(model.config.label2id, {column!r})`."
+            logger.warning(
+                "Caution: the data set numbers its classes as %s, and the model as %s. Unless you have renumbered the "
+                "rows since, each class will be learned under another's name. Number them by `model.config.label2id`.",
+                of_rows,
+                of_model,
             )
 
 

@@ -246,7 +246,7 @@ class LabelNames:
         for column, cells in reversed(first.items()):
             elsewhere = {name for other, names in first.items() if other is not column for name in names}
             is_known = not (elsewhere | self.classes).isdisjoint(cells)
-            if was_sampled(column.raw) and len(elsewhere) > 1 and not is_known:
+            if was_sampled(column.raw) and min(len(cells), len(elsewhere)) > 1 and not is_known:
                 name, cell = next(iter(cells.items()))
                 raise cell.error(
                     f"this sheet has the labels {_some(cells)}, and the other files have {_some(elsewhere)}. "

@@ -14,11 +14,11 @@ from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
 
 SAMPLE_ID = "sample_id"  # "id:" and the article's id, which no spreadsheet takes for a number or a formula
-DRAW_COLUMNS = {"sample_round": "BIGINT", "sample_chance": "DOUBLE"}
+DRAW_COLUMNS = {"sample_round": "BIGINT", "sample_chance": "DOUBLE", "sample_row": "BIGINT", "sample_pool": "BIGINT"}
 _SHEET = re.compile(r"(?i)\.(csv|tsv|xlsx|xlsm)(\.\w+)?$")
 _RULES = {
-    "sample_round": ("{0} BETWEEN 1 AND 1e9 AND {0} % 1 = 0", "a whole number from 1"),
-    "sample_chance": ("{0} > 0 AND {0} <= 1", "a number above 0 and up to 1"),
+    "BIGINT": ("{0} BETWEEN 1 AND 1e12 AND {0} % 1 = 0", "a whole number from 1"),
+    "DOUBLE": ("{0} > 0 AND {0} <= 1", "a number above 0 and up to 1"),
 }
 
 
@@ -52,11 +52,14 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
     """SQL for the `DRAW_COLUMNS`, if a table has them. "sample_round" alone may be anyone's column."""
     if raw.position("sample_chance") is None:
         return {}
+    if raw.position("sample_round") is None:
+        raise InputError(f'{raw.name} has "sample_chance" but no "sample_round". Keep the columns that sample wrote.')
     values = {}
-    for name, (rule, expected) in _RULES.items():
+    for name, kind in DRAW_COLUMNS.items():
         position = raw.position(name)
         if position is None:
-            raise InputError(f'{raw.name} has "sample_chance" but no "{name}". Keep the columns that sample wrote.')
+            continue
+        rule, expected = _RULES[kind]
         text = f"nullif(nullif(trim(c{position}::VARCHAR), ''), 'nan')"
         values[name] = f"try_cast(replace({text}, ',', '.') AS DOUBLE)"
         bad = raw.first(f"{text} NOTNULL AND ({rule.format(values[name])}) IS NOT TRUE", text)
@@ -70,7 +73,7 @@ def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> bool:
 
     It reads `voted`, the rows that `Labels.settle` found to hold a label.
     """
-    rows = f"SELECT id, sample_round, sample_chance, n % {PART} AS row, n // {PART}"
+    rows = f"SELECT id, {', '.join(DRAW_COLUMNS)}, n % {PART} AS row, n // {PART}"
     db.execute(
         f"""CREATE TABLE draws AS SELECT drawn.* FROM (
             {rows} AS file FROM articles WHERE sample_chance NOTNULL
@@ -80,8 +83,6 @@ def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> bool:
             PARTITION BY drawn.id ORDER BY if(cell NOTNULL, sample_round, NULL) NULLS LAST, sample_round DESC, file, row
         )"""
     )
-    changed = db.execute(
-        """UPDATE articles SET sample_round = draws.sample_round, sample_chance = draws.sample_chance
-        FROM draws WHERE articles.id = draws.id"""
-    )
+    copied = ", ".join(f"{name} = draws.{name}" for name in DRAW_COLUMNS)
+    changed = db.execute(f"UPDATE articles SET {copied} FROM draws WHERE articles.id = draws.id")
     return changed.fetchall()[0][0] > 0

@@ -9,7 +9,7 @@ from audience_reg.data import Corpus
 from audience_reg.data.labels import REGRESSION, can_learn, hide, is_labelled, task_of
 from audience_reg.data.probabilities import are_rare
 from audience_reg.features import Tfidf
-from audience_reg.study.scoring.rounds import Rounds
+from audience_reg.study.scoring.rounds import Pool, Rounds
 from audience_reg.study.terminal import quiet_package
 from audience_reg.training.teacher import teach
 
@@ -82,7 +82,8 @@ def weights_from_chances(
     holds only its own round's chances, so the others are worked out again. Should they come out otherwise, the mix is
     less exact but still unbiased.
 
-    Labels from elsewhere come before the first round. They are a round of their own only if they look random.
+    Labels from elsewhere are a round of their own, before the first, only if they look random. Otherwise they count as
+    themselves, less the share of them that came after a round: its own articles stand for those already.
     """
     known = is_labelled(labels)
     labelled = np.flatnonzero(known)
@@ -91,18 +92,18 @@ def weights_from_chances(
     numbers = rounds.numbers[labelled]
     pools = dict(rounds.pools)
     if others_are_random:
+        pools = {number: Pool(pool.articles) for number, pool in pools.items()}
         pools[0] = pools[min(pools)]
 
     weighted = np.zeros(len(labelled))
     total = np.zeros(len(labelled))
-    for number, pool in pools.items():
+    for number, (pool, others_before) in pools.items():
         own = (numbers == number) & pool[labelled]
         if not own.any():
             continue
-        earlier = (numbers < number) & pool[labelled]
-        left = pool[rows].sum() - earlier.sum()
+        estimate = np.where(numbers == 0, others_before, 1.0) * (numbers < number) * pool[labelled]
+        left = pool[rows].sum() - estimate.sum()
         inverse = 1 / rounds.chances[labelled[own]] if number else np.ones(own.sum())
-        estimate = earlier.astype(np.float64)
         estimate[own] = inverse * left / inverse.sum()  # which allows for a sheet that is only partly filled in
 
         priority = np.ones(len(labelled))

@@ -26,7 +26,7 @@ from audience_reg.study.scoring.rounds import Rounds
 from audience_reg.study.scoring.weighting import ADVICE, Weighting
 
 LEVEL = 0.005  # of each test that the labelled articles differ from the rest
-SHEET_LEVEL = 0.05  # of the test against the sheets of `sample`, where a false alarm only widens the intervals
+SHEET_LEVEL = 0.05  # of the test against the sheets of `sample`, which can measure without the other labels
 MISFIT_LEVEL = 0.0005  # of each test that the labelled articles still differ once weighted
 LARGEST_MISFIT = 0.5  # in standard deviations
 FEWEST_ARTICLES = 12  # of each kind, labelled and unlabelled, for those tests
@@ -111,15 +111,17 @@ def _period_caution(times: pd.Series, known: np.ndarray) -> str:
     places = np.column_stack([ranks, abs(ranks - 0.5)])  # the second finds a period in the middle
     if not Measured(places[known], places[~known], float((~known).mean())).differ(LEVEL, smallest_gap=LARGEST_MISFIT):
         return ""
+    spelling = "%Y-%m-%d" if times.max() - times.min() > pd.Timedelta(weeks=1) else "%Y-%m-%d %H:%M"
+    own, others = (_period(times[part], spelling) for part in (known, ~known))
     return (
-        f"{NOT_RANDOM} in time: most date from {_period(times[known])}, and most others from {_period(times[~known])}. "
+        f"{NOT_RANDOM} in time: most date from {own}, and most others from {others}. "
         "The figures hold for the labelled period, and may not for another."
     )
 
 
-def _period(times: pd.Series) -> str:
+def _period(times: pd.Series, spelling: str) -> str:
     first, last = times.quantile([0.1, 0.9])
-    return f"{first:%Y-%m-%d} to {last:%Y-%m-%d}"
+    return f"{first:{spelling}} to {last:{spelling}}"
 
 
 def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
