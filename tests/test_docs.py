@@ -16,6 +16,7 @@ from typing import NamedTuple
 import pytest
 import tiny
 from docs_data import MINILM, ROOT, write_tutorial_data
+from markdown_it import MarkdownIt
 
 from audience_reg import Run, cli, train
 from audience_reg.cli_options import COMMANDS
@@ -126,6 +127,11 @@ def test_snippets_print_what_the_page_shows(page, request, tmp_path, monkeypatch
 )
 def test_output_may_differ_only_in_gaps_and_last_digits(printed, same):
     assert shows("Found 7 scams...\nScore 0.81", printed) is same
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_table_is_shown_as_one(page):
+    assert "|---" not in MarkdownIt().enable("table").render(page.read_text(encoding="utf-8")).replace(" ", "")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

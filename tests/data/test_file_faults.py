@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from audience_reg.data import Corpus, read_articles
+from audience_reg.data import Corpus, erase_users, read_articles
 from audience_reg.data.ingest import draft
 from audience_reg.data.ingest.csv_files import MAX_COLUMNS
 from audience_reg.data.ingest.json_text import values_in
@@ -130,3 +130,18 @@ def test_a_spill_that_fills_the_disk_is_one_line(folder, monkeypatch):
     monkeypatch.setattr(draft.CorpusBuilder, "write", spill)
     with pytest.raises(InputError, match=r"^Could not write to .*no room left.*AUDIENCE_REG_CACHE.*$"):
         Corpus.load(folder({"articles.csv": "id,text\na,one\n"}))
+
+
+def test_lines_that_hold_nothing_but_records_are_rows_to_read_and_to_erase(folder):
+    def lines(rows):
+        return "".join(json.dumps(row) + "\n" for row in rows)
+
+    posts = [{"post": {"id": f"p{n}", "text": f"words {n}"}, "forum": {"id": 7, "name": "News"}} for n in range(3)]
+    shares = [{"post": {"id": f"p{n % 3}"}, "user": {"id": f"u{n}"}} for n in range(4)]
+    path = folder({"articles.jsonl": lines(posts), "shares.jsonl": lines(shares)})
+    columns = {"articles.id": "post.id", "text": "post.text", "article_id": "post.id", "user_id": "user.id"}
+    corpus = Corpus.load(path, columns=columns)
+    assert corpus.texts() == ["words 0", "words 1", "words 2"] and len(corpus.shares) == 4
+
+    erase_users(path, ["u3"], columns=columns)
+    assert (path / "shares.jsonl").read_text() == lines(shares[:3])

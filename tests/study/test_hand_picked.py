@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from mock_hub import mock_hub
 from study import rare
 from study.invented_runs import pretend_to_train
 from transformers import pipeline
@@ -34,6 +35,29 @@ def bad_share(corpus):
     weighting = find_weighting(corpus, corpus.labels())
     known = corpus.labels() >= 0
     return weighting, np.average(rare.is_bad()[known], weights=weighting.values[known])
+
+
+def test_an_uploaded_classifier_flags_by_precision_as_its_folder_does(tmp_path):
+    articles, _ = rare.world()
+    corpus = Corpus.from_tables(articles.assign(title="News"))
+    texts = NEW["text"][:100].tolist()
+    with mock_hub(tmp_path):
+        training = QUIET | {"push_to_hub": True, "hub_model_id": "someone/bad", "hub_token": "hf_invented"}
+        train(corpus, Run("base", training=training), tmp_path / "model", folds=2)
+        uploaded = list(predict("someone/bad", texts, flag="Bad", precision=0.5))
+    assert uploaded == list(predict(tmp_path / "model", texts, flag="bad", precision=0.5))
+    assert "Put the title first" in (tmp_path / "model" / "README.md").read_text(encoding="utf-8")
+
+
+def test_label_lists_a_rare_label_whose_probability_stays_under_a_half():
+    rng = np.random.default_rng(0)
+    applies = rng.random((600, 2)) < [0.5, 0.08]
+    hints = applies ^ (rng.random(applies.shape) < 0.15)
+    texts = [f"w{rng.integers(30)} {'often' * common} {'seldom' * uncommon}" for common, uncommon in hints.tolist()]
+    labels = [["common"] * common + ["rare"] * uncommon for common, uncommon in applies.tolist()]
+    corpus = Corpus.from_tables({"id": list(range(600)), "text": texts, "labels": labels[:200] + [None] * 400})
+    listed = np.array(["rare" in line["labels"] for line in label(corpus)])
+    assert listed[applies[:, 1]].mean() > 0.6 > 0.25 > listed.mean()
 
 
 def test_random_labels_are_left_as_they_are():

@@ -147,8 +147,8 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
     counts = {} if corpus.task == REGRESSION else _label_counts(corpus, corpus.labels())
     rare = [name for name, count in counts.items() if count < 3]
     message = (
-        f"Labels with fewer than 3 articles: {', '.join(rare[:_EXAMPLES])}. Each weighs on macro-F1 as much as any "
-        "class, though it can hardly be learned. Check them for typing errors."
+        f"Labels with fewer than 3 articles: {len(rare):,} ({'; '.join(rare[:_EXAMPLES])}). Each weighs on macro-F1 "
+        "as much as any class, though it can hardly be learned. Check them for typing errors."
     )
     yield from _finding("rare_labels", len(rare), message, rare)
     if corpus.task == SINGLE_LABEL and len(counts) == 1:

@@ -18,6 +18,7 @@ from audience_reg.study.lines import Line, score_lines
 from audience_reg.study.scoring.selection import FEWEST_ARTICLES, find_weighting
 from audience_reg.training import processes
 from audience_reg.training.calibration import fit_calibration
+from audience_reg.training.lean import lean_for
 from audience_reg.training.teacher import AudienceTeacher, teach
 from audience_reg.training.teacher.ensemble import TEXT
 from audience_reg.training.teacher.likelihoods import ALIGNED_ROWS
@@ -139,9 +140,11 @@ def _lines(corpus: Corpus, given: np.ndarray, judged: np.ndarray) -> Iterator[Li
     known = is_labelled(given)
     doubt = np.zeros(len(given))
     doubt[known] = doubts(given[known], judged[known], judged.mean(axis=0))
+    # A rare label seldom reaches a probability of a half.
+    lean = lean_for(judged.mean(axis=0), MULTI_LABEL) if corpus.task == MULTI_LABEL else None
     for start in range(0, len(given), BLOCK):
         ids = corpus.table("articles")["id"][start : start + BLOCK].to_pylist()
-        for row, line in enumerate(score_lines(ids, names, judged[start : start + BLOCK], corpus.task), start):
+        for row, line in enumerate(score_lines(ids, names, judged[start : start + BLOCK], corpus.task, lean), start):
             if known[row]:
                 line |= {"given": shown_label(given[row], corpus), "doubt": round(float(doubt[row]), 6)}
             yield line

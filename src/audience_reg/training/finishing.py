@@ -12,9 +12,9 @@ from audience_reg.models.ngrams import NgramsConfig
 from audience_reg.training import agreement, rows
 from audience_reg.training.collator import Row
 from audience_reg.training.encoders import is_sharded
-from audience_reg.training.head import StandardisedHead, output_layer, transform_outputs
+from audience_reg.training.head import StandardisedHead, note_lean, output_layer, transform_outputs
 from audience_reg.training.label_losses import Batch, logits_of
-from audience_reg.training.lean import note_lean, rare_class_shift
+from audience_reg.training.lean import rare_class_shift
 from audience_reg.training.preparation import Prepared
 from audience_reg.training.probe import fit_shift
 from audience_reg.training.warm_start import pseudo_labels_of

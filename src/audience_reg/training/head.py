@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedConfig
 
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
 
@@ -29,6 +30,11 @@ def transform_outputs(model: nn.Module, factor: float, shift: float | np.ndarray
         if bias is not None:
             bias.mul_(factor)
             bias.add_(torch.as_tensor(shift).to(bias))
+
+
+def note_lean(model: nn.Module, shift: np.ndarray) -> None:
+    """Have the config say what to add to the logits before deciding."""
+    cast(PreTrainedConfig, model.config).decision_shift = shift.tolist()
 
 
 @contextmanager

@@ -12,9 +12,8 @@ from audience_reg.models.classifier import PooledClassifier
 from audience_reg.models.decision import decision_shift, leaned
 from audience_reg.training.calibration import FEWEST_LABELS, Calibration, fit_calibration
 from audience_reg.training.finishing import Logits
-from audience_reg.training.head import output_layer, transform_outputs
+from audience_reg.training.head import note_lean, output_layer, transform_outputs
 from audience_reg.training.hub.model_card import is_adapter
-from audience_reg.training.lean import note_lean
 
 logger = logging.getLogger(__name__)
 

@@ -1,10 +1,6 @@
 """The lean towards rare classes: a shift of the logits that is noted in the config, and changes only decisions."""
 
-from typing import cast
-
 import numpy as np
-from torch import nn
-from transformers import PreTrainedConfig
 
 from audience_reg.data.labels import MULTI_LABEL, is_labelled, task_of
 from audience_reg.data.probabilities import to_logits
@@ -12,10 +8,6 @@ from audience_reg.data.probabilities import to_logits
 CLASS_LEAN = 0.5  # the share of the log prior that is taken out
 LABEL_LEAN = 0.75  # and, with several labels, that of each one's log odds
 MEAN_LOGIT_LEAN = 0.75  # the share of a memorising model's mean logits that is taken out
-
-
-def note_lean(model: nn.Module, shift: np.ndarray) -> None:
-    cast(PreTrainedConfig, model.config).decision_shift = shift.tolist()
 
 
 def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from audience_reg.data.erasing.survey import Survey, Table, take_survey
 from audience_reg.data.erasing.swap import Swap, Swaps
 from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files, is_archive
+from audience_reg.data.ingest.json_files import has_several_lines
 from audience_reg.data.ingest.layout import find_tables
 from audience_reg.data.ingest.table_files import (
     as_utf8,
@@ -212,7 +213,8 @@ def _rewrite_table(path: Path, new: Path, name: str, table: Table, editor: Edito
     if staged.dialect:
         pieces = partial(formats.csv_pieces, header=staged.header, dialect=staged.dialect, editor=editor, edit=edit)
     elif is_json(head_of(copy, name)):
-        edit_value = partial(formats.edit_json_table, wanted=draft.columns.wanted(table.kind), edit=edit)
+        wanted = draft.columns.wanted(table.kind)
+        edit_value = partial(formats.edit_json_table, wanted=wanted, edit=edit, is_a_line=has_several_lines(copy))
         pieces = partial(formats.json_pieces, editor=editor, edit=edit_value)
     else:
         pieces = partial(formats.edge_pieces, header=staged.header, editor=editor, edit=edit)

@@ -136,9 +136,9 @@ def _is_known(record: Any) -> bool:
     return False
 
 
-def edit_json_table(value: Any, wanted: list[str], edit: EditRow) -> Any:
+def edit_json_table(value: Any, wanted: list[str], edit: EditRow, *, is_a_line: bool) -> Any:
     """A row, a list of rows, or a table in one of the layouts that `rows_of` knows."""
-    rows = rows_of(value, wanted)
+    rows = rows_of(value, wanted, is_a_line=is_a_line)
     edited = [edit(row) for row in rows]
     if rows is value or not rows:
         return edited if rows else value

@@ -46,8 +46,18 @@ def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(row, dict) for row in value)
 
 
-def rows_of(value: Any, wanted: list[str]) -> list[Any]:
-    """The rows of a JSON value: a list, one of pandas's layouts, a list in a wrapper, or else a single row."""
+def has_several_lines(path: Path) -> bool:
+    """Whether a UTF-8 file is JSON Lines with two objects or more."""
+    with path.open(encoding="utf-8") as file:
+        start = [line.strip(" \t\n,") for line in islice(filter(str.strip, file), 2)]
+    return sum(line.startswith("{") and line.endswith("}") for line in start) == 2
+
+
+def rows_of(value: Any, wanted: list[str], *, is_a_line: bool = False) -> list[Any]:
+    """The rows of a JSON value: a list, one of pandas's layouts, a list in a wrapper, or else a single row.
+
+    A record of records is a table only if it is the whole file. If it `is_a_line` among others, it is a nested row.
+    """
     if not isinstance(value, dict) or not value:
         return value if isinstance(value, list) else [value]
     if isinstance(value.get("text"), str):  # whatever lists it holds, such as Prodigy's options and tokens
@@ -55,6 +65,8 @@ def rows_of(value: Any, wanted: list[str]) -> list[Any]:
     names = {plain(name) for name in wanted} | {plain(name.partition(".")[0]) for name in wanted}
     ours = [key for key in value if plain(key) in names]
     kinds = set(map(type, value.values()))
+    if kinds == {dict} and is_a_line:
+        return [value]
     if isinstance(value.get("columns"), list) and isinstance(data := value.get("data"), list):
         index = [{NAMELESS: key} for key in value.get("index") or ()] or [{}] * len(data)
         if all(isinstance(row, list) and len(row) == len(value["columns"]) for row in data):
@@ -81,9 +93,10 @@ def _as_lines(path: Path, name: str, wanted: list[str]) -> tuple[Path, bool]:
     copy = path.with_suffix(".lines")
     written = 0
     in_place = True
+    is_a_line = has_several_lines(path)
     with copy.open("w", encoding="utf-8", errors="replace") as file:  # half an emoji becomes a question mark
         for line, value in _json_values(path, name):
-            for row in rows_of(value, wanted):
+            for row in rows_of(value, wanted, is_a_line=is_a_line):
                 if len(text := json.dumps(row, ensure_ascii=False)) > 2 * MAX_CELL:
                     raise InputError(f"{name}, line {line}: {TOO_LONG}")
                 in_place &= row is value and line > written

@@ -113,7 +113,7 @@ def _explain(arm: Arm, differences: dict[str, Interval], said: str, facts: Circu
     if said == "hurts":
         text = "It scores below the base model, by more than chance explains."
     elif said == "inconclusive":
-        text = "It may gain a useful amount, or nothing: the test cannot tell which."
+        text = "Its gain over the base model may be useful, or may be none."
     elif said == "no-effect":
         text = f"It is within chance of the base model. A gain above {100 * base.high:.1f} points is unlikely."
     elif not setup.uses_audience or not facts.has_shares:

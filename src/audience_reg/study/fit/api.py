@@ -132,7 +132,7 @@ def _check_destination(run: Run, folder: Path) -> None:
     if processes.launched() > 1:
         raise InputError(f"{run.setup} trains in one process. Run it without `accelerate launch`.")
     if run.training.get("push_to_hub"):
-        raise InputError(f"--push_to_hub is for text models, and {run.setup} is not one. Leave it out.")
+        raise InputError(f"--push_to_hub is for Hugging Face models, and {run.setup} saves none. Leave it out.")
     if run.training.get("resume_from_checkpoint"):
         raise InputError(f"{run.setup} writes no checkpoints. Leave out --resume_from_checkpoint.")
     require_unused(folder)

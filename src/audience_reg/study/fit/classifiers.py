@@ -1,5 +1,6 @@
 """Build or load the text classifier that `--model` names."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from audience_reg.models.recipes import PAPER_CONFIG, is_built_anew, recipe_name
 from audience_reg.models.token_columns import Texts
 from audience_reg.study.setups import Run
 from audience_reg.training.checkpoints import Resumed
+
+logger = logging.getLogger(__name__)
 
 
 def check_model(run: Run) -> None:
@@ -95,6 +98,11 @@ def _load(run: Run, label_names: Sequence[str], task: str) -> tuple[PreTrainedMo
     saved_names = list(load_config(run.model).id2label.values())
     if recipe.is_ours and saved_names != list(label_names):  # what it says of its old classes is wrong for these
         _reset_head(model)
+        logger.info(
+            "The starting model has the classes %s, and these labels have %s. So it gets a new head, for those.",
+            saved_names,
+            list(label_names),
+        )
     return model, tokenizer_for(model, run)
 
 

@@ -66,7 +66,8 @@ class Evaluation:
 
         reads_audience = get_setup(self._run.setup).reads_audience
         findings = findings_for(self._corpus, self._sample, plan.split.name, reads_audience=reads_audience)
-        return Assessment(self._sample, predictions, plan.labels_trained, plan.describe(), sentence, findings)
+        method = plan.describe(is_scored=not self._sample.weighting.is_withheld)
+        return Assessment(self._sample, predictions, plan.labels_trained, method, sentence, findings)
 
     def _calibrate(self, unsaved: Unsaved | None, out_of_fold: np.ndarray) -> tuple[Calibration | None, str | None]:
         """The calibration that was written into the classifier, and a sentence on it. Test labels play no part."""

@@ -64,8 +64,10 @@ class EvaluationPlan:
         """The splits whose test articles give the score."""
         return [self.split] if len(self.split.test) else self.folds
 
-    def describe(self) -> str:
+    def describe(self, *, is_scored: bool = True) -> str:
         trained = f"The classifier trained on {self.labels_trained:,} labels"
+        if not is_scored:
+            return f"{trained}."
         if len(self.split.test):
             text = f"{trained}, and was tested on {len(self.split.test):,} other articles ({self.split.name} split)."
         else:

@@ -28,6 +28,7 @@ from audience_reg.study.fit.classify import classify
 from audience_reg.study.fit.outcome import Outcome, Unsaved, teacher_details
 from audience_reg.study.fit.settings import training_arguments, training_rows
 from audience_reg.study.fit.texts import Texts, token_table
+from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.assessment import Assessment
 from audience_reg.study.scoring.metrics import trainer_metrics
 from audience_reg.study.setups import Run, get_setup
@@ -119,7 +120,11 @@ def _new_trainer(
         **audience_options(corpus, split, run, args, resume),
     )
     trainer.card_facts.update(
-        data=corpus.name, setup=run.setup, base_model=run.model, label_fraction=run.label_fraction
+        data=corpus.name,
+        setup=run.setup,
+        base_model=run.model,
+        label_fraction=run.label_fraction,
+        has_titles=corpus.table("articles")["title"].null_count < len(corpus.articles),
     )
     trim_log(trainer, run, is_scratch)
     return trainer
@@ -221,4 +226,5 @@ def save_trained(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessme
             assessment.write(checkpoints.folder)
         checkpoints.tidy()
     if trainer.args.push_to_hub:  # last, so that a failed upload loses nothing
+        trainer.also_published = list(checkpoints.folder.glob(thresholds.FILE))
         trainer.push_to_hub()

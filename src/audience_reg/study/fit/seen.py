@@ -22,8 +22,8 @@ NO_TEXTS = np.empty(0, np.uint64)
 FEWEST_UNSEEN = 10  # test articles
 SOME_SEEN = "Articles that the starting model had trained on were not tested."
 ALL_SEEN = (
-    "Caution: the starting model has trained on nearly all of the labelled articles, so they cannot score or calibrate "
-    "it, and figures are withheld. Label some new articles, or train from scratch."
+    "Caution: the starting model has trained on nearly all of the labelled articles, with their labels or without. So "
+    "they cannot score or calibrate it, and figures are withheld. Train from scratch, or label articles that are new."
 )
 UNKNOWN = (
     "Caution: the starting model has no record of what it trained on, and a score on articles that it saw would be too "

@@ -120,8 +120,11 @@ class Assessment:
             is_of_one = self.sample.ranked is not None and len(self.sample.ranked) == 1
             of = f"of {names[0]}" if is_of_one else "over the labels"
             lines.append(f"Average precision {of} {_in_words(self.figures['average_precision'], '.3f')}.")
+        names.sort(key=lambda name: self.figures[f"prevalence_{name}"].estimate)
         for name in names[:MOST_RARE_NAMED]:
             lines.append(f"{name} is rare: {_in_words(self.figures[f'prevalence_{name}'], '.1%')} of the articles.")
+        if len(names) > MOST_RARE_NAMED:
+            lines.append(f"{len(names)} labels are rare in all. test_results.json has each.")
         return lines
 
     def write(self, folder: Path) -> None:

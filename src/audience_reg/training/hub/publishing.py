@@ -8,6 +8,7 @@ import json
 import logging
 import shutil
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -53,6 +54,7 @@ class PublishingTrainer(Trainer):
     args: Any
     hub_model_id: Any
     push_in_progress: PushInProgress | None = None
+    also_published: Sequence[Path] = ()  # files that belong to the model, though `save_model` does not write them
     _repository_was_empty = False
 
     @cached_property
@@ -139,6 +141,8 @@ class PublishingTrainer(Trainer):
                 return None
             if not has_weights(Path(saved)):
                 raise InputError(NO_WEIGHTS)
+            for file in self.also_published:
+                shutil.copy(file, saved)
             if self.hub_model_id is None:
                 self.init_hf_repo(token, private)
             elif self.args.hub_private_repo if private is None else private:
