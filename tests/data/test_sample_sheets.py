@@ -55,3 +55,10 @@ def test_a_spare_copy_is_named_and_not_read(folder, caplog):
 def test_a_changed_chance_or_round_is_refused(folder, cells, message):
     with pytest.raises(InputError, match=f"sheet.csv, line 2: .*{message}"):
         Corpus.load(folder({"articles.csv": ARTICLES, "sheet.csv": HEADER + f"c,x,,three,{cells},id:c\n"}))
+
+
+@pytest.mark.parametrize("pool", ["2000", "2000.0", "2,000", "2.000", "2\u00a0000"])
+def test_the_size_of_the_pool_is_read_however_its_thousands_are_grouped(folder, pool):
+    sheet = f'label,sample_round,sample_chance,sample_pool,sample_id\nspam,1,0.5,"{pool}",id:a\n'
+    corpus = Corpus.load(folder({"articles.csv": "id,text\na,words\n", "sheet.csv": sheet}))
+    assert corpus.articles[0]["sample_pool"] == 2000

@@ -61,7 +61,10 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
             continue
         rule, expected = _RULES[kind]
         text = f"nullif(nullif(trim(c{position}::VARCHAR), ''), 'nan')"
-        values[name] = f"try_cast(replace({text}, ',', '.') AS DOUBLE)"
+        number = text
+        if name == "sample_pool":  # a spreadsheet may group its thousands
+            number = f"regexp_replace({text}, '[,. \u00a0](\\d{{3}})', '\\1', 'g')"
+        values[name] = f"try_cast(replace({number}, ',', '.') AS DOUBLE)"
         bad = raw.first(f"{text} NOTNULL AND ({rule.format(values[name])}) IS NOT TRUE", text)
         if bad:
             raise raw.error(bad[0], f'{name} "{bad[1][:40]}" is not {expected}. Put back what sample wrote there.')
