@@ -49,6 +49,15 @@ def test_an_uploaded_classifier_flags_by_precision_as_its_folder_does(tmp_path):
     assert "Put the title first" in (tmp_path / "model" / "README.md").read_text(encoding="utf-8")
 
 
+def test_a_refused_upload_says_where_the_classifier_is(tmp_path, caplog):
+    training = QUIET | {"push_to_hub": True, "hub_model_id": "someone/bad", "hub_token": "hf_invented", "max_steps": 2}
+    with mock_hub(tmp_path) as hub, pytest.raises(OSError, match="may not write"):
+        hub.refuse_commits = True
+        train(rare.at_random(), Run("base", training=training), tmp_path / "model", folds=2)
+    assert f"saved in {tmp_path / 'model'}" in caplog.text
+    assert len(list(predict(tmp_path / "model", ["w1 w2"]))) == 1
+
+
 def test_label_lists_a_rare_label_whose_probability_stays_under_a_half():
     rng = np.random.default_rng(0)
     applies = rng.random((600, 2)) < [0.5, 0.08]

@@ -226,5 +226,13 @@ def save_trained(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessme
             assessment.write(checkpoints.folder)
         checkpoints.tidy()
     if trainer.args.push_to_hub:  # last, so that a failed upload loses nothing
-        trainer.also_published = list(checkpoints.folder.glob(thresholds.FILE))
+        _upload(trainer, checkpoints.folder)
+
+
+def _upload(trainer: AudienceTrainer, folder: Path) -> None:
+    trainer.also_published = list(folder.glob(thresholds.FILE))
+    try:
         trainer.push_to_hub()
+    except Exception:
+        logger.warning("The upload failed. The model is saved in %s, and its README.md has the results.", folder)
+        raise
