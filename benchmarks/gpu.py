@@ -35,7 +35,7 @@ from transformers import (
 from audience_reg import AudienceTrainer, AudienceTrainingArguments, FollowGraph, Run, UserGraphEncoder, predict, train
 from audience_reg.data import synthetic_corpus
 from audience_reg.models import PooledTransformerConfig, PooledTransformerForSequenceClassification, build_classifier
-from audience_reg.training.head import transform_outputs
+from audience_reg.training.head.layer import transform_outputs
 
 OURS = ("ngrams", "cnn", "han")
 MODELS = (*OURS, "pooled", "DistilBERT")

@@ -107,7 +107,7 @@ def cleanlab_doubts(texts, given):
     """cleanlab's two scores for a label, from a logistic regression's cross-validated probabilities."""
     from cleanlab.rank import get_label_quality_scores
 
-    from audience_reg.training.encoders import encode_texts
+    from audience_reg.training.targets.encoders import encode_texts
 
     vectors = encode_texts(MINILM, texts)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)

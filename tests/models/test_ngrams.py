@@ -30,7 +30,7 @@ from audience_reg.study.fit.classifiers import new_classifier
 from audience_reg.study.fit.classify import classify
 from audience_reg.study.fit.settings import Counts, run_settings
 from audience_reg.study.setups import Run
-from audience_reg.training.lean import rare_class_shift
+from audience_reg.training.head.lean import rare_class_shift
 
 TEXTS = [
     "The council passed its budget, and the mayor agreed.",

@@ -10,8 +10,8 @@ from transformers import GPT2Config, GPT2ForSequenceClassification
 
 from audience_reg import InputError
 from audience_reg.models.decision import decide, leaned
-from audience_reg.training import head_calibration
-from audience_reg.training.calibration import fit_calibration
+from audience_reg.training.head import head_calibration
+from audience_reg.training.head.output_map import fit_calibration
 
 
 @pytest.mark.parametrize("task", ["single_label", "multi_label"])

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from audience_reg import InputError, losses
 from audience_reg.data import parse_audiences, read_shares
 from audience_reg.data.audience_data import AudienceData
-from audience_reg.training.targets import TargetSettings, build_targets
+from audience_reg.training.targets.table import TargetSettings, build_targets
 
 ROWS, LOG = tiny.planted()
 BIOS = {"id": [f"u{n}" for n in range(60)], "text": [f"w{n // 30} w{2 + n % 7}" for n in range(60)]}

@@ -16,7 +16,7 @@ from audience_reg.data.audience_data import AudienceData
 from audience_reg.models import build_classifier
 from audience_reg.storage.memo import content_hash
 from audience_reg.training.hub.model_card import model_card
-from audience_reg.training.targets import TargetSettings, build_targets
+from audience_reg.training.targets.table import TargetSettings, build_targets
 
 ROWS, LOG = tiny.planted()
 TEXTS = tiny.tokenizer().batch_decode([row["input_ids"] for row in ROWS], skip_special_tokens=True)

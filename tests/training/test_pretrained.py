@@ -18,9 +18,10 @@ from transformers import AutoModel, AutoModelForSequenceClassification, Trainer,
 
 from audience_reg import Corpus, InputError, Run, train
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Task
-from audience_reg.training import first_pass, probe, projection
 from audience_reg.training.checkpoints import FILE
-from audience_reg.training.head import output_layer
+from audience_reg.training.head import probe
+from audience_reg.training.head.layer import output_layer
+from audience_reg.training.targets import first_pass, projection
 
 LOG = tiny.planted()[1]
 KINDS = np.arange(96) % 2

@@ -17,12 +17,12 @@ from torch.testing import assert_close
 from audience_reg import AudienceCollator, InputError, losses
 from audience_reg.data import parse_audiences
 from audience_reg.models import build_classifier
-from audience_reg.training import user_vectors
+from audience_reg.models.pooling import pool
 from audience_reg.training.batching import MAX_GROUP_TOKENS, length_groups
-from audience_reg.training.pooling import pool
 from audience_reg.training.sampling import MixedSampler
-from audience_reg.training.user_encoders import TextUserEncoder
-from audience_reg.training.users import UserTable
+from audience_reg.training.targets import user_vectors
+from audience_reg.training.targets.user_encoders import TextUserEncoder
+from audience_reg.training.targets.users import UserTable
 
 TOKENIZER = tiny.tokenizer()
 TEXTS = st.one_of(st.sampled_from(["", " \n", None]), st.lists(st.sampled_from(tiny.WORDS), min_size=1).map(" ".join))

@@ -14,7 +14,7 @@ from datasets import Dataset
 from training.families import FAMILIES, family_trainer
 
 from audience_reg.cli import main
-from audience_reg.training.head import transform_outputs
+from audience_reg.training.head.layer import transform_outputs
 from audience_reg.training.teacher import dealing, judgement, parts
 
 CAN_SHARD = torch.__version__ >= "2.7"

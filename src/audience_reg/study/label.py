@@ -17,8 +17,8 @@ from audience_reg.study.evidence import Evidence, out_of_reach, shown_label
 from audience_reg.study.lines import Line, score_lines
 from audience_reg.study.scoring.selection import FEWEST_ARTICLES, find_weighting
 from audience_reg.training import processes
-from audience_reg.training.calibration import fit_calibration
-from audience_reg.training.lean import lean_for
+from audience_reg.training.head.lean import lean_for
+from audience_reg.training.head.output_map import fit_calibration
 from audience_reg.training.teacher import AudienceTeacher, teach
 from audience_reg.training.teacher.ensemble import TEXT
 from audience_reg.training.teacher.likelihoods import ALIGNED_ROWS
@@ -77,7 +77,7 @@ def label(
         given = visible_labels(corpus, Split(rows, rows[:0], rows[:0]), label_fraction, seed, labels)
     vectors = None
     if text_encoder is not None:
-        from audience_reg.training.encoders import encode_texts  # torch takes a while to import
+        from audience_reg.training.targets.encoders import encode_texts  # torch takes a while to import
 
         vectors = encode_texts(text_encoder, corpus.text_column())
     teacher = teach(corpus, rows, given, use_audience=len(corpus.shares) > 0, seed=seed, text_vectors=vectors)

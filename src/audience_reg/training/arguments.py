@@ -10,8 +10,8 @@ from transformers import TrainingArguments
 
 from audience_reg.data.audiences import CONTROLS, POST_SELECTIONS, SELECTIONS, USER_TEXTS
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import POOLINGS
 from audience_reg.training.options import AUTOMATIC, AudienceOptions
-from audience_reg.training.pooling import POOLINGS
 
 WEIGHTS = ("prediction_weight", "teacher_weight", "article_user_weight", "user_user_weight")
 # The automatic audience size, where users' text is read:

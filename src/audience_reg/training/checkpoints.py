@@ -18,10 +18,10 @@ from audience_reg.data.labels import REGRESSION
 from audience_reg.models.recipes import Recipe
 from audience_reg.storage import check_version
 from audience_reg.training.arguments import AudienceTrainingArguments, with_defaults
-from audience_reg.training.projection import Projection
-from audience_reg.training.targets import AudienceTargets, TargetSettings, count_labels
+from audience_reg.training.plan import shared_by_count, weighs_by_count
+from audience_reg.training.targets.projection import Projection
+from audience_reg.training.targets.table import AudienceTargets, TargetSettings, count_labels
 from audience_reg.training.training_set import TrainingSet
-from audience_reg.training.weights import shared_by_count, weighs_by_count
 
 # Before version 3, a standardised regression's weights were saved as they were trained. Version 1 also has no `choices`
 # and no projection, and another kind of key.

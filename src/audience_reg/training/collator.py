@@ -15,7 +15,7 @@ from audience_reg.training.arguments import WRITERS
 from audience_reg.training.batching import pad_in_groups
 from audience_reg.training.label_losses import LABEL_COLUMNS
 from audience_reg.training.options import AUTOMATIC
-from audience_reg.training.users import (
+from audience_reg.training.targets.users import (
     AUDIENCE_COLUMNS,
     Keys,
     Users,

@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, TASKS, UNLABELLED, Task
 from audience_reg.errors import InputError
-from audience_reg.training.pooling import without_adapter
+from audience_reg.models.pooling import without_adapter
 
 LABEL_COLUMNS = ("labels", "label", "label_ids")
 

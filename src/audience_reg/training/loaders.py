@@ -14,14 +14,14 @@ from transformers import TrainingArguments
 from audience_reg.data.labels import Task
 from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import without_adapter
 from audience_reg.training import rows
-from audience_reg.training.audiences import ID_COLUMNS
 from audience_reg.training.collator import AUDIENCE_VECTOR, NOT_FOR_THE_MODEL, Collate, Row
-from audience_reg.training.head import TargetScale
+from audience_reg.training.head.layer import TargetScale
 from audience_reg.training.label_losses import LABEL_COLUMNS, Batch
-from audience_reg.training.pooling import without_adapter
 from audience_reg.training.preparation import Prepared
 from audience_reg.training.sampling import LengthGrouping, MixedSampler
+from audience_reg.training.targets.audiences import ID_COLUMNS
 
 SamplerFactory = Callable[[rows.RowSource], Sampler | None]
 

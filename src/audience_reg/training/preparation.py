@@ -11,9 +11,11 @@ from torch import nn, random
 from audience_reg.data.audience_data import AudienceData
 from audience_reg.data.labels import REGRESSION
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import backbone_of, is_bare_encoder
 from audience_reg.models.recipes import Recipe, recipe_for
 from audience_reg.storage.memo import content_hash
-from audience_reg.training import compat, processes, weights
+from audience_reg.training import compat, processes
+from audience_reg.training import plan as weights
 from audience_reg.training.arguments import (
     ENCODED_WRITERS,
     FIXED_WRITERS,
@@ -21,17 +23,16 @@ from audience_reg.training.arguments import (
     audience_size,
     with_defaults,
 )
-from audience_reg.training.audiences import Shares, gather_audiences, source_kind
 from audience_reg.training.checkpoints import Resumed, key_of_version_1
-from audience_reg.training.encoders import Encoders
-from audience_reg.training.first_pass import FirstPass
-from audience_reg.training.head import TargetScale, output_layer
-from audience_reg.training.objective import AudienceLoss
-from audience_reg.training.pooling import backbone_of, is_bare_encoder
-from audience_reg.training.targets import AudienceTargets, TargetSettings, build_targets
+from audience_reg.training.head.layer import TargetScale, output_layer
+from audience_reg.training.head.warm_start import HeadStart, pseudo_labels_of, start_head, with_projection
+from audience_reg.training.loss import AudienceLoss
+from audience_reg.training.targets.audiences import Shares, gather_audiences, source_kind
+from audience_reg.training.targets.encoders import Encoders
+from audience_reg.training.targets.first_pass import FirstPass
+from audience_reg.training.targets.table import AudienceTargets, TargetSettings, build_targets
+from audience_reg.training.targets.users import Users
 from audience_reg.training.training_set import TrainingSet
-from audience_reg.training.users import Users
-from audience_reg.training.warm_start import HeadStart, pseudo_labels_of, start_head, with_projection
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from audience_reg.data.values import as_list, is_missing, to_python
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
 from audience_reg.training.collator import AUDIENCE_VECTOR, FIXED, Row
-from audience_reg.training.head import TargetScale
+from audience_reg.training.head.layer import TargetScale
 from audience_reg.training.label_losses import LABEL_COLUMNS
-from audience_reg.training.users import AUDIENCE_COLUMNS
+from audience_reg.training.targets.users import AUDIENCE_COLUMNS
 
 RowSource: TypeAlias = Any  # a `datasets.Dataset`, a torch data set, a stream or a sequence, each of dicts
 

@@ -20,7 +20,7 @@ from audience_reg.training.collator import (
     AudienceCollator,
     Collate,
 )
-from audience_reg.training.head import StandardisedHead
+from audience_reg.training.head.layer import StandardisedHead
 from audience_reg.training.hub.publishing import PublishingTrainer
 from audience_reg.training.label_losses import (
     LABEL_COLUMNS,
@@ -31,7 +31,7 @@ from audience_reg.training.label_losses import (
     has_target,
     task_of_model,
 )
-from audience_reg.training.objective import Objective
+from audience_reg.training.loss import Objective
 
 
 class SteppingTrainer(PublishingTrainer):

@@ -15,32 +15,33 @@ from transformers.trainer_utils import TrainOutput
 
 from audience_reg import losses
 from audience_reg.data.labels import PROBLEM_TYPES, Task, is_labelled
+from audience_reg.models.pooling import backbone_of, without_adapter
 from audience_reg.models.recipes import recipe_for
 from audience_reg.parallel import hidden_progress
-from audience_reg.training import compat, finishing, loaders, rows
+from audience_reg.training import compat, loaders, rows
 from audience_reg.training.arguments import AudienceTrainingArguments, with_values
-from audience_reg.training.audiences import Shares
 from audience_reg.training.batch_size import divided_recipe_batch
 from audience_reg.training.checkpoints import Resumed, save_targets
 from audience_reg.training.collator import NOT_FOR_THE_MODEL, AudienceCollator, Collate, Row, WithTargets
-from audience_reg.training.encoders import Encoders, EncoderSource, is_sharded
-from audience_reg.training.first_pass import FirstPass
-from audience_reg.training.head_calibration import calibrate_on_rows
+from audience_reg.training.head import finishing
+from audience_reg.training.head.head_calibration import calibrate_on_rows
+from audience_reg.training.head.probe import has_met_a_trainer
 from audience_reg.training.hub.publishing import saves_checkpoint
 from audience_reg.training.joint import JointTraining
 from audience_reg.training.label_losses import LABEL_COLUMNS, Batch, has_own_forward, task_of_model
 from audience_reg.training.loaders import SamplerFactory
-from audience_reg.training.objective import AudienceLoss, FixedUsersForward, Forward, Objective
+from audience_reg.training.loss import AudienceLoss, FixedUsersForward, Forward, Objective
 from audience_reg.training.output_folder import checkpoint_to_resume, set_aside_earlier_run
-from audience_reg.training.pooling import backbone_of, without_adapter
 from audience_reg.training.preparation import Preparation, Prepared, Sources
-from audience_reg.training.probe import has_met_a_trainer
 from audience_reg.training.stepping import SteppingTrainer
-from audience_reg.training.targets import AudienceTargets
+from audience_reg.training.targets.audiences import Shares
+from audience_reg.training.targets.encoders import Encoders, EncoderSource, is_sharded
+from audience_reg.training.targets.first_pass import FirstPass
+from audience_reg.training.targets.table import AudienceTargets
+from audience_reg.training.targets.users import AUDIENCE_COLUMNS, UserSource, as_user_list
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.term_log import TermLog
 from audience_reg.training.training_set import TrainingSet
-from audience_reg.training.users import AUDIENCE_COLUMNS, UserSource, as_user_list
 
 logger = logging.getLogger(__name__)
 

@@ -16,15 +16,15 @@ from transformers import PreTrainedTokenizerBase
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, is_labelled
 from audience_reg.data.values import as_list, is_missing, to_python
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import is_bare_encoder
 from audience_reg.parallel import blocks
 from audience_reg.training import rows
 from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.audiences import ID_COLUMNS, WITHOUT_USERS
 from audience_reg.training.label_losses import LABEL_COLUMNS, task_of_model
-from audience_reg.training.pooling import is_bare_encoder
+from audience_reg.training.plan import wants_cosine_losses, wants_teacher
+from audience_reg.training.targets.audiences import ID_COLUMNS, WITHOUT_USERS
+from audience_reg.training.targets.users import AUDIENCE_COLUMNS
 from audience_reg.training.teacher.inputs import checked_texts
-from audience_reg.training.users import AUDIENCE_COLUMNS
-from audience_reg.training.weights import wants_cosine_losses, wants_teacher
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from audience_reg.storage import check_version
 from audience_reg.study.fit.outcome import Outcome, Unsaved
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.setups import Run
-from audience_reg.training.calibration import Calibration
+from audience_reg.training.head.output_map import Calibration
 
 FORMAT_VERSION = 3  # version 1 has no task, and 1 and 2 have neither masks nor a lean
 

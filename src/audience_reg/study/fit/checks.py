@@ -16,7 +16,7 @@ from audience_reg.study.fit.settings import training_arguments
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.scoring.metrics import score
 from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, Run, get_setup
-from audience_reg.training.weights import wants_cosine_losses
+from audience_reg.training.plan import wants_cosine_losses
 
 logger = logging.getLogger(__name__)
 

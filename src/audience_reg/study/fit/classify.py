@@ -10,9 +10,9 @@ from audience_reg.errors import InputError
 from audience_reg.models import token_column
 from audience_reg.models.decision import leaned
 from audience_reg.models.loading import padding_side
+from audience_reg.models.pooling import classify_and_pool
 from audience_reg.models.token_columns import Texts, pad_ids
 from audience_reg.parallel import blocks, progress
-from audience_reg.training.pooling import classify_and_pool
 
 
 @torch.no_grad()

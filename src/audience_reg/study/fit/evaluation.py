@@ -20,10 +20,10 @@ from audience_reg.study.scoring.selection import find_weighting, weigh_test_arti
 from audience_reg.study.scoring.test_set import TestSet
 from audience_reg.study.scoring.weighting import Weighting
 from audience_reg.study.setups import Run, get_setup
-from audience_reg.training import head_calibration
-from audience_reg.training.calibration import FEWEST_LABELS, Calibration, fit_calibration
-from audience_reg.training.head import output_layer
-from audience_reg.training.lean import lean_for
+from audience_reg.training.head import head_calibration
+from audience_reg.training.head.layer import output_layer
+from audience_reg.training.head.lean import lean_for
+from audience_reg.training.head.output_map import FEWEST_LABELS, Calibration, fit_calibration
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.batch_size import batches_per_update, divided_batch
+from audience_reg.training.plan import labelled_share
 from audience_reg.training.sampling import labelled_draws
-from audience_reg.training.weights import labelled_share
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from audience_reg.data.labels import task_of
 from audience_reg.study.scoring.test_set import TestSet
-from audience_reg.training.calibration import fit_calibration
+from audience_reg.training.head.output_map import fit_calibration
 
 
 def calibrate_across_folds(sample: TestSet, probabilities: np.ndarray) -> np.ndarray:

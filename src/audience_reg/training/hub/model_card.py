@@ -15,10 +15,10 @@ from transformers import PreTrainedConfig, Trainer
 
 from audience_reg.data.labels import MULTI_LABEL, PROBLEM_TYPES
 from audience_reg.models.decision import decision_shift
+from audience_reg.models.pooling import without_adapter
 from audience_reg.models.recipes import is_built_anew
 from audience_reg.training.arguments import WEIGHTS
 from audience_reg.training.hub.names import as_hub_id, is_hub_id, public_name
-from audience_reg.training.pooling import without_adapter
 
 TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
 ENCODER_TEMPLATE = TEMPLATE.with_name("encoder_card.md.jinja")

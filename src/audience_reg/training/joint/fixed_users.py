@@ -12,8 +12,8 @@ from sklearn.preprocessing import normalize
 from audience_reg.losses import AudienceSums
 from audience_reg.parallel import blocks, progress
 from audience_reg.training.collator import Collate, Rows
-from audience_reg.training.embedding_cache import Encode, VectorCache
-from audience_reg.training.users import BLOCK, Key, Keys, Users, UserVectors
+from audience_reg.training.targets.embedding_cache import Encode, VectorCache
+from audience_reg.training.targets.users import BLOCK, Key, Keys, Users, UserVectors
 
 
 class FixedUsers:

@@ -13,19 +13,19 @@ from transformers import PreTrainedTokenizerBase
 from audience_reg import losses
 from audience_reg.errors import InputError
 from audience_reg.models.loading import reads_words
+from audience_reg.models.pooling import backbone_of, run_and_pool
 from audience_reg.parallel import blocks
 from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
 from audience_reg.training.batching import pad_in_groups
 from audience_reg.training.collator import AudienceCollator, Collate, index_users
-from audience_reg.training.embedding_cache import cached_backbone, cached_sentence_encoder
-from audience_reg.training.encoders import Encoders, reading_length
 from audience_reg.training.joint import checkpoints, vocabulary
 from audience_reg.training.joint.fixed_users import FixedUsers, FixedUsersCollator
 from audience_reg.training.label_losses import Output
-from audience_reg.training.objective import AudienceLoss, CosineTerms, per_article
-from audience_reg.training.pooling import backbone_of, run_and_pool
-from audience_reg.training.user_encoders import TextUserEncoder, load_encoder
-from audience_reg.training.users import BLOCK, Key, Keys, Users, UserVectors, tokenize
+from audience_reg.training.loss import AudienceLoss, CosineTerms, per_article
+from audience_reg.training.targets.embedding_cache import cached_backbone, cached_sentence_encoder
+from audience_reg.training.targets.encoders import Encoders, reading_length
+from audience_reg.training.targets.user_encoders import TextUserEncoder, load_encoder
+from audience_reg.training.targets.users import BLOCK, Key, Keys, Users, UserVectors, tokenize
 
 # How many padding tokens it is worth to save one call of the user encoder.
 CPU_CALL_COST = 64  # small calls cost a CPU little

@@ -15,21 +15,29 @@ from audience_reg.data import Corpus
 from audience_reg.data.audience_data import USER_VECTORS
 from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import run_and_pool
 from audience_reg.parallel import hidden_progress
 from audience_reg.training import compat
 from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
-from audience_reg.training.audiences import WITHOUT_USERS, gather_audiences, source_kind
 from audience_reg.training.collator import AudienceCollator, Collate
-from audience_reg.training.encoders import is_sharded
 from audience_reg.training.joint import checkpoints
 from audience_reg.training.joint.tower import JointModel, UserTower
 from audience_reg.training.label_losses import Batch, Output
-from audience_reg.training.objective import CosineTerms
-from audience_reg.training.pooling import run_and_pool
+from audience_reg.training.loss import CosineTerms
+from audience_reg.training.plan import wants_cosine_losses
 from audience_reg.training.preparation import Prepared, Sources
 from audience_reg.training.rows import RowTransform
-from audience_reg.training.users import InlineTexts, Keys, Users, UserTable, UserVectors, as_users, require_column
-from audience_reg.training.weights import wants_cosine_losses
+from audience_reg.training.targets.audiences import WITHOUT_USERS, gather_audiences, source_kind
+from audience_reg.training.targets.encoders import is_sharded
+from audience_reg.training.targets.users import (
+    InlineTexts,
+    Keys,
+    Users,
+    UserTable,
+    UserVectors,
+    as_users,
+    require_column,
+)
 
 logger = logging.getLogger(__name__)
 

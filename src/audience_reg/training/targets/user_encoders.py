@@ -10,8 +10,8 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTraine
 
 from audience_reg.errors import InputError
 from audience_reg.models.loading import load_tokenizer, loading
+from audience_reg.models.pooling import backbone_of, pool
 from audience_reg.training import compat
-from audience_reg.training.pooling import backbone_of, pool
 
 # Encoders in which every token attends to every other, and which take ready embeddings and a ready mask.
 PLAIN_ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}

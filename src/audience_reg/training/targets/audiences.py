@@ -16,9 +16,9 @@ from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
 from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
+from audience_reg.training.targets.users import BLOCK, Users, UserTable, UserVectors
 from audience_reg.training.teacher.corpus import corpus_audiences, follow_encoder
 from audience_reg.training.teacher.views import reading_limits
-from audience_reg.training.users import BLOCK, Users, UserTable, UserVectors
 
 logger = logging.getLogger(__name__)
 

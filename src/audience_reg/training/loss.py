@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 
 from audience_reg import losses
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import run_and_pool
 from audience_reg.training.collator import AUDIENCE_VECTOR
 from audience_reg.training.label_losses import (
     Batch,
@@ -28,10 +29,9 @@ from audience_reg.training.label_losses import (
     logits_of,
     task_loss,
 )
-from audience_reg.training.pooling import run_and_pool
-from audience_reg.training.projection import Projection, random_projection
+from audience_reg.training.plan import LossWeights
+from audience_reg.training.targets.projection import Projection, random_projection
 from audience_reg.training.term_log import TermLog
-from audience_reg.training.weights import LossWeights
 
 AudienceLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # with the signature of `losses.article_user_loss`
 

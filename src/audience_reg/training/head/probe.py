@@ -12,7 +12,7 @@ from scipy.special import expit, log_softmax
 from torch import nn
 
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Task
-from audience_reg.training.pooling import backbone_of, without_adapter
+from audience_reg.models.pooling import backbone_of, without_adapter
 
 MOST_ROWS = 10_000  # of the labelled rows, and as many of the others
 LABEL_WORTH = 4  # a label weighs as much as this many pseudo-labels

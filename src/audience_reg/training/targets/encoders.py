@@ -16,12 +16,12 @@ from audience_reg.data.audience_data import Encoder
 from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 from audience_reg.models.loading import length_limit, max_positions
+from audience_reg.models.pooling import backbone_of, head_pooling
 from audience_reg.parallel import blocks, progress
 from audience_reg.training import processes
 from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.embedding_cache import Encode, cached_backbone, cached_sentence_encoder
-from audience_reg.training.pooling import backbone_of, head_pooling
-from audience_reg.training.user_encoders import TextUserEncoder, load_encoder
+from audience_reg.training.targets.embedding_cache import Encode, cached_backbone, cached_sentence_encoder
+from audience_reg.training.targets.user_encoders import TextUserEncoder, load_encoder
 
 EncoderSource: TypeAlias = str | os.PathLike[str] | nn.Module | Encoder  # a Hub id, a folder, a model, or has `encode`
 

@@ -9,12 +9,14 @@ from torch import nn
 
 from audience_reg.data.labels import REGRESSION, activate
 from audience_reg.data.values import as_list, is_missing
-from audience_reg.training import probe, processes, projection
-from audience_reg.training.agreement import agreement, checked_rows
-from audience_reg.training.first_pass import FirstPass
-from audience_reg.training.head import editing_head, output_layer
-from audience_reg.training.probe import Probe
-from audience_reg.training.targets import AudienceTargets
+from audience_reg.training import processes
+from audience_reg.training.head import probe
+from audience_reg.training.head.agreement import agreement, checked_rows
+from audience_reg.training.head.layer import editing_head, output_layer
+from audience_reg.training.head.probe import Probe
+from audience_reg.training.targets import projection
+from audience_reg.training.targets.first_pass import FirstPass
+from audience_reg.training.targets.table import AudienceTargets
 from audience_reg.training.training_set import TrainingSet
 
 

@@ -9,15 +9,16 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, activate
 from audience_reg.models.ngrams import NgramsConfig
-from audience_reg.training import agreement, rows
+from audience_reg.training import rows
 from audience_reg.training.collator import Row
-from audience_reg.training.encoders import is_sharded
-from audience_reg.training.head import StandardisedHead, note_lean, output_layer, transform_outputs
+from audience_reg.training.head import agreement
+from audience_reg.training.head.layer import StandardisedHead, note_lean, output_layer, transform_outputs
+from audience_reg.training.head.lean import rare_class_shift
+from audience_reg.training.head.probe import fit_shift
+from audience_reg.training.head.warm_start import pseudo_labels_of
 from audience_reg.training.label_losses import Batch, logits_of
-from audience_reg.training.lean import rare_class_shift
 from audience_reg.training.preparation import Prepared
-from audience_reg.training.probe import fit_shift
-from audience_reg.training.warm_start import pseudo_labels_of
+from audience_reg.training.targets.encoders import is_sharded
 
 SAMPLED_ROWS = 512  # on which a model's mean logits are measured
 SHORT_SHARE = 0.05  # of the training articles count as short

@@ -16,8 +16,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from audience_reg.errors import InputError
 from audience_reg.storage import cache_folder, hold
 from audience_reg.training.batching import MAX_GROUP_TOKENS, pad_in_groups
-from audience_reg.training.user_encoders import TextUserEncoder
-from audience_reg.training.users import tokenize
+from audience_reg.training.targets.user_encoders import TextUserEncoder
+from audience_reg.training.targets.users import tokenize
 
 Encode = Callable[[list[str]], np.ndarray]
 

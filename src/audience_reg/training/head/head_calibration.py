@@ -10,9 +10,9 @@ from audience_reg.data.labels import REGRESSION, Task, activate, is_labelled, st
 from audience_reg.errors import InputError
 from audience_reg.models.classifier import PooledClassifier
 from audience_reg.models.decision import decision_shift, leaned
-from audience_reg.training.calibration import FEWEST_LABELS, Calibration, fit_calibration
-from audience_reg.training.finishing import Logits
-from audience_reg.training.head import note_lean, output_layer, transform_outputs
+from audience_reg.training.head.finishing import Logits
+from audience_reg.training.head.layer import note_lean, output_layer, transform_outputs
+from audience_reg.training.head.output_map import FEWEST_LABELS, Calibration, fit_calibration
 from audience_reg.training.hub.model_card import is_adapter
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ from audience_reg.data import Audiences
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
-from audience_reg.training import processes, user_vectors
-from audience_reg.training.projection import Projection
+from audience_reg.training import processes
+from audience_reg.training.targets import user_vectors
+from audience_reg.training.targets.projection import Projection
 from audience_reg.training.teacher import AudienceTeacher, views
 
 KIND_NAMES = {USER_IDS: "who shared", USER_VECTORS: "users' vectors"}

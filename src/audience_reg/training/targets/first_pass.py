@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from audience_reg.models.pooling import is_bare_encoder, run_and_pool
 from audience_reg.parallel import blocks, progress
 from audience_reg.training import processes, rows
 from audience_reg.training.collator import Row
-from audience_reg.training.embedding_cache import VectorCache, encoder_key
-from audience_reg.training.head import output_layer
+from audience_reg.training.head.layer import output_layer
 from audience_reg.training.label_losses import Batch, logits_of
-from audience_reg.training.pooling import is_bare_encoder, run_and_pool
+from audience_reg.training.targets.embedding_cache import VectorCache, encoder_key
 
 BLOCK = 512  # rows that are sorted by length together
 BATCH_TOKENS = 4096  # bounds the memory of one call of the model
