@@ -30,6 +30,7 @@ TASKS = {problem_type: task for task, problem_type in PROBLEM_TYPES.items()}
 
 SMALLEST_STRATUM = 10  # every stratum gives a split a test article, so smaller ones would swell the test set
 TARGET_RANGES = 5
+LARGEST_LOGIT = 30.0  # a probability that was rounded to 0 or 1 stands for this much
 
 
 def task_of(labels: np.ndarray) -> str:
@@ -63,6 +64,15 @@ def activate(logits: np.ndarray, task: str) -> np.ndarray:
     if task == REGRESSION:
         return logits
     return special.expit(logits) if task == MULTI_LABEL else special.softmax(logits, axis=-1)
+
+
+def to_logits(probabilities: np.ndarray, task: str) -> np.ndarray:
+    """The inverse of `activate`, always finite."""
+    if task == REGRESSION:
+        return probabilities
+    least = special.expit(-LARGEST_LOGIT)
+    inside = probabilities.astype(np.float64).clip(least, 1 - least)
+    return special.logit(inside) if task == MULTI_LABEL else np.log(inside)
 
 
 def rarest_label(labels: np.ndarray) -> np.ndarray:
@@ -123,6 +133,34 @@ class Task:
     def width(self) -> int:
         """How many numbers one label has."""
         return 1 if self.kind == SINGLE_LABEL else self.outputs
+
+    def activate(self, logits: np.ndarray) -> np.ndarray:
+        """What these logits predict: probabilities, or a regression's values."""
+        return activate(logits, self.kind)
+
+    def link(self, means: np.ndarray) -> np.ndarray:
+        """The logits that predict these means."""
+        return to_logits(means, self.kind)
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """(n, outputs): labels in the form of predictions."""
+        if self.kind == SINGLE_LABEL:
+            return (labels[:, None] == np.arange(self.outputs)).astype(np.float64)
+        return labels.reshape(len(labels), self.outputs).astype(np.float64)
+
+    def loss(self, logits: np.ndarray, targets: np.ndarray, weights: Any = 1.0) -> tuple[float, np.ndarray]:
+        """The summed loss of (n, outputs) logits on hard or soft targets, and its gradient in the logits.
+
+        `weights` are a number or (n, 1), or with several labels also (n, outputs).
+        """
+        logits = logits.astype(np.float64, copy=False)
+        if self.kind == SINGLE_LABEL:
+            losses = -targets * special.log_softmax(logits, axis=1)
+        elif self.kind == MULTI_LABEL:
+            losses = np.logaddexp(0, logits) - logits * targets
+        else:
+            losses = (logits - targets) ** 2 / 2
+        return (weights * losses).sum(), weights * (self.activate(logits) - targets)
 
     def read(self, labels: Sequence[Any] | np.ndarray) -> np.ndarray:
         """The labels in this module's form. None, NaN and -100 mean unlabelled, as does a negative class or label."""

@@ -1,20 +1,11 @@
 """Arithmetic on (n, C) probabilities, for one label an article or several."""
 
 import numpy as np
-from scipy import special
 from scipy.optimize import minimize
 
-from audience_reg.data.labels import MULTI_LABEL, activate
+from audience_reg.data.labels import MULTI_LABEL, Task, activate, to_logits
 
-LARGEST_LOGIT = 30.0  # a probability that was rounded to 0 or 1 stands for this much
 RARE = 1 / 3  # of an even share: under a sixth of the articles, with two classes
-
-
-def to_logits(probabilities: np.ndarray, task: str) -> np.ndarray:
-    """Finite logits that give these probabilities."""
-    least = special.expit(-LARGEST_LOGIT)
-    inside = probabilities.astype(np.float64).clip(least, 1 - least)
-    return special.logit(inside) if task == MULTI_LABEL else np.log(inside)
 
 
 def shifted(probabilities: np.ndarray, shift: np.ndarray, task: str) -> np.ndarray:
@@ -37,21 +28,21 @@ def decisions(probabilities: np.ndarray, task: str) -> np.ndarray:
 
 
 def matching_shift(
-    logits: np.ndarray, shares: np.ndarray, task: str, weights: np.ndarray | None = None, imagined: float = 0.0
+    logits: np.ndarray, shares: np.ndarray, task: str, weights: np.ndarray | None = None, penalty: float = 0.0
 ) -> np.ndarray:
-    """(C,): what to add to the logits so that each label's mean probability is its entry in `shares`.
+    """(C,): what to add to the logits so that each label's mean prediction is its entry in `shares`.
 
-    So many `imagined` articles, which fit the shares as they are, keep a handful of real ones from being forced to.
+    It is the bias of least loss on labels with those shares, where a row counts as one label or as its weight. With a
+    `penalty`, the precision of a normal prior on the shift, the shares are evidence and few rows cannot move it far.
     """
     weights = np.ones(len(logits)) if weights is None else weights
-    weights = np.append(weights, imagined) / (weights.sum() + imagined)
-    logits = np.vstack([logits, to_logits(shares, task)]).T.copy()  # NumPy is slow along a short last axis
+    total = weights.sum()
+    logits = np.asfortranarray(logits)  # NumPy is slow along a short last axis
+    loss_of = Task(task, len(shares)).loss
 
     def cost(shift: np.ndarray) -> tuple[float, np.ndarray]:
-        """A convex function, whose slope is what the mean probabilities exceed the shares by."""
-        moved = logits + shift[:, None]
-        log_totals = np.logaddexp(0, moved) if task == MULTI_LABEL else np.logaddexp.reduce(moved, keepdims=True)
-        return (log_totals @ weights).sum() - shift @ shares, np.exp(moved - log_totals) @ weights - shares
+        loss, gradient = loss_of(logits + shift, shares, weights[:, None])
+        return (loss + penalty * shift @ shift / 2) / total, (gradient.sum(0) + penalty * shift) / total
 
     return minimize(cost, np.zeros(len(shares)), jac=True, method="L-BFGS-B", tol=1e-12, options={"gtol": 1e-6}).x
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import nnls
 from scipy.special import expit, log_softmax, logit, softmax
 
-from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, is_labelled, rarest_label, task_of
+from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, is_labelled, rarest_label, task_of, to_logits
 from audience_reg.data.probabilities import matching_shift
 from audience_reg.training.teacher import tuning
 
@@ -50,7 +50,8 @@ class Likelihood:
     def _aligned(self, logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """Probabilities, shifted until the classes are as common as `shares` says. Else a rare class would die out."""
         sample = logits[:: 1 + len(logits) // ALIGNED_ROWS]
-        return self.expect(logits + matching_shift(sample, shares, self.task, imagined=IMAGINED_ARTICLES))
+        imagined = np.tile(to_logits(shares, self.task), (IMAGINED_ARTICLES, 1))
+        return self.expect(logits + matching_shift(np.vstack([sample, imagined]), shares, self.task))
 
 
 class SingleLabel(Likelihood):

@@ -1,0 +1,67 @@
+"""Products on every core, unit rows and the SVD, for dense and sparse matrices of float32."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_matrix, issparse
+
+from audience_reg.parallel import blocks, in_blocks, thread_count
+
+BLOCK_PRODUCTS = 2**24  # a smaller product is not worth a thread
+SPARE_DIMENSIONS = 16  # searching for more components than are wanted makes those more exact
+POWER_ITERATIONS = 3
+
+
+def matmul(matrix: Any, values: np.ndarray) -> np.ndarray:
+    """`matrix @ values` in float32, where `values` may have more than two axes. Threads do not change the result."""
+    rows = matrix.shape[0]
+    other_axes = values.shape[1:]
+    flat = np.ascontiguousarray(values.reshape(len(values), int(np.prod(other_axes))), np.float32)
+    block = max(32, rows * BLOCK_PRODUCTS // (matrix.size * flat.shape[1] + 1))
+    if issparse(matrix):
+        matrix = matrix.tocsr()
+        block = max(block, rows // thread_count() + 1)  # taking a block of it is a copy
+    if block >= rows:
+        product = matrix @ flat
+    else:
+        product = np.concatenate(list(in_blocks(lambda part: matrix[part] @ flat, rows, block)))
+    return product.astype(np.float32, copy=False).reshape(rows, *other_axes)
+
+
+def unit_rows(vectors: np.ndarray, shortest: float = 0.0) -> np.ndarray:
+    """Scale rows to length 1, in place. A row no longer than `shortest` is taken for rounding, and becomes 0."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))  # small squares vanish in float32
+    vectors /= np.where(lengths > shortest, lengths, np.inf).astype(vectors.dtype)[:, None]
+    return vectors
+
+
+def whiten(x: np.ndarray, power: float = 0.0) -> np.ndarray:
+    """Overwrite a tall x = U S Vᵀ with U S^power, strongest direction first. Those that it lacks become zero."""
+    gram = np.zeros((x.shape[1], x.shape[1]))
+    for part in blocks(len(x)):
+        block = x[part].astype(np.float64)
+        gram += block.T @ block
+    squares, directions = np.linalg.eigh(gram)
+    real = squares > 1e-10 * squares[-1]
+    scale = np.where(real, squares, 1) ** ((power - 1) / 2) * real
+    change = (directions * scale)[:, ::-1].astype(np.float32)
+    for part in blocks(len(x)):
+        x[part] = x[part] @ change
+    return x
+
+
+def leading_axes(matrix: csr_matrix, size: int, rng: np.random.Generator) -> np.ndarray:
+    """(columns, size): the right singular vectors, as in Halko, Martinsson and Tropp (2011). Zero beyond the rank.
+
+    Only the short side is orthogonalised between products. On a wide matrix scikit-learn's takes twice as long.
+    """
+    transposed = matrix.T.tocsr()
+    basis = rng.standard_normal((matrix.shape[0], size + SPARE_DIMENSIONS), np.float32)
+    for _ in range(POWER_ITERATIONS):
+        basis = whiten(matmul(matrix, matmul(transposed, basis)))
+    return np.ascontiguousarray(whiten(matmul(transposed, basis))[:, :size])
+
+
+def commonest(counts: np.ndarray, size: int) -> np.ndarray:
+    """The sorted numbers of the `size` columns with the highest counts."""
+    return np.sort(np.argsort(-counts, kind="stable")[:size])
