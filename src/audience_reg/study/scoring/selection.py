@@ -11,6 +11,7 @@
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -93,7 +94,8 @@ def _weigh_hand_picked(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> 
     if weighting.is_withheld:
         return weighting
     times = corpus.table("articles")["time"].take(rows).to_pandas()
-    return weighting.with_caution(_period_caution(times, known))
+    caution = _period_caution(times, known)
+    return replace(weighting.with_caution(caution), is_partial=bool(caution))
 
 
 def _can_compare(known: np.ndarray) -> bool:

@@ -17,6 +17,7 @@ class Weighting:
         note: What to tell the user of them. It starts with "Caution" where the labels were picked by hand.
         is_equal: Nothing calls for weights, so every article counts alike.
         is_withheld: No weights would make these articles stand for the corpus, so no figure may be given.
+        is_partial: The labels stand for only a part of the corpus, such as one period, so nothing may be promised.
         classes: (n,) numbers from 0, where the weights come from an estimate of how common each class is.
         factors: (draws, classes). Each row scales the classes' weights to another estimate that fits the data.
     """
@@ -25,6 +26,7 @@ class Weighting:
     note: str = ""
     is_equal: bool = False
     is_withheld: bool = False
+    is_partial: bool = False
     classes: np.ndarray | None = None
     factors: np.ndarray | None = None
 
