@@ -5,24 +5,27 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from audience_reg.data.ingest.label_records import Answer, NoLabelsError, answers_in, with_indicators
-from audience_reg.data.ingest.label_values import (
+from audience_reg.data.ingest.label_columns import (
     DOUBTFUL,
     MISSING,
+    Answer,
+    NoLabelsError,
+    answers_in,
     bare,
     has_decimal_comma,
     name_of,
     number_of,
+    with_indicators,
 )
 from audience_reg.data.ingest.samples import was_sampled
 from audience_reg.data.ingest.tables import StagedTable
-from audience_reg.data.ingest.votes import Names
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+Names: TypeAlias = tuple[str, ...]  # the labels that apply, sorted; for a target, its number
 NONE_APPLY = "[]"
 _MOST_NUMBERED_CLASSES = 20
 
