@@ -1,10 +1,11 @@
-"""Change a model's outputs in its last layer, so that whatever loads it later agrees."""
+"""Find a model's last layer and edit it, also where it is sharded. A regression's unit is kept there."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,14 +14,53 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedConfig
 
+from audience_reg.errors import InputError
+from audience_reg.models.classifier import PooledClassifier
+
+logger = logging.getLogger(__name__)
+
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
+COARSEST_STEP = 0.05  # between the numbers that a regression can answer, in standard deviations of its targets
 
 
 def output_layer(model: nn.Module) -> nn.Linear | None:
-    """The last linear layer with one output for each label."""
+    """The last linear layer with one output for each label, of those that the model runs."""
     outputs = getattr(getattr(model, "config", None), "num_labels", None)
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == outputs]
+    layers = [one for one in _modules_in_use(model) if isinstance(one, nn.Linear) and one.out_features == outputs]
     return layers[-1] if layers else None
+
+
+def _modules_in_use(module: nn.Module) -> Iterator[nn.Module]:
+    """PEFT keeps the original head beside a copy for each adapter, and runs the active adapter's."""
+    yield module
+    children: dict[str, Any] = dict(module.named_children())
+    if "original_module" in children:
+        wrapper: Any = module
+        copies = {} if wrapper.disable_adapters else dict(children.get("modules_to_save", {}))
+        children = {name: copies[name] for name in wrapper.active_adapters if name in copies}
+        children = children or {"original_module": wrapper.original_module}
+    for child in children.values():
+        yield from _modules_in_use(child)
+
+
+def editable_layer(model: nn.Module) -> nn.Linear:
+    """The `output_layer`, for a calibration. It warns if that would be lost on saving."""
+    layer = output_layer(model)
+    if layer is None:
+        raise InputError("Calibration is written into the model's last linear layer, and this model has none.")
+    name = next(name for name, module in model.named_modules() if module is layer)
+    is_adapter = any(hasattr(part, "adapter_layer_names") for part in model.modules())
+    if is_adapter and "modules_to_save" not in name and not layer.weight.requires_grad:
+        logger.warning(
+            "Caution: calibration is written into the model's last layer, and this adapter is saved without it. "
+            'Merge the adapter before you save, or give it task_type="SEQ_CLS".'
+        )
+    return layer
+
+
+def has_prior(model: nn.Module) -> bool:
+    """Whether the model reads `uninformed_logits` in its config."""
+    return any(isinstance(module, PooledClassifier) for module in model.modules())
 
 
 def transform_outputs(model: nn.Module, factor: float, shift: float | np.ndarray = 0.0) -> None:
@@ -127,10 +167,33 @@ class StandardisedHead:
             ]
 
     def restore(self, model: nn.Module) -> None:
-        """Have the model itself predict in the caller's unit."""
+        """Have the model itself predict in the caller's unit.
+
+        In bfloat16 the number after 2000 is 2008. Where that is too coarse for the targets, the model goes on in
+        float32. All of it does, since a saved model loads in one type.
+        """
         for hook in self._hooks:
             hook.remove()
+        if abs(self.scale.mean) * torch.finfo(torch.bfloat16).eps > COARSEST_STEP * self.scale.spread:
+            _to_float32(model)
         transform_outputs(model, *self.scale.to_callers_unit)
+
+
+def _to_float32(model: nn.Module) -> None:
+    nn.Module.float(model)  # transformers refuses it for a quantized model, whose packed weights it leaves alone
+    for weight in model.parameters():
+        if hasattr(weight, "ds_tensor"):  # the shard of DeepSpeed's stage 3
+            weight.ds_tensor.data = weight.ds_tensor.data.float()
+    layer = output_layer(model)
+    assert layer is not None
+    layer.register_forward_hook(_without_autocast)
+
+
+def _without_autocast(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if output.dtype == layer.weight.dtype:
+        return output
+    with torch.autocast(output.device.type, enabled=False):
+        return nn.functional.linear(inputs[0].to(layer.weight.dtype), layer.weight, layer.bias)
 
 
 def _transform_state(
@@ -138,6 +201,6 @@ def _transform_state(
 ) -> None:
     """As `transform_outputs`, in a state dict. Its tensors are the model's own, so they must be replaced."""
     if f"{prefix}weight" in state:
-        state[f"{prefix}weight"] = state[f"{prefix}weight"] * factor
+        state[f"{prefix}weight"] = state[f"{prefix}weight"].float() * factor
     if f"{prefix}bias" in state:
-        state[f"{prefix}bias"] = state[f"{prefix}bias"] * factor + shift
+        state[f"{prefix}bias"] = state[f"{prefix}bias"].float() * factor + shift

@@ -1,34 +1,300 @@
-"""Make scores mean what they say: one factor on the logits, as in temperature scaling, and a shift for each label.
+"""All that changes a trained classifier's logits, and the shift by which it decides.
 
-The shifts make each label's mean probability its share of the articles, which no factor can do for a rare class.
+Calibration is one factor on the logits, as in temperature scaling, and a shift for each label. The shifts bring each
+label's mean probability to its share of the articles, which no factor can do for a rare class.
+
+Only what takes a model needs torch, so it imports `layer` when it is called.
 """
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from audience_reg.data.labels import MULTI_LABEL, activate, task_of
+from audience_reg.data.class_shares import Measured
+from audience_reg.data.decision import decision_shift
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, is_labelled, strata, task_of
 from audience_reg.data.probabilities import effective_count, matching_shift, to_logits, truth_table
+from audience_reg.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 FEWEST_LABELS = 10
 MOST_LABELS = 5000  # more would not move one number
 LOG_FACTOR_BOUNDS = (-4, 4)
 PRIOR_SD = 1.0  # of the factor's logarithm. Without a prior it runs off when a few labels are all predicted right
+WIDEST_MARGIN = 8.0  # between the usual article's best two logits. The search for a factor starts from no wider one
 SLIPS = 0.002  # the share of labels taken to be arbitrary, so that a few wrong ones cannot decide
 IMAGINED_LABELS = 0.25  # of each class, so that one without a label stays possible
+CLEAR_HARM = 3.0  # a loss of log-likelihood: the labels are 20 times less likely
+FAR_PRIOR = 8192.0  # far from any logit, and exact in half precision
+HAND_PICKED_LEVEL = 0.005  # of the test that labelled rows have another mix of classes than unlabelled ones
+CLASS_POWER = 0.5  # the share of the log prior that a decision shift takes out
+LABEL_POWER = 0.75  # and, with several labels, that of each one's log odds
+MEAN_LOGIT_POWER = 0.75  # the share of a memorising model's mean logits that it takes out
+NO_BIAS = "Caution: this model's last layer has no bias, so its scores for a rare class may be too high or too low."
+
+
+class RawLogits(NamedTuple):
+    """A model's logits before it shrinks them towards its prior, as ours do for a short text or an unknown one."""
+
+    logits: np.ndarray  # (n, C)
+    reliance: np.ndarray  # (n, 1): the share of the logits that is kept, from 0 to 1
+
+    @classmethod
+    def measure(cls, config: Any, run: Callable[[], np.ndarray], *, shrinks: bool) -> Self:
+        """From a function that runs the model. How far it follows a prior shows how much it relies on each text."""
+        if not shrinks:
+            logits = run()
+            return cls(logits, np.ones((len(logits), 1)))
+        stored = getattr(config, "uninformed_logits", None)
+        config.uninformed_logits = [FAR_PRIOR] * config.num_labels
+        pulled = run()[:, :1]
+        config.uninformed_logits = None
+        logits = run()
+        config.uninformed_logits = stored
+        return cls(logits, (FAR_PRIOR - pulled.astype(np.float64)) / (FAR_PRIOR - logits[:, :1].astype(np.float64)))
+
+
+@dataclass(frozen=True)
+class OutputMap:
+    """The new logits are `factor` times the model's, plus `shift` (C,).
+
+    Attributes:
+        decision_shift: (C,), to add to the new logits in order to decide. None leaves the model's as it is.
+        prior: (C,), the logits for a text of which the model knows no word. It is written with a decision shift.
+        shrinks_short_texts: Whether an unusually short text is moved towards the prior too.
+    """
+
+    factor: float = 1.0
+    shift: np.ndarray | float = 0.0
+    decision_shift: np.ndarray | None = None
+    prior: np.ndarray | None = None
+    shrinks_short_texts: bool = True
+
+    @classmethod
+    def fit(
+        cls,
+        labels: np.ndarray,
+        logits: np.ndarray,
+        weights: np.ndarray | None = None,
+        *,
+        reliance: np.ndarray | None = None,
+        decision_shift: np.ndarray | None = None,
+        has_bias: bool = True,
+    ) -> "OutputMap":
+        """The calibration of a model that gave these (n, C) logits for labelled articles which it did not train on.
+
+        Args:
+            weights: How many articles each label stands for. None if the labels are a random sample.
+            reliance: As in `RawLogits`. The prior is left out where it harms these articles.
+            decision_shift: The model's. It is carried over, so that the decisions stay as they were.
+            has_bias: Without one, only the factor is fitted.
+        """
+        rows = slice(None, None, len(labels) // MOST_LABELS + 1)
+        sample = _Sample(labels[rows], logits[rows], None if weights is None else weights[rows])
+        fitted = sample.best_map(has_bias=has_bias)
+        if not has_bias and sample.is_further_from_shares(fitted):
+            fitted = cls()
+        prior = to_logits(sample.shares, sample.task) if has_bias else None
+        before = np.zeros(logits.shape[1]) if decision_shift is None else decision_shift
+        fitted = replace(fitted, decision_shift=fitted.factor * before - fitted.shift, prior=prior)
+        if reliance is not None:
+            for simpler in ({"shrinks_short_texts": False}, {"shrinks_short_texts": False, "prior": None}):
+                other = replace(fitted, **simpler)  # type: ignore[arg-type]
+                if sample.loss(other, reliance[rows]) + CLEAR_HARM < sample.loss(fitted, reliance[rows]):
+                    fitted = other
+        return fitted
+
+    def apply(self, logits: np.ndarray, reliance: np.ndarray | None = None) -> np.ndarray:
+        """(n, C): the logits that the model gives once this map is written into it."""
+        mapped = self.factor * logits.astype(np.float64) + self.shift
+        if reliance is None or self.prior is None:
+            return mapped
+        kept = reliance if self.shrinks_short_texts else reliance > 0
+        return kept * mapped + (1 - kept) * self.prior
+
+    def write_into(self, model: Any) -> None:
+        """Change a torch model's last layer and config, so that whatever loads it agrees. Every process calls it."""
+        from audience_reg.training.head import layer
+
+        if self.factor != 1 or np.any(self.shift):
+            layer.transform_outputs(model, self.factor, self.shift)
+        if self.decision_shift is None:
+            return
+        config = model.config
+        config.decision_shift = self.decision_shift.tolist()
+        vars(config).pop("uninformed_logits", None)
+        if self.prior is not None and layer.has_prior(model):
+            config.uninformed_logits = self.prior.tolist()
+        if not self.shrinks_short_texts and hasattr(config, "short_tokens"):
+            config.short_tokens = 1
+
+
+class _Sample:
+    """Labels, the logits that a model gave for them, and weights that add up to what they are worth."""
+
+    def __init__(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> None:
+        self.task = task_of(labels)
+        self.logits = logits
+        self.truth = truth_table(labels, logits.shape[1])
+        self.choices = 2 if self.task == MULTI_LABEL else logits.shape[1]
+        self.is_random = weights is None
+        weights = np.ones(len(labels)) if weights is None else weights
+        self.count = effective_count(weights)
+        self.weights = weights * self.count / weights.sum()
+        self.shares = (self.weights @ self.truth + IMAGINED_LABELS) / (self.count + self.choices * IMAGINED_LABELS)
+
+    def loss(self, output_map: OutputMap, reliance: np.ndarray | None = None) -> float:
+        """The negative log-likelihood of the labels."""
+        scores = activate(output_map.apply(self.logits, reliance), self.task)
+        is_multi = self.task == MULTI_LABEL
+        chances = np.where(self.truth, scores, 1 - scores) if is_multi else scores[self.truth][:, None]
+        return -self.weights @ np.log((1 - SLIPS) * chances + SLIPS / self.choices).sum(axis=1)
+
+    def best_map(self, *, has_bias: bool) -> OutputMap:
+        """That of the most probable factor. Huge logits hide the slope of the loss, so they are scaled down first."""
+        margins = np.abs(self.logits) if self.task == MULTI_LABEL else np.diff(np.sort(self.logits)[:, -2:])
+        start = WIDEST_MARGIN / max(float(np.median(margins)), WIDEST_MARGIN)
+
+        def with_factor(log_factor: float) -> OutputMap:
+            factor = start * float(np.exp(log_factor))
+            return OutputMap(factor, self._shift(OutputMap(factor).apply(self.logits)) if has_bias else 0.0)
+
+        def cost(log_factor: float) -> float:
+            return (log_factor / PRIOR_SD) ** 2 / 2 + self.loss(with_factor(log_factor))
+
+        best = minimize_scalar(cost, bounds=LOG_FACTOR_BOUNDS, method="bounded", options={"xatol": 0.01})
+        return with_factor(best.x)
+
+    def _shift(self, logits: np.ndarray) -> np.ndarray:
+        """What brings the mean scores to the labels' shares, except as far as sampling error explains the gap.
+
+        Labels that need weights have also misled the model in training, so then its own scores count for nothing.
+        """
+        shares = self.shares
+        if self.is_random:
+            scores = activate(logits, self.task)
+            gaps = scores.mean(axis=0) - shares
+            variances = np.minimum((scores * (1 - scores)).mean(axis=0), shares * (1 - shares)) / self.count
+            shares = shares + gaps * variances / (variances + gaps**2 + 1e-12)
+            if self.task != MULTI_LABEL:
+                shares /= shares.sum()
+        return matching_shift(logits, shares, self.task, self.weights)
+
+    def is_further_from_shares(self, output_map: OutputMap) -> bool:
+        """Whether it takes a label's mean score further from its share, and beyond that share's sampling error."""
+        before, after = (
+            np.abs(self.weights @ activate(one.apply(self.logits), self.task) / self.count - self.shares)
+            for one in (OutputMap(), output_map)
+        )
+        return bool((after > np.maximum(before, np.sqrt(self.shares * (1 - self.shares) / self.count))).any())
+
+
+def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:
+    """(outputs,): the decision shift under which rare classes are named often enough for a good macro-F1.
+
+    Cross-entropy aims at accuracy, so a part of the log prior is taken out. A model that memorises its training rows
+    leaves its bias to chance: the fewer they are, the more of the shift comes from its `mean_logits` on them. At
+    `memorises` rows, the two count alike.
+    """
+    known = labels[is_labelled(labels)]
+    if task_of(labels) == MULTI_LABEL:
+        return shift_for_shares((known.sum(0) + 1) / (len(known) + 2), MULTI_LABEL) * known.any(0)
+    counts = np.bincount(known, minlength=outputs)
+    seen = counts > 0
+    excess = CLASS_POWER * np.log(counts.clip(min=1))
+    if mean_logits is not None:
+        gap = MEAN_LOGIT_POWER * mean_logits - excess
+        excess += (gap - gap[seen].mean()) * memorises / (memorises + len(labels))
+    excess[~seen] = excess[seen].max()  # a class without a label gets the least favourable shift
+    return excess.mean() - excess
+
+
+def shift_for_shares(shares: np.ndarray, task: str) -> np.ndarray:
+    """(C,): the same for true probabilities, in a corpus where the labels have these shares."""
+    logits = to_logits(shares, task)
+    if task == MULTI_LABEL:
+        return -LABEL_POWER * logits.clip(max=0) * (shares > 0)
+    return -CLASS_POWER * (logits - logits.max()) * (shares > 0)
+
+
+def calibrate(model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], chances: Any = None) -> str:
+    """Calibrate a torch model on held-out rows, and say so in a sentence for its card.
+
+    Args:
+        labels: Of every row. Some may be unlabelled.
+        run: Gives the model's (n, C) logits for the rows, as the model then is.
+        chances: The rows' column `sample_chance`, if they have one.
+    """
+    from audience_reg.training.head import layer
+
+    has_bias = layer.editable_layer(model).bias is not None
+    if task_of(labels) == REGRESSION or model.config.problem_type == REGRESSION:
+        raise InputError("A regression gives no probabilities, so there is nothing to calibrate.")
+    weights = _inverse_chances(chances, is_labelled(labels))
+    known = is_labelled(labels) if weights is None else weights > 0
+    if known.sum() < FEWEST_LABELS:
+        raise InputError(
+            f"Calibration needs {FEWEST_LABELS} labelled rows, and this data set has {known.sum()}. "
+            "Give it more that the model did not train on."
+        )
+
+    logits, reliance = RawLogits.measure(model.config, run, shrinks=layer.has_prior(model))
+    shift = decision_shift(model.config)
+    weights = _class_weights(labels, activate(logits + shift, task_of(labels))) if weights is None else weights[known]
+    fitted = OutputMap.fit(
+        labels[known], logits[known], weights, reliance=reliance[known], decision_shift=shift, has_bias=has_bias
+    )
+    fitted.write_into(model)
+    if not has_bias:
+        logger.warning(NO_BIAS)
+    if fitted.factor == 1:
+        logger.warning("Calibration would have made the scores worse, so the model is unchanged.")
+        return ""
+    return f"Its scores are calibrated on {known.sum():,} held-out labels."
+
+
+def _inverse_chances(chances: Any, known: np.ndarray) -> np.ndarray | None:
+    """(n,) weights for the labelled rows that `sample` drew, and 0 for all others. None if it drew none of them."""
+    if chances is None:
+        return None
+    advice = "`sample_chance` must hold numbers above 0 and up to 1, as `audience-reg sample` wrote them."
+    try:
+        chances = np.array([None if chance == "" else chance for chance in chances], np.float64)
+    except ValueError as error:
+        raise InputError(advice) from error
+    drawn = known & ~np.isnan(chances)
+    if not drawn.any():
+        return None
+    if (chances[drawn] <= 0).any() or (chances[drawn] > 1).any():
+        raise InputError(advice)
+    logger.info("Calibration takes the %d labels that have a `sample_chance`, and weights them by it.", drawn.sum())
+    return drawn / np.where(drawn, chances, 1)
+
+
+def _class_weights(labels: np.ndarray, scores: np.ndarray) -> np.ndarray | None:
+    """Weights that give the labelled rows the mix of classes that all rows have, if theirs is another."""
+    known = is_labelled(labels)
+    if (~known).sum() < FEWEST_LABELS:
+        return None
+    measured = Measured(scores[known], scores[~known], float((~known).mean()))
+    if not measured.differ(HAND_PICKED_LEVEL):
+        return None
+    logger.warning("Caution: the labelled rows are not a random sample, so they were weighted to the mix of all rows.")
+    classes = np.unique(strata(labels)[known], return_inverse=True)[1]
+    return (measured.class_shares(classes).mean(axis=0) / np.bincount(classes))[classes]
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The calibrated logits are `factor` times the model's, plus `shift` (C,).
-
-    `prior` (C,) are the logits for a text of which the model knows no word, if they are known. `lean` (C,) is
-    added to the calibrated logits to decide. Without one, every decision stays as it was.
-    """
+    """Goes once its users have moved to `OutputMap`."""
 
     factor: float
-    shift: np.ndarray
+    shift: Any
     prior: np.ndarray | None = None
     lean: np.ndarray | None = None
 
@@ -40,34 +306,6 @@ class Calibration:
         return activate(self.factor * to_logits(probabilities, task) + self.shift, task)
 
 
-def fit_calibration(
-    labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray | None = None, *, shifts: bool = True
-) -> Calibration:
-    """The calibration for a model that gave these probabilities on labels that it did not train on.
-
-    `weights` say how many articles each label stands for. Without `shifts`, only the factor is fitted.
-    """
-    task = task_of(labels)
-    classes = probabilities.shape[1]
-    choices = 2 if task == MULTI_LABEL else classes
-    step = len(labels) // MOST_LABELS + 1
-    truth = truth_table(labels, classes)[::step]
-    logits = to_logits(probabilities[::step], task)
-    weights = np.ones(len(truth)) if weights is None else weights[::step]
-    weights = weights * effective_count(weights) / weights.sum()
-    shares = (weights @ truth + IMAGINED_LABELS) / (weights.sum() + choices * IMAGINED_LABELS)
-
-    def with_factor(log_factor: float) -> Calibration:
-        factor = float(np.exp(log_factor))
-        return Calibration(factor, matching_shift(factor * logits, shares, task, weights) if shifts else 0 * shares)
-
-    def cost(log_factor: float) -> float:
-        """The negative log posterior."""
-        calibration = with_factor(log_factor)
-        scaled = activate(calibration.factor * logits + calibration.shift, task)
-        chances = np.where(truth, scaled, 1 - scaled) if task == MULTI_LABEL else scaled[truth][:, None]
-        log_likelihood = weights @ np.log((1 - SLIPS) * chances + SLIPS / choices).sum(axis=1)
-        return (log_factor / PRIOR_SD) ** 2 / 2 - log_likelihood
-
-    best = minimize_scalar(cost, bounds=LOG_FACTOR_BOUNDS, method="bounded", options={"xatol": 0.01})
-    return replace(with_factor(best.x), prior=to_logits(shares, task))
+def fit_calibration(labels: Any, probabilities: Any, weights: Any = None, *, shifts: bool = True) -> Calibration:
+    fitted = OutputMap.fit(labels, to_logits(probabilities, task_of(labels)), weights, has_bias=shifts)
+    return Calibration(fitted.factor, fitted.shift, fitted.prior)
