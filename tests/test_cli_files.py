@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from audience_reg import InputError, cli, parallel
-from audience_reg.cli_options import COMMANDS, parse
+from audience_reg.cli.options import COMMANDS, parse
 from audience_reg.data import synthetic_corpus
 from audience_reg.storage.writing import claimed, new_folder, writable_or_temporary
 
