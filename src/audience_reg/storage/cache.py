@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal, TypeAlias, get_args
 
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -21,7 +22,7 @@ from audience_reg.storage.writing import is_locked, remove, sweep, writable_or_t
 DEFAULT_LIMIT_GB = 20
 SOURCE = "source.json"
 _DAY = 86_400
-_KINDS = {"corpora", "downloads", "scratch", "users", "user-vectors"}  # what a cache may hold without saying so
+Kind: TypeAlias = Literal["corpora", "downloads", "metrics", "scratch", "users", "user-vectors"]
 # AUDIENCE_REG_CACHE may name a folder that holds other things too. Only names such as we give are ever removed.
 _ENTRY = re.compile(r"\.?((?:[\w-]*-)?[0-9a-f]{16,}|tmp\w{8})(\..*)?")
 
@@ -37,13 +38,11 @@ def writing_to_cache() -> Iterator[None]:
         yield
 
 
-def cache_folder(kind: str) -> Path:
+def cache_folder(kind: Kind) -> Path:
     """One part of the cache. It holds users' data, so only its owner may open it. Name its entries by a hash."""
     folder = _root() / kind
     with writing_to_cache():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if kind not in _KINDS:
-            folder.with_suffix(".kind").touch()
     return folder
 
 
@@ -89,6 +88,14 @@ def hold(entry: Path, *owners: object) -> None:
         weakref.finalize(owner, id, lease)
 
 
+def cache_entry(kind: Kind, name: str, owner: object) -> Path:
+    """The path for a file that is kept while `owner` lives. Other entries make room, so the cache keeps its limit."""
+    path = cache_folder(kind) / name
+    hold(path, owner)
+    prune_cache()
+    return path
+
+
 def _stamp(path: str | Path) -> list[int] | None:
     try:
         stat = Path(path).stat()
@@ -114,7 +121,7 @@ def _source(paths: list[Path]) -> dict:
 
 def _entries(root: Path) -> dict[str, list[Path]]:
     entries = defaultdict(list)
-    for kind in _KINDS | {marker.stem for marker in root.glob("*.kind")}:
+    for kind in get_args(Kind):
         for path in (root / kind).glob("*"):
             if _ENTRY.fullmatch(path.name):
                 entries[_name(path)].append(path)
@@ -175,7 +182,7 @@ def prune_cache(origin: Path | None = None, state: str = "") -> None:
                 _try_removing(paths)
                 continue
             total += (size := _size(paths))
-            if name not in held and (kind in ("corpora", "downloads") or idle > 3600):
+            if name not in held:
                 spare.append((idle, size, paths))
         for _, size, paths in sorted(spare, reverse=True):
             if total > limit:
