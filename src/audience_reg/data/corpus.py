@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from datasets import Dataset
-from datasets.table import MemoryMappedTable
+from datasets.table import InMemoryTable, MemoryMappedTable
 
 from audience_reg.data import sources
 from audience_reg.data.duplicates import copy_groups
@@ -46,18 +47,28 @@ class Corpus:
         >>> corpus.label_names, len(corpus.shares)
     """
 
-    def __init__(self, entry: Entry | Path) -> None:
+    def __init__(self, entry: Entry | Path, cut: pd.Timestamp | None = None) -> None:
         folder = entry if isinstance(entry, Path) else entry.folder
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         self._folder = folder
+        self._cut = cut
+        self._earlier: dict[pd.Timestamp, Corpus] = {}
         self._text_column: Callable[[], pa.Array | None] = lambda: None
         self.name: str = manifest["name"]
-        self.fingerprint: str = manifest["fingerprint"]
+        self.stored_fingerprint: str = manifest["fingerprint"]  # the same for a corpus and its states `before` a time
+        self.fingerprint = self.stored_fingerprint + (f"-{cut.value}" if cut else "")
         self.skipped: dict[str, int] = manifest["skipped"]
         self.twitter_ids: bool = manifest["twitter_ids"]
         self.joined: list[str] = manifest["joined"]
         self._notes: list[str] = manifest["notes"]
         self._tables = {name: MemoryMappedTable.from_file(str(folder / f"{name}.arrow")) for name in COLUMNS}
+        if cut:
+            later = self.table("articles").filter(pc.field("time") >= cut)["id"].combine_chunks()
+            known = pc.field("time").is_null() | (pc.field("time") < cut)
+            self._tables["shares"] = InMemoryTable(
+                self.table("shares").filter(known | pc.field("article_id").isin(later))
+            )
+            self._tables["posts"] = InMemoryTable(self.table("posts").filter(known))
         self.articles, self.shares, self.users, self.posts, self.follows = (
             Dataset(table, fingerprint=f"{self.fingerprint}-{name}") for name, table in self._tables.items()
         )
@@ -253,8 +264,14 @@ class Corpus:
         """A number for each article, the same for articles with the same text."""
         return self._copies_and_keys[0]
 
-    def __reduce__(self) -> tuple[type["Corpus"], tuple[Path]]:
-        return Corpus, (self._folder,)
+    def before(self, cut: pd.Timestamp) -> "Corpus":
+        """The corpus without the posts from `cut` on, or the shares that older articles got from then on."""
+        if cut not in self._earlier:
+            self._earlier[cut] = Corpus(self._folder, cut)
+        return self if cut == self._cut else self._earlier[cut]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Corpus, (self._folder, self._cut)
 
     def __repr__(self) -> str:
         return f"Corpus({self.name!r}, {', '.join(f'{name}={self.table(name).num_rows}' for name in COLUMNS)})"

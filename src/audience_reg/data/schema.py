@@ -41,6 +41,8 @@ _TYPES = {
     "sample_chance": pa.float64(),
     "sample_row": pa.int64(),
     "sample_pool": pa.int64(),
+    "sample_first": pa.int64(),
+    "sample_last": pa.int64(),
 }
 
 

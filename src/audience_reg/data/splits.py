@@ -33,6 +33,11 @@ class Split:
     validation: np.ndarray
     test: np.ndarray
     name: str = "split"
+    cut: pd.Timestamp | None = None  # of a split by time: when its test period begins
+
+    def known(self, corpus: Corpus) -> Corpus:
+        """What a model may learn from: under a split by time, no share or post that came after the cut."""
+        return corpus.before(self.cut) if self.cut else corpus
 
 
 def make_splits(
@@ -140,6 +145,7 @@ class _Splitter:
         self.test_size = test
         self.validation_size = validation
         self.seed = seed
+        self.cut: pd.Timestamp | None = None
         self.labels = strata(labels)
         self.labelled = self.labels >= 0
         self.totals = np.bincount(self.labels[self.labelled])
@@ -303,6 +309,7 @@ class _Splitter:
         n_test = max(round(len(known) * self.test_size), 1)
         n_held = min(n_test + round(len(known) * self.validation_size), len(known))
         test, held = ((times >= max(known.iloc[-n], second)).to_numpy() for n in (n_test, n_held))
+        self.cut = times[test].min()
         yield times.notna().to_numpy(), held & ~test, test, "time"
 
     def given(self, method: str) -> Iterator[_Parts]:
@@ -338,7 +345,7 @@ class _Splitter:
                 f'The split "{name}" of {self.corpus.name} has {lack}. '
                 "Label more articles (copies of one text count once), or choose another split."
             )
-        return Split(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), name)
+        return Split(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), name, self.cut)
 
 
 class _SplitterByPosition(_Splitter):
