@@ -79,9 +79,7 @@ def test_an_absent_class_has_no_scores_and_no_part_in_the_averages():
     assert not {"auc", "f1_b", "recall_c"} & set(got)
 
 
-def test_wrong_shapes_and_no_labels_are_refused():
-    with pytest.raises(InputError, match="3 classes"):
-        score([0], [[0.5, 0.5]], ["a", "b", "c"])
+def test_no_labels_are_refused():
     with pytest.raises(InputError, match="no labelled article"):
         score([-1], [[0.5, 0.5]], ["a", "b"])
 

@@ -8,15 +8,19 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
+from scipy import special
 
-from audience_reg.data.labels import REGRESSION
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, activate
 from audience_reg.errors import InputError
 from audience_reg.study.lines import Line
 from audience_reg.study.scoring.thresholds import PROMISE, read_promises
 
 logger = logging.getLogger(__name__)
+
+Blocks = Iterable[tuple[list[Line], np.ndarray]]  # some lines, and their (n, C) logits
 
 
 @dataclass(frozen=True)
@@ -37,37 +41,58 @@ class Flagging:
             if not 0 < value <= 1:
                 raise InputError(f"--{name} is {value:g}. Give a share above 0 and up to 1, such as 0.05 for 5%.")
 
-    def mark(self, lines: Iterable[Line], model: str | os.PathLike[str], names: list[str], task: str) -> Iterable[Line]:
-        """The same lines, with `flagged`. What cannot be done is refused before any line is taken."""
-        label = self.label
-        if label is None:
-            return lines
-        if task == REGRESSION and self.budget is None:
+    def column(self, model: str | os.PathLike[str], names: list[str]) -> int | None:
+        """Which of a classifier's labels to flag."""
+        if self.label is None:
+            return None
+        # A corpus's labels are read in lower case.
+        alike = [name for name in names if name.lower() == self.label.lower()]
+        if not alike:
+            raise InputError(f'{model} has no label "{self.label}" to flag. Choose from {", ".join(names)}.')
+        return names.index(self.label if self.label in alike else alike[0])
+
+    def mark(self, lines: Iterable[Line], model: str | os.PathLike[str], names: list[str], task: str) -> Iterator[Line]:
+        from audience_reg.data.probabilities import to_logits
+
+        def logits(line: Line) -> np.ndarray:
+            scores = np.array([list(line["scores"].values())])
+            return scores if task == REGRESSION else to_logits(scores, task)
+
+        return self.flag((([line], logits(line)) for line in lines), model, names, task)
+
+    def flag(self, blocks: Blocks, model: str | os.PathLike[str], names: list[str], task: str) -> Iterator[Line]:
+        """The blocks' lines, with `flagged`. What cannot be done is refused before any block is taken."""
+        if self.label is not None and task == REGRESSION and self.budget is None:
             raise InputError(f"{model} predicts a number, so only --budget can flag: it takes the highest.")
-        if label not in names:  # a corpus's labels are read in lower case
-            label = next((name for name in names if name.lower() == label.lower()), label)
-        if label not in names:
-            raise InputError(f'{model} has no label "{label}" to flag. Choose from {", ".join(names)}.')
+        column = self.column(model, names)
+        plain = chain.from_iterable(lines for lines, _ in blocks)
+        if column is None:
+            return plain
         if self.budget is not None:
-            return _within_budget(lines, label, self.budget)
-        if self.precision is not None:
-            threshold = _threshold_for(model, label, self.precision)
-            return (line | {"flagged": line["scores"][label] >= threshold} for line in lines)
-        return (line | {"flagged": label in line.get("labels", [line["label"]])} for line in lines)
+            return _within_budget(blocks, column, task, self.budget)
+        if self.precision is None:
+            return (line | {"flagged": names[column] in line.get("labels", [line["label"]])} for line in plain)
+        threshold = _threshold_for(model, names[column], self.precision)
+        return (
+            line | {"flagged": score >= threshold}
+            for lines, logits in blocks
+            for line, score in zip(lines, activate(logits.astype(np.float64), task)[:, column].tolist(), strict=True)
+        )
 
 
 def _threshold_for(model: str | os.PathLike[str], label: str, precision: float) -> float:
     promises = read_promises(model)
     if promises is None:
         raise InputError(
-            f"No precision can be promised for {model}: its labels were picked by hand, or it comes from Python or "
-            "from an earlier release. Use --budget, or `audience-reg train` it with labels from `audience-reg sample`."
+            f"No precision can be promised for {model}: its labels were picked by hand or stand for only a part of the "
+            "corpus, such as one period, or it comes from Python or from an earlier release. Use --budget, or "
+            "`audience-reg train` it with labels from `audience-reg sample`."
         )
     for threshold, promised in promises[label]:
         if promised >= precision:
             logger.info(
-                "Flagging %s from a score of %.3g, whose precision is %.0f%% or more with %.0f%% confidence.",
-                *(label, threshold, math.floor(100 * promised), 100 * PROMISE),
+                "Flagging %s from a score of %.3g, whose precision is %g%% or more with %g%% confidence.",
+                *(label, threshold, 100 * precision, 100 * PROMISE),
             )
             return threshold
     most = math.floor(100 * max((promised for _, promised in promises[label]), default=0)) / 100
@@ -77,19 +102,23 @@ def _threshold_for(model: str | os.PathLike[str], label: str, precision: float) 
     )
 
 
-def _within_budget(lines: Iterable[Line], label: str, budget: float) -> Iterator[Line]:
-    """Flag that share of the lines, the highest scores first. They wait in a file until every score is known."""
-    scores = array("d")
-    with tempfile.TemporaryFile("w+", encoding="ascii") as waiting:
-        for line in lines:
-            scores.append(line["scores"][label])
-            print(json.dumps(line), file=waiting)
+def _within_budget(blocks: Blocks, column: int, task: str, budget: float) -> Iterator[Line]:
+    """Flag that share of the lines, the highest scores first. They wait in a file until every score is known.
 
-        count = math.floor(budget * len(scores) + 1e-9)
-        if scores and not count:
-            logger.warning("A budget of %g is less than one of %d articles, so none is flagged.", budget, len(scores))
-        flagged = np.zeros(len(scores), bool)
-        flagged[np.argsort(-np.array(scores), kind="stable")[:count]] = True
+    They are ranked by the label's log-odds, which keep their order where scores round to 0 or 1.
+    """
+    odds = array("d")
+    with tempfile.TemporaryFile("w+", encoding="ascii") as waiting:
+        for lines, logits in blocks:
+            others = special.logsumexp(np.delete(logits, column, axis=1), axis=1) if task == SINGLE_LABEL else 0
+            odds.extend(logits[:, column] - others)
+            waiting.writelines(json.dumps(line) + "\n" for line in lines)
+
+        count = math.floor(budget * len(odds) + 1e-9)
+        if odds and not count:
+            logger.warning("A budget of %g is less than one of %d articles, so none is flagged.", budget, len(odds))
+        flagged = np.zeros(len(odds), bool)
+        flagged[np.argsort(-np.array(odds), kind="stable")[:count]] = True
         waiting.seek(0)
         for text, is_flagged in zip(waiting, flagged.tolist(), strict=True):
             yield json.loads(text) | {"flagged": is_flagged}

@@ -52,10 +52,10 @@ def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
     """The mean over seeds, and the range in which it would lie with new seeds and new test articles."""
     estimate = float(scores.by_seed.mean())
     margin = _margin(sample, scores, quantile=(1 + level) / 2)
+    if not scores.is_difference:
+        return sample.interval(scores.metric, estimate, margin)
     low, high = sample.bounds(scores.metric)
-    if scores.is_difference:
-        low, high = low - high, high - low
-    return Interval(estimate, max(estimate - margin, low), min(estimate + margin, high))
+    return Interval(estimate, max(estimate - margin, low - high), min(estimate + margin, high - low))
 
 
 def _margin(sample: TestSet, scores: Scores, quantile: float) -> float:

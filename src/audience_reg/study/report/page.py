@@ -17,6 +17,7 @@ from audience_reg.study.results import WORDS, Arm, Results, points, public_name
 from audience_reg.study.scoring.assessment import NAMING_ARTICLES
 from audience_reg.study.scoring.metrics import in_prose
 from audience_reg.study.setups import get_setup
+from audience_reg.study.terminal import printable
 
 
 def draw_figures(comparison: Results, map_articles: Sequence[str] | None = None) -> dict[str, Panel]:
@@ -48,7 +49,7 @@ def render(comparison: Results, show_user_text: bool, map_articles: Sequence[str
         panels.setdefault(panel.section, []).append(panel)
     shown = _shown(comparison)
     corpus = comparison.corpus
-    return environment.get_template("report.html.jinja").render(
+    page = environment.get_template("report.html.jinja").render(
         comparison=comparison,
         corpus=corpus,
         answer=_answer(comparison),
@@ -69,6 +70,7 @@ def render(comparison: Results, show_user_text: bool, map_articles: Sequence[str
         show_user_text=show_user_text,
         version=version("audience-reg"),
     )
+    return printable(page)  # the file may be shown in a terminal too
 
 
 def _findings(comparison: Results) -> list[str]:

@@ -11,18 +11,20 @@ import numpy as np
 from scipy import stats
 
 from audience_reg.data import Corpus, audit
-from audience_reg.data.labels import REGRESSION, task_of
+from audience_reg.data.labels import REGRESSION, can_learn
 from audience_reg.data.probabilities import decisions
 from audience_reg.storage import write_text
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
-from audience_reg.study.scoring.proportions import prevalence, proportion
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet
+from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet, prevalence, proportion
 
 QUANTILE = 0.975
 MOST_RARE_NAMED = 5
+FEWEST_TESTED = 50  # articles, for a score to be printed
+WIDEST_INTERVAL = 0.9  # of the range from 0 to 1, likewise
 TEXT_SHORTCUTS = ("group", "source", "time")  # a text can give these away
 AUDIENCE_SHORTCUTS = ("audience_size", "has_users", "has_follows")
+CAUTIONS = ("shortcut", "rare_labels")  # the audit's findings that bear on the score
 NAMING_ARTICLES = ("id_under_two_labels",)  # a card is published, and an article's id may hold its author
 
 Finding = dict[str, Any]
@@ -38,9 +40,45 @@ class Scores(dict[str, Any]):
 class Predictions:
     """For articles that the classifier, or its stand-in in cross-validation, did not train on. Each is (n, C)."""
 
-    leaned: np.ndarray  # these decide
-    calibrated: np.ndarray  # as it is saved
-    fairly_calibrated: np.ndarray  # the same, by a calibration that has not seen their labels
+    leaned: Any = None
+    scores: Any = None  # as the saved classifier gives them
+    fair_scores: np.ndarray | None = None  # by a calibration that has not seen these labels, if the saved one has
+    chosen: np.ndarray | None = None  # bool: its decisions. A regression makes none
+
+
+def figures(sample: TestSet, predictions: Predictions) -> dict[str, Interval]:
+    """Every metric of any classifier on these labelled articles, and each label's prevalence."""
+    chosen = predictions.chosen
+    if predictions.leaned is not None and sample.task != REGRESSION:
+        chosen = decisions(predictions.leaned, sample.task)
+    found = _by_jackknife(sample, predictions.scores, chosen)
+    if chosen is None:
+        return found
+    if predictions.fair_scores is not None:
+        fair = _by_jackknife(sample, predictions.fair_scores, chosen)
+        found |= {metric: fair[metric] for metric in ("ece", "brier")}
+    labelled = sample.every_label or sample
+    for column, name in enumerate(sample.label_names):
+        truth = sample.truth[:, column]
+        given = chosen[:, column]
+        if truth.any():  # these may rest on a handful of articles, where a symmetric interval fails
+            found[f"precision_{name}"] = proportion(sample, truth, given)
+            found[f"recall_{name}"] = proportion(sample, given, truth)
+        found[f"prevalence_{name}"] = prevalence(labelled, labelled.truth[:, column])
+    return found
+
+
+def _by_jackknife(sample: TestSet, scores: np.ndarray, chosen: np.ndarray | None) -> dict[str, Interval]:
+    left_out = sample.left_out(scores, chosen)
+    inflation = CROSS_VALIDATION if np.ptp(sample.folds) else 1
+    freedom = sample.degrees_of_freedom
+    found = {}
+    for metric, values in left_out["units"].items():
+        without = {name: by_metric[metric][1:] for name, by_metric in left_out.items()}
+        deviation = np.sqrt(sample.variance(metric, without, inflation))
+        margin = stats.t.ppf(QUANTILE, freedom) * deviation if freedom else np.inf
+        found[metric] = sample.interval(metric, values[0], margin)
+    return found
 
 
 @dataclass
@@ -54,100 +92,82 @@ class Assessment:
     calibration: str | None = None
     findings: list[Finding] = field(default_factory=list)
 
-    @property
-    def is_withheld(self) -> bool:
-        return self.sample.weighting.is_withheld
-
-    @property
-    def task(self) -> str:
-        return task_of(self.sample.labels)
-
-    @property
-    def folds(self) -> int:
-        return len(np.unique(self.sample.folds))
-
     @cached_property
-    def figures(self) -> dict[str, Interval]:
-        """Every metric, and each label's prevalence."""
-        sample = self.sample
-        if self.task == REGRESSION:
-            return self._by_jackknife(self.predictions.calibrated, None)
-
-        chosen = decisions(self.predictions.leaned, self.task)
-        figures = self._by_jackknife(self.predictions.calibrated, chosen)
-        fair = self._by_jackknife(self.predictions.fairly_calibrated, chosen)
-        figures |= {metric: fair[metric] for metric in ("ece", "brier")}
-        for name, truth, given in zip(sample.label_names, sample.truth.T, chosen.T, strict=True):
-            if truth.any():  # these may rest on a handful of articles, where a symmetric interval fails
-                figures[f"precision_{name}"] = proportion(sample, truth, given)
-                figures[f"recall_{name}"] = proportion(sample, given, truth)
-            figures[f"prevalence_{name}"] = prevalence(sample, truth)
-        return figures
-
-    def _by_jackknife(self, probabilities: np.ndarray, chosen: np.ndarray | None) -> dict[str, Interval]:
-        sample = self.sample
-        left_out = sample.left_out(probabilities, chosen)
-        inflation = CROSS_VALIDATION if self.folds > 1 else 1
-        figures = {}
-        for metric, values in left_out["units"].items():
-            margin = np.inf
-            if sample.degrees_of_freedom:
-                without = {name: scores[metric][1:] for name, scores in left_out.items()}
-                deviation = np.sqrt(sample.variance(metric, without, inflation))
-                margin = stats.t.ppf(QUANTILE, sample.degrees_of_freedom) * deviation
-            low, high = sample.bounds(metric)
-            value = float(values[0])
-            figures[metric] = Interval(value, float(max(value - margin, low)), float(min(value + margin, high)))
-        return figures
+    def _figures(self) -> dict[str, Interval]:
+        return figures(self.sample, self.predictions)
 
     def scores(self) -> Scores:
-        scores = Scores(test_articles=len(self.sample.labels), test_folds=self.folds, train_labels=self.labels_trained)
-        for metric, figure in self.figures.items():
+        sample = self.sample
+        is_withheld = sample.weighting.is_withheld
+        folds = len(np.unique(sample.folds))
+        scores = Scores(test_articles=len(sample.labels), test_folds=folds, train_labels=self.labels_trained)
+        for metric, figure in self._figures.items():
             for ending, value in zip(("", "_low", "_high"), figure, strict=True):
-                scores[f"test_{metric}{ending}"] = None if self.is_withheld else _finite(value)
-        lines = [*self._headlines(), self.method, self.calibration, self.sample.weighting.note]
-        lines += [f"Caution: {finding['message']}" for finding in self.findings if _is_caution(finding)]
-        scores.summary = "\n".join(filter(None, lines))
+                scores[f"test_{metric}{ending}"] = None if is_withheld else _finite(value)
+        lines = ["No test score can be given."] if is_withheld else _headlines(sample, self._figures)
+        lines += filter(None, [self.method, self.calibration, sample.weighting.note])
+        lines += [f"Caution: {finding['message']}" for finding in self.findings if finding["kind"] in CAUTIONS]
+        scores.summary = "\n".join(lines)
         return scores
-
-    def _headlines(self) -> list[str]:
-        if self.is_withheld:
-            return ["No test score can be given."]
-        metric = MAIN_METRIC[self.task]
-        lines = [f"Test {in_prose(metric)} {_in_words(self.figures[metric], '.3f')}."]
-        names = list(compress(self.sample.label_names, self.sample.rare))
-        if names and "average_precision" in self.figures:
-            is_of_one = self.sample.ranked is not None and len(self.sample.ranked) == 1
-            of = f"of {names[0]}" if is_of_one else "over the labels"
-            lines.append(f"Average precision {of} {_in_words(self.figures['average_precision'], '.3f')}.")
-        names.sort(key=lambda name: self.figures[f"prevalence_{name}"].estimate)
-        for name in names[:MOST_RARE_NAMED]:
-            lines.append(f"{name} is rare: {_in_words(self.figures[f'prevalence_{name}'], '.1%')} of the articles.")
-        if len(names) > MOST_RARE_NAMED:
-            lines.append(f"{len(names)} labels are rare in all. test_results.json has each.")
-        return lines
 
     def write(self, folder: Path) -> None:
         write_text(folder / "test_results.json", json.dumps(self.scores(), indent=2) + "\n")
-        # Precision follows the mix of classes, so an estimated mix is too unsure to promise one.
-        if self.task != REGRESSION and not self.is_withheld and not self.sample.alternatives:
-            thresholds.write_promises(folder, thresholds.promises(self.sample, self.predictions.calibrated))
+        if self.sample.task != REGRESSION:
+            thresholds.write_promises(folder, self.sample, self.predictions.scores)
 
     def card_facts(self) -> dict[str, Any]:
-        figures = {} if self.is_withheld else {f"test_{metric}": figure for metric, figure in self.figures.items()}
+        sample = self.sample
+        shown = {} if sample.weighting.is_withheld else self._figures
         facts: dict[str, Any] = {
-            "metrics": {name: figure.estimate for name, figure in figures.items()},
-            "intervals": {name: (_finite(figure.low), _finite(figure.high)) for name, figure in figures.items()},
+            "metrics": {f"test_{metric}": figure.estimate for metric, figure in shown.items()},
+            "intervals": {f"test_{metric}": (_finite(low), _finite(high)) for metric, (_, low, high) in shown.items()},
             "estimate": self.method,
-            "weighting": self.sample.weighting.note.splitlines(),
+            "weighting": sample.weighting.note.splitlines(),
             "labels": self.labels_trained,
             "findings": [finding["message"] for finding in self.findings if finding["kind"] not in NAMING_ARTICLES],
         }
-        if figures and self.task != REGRESSION:
-            facts["thresholds"] = thresholds.by_share_flagged(self.sample, self.predictions.calibrated)
+        if shown and sample.task != REGRESSION:
+            facts["thresholds"] = thresholds.by_share_flagged(sample, self.predictions.scores)
         if self.calibration:
             facts["calibration"] = self.calibration
         return facts
+
+
+def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
+    """The main scores and the rare labels. One line stands for all the scores that the test is too small to give."""
+    rare = list(compress(sample.label_names, (sample.every_label or sample).rare))
+    metric = MAIN_METRIC[sample.task]
+    titles = {metric: f"Test {in_prose(metric)}"}
+    if rare and "average_precision" in found:
+        of = f"of {rare[0]}" if np.size(sample.ranked) == 1 else "over the labels"
+        titles["average_precision"] = f"Average precision {of}"
+
+    is_enough = len(sample.labels) >= FEWEST_TESTED and can_learn(sample.labels)
+    vague = [one for one in titles if not is_enough or np.ptp(np.clip(found[one], 0, 1)) > WIDEST_INTERVAL]
+    lines = [f"{title} {_in_words(found[one], '.3f')}." for one, title in titles.items() if one not in vague]
+    if vague:
+        lines.append(f"The test is too small to give {' or '.join(map(in_prose, vague))}: {_how_small(sample)}")
+
+    rare.sort(key=lambda name: found[f"prevalence_{name}"].estimate)
+    for name in rare[:MOST_RARE_NAMED]:
+        lines.append(f"{name} is rare: {_in_words(found[f'prevalence_{name}'], '.1%')} of the articles.")
+    if len(rare) > MOST_RARE_NAMED:
+        lines.append(f"{len(rare)} labels are rare in all. test_results.json has each.")
+    return lines
+
+
+def _how_small(sample: TestSet) -> str:
+    """What the test has too few of, and what to do."""
+    has_spare_labels = len((sample.every_label or sample).labels) > 2 * len(sample.labels)
+    size = f"it has {len(sample.labels):,} articles"
+    if sample.groups is not None:
+        size += f" from {len(np.unique(sample.groups)):,} of the groups"
+    elif sample.task != REGRESSION:
+        counts = sample.truth.sum(axis=0)
+        size += f", {counts.min():,} of them {sample.label_names[counts.argmin()]}"
+    kfold = "kfold" if sample.groups is None else "group-kfold"
+    other_way = f", raise --test_size, or test on every label with --split {kfold}" if has_spare_labels else ""
+    return f"{size}. Label more with `audience-reg sample`{other_way}."
 
 
 def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audience: bool) -> list[Finding]:
@@ -161,11 +181,6 @@ def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audi
         shortcuts.remove("time")
     findings = audit(corpus)["findings"]
     return [finding for finding in findings if "shortcut" not in finding or finding["shortcut"] in shortcuts]
-
-
-def _is_caution(finding: Finding) -> bool:
-    """Whether it bears on the score."""
-    return finding["kind"] in ("shortcut", "rare_labels")
 
 
 def _in_words(figure: Interval, form: str) -> str:

@@ -11,7 +11,6 @@ from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, acti
 from audience_reg.data.probabilities import decisions, label_shares, truth_table
 from audience_reg.errors import InputError
 from audience_reg.storage import cache_folder
-from audience_reg.study.scoring import ranking
 
 MAIN_METRIC = {SINGLE_LABEL: "macro_f1", MULTI_LABEL: "macro_f1", REGRESSION: "r2"}
 NAMES = {
@@ -31,6 +30,9 @@ OVERALL = (*NAMES, "macro_precision", "macro_recall")
 PER_CLASS = ("precision", "recall", "f1")
 IN_TARGET_UNITS = ("rmse", "mae")
 CALIBRATION_BINS = 10
+MOST_BLOCKS = 200
+FEWEST_BLOCKS = 20
+MOST_CELLS = 10**7  # blocks × articles × classes
 
 _Sums = Callable[[np.ndarray], np.ndarray]
 
@@ -73,12 +75,6 @@ def score(
     """
     labels = np.asarray(labels)
     probabilities = np.asarray(probabilities, dtype=np.float64)
-    unknown = task_of(labels) == SINGLE_LABEL and (labels >= len(label_names)).any()
-    if probabilities.shape != (len(labels), len(label_names)) or unknown:
-        raise InputError(
-            f"Expected one probability for each of {len(labels)} articles and {len(label_names)} classes, and labels "
-            f"below {len(label_names)}; got probabilities of shape {probabilities.shape}."
-        )
     known = is_labelled(labels)
     if not known.any():
         raise InputError("There is no labelled article to score. Give the evaluation set some labels.")
@@ -100,7 +96,8 @@ def jackknife(
     """Each metric as (1 + G,) values: on all rows, then without the rows of each unit 0 … G-1.
 
     `weights` say how many articles each row stands for. `chosen` (n, C) holds the model's decisions, by default the
-    likeliest labels. `ranked` are the labels that average precision is about; it leaves many units out in blocks.
+    likeliest labels. `ranked` are the labels that average precision and AUC are about; those two leave many units out
+    in blocks.
     """
     task = task_of(labels)
     weights = np.ones(len(labels)) if weights is None else weights
@@ -111,13 +108,10 @@ def jackknife(
     truth = truth_table(labels, len(label_names))
     chosen = decisions(probabilities, task) if chosen is None else chosen
     scores, per_class = _of_decisions(truth, chosen, task, sums)
-    if (truth.any(axis=0) & ~truth.all(axis=0)).any():
+    if (truth != truth[0]).any():
         if ranked is None:
             ranked = ranked_labels(labels, label_shares(labels, len(label_names), weights))
-        scores["average_precision"] = ranking.average_precision(
-            probabilities[:, ranked], truth[:, ranked], weights, units
-        )
-        scores["auc"] = ranking.auc(probabilities, truth, weights, units)
+        scores |= _of_ranking(probabilities[:, ranked], truth[:, ranked], weights, units)
     scores |= _of_calibration(labels, probabilities, truth, sums)
     for column in map(int, np.flatnonzero(truth.any(axis=0))):
         scores |= {f"{name}_{label_names[column]}": per_class[name][:, column] for name in PER_CLASS}
@@ -156,6 +150,33 @@ def _of_decisions(
     if task == MULTI_LABEL:
         scores["micro_f1"] = _ratio(2 * hits.sum(axis=1), (actual + predicted).sum(axis=1))
     return scores, per_class
+
+
+def _of_ranking(
+    probabilities: np.ndarray, truth: np.ndarray, weights: np.ndarray, units: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The classes' mean average precision and AUC, each (1 + B,): on all rows, then without each of B blocks of units.
+
+    They are no sums over rows, so each block costs a pass of its own. A unit is a block unless there are many.
+    """
+    blocks = units % np.clip(MOST_CELLS // probabilities.size, FEWEST_BLOCKS, MOST_BLOCKS)
+    kept = weights * (blocks != np.arange(-1, blocks.max() + 1)[:, None])
+    precisions = []
+    areas = []
+    for scores, is_positive in zip(probabilities.T, truth.T, strict=True):
+        order = np.argsort(-scores, kind="stable")
+        starts = np.flatnonzero(np.diff(scores[order], prepend=np.inf))  # tied rows are flagged together
+        right = np.add.reduceat((kept * is_positive)[:, order], starts, axis=1)
+        wrong = np.add.reduceat((kept * ~is_positive)[:, order], starts, axis=1)
+        found = right.cumsum(axis=1)
+        precision = _ratio(found, found + wrong.cumsum(axis=1))
+        # A masked division leaves out a class that has no articles, or no others.
+        precisions.append(np.ma.divide((right * precision).sum(axis=1), found[:, -1]))
+        areas.append(np.ma.divide((wrong * (found - right / 2)).sum(axis=1), found[:, -1] * wrong.sum(axis=1)))
+    return {
+        "average_precision": np.ma.stack(precisions).mean(axis=0).filled(0),
+        "auc": np.ma.stack(areas).mean(axis=0).filled(0.5),
+    }
 
 
 def _of_calibration(

@@ -1,18 +1,19 @@
 """Test articles, what each stands for, how they depend on each other, and how much a score on them owes to luck."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.probabilities import are_rare, effective_count, label_shares, truth_table
-from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, OVERALL, jackknife, ranked_labels
+from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS, OVERALL, jackknife, ranked_labels
 from audience_reg.study.scoring.weighting import Weighting
 
 # Each article is tested once and trains the other folds' models, which up to doubles the variance of a score.
@@ -42,21 +43,20 @@ class TestSet:
     units: np.ndarray  # articles that are not independent, such as copies of one text, share a number
     groups: np.ndarray | None = None  # only where the split holds whole groups out
     weighted_by: Weighting | None = None
+    every_label: "TestSet | None" = None  # the labelled articles, tested or not, if their weights hold too
 
     @classmethod
     def of(cls, corpus: Corpus, folds: Sequence[Split], weighting: Weighting | None = None) -> "TestSet":
         """`weighting` has an entry for each article of the corpus."""
-        rows = np.concatenate([fold.test for fold in folds])
-        numbers = np.repeat(np.arange(len(folds)), [len(fold.test) for fold in folds])
-        groups = held_out_groups(corpus, folds)
-        return cls(
-            corpus.labels()[rows],
-            corpus.label_names,
-            numbers,
-            near_copies(corpus)[rows],
-            None if groups is None else groups[rows],
-            weighting and weighting.take(rows),
-        )
+        labels = corpus.labels()
+        numbers = np.full(len(labels), -1)
+        for number, fold in enumerate(folds):
+            numbers[fold.test] = number
+        whole = cls(labels, corpus.label_names, numbers, near_copies(corpus), held_out_groups(corpus, folds), weighting)
+        tested = whole.take(np.concatenate([fold.test for fold in folds]))
+        if folds[0].name.startswith("given"):  # people often draw only their test set at random
+            return tested
+        return replace(tested, every_label=whole.take(is_labelled(labels)))
 
     def take(self, rows: np.ndarray) -> "TestSet":
         groups = None if self.groups is None else self.groups[rows]
@@ -70,6 +70,10 @@ class TestSet:
     @property
     def weights(self) -> np.ndarray:
         return self.weighting.values
+
+    @property
+    def task(self) -> str:
+        return task_of(self.labels)
 
     @cached_property
     def alternatives(self) -> list[np.ndarray]:
@@ -88,11 +92,10 @@ class TestSet:
     @cached_property
     def rare(self) -> np.ndarray:
         """(C,) bool."""
-        task = task_of(self.labels)
-        if task == REGRESSION:
+        if self.task == REGRESSION:
             return np.zeros(1, bool)
         is_class = self.truth.sum(axis=0) >= FEWEST_IN_RARE_CLASS
-        return are_rare(self.shares * is_class, task)
+        return are_rare(self.shares * is_class, self.task)
 
     @cached_property
     def partitions(self) -> dict[str, np.ndarray]:
@@ -131,11 +134,11 @@ class TestSet:
     @cached_property
     def ranked(self) -> np.ndarray | None:
         """The labels that average precision is about."""
-        return None if task_of(self.labels) == REGRESSION else ranked_labels(self.labels, self.shares)
+        return None if self.task == REGRESSION else ranked_labels(self.labels, self.shares)
 
     def support(self, metric: str) -> float:
         """How many articles a metric rests on. A rare class weighs on a macro average as much as a common one."""
-        if task_of(self.labels) == REGRESSION or metric in ("accuracy", "micro_f1", "ece", "brier"):
+        if self.task == REGRESSION or metric in ("accuracy", "micro_f1", "ece", "brier"):
             return effective_count(self.weights)
         counts = np.array([effective_count(self.weights[has_label]) for has_label in self.truth.T])
         if self.alternatives and "recall" not in metric and metric != "auc":
@@ -148,11 +151,21 @@ class TestSet:
 
     def bounds(self, metric: str) -> tuple[float, float]:
         """The least and the most that a metric can be."""
-        if metric == "brier" and task_of(self.labels) == SINGLE_LABEL and len(self.label_names) > 2:
+        if metric == "brier" and self.task == SINGLE_LABEL and len(self.label_names) > 2:
             return 0.0, 2.0
         if metric in IN_TARGET_UNITS:
             return 0.0, np.inf
         return {"r2": -np.inf, "pearson": -1.0}.get(metric, 0.0), 1.0
+
+    def interval(self, metric: str, estimate: float, margin: float) -> Interval:
+        """The estimate with this margin on each side, as far as the metric can go."""
+        least, most = self.bounds(metric)
+        low = estimate - margin
+        if (
+            metric == "ece"
+        ):  # noise adds to the gap in every bin: a calibrated model shows up to this much on average
+            low -= np.sqrt(CALIBRATION_BINS / (2 * np.pi * (self.degrees_of_freedom + 1)))
+        return Interval(float(estimate), float(max(low, least)), float(min(estimate + margin, most)))
 
     def variance(self, metric: str, without: Mapping[str, np.ndarray], inflation: float = 1) -> float:
         """Of a score over test sets like this one, from its values in `left_out`, less the first of each."""
@@ -162,6 +175,52 @@ class TestSet:
         # No error among n articles does not make the error rate 0: this keeps a margin of about 3 / n.
         unit = self.labels.var() if metric in IN_TARGET_UNITS else 1
         return inflation * of_articles + of_weights + 2 * unit / self.support(metric) ** 2
+
+
+def proportion(sample: TestSet, hits: np.ndarray, among: np.ndarray, level: float = 0.95) -> Interval:
+    """The share of the articles `among` that are `hits`; both are masks of the sample.
+
+    With equal weights the interval is Clopper and Pearson's. With others, the two totals are taken for gamma variables,
+    each with one more article of the kind that the sample may have missed (Fay and Feuer 1997).
+    """
+    if not among.any():
+        return Interval(0.0, 0.0, 1.0)
+    share = float(np.average(hits[among], weights=sample.weights[among]))
+    chance = (1 - level) / 2
+    return Interval(share, least_share(sample, hits, among, chance), 1 - least_share(sample, ~hits, among, chance))
+
+
+def least_share(sample: TestSet, hits: np.ndarray, among: np.ndarray, chance: float) -> float:
+    """The lower end of a `proportion`, which is too high with this chance."""
+    right = among & hits
+    wrong = among & ~hits
+    if not right.any() or not sample.degrees_of_freedom:
+        return 0.0
+
+    def totals(rows: np.ndarray) -> np.ndarray:
+        return np.bincount(sample.independent[rows], sample.weights[rows])
+
+    # The weight that one more miss would have, had it turned up among these.
+    like_it = totals(~hits if sample.alternatives and (~hits & ~among).any() else among)
+    own = totals(right)
+    other = np.append(totals(wrong), like_it @ like_it / like_it.sum())
+    # Where a class's weight is an estimate, so is the ratio of the two totals.
+    ratios = [weights[right].sum() / weights[wrong].sum() for weights in sample.alternatives if wrong.any()]
+    doubt = np.log(np.clip(ratios, 1e-9, 1e9)).var() if ratios else 0.0
+    own_count = 1 / (1 / effective_count(own) + doubt)
+    odds = own.sum() / other.sum() * special.fdtri(2 * own_count, 2 * effective_count(other), chance)
+    return float(odds / (1 + odds))
+
+
+def prevalence(sample: TestSet, has_label: np.ndarray) -> Interval:
+    """The share of articles with a label."""
+    counted = proportion(sample, has_label, np.ones(len(has_label), bool))
+    if not sample.alternatives:
+        return counted
+    # The labels' own counts say nothing here, since people chose them.
+    draws = [np.average(has_label, weights=other) for other in sample.alternatives]
+    low, high = np.quantile(draws, [0.0125, 0.9875]).tolist()
+    return Interval(counted.estimate, min(low, counted.estimate), max(high, counted.estimate))
 
 
 def group_numbers(corpus: Corpus) -> np.ndarray:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from audience_reg.storage import check_version, write_text
-from audience_reg.study.scoring.proportions import proportion
-from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.scoring.test_set import UNSEEN_ERRORS, TestSet, least_share, proportion
 
 FILE = "thresholds.json"
 FORMAT_VERSION = 1
@@ -28,16 +28,18 @@ def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[st
     for column in sorted(shown, key=lambda column: sample.shares[column])[:MOST_LABELS]:
         scores = probabilities[:, column]
         truth = sample.truth[:, column]
+        order = np.argsort(-scores)
+        share_above = sample.weights[order].cumsum() / sample.weights.sum()
         for share in SHARES_FLAGGED:
             if share > max(4 * sample.shares[column], 0.1):
                 break
-            threshold = top_threshold(scores, sample.weights, share)
+            threshold = scores[order[np.searchsorted(share_above, share - 1e-9)]]
             flagged = scores >= threshold
             rows.append(
                 {
                     "label": sample.label_names[int(column)],
                     "share": share,
-                    "threshold": threshold,
+                    "threshold": float(threshold),
                     "articles": int(flagged.sum()),
                     "precision": proportion(sample, truth, flagged),
                     "recall": proportion(sample, flagged, truth),
@@ -46,32 +48,35 @@ def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[st
     return rows
 
 
-def top_threshold(scores: np.ndarray, weights: np.ndarray, share: float) -> float:
-    """The highest threshold that flags at least this share of the weight."""
+def promises(sample: TestSet, scores: np.ndarray, truth: np.ndarray) -> list[list[float]]:
+    """For one label: rising thresholds, each with the most precision that it can be given for.
+
+    The cuts are tested in a fixed sequence, from a high score downwards, and a precision is promised up to the first
+    cut that fails to show it (Angelopoulos et al. 2021). So it takes one wrong test to make a false promise, however
+    many cuts there are. The sequence starts where the scores alone, without the labels, expect the best result.
+    """
     order = np.argsort(-scores, kind="stable")
-    flagged = weights[order].cumsum() / weights.sum()
-    return float(scores[order[np.searchsorted(flagged, share - 1e-9)]])
+    weights = sample.weights[order]
+    counts = weights.cumsum() ** 2 / (weights**2).cumsum()
+    hits = counts * (weights * scores[order]).cumsum() / weights.cumsum()
+    first = special.betaincinv(hits + 1e-9, counts - hits + UNSEEN_ERRORS, 1 - PROMISE).argmax()
+    cuts = scores[order[np.geomspace(first + 1, len(scores), MOST_CUTS).round().astype(int) - 1]]
+
+    lowest = {}  # for each precision, the last cut that holds it
+    least = 1.0
+    for cut in np.unique(cuts)[::-1].tolist():
+        least = min(least, least_share(sample, truth, scores >= cut, 1 - PROMISE))
+        lowest[least] = cut
+    return sorted([cut, least] for least, cut in lowest.items())
 
 
-def promises(sample: TestSet, probabilities: np.ndarray) -> Promises:
-    """For each label, rising thresholds with the precision that each is sure to give. Each promises more."""
-    found: Promises = {}
-    for column, name in enumerate(sample.label_names):
-        scores = probabilities[:, column]
-        truth = sample.truth[:, column]
-        cuts = np.unique(scores[truth])[::-1]  # precision peaks at a right article's score
-        places = np.unique(np.geomspace(1, len(cuts), MOST_CUTS).round().astype(int)) - 1 if len(cuts) else []
-        found[name] = []
-        best = 0.0
-        for threshold in cuts[places][::-1]:
-            least = proportion(sample, truth, scores >= threshold, level=2 * PROMISE - 1).low
-            if least > best:
-                best = least
-                found[name].append([float(threshold), least])
-    return found
-
-
-def write_promises(folder: Path, found: Promises) -> None:
+def write_promises(folder: Path, sample: TestSet, scores: np.ndarray) -> None:
+    """Write nothing unless these labels stand for the corpus."""
+    # Precision follows the mix of classes, so an estimated mix is too unsure to promise one.
+    if sample.weighting.is_withheld or sample.weighting.is_partial or sample.alternatives:
+        return
+    columns = zip(sample.label_names, scores.T, sample.truth.T, strict=True)
+    found = {name: promises(sample, own, truth) for name, own, truth in columns}
     write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION, "labels": found}) + "\n")
 
 
