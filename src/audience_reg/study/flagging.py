@@ -13,9 +13,9 @@ from itertools import chain
 import numpy as np
 from scipy import special
 
+from audience_reg.data.decision import Line
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, activate
 from audience_reg.errors import InputError
-from audience_reg.study.lines import Line
 from audience_reg.study.scoring.thresholds import PROMISE, read_promises
 
 logger = logging.getLogger(__name__)

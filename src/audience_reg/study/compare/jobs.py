@@ -101,7 +101,7 @@ def _repeat(corpus: Corpus, job: Job, store: RunStore) -> StoredRun | None:
         return None
     labels = fit.run_labels(corpus, job.split, job.run)
     with quiet_package():  # what it says of shuffled audiences would read as a verdict on the real ones
-        teacher = teach(corpus, job.split.train, labels, control=job.run.control, seed=job.run.seed)
+        teacher = teach(job.split.known(corpus), job.split.train, labels, control=job.run.control, seed=job.run.seed)
     if teacher.informative_views:
         return None
     return replace(stored, details=stored.details | teacher_details(teacher), seconds=time.monotonic() - start)

@@ -161,9 +161,7 @@ class TestSet:
         """The estimate with this margin on each side, as far as the metric can go."""
         least, most = self.bounds(metric)
         low = estimate - margin
-        if (
-            metric == "ece"
-        ):  # noise adds to the gap in every bin: a calibrated model shows up to this much on average
+        if metric == "ece":  # noise adds to the gap in every bin: a calibrated model shows up to this much on average
             low -= np.sqrt(CALIBRATION_BINS / (2 * np.pi * (self.degrees_of_freedom + 1)))
         return Interval(float(estimate), float(max(low, least)), float(min(estimate + margin, most)))
 
