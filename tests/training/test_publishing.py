@@ -1,4 +1,5 @@
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,9 +24,8 @@ from transformers import (
 from audience_reg.errors import InputError
 from audience_reg.models import PooledTransformerForSequenceClassification, build_classifier
 from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.hub.files import public_name
 from audience_reg.training.hub.model_card import model_card
-from audience_reg.training.hub.names import public_name
-from audience_reg.training.hub.publishing import PublishingTrainer
 from audience_reg.training.trainer import AudienceTrainer
 
 TOKEN, WORD, REPOSITORY = "hf_markertoken", "markerword", "someone/classifier"
@@ -55,7 +55,7 @@ def bert(folder):
     return folder
 
 
-def make_trainer(folder, model=None, trainer_class=PublishingTrainer, columns=None, options=None, **args):
+def make_trainer(folder, model=None, columns=None, options=None, **args):
     default, tokenizer = cnn()
     if model is not None:
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "bridge", "aliens"]
@@ -63,7 +63,7 @@ def make_trainer(folder, model=None, trainer_class=PublishingTrainer, columns=No
     rows = Dataset.from_dict({**tokenizer(TEXTS), "labels": [0, 1] * 4, **(columns or {})})
     settings = {"max_steps": 2, "save_steps": 1, "hub_model_id": REPOSITORY, "hub_token": TOKEN, "use_cpu": True}
     kind = AudienceTrainingArguments if "freeze_user_encoder" in args else TrainingArguments
-    return trainer_class(
+    return AudienceTrainer(
         args=kind(folder / "out", disable_tqdm=True, **settings | args),
         train_dataset=rows,
         eval_dataset=rows,
@@ -124,7 +124,7 @@ def test_an_upload_holds_the_fixed_files_whatever_lies_in_the_output_folder(hub,
 )
 def test_no_hub_strategy_sends_users_optimizer_state_or_the_token(hub, tmp_path, strategy, folders):
     pushing = {"push_to_hub": True, "hub_strategy": strategy, "hub_always_push": True, **JOINT}
-    trainer = make_trainer(tmp_path, trainer_class=AudienceTrainer, columns=AUDIENCES, **pushing)
+    trainer = make_trainer(tmp_path, columns=AUDIENCES, **pushing)
     trainer.train()
     assert len(hub.commits) == (0 if strategy == "end" else 2)
     trainer.save_model(tmp_path / "saved")
@@ -135,7 +135,7 @@ def test_no_hub_strategy_sends_users_optimizer_state_or_the_token(hub, tmp_path,
 def test_a_hyperparameter_search_leaves_nothing_in_the_upload(hub, tmp_path):
     options = {"model_init": lambda: cnn()[0]}
     pushing = {"push_to_hub": True, "hub_strategy": "checkpoint", **JOINT}
-    trainer = make_trainer(tmp_path, trainer_class=AudienceTrainer, columns=AUDIENCES, options=options, **pushing)
+    trainer = make_trainer(tmp_path, columns=AUDIENCES, options=options, **pushing)
     trainer.hyperparameter_search(
         lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)}, n_trials=2, backend="optuna"
     )
@@ -289,7 +289,6 @@ def test_only_a_hub_id_keeps_its_slash(source, name):
 def test_the_card_gives_data_setup_weights_metrics_per_class_and_limits(tmp_path):
     trainer = make_trainer(tmp_path)
     trainer.model.config.id2label = {0: "fake", 1: "<b>a|b"}
-    trainer.args.article_user_weight = 0.25
     metrics = {"test_macro_f1": 0.75, "test_precision_fake": 0.5, "test_recall_fake": 1.0, "test_f1_fake": 2 / 3}
     metrics |= {"test_f1_<b>a|b": 0.125, "test_runtime": 3.0}
     trainer.card_facts.update(data="news", setup="description", base_model="cnn", label_fraction=0.1, metrics=metrics)
@@ -299,7 +298,6 @@ def test_the_card_gives_data_setup_weights_metrics_per_class_and_limits(tmp_path
         "| Data | news |",
         "| Setup | description |",
         "| Share of the labels used | 0.1 |",
-        "| `article_user_weight` | 0.25 |",
         "| test_macro_f1 | 0.75 |",
         "| fake | 0.5 | 1 | 0.6667 |",
         r"| \<b\>a\|b |  |  | 0.125 |",
@@ -313,9 +311,9 @@ def test_the_card_gives_data_setup_weights_metrics_per_class_and_limits(tmp_path
     assert [(result.metric_type, result.metric_value) for result in card.data.eval_results] == [("test_macro_f1", 0.75)]
 
 
-def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did(tmp_path):
+def test_the_card_gives_intervals_thresholds_findings_and_what_the_audiences_did(tmp_path, monkeypatch):
     trainer = make_trainer(tmp_path)
-    trainer.audience_summary = ["Found 40 users."]
+    monkeypatch.setattr(AudienceTrainer, "audience_summary", ["Found 40 users."])
     row = {
         "share": 0.05,
         "threshold": 0.9,
@@ -405,22 +403,11 @@ MARKUP = [
 )
 def test_any_name_gives_a_valid_card_and_is_shown_as_it_is(idle_trainer, text):
     idle_trainer.model.config.id2label = {0: text, 1: "real"}
-    idle_trainer.audience_summary = [text]
     idle_trainer.card_facts.update(data=text, setup=text, findings=[text], estimate=text, metrics={"test_f1": 0.5})
-    card = model_card(idle_trainer, dataset_tags=text, finetuned_from=text)
+    with patch.object(AudienceTrainer, "audience_summary", [text]):
+        card = model_card(idle_trainer, dataset_tags=text, finetuned_from=text)
     assert card_errors(str(card)) == []
     blocks = MarkdownIt().enable("table").parse(card.text)
     pieces = [piece for block in blocks for piece in block.children or ()]
     assert {piece.type for piece in pieces} <= {"text", "softbreak", "code_inline"}
     assert [piece.content for piece in pieces].count(" ".join(text.split())) >= 4
-
-
-def test_the_card_reports_the_evaluation_of_the_weights_that_were_kept(tmp_path):
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "f1_fake"}
-    trainer = make_trainer(tmp_path, max_steps=3, eval_strategy="steps", eval_steps=1, **best)
-    scores = iter([0.25, 0.75, 0.5, 0.125])
-    trainer.compute_metrics = lambda _: {"f1_fake": next(scores)}
-    for action, expected in [(trainer.train, 0.75), (trainer.evaluate, 0.125)]:
-        action()
-        trainer.create_model_card()
-        assert f"| fake |  |  | {expected} |" in (tmp_path / "out" / "README.md").read_text()

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file, find_adapter_config_file, is_peft_available
 
 from audience_reg.errors import InputError
+from audience_reg.models import adapters
 from audience_reg.models.loading import NO_LIMIT, length_limit, load_tokenizer, loading
 
 HEADS = ("classifier.weight", "score.weight", "out_proj.weight", "logits_proj.weight")
@@ -52,28 +53,35 @@ def _load_adapter(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, 
         return cached_file(name, part, _raise_exceptions_for_missing_entries=False)
 
     base = PeftConfig.from_pretrained(name).base_model_name_or_path
-    weights = file("adapter_model.safetensors")
+    weights = file(adapters.WEIGHTS)
     if not base or not weights:
-        lack = "has no adapter_model.safetensors" if base else "does not name the model that it started from"
+        lack = f"has no {adapters.WEIGHTS}" if base else "does not name the model that it started from"
         raise InputError(f"The adapter {name} {lack}. Save `model.merge_and_unload()` and predict with that.")
-    with safe_open(weights, "pt") as saved:
-        shapes = {key.removeprefix("base_model.model."): saved.get_slice(key).get_shape() for key in saved.keys()}  # noqa: SIM118
+    heights = {
+        key.removeprefix(adapters.PREFIX).replace(".base_layer", ""): len(weight)
+        for key, weight in load_file(weights).items()
+        if weight.dim()
+    }
     # peft saves no labels. Our trainer does; for any other adapter, the head's size tells how many there are.
-    heads = [shape[0] for key, shape in shapes.items() if key.endswith(HEADS) and "lora_" not in key]
-    settings: dict[str, Any] = {"num_labels": min(heads)} if heads else {}
-    labels = file("labels.json")
+    heads = [height for key, height in heights.items() if key.endswith(HEADS) and "lora_" not in key]
+    classes: dict[str, Any] = {"num_labels": min(heads)} if heads else {}
     found = {}
-    if labels:
-        found = json.loads(Path(labels).read_text(encoding="utf-8"))
-        names = {int(number): label for number, label in found["id2label"].items()}
-        settings = {"id2label": names, "problem_type": found.get("problem_type")}
+    if labels := file(adapters.LABELS):
+        found = json.loads(Path(labels).read_bytes())
+        classes = {"id2label": {int(number): label for number, label in found["id2label"].items()}}
     with loading(base):
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            base, ignore_mismatched_sizes=True, **settings, **_OPTIONS
+            base, ignore_mismatched_sizes=True, **classes, **_OPTIONS
         )
-    model.config.decision_shift = found.get("decision_shift")
+    for key, weight in model.named_parameters():
+        if weight is model.get_input_embeddings().weight and heights.get(key, len(weight)) != len(weight):
+            model.resize_token_embeddings(heights[key], mean_resizing=False)  # tokens were added for training
+            break
+    model.config.decision_shift = None  # the base model's was for another head
+    model.config.update({key: found[key] for key in adapters.SETTINGS if key in found})
     tokenizer = load_tokenizer(name if file("tokenizer_config.json") else base)
     model = PeftModel.from_pretrained(model, name)
     if model.active_peft_config.is_prompt_learning:
         raise InputError(f"{name} is a learned prompt, which cannot be merged into its model. Load it with peft.")
-    return model.merge_and_unload(), tokenizer, [key for key in report["missing_keys"] if key not in shapes]
+    new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    return model.merge_and_unload(), tokenizer, [key for key in new if key not in heights]

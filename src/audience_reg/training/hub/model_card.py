@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import product
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,15 @@ import jinja2
 import numpy as np
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from scipy import special
-from transformers import PreTrainedConfig, Trainer
+from transformers import Trainer
 
-from audience_reg.data.labels import MULTI_LABEL, PROBLEM_TYPES
+from audience_reg.models.adapters import is_adapter
 from audience_reg.models.decision import decision_shift
 from audience_reg.models.pooling import without_adapter
 from audience_reg.models.recipes import is_built_anew
-from audience_reg.training.arguments import WEIGHTS
-from audience_reg.training.hub.names import as_hub_id, is_hub_id, public_name
+from audience_reg.training.hub.files import is_hub_id, public_name
 
-TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
-ENCODER_TEMPLATE = TEMPLATE.with_name("encoder_card.md.jinja")
-PER_CLASS = ("precision", "recall", "f1")
-TIMING = ("_runtime", "_per_second", "_time")
+NO_SCORE = re.compile(r"epoch|step|.*_(runtime|per_second|time)")  # what else `Trainer` logs with an evaluation
 
 
 def _as_text(value: object) -> str:
@@ -54,51 +52,28 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def is_adapter(model: Any) -> bool:
-    """Whether saving gives an adapter. `peft_config` cannot tell, since older peft leaves it on a merged model."""
-    return hasattr(model, "get_base_model") or any(hasattr(part, "adapter_layer_names") for part in model.modules())
+def _as_hub_id(name: str) -> str:
+    """The nearest name that the Hub accepts as a data set's id."""
+    return name if is_hub_id(name) else re.sub(r"[^\w.]+", "-", name, flags=re.ASCII).strip(".-") or "corpus"
 
 
-def last_evaluation(trainer: Trainer) -> dict[str, Any]:
-    """The latest evaluation of the weights that the trainer holds now."""
-    best_loaded = False
-    for entry in reversed(trainer.state.log_history):
-        if "train_runtime" in entry:
-            best_loaded = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint is not None
-            continue
-        is_evaluation = any(key.endswith("_runtime") for key in entry)
-        if is_evaluation and (not best_loaded or entry["step"] == trainer.state.best_global_step):
+def _evaluation(trainer: Trainer) -> dict[str, Any]:
+    """The latest evaluation of the weights as they are now. The first `outdated_logs` entries are of earlier ones."""
+    for entry in reversed(trainer.state.log_history[getattr(trainer, "outdated_logs", 0) :]):
+        is_evaluation = any(key.endswith("_runtime") for key in entry.keys() - {"train_runtime"})
+        if is_evaluation and entry["step"] == trainer.state.global_step:
             return entry
     return {}
 
 
-def metric_tables(metrics: dict[str, str], labels: list[str]) -> tuple[dict[str, str], dict[str, dict]]:
-    """Split flat metrics into overall ones and, for each prefix such as "test", rows of one class each."""
-    overall = dict(metrics)
-    per_class: dict[str, dict] = {}
-    for prefix in dict.fromkeys(key.partition("_")[0] for key in metrics):
-        for label in labels:
-            row = [overall.pop(f"{prefix}_{name}_{label}", "") for name in PER_CLASS]
-            if any(row):
-                per_class.setdefault(prefix, {})[label] = row
-    return overall, per_class
-
-
-def loss_weights(trainer: Trainer) -> dict[str, str]:
-    """The weights in use. Before training, only those that the arguments give are known."""
-    given = {name: getattr(trainer.args, name, None) for name in WEIGHTS}
-    weights = getattr(trainer, "loss_weights", None) or given
-    return {name: _figure(weight) for name, weight in weights.items() if weight is not None}
-
-
-def lean_by_label(config: PreTrainedConfig) -> dict[str, str]:
-    """Each label's threshold, where an article may have several. Otherwise, the factor on its probability."""
-    shift = decision_shift(config)
-    if not shift.any():
-        return {}
-    is_multi_label = config.problem_type == PROBLEM_TYPES[MULTI_LABEL]
-    values = special.expit(-shift) if is_multi_label else np.exp(shift - shift.min())
-    return {str(config.id2label[number]): _figure(value) for number, value in enumerate(values)}
+def _take_class_rows(scores: dict[str, str], labels: list[str]) -> dict[str, dict]:
+    """Take the scores of single classes out of `scores`. For each prefix such as "test", they give a row a class."""
+    tables: dict[str, dict] = defaultdict(dict)
+    for prefix, label in product(dict.fromkeys(key.partition("_")[0] for key in scores), labels):
+        row = [scores.pop(f"{prefix}_{name}_{label}", "") for name in ("precision", "recall", "f1")]
+        if any(row):
+            tables[prefix][label] = row
+    return tables
 
 
 def model_card(
@@ -115,73 +90,73 @@ def model_card(
 ) -> ModelCard:
     """The card for the trainer's model as it is now. Arguments are those of `Trainer.create_model_card`."""
     facts = trainer.card_facts
-    args = trainer.args
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     config = model.config
-    repository = trainer.hub_model_id or args.hub_model_id or Path(args.output_dir).absolute().name
-    name = model_name or repository.rpartition("/")[2]
-    data = ", ".join(public_name(source) for source in _listed(dataset or facts.get("data") or dataset_tags))
+    repository = trainer.hub_model_id or trainer.args.hub_model_id or Path(trainer.args.output_dir).absolute().name
+    data = ", ".join(map(public_name, _listed(dataset or facts.get("data") or dataset_tags)))
     base = finetuned_from or facts.get("base_model") or config.get_text_config().name_or_path
-    base = None if is_built_anew(base) else base  # our families' names are no repository
+    base = "" if is_built_anew(base) else base  # our families' names are no repository
+    labels = [str(label) for _, label in sorted(config.id2label.items())]
+
     metrics = {
         key: float(value)
-        for key, value in (facts["metrics"] if "metrics" in facts else last_evaluation(trainer)).items()
-        if isinstance(value, Real) and math.isfinite(value) and key not in ("epoch", "step")
-        if not key.endswith(TIMING)
+        for key, value in facts.get("metrics", _evaluation(trainer)).items()
+        if isinstance(value, Real) and math.isfinite(value) and not NO_SCORE.fullmatch(key)
     }
-    labels = [str(label) for _, label in sorted(config.id2label.items())]
     spans = {key: _span(*ends) for key, ends in (facts.get("intervals") or {}).items() if ends}
     scores = {key: _figure(value) + (f" ({spans[key]})" if key in spans else "") for key, value in metrics.items()}
-    overall, per_class = metric_tables(scores, labels)
-    adapter = is_adapter(model)
-    is_encoder = getattr(trainer, "is_label_free", False)
-    template = ENCODER_TEMPLATE if is_encoder else TEMPLATE
-    tags = ["audience-reg", *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
-    subset = next(iter(_listed(dataset_args)), None)
+    per_class = _take_class_rows(scores, labels)
     results = [
         EvalResult(
             task_type="text-classification",
-            dataset_type=as_hub_id(data),
+            dataset_type=_as_hub_id(data),
             dataset_name=data,
-            dataset_config=subset,
+            dataset_config=next(iter(_listed(dataset_args)), None),
             metric_type=key,
             metric_value=round(metrics[key], 4),
             metric_name=f"{key} (95% interval: {spans[key]})" if key in spans else None,
         )
-        for key in overall
+        for key in scores
+        if data
     ]
+    tags = ["audience-reg", *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
     metadata = ModelCardData(
         language=language,
         license=license,
-        library_name="peft" if adapter else "transformers",
-        pipeline_tag="feature-extraction" if is_encoder else "text-classification",
-        tags=list(dict.fromkeys(tags)),
+        library_name="peft" if is_adapter(model) else "transformers",
+        pipeline_tag="feature-extraction" if trainer.is_label_free else "text-classification",
+        tags=tags,
         base_model=base if is_hub_id(base) else None,
-        datasets=[as_hub_id(public_name(tag)) for tag in _listed(dataset_tags)] or None,
-        model_name=name,
-        eval_results=results if data and results else None,
+        datasets=[_as_hub_id(public_name(tag)) for tag in _listed(dataset_tags)] or None,
+        model_name=model_name or repository.rpartition("/")[2],
+        eval_results=results or None,
     )
-    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"text": _as_text, "figure": _figure, "share": _share, "python": repr}
-    text = environment.from_string(template.read_text(encoding="utf-8")).render(
-        metadata=metadata.to_yaml(),
-        name=name,
+
+    shift = decision_shift(config)
+    task = config.problem_type or ("regression" if len(labels) == 1 else "single_label_classification")
+    # Each label's threshold, where an article may have several. Otherwise, the factor on its probability.
+    decision = special.expit(-shift) if task == "multi_label_classification" else np.exp(shift - shift.min())
+    text = TEMPLATES.get_template("encoder_card.md.jinja" if trainer.is_label_free else "model_card.md.jinja").render(
+        trainer=trainer,
+        facts=facts,
+        config=config,
+        metadata=metadata,
         repository=repository,
         labels=labels,
         architecture=type(without_adapter(model)).__name__,
-        is_adapter=adapter,
         has_code=not type(config).__module__.startswith("transformers."),
-        task=config.problem_type or ("regression" if len(labels) == 1 else "single_label_classification"),
+        task=task,
         data=data,
-        base=public_name(base) if base else None,
-        facts=facts,
-        args=args,
-        state=trainer.state,
-        audiences=getattr(trainer, "audience_summary", None) or [],
-        weights=loss_weights(trainer),
-        lean=lean_by_label(config),
-        has_intervals=bool(spans),
-        overall=overall,
+        base=public_name(base),
+        decision=zip(labels, decision, strict=True) if shift.any() else None,
+        spans=spans,
+        overall=scores,
         per_class=per_class,
     )
     return ModelCard(text)
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+)
+TEMPLATES.filters |= {"text": _as_text, "figure": _figure, "share": _share, "python": repr}

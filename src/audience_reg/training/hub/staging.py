@@ -9,7 +9,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from audience_reg.models.classifier import PooledClassifier
-from audience_reg.training.hub.names import is_hub_id, public_name
+from audience_reg.training.hub.files import is_hub_id, public_name
 
 logger = logging.getLogger(__name__)
 
