@@ -18,7 +18,6 @@ from transformers import (
     BertForSequenceClassification,
     BertTokenizer,
     Trainer,
-    TrainingArguments,
 )
 
 from audience_reg.errors import InputError
@@ -62,9 +61,9 @@ def make_trainer(folder, model=None, columns=None, options=None, **args):
         tokenizer = BertTokenizer({word: index for index, word in enumerate(words)}, model_max_length=32)
     rows = Dataset.from_dict({**tokenizer(TEXTS), "labels": [0, 1] * 4, **(columns or {})})
     settings = {"max_steps": 2, "save_steps": 1, "hub_model_id": REPOSITORY, "hub_token": TOKEN, "use_cpu": True}
-    kind = AudienceTrainingArguments if "freeze_user_encoder" in args else TrainingArguments
+    settings |= {} if columns else {"article_user_weight": 0, "user_user_weight": 0}
     return AudienceTrainer(
-        args=kind(folder / "out", disable_tqdm=True, **settings | args),
+        args=AudienceTrainingArguments(folder / "out", disable_tqdm=True, **settings | args),
         train_dataset=rows,
         eval_dataset=rows,
         processing_class=tokenizer,

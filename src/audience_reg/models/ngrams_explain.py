@@ -6,22 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from audience_reg.data.decision import decision_shift
 from audience_reg.errors import InputError
 from audience_reg.models.classifier import hedged, is_calibrated
-from audience_reg.models.decision import decision_shift
 from audience_reg.models.ngrams import NgramsForSequenceClassification
 from audience_reg.models.ngrams_tokenizer import INSIDE, RESERVED
 from audience_reg.models.token_columns import Texts, token_column
 
 
 @torch.no_grad()
-def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> list[list[tuple[str, float]]]:
+def explain(
+    model: Any, tokenizer: Any, texts: Texts, top: int | None = 10, label: int | None = None
+) -> list[list[tuple[str, float]]]:
     """For each text, the `top` words that weighed most for the predicted class, as (word, weight).
 
     A weight is what the word adds to that class's logit over the mean of the other classes'. With several labels it is
     what it adds to the likeliest label's logit. For regression it is what it adds to the value, and the largest in size
     come first. A pair's weight is halved between its words. A text's result is the sum of its weights and a part
-    that no word adds.
+    that no word adds. `label` is the number of a class to explain in place of the predicted one.
     """
     if not isinstance(model, NgramsForSequenceClassification):
         raise InputError(f"Only ngrams can list its words' weights, and this is a {type(model).__name__}. Use Captum.")
@@ -44,7 +46,7 @@ def explain(model: Any, tokenizer: Any, texts: Texts, top: int | None = 10) -> l
             trust = encoder.trust(input_ids)
             logits = hedged(logits[None], trust, model.config)[0]
             parts *= trust
-        best = (logits + lean).argmax()
+        best = (logits + lean).argmax() if label is None else label
         weights = parts[:, best]
         if classes > 1 and kind in (None, "single_label_classification"):
             weights = weights - (parts.sum(1) - weights) / (classes - 1)

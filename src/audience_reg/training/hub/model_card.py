@@ -15,8 +15,8 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from scipy import special
 from transformers import Trainer
 
+from audience_reg.data.decision import decision_shift
 from audience_reg.models.adapters import is_adapter
-from audience_reg.models.decision import decision_shift
 from audience_reg.models.pooling import without_adapter
 from audience_reg.models.recipes import is_built_anew
 from audience_reg.training.hub.files import is_hub_id, public_name
