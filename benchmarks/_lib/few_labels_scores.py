@@ -65,7 +65,7 @@ def record(name, studies, quick):
 
 def _cells(study, runs, articles, **where):
     """Each arm's score and each pair's difference, on "all" test articles or on those "kept back"."""
-    from audience_reg.study.compare.significance import interval, measure
+    from audience_reg.study.scoring.significance import interval, measure
     from audience_reg.study.scoring.test_set import TestSet
 
     rows = np.concatenate([split.test for split in study.splits])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from audience_reg.study.compare.significance import TestSet, interval, measure
+from audience_reg.study.scoring.significance import TestSet, interval, measure
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib.common import parser, record

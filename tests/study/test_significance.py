@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from audience_reg.study.compare.significance import TestSet, classical_tests, interval, measure
+from audience_reg.study.scoring.significance import TestSet, classical_tests, interval, measure
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from audience_reg.study.compare.significance import interval, measure
 from audience_reg.study.scoring.metrics import jackknife
+from audience_reg.study.scoring.significance import interval, measure
 from audience_reg.study.scoring.test_set import TestSet, proportion
 from audience_reg.study.scoring.thresholds import by_share_flagged
 from audience_reg.study.scoring.weighting import Weighting

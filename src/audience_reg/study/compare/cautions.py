@@ -7,8 +7,8 @@ import pandas as pd
 
 from audience_reg.data.labels import REGRESSION
 from audience_reg.data.probabilities import decisions
-from audience_reg.study.compare.significance import ASSUMED_SEED_SD, ENOUGH_DF
 from audience_reg.study.results import Arm, Finding, Outcomes
+from audience_reg.study.scoring.significance import ASSUMED_SEED_SD, ENOUGH_DF
 
 ERRATIC = 0.06  # a standard deviation between seeds from which a few of them no longer hold the level
 FEW_GROUPS = 10

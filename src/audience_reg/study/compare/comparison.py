@@ -15,10 +15,10 @@ from audience_reg.errors import InputError
 from audience_reg.storage import write_text
 from audience_reg.study.compare.cautions import cautions
 from audience_reg.study.compare.plan import CONTROLS
-from audience_reg.study.compare.significance import Scores, classical_tests, interval, measure
 from audience_reg.study.compare.verdicts import LEVEL, Circumstances, corrected_level, deciding, judge
 from audience_reg.study.results import WORDS, Arm, Finding, Outcomes, Results, model_names, points
 from audience_reg.study.scoring.metrics import in_prose, score
+from audience_reg.study.scoring.significance import Scores, classical_tests, interval, measure
 from audience_reg.study.scoring.test_set import Interval
 from audience_reg.study.setups import get_setup
 
