@@ -12,8 +12,8 @@ import numpy as np
 
 from audience_reg import Corpus, label
 from audience_reg.data import Split
-from audience_reg.study.scoring.selection import find_weighting
 from audience_reg.study.scoring.test_set import TestSet, prevalence
+from audience_reg.study.scoring.weighting import find_weighting
 from audience_reg.study.terminal import quiet_package
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -12,7 +12,7 @@ from transformers import pipeline
 
 from audience_reg import Corpus, InputError, Run, compare, predict, train
 from audience_reg.study.label import label
-from audience_reg.study.scoring.selection import find_weighting
+from audience_reg.study.scoring.weighting import find_weighting
 
 QUIET = {"disable_tqdm": True}
 NEW = rare.world(seed=1, articles=1500)[0]

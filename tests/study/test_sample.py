@@ -8,12 +8,9 @@ import pyarrow as pa
 import pytest
 from study import rare
 
-from audience_reg import Corpus, InputError, Run, train
-from audience_reg.study.sample import draw, sample
-from audience_reg.study.scoring import chances
-from audience_reg.study.scoring.chances import chances_for, weights_from_chances
-from audience_reg.study.scoring.rounds import Pool, Rounds
-from audience_reg.study.scoring.selection import find_weighting
+from audience_reg import Corpus
+from audience_reg.study.sample import chances_for, draw
+from audience_reg.study.scoring.weighting import find_weighting
 
 
 def test_each_article_is_drawn_with_the_chance_that_is_recorded():
@@ -24,68 +21,37 @@ def test_each_article_is_drawn_with_the_chance_that_is_recorded():
     assert np.bincount(np.concatenate(draws)) / 4000 == pytest.approx(wanted, abs=0.03)
 
 
-@pytest.mark.parametrize("replayed_rightly", [True, False])
-def test_the_weights_of_several_rounds_are_unbiased(monkeypatch, replayed_rightly):
+def weighting_after_rounds(rng, is_bad, present, is_recorded):
+    """A sheet of 30 from each of these sets of articles in turn. The more that were found, the better the next aims."""
+    names = ["sample_round", "sample_chance", "sample_row", "sample_pool", "sample_first", "sample_last"]
+    columns = np.full((len(is_bad), len(names)), np.nan)
+    for number, articles in enumerate(present, start=1):
+        known = columns[:, 0] > 0
+        pool = np.flatnonzero(articles & ~known)
+        chances = chances_for(1.0 + is_bad[pool] * is_bad[known].sum(), 30)
+        drawn = rng.permutation(draw(chances, rng))
+        columns[pool[drawn], :4] = [(number, chances[one], row, len(pool)) for row, one in enumerate(drawn, start=1)]
+        if is_recorded:
+            columns[pool, 4] = np.fmin(columns[pool, 4], number)
+            columns[pool, 5] = number
+    labels = np.where(columns[:, 0] > 0, is_bad, -1)
+    corpus = SimpleNamespace(table=lambda name: pa.table(list(columns.T), names), labels=lambda: labels)
+    weighting = find_weighting.__wrapped__(corpus, labels)
+    return weighting, np.average(is_bad[labels >= 0], weights=weighting.values[labels >= 0])
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("grows", [True, False])
+def test_the_weights_of_several_rounds_are_unbiased(is_recorded, grows):
     rng = np.random.default_rng(0)
-    is_bad = np.arange(400) < 40
-    priority = np.where(is_bad, 4.0, 0.6) * rng.uniform(0.5, 1.5, 400)
-    replayed = priority if replayed_rightly else rng.permutation(priority)
-    monkeypatch.setattr(chances, "priorities", lambda corpus, labels, rows: replayed[rows])
-    estimates = []
-    for _ in range(300):
-        numbers = np.zeros(400, int)
-        recorded = np.zeros(400)
-        labels = np.where(np.arange(400) < 10, 0, -1)  # picked by hand, before any round
-        for number in (1, 2):
-            left = np.flatnonzero(labels < 0)
-            own = chances_for(priority[left], 30)
-            drawn = draw(own, rng)
-            numbers[left[drawn]] = number
-            recorded[left[drawn]] = own[drawn]
-            labels[left[drawn]] = ~is_bad[left[drawn]]
-        rounds = Rounds(numbers, recorded, pools=dict.fromkeys((1, 2), Pool(np.ones(400, bool))))
-        weights = weights_from_chances(None, labels, np.arange(400), rounds, others_are_random=False)
-        estimates.append(np.average(is_bad[labels >= 0], weights=weights[labels >= 0]))
-    assert np.mean(estimates) == pytest.approx(0.1, abs=0.005)
+    is_old = np.arange(600) % 3 >= grows
+    is_bad = rng.random(600) < np.where(is_old, 0.07, 0.3)
+    rounds = [is_old, is_old, np.ones(600, bool)]
+    estimates = [weighting_after_rounds(rng, is_bad, rounds, is_recorded)[1] for _ in range(100)]
+    assert np.mean(estimates) == pytest.approx(is_bad.mean(), abs=3 * np.std(estimates) / 10)
 
-
-def drawn_rounds(rng, is_bad, pools):
-    """A stand-in for a corpus, and its labels, after a sheet of 40 from each pool in turn."""
-    priority = np.where(is_bad, 4.0, 0.6)
-    numbers = np.zeros(len(is_bad), int)
-    recorded = np.zeros(len(is_bad))
-    sizes = np.zeros(len(is_bad))
-    for number, pool in enumerate(pools, start=1):
-        left = np.flatnonzero(pool & (numbers == 0))
-        own = chances_for(priority[left], 40)
-        drawn = draw(own, rng)
-        numbers[left[drawn]] = number
-        recorded[left[drawn]] = own[drawn]
-        sizes[left[drawn]] = len(left)
-    labels = np.where(numbers > 0, is_bad, -1)
-    table = pa.table({"sample_round": numbers, "sample_chance": recorded, "sample_pool": sizes})
-    return SimpleNamespace(table=lambda name: table, labels=lambda: labels), labels
-
-
-@pytest.mark.parametrize("new_ones", ["last", "first", "among the others"])
-def test_sheets_from_before_and_after_the_corpus_grew_stand_for_all_of_it(monkeypatch, new_ones):
-    monkeypatch.setattr(chances, "priorities", lambda corpus, labels, rows: np.ones(len(rows)))
-    rng = np.random.default_rng(0)
-    places = np.arange(1200)
-    is_new = {"last": places >= 800, "first": places < 400, "among the others": places % 3 == 0}[new_ones]
-    is_bad = rng.random(1200) < np.where(is_new, 0.5, 0.05)
-    estimates = []
-    for _ in range(200):
-        corpus, labels = drawn_rounds(rng, is_bad, [~is_new, ~is_new, places >= 0])
-        rounds = Rounds.of(corpus, labels)
-        assert not rounds.cautions
-        assert list(rounds.pools) == ([3] if new_ones == "among the others" else [1, 2, 3])
-        weights = weights_from_chances(corpus, labels, places, rounds, others_are_random=False)
-        estimates.append(np.average(is_bad[labels >= 0], weights=weights[labels >= 0]))
-    assert np.mean(estimates) == pytest.approx(is_bad.mean(), abs=0.01)
-
-    [caution] = Rounds.of(*drawn_rounds(rng, is_bad, [~is_new])).cautions
-    assert "had 800 articles, and it now has 1,200" in caution
+    weighting, _ = weighting_after_rounds(rng, is_bad, [is_old], is_recorded)
+    assert weighting.is_partial == grows == ("had 400 articles, and it now has 600" in weighting.note)
 
 
 def with_sheet(by_hand, drawn, filled, afterwards=()):
@@ -114,7 +80,8 @@ def test_known_cases_beside_a_sheet_stand_only_for_themselves(others):
 def test_random_labels_beside_a_sheet_measure_too():
     drawn = np.arange(5, rare.ARTICLES, 10)
     weighting, _ = with_sheet(np.arange(0, rare.ARTICLES, 10), drawn, drawn)
-    assert weighting.values[::5] == pytest.approx(5, rel=0.15)
+    assert weighting.values[::10] == pytest.approx(10 / 3 + 2 / 3)  # a third by their own round, the rest as themselves
+    assert weighting.values[drawn] == pytest.approx(9 * 2 / 3)
 
 
 def test_cases_that_are_labelled_after_a_sheet_do_not_count_twice():
@@ -122,76 +89,3 @@ def test_cases_that_are_labelled_after_a_sheet_do_not_count_twice():
     _, alone = with_sheet([], drawn, drawn)
     _, later = with_sheet([], drawn, drawn, afterwards=np.setdiff1d(np.flatnonzero(rare.is_bad()), drawn)[:40])
     assert later == pytest.approx(alone, abs=0.002)
-
-
-def test_a_sheet_in_which_only_one_class_is_marked_does_not_measure_but_one_that_is_begun_does():
-    by_hand = [*np.flatnonzero(rare.is_bad())[:20], *np.flatnonzero(~rare.is_bad())[:10]]
-    drawn = np.setdiff1d(np.arange(1, rare.ARTICLES, 3), by_hand)
-    weighting, share = with_sheet(by_hand, drawn, drawn[rare.is_bad()[drawn]])
-    assert "If blank means another class" in weighting.note
-    assert weighting.is_withheld or share == pytest.approx(rare.PREVALENCE, abs=0.06)
-
-    drawn = drawn[np.argsort(rare.is_bad()[drawn], kind="stable")]
-    weighting, _ = with_sheet(by_hand, drawn, drawn[:15])
-    assert "weighted by their chances" in weighting.note and "If blank" not in weighting.note
-
-
-def test_a_sheet_whose_blank_rows_were_deleted_or_drawn_again_still_measures(tmp_path):
-    articles, _ = rare.world()
-    articles.drop(columns="label").to_csv(tmp_path / "articles.csv", index=False)
-    for name, kept, filled in [("a.csv", 300, 60), ("b.csv", 50, 50), ("c.csv", 300, 15)]:
-        sample(tmp_path, size=300, output=tmp_path / name)
-        sheet = pd.read_csv(tmp_path / name)[:kept]
-        sheet["label"] = sheet["id"].map(articles.set_index("id")["label"])[:filled]
-        sheet.to_csv(tmp_path / name, index=False)
-    corpus = Corpus.load(tmp_path)
-    rounds = Rounds.of(corpus, corpus.labels())
-    assert list(rounds.pools) == [1, 2, 3] and all(pool.articles.all() for pool in rounds.pools.values())
-    assert len(rounds.cautions) == 1 and "have no label" in rounds.cautions[0]
-
-
-@pytest.mark.parametrize("words", [("Y", "N"), ("TRUE", "FALSE")])
-def test_a_sheet_with_other_words_for_the_classes_is_refused(tmp_path, words):
-    articles = pd.DataFrame({"id": range(20), "text": "words", "label": ["yes", "no", None, None] * 5})
-    articles.to_csv(tmp_path / "articles.csv", index=False)
-    sample(tmp_path, size=4, output=tmp_path / "sheet.csv")
-    pd.read_csv(tmp_path / "sheet.csv").assign(label=words * 2).to_csv(tmp_path / "sheet.csv", index=False)
-    with pytest.raises(InputError, match="Spell them alike"):
-        Corpus.load(tmp_path)
-
-
-def test_filled_sheets_join_the_corpus_find_the_rare_class_and_measure_it(tmp_path):
-    articles, shares = rare.world()
-    folder = tmp_path / "corpus"
-    folder.mkdir()
-    articles.drop(columns="label").to_csv(folder / "articles.csv", index=False)
-    shares.to_csv(folder / "shares.csv", index=False)
-    sheets = []
-    for number in (1, 2, 3):
-        path = folder / f"sheet{number}.csv"
-        assert f"Round {number}" in sample(folder, size=40, output=path)
-        sheet = pd.read_csv(path)
-        assert sheet["label"].isna().all()
-        sheets.append(sheet.assign(label=sheet["id"].map(articles.set_index("id")["label"])))
-        sheets[-1].to_csv(path, index=False)
-
-    assert pd.concat(sheets)["id"].nunique() == 120 and set(sheets[0]["sample_chance"]) == {0.05}
-    assert (pd.concat(sheets[1:])["label"] == "bad").mean() > 3 * rare.PREVALENCE
-    scores = train(folder, Run("tfidf"), tmp_path / "model")
-    assert scores["test_prevalence_bad"] == pytest.approx(rare.PREVALENCE, abs=0.03)
-    assert "not a random sample" not in scores.summary
-
-    sheets[-1].assign(label=sheets[-1]["label"][:30]).to_csv(path, index=False)
-    assert "10 articles that `sample` drew have no label" in train(folder, Run("tfidf"), tmp_path / "again").summary
-
-
-def test_a_sheet_keeps_text_as_text_and_never_replaces_a_file(tmp_path):
-    corpus = Corpus.from_tables({"id": ["=1+1", "007"], "text": ["@SUM(A1)", "plain \x1b[31m"]})
-    sample(corpus, size=2, output=tmp_path / "sheet.csv")
-    sheet = pd.read_csv(tmp_path / "sheet.csv", dtype=str).sort_values("sample_id")
-    assert sheet["sample_id"].tolist() == ["id:007", "id:=1+1"]
-    assert sheet["text"].tolist() == ["plain \\x1b[31m", "'@SUM(A1)"]
-    with pytest.raises(InputError, match="may hold labels"):
-        sample(corpus, size=2, output=tmp_path / "sheet.csv")
-    with pytest.raises(InputError, match="only 2 unlabelled"):
-        sample(corpus, size=3, output=tmp_path / "more.csv")

@@ -6,20 +6,33 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from scipy import stats
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import KFold, cross_val_predict
 
 from audience_reg.data import Corpus
 from audience_reg.data.corpus import CorpusSource
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled
+from audience_reg.data.ingest.samples import RECORD_FORMAT, RECORD_VERSION
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, can_learn, is_labelled
+from audience_reg.data.probabilities import are_rare
 from audience_reg.errors import InputError
-from audience_reg.storage import write_text
-from audience_reg.study.scoring.chances import chances_for, priorities
-from audience_reg.study.scoring.rounds import Rounds
+from audience_reg.storage import whole, write_text
+from audience_reg.study.scoring.weighting import draws_of, judge_quietly
 from audience_reg.study.spreadsheets import spreadsheet_csv
+from audience_reg.training.teacher.terms import Terms
 
 LABEL_COLUMNS = {SINGLE_LABEL: "label", MULTI_LABEL: "labels", REGRESSION: "target"}
 MOST_CANDIDATES = 50_000  # in a larger corpus, so many are drawn at random first
 LONGEST_CELL = 30_000  # a spreadsheet holds little more
 BYTE_ORDER_MARK = "\ufeff"  # without it, Excel does not read the file as UTF-8
+
+# The parts of a sheet, where a class is rare.
+AT_RANDOM = 0.2  # keeps every article's chance above 0, and its weight bounded
+LIKELY = 0.4  # by the teacher's probability, which finds the rare class
+FLAGGED = 0.4  # by the text alone. A classifier's precision is measured on what it would flag
+TOP_SHARE = 0.05  # of the articles count as flagged, or as many as are rare
+CHARACTERS_READ = 1000
 
 
 def sample(
@@ -41,7 +54,7 @@ def sample(
     Args:
         data: A `Corpus`, or anything that `Corpus.load` takes.
         size: How many unlabelled articles to draw.
-        output: A new CSV file.
+        output: A new CSV file. The record of the draw goes beside it, as `NAME.round-N.parquet`. Keep the two together.
         seed: Seeds the draw, together with the number of the round.
         columns: As in `Corpus.load`.
         reading: Other options of `Corpus.load`, such as `articles="links"`.
@@ -52,33 +65,7 @@ def sample(
     Example:
         >>> print(sample("corpus", size=50, output="corpus/labels-2.csv"))
     """
-    _check_options(size, Path(output), seed)
-    corpus = Corpus.load(data, columns=columns, **reading)
-    labels = corpus.labels()
-    unlabelled = np.flatnonzero(~is_labelled(labels))
-    if size > len(unlabelled):
-        raise InputError(f"{corpus.name} has only {len(unlabelled):,} unlabelled articles, so --size is too large.")
-
-    number = Rounds.of(corpus, labels).last + 1
-    rng = np.random.default_rng([seed, number])
-    candidates = np.sort(rng.permutation(unlabelled)[: max(MOST_CANDIDATES, size)])
-    read = np.union1d(candidates, np.flatnonzero(is_labelled(labels)))
-    priority = priorities(corpus, labels, read)[np.isin(read, candidates)]
-    chances = chances_for(priority, size)
-    drawn = rng.permutation(draw(chances, rng))  # so that the first rows of a sheet are a random part of it
-
-    own_chances = chances[drawn] * len(candidates) / len(unlabelled)
-    sheet = _sheet(corpus, candidates[drawn], own_chances, number, pool=len(unlabelled))
-    write_text(Path(output), BYTE_ORDER_MARK + spreadsheet_csv(sheet))
-    how = "with higher chances for those that may have a rare class" if np.ptp(priority) else "at random"
-    return (
-        f"Round {number}: {size:,} of {len(unlabelled):,} unlabelled articles, drawn {how}.\n"
-        f"Fill in the column `{LABEL_COLUMNS[corpus.task]}` of {output} from the top, skip no row, and keep the other "
-        "columns. Its labels count once it is saved in the corpus's folder."
-    )
-
-
-def _check_options(size: int, output: Path, seed: int) -> None:
+    output = Path(output)
     if size < 1:
         raise InputError(f"--size is {size}. It must be 1 or more.")
     if seed < 0:
@@ -87,6 +74,79 @@ def _check_options(size: int, output: Path, seed: int) -> None:
         raise InputError(f"The sheet is a CSV file, so {output} must end in .csv.")
     if output.exists():
         raise InputError(f"{output} already exists, and may hold labels. Choose a new name for each round.")
+    corpus = Corpus.load(data, columns=columns, **reading)
+    labels = corpus.labels()
+    pool = np.flatnonzero(~is_labelled(labels))
+    if size > len(pool):
+        raise InputError(f"{corpus.name} has only {len(pool):,} unlabelled articles, so --size is too large.")
+
+    number = int(draws_of(corpus)["sample_round"].fillna(0).max()) + 1
+    drawn, is_targeted = draw_round(corpus, labels, pool, size, np.random.default_rng([seed, number]))
+    drawn.insert(0, "sample_round", number)
+    record = output.with_suffix(f".round-{number}.parquet")
+    _write(corpus, drawn, pool, output, record)
+    how = "with higher chances for those that may have a rare class" if is_targeted else "at random"
+    return (
+        f"Round {number}: {size:,} of {len(pool):,} unlabelled articles, drawn {how}.\n"
+        f"Fill in the column `{LABEL_COLUMNS[corpus.task]}` of {output} from the top, skip no row, and keep the other "
+        f"columns. Its labels count once it is saved in the corpus's folder. Keep {record.name} beside it."
+    )
+
+
+def draw_round(
+    corpus: Corpus, labels: np.ndarray, pool: np.ndarray, size: int, rng: np.random.Generator
+) -> tuple[pd.DataFrame, bool]:
+    """The draw's columns for `size` of the rows in `pool`, indexed by row, and whether their chances differ."""
+    candidates = np.sort(rng.permutation(pool)[: max(MOST_CANDIDATES, size)])
+    read = np.union1d(candidates, np.flatnonzero(is_labelled(labels)))
+    priority = priorities(corpus, labels, read)[np.isin(read, candidates)]
+    chances = chances_for(priority, size)
+    drawn = rng.permutation(draw(chances, rng))  # so that the first rows of a sheet are a random part of it
+    columns = {
+        "sample_chance": [float(f"{chance:.5g}") for chance in chances[drawn] * len(candidates) / len(pool)],
+        "sample_row": np.arange(1, size + 1),
+        "sample_pool": len(pool),
+    }
+    return pd.DataFrame(columns, index=candidates[drawn]), np.ptp(priority) > 0
+
+
+def priorities(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(rows,): how much each article is worth labelling, with a mean of 1. All are equal unless a class is rare."""
+    equal = np.ones(len(rows))
+    unlabelled = ~is_labelled(labels)[rows]
+    if corpus.task == REGRESSION or not can_learn(labels[rows]) or unlabelled.sum() < 20:
+        return equal
+    judged = judge_quietly(corpus, labels, rows)
+    shares = judged[unlabelled].mean(axis=0)
+    rare = are_rare(shares, corpus.task)
+    if not rare.any():
+        return equal
+
+    # What a linear classifier that learned from the teacher would say of each article, had it never seen it.
+    texts = [f"{text[:CHARACTERS_READ]} ." for text in corpus.text_column(rows).to_pylist()]  # all share a term
+    features = Terms(pa.array(texts, pa.large_string()), runs=(4, 4))[:]
+    folds = KFold(5, shuffle=True, random_state=0)
+    from_text = cross_val_predict(Ridge(alpha=3.0), features, judged[:, rare], cv=folds).reshape(len(rows), -1)
+
+    likely = judged[:, rare] / shares[rare]
+    ranks = stats.rankdata(-from_text, axis=0) / len(rows)
+    flagged = 1 / (1 + (ranks / shares[rare].clip(min=TOP_SHARE)) ** 3)
+    flagged /= flagged.mean(axis=0)
+    return AT_RANDOM + LIKELY * likely.mean(axis=1) + FLAGGED * flagged.mean(axis=1)
+
+
+def chances_for(priority: np.ndarray, size: float) -> np.ndarray:
+    """Chances in proportion to `priority` that add up to `size`. What would exceed 1 goes to the others."""
+    chances = np.ones(len(priority))
+    is_certain = np.zeros(len(priority), bool)
+    while not is_certain.all():
+        rest = priority[~is_certain]
+        chances[~is_certain] = rest * (size - is_certain.sum()) / rest.sum()
+        if (chances <= 1).all():
+            break
+        is_certain = chances >= 1
+        chances = chances.clip(max=1)
+    return chances
 
 
 def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -100,19 +160,19 @@ def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return order[np.searchsorted(ends, steps, side="right").clip(max=len(order) - 1)]
 
 
-def _sheet(corpus: Corpus, rows: np.ndarray, chances: np.ndarray, number: int, *, pool: int) -> pd.DataFrame:
-    """It shows no guess, which would sway whoever fills it in."""
-    articles = corpus.table("articles").select(["id", "title", "text"]).take(rows).to_pandas().fillna("")
-    return pd.DataFrame(
-        {
-            "id": articles["id"],
-            LABEL_COLUMNS[corpus.task]: "",
-            "title": articles["title"].str[:LONGEST_CELL],
-            "text": articles["text"].str[:LONGEST_CELL],
-            "sample_round": number,
-            "sample_chance": [float(f"{chance:.5g}") for chance in chances],
-            "sample_row": np.arange(1, len(rows) + 1),
-            "sample_pool": pool,
-            "sample_id": "id:" + articles["id"],  # a spreadsheet would round a long id, or drop its leading zeros
-        }
+def _write(corpus: Corpus, drawn: pd.DataFrame, pool: np.ndarray, sheet_path: Path, record_path: Path) -> None:
+    """Write the sheet and its record, or neither. The sheet shows no guess, which would sway whoever fills it in."""
+    articles = corpus.table("articles")
+    ids = "id:" + articles["id"].to_pandas()  # a spreadsheet would round a long id, or drop its leading zeros
+    number = drawn["sample_round"].max()
+    record = drawn.reindex(pool).assign(
+        sample_id=ids, label=None, sample_round=number, sample_first=number, sample_last=number
     )
+    record[RECORD_FORMAT] = RECORD_VERSION
+
+    sheet = articles.select(["id", "title", "text"]).take(drawn.index.to_numpy()).to_pandas().fillna("")
+    sheet = sheet.set_axis(drawn.index).map(lambda cell: cell[:LONGEST_CELL])
+    sheet.insert(1, LABEL_COLUMNS[corpus.task], "")
+    with whole(record_path) as scratch:
+        record.to_parquet(scratch, index=False)
+        write_text(sheet_path, BYTE_ORDER_MARK + spreadsheet_csv(sheet.join(drawn).assign(sample_id=ids)))

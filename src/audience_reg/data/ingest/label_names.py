@@ -39,6 +39,8 @@ class Column:
     name: str  # "label", "labels" or "target"
     is_mapped: bool
     holds_lists: bool
+    file: int  # the articles' parts come first, then the labels tables'
+    rank: int  # a label of a higher rank overrides one of a lower
 
 
 class Cell(NamedTuple):

@@ -1,7 +1,8 @@
 """Settle a corpus's task and its labels, from the articles' own column and any labels tables."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from statistics import fmean
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import duckdb
 import pyarrow as pa
 
-from audience_reg.data.ingest import label_columns
+from audience_reg.data.ingest import label_columns, samples
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.label_columns import ACCEPTED, MISSING, REJECTED, SKIPPED, name_of, number_of
 from audience_reg.data.ingest.label_names import Cell, Column, LabelNames, Meanings, Names
@@ -26,12 +27,16 @@ REPLACED = "label that a later file replaced"
 NOT_ACCEPTED = "row that rejects, withdraws or skips a label"
 TIED = "label of an article whose votes are tied"
 
+_CELLS = pa.schema(
+    {"cell": "int64", "file": "int64", "rank": "int64", "label": "string", "votes": "int64", "answer": "string"}
+)
+
 
 class Vote(NamedTuple):
     """With a `verdict`, it speaks of one label and leaves the others open. Without, it is a whole answer."""
 
     names: Names
-    file: int  # a later file has a higher number
+    rank: int  # that of its column
     voter: str | None = None
     verdict: str | None = None
     time: datetime | None = None
@@ -55,7 +60,9 @@ class Labels:
         self.notes = notes
         self._names = LabelNames(unlabelled, classes, notes)
         self._columns: dict[int, Column] = {}  # by file: the articles' parts, then the labels tables'
-        self._replaced = 0  # articles whose label a later file changed
+        self._first_sheets: dict[
+            bool, int
+        ] = {}  # the first file from `sample` that is called "labels…", and that is not
 
     def read(self, table: str, part: int, name: str, position: int, is_mapped: bool) -> dict[str, str]:
         """SQL for `label` and the `VOTE_COLUMNS` of a part, whose labels are in our column `name`, at `position`."""
@@ -65,23 +72,45 @@ class Labels:
                 f"{raw.name} holds a model's guesses, which would be taken for true labels. "
                 'Move or rename it. If you have checked them, remove its column "scores".'
             )
+        if raw.stored and "target" in raw.header:  # also where it is empty
+            name, position = "target", raw.header.index("target")
         title = raw.header[position]
         holds_lists = raw.kind(position).endswith("]") or plain(title) in raw.nested
         file = part if table == "articles" else len(self.parts["articles"]) + part
-        self._columns[file] = Column(raw, title, name, is_mapped, holds_lists)
         values = {
             "label": expression(raw, position, name),
             "voter": label_columns.voter(raw),
             "verdict": label_columns.verdict(raw, table, position),
         }
+        column = self._columns[file] = Column(raw, title, name, is_mapped, holds_lists, file, rank=file)
+        if table == "labels" and samples.was_sampled(raw):
+            self._read_sheet(column, values["label"])
         time = raw.position("cts", "_timestamp")
         if time is not None and values["verdict"] != "NULL" and raw.header[time] != "timestamp":
             values["voted_at"] = expression(raw, time, "time")
         return values
 
+    def _read_sheet(self, column: Column, label: str) -> None:
+        """Sheets of `sample` vote together, as the rows of one file do."""
+        raw = column.raw
+        samples.require_whole_rows(raw)
+        column.rank = self._first_sheets.setdefault(raw.name.lower().startswith("labels"), column.file)
+        if column.name == "label" and 0 in self._columns and self._columns[0].name == "labels":
+            column.name = "labels"
+        is_blank = not raw.first(f"{label} NOTNULL")
+        for position, title in enumerate(raw.header):
+            is_added = not re.fullmatch(r"id|title|text|sample\w+|(unnamed\d+)?", plain(title))
+            may_hold_labels = is_added and (is_blank or column.name in title.lower())
+            if may_hold_labels and raw.first(f"{label} ISNULL AND trim(c{position}::VARCHAR) <> ''"):
+                self.notes.append(
+                    f'{raw.name}: the column "{title}" is not read. If it holds labels, move them to "{column.title}", '
+                    f'or pass --columns "labels.{column.name}={title}"'
+                )
+
     def settle(self, aliases: Mapping[str, str]) -> str:
         """Give every row of an article its final label, as text. Returns the task."""
         self._match(aliases)
+        samples.check_draws(self.db, self.parts["labels"])
         rows = f"SELECT id, n % {PART} AS row, label, {', '.join(VOTE_COLUMNS)}, n // {PART}"
         self.db.execute(
             f"""CREATE TABLE said AS {rows} AS file FROM articles WHERE label NOTNULL
@@ -89,22 +118,17 @@ class Labels:
         )
         self._report_verdicts()
         self.db.execute(f"DELETE FROM said WHERE verdict = '{SKIPPED}'")
-        cells = self._cells()
-        is_regression = any(cell.column.name == "target" for cell in cells)
+        cells, is_regression = self._cells()
         meanings = self._names.targets(cells) if is_regression else self._names.classes_of(cells)
         self._number_cells(meanings)
-        contested = {id_: standing_votes(votes) for id_, votes in self._contested(meanings).items()}
+        self._refuse_unexplained_clashes()
+        contested = self._contested(meanings)
         task = REGRESSION if is_regression else SINGLE_LABEL
         if meanings.is_multi_label or any(len(vote.names) > 1 for votes in contested.values() for vote in votes):
             task = MULTI_LABEL
-        self._write(meanings, self._elect(contested, task), task)
-        if self._replaced:
-            self.skipped[REPLACED] += self._replaced
-            self.notes.append(
-                f"{self._replaced:,} articles have different labels in two files; the later file's is used"
-            )
+        self._write(self._elect(contested, task), task)
         has_labels = first_row(self.db, "SELECT 1 FROM articles WHERE label NOTNULL LIMIT 1")
-        return task if has_labels else SINGLE_LABEL
+        return task if has_labels or is_regression else SINGLE_LABEL
 
     def _match(self, aliases: Mapping[str, str]) -> None:
         """Find the article that each row of the labels tables names, and drop the rows that name none."""
@@ -120,9 +144,12 @@ class Labels:
             ids = (id_ for batch in batches for id_ in batch[0].tolist())
             found = match_ids([id_ for id_ in spelled if id_ and id_ not in aliases], ids)
             found |= {id_: aliases[id_] for id_ in spelled if id_ in aliases}
-            if found:
-                self.db.register("found", pa.table({"spelled": list(found), "meant": list(found.values())}))
-                self.db.execute("UPDATE labels SET id = meant FROM found WHERE id = spelled")
+            self.db.register("found", _text_table(spelled=found, meant=found.values()))
+            # The second step drops the apostrophes that keep a spreadsheet from finding a formula inside an id.
+            self.db.execute(
+                f"""UPDATE labels SET id = meant FROM found WHERE id = spelled;
+                UPDATE labels SET id = regexp_replace(id, '([;|\t\n])''', '\\1', 'g') WHERE {unknown}"""
+            )
         query = f"""SELECT n // {PART}, count(*), count(*) FILTER ({unknown}), min(id) FILTER ({unknown})
             FROM labels WHERE label NOTNULL GROUP BY 1 ORDER BY 1"""
         for part, rows, lost, example in self.db.execute(query).fetchall():
@@ -153,91 +180,91 @@ class Labels:
                 note += '. All ask about one label. To make classes of "accept" and "reject": --columns label=answer'
             self.notes.append(note)
 
-    def _cells(self) -> list[Cell]:
-        """A labels table sets the task. The articles' own column is left out if it is for another."""
+    def _cells(self) -> tuple[list[Cell], bool]:
+        """The cells to read, and whether they are targets.
+
+        A labels table sets the task. The articles' own column is left out if it is for another.
+        """
         query = "SELECT file, label, min(row), count(*) FROM said GROUP BY ALL ORDER BY 1, 3"
-        own: list[Cell] = []
-        sheets: list[Cell] = []
-        for file, text, row, times in self.db.execute(query).fetchall():
-            cells = own if file < len(self.parts["articles"]) else sheets
-            cells.append(Cell(self._columns[file], text, row, times))
-        own_are_targets = {cell.column.name == "target" for cell in own}
-        sheets_are_targets = {cell.column.name == "target" for cell in sheets}
-        if not own or not sheets or own_are_targets & sheets_are_targets:
-            return own + sheets
-        if True in own_are_targets and all(_is_number_or_missing(cell.text) for cell in sheets):
-            return own + sheets
-        self.notes.append("the articles' own labels are for another task than the labels table's, and are not read")
-        return sheets
+        cells = [Cell(self._columns[file], *rest) for file, *rest in self.db.execute(query).fetchall()]
+        own = [cell for cell in cells if cell.column.file < len(self.parts["articles"])]
+        added = cells[len(own) :]
+        # An empty column of targets declares the task, unless a table that is not from `sample` gives classes.
+        is_declared = any(column.name == "target" for column in self._columns.values())
+        is_declared &= all(samples.was_sampled(cell.column.raw) for cell in cells)
+        are_numbers = all(number_of(cell.text) is not None or name_of(cell.text) in MISSING for cell in added)
+        if are_numbers and (is_declared or _are_targets(own)):
+            return cells, True
+        if own and added and _are_targets(own) != _are_targets(added):
+            self.notes.append("the articles' own labels are for another task than the labels table's, and are not read")
+            cells = added
+        return cells, _are_targets(cells)
 
     def _number_cells(self, meanings: Meanings) -> None:
-        """Make `voted`: the rows that hold a vote, each with its `cell`'s position in `meanings`."""
-        files = {column: file for file, column in self._columns.items()}
-        cells = {
-            "cell": pa.array(range(len(meanings.votes)), pa.int64()),
-            "file": pa.array([files[cell.column] for cell in meanings.votes], pa.int64()),
-            "label": pa.array([cell.text for cell in meanings.votes], pa.large_string()),
-            "votes": pa.array(map(len, meanings.votes.values()), pa.int64()),
-        }
-        self.db.register("cells", pa.table(cells))
+        """Make `voted`: the rows that hold a vote, with their `cell`'s position in `meanings` and first answer."""
+        cells = [
+            {
+                "cell": number,
+                "file": cell.column.file,
+                "rank": cell.column.rank,
+                "label": cell.text,
+                "votes": len(votes),
+                "answer": _as_text(votes[0]),
+            }
+            for number, (cell, votes) in enumerate(meanings.votes.items())
+            if votes
+        ]
+        self.db.register("cells", pa.Table.from_pylist(cells, _CELLS))
         self.db.execute(
-            """CREATE TABLE voted AS SELECT * EXCLUDE (label) FROM said JOIN cells USING (file, label) WHERE votes > 0;
-            DROP TABLE said"""
+            "CREATE TABLE voted AS SELECT * EXCLUDE (label) FROM said JOIN cells USING (file, label); DROP TABLE said"
         )
 
+    def _refuse_unexplained_clashes(self) -> None:
+        """Two labels for one id may be votes, a correction, or labels that both apply.
+
+        They are votes if the file names its annotators, or if some of its rows agree.
+        """
+        query = f"""SELECT id, file, min(row), max(row) FROM voted
+            WHERE file >= {len(self.parts["articles"])} AND voter ISNULL AND verdict ISNULL
+            GROUP BY id, file HAVING count(*) > 1
+            QUALIFY bool_and(count(DISTINCT answer) = sum(votes)) OVER (PARTITION BY file) ORDER BY file, 4"""
+        for id_, file, first, last in self.db.execute(query).fetchall():
+            raw = self._columns[file].raw
+            raise raw.error(
+                last,
+                f'id "{id_}" is also on {raw.place(first)}, with another label. Keep one, or write both as "a|b" '
+                'in a column "labels". If they are votes, say who gave each in a column "annotator".',
+            )
+
     def _contested(self, meanings: Meanings) -> dict[str, list[Vote]]:
-        """The votes on each article that has a verdict, or several votes in one file."""
+        """The standing votes on each article that has a verdict, or several votes of one rank."""
         cells = list(meanings.votes)
-        ids = "SELECT id FROM voted GROUP BY id, file HAVING sum(votes) > 1 OR count(verdict) > 0"
-        query = f"SELECT id, cell, file, voter, verdict, voted_at FROM voted WHERE id IN ({ids}) ORDER BY file, row"
+        query = """SELECT id, cell, rank, voter, verdict, voted_at FROM voted
+            WHERE id IN (SELECT id FROM voted GROUP BY id, rank HAVING sum(votes) > 1 OR count(verdict) > 0)
+            ORDER BY file, row"""
         contested: dict[str, list[Vote]] = defaultdict(list)
-        for id_, number, file, voter, verdict, time in self.db.execute(query).fetchall():
+        for id_, number, rank, voter, verdict, time in self.db.execute(query).fetchall():
             cell = cells[number]
             votes = contested[id_]
             for names in meanings.votes[cell]:
                 if verdict and len(names) == 1 and cell not in meanings.whole and cell.column.name != "target":
-                    votes.append(Vote(names, file, voter, verdict, time))
+                    votes.append(Vote(names, rank, voter, verdict, time))
                 elif verdict in (None, ACCEPTED):
-                    votes.append(Vote(names, file, voter))
-        self._refuse_unexplained_clashes(contested)
-        return contested
-
-    def _refuse_unexplained_clashes(self, contested: dict[str, list[Vote]]) -> None:
-        """Two labels for one id may be votes, a correction, or labels that both apply.
-
-        They are votes if the sheet names its annotators, or if some of its rows agree.
-        """
-        query = f"""SELECT id, file, min(row), max(row) FROM voted
-            WHERE file >= {len(self.parts["articles"])} AND voter ISNULL AND verdict ISNULL
-            GROUP BY id, file HAVING count(*) > 1 ORDER BY file, 4"""
-        repeats = self.db.execute(query).fetchall()
-        with_agreement = set()
-        for id_, file, _, _ in repeats:
-            answers = [vote.names for vote in contested[id_] if vote.file == file]
-            if len(set(answers)) < len(answers):
-                with_agreement.add(file)
-        for id_, file, first, last in repeats:
-            if file not in with_agreement:
-                raw = self._columns[file].raw
-                raise raw.error(
-                    last,
-                    f'id "{id_}" is also on {raw.place(first)}, with another label. Keep one, or write both as "a|b" '
-                    'in a column "labels". If they are votes, say who gave each in a column "annotator".',
-                )
+                    votes.append(Vote(names, rank, voter))
+        return {id_: standing_votes(votes) for id_, votes in contested.items()}
 
     def _elect(self, contested: dict[str, list[Vote]], task: str) -> dict[str, Names | None]:
-        """The votes in the last file that labels an article decide. Labels tables come after the articles."""
+        """The votes of the highest rank decide."""
         elected: dict[str, Names | None] = dict.fromkeys(contested)
         disputed = 0
         tied = []
         for id_, votes in contested.items():
             if not votes:
                 continue
-            last_file = max(vote.file for vote in votes)
-            answers = [vote.names for vote in votes if vote.file == last_file]
+            highest = max(vote.rank for vote in votes)
+            answers = [vote.names for vote in votes if vote.rank == highest]
             elected[id_] = majority(answers, task)
             disputed += len(set(answers)) > 1
-            self._replaced += any(vote.file < last_file and vote.names != elected[id_] for vote in votes)
             if elected[id_] is None:
                 tied.append(id_)
         self.skipped[TIED] += len(tied)
@@ -251,39 +278,37 @@ class Labels:
             )
         return elected
 
-    def _write(self, meanings: Meanings, elected: dict[str, Names | None], task: str) -> None:
-        """An article that needed no election has one vote in a file at most, and takes that of the last file."""
-
-        def as_text(names: Names | None) -> str | None:
-            if names is None:
-                return None
-            return LIST.join(["", *names, ""]) if task == MULTI_LABEL else names[0]
-
-        by_cell = {
-            "cell": pa.array(range(len(meanings.votes)), pa.int64()),
-            "final": pa.array(
-                [as_text(votes[0]) if votes else None for votes in meanings.votes.values()], pa.large_string()
-            ),
-        }
-        by_article = {
-            "id": pa.array(list(elected), pa.large_string()),
-            "final": pa.array(map(as_text, elected.values()), pa.large_string()),
-        }
-        self.db.register("by_cell", pa.table(by_cell))
-        self.db.register("by_article", pa.table(by_article))
+    def _write(self, elected: dict[str, Names | None], task: str) -> None:
+        """An article that needed no election has one vote of each rank at most, and takes that of the highest."""
+        self.db.register("elected", _text_table(id=elected, final=map(_as_text, elected.values())))
         self.db.execute(
-            """CREATE TABLE outcome AS
-                SELECT id, arg_max(final, file) AS final, min(final) <> max(final) AS is_replaced
-                FROM voted JOIN by_cell USING (cell) ANTI JOIN by_article USING (id) GROUP BY id
-                UNION ALL SELECT id, final, false FROM by_article;
+            f"""CREATE TABLE outcome AS
+                SELECT id, arg_max(answer, rank) AS final FROM voted ANTI JOIN elected USING (id) GROUP BY id
+                UNION ALL FROM elected;
             UPDATE articles SET label = NULL WHERE label NOTNULL;
-            UPDATE articles SET label = final FROM outcome WHERE articles.id = outcome.id"""
+            UPDATE articles SET label = if({task == MULTI_LABEL}, final, final[2:-2])
+                FROM outcome WHERE articles.id = outcome.id"""
         )
-        self._replaced += first_row(self.db, "SELECT count(*) FROM outcome WHERE is_replaced")[0]
+        (replaced,) = first_row(
+            self.db,
+            """SELECT count(DISTINCT id) FROM (FROM voted QUALIFY rank < max(rank) OVER (PARTITION BY id))
+            JOIN outcome USING (id) WHERE verdict ISNULL AND answer IS DISTINCT FROM final""",
+        )
+        if replaced:
+            self.skipped[REPLACED] += replaced
+            self.notes.append(f"{replaced:,} articles have different labels in two files; the later file's is used")
 
 
-def _is_number_or_missing(text: str) -> bool:
-    return number_of(text) is not None or name_of(text) in MISSING
+def _are_targets(cells: list[Cell]) -> bool:
+    return any(cell.column.name == "target" for cell in cells)
+
+
+def _as_text(names: Names | None) -> str | None:
+    return None if names is None else LIST.join(["", *names, ""])
+
+
+def _text_table(**columns: Iterable[str | None]) -> pa.Table:
+    return pa.table({name: pa.array(list(values), pa.large_string()) for name, values in columns.items()})
 
 
 def standing_votes(votes: list[Vote]) -> list[Vote]:
@@ -291,7 +316,7 @@ def standing_votes(votes: list[Vote]) -> list[Vote]:
     verdicts = _latest_verdicts([vote for vote in votes if vote.verdict])
     accepted = Counter(vote.names[0] for vote in verdicts if vote.verdict == ACCEPTED)
     rejected = Counter(vote.names[0] for vote in verdicts if vote.verdict == REJECTED)
-    last_file = max((vote.file for vote in verdicts), default=-1)
+    highest = max((vote.rank for vote in verdicts), default=-1)
     denied = {name for vote in verdicts for name in vote.names if accepted[name] <= rejected[name]}
 
     # The labels that one voter accepts add up, over all files.
@@ -299,12 +324,12 @@ def standing_votes(votes: list[Vote]) -> list[Vote]:
     for vote in verdicts:
         if vote.verdict == ACCEPTED and vote.names[0] not in denied:
             by_voter[vote.voter].append(vote.names[0])
-    standing = [Vote(tuple(sorted(names)), last_file, voter) for voter, names in by_voter.items()]
+    standing = [Vote(tuple(sorted(names)), highest, voter) for voter, names in by_voter.items()]
 
     for vote in votes:
         if vote.verdict or (vote.voter and vote in standing):  # an export may repeat a row
             continue
-        names = tuple(name for name in vote.names if name not in denied or vote.file > last_file)
+        names = tuple(name for name in vote.names if name not in denied or vote.rank > highest)
         if names or not vote.names:
             standing.append(vote._replace(names=names))
     return standing

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +10,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audience_reg.data.ingest.files import DAMAGED
+from audience_reg.data.ingest.files import DAMAGED, is_workbook
 from audience_reg.data.ingest.table_files import COMPRESSED, ENDING
+from audience_reg.data.ingest.workbooks import open_workbook
 from audience_reg.data.schema import READ, plain
+from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
 
 _TABLES = "|".join(READ)
@@ -77,7 +79,7 @@ def find_tables(names: Iterable[str], home: str = "") -> Layout:
             continue
         # A folder may hold anything, so only a number after the table's name makes it a part.
         is_part = not inside or not re.search(r"[a-z]", stem(top)[len(table) :], re.I) or re.search(r"\d", rest)
-        if _SPARE.search(rest) or not is_part:
+        if is_spare(rest) or not is_part:
             if (note := unread(home + top, table)) not in layout.notes and _is_data(here):
                 layout.notes.append(note)
         elif is_table_file(here):
@@ -106,11 +108,21 @@ def unread(name: str, table: str) -> str:
 
 
 def table_by_header(path: Path) -> str | None:
-    """The table whose columns a file of another name has."""
-    with suppress(*DAMAGED, pa.ArrowException), open_bytes(path) as file:
-        start = file.read(2048)
-        line = start.decode(errors="replace").replace("\0", "").partition("\n")[0]
-        header = set(map(plain, pq.read_schema(path).names if start[:4] == b"PAR1" else re.split(r"[,;:|\t]", line)))
-        if "score" not in header:  # what `predict` and `label` write
-            return next((table for table, columns in _HEADERS.items() if columns <= header), None)
-    return None
+    """The table whose columns a file of another name has. What `predict` and `label` write has a score, and is none."""
+    found = [header for header in headers(path) if "score" not in header]
+    return next((table for header in found for table, columns in _HEADERS.items() if columns <= header), None)
+
+
+def headers(path: Path) -> list[set[str]]:
+    """The plain names in each of a file's first rows, one of which may be its header."""
+    rows: list[Sequence[object]] = []
+    with suppress(*DAMAGED, pa.ArrowException, InputError), open_bytes(path) as file:
+        start = file.read(4096)
+        if start.startswith(b"PAR1"):
+            rows = [pq.read_schema(path).names]
+        elif is_workbook(path):
+            with open_workbook(path, path.name, read_only=True) as book:
+                rows = [row for sheet in book.worksheets for row in sheet.iter_rows(max_row=30, values_only=True)]
+        else:
+            rows = [re.split(r"[,;:|\t]", line) for line in start.decode(errors="replace").splitlines()]
+    return [{plain(str(cell)) for cell in row} for row in rows]

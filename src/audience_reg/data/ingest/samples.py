@@ -1,51 +1,73 @@
-"""The sheets that `sample` writes: they say in which round, and with what chance, each article was drawn."""
+"""The sheets that `sample` writes, and the checks that people's edits have not spoiled them.
+
+Each row of a sheet says in which round, and with what chance, its article was drawn. The round's *record* is a sheet
+that nobody edits: it has no labels, and a row for every article that could have been drawn. Where it is at hand, it
+overrules the sheet's own columns. Both end up as columns of the articles, so a saved corpus needs neither file.
+"""
 
 import re
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
 
 import duckdb
 
-from audience_reg.data.ingest.files import DAMAGED, is_workbook
-from audience_reg.data.ingest.tables import PART, StagedTable
-from audience_reg.data.ingest.workbooks import open_workbook
+from audience_reg.data.ingest.layout import headers, is_spare
+from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row
 from audience_reg.data.schema import plain
 from audience_reg.errors import InputError
-from audience_reg.storage import open_bytes
+from audience_reg.storage import check_version
 
 SAMPLE_ID = "sample_id"  # "id:" and the article's id, which no spreadsheet takes for a number or a formula
-DRAW_COLUMNS = {"sample_round": "BIGINT", "sample_chance": "DOUBLE", "sample_row": "BIGINT", "sample_pool": "BIGINT"}
-_SHEET = re.compile(r"(?i)\.(csv|tsv|xlsx|xlsm)(\.\w+)?$")
+DRAW_COLUMNS = {
+    "sample_round": "BIGINT",
+    "sample_chance": "DOUBLE",
+    "sample_row": "BIGINT",  # its place in the order of the draw, which is random
+    "sample_pool": "BIGINT",  # how many articles could have been drawn
+    "sample_first": "BIGINT",  # the first and the last round whose record has the article
+    "sample_last": "BIGINT",
+}
+RECORD_FORMAT = "sample_format"  # the column of a record that holds its version
+RECORD_VERSION = 1
+_MARKS = {"sampleid", "samplechance"}
+_SHEET = re.compile(r"(?i)\.(csv|tsv|txt|xlsx|xlsm|parquet)(\.\w+)?$")
 _RULES = {
     "BIGINT": ("{0} BETWEEN 1 AND 1e12 AND {0} % 1 = 0", "a whole number from 1"),
-    "DOUBLE": ("{0} > 0 AND {0} <= 1", "a number above 0 and up to 1"),
+    "DOUBLE": ("{0} BETWEEN 0 AND 1", "a number from 0 to 1"),
 }
+_MOST_SNIFFED = 200
+_SORTED_APART = "as when only some columns are sorted. Undo that, or go back to an earlier copy of the sheet."
 
 
 def has_sheet_name(name: str) -> bool:
-    """Whether a file is in a format that spreadsheets save."""
+    """Whether a file is in a format that a sheet or a record may have."""
     return bool(_SHEET.search(name))
 
 
 def is_sample_sheet(path: Path) -> bool:
-    """Whether a CSV file or a workbook has the header that `sample` wrote."""
-    with suppress(*DAMAGED, InputError):
-        if is_workbook(path):
-            with open_workbook(path, path.name, read_only=True) as book:
-                rows = (row for sheet in book.worksheets for row in sheet.iter_rows(max_row=30, values_only=True))
-                return any(_is_header([str(cell) for cell in row]) for row in rows)
-        with open_bytes(path) as file:
-            lines = file.read(4096).decode(errors="replace").replace("\0", "").splitlines()
-        return any(_is_header(re.split(r"[,;|\t]", line)) for line in lines)
-    return False
-
-
-def _is_header(cells: list[str]) -> bool:
-    return {plain(SAMPLE_ID), plain("sample_chance")} <= set(map(plain, cells))
+    """Whether a file has the header that `sample` wrote."""
+    return any(header >= _MARKS for header in headers(path))
 
 
 def was_sampled(raw: StagedTable) -> bool:
-    return _is_header(raw.header)
+    return set(map(plain, raw.header)) >= _MARKS
+
+
+def unread_sheets(folder: Path, read: Collection[str]) -> list[str]:
+    """A note on each sheet in a corpus's folder, or up to two folders below it, that is not among those `read`."""
+    paths = [path for depth in range(3) for path in sorted(folder.glob("[!.]*/" * depth + "[!.~]*.*"))]
+    files = {path.relative_to(folder).as_posix(): path for path in paths}
+    notes = [
+        f"{name} is not read. If it is a sheet of `sample`, save it as CSV UTF-8 in the corpus's own folder"
+        for name in files
+        if name.lower().endswith((".ods", ".xls", ".numbers"))
+    ]
+    for name in [name for name in files if has_sheet_name(name) and name not in read][:_MOST_SNIFFED]:
+        if is_sample_sheet(files[name]):
+            rename = ', under a name without a word such as "copy" or "old"' if is_spare(name) else ""
+            notes.append(
+                f"{name} is not read. It is from `sample`: to use it, put it in the corpus's own folder{rename}"
+            )
+    return notes
 
 
 def draw_values(raw: StagedTable) -> dict[str, str]:
@@ -54,6 +76,11 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
         return {}
     if raw.position("sample_round") is None:
         raise InputError(f'{raw.name} has "sample_chance" but no "sample_round". Keep the columns that sample wrote.')
+    version = raw.position(RECORD_FORMAT)
+    if version is not None:
+        check_version(
+            raw.name, first_row(raw.db, f"SELECT coalesce(max(c{version}), 1) FROM {raw.table}")[0], RECORD_VERSION
+        )
     values = {}
     for name, kind in DRAW_COLUMNS.items():
         position = raw.position(name)
@@ -61,9 +88,8 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
             continue
         rule, expected = _RULES[kind]
         text = f"nullif(nullif(trim(c{position}::VARCHAR), ''), 'nan')"
-        number = text
-        if name == "sample_pool":  # a spreadsheet may group its thousands
-            number = f"regexp_replace({text}, '[,. \u00a0](\\d{{3}})', '\\1', 'g')"
+        # A spreadsheet may group the thousands.
+        number = f"regexp_replace({text}, '[,. \u00a0](\\d{{3}})', '\\1', 'g')" if name == "sample_pool" else text
         values[name] = f"try_cast(replace({number}, ',', '.') AS DOUBLE)"
         bad = raw.first(f"{text} NOTNULL AND ({rule.format(values[name])}) IS NOT TRUE", text)
         if bad:
@@ -71,21 +97,91 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
     return values
 
 
-def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> bool:
-    """Give each article the earliest draw that got it a label, or else its latest. Says whether any was drawn.
+def require_whole_rows(raw: StagedTable) -> None:
+    """Refuse a sheet in which a row shows another article than the one that its `sample_id` names.
+
+    A cell that is no article's, such as an id that was rounded or a text that was translated, proves nothing.
+    """
+    for name in ("id", "title", "text"):
+        position = raw.position(name)
+        if position is None:
+            continue
+        shown = f"c{position}::VARCHAR"
+        bad = raw.first(
+            f"""{shown} IN (SELECT {name} FROM articles) AND EXISTS (
+                FROM articles WHERE 'id:' || id = c{raw.position(SAMPLE_ID)}::VARCHAR
+                AND {name} IS DISTINCT FROM {shown}
+                AND (try_cast({name} AS DOUBLE) = try_cast({shown} AS DOUBLE)) IS NOT TRUE
+            )"""
+        )
+        if bad:
+            raise raw.error(bad[0], f'"{name}" and "{SAMPLE_ID}" are of different articles, {_SORTED_APART}')
+
+
+def check_draws(db: duckdb.DuckDBPyConnection, parts: Parts) -> None:
+    """Hold the sheets in the table `labels` against the records, and refuse the edits that no record makes up for."""
+    # A draw that was thrown away leaves a record with the same round as the draw that replaced it.
+    db.execute(
+        f"""DELETE FROM labels WHERE n // {PART} IN (
+            SELECT file FROM (SELECT DISTINCT n // {PART} AS file, sample_round FROM labels WHERE sample_last NOTNULL)
+            JOIN (FROM labels WHERE sample_chance NOTNULL AND label NOTNULL AND sample_last ISNULL) sheet
+                USING (sample_round)
+            ANTI JOIN (FROM labels WHERE sample_chance NOTNULL) drawn
+                ON drawn.n // {PART} = file AND drawn.id = sheet.id
+        )"""
+    )
+    # `sample` writes five digits. Equal chances may be rounded, since only their ratios count.
+    rounded = first_row(
+        db,
+        f"""SELECT arg_min(n, sample_chance), min(sample_chance) FROM labels
+        ANTI JOIN (
+            SELECT id, sample_round FROM labels WHERE sample_last NOTNULL
+            UNION SELECT id, sample_round FROM articles WHERE sample_last NOTNULL
+        ) recorded USING (id, sample_round)
+        GROUP BY n // {PART}, sample_round HAVING min(sample_chance) = 0
+            OR (count(DISTINCT sample_chance) > 3 AND bool_and(round(sample_chance, 4) = sample_chance))""",
+    )
+    if rounded:
+        raise parts.error(
+            rounded[0],
+            f'sample_chance "{rounded[1]:g}" has been rounded. Put the .parquet file that sample wrote with this sheet '
+            "beside it, or save the sheet with all its decimals.",
+        )
+    # The rows were drawn in random order, so labels that hold 20 bits all but never come out sorted.
+    ordered = first_row(
+        db,
+        f"""SELECT min(n) FROM (SELECT *, lower(label) AS name FROM labels WHERE label NOTNULL AND sample_row NOTNULL)
+        GROUP BY n // {PART}, sample_round HAVING count(*) * entropy(name) > 20
+            AND list(name ORDER BY sample_row) IN (list(name ORDER BY name), list(name ORDER BY name DESC))""",
+    )
+    if ordered:
+        raise parts.error(ordered[0], f"the labels are in sorted order and the articles are not, {_SORTED_APART}")
+
+
+def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> list[str]:
+    """Give each article the earliest draw that got it a label, or else its latest. Returns the columns to keep.
 
     It reads `voted`, the rows that `Labels.settle` found to hold a label.
     """
     rows = f"SELECT id, {', '.join(DRAW_COLUMNS)}, n % {PART} AS row, n // {PART}"
     db.execute(
-        f"""CREATE TABLE draws AS SELECT drawn.* FROM (
-            {rows} AS file FROM articles WHERE sample_chance NOTNULL
-            UNION ALL {rows} + {article_parts} FROM labels WHERE sample_chance NOTNULL AND id NOTNULL
-        ) drawn LEFT JOIN voted USING (file, row)
-        QUALIFY 1 = row_number() OVER (
-            PARTITION BY drawn.id ORDER BY if(cell NOTNULL, sample_round, NULL) NULLS LAST, sample_round DESC, file, row
-        )"""
+        f"""CREATE TABLE draws AS FROM (
+            {rows} AS file FROM articles UNION ALL {rows} + {article_parts} FROM labels
+        ) WHERE sample_chance NOTNULL OR sample_last NOTNULL;
+        UPDATE articles SET sample_first = earliest, sample_last = latest FROM (
+            SELECT id, min(sample_first) AS earliest, max(sample_last) AS latest FROM draws GROUP BY id
+        ) pools WHERE articles.id = pools.id;
+        UPDATE articles SET sample_round = one.sample_round, sample_chance = one.sample_chance,
+            sample_row = one.sample_row, sample_pool = one.sample_pool
+        FROM (
+            FROM (
+                SELECT draws.*, bool_or(cell NOTNULL) OVER (PARTITION BY draws.id, sample_round) AS has_label
+                FROM draws LEFT JOIN voted USING (file, row) WHERE sample_chance NOTNULL
+            ) QUALIFY 1 = row_number() OVER (
+                PARTITION BY id
+                ORDER BY if(has_label, sample_round, NULL) NULLS LAST, sample_round DESC, sample_last ISNULL, file, row
+            )
+        ) one WHERE articles.id = one.id"""
     )
-    copied = ", ".join(f"{name} = draws.{name}" for name in DRAW_COLUMNS)
-    changed = db.execute(f"UPDATE articles SET {copied} FROM draws WHERE articles.id = draws.id")
-    return changed.fetchall()[0][0] > 0
+    drawn, recorded = first_row(db, "SELECT count(sample_chance), count(sample_last) FROM articles")
+    return list(DRAW_COLUMNS)[: 6 if recorded else 4 if drawn else 0]

@@ -1,11 +1,48 @@
-"""How many of the corpus's articles each labelled one stands for."""
+"""Find out how the labelled articles were picked, and weight them so that they stand for the corpus.
 
+| Picked | Seen from | Weights |
+|---|---|---|
+| At random | No difference from the rest | Equal |
+| By `sample` | Their chances | The inverse of those |
+| By class, such as equally many of each | A teacher judges them otherwise | The classes' estimated shares |
+| By how widely they were shared | Their audiences' sizes | Each range of sizes gets its share |
+| By their date | Their times | None, but the figures are said to be for that period |
+| Otherwise | They still differ once weighted | None: figures are withheld |
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
+from scipy import stats
 
+from audience_reg.data import Corpus, Split
+from audience_reg.data.class_shares import Measured
+from audience_reg.data.ingest.samples import DRAW_COLUMNS
+from audience_reg.data.labels import REGRESSION, activate, can_learn, hide, is_labelled, strata, task_of
+from audience_reg.data.probabilities import label_shares, matching_shift, to_logits
+from audience_reg.storage.memo import memoize
+from audience_reg.study.terminal import quiet_package
+
+LEVEL = 0.005  # of each test that the labelled articles differ from the rest
+SHEET_LEVEL = 0.05  # of the test against the sheets of `sample`, which can measure without the other labels
+MISFIT_LEVEL = 0.0005  # of each test that the labelled articles still differ once weighted
+LARGEST_MISFIT = 0.5  # in standard deviations
+FEWEST_ARTICLES = 12  # of each kind, labelled and unlabelled, for those tests
+LEAST_UNLABELLED_SHARE = 0.1  # fewer articles than this could change no figure much
+MOST_LABELLED = 3000  # that the tests read
+MOST_UNLABELLED = 7000
+SIZE_RANGES = 4
+FEWEST_IN_RANGE = 4
+FEWEST_IN_CLASS = 3  # fewer labels cannot be judged without themselves
+GROWTH = 1.1  # a corpus that has grown by less than this factor since a round counts as the same
+MOST_ERASED = 2  # rows that a sheet without its record may lack, if the corpus has lost as many unlabelled articles
+FIRST_ROUND = 0.5  # what a label of the first round counts for in the mix, since that draw has the least to go on
+LEAST_WEIGHT = 0.01  # of a label that stands for nothing, since scores divide by weights
 ADVICE = "Label articles that `audience-reg sample` draws: their chances are known, so they both train and measure."
+NOT_RANDOM = "Caution: the labelled articles are not a random sample"
 
 
 @dataclass(frozen=True)
@@ -49,3 +86,281 @@ class Weighting:
         if self.factors is None:
             return []
         return [self.values * factors[self.classes] for factors in self.factors[:most]]
+
+
+def weigh_test_articles(corpus: Corpus, splits: Sequence[Split]) -> Weighting:
+    """The weighting for a score on these splits' test articles."""
+    labels = corpus.labels()
+    if not all(split.name.startswith("given") for split in splits):
+        return find_weighting(corpus, labels)
+    # People often draw their own test set at random, however they picked the rest.
+    tested = np.concatenate([split.test for split in splits])
+    return find_weighting(corpus, labels, np.union1d(tested, np.flatnonzero(~is_labelled(labels))))
+
+
+@memoize
+def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None = None) -> Weighting:
+    """A weight for each article of the corpus, such that the labelled ones among `rows` stand for all of `rows`.
+
+    Nothing of any other article is read.
+    """
+    rows = np.arange(len(labels)) if rows is None else rows
+    labels = hide(labels, np.setdiff1d(np.arange(len(labels)), rows))
+    if is_labelled(corpus.labels())[rows].all() or not is_labelled(labels).any():  # hiding labels is random
+        return Weighting.equal(len(labels))
+    draws = draws_of(corpus)
+    if draws["sample_chance"][is_labelled(labels)].notna().any():
+        return _weigh_drawn(corpus, labels, rows, draws)
+    return _weigh_hand_picked(corpus, labels, rows)
+
+
+def draws_of(corpus: Corpus) -> pd.DataFrame:
+    """The `DRAW_COLUMNS` of each article, with NaN where nothing is known."""
+    articles = corpus.table("articles")
+    present = [name for name in articles.column_names if name in DRAW_COLUMNS]
+    return articles.select(present).to_pandas().reindex(index=range(len(articles)), columns=DRAW_COLUMNS)
+
+
+def judge_quietly(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(rows, C): the teacher's judgements. A labelled article is judged without its own label."""
+    from audience_reg.training.teacher import teach  # slow to import
+
+    with quiet_package():
+        return teach(corpus, rows, labels, use_audience=len(corpus.shares) > 0).judged
+
+
+class Round(NamedTuple):
+    """One draw. Each array has an entry for every article of the corpus."""
+
+    inverse: np.ndarray  # of the chance of each article that it got a label, and else 0
+    earlier: np.ndarray  # 1 for an article that had a label already, and so stands for itself
+    covers: np.ndarray  # bool: the articles of which its estimate speaks
+    share: float  # of today's corpus, that the corpus had then
+    is_recorded: bool = True
+    has_gaps: bool = False  # rows were skipped or deleted, perhaps for what they say
+
+
+def _round(number: int, draws: pd.DataFrame, has_label: np.ndarray) -> Round:
+    numbers = draws["sample_round"].fillna(0).to_numpy()
+    drawn = draws[numbers == number]
+    inverse = np.where(has_label & (numbers == number) & (draws["sample_chance"] > 0), 1 / draws["sample_chance"], 0)
+    # The order of the draw is random, so the rows up to any point are a fair sample, if all of them have a label.
+    reached = draws["sample_row"][inverse > 0].max()
+    due = drawn[~(drawn["sample_row"] > reached)]
+    has_gaps = not inverse[due.index].all()
+
+    first = draws["sample_first"].fillna(draws["sample_round"]).to_numpy()
+    last = draws["sample_last"].to_numpy()
+    in_pool = (first <= number) & (number <= last)
+    if in_pool[drawn.index].all() and (number in last or number in first[numbers != number]):
+        covers = in_pool | (has_label & ~(first > number))
+        earlier = has_label & covers & ~(in_pool & ((numbers == 0) | (numbers >= number)))
+        return Round(inverse, earlier, covers, covers.mean(), has_gaps=has_gaps)
+
+    # Without its record, a sheet says at most how many articles had no label, and not which.
+    earlier = has_label & (numbers < number)
+    pool_today = (~earlier).sum()
+    pool = drawn["sample_pool"].fillna(pool_today).max()
+    lost = max(pool - pool_today, 0)  # articles that were labelled by hand since, or erased
+    if pd.isna(reached):  # the inverse chances of a whole draw add up to its pool, give or take the largest
+        has_gaps |= GROWTH * inverse.sum() + inverse.max() < pool
+    else:
+        has_gaps |= reached - due["sample_row"].nunique() > min(lost, MOST_ERASED)
+    by_hand = earlier & (numbers == 0)
+    earlier = earlier - by_hand * min(lost / max(by_hand.sum(), 1), 1.0)
+    return Round(inverse, earlier, np.ones(len(draws), bool), (pool + earlier.sum()) / len(draws), False, has_gaps)
+
+
+def _weigh_drawn(corpus: Corpus, labels: np.ndarray, rows: np.ndarray, draws: pd.DataFrame) -> Weighting:
+    """For labels of which some come from `sample`."""
+    known = is_labelled(labels)
+    numbers = draws["sample_round"].where(draws["sample_chance"].notna(), 0).to_numpy(np.int64)
+    rounds = {n: _round(n, draws, is_labelled(corpus.labels())) for n in np.unique(numbers[known]) if n}
+    notes = [
+        f"Caution: round {number} of `sample` lacks labels or rows, and people skip rows for what they say. "
+        "So its labels train, but do not measure. Put back any row that was deleted, and label every row down to the "
+        "last one that you did. If blank means another class, write it in, and settle any tied votes."
+        for number, one in rounds.items()
+        if one.has_gaps
+    ]
+    whole = [one for one in rounds.values() if not one.has_gaps]
+    if not whole:
+        return Weighting.withheld(len(labels), " ".join([*notes, "Until then, figures for the corpus are withheld."]))
+    largest = max(one.share for one in whole)
+    whole = [one for one in whole if one.is_recorded or GROWTH * one.share >= largest]
+
+    by_hand = known & (numbers == 0)
+    weights = mix_rounds(whole, known, rows)
+    if _look_random(corpus, labels, rows, by_hand, weights):
+        own = whole[0]._replace(inverse=by_hand * 1.0, earlier=np.zeros(len(labels)))
+        later = [one._replace(earlier=np.maximum(one.earlier, by_hand)) for one in whole]
+        weights = mix_rounds([own, *later], known, rows)
+
+    is_outgrown = GROWTH * largest < 1
+    if is_outgrown:
+        notes.append(
+            f"Caution: the sheets were drawn when the corpus had {largest * len(labels):,.0f} articles, and it now has "
+            f"{len(labels):,}. The figures hold for the earlier ones only. Draw and label another sheet."
+        )
+    note = "\n".join(["The labels are weighted by their chances in `sample`, as if drawn at random.", *notes])
+    return Weighting(weights, note, is_partial=bool(is_outgrown))
+
+
+def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(articles,): how many of `rows` each article stands for, given the labels of those that are `known`.
+
+    Each round gives an estimate of any total: what was labelled before counts as itself, and the round's own articles
+    by the inverse of their chances (Horvitz and Thompson 1952), scaled to allow for a sheet that was stopped early.
+    The rounds are mixed by their numbers of labels. A mix that went by the chances would vary less, but later chances
+    depend on earlier labels, which makes it too low for a rare class.
+    """
+    weighted = np.zeros(len(known))
+    total = np.zeros(len(known))
+    for place, one in enumerate(rounds):
+        inverse = one.inverse * known
+        earlier = one.earlier * known
+        left = one.covers[rows].sum() * (1 if one.is_recorded else one.share) - earlier.sum()
+        say = np.count_nonzero(inverse) * (1 if place else FIRST_ROUND) * one.covers
+        weighted += say * (earlier + inverse * left / inverse.sum())
+        total += say
+    return np.divide(weighted, total, out=np.ones(len(known)), where=total > 0).clip(min=LEAST_WEIGHT)
+
+
+def _look_random(
+    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, by_hand: np.ndarray, weights: np.ndarray
+) -> bool:
+    """Whether the labels `by_hand` are like the sheets' in their classes, and like the corpus otherwise."""
+    others = hide(labels, ~by_hand)
+    if by_hand.sum() < FEWEST_ARTICLES or not can_learn(others):
+        return False
+    classes = strata(labels)
+    has_class = np.eye(classes.max() + 1)[classes]
+    is_drawn = is_labelled(labels) & ~by_hand
+    by_class = Measured(has_class[is_drawn], has_class[by_hand], unlabelled_share=1.0)
+    return not by_class.differ(SHEET_LEVEL, weights[is_drawn]) and not _weigh_hand_picked(corpus, others, rows).note
+
+
+def _weigh_hand_picked(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
+    """For labels whose chances nobody recorded."""
+    known = is_labelled(labels)[rows]
+    if not _can_compare(known):
+        return Weighting.equal(len(labels))
+    weighting = _weigh_by_evidence(corpus, labels, rows)
+    if weighting.is_withheld:
+        return weighting
+    times = corpus.table("articles")["time"].take(rows).to_pandas()
+    caution = _period_caution(times, known)
+    return replace(weighting.with_caution(caution), is_partial=bool(caution))
+
+
+def _can_compare(known: np.ndarray) -> bool:
+    """Whether enough of these articles are labelled, and enough are not."""
+    return min(known.sum(), (~known).sum()) >= FEWEST_ARTICLES and (~known).mean() >= LEAST_UNLABELLED_SHARE
+
+
+def _period_caution(times: pd.Series, known: np.ndarray) -> str:
+    """What to say if the labelled articles are from another period than the rest, or else ""."""
+    known = known[times.notna()]
+    times = times.dropna()
+    if not _can_compare(known):
+        return ""
+    ranks = times.rank(pct=True).to_numpy()
+    places = np.column_stack([ranks, abs(ranks - 0.5)])  # the second finds a period in the middle
+    if not Measured(places[known], places[~known], float((~known).mean())).differ(LEVEL, smallest_gap=LARGEST_MISFIT):
+        return ""
+    spelling = "%Y-%m-%d" if times.max() - times.min() > pd.Timedelta(weeks=1) else "%Y-%m-%d %H:%M"
+    own, others = (_period(times[part], spelling) for part in (known, ~known))
+    return (
+        f"{NOT_RANDOM} in time: most date from {own}, and most others from {others}. "
+        "The figures hold for the labelled period, and may not for another."
+    )
+
+
+def _period(times: pd.Series, spelling: str) -> str:
+    first, last = times.quantile([0.1, 0.9])
+    return f"{first:{spelling}} to {last:{spelling}}"
+
+
+def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
+    """By what a teacher and the audiences' sizes show."""
+    known = is_labelled(labels)[rows]
+    unlabelled_share = float((~known).mean())
+    rng = np.random.default_rng(0)
+    labelled = np.sort(rng.permutation(rows[known])[:MOST_LABELLED])
+    read = np.union1d(labelled, rng.permutation(rows[~known])[:MOST_UNLABELLED])
+    is_known = np.isin(read, labelled)
+
+    def measured(values: np.ndarray) -> Measured:
+        return Measured(values[is_known], values[~is_known], unlabelled_share)
+
+    judged = _judgements(corpus, labels, read)
+    sizes = np.diff(corpus.share_offsets)
+    by_class = measured(judged)
+    by_size = measured(stats.rankdata(sizes[read])[:, None])
+    by_rank = measured(stats.rankdata(np.column_stack([judged.round(6), sizes[read]]), axis=0))
+
+    candidates: list[Weighting | None] = []
+    differences = []
+    if by_class.differ(LEVEL):
+        differences.append("have another mix of classes")
+        candidates.append(_weigh_classes(labels, labelled, by_class))
+    if by_size.differ(LEVEL):
+        widely = "more" if by_size.labelled.mean() > by_size.unlabelled.mean() else "less"
+        differences.append(f"were shared {widely} widely")
+        candidates.append(_weigh_sizes(sizes, rows, known, widely))
+    if not differences:
+        return Weighting.equal(len(labels))
+    for weighting in filter(None, candidates):
+        weights = weighting.values[labelled]
+        if not any(measures.differ(MISFIT_LEVEL, weights, LARGEST_MISFIT) for measures in (by_rank, by_class)):
+            return weighting
+    note = (
+        f"{NOT_RANDOM}: they {' and '.join(differences)} than the rest, and no weights make up for that. "
+        f"So figures for the corpus are withheld, and scores hold only for articles like the labelled ones. {ADVICE}"
+    )
+    return Weighting.withheld(len(labels), note)
+
+
+def _judgements(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(rows, D): a teacher's judgements, with the labelled articles' mix of classes taken for granted."""
+    own = labels[rows][is_labelled(labels)[rows]]
+    if not can_learn(own):
+        return np.zeros((len(rows), 1))
+    judged = judge_quietly(corpus, labels, rows).astype(np.float64)
+    task = task_of(labels)
+    if task == REGRESSION:
+        return judged
+    shares = label_shares(own, judged.shape[1]).clip(1e-6, 1 - 1e-6)
+    logits = to_logits(judged, task)
+    judged = activate(logits + matching_shift(logits[is_labelled(labels)[rows]], shares, task), task)
+    is_judged_fairly = (shares * len(own)).round() >= FEWEST_IN_CLASS
+    return judged * is_judged_fairly
+
+
+def _weigh_classes(labels: np.ndarray, read: np.ndarray, by_class: Measured) -> Weighting:
+    """`by_class` holds the measures of the labelled articles in `read`."""
+    classes = strata(labels)
+    present, numbers = np.unique(classes[read], return_inverse=True)
+    draws = by_class.class_shares(numbers)
+    shares = draws.mean(axis=0)
+    classes = np.searchsorted(present, classes).clip(max=len(present) - 1)
+    note = (
+        f"{NOT_RANDOM}: they have another mix of classes than the rest. The figures are weighted to an estimate of "
+        f"the corpus's mix, which holds if each class's labelled articles are typical of it. {ADVICE}"
+    )
+    return Weighting((shares / np.bincount(numbers))[classes], note, classes=classes, factors=draws / shares)
+
+
+def _weigh_sizes(sizes: np.ndarray, rows: np.ndarray, known: np.ndarray, widely: str) -> Weighting | None:
+    """None if some range of audience sizes has too few labels to stand for it."""
+    cuts = np.unique(np.quantile(sizes[rows], np.arange(1, SIZE_RANGES) / SIZE_RANGES))
+    ranges = np.searchsorted(cuts, sizes)
+    articles = np.bincount(ranges[rows], minlength=len(cuts) + 1)
+    labelled = np.bincount(ranges[rows[known]], minlength=len(cuts) + 1)
+    if (labelled < np.minimum(articles, FEWEST_IN_RANGE)).any():
+        return None
+    note = (
+        f"{NOT_RANDOM}: they were shared {widely} widely than the rest. The figures are weighted to the sizes of the "
+        f"corpus's audiences, which holds if nothing else decided what was labelled. {ADVICE}"
+    )
+    return Weighting((articles / labelled.clip(min=1))[ranges], note)
