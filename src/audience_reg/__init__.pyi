@@ -2,6 +2,7 @@ from . import losses as losses
 from .data import Corpus as Corpus
 from .data import make_splits as make_splits
 from .data import select_audiences as select_audiences
+from .data.decision import decide as decide
 from .errors import InputError as InputError
 from .graph import FollowGraph as FollowGraph
 from .graph import UNESClassifier as UNESClassifier

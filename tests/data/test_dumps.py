@@ -33,9 +33,9 @@ from platform_records import (
 )
 
 from audience_reg.data import Corpus
-from audience_reg.data.ingest import files, json_objects
+from audience_reg.data.ingest import files, json_text
 from audience_reg.data.readers import activity, dumps, mastodon, x
-from audience_reg.data.readers import activity_tables as why
+from audience_reg.data.readers import activity as why
 from audience_reg.errors import InputError
 
 try:
@@ -184,8 +184,8 @@ def test_damage_is_counted_and_costs_no_other_event(folder):
     assert sorted(corpus.articles["text"]) == ["Cut ?", "Kites fly"]
     assert shares(corpus) == [(A, did("bob"), None)]
     assert corpus.skipped == {
-        json_objects.NOT_JSON: 2,
-        json_objects.NOT_UTF8: 1,
+        json_text.NOT_JSON: 2,
+        json_text.NOT_UTF8: 1,
         activity.MALFORMED: 2,
         activity.OTHER_EVENT: 1,
         activity.ERROR_REPLY: 1,
@@ -197,7 +197,7 @@ def test_a_cut_off_list_or_compressed_file_is_read_up_to_the_cut(folder, caplog)
     assert len(Corpus.load(folder({"a.json": "HTTP/2 200\n\n" + json.dumps(EVENTS[:3], indent=1)})).shares) == 2
     cut = gzip.compress(lines(*EVENTS[:4]).encode(), compresslevel=0)[:-50]
     corpus = Corpus.load(folder({"a.jsonl.gz": cut}) / "a.jsonl.gz")
-    assert (len(corpus.shares), corpus.skipped) == (2, {json_objects.CUT_OFF: 1, json_objects.NOT_JSON: 1})
+    assert (len(corpus.shares), corpus.skipped) == (2, {json_text.CUT_OFF: 1, json_text.NOT_JSON: 1})
     assert "a.jsonl.gz is cut off" in caplog.text
 
 
@@ -205,7 +205,7 @@ def test_the_limits_on_unpacking_and_on_a_line_are_stated(folder, monkeypatch):
     monkeypatch.setattr(files, "ALWAYS_ALLOWED", 2**16)
     with pytest.raises(InputError, match=r"a\.zst unpacks to more than"):
         Corpus.load(folder({"a.zst": zstd.compress(lines(EVENTS[0]).encode() + b" " * 2**21)}))
-    monkeypatch.setattr(json_objects, "MAX_DOCUMENT", 2**20)
+    monkeypatch.setattr(json_text, "MAX_DOCUMENT", 2**20)
     with pytest.raises(InputError, match=r"a\.jsonl has a line .* more than 1 MiB"):
         Corpus.load(folder({"a.jsonl": lines(EVENTS[0]) + "x" * 2**21}))
 

@@ -14,7 +14,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from audience_reg.data import Corpus, join_corpora, load_follows, read_articles, read_shares
-from audience_reg.data.ingest import hub
+from audience_reg.data.ingest import remote
 from audience_reg.errors import InputError
 from audience_reg.storage.formats import zstd
 
@@ -182,7 +182,7 @@ def local_hub(cache, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
-        monkeypatch.setattr(hub, "snapshot_download", api.snapshot_download)
+        monkeypatch.setattr(remote, "snapshot_download", api.snapshot_download)
         yield
         server.shutdown()
 
@@ -206,7 +206,7 @@ def test_a_data_set_on_the_hub_is_read_and_a_mistyped_path_is_named(local_hub, c
     assert read_articles("team/splits")["text"][:] == ["one", "two"]
     with pytest.raises(InputError, match=r"dat/corpus does not exist on this machine, and the Hub"):
         Corpus.load("dat/corpus")
-    monkeypatch.setattr(hub, "snapshot_download", None)
+    monkeypatch.setattr(remote, "snapshot_download", None)
     (tmp_path / "data").mkdir()
     for path in ("data/corpsu", "dat/news.csv", "corpsu"):
         with pytest.raises(InputError, match=r"does not exist\. Pass"):

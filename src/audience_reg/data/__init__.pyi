@@ -10,13 +10,13 @@ from .audiences import shuffle_audiences as shuffle_audiences
 from .auditing import audit as audit
 from .corpus import Corpus as Corpus
 from .corpus import article_texts as article_texts
-from .erasing import erase_users as erase_users
-from .join import join_corpora as join_corpora
+from .corpus import join_corpora as join_corpora
+from .erasing.folder import erase_users as erase_users
 from .rows import load_follows as load_follows
 from .rows import read_articles as read_articles
 from .rows import read_shares as read_shares
 from .splits import SPLIT_METHODS as SPLIT_METHODS
 from .splits import Split as Split
 from .splits import make_splits as make_splits
+from .splits import visible_labels as visible_labels
 from .synthetic import synthetic_corpus as synthetic_corpus
-from .visible import visible_labels as visible_labels

@@ -15,11 +15,11 @@ from typing import Any
 from filelock import FileLock
 
 from audience_reg.data import sources
-from audience_reg.data.ingest import hub, tables
-from audience_reg.data.ingest.download import download
+from audience_reg.data.ingest import remote, tables
 from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.layout import stem
+from audience_reg.data.ingest.remote import download
 from audience_reg.data.schema import MANIFEST
 from audience_reg.errors import InputError
 from audience_reg.storage.cache import Lease, cache_folder, note_source, prune_cache, writing_to_cache
@@ -140,8 +140,8 @@ def cached(data: str | os.PathLike[str], options: Options) -> Entry:
         if is_url(shown):
             filename = shown.split("?")[0].rstrip("/").rpartition("/")[2]
             return download(shown, lambda path, home: _entry(sources.Download(path, filename, shown), home, options))
-        if isinstance(data, str) and (name := hub.hub_id(data)):
-            with hub.fetched(name) as folder:
+        if isinstance(data, str) and (name := remote.hub_id(data)):
+            with remote.fetched(name) as folder:
                 return _entry(sources.on_hub(folder, name), folder, options)
         path = local_path(data)
         return _entry(sources.local(path, options.columns, options.reads_labels and not options.labels), path, options)

@@ -16,7 +16,7 @@ from datasets.table import MemoryMappedTable
 
 from audience_reg.data import readers, sources
 from audience_reg.data.corpus import Corpus
-from audience_reg.data.ingest import hub, memory
+from audience_reg.data.ingest import memory, remote
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.csv_files import find_header
 from audience_reg.data.ingest.draft import CorpusBuilder
@@ -66,8 +66,8 @@ def _article_tables(data: Any, draft: CorpusBuilder) -> list[StagedTable]:
     """The plain tables of articles in `data`, or none if it is a corpus."""
     if not memory.is_path(data):
         return [raw for table, raw in memory.open_tables(draft, data) if table == "articles"]
-    if isinstance(data, str) and (name := hub.hub_id(data)):
-        with hub.fetched(name) as folder:
+    if isinstance(data, str) and (name := remote.hub_id(data)):
+        with remote.fetched(name) as folder:
             if isinstance(source := sources.on_hub(folder, name), sources.HubSplits):
                 source.read(draft)
         return draft.parts["articles"]

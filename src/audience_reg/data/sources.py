@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from audience_reg.data import readers
-from audience_reg.data.ingest import hub, samples
+from audience_reg.data.ingest import remote, samples
 from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Archive, Files, OneFile, is_archive
 from audience_reg.data.ingest.layout import (
@@ -99,7 +99,7 @@ class HubSplits(Source):
     """A data set on the Hub that is one table of articles, in splits."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.splits = hub.split_files(folder, name)
+        self.splits = remote.split_files(folder, name)
         super().__init__(Files(folder, [file for files in self.splits.values() for file in files]), name.split("/")[1])
 
     def read(self, draft: CorpusBuilder) -> None:
@@ -114,7 +114,7 @@ class HubSplits(Source):
 
 
 def on_hub(folder: Path, name: str) -> Source:
-    files = hub.corpus_files(folder, name)
+    files = remote.corpus_files(folder, name)
     return Source(files, name.split("/")[1]) if own.recognises(files) else HubSplits(folder, name)
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from audience_reg.data.audiences import members
-from audience_reg.data.erasing.folder import Findings, prepare_corpus
-from audience_reg.data.erasing.search import all_files
+from audience_reg.data.erasing.folder import Findings, all_files, prepare_corpus
 from audience_reg.data.erasing.swap import Swap, Swaps
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.table_files import as_utf8, from_file, kind_of, reading

@@ -1,37 +1,36 @@
-"""Write the successors of a corpus's files, and check them with the readers before any takes its place."""
+"""Write the successors of a corpus's files, check them with the readers, and find what still names the users."""
 
 import json
 import logging
 import os
+import re
 import zipfile
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from audience_reg.data import readers, sources
 from audience_reg.data.erasing import formats
-from audience_reg.data.erasing.names import COUNTED, Names, as_id
-from audience_reg.data.erasing.records import Editor
-from audience_reg.data.erasing.search import Search, all_files
-from audience_reg.data.erasing.survey import Survey, Table, take_survey
-from audience_reg.data.erasing.swap import Swap, Swaps
+from audience_reg.data.erasing.names import COUNTED, Names, as_id, words
+from audience_reg.data.erasing.records import Columns, Editor
+from audience_reg.data.erasing.swap import WORK, Swap, Swaps
+from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.files import Files, is_archive
+from audience_reg.data.ingest.files import DAMAGED, Files, check_unpacked, is_archive
 from audience_reg.data.ingest.json_files import has_several_lines
 from audience_reg.data.ingest.layout import find_tables
-from audience_reg.data.ingest.table_files import (
-    as_utf8,
-    head_of,
-    is_json,
-    is_zipped_table,
-    kind_of,
-    reading,
-    unzip_one,
-)
-from audience_reg.data.ingest.tables import new_table
+from audience_reg.data.ingest.samples import was_sampled
+from audience_reg.data.ingest.table_files import as_utf8, head_of, is_json, is_zipped_table, kind_of, reading, unzip_one
+from audience_reg.data.ingest.tables import StagedTable, new_table
 from audience_reg.data.loading import Options, local_path, new_draft
 from audience_reg.data.readers import own
+from audience_reg.data.schema import USER_COLUMNS
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
 
@@ -40,12 +39,34 @@ logger = logging.getLogger(__name__)
 _ORDER = ["users", "dump", "articles", "posts", "shares", "follows", "labels"]  # those that tell the most come first
 _CONVERT = "Convert it, erase the users from the result, and delete the original."
 
+_FREE_TEXT = ("text", "title", "description", "source", "group")
+_IN_A_DUMP = [("posts", "user_id"), ("reactions", "user_id"), ("profiles", "user_id"), ("follows", "user_id, followee")]
+
+_OPAQUE = re.compile(r"(?i)\.(7z|rar|lz4|br|orc|avro|feather|rds|xlsb)$")
+_NO_TEXT = re.compile(r"(?i)\.(safetensors|pt|bin|onnx|np[yz]|png|jpe?g|gif|webp|mp[34])$")
+
 
 @dataclass(frozen=True)
 class Findings:
     removed: dict[str, int]  # rows or records, for each file that changes
     found: set[str]  # the ids that were someone's
     left: list[Path]  # files that may still name them
+
+
+@dataclass
+class Table:
+    kind: str  # "articles", "shares" and so on
+    staged: StagedTable
+    columns: Columns
+
+
+@dataclass
+class Survey:
+    tables: dict[str, list[Table]] = field(default_factory=dict)  # by file; only a workbook has several
+    dumps: list[str] = field(default_factory=list)
+    rows: Counter[str] = field(default_factory=Counter)  # of each file in `tables`
+    holders: list[str] = field(default_factory=list)  # where one of the users is read as a user
+    articles: set[str] = field(default_factory=set)  # their posts in the dumps, by every id that labels may use
 
 
 def erase_users(
@@ -266,3 +287,122 @@ def _check(
     for name in before.tables:
         if before.rows[name] - after.rows[name] != removed.get(name, 0):
             raise InputError(f"{name} cannot be rewritten without harm to other rows. {_CONVERT}")
+
+
+def take_survey(source: sources.Source, draft: CorpusBuilder, names: Names) -> Survey:
+    survey = Survey()
+    source.read(draft)
+    files = {*source.files.names, *(source.beside.names if source.beside else ())}
+    for kind, parts in list(draft.parts.items()):
+        for staged in parts:
+            name = _file_of(staged, files)
+            if name is not None:
+                survey.tables.setdefault(name, []).append(Table(kind, staged, _columns(staged, kind, draft)))
+    for name, tables in survey.tables.items():
+        for table in tables:
+            staged = table.staged
+            survey.rows[name] += draft.db.execute(f"SELECT count(*) FROM {staged.table}").fetchall()[0][0]
+            users = [expression(staged, staged.header.index(title), "user_id", True) for title in table.columns.users]
+            if users and _their_rows(draft, staged.table, ", ".join(users), names, "1"):
+                survey.holders.append(name)
+    if ("dump_posts",) in draft.db.execute("SHOW TABLES").fetchall():
+        others = (name for name in source.files.names if name not in survey.tables)
+        survey.dumps = [name for name in others if readers.is_dump(source.files.path(name), draft.columns.given)]
+        if any(_their_rows(draft, f"dump_{table}", users, names, "1") for table, users in _IN_A_DUMP):
+            survey.holders.append("A dump")
+        survey.articles = _their_rows(draft, "dump_posts", "user_id", names, "id")
+        survey.articles |= {alias for alias, id_ in draft.aliases.items() if id_ in survey.articles}
+    return survey
+
+
+def _file_of(staged: StagedTable, files: set[str]) -> str | None:
+    """A table is named after its file, and then perhaps after its sheet, or its place in a zip file."""
+    name = Path(staged.name.rsplit(', sheet "', 1)[0])
+    return next((path.as_posix() for path in (name, *name.parents) if path.as_posix() in files), None)
+
+
+def _columns(staged: StagedTable, kind: str, draft: CorpusBuilder) -> Columns:
+    is_articles = kind == "articles"
+    found = draft.locate(staged, kind)
+    titles = {column: staged.header[position] for column, position in found.items()}
+    users = [titles[column] for column in USER_COLUMNS.get(kind, ())]
+    shared = [titles["id"]] if kind == "labels" else [titles["article_id"]] if kind == "shares" else []
+    reposts = draft.columns.locate_reposts(staged) if is_articles else None
+    if reposts:
+        users = [staged.header[reposts.user_id]]
+        shared = [staged.header[position] for position in reposts.shared]
+    fixed = [part for column, title in titles.items() if column not in _FREE_TEXT for part in title.split(",")]
+    prefix = "id:" if was_sampled(staged) else ""
+    return Columns(users, shared, titles.get("id"), [*fixed, *users, *shared], is_articles, prefix)
+
+
+def _their_rows(draft: CorpusBuilder, table: str, users: str, names: Names, value: str) -> set[str]:
+    query = (
+        f"SELECT DISTINCT {value} FROM (SELECT *, unnest([{users}]) AS named FROM {table}) WHERE named IN (FROM ids)"
+    )
+    rows = draft.db.execute(f"WITH ids AS (SELECT unnest(?)) {query}", [list(names.ids)]).fetchall()
+    return {found for (found,) in rows}
+
+
+def all_files(root: Path) -> list[str]:
+    """Hidden ones too. A hidden folder that we cannot search, or ".git", stands for its files."""
+    names = []
+
+    def cannot_list(error: OSError) -> None:
+        name = Path(error.filename).relative_to(root).as_posix()
+        if not re.search(r"(^|/)(\.[^/]|lost\+found)", name):
+            raise InputError(f"{error.filename} cannot be read, and may hold the users. Allow that, or move it away.")
+        names.append(name)
+
+    for top, folders, files in os.walk(root, onerror=cannot_list):
+        whole = [name for name in folders if name == ".git"]
+        folders[:] = [name for name in folders if name not in (WORK, ".git")]
+        names += [(Path(top) / name).relative_to(root).as_posix() for name in (*files, *whole)]
+    return sorted(names)
+
+
+class Search:
+    """Looks for any of some names as a whole word, in any case."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = {name.lower(): set(words(name)) for name in names}
+
+    def in_text(self, text: str) -> bool:
+        text = text.lower()
+        present = set(words(text))
+        likely = (re.escape(name) for name, parts in self._names.items() if parts <= present)
+        return any(re.search(rf"{name}(?<![a-z0-9_]{name})(?![a-z0-9_])", text) for name in likely)
+
+    def may_be_in(self, path: Path) -> bool:
+        """True also for a file that cannot be searched."""
+        if not self._names or _NO_TEXT.search(path.name):
+            return False
+        if _OPAQUE.search(path.name) or not path.is_file():
+            return True
+        try:
+            return any(map(self.in_text, _texts(path)))
+        except (*DAMAGED, pa.ArrowException, InputError, RuntimeError):  # the last: a zip file with a password
+            return True
+
+
+def _texts(path: Path) -> Iterator[str]:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                with archive.open(name) as file:
+                    yield from _pieces(file, path)
+        return
+    with open_bytes(path) as file:
+        if file.read(4) == b"PAR1":
+            for batch in pq.ParquetFile(file).iter_batches():
+                columns = (column for column in batch.columns if not pa.types.is_temporal(column.type))
+                yield from ("\n".join(map(str, column.drop_null().to_pylist())) for column in columns)
+        else:
+            file.seek(0)
+            yield from _pieces(file, path)
+
+
+def _pieces(file: IO[bytes], path: Path) -> Iterator[str]:
+    while piece := file.read(2**22) + file.readline(2**16):
+        check_unpacked(path, file.tell())
+        yield piece.replace(b"\0", b"").decode(errors="replace").replace("\\n", " ")  # UTF-16 and JSON, near enough

@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audience_reg.data.erasing.json_edits import GONE, edit_json, without_gone
 from audience_reg.data.erasing.records import Editor, Record
 from audience_reg.data.ingest.json_files import rows_of
+from audience_reg.data.ingest.json_text import GONE, edit_json, without_gone
 from audience_reg.data.ingest.tables import NAMELESS
 from audience_reg.data.readers.dumps import PLATFORMS
 from audience_reg.data.schema import MAX_CELL

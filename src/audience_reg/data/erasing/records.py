@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from audience_reg.data.erasing.json_edits import GONE, edit_json
 from audience_reg.data.erasing.names import MARK, Names, as_id, words
-from audience_reg.data.ingest.reposts import NO_POST
+from audience_reg.data.ingest.draft import NO_POST
+from audience_reg.data.ingest.json_text import GONE, edit_json
 from audience_reg.data.schema import plain
 
 Record = dict[str, Any]

@@ -10,31 +10,36 @@ from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest import reposts, samples, tables
-from audience_reg.data.ingest.arrow_files import write_table
-from audience_reg.data.ingest.columns import ColumnNames, expression, has_other_id, repost_advice
+from audience_reg.data.ingest import samples, tables
+from audience_reg.data.ingest.columns import ColumnNames, Reposts, expression, has_other_id, repost_advice
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.labels import LIST, VOTE_COLUMNS, Labels
 from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row
+from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row, new_table, write_table
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION
-from audience_reg.data.schema import (
-    COLUMNS,
-    LABEL_COLUMNS,
-    MANIFEST,
-    REQUIRED,
-    UNKNOWN_ARTICLE,
-    USER_COLUMNS,
-)
+from audience_reg.data.schema import COLUMNS, LABEL_COLUMNS, MANIFEST, REQUIRED, UNKNOWN_ARTICLE, USER_COLUMNS
 from audience_reg.parallel import progress
 
 _BATCH = 2**15
 _NUMERIC_ID = "try_cast(id AS HUGEINT)"
+
+REPOST_COLUMNS = {
+    "shared": "VARCHAR",
+    "share_user_id": "VARCHAR",
+    # Filled only where the shares' columns are mapped to others than the articles'.
+    "share_id": "VARCHAR",
+    "share_time": "TIMESTAMP",
+    "share_text": "VARCHAR",
+}
 # What a table holds besides its own columns while it is being read.
 _WORKING_COLUMNS = {
-    "articles": VOTE_COLUMNS | samples.DRAW_COLUMNS | reposts.REPOST_COLUMNS,
+    "articles": VOTE_COLUMNS | samples.DRAW_COLUMNS | REPOST_COLUMNS,
     "labels": VOTE_COLUMNS | samples.DRAW_COLUMNS,
 }
+LABEL_OF_SHARE = "label on a row that is a share"
+# How tools write that a post names no other. A tuple prints as SQL's list.
+NO_POST = ("0", "-1", "na", "n/a", "nan", "null", "none", "false", "-")
+_MOST_ROUNDS = 20  # each halves the way to a thread's first post; the limit ends a circle
 
 
 class CorpusBuilder:
@@ -174,7 +179,7 @@ class CorpusBuilder:
         found = self.columns.locate_reposts(raw)
         if found:
             self._has_reposts = True
-            return reposts.repost_values(raw, found)
+            return repost_values(raw, found)
         has_shares = self.parts["shares"] or "shares" in self._queries
         advice = repost_advice(raw) if self.reads_labels and not has_shares else None
         if advice:
@@ -218,7 +223,7 @@ class CorpusBuilder:
         total = "text ISNULL AND title ISNULL AND regexp_full_match(id, '(?i)(grand )?(total|sum|average):?')"
         self._drop("articles", f"{total} AND list_contains({unsettled}::BIGINT[], n // {PART})", "row of totals")
         if self._has_reposts:
-            self.put("shares", reposts.split_off(self.db, self.skipped, self.notes))
+            self.put("shares", split_off(self.db, self.skipped, self.notes))
         missing = first_row(self.db, "SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1")
         if missing:
             raise parts.error(missing[0], "the article has no id. Give it one, or remove the row.")
@@ -329,3 +334,44 @@ class CorpusBuilder:
         }
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         return fingerprint
+
+
+def repost_values(raw: StagedTable, found: Reposts) -> dict[str, str]:
+    """SQL for the `REPOST_COLUMNS`. Of several columns that may name a post, the first that does counts."""
+    ids = [expression(raw, position, "article_id") for position in found.shared]
+    named = [f"if(lower({id_}) IN {NO_POST}, NULL, {id_})" for id_ in ids]
+    values = {f"share_{column}": expression(raw, position, column) for column, position in found.others.items()}
+    values["share_user_id"] = expression(raw, found.user_id, "user_id", is_user=True)
+    values["shared"] = f"coalesce({', '.join([*named, *ids])})"
+    return values
+
+
+def split_off(db: duckdb.DuckDBPyConnection, skipped: Counter[str], notes: list[str]) -> StagedTable:
+    """Move the shares out of the DuckDB table `articles`, into a table of shares."""
+    is_placeholder = f"lower(shared) IN {NO_POST} AND shared NOT IN (SELECT id FROM articles WHERE id NOTNULL)"
+    db.execute(
+        f"""UPDATE articles SET shared = NULL WHERE shared = id OR ({is_placeholder});
+        CREATE TABLE reposts AS SELECT n, shared, share_user_id, label, id, coalesce(share_id, id) AS share_id,
+            coalesce(share_time, time) AS time, coalesce(share_text, text) AS text FROM articles WHERE shared NOTNULL;
+        DELETE FROM articles WHERE shared NOTNULL"""
+    )
+    step = """UPDATE reposts SET shared = above.shared
+        FROM (SELECT id, min(shared) AS shared FROM reposts GROUP BY id) above WHERE reposts.shared = above.id"""
+    for _ in range(_MOST_ROUNDS):
+        if not first_row(db, step)[0]:
+            break
+    (labelled,) = first_row(db, "SELECT count(label) FROM reposts")
+    if labelled:
+        skipped[LABEL_OF_SHARE] += labelled
+        notes.append(f"{labelled:,} labels are on rows that share another post, and are not read. Label that post")
+
+    # A repost's text is the article's, whole or cut short, and so no comment.
+    shares = StagedTable(db, new_table(), "reposts", ["article_id", "user_id", "id", "time", "text"], derived=True)
+    db.execute(
+        f"""CREATE TABLE {shares.table} AS SELECT shared AS c0, share_user_id AS c1, share_id AS c2, time AS c3,
+            if(starts_with(text, 'RT @') OR text = original, NULL, text) AS c4
+        FROM reposts LEFT JOIN (SELECT id, min(text) AS original FROM articles GROUP BY id) post ON shared = post.id
+        ORDER BY n;
+        DROP TABLE reposts"""
+    )
+    return shares

@@ -1,9 +1,19 @@
-"""The one reader of JSON as people save it: values in a row, with NaN, spare commas or raw line breaks."""
+"""JSON as people save it, with NaN, spare commas or damage: read it, or change it and keep every other byte."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import orjson
+
+from audience_reg.data.ingest.files import DAMAGED, check_unpacked
+from audience_reg.errors import InputError
+from audience_reg.storage import open_bytes
 
 TOO_DEEP = "nested too deeply"
 
@@ -11,6 +21,24 @@ _BETWEEN_VALUES = re.compile(r"[^\s,\ufeff]")
 _BETWEEN_ITEMS = re.compile(r"[^\s,\[\]\ufeff\0]")
 _STRING_OR_SPARE_COMMA = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|,(?=\s*[\]}])')
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)  # NaN is how Python writes an empty cell
+
+MAX_DOCUMENT = 2**29
+NOT_JSON = "line that is cut off or is not JSON"
+NOT_UTF8 = "record that is not UTF-8"
+CUT_OFF = "end of a compressed file that is cut off"
+_CHUNK = 2**18
+_UNDECODED = "\udcff"  # stands in for bytes that are not UTF-8
+codecs.register_error("audience_reg.mark", lambda error: (_UNDECODED, error.end))
+
+GONE: Any = object()  # in an edited value, stands where an item or a member is to be taken out
+
+_STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"'
+_TOKEN = re.compile(rf"{_STRING}|[\[\]{{}},]")
+_KEY = re.compile(rf"({_STRING})\s*:\s*")
+_CHARACTER = re.compile(r"(?is)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|.")
+_DEPTH = {"[": 1, "{": 1, "]": -1, "}": -1}
+
+Span = tuple[int, int]
 
 
 class Found(NamedTuple):
@@ -59,3 +87,172 @@ def _after_damage(text: str, start: int) -> int:
     indent = before if before.isspace() else ""
     following = re.compile(rf"\n{indent}[\[{{]").search(text, start)
     return following.start() if following else len(text)
+
+
+def json_objects(
+    path: Path, name: str, skipped: Counter[str], progress: Callable[[int], Any] = int, most: int | None = None
+) -> Generator[dict[str, Any], None, None]:
+    """Each object at the top of the file, or in a list there. `most` reads only about so many bytes, for a look."""
+    blocks = _blocks(_chunks(path, name, skipped, progress, most), name)
+    first = next((block for block in blocks if block.strip()), b"")
+    if _spans_lines(first):
+        text = bytearray()
+        for block in chain([first], blocks):
+            text += block
+            _check_size(len(text), name)
+        yield from _objects_in(text, skipped)
+        return
+    for block in chain([first], blocks):
+        for line in block.split(b"\n"):
+            try:
+                value = None if line[:1] == b"[" else orjson.loads(line)  # a list may be huge
+            except ValueError:
+                value = None
+            if type(value) is dict:
+                yield value
+            elif line:
+                yield from _objects_in(line, skipped)
+
+
+def starts_like_json(path: Path, name: str) -> bool:
+    """Whether the file opens an object or a list, or is blank."""
+    return b"".join(_chunks(path, name, Counter(), int, most=1)).lstrip()[:1] in b"{["
+
+
+def _spans_lines(start: bytes) -> bool:
+    """Whether the first line of JSON opens a value that later lines go on with, unlike one that was merely cut off."""
+    opening = re.search(rb"(?m)^[ \t]*([\[{])", start)
+    first, _, rest = start[opening.start(1) if opening else 0 :].partition(b"\n")
+    first = first.rstrip()
+    if first.startswith(b"["):
+        return first.endswith((b"[", b"{", b",", b"}"))
+    return first.startswith(b"{") and not first.endswith(b"}") and not rest.lstrip(b"\r\n").startswith(b"{")
+
+
+def _chunks(
+    path: Path, name: str, skipped: Counter[str], progress: Callable[[int], Any], most: int | None
+) -> Iterator[bytes]:
+    """The file unpacked, in UTF-8."""
+    size = 0
+    packed = path.stat().st_size
+    decoder = None
+    try:
+        with open_bytes(path) as file:
+            # `read` would lose what it has unpacked when it meets the cut.
+            while (most is None or size < most) and (chunk := file.read1(_CHUNK)):  # type: ignore[attr-defined]
+                if not size and (encoding := json.detect_encoding(chunk)) != "utf-8":
+                    decoder = codecs.getincrementaldecoder(encoding)("audience_reg.mark")
+                size += len(chunk)
+                if size > packed:  # a file that is not compressed may have any size
+                    check_unpacked(path, size)
+                progress(len(chunk))
+                yield decoder.decode(chunk).encode(errors="surrogateescape") if decoder else chunk
+    except EOFError:
+        skipped[CUT_OFF] += 1
+    except DAMAGED as error:
+        if isinstance(error, PermissionError | FileNotFoundError):
+            raise
+        raise InputError(f"{name} is damaged ({error}). Download or copy it again.") from error
+
+
+def _blocks(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """The same bytes, cut at line ends only."""
+    pending = bytearray()
+    for chunk in chunks:
+        end = (chunk.rfind(b"\n") + 1) or (chunk.rfind(b"\r") + 1)
+        if end:
+            yield bytes(pending) + chunk[:end]
+            pending.clear()
+        pending += chunk[end:]
+        _check_size(len(pending), name)
+    yield bytes(pending)
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_DOCUMENT:
+        raise InputError(
+            f"{name} has a line or an indented document of more than {MAX_DOCUMENT // 2**20} MiB, the limit. "
+            "Write one JSON object a line."
+        )
+
+
+def _objects_in(content: bytes | bytearray, skipped: Counter[str]) -> Iterator[dict[str, Any]]:
+    """Objects that follow each other or stand in lists."""
+    text = content.decode(errors="audience_reg.mark")
+    for found in values_in(text, inside_lists=True):
+        source = text[found.start : found.end]
+        if not isinstance(found.value, dict):
+            skipped[NOT_JSON] += 1
+        elif _UNDECODED in source:
+            skipped[NOT_UTF8] += 1
+        elif re.search(r"\\u[dD][89a-fA-F]", source):  # perhaps half an emoji, left where a text was cut short
+            yield json.loads(json.dumps(found.value, ensure_ascii=False).encode(errors="replace"))
+        else:
+            yield found.value
+
+
+def edit_json(text: str, edit: Callable[[Any], Any]) -> str:
+    """Pass each value at the top of `text` through `edit`. Gives "" if all go; a broken one is a ValueError."""
+    spans = []
+    pieces = []
+    for found in values_in(text):
+        if found.problem:
+            raise ValueError(found.problem)
+        spans.append((found.start, found.end))
+        pieces.append(_splice(text[found.start : found.end], found.value, edit(found.value)))
+    return "" if pieces and not any(pieces) else _join(text, spans, pieces)
+
+
+def without_gone(value: Any) -> Any:
+    if isinstance(value, list):
+        return [without_gone(item) for item in value if item is not GONE]
+    if isinstance(value, dict):
+        return {key: without_gone(member) for key, member in value.items() if member is not GONE}
+    return value
+
+
+def _splice(source: str, old: Any, new: Any) -> str:
+    """The source of `new`, which is as much like `source`, that of `old`, as it can be."""
+    if new is GONE:
+        return ""
+    if new == old:
+        return source
+    if isinstance(old, str) and isinstance(new, str):
+        spelled = {json.loads(f'"{raw}"', strict=False): raw for raw in set(_CHARACTER.findall(source[1:-1]))}
+        return '"' + "".join(spelled.get(character) or json.dumps(character)[1:-1] for character in new) + '"'
+    spans = list(_members(source))
+    members = [source[start:end] for start, end in spans]
+    if isinstance(old, list) and isinstance(new, list):
+        return _join(source, spans, [_splice(*item) for item in zip(members, old, new, strict=True)])
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        if len(members) != len(old):
+            raise ValueError("a record has the same key twice")
+        return _join(source, spans, [_member(*item, old, new) for item in zip(members, old, strict=True)])
+    return json.dumps(without_gone(new))
+
+
+def _member(source: str, key: str, old: dict[str, Any], new: dict[str, Any]) -> str:
+    _, _, value = _KEY.split(source, maxsplit=1)
+    return "" if new[key] is GONE else source.removesuffix(value) + _splice(value, old[key], new[key])
+
+
+def _members(source: str) -> Iterator[Span]:
+    """Where the items of a list lie, or the members of an object."""
+    depth = 0
+    start = 1
+    for token in _TOKEN.finditer(source):
+        depth += _DEPTH.get(token[0], 0)
+        if (token[0], depth) in ((",", 1), ("]", 0), ("}", 0)):
+            member = source[start : token.start()]
+            if member.strip():
+                yield token.start() - len(member.lstrip()), start + len(member.rstrip())
+            start = token.end()
+
+
+def _join(source: str, spans: list[Span], pieces: list[str]) -> str:
+    """`source` with a piece in each span. An empty piece takes one separator with it."""
+    if not spans:
+        return source
+    separators = [source[end:start] for (_, end), (start, _) in pairwise(spans)]
+    kept = [part for pair in zip(pieces, [*separators, ""], strict=True) if pair[0] for part in pair]
+    return source[: spans[0][0]] + "".join(kept[:-1]) + source[spans[-1][1] :]

@@ -5,33 +5,31 @@ from pathlib import Path
 from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files, OneFile
 from audience_reg.data.ingest.table_files import ENDING
-from audience_reg.data.readers import (
-    dumps,
-    fakenewsnet,
-    fakenewsnet_2017,
-    fakenewsnet_index,
-    fang,
-    own,
-    pheme,
-    recovery,
-    rumoureval,
-    twitter15,
-)
+from audience_reg.data.readers import dumps, news_sets, own, rumour_sets
 from audience_reg.data.readers.dumps import is_dump
 from audience_reg.errors import InputError
 
-_PUBLIC = [pheme, rumoureval, twitter15, fang, fakenewsnet, fakenewsnet_2017, recovery, fakenewsnet_index]
+_PUBLIC = {
+    "pheme": (rumour_sets.is_pheme, rumour_sets.read_pheme),
+    "rumoureval": (rumour_sets.is_rumoureval, rumour_sets.read_rumoureval),
+    "twitter15": (rumour_sets.is_twitter15, rumour_sets.read_twitter15),
+    "fang": (news_sets.is_fang, news_sets.read_fang),
+    "fakenewsnet": (news_sets.is_fakenewsnet, news_sets.read_fakenewsnet),
+    "fakenewsnet_2017": (news_sets.is_fakenewsnet_2017, news_sets.read_fakenewsnet_2017),
+    "recovery": (news_sets.is_recovery, news_sets.read_recovery),
+    "fakenewsnet_index": (news_sets.is_fakenewsnet_index, news_sets.read_fakenewsnet_index),
+}
 
 
 def read(files: Files, draft: CorpusBuilder) -> None:
-    found = [reader for reader in _PUBLIC if reader.recognises(files)]
+    found = [name for name, (recognises, _) in _PUBLIC.items() if recognises(files)]
     # A crawl often lies beside the index files that it was made from, and says more than they do.
-    if fakenewsnet in found and fakenewsnet_index in found:
-        found.remove(fakenewsnet_index)
-    if rumoureval in found and pheme in found and not files.find(r"reactions/[^/]+\.json"):
-        found.remove(pheme)  # both keep a thread's first tweet in `source-tweet`
+    if "fakenewsnet" in found and "fakenewsnet_index" in found:
+        found.remove("fakenewsnet_index")
+    if "rumoureval" in found and "pheme" in found and not files.find(r"reactions/[^/]+\.json"):
+        found.remove("pheme")  # both keep a thread's first tweet in `source-tweet`
     if len(found) > 1:
-        kinds = " and ".join(reader.__name__.rpartition(".")[2] for reader in found)
+        kinds = " and ".join(found)
         raise InputError(f"{files.root} holds several data sets ({kinds}). Pass each on its own; convert joins them.")
     if not found and not _has_articles_table(files, draft) and dumps.read(files, draft):
         return
@@ -43,7 +41,7 @@ def read(files: Files, draft: CorpusBuilder) -> None:
         )
     if found:
         _refuse_links(files, draft)
-    (found[0] if found else own).read(files, draft)
+    (_PUBLIC[found[0]][1] if found else own.read)(files, draft)
 
 
 def _has_articles_table(files: Files, draft: CorpusBuilder) -> bool:
@@ -59,7 +57,7 @@ def _refuse_links(files: Files, draft: CorpusBuilder) -> None:
 def read_one_file(path: Path, name: str, draft: CorpusBuilder) -> None:
     """A file of a public set, a dump, or else a table under any name."""
     files = OneFile(path, name)
-    if recovery.recognises(files) or fakenewsnet_index.recognises(files) or is_dump(path, draft.columns.given):
+    if news_sets.is_recovery(files) or news_sets.is_fakenewsnet_index(files) or is_dump(path, draft.columns.given):
         read(files, draft)
     else:
         _refuse_links(files, draft)

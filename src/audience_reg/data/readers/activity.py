@@ -1,4 +1,4 @@
-"""What people did on a platform, in terms that all platforms share. Readers note it here in any order."""
+"""What people did on a platform, in terms that all platforms share, and how that becomes articles and shares."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from audience_reg.data.ingest.draft import CorpusBuilder
+from audience_reg.data.ingest.tables import StagedTable
 from audience_reg.data.ingest.urls import page_url
 
 MALFORMED = "record that lacks a field or has one of the wrong type"
@@ -33,6 +34,30 @@ _TYPES = {
     **dict.fromkeys(["time", "version"], pa.float64()),
     **dict.fromkeys(["is_repost", "active"], pa.bool_()),
 }
+
+REPEATED = "repeated copy of a post, repost, like or follow"
+DELETED = "post, repost, like or follow that was deleted"
+GONE = "post, repost, like or follow of a deleted or suspended account"
+STRAY_DELETION = "deletion of something that the dump lacks"
+NO_POST = "share of a post that the dump lacks"
+OF_DELETED = "share of a deleted post"
+OF_REPLY = "repost, like or quote of a reply"
+DETACHED = "quote that the quoted author detached"
+NO_USER = "share by a deleted, unnamed or automatic account"
+NO_LINK = "post without a link to a page with a title or description"
+OF_NO_LINK = "share of a post without such a link"
+NOT_PASSED_ON = "like or reply, which does not pass the link on"
+
+_RECORDS = ["dump_posts", "dump_reactions", "dump_follows"]
+_NAMING_POSTS = {"posts": ["thread", "quoted"], "reactions": ["post"], "deletions": ["key"], "notices": ["key"]}
+_NAMING_USERS = {
+    "posts": ["user_id"],
+    "reactions": ["user_id"],
+    "follows": ["user_id", "followee"],
+    "profiles": ["user_id"],
+    "accounts": ["user_id"],
+}
+_TIME = "make_timestamp(round(time * 1e6)::BIGINT)"
 
 
 def moment(value: Any) -> float | None:
@@ -152,3 +177,198 @@ def _array(rows: list[tuple[Any, ...]], shape: pa.DataType) -> Any:
         return pa.array(rows, shape)
     except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeError):
         return None
+
+
+def put_tables(draft: CorpusBuilder, platform: str) -> None:
+    """Make the draft's tables from those that an `Activity` filled."""
+    _use_lasting_ids(draft)
+    _drop_copies(draft)
+    _find_threads(draft)
+    _drop_detached_quotes(draft)
+    _sort_out_notices(draft)
+    _drop_deleted(draft)
+    (_links_as_articles if draft.articles == "links" else _posts_as_articles)(draft)
+    # Order by a hash: the corpus is then the same in whatever order the files came.
+    draft.db.execute(
+        f"""CREATE TABLE dump_sorted AS SELECT id AS c0, text AS c1, title AS c2, '{platform}' AS c3, forum AS c4,
+        {_TIME} AS c5 FROM dump_articles ORDER BY md5_number(id)"""
+    )
+    draft.put(
+        "articles", StagedTable(draft.db, "dump_sorted", platform, ["id", "text", "title", "source", "group", "time"])
+    )
+    _put_shares(draft)
+    _put_users(draft)
+
+
+def _change(draft: CorpusBuilder, statement: str) -> int:
+    return draft.db.execute(statement).fetchall()[0][0]
+
+
+def _drop(draft: CorpusBuilder, table: str, condition: str, reason: str) -> None:
+    draft.skipped[reason] += _change(draft, f"DELETE FROM {table} WHERE {condition}")
+
+
+def _use_lasting_ids(draft: CorpusBuilder) -> None:
+    renames = "SELECT alias, alias_key, min(id) AS id, arg_min(key, id) AS key FROM dump_aliases GROUP BY ALL"
+    if not _change(draft, f"CREATE TABLE dump_renames AS {renames}"):
+        return
+    for places, old, new in ((_NAMING_POSTS, "alias_key", "key"), (_NAMING_USERS, "alias", "id")):
+        for table, column in ((table, column) for table, columns in places.items() for column in columns):
+            change = f"SET {column} = r.{new} FROM dump_renames r WHERE t.{column} = r.{old}"
+            draft.db.execute(f"UPDATE dump_{table} t {change}")
+    query = "SELECT alias, id FROM dump_renames WHERE key IN (SELECT key FROM dump_posts)"
+    draft.aliases.update(draft.db.execute(query).fetchall())
+
+
+def _drop_copies(draft: CorpusBuilder) -> None:
+    """Captures overlap, and a post comes again with every repost. Its latest and fullest version stays."""
+    fullest = "version DESC, user_id NULLS FIRST, strlen(text) DESC, text, thread ISNULL, quoted ISNULL, time"
+    for table, order in zip(_RECORDS, [fullest, "time", "followee"], strict=True):
+        repeated = f"SELECT key FROM {table} GROUP BY 1 HAVING count(*) > 1"
+        spare = f"""SELECT rowid FROM {table} WHERE key IN ({repeated})
+            QUALIFY row_number() OVER (PARTITION BY key ORDER BY {order}) > 1"""
+        _drop(draft, table, f"rowid IN ({spare})", REPEATED)
+
+
+def _find_threads(draft: CorpusBuilder) -> None:
+    """Point every reply at its thread's first post. Each round halves the way; the limit ends a circle of replies."""
+    step = """UPDATE dump_posts reply SET thread = above.thread FROM dump_posts above
+        WHERE reply.thread = above.key AND above.thread <> reply.thread"""
+    for _ in range(20):
+        if not _change(draft, step):
+            break
+
+
+def _drop_detached_quotes(draft: CorpusBuilder) -> None:
+    draft.skipped[DETACHED] += _change(
+        draft,
+        """UPDATE dump_posts p SET quoted = NULL FROM (SELECT DISTINCT * FROM dump_detached) d
+        WHERE p.key = d.key AND p.quoted = d.quoted""",
+    )
+
+
+def _sort_out_notices(draft: CorpusBuilder) -> None:
+    """A notice that does not say what its id names is about a post if the dump has one, and else about a user."""
+    if not _change(draft, "SELECT count(*) FROM dump_notices"):
+        return
+    posts = "SELECT key FROM dump_posts UNION SELECT key FROM dump_reactions"
+    users = " UNION ".join(
+        f"SELECT {column} AS id FROM dump_{table}" for table, columns in _NAMING_USERS.items() for column in columns
+    )
+    draft.db.execute(
+        f"""CREATE TABLE dump_of_users AS FROM dump_notices ANTI JOIN ({posts}) p USING (key)
+            SEMI JOIN ({users}) u USING (id);
+        INSERT INTO dump_accounts SELECT id, false, version, cause FROM dump_of_users;
+        INSERT INTO dump_deletions SELECT key, 'infinity' FROM dump_notices ANTI JOIN dump_of_users USING (key)"""
+    )
+
+
+def _drop_deleted(draft: CorpusBuilder) -> None:
+    deleted = "key IN (SELECT key FROM dump_deleted)"
+    gone = "user_id IN (FROM dump_gone)"
+    draft.db.execute(
+        f"""CREATE TABLE dump_deleted AS SELECT key, max(version) AS version FROM dump_deletions GROUP BY 1;
+        CREATE TABLE dump_gone AS SELECT DISTINCT user_id FROM dump_accounts WHERE user_id NOTNULL
+            GROUP BY user_id, cause HAVING NOT first(active ORDER BY version DESC, active);
+        CREATE TABLE dump_undone AS
+            FROM dump_reactions WHERE {deleted} UNION ALL BY NAME FROM dump_follows WHERE {deleted}"""
+    )
+    stray = "dump_deleted ANTI JOIN dump_undone USING (key) ANTI JOIN dump_posts USING (key)"
+    draft.skipped[STRAY_DELETION] += _change(draft, f"SELECT count(*) FROM {stray}")
+    written_again = "SELECT key FROM dump_posts p JOIN dump_deleted d USING (key) WHERE p.version > d.version"
+    draft.db.execute(f"DELETE FROM dump_deleted WHERE key IN ({written_again})")
+    for table in _RECORDS:
+        _drop(draft, table, deleted, DELETED)
+    # The API lists likes and follows without the id that their deletion names.
+    for table, same in (("reactions", "user_id, post, is_repost"), ("follows", "user_id, followee")):
+        listed = f"SELECT t.rowid FROM dump_{table} t SEMI JOIN dump_undone USING ({same}) WHERE t.key ISNULL"
+        _drop(draft, f"dump_{table}", f"rowid IN ({listed})", DELETED)
+    draft.db.execute(f"INSERT INTO dump_deleted SELECT key, version FROM dump_posts WHERE {gone}")
+    for table in _RECORDS:
+        _drop(draft, table, gone, GONE)
+    _drop(draft, "dump_follows", "followee IN (FROM dump_gone)", GONE)
+    draft.db.execute(f"DELETE FROM dump_profiles WHERE {gone}")
+
+
+# Both ways to choose articles make three things. `dump_articles`. `dump_targets`: for a post, each article that sharing
+# it shares, or else the reason why there is none. `dump_acts`: who did something with which post.
+_REACTIONS = "SELECT post, user_id, id, time, NULL::VARCHAR AS text, rowid AS place FROM dump_reactions"
+_WRITTEN = """SELECT {}, user_id, if(id SIMILAR TO '[0-9]+', id, NULL), time, concat_ws(chr(10), title, text), 0
+    FROM dump_posts WHERE {}"""
+_QUOTES = _WRITTEN.format("quoted", "quoted NOTNULL")
+
+
+def _posts_as_articles(draft: CorpusBuilder) -> None:
+    draft.db.execute(
+        f"""CREATE VIEW dump_articles AS FROM dump_posts WHERE thread ISNULL;
+        CREATE TABLE dump_targets AS
+            SELECT key AS post, id AS article_id, NULL::VARCHAR AS reason FROM dump_articles
+            UNION ALL SELECT key, NULL, '{OF_REPLY}' FROM dump_posts WHERE thread NOTNULL
+            UNION ALL SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
+        CREATE VIEW dump_acts AS
+            {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("thread", "thread NOTNULL")}"""
+    )
+
+
+def _links_as_articles(draft: CorpusBuilder) -> None:
+    # Of a page's cards, the one most often shown: on some platforms a poster can write their own.
+    draft.db.execute(
+        """CREATE TABLE dump_linked AS SELECT DISTINCT post, page, nullif(trim(l.title), '') AS title,
+                nullif(trim(l.text), '') AS text, p.time
+            FROM dump_links l JOIN dump_posts p ON p.key = l.post AND p.version = l.version;
+        CREATE TABLE dump_articles AS SELECT page AS id, title, text, regexp_extract(page, '//([^/?#]+)', 1) AS forum,
+                min(min(time)) OVER (PARTITION BY page) AS time
+            FROM dump_linked GROUP BY page, title, text
+            QUALIFY coalesce(title, text) NOTNULL AND 1 = row_number() OVER (PARTITION BY page
+                ORDER BY coalesce(title, text) ISNULL, count(*) DESC, text ISNULL, min(dump_linked.time), title, text);
+        CREATE TABLE dump_targets AS SELECT DISTINCT post, page AS article_id, NULL::VARCHAR AS reason
+            FROM dump_linked WHERE page IN (SELECT id FROM dump_articles)"""
+    )
+    linking = "key IN (SELECT post FROM dump_targets WHERE reason ISNULL)"
+    others = f"FROM dump_posts WHERE NOT {linking}"
+    _drop(draft, "dump_reactions", "NOT is_repost", NOT_PASSED_ON)
+    draft.skipped[NOT_PASSED_ON] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread NOTNULL")
+    draft.skipped[NO_LINK] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread ISNULL")
+    draft.db.execute(
+        f"""INSERT INTO dump_targets SELECT key, NULL, '{OF_NO_LINK}' {others}
+            UNION ALL SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
+        CREATE VIEW dump_acts AS {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("key", linking)}"""
+    )
+
+
+def _put_shares(draft: CorpusBuilder) -> None:
+    reason = f"""CASE WHEN t.post ISNULL THEN '{NO_POST}' WHEN reason NOTNULL THEN reason
+        WHEN user_id ISNULL THEN '{NO_USER}' END"""
+    counts = f"SELECT {reason}, count(*) FROM dump_acts a LEFT JOIN dump_targets t ON a.post = t.post GROUP BY 1"
+    draft.skipped.update({why: count for why, count in draft.db.execute(counts).fetchall() if why})
+    # A user counts once, by their earliest share. One who liked a post and then replied to it still wrote something.
+    draft.db.execute(
+        """CREATE VIEW dump_shares AS
+            FROM dump_acts JOIN dump_targets USING (post) WHERE reason ISNULL AND user_id NOTNULL;
+        CREATE TABLE dump_comments AS SELECT article_id, user_id, arg_min(text, (coalesce(time, 1e10), text)) AS comment
+            FROM dump_shares WHERE trim(text) <> '' GROUP BY ALL"""
+    )
+    order = "if(time ISNULL, -place, (hash(user_id) >> 2)::BIGINT)"
+    draft.put_query(
+        "shares",
+        f"""SELECT {order} AS n, article_id, user_id, id, {_TIME} AS time, comment AS text
+        FROM dump_shares LEFT JOIN dump_comments USING (article_id, user_id)""",
+    )
+
+
+def _put_users(draft: CorpusBuilder) -> None:
+    draft.db.execute(
+        """CREATE TABLE dump_bios AS SELECT user_id, description FROM (FROM dump_profiles WHERE user_id NOTNULL
+            QUALIFY row_number() OVER (PARTITION BY user_id ORDER BY version DESC, description) = 1)
+            WHERE regexp_matches(description, '\\S');
+        CREATE TABLE dump_users AS SELECT user_id FROM dump_shares UNION SELECT user_id FROM dump_bios"""
+    )
+    draft.put_query(
+        "users",
+        """SELECT row_number() OVER (ORDER BY user_id) AS n, user_id AS id, description
+        FROM dump_users LEFT JOIN dump_bios USING (user_id)""",
+    )
+    draft.put_query(
+        "follows",
+        "SELECT row_number() OVER (ORDER BY user_id, followee) AS n, user_id AS follower, followee FROM dump_follows",
+    )

@@ -1,9 +1,10 @@
-"""Bluesky: Jetstream's events, in versions 1 and 2, and the answers of the API."""
+"""Bluesky: Jetstream's events, in versions 1 and 2, and the answers of the API, also as atproto saves them."""
 
+import json
+import re
 from typing import Any
 
 from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, moment
-from audience_reg.data.readers.spellings import in_camel_case
 
 _POST = "app.bsky.feed.post"
 _REPOST = "app.bsky.feed.repost"
@@ -17,6 +18,8 @@ _LISTS = {"feed", "posts", "thread", "likes", "repostedBy", "follows", "follower
 _OF_A_TABLE = {"id", "text", "user_id", "userId"}
 _ONLY_IN_FULL_PROFILES = {"description", "indexedAt", "followersCount", "postsCount"}
 _ONLY_UNREACHABLE = ("desynchronized", "throttled")  # the account's server has trouble; nobody removed anything
+
+_FROM_MODEL = re.compile(r'"(py_type|indexed_at|created_at|reposted_by|not_found|display_name)":')
 
 
 def _starts(value: Any, key: str, prefix: str) -> bool:
@@ -194,3 +197,17 @@ def _time(record: dict[str, Any], seen: float | None = None) -> float | None:
     """The time that the record claims, unless the server saw it earlier: a client's clock can say anything."""
     claimed = moment(record.get("createdAt") or record.get("created_at"))
     return claimed if claimed and (not seen or claimed < seen) else seen
+
+
+def in_camel_case(value: dict[str, Any]) -> dict[str, Any]:
+    """atproto's models have "indexed_at" for Bluesky's "indexedAt", and null for every field that is absent."""
+    text = json.dumps(value)
+    return json.loads(text, object_hook=_respelled) if _FROM_MODEL.search(text) else value
+
+
+def _respelled(record: dict[str, Any]) -> dict[str, Any]:
+    return {_camel_case(key): value for key, value in record.items() if value is not None}
+
+
+def _camel_case(key: str) -> str:
+    return "$type" if key == "py_type" else re.sub(r"_(\w)", lambda match: match[1].upper(), key)

@@ -12,9 +12,8 @@ from typing import Any
 
 from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.ingest.files import Files
-from audience_reg.data.ingest.json_objects import CUT_OFF, json_objects, starts_like_json
-from audience_reg.data.readers.activity import ERROR_REPLY, Activity
-from audience_reg.data.readers.activity_tables import put_tables
+from audience_reg.data.ingest.json_text import CUT_OFF, json_objects, starts_like_json
+from audience_reg.data.readers.activity import ERROR_REPLY, Activity, put_tables
 from audience_reg.data.readers.bluesky import Bluesky
 from audience_reg.data.readers.mastodon import Mastodon
 from audience_reg.data.readers.reddit import Reddit

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from selectolax.lexbor import LexborHTMLParser
 
 from audience_reg.data.readers.activity import OTHER_EVENT, Activity, moment
-from audience_reg.data.readers.spellings import MASTODON_PY
 
 PRIVATE = "post that is not public"
 UNNAMED_LIST = "account in a list whose file name has no known status or account id"
 UNCLEAR_DELETION = "deletion that names no known status"
 
+MASTODON_PY = "_mastopy_data"  # where Mastodon.py's `to_json` puts a record, or a list of them
 _PUBLIC = ("public", "unlisted", None)  # None where a dump was trimmed. Forks have more kinds, all of them restricted
 _APPROVED_QUOTES = ("accepted", "blocked_account", "blocked_domain", "muted_account", None)
 _MONTH = r"(?:0[1-9]|1[0-2])"
