@@ -161,7 +161,7 @@ def test_a_saved_corpus_keeps_what_the_record_says(tmp_path):
 def test_an_erased_article_leaves_the_record_and_is_no_gap(tmp_path):
     theirs = stored("record_v1")["id"][5:10]
     articles = ARTICLES.assign(author=np.where(ARTICLES["id"].isin(theirs), "ann", "bob"))
-    erase(corpus_folder(tmp_path, "record_v1", articles=articles), ["ann"])
+    erase("ann", corpus_folder(tmp_path, "record_v1", articles=articles))
     assert not pd.read_parquet(tmp_path / "sheet.round-1.parquet")["sample_id"].isin("id:" + theirs).any()
     assert figures(tmp_path)["test_prevalence_bad"] == pytest.approx(0.1, abs=0.03)
 
@@ -181,7 +181,7 @@ def test_rounds_are_mixed_by_their_sizes_whatever_was_found_and_wherever_new_art
         corpus_folder(tmp_path, articles=present)
         assert f"Round {number}" in sample(tmp_path, size=50, output=tmp_path / f"{number}.csv")
         sheets.append(fill(tmp_path / f"{number}.csv"))
-    first, second = sheets
+    second = sheets[1]
     assert (second["label"] == "bad").mean() > 0.25
 
     # The old articles by both rounds, of which the first counts half, and the new ones by the second alone.

@@ -106,11 +106,12 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
     """
     rows = np.arange(len(labels)) if rows is None else rows
     labels = hide(labels, np.setdiff1d(np.arange(len(labels)), rows))
-    if is_labelled(corpus.labels())[rows].all() or not is_labelled(labels).any():  # hiding labels is random
+    has_label = is_labelled(corpus.labels())
+    if has_label[rows].all() or not is_labelled(labels).any():  # hiding labels is random
         return Weighting.equal(len(labels))
     draws = draws_of(corpus)
     if draws["sample_chance"][is_labelled(labels)].notna().any():
-        return _weigh_drawn(corpus, labels, rows, draws)
+        return weigh_drawn(corpus, labels, rows, draws, has_label)
     return _weigh_hand_picked(corpus, labels, rows)
 
 
@@ -171,11 +172,13 @@ def _round(number: int, draws: pd.DataFrame, has_label: np.ndarray) -> Round:
     return Round(inverse, earlier, np.ones(len(draws), bool), (pool + earlier.sum()) / len(draws), False, has_gaps)
 
 
-def _weigh_drawn(corpus: Corpus, labels: np.ndarray, rows: np.ndarray, draws: pd.DataFrame) -> Weighting:
-    """For labels of which some come from `sample`."""
+def weigh_drawn(
+    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, draws: pd.DataFrame, has_label: np.ndarray
+) -> Weighting:
+    """For labels of which some come from `sample`. `has_label` is true also of those that `labels` hides."""
     known = is_labelled(labels)
     numbers = draws["sample_round"].where(draws["sample_chance"].notna(), 0).to_numpy(np.int64)
-    rounds = {n: _round(n, draws, is_labelled(corpus.labels())) for n in np.unique(numbers[known]) if n}
+    rounds = {n: _round(n, draws, has_label) for n in np.unique(numbers[known]) if n}
     notes = [
         f"Caution: round {number} of `sample` lacks labels or rows, and people skip rows for what they say. "
         "So its labels train, but do not measure. Put back any row that was deleted, and label every row down to the "
