@@ -15,10 +15,10 @@ from audience_reg import AudienceTrainer, Corpus, InputError
 from audience_reg.data import Split, make_splits, synthetic_corpus, visible_labels
 from audience_reg.models import recipes
 from audience_reg.study.fit import checks, evaluation_plan, fit, train
-from audience_reg.study.fit.baselines import TfidfClassifier
-from audience_reg.study.fit.classify import classify
+from audience_reg.study.fit.baselines import fit_tfidf
 from audience_reg.study.fit.settings import Counts, run_settings
 from audience_reg.study.predict import predict
+from audience_reg.study.predictor import TextModel
 from audience_reg.study.setups import SETUPS, Run
 
 TABLES = ("articles", "shares", "users", "posts", "follows")
@@ -179,8 +179,8 @@ def test_few_labels_train_for_longer_and_choose_no_checkpoint_by_luck():
 
 def test_tfidf_reads_unspaced_scripts_and_gives_an_unseen_class_no_chance():
     texts = ["月球将被拍卖", "月球是假的", "议会通过预算", "议会今天开会", "चाँद बिकाऊ है", "बजट पारित हुआ"]
-    classifier = TfidfClassifier.fit(texts, np.array([0, 0, 2, 2, 0, 2]), ["a", "b", "c"])
-    probabilities = classifier.probabilities(["有人想买月球", "新的预算", "चाँद"])
+    classifier = fit_tfidf(texts, np.array([0, 0, 2, 2, 0, 2]), ["a", "b", "c"])
+    probabilities = classifier.outputs(["有人想买月球", "新的预算", "चाँद"]).scores.round(6)
     assert probabilities.argmax(1).tolist() == [0, 2, 0] and not probabilities[:, 1].any()
     assert "चाँद" in classifier.vectorizer.terms
 
@@ -213,7 +213,7 @@ def test_max_length_cuts_articles_only_and_left_padding_changes_no_score(corpus,
     fit(corpus, split, Run("description", str(tmp_path / "gpt2"), max_length=9, training=SHORT), tmp_path / "out")
     assert torch.load(tmp_path / "out" / "training_args.bin", weights_only=False).max_user_length == 64
     texts = ["w1", "w2 w3 w4 w5 w6"]
-    alone, together = (classify(tiny.classifier("gpt2"), tokenizer, texts, batch_size=size)[0] for size in (1, 2))
+    alone, together = (TextModel(tiny.classifier("gpt2"), tokenizer, size).logits(texts) for size in (1, 2))
     np.testing.assert_allclose(alone, together, atol=1e-6)
 
 

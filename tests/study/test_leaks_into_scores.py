@@ -7,7 +7,6 @@ from study.invented_runs import pretend_to_train
 from audience_reg import Corpus, Run, compare, make_splits, train
 from audience_reg.data import audit
 from audience_reg.data.near_copies import near_copies
-from audience_reg.study.fit import seen
 
 SHORT = {"max_steps": 10, "disable_tqdm": True}
 
@@ -58,7 +57,7 @@ def test_training_further_is_scored_only_on_articles_that_the_model_never_saw(tm
     options = {"model": str(tmp_path / "first"), "output_dir": tmp_path / "study", "report": False}
     assert sorted(compare(Corpus.from_tables(coin_flips(90)), **options).rows["kfold"]) == list(range(60, 90))
 
-    (tmp_path / "first" / seen.FILE).unlink()  # as after an upload, or from an earlier release
+    (tmp_path / "first" / "trained_on.safetensors").unlink()  # as after an upload, or from an earlier release
     scores = further(90, "fourth")
     assert scores["test_macro_f1"] is None and "Caution: the starting model has no record" in scores.summary
     assert further(90, "fifth", split=["train"] * 60 + ["test"] * 30)["test_macro_f1"] is not None

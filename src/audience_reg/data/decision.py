@@ -38,6 +38,11 @@ class Outputs:
         return self.logits.astype(np.float64) + self.decision_shift
 
     @property
+    def shifted_scores(self) -> np.ndarray:
+        """(n, C): scores that decide without a shift, by the largest or by a half. `compare` stores these."""
+        return activate(self.shifted_logits, self.task)
+
+    @property
     def best(self) -> np.ndarray:
         """(n,): the number of the chosen class. With several labels, that of the one which applies most clearly."""
         return self.shifted_logits.argmax(axis=-1)

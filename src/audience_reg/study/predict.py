@@ -1,41 +1,25 @@
 """Label new articles with a saved classifier of any kind."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from audience_reg import models
 from audience_reg.data import Corpus, article_texts, read_articles
-from audience_reg.data.labels import SINGLE_LABEL, TASKS
+from audience_reg.data.decision import Line, Outputs, task_in
 from audience_reg.errors import InputError
-from audience_reg.models.decision import decision_shift
-from audience_reg.models.loading import quiet_library
-from audience_reg.models.recipes import recipe_for
-from audience_reg.study.fit import graphs
-from audience_reg.study.fit.baselines import TfidfClassifier
-from audience_reg.study.fit.classify import classify
+from audience_reg.parallel import blocks
 from audience_reg.study.flagging import Flagging
-from audience_reg.study.lines import Line, score_lines
-from audience_reg.study.loading import load_text_model
+from audience_reg.study.predictor import Unes, load_predictor
 from audience_reg.training import processes
 
 BLOCK = 4096  # articles held in memory at a time
 SHOWN_WORDS = 10
 
-
-class _Reader(NamedTuple):
-    """A classifier of texts."""
-
-    names: list[str]
-    scores: Callable[[Sequence[str]], np.ndarray]
-    task: str = SINGLE_LABEL
-    explain: Callable[[Sequence[str]], Any] | None = None
-    lean: np.ndarray | None = None
+Block = tuple[list[Line], np.ndarray]  # lines, and their logits
 
 
 def predict(
@@ -58,7 +42,8 @@ def predict(
     Args:
         model: A folder that `train` or `save_model` wrote, or a Hub id.
         data: A table or a corpus, on disk or in memory; a list of texts; or "-" for standard input.
-        explain: Add `words`: the words that weighed most for the label, with their weights. For ngrams and tfidf.
+        explain: Add `words`: the words that weighed most for the label, or for `flag`, with their weights.
+            For ngrams and tfidf.
         flag: A label to look for. It adds `flagged`, by the classifier's choice unless one of the next two is given.
         precision: Flag from the lowest score at which, with 90% confidence, this share of the flagged articles have the
             label. It is refused if the classifier's test labels vouch for no such score.
@@ -73,50 +58,48 @@ def predict(
     if batch_size is not None and batch_size < 1:
         raise InputError(f"The batch size is {batch_size}. It must be 1 or more.")
     flagging = Flagging(flag, precision, budget)
-    folder = Path(model)
-    is_unes = graphs.is_unes(model)
-    corpus = _with_shares(data, columns=columns, **reading) if is_unes and not explain else None
-    if corpus:
-        names, scores = graphs.predict_unes(folder, corpus)
-        yield from flagging.mark(_corpus_lines(corpus, names, scores), model, names, SINGLE_LABEL)
-        return
-
-    reader = _Reader(*graphs.unes_on_texts(folder)) if is_unes else _text_reader(model, batch_size)
-    if explain and reader.explain is None:
+    predictor = load_predictor(model, batch_size)
+    if explain and not predictor.weighs_words:
         raise InputError(
             f"{model} has no weight for each word, as ngrams and tfidf have. Leave out --explain. "
             "For other models, use an attribution library such as Captum."
         )
-    lines = _text_lines(reader, _blocks(data, columns, reading), explain)
-    yield from flagging.mark(lines, model, reader.names, reader.task)
+    names = predictor.names
+    flagged = flagging.column(model, names)
+
+    def judge(articles: pa.Table) -> Block:
+        texts = article_texts(articles)
+        outputs = predictor.outputs(texts)
+        lines = outputs.lines(articles["id"].to_pylist(), names)
+        if explain:
+            for line, pairs in zip(lines, predictor.explain(texts, flagged), strict=True):
+                line["words"] = _heaviest(pairs)
+        return lines, outputs.logits
+
+    judged = processes.share(judge, _articles(data, columns, reading))
+    if isinstance(predictor, Unes):
+        corpus = _with_shares(data, columns=columns, **reading)
+        if corpus:
+            judged = _judge_with_shares(predictor, corpus)
+        else:
+            predictor.warn_of_no_shares()
+    yield from flagging.flag(judged, model, names, task_in(predictor.config))
 
 
-def _corpus_lines(corpus: Corpus, names: list[str], scores: np.ndarray) -> Iterator[Line]:
-    for start in range(0, len(scores), BLOCK):
-        ids = corpus.table("articles")["id"][start : start + BLOCK].to_pylist()
-        yield from score_lines(ids, names, scores[start : start + BLOCK], SINGLE_LABEL)
+def _judge_with_shares(predictor: Unes, corpus: Corpus) -> Iterator[Block]:
+    logits = predictor.logits_with_shares(corpus)
+    for block in blocks(len(logits), BLOCK):
+        ids = corpus.table("articles")["id"][block].to_pylist()
+        yield Outputs.of(logits[block], predictor.config).lines(ids, predictor.names), logits[block]
 
 
-def _blocks(data: Any, columns: dict[str, str] | None, reading: dict[str, Any]) -> Iterator[pa.Table]:
+def _articles(data: Any, columns: dict[str, str] | None, reading: dict[str, Any]) -> Iterator[pa.Table]:
     is_folder = isinstance(data, str | os.PathLike) and Path(data).is_dir()
     if is_folder and set(reading) - {"articles"}:  # a corpus opens only once its labels are settled
         data = Corpus.load(data, columns=columns, **reading)
         columns = None
     articles = read_articles(data, columns=columns, articles=reading.get("articles", "posts"))
     yield from articles.with_format("arrow").iter(BLOCK)
-
-
-def _text_lines(reader: _Reader, blocks: Iterator[pa.Table], explain: bool) -> Iterator[Line]:
-    def lines_of(block: pa.Table) -> list[Line]:
-        texts = article_texts(block)
-        lines = list(score_lines(block["id"].to_pylist(), reader.names, reader.scores(texts), reader.task, reader.lean))
-        if explain and reader.explain:
-            for line, pairs in zip(lines, reader.explain(texts), strict=True):
-                line["words"] = _heaviest(pairs)
-        return lines
-
-    for lines in processes.share(lines_of, blocks):
-        yield from lines
 
 
 def _with_shares(data: Any, **options: Any) -> Corpus | None:
@@ -130,24 +113,6 @@ def _with_shares(data: Any, **options: Any) -> Corpus | None:
             raise
         return None
     return corpus if len(corpus.shares) else None
-
-
-def _text_reader(model: str | os.PathLike[str], batch_size: int | None) -> _Reader:
-    if (Path(model) / "tfidf.json").exists():
-        tfidf = TfidfClassifier.load(Path(model))
-        return _Reader(tfidf.label_names, tfidf.probabilities, tfidf.task, tfidf.explain, tfidf.lean)
-    with quiet_library():
-        classifier, tokenizer = load_text_model(str(model))
-    config = classifier.config
-    recipe = recipe_for(classifier)
-    size = batch_size or recipe.eval_batch_size
-    return _Reader(
-        [config.id2label[index] for index in range(config.num_labels)],
-        lambda texts: classify(classifier, tokenizer, texts, batch_size=size, lean=False)[0],
-        TASKS.get(config.problem_type, SINGLE_LABEL),
-        partial(models.explain, classifier, tokenizer) if recipe.weighs_words else None,
-        decision_shift(config),
-    )
 
 
 def _heaviest(pairs: Sequence[tuple[str, float]]) -> list[list[Any]]:

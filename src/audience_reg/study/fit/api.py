@@ -1,4 +1,7 @@
-"""Train one run of any setup. To keep it, also score it, calibrate it and save it."""
+"""Train one run of any setup. To keep it, also calibrate it, score the result and save it.
+
+Every figure is of the finished classifier, or of the folds' models finished in the same way.
+"""
 
 import gc
 import logging
@@ -12,7 +15,9 @@ import numpy as np
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.corpus import CorpusSource
-from audience_reg.data.labels import hide, is_labelled
+from audience_reg.data.decision import Outputs
+from audience_reg.data.labels import REGRESSION, hide, is_labelled, to_logits
+from audience_reg.data.probabilities import label_shares
 from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress
 from audience_reg.storage import new_folder, require_unused
@@ -20,15 +25,36 @@ from audience_reg.storage.writing import claimed
 from audience_reg.study.fit.checkpoints import RunCheckpoints, begun_in_version_1, checkpoint_to_resume
 from audience_reg.study.fit.checks import check
 from audience_reg.study.fit.common_work import CommonWork
-from audience_reg.study.fit.evaluation import Evaluation
-from audience_reg.study.fit.evaluation_plan import EvaluationPlan, SplitOptions, plan_evaluation, run_labels
+from audience_reg.study.fit.evaluation_plan import (
+    SOME_SEEN,
+    EvaluationPlan,
+    SplitOptions,
+    calibrates,
+    plan_evaluation,
+    record_seen,
+    run_labels,
+    seen_by_start,
+    why_untestable,
+    without_seen,
+)
+from audience_reg.study.fit.neural import tune_encoder
 from audience_reg.study.fit.outcome import Outcome
-from audience_reg.study.fit.seen import record_seen
-from audience_reg.study.fit.tuning import tune_encoder
-from audience_reg.study.scoring.assessment import Assessment, Scores
+from audience_reg.study.fit.texts import Texts
+from audience_reg.study.scoring.assessment import Assessment, Predictions, Scores, findings_for
+from audience_reg.study.scoring.selection import find_weighting, weigh_test_articles
+from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.scoring.weighting import Weighting
 from audience_reg.study.setups import Run, get_setup, refuse_idle_options
 from audience_reg.study.terminal import quiet_package
 from audience_reg.training import processes
+from audience_reg.training.head.output_map import (
+    FEWEST_LABELS,
+    NO_BIAS,
+    UNCALIBRATED,
+    OutputMap,
+    RawLogits,
+    shift_for_shares,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +133,7 @@ def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[st
         if output_dir is None:
             return _learn(corpus, split, run, labels, None)
         outcome, _ = _fit_and_save(corpus, EvaluationPlan(split, labels), run, Path(output_dir))
+        outcome.probabilities = _outputs(corpus, outcome, split.test).shifted_scores
     return outcome
 
 
@@ -140,46 +167,151 @@ def _check_destination(run: Run, folder: Path) -> None:
 
 def _learn(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
     fit_setup = pkgutil.resolve_name(f"{__package__}.{get_setup(run.setup).fit}")
-    return fit_setup(corpus, split, run, labels, folder)
+    return fit_setup(split.known(corpus), split, run, labels, folder)
 
 
 def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> tuple[Outcome, Assessment]:
     setup = get_setup(run.setup)
-    _check_before_folds(corpus, plan, run, folder)
-    evaluation = Evaluation(corpus, plan, run)
-    out_of_fold = cross_validate(corpus, evaluation.plan, run)
+    if not setup.saves:
+        raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
+    if not setup.own_model:  # refuse now what only the last fit would find, after the folds were paid for
+        RunCheckpoints(corpus, plan.split, run, folder).start(run.training.get("resume_from_checkpoint"))
+    split = plan.split
+    plan, sample = _test_set(corpus, plan, run)
+    out_of_fold = _cross_validate(split.known(corpus), plan, run)
 
     # A text model writes its checkpoints into the folder as it goes.
     with new_folder(folder) if setup.own_model else nullcontext(folder) as place:
-        outcome = _learn(corpus, plan.split, run, plan.labels, place)
-        assessment = evaluation.calibrate_and_assess(outcome, out_of_fold)
-        if not setup.own_model and processes.is_first():
-            record_seen(corpus, run, np.union1d(plan.split.train, plan.split.validation), place)
-        if outcome.unsaved:
-            outcome.unsaved.save(assessment)
+        outcome = _learn(corpus, split, run, plan.labels, place)
+        predictions, calibration = _finish(corpus, plan, run, outcome, out_of_fold)
+        findings = findings_for(corpus, sample, split.name, reads_audience=setup.reads_audience)
+        method = plan.describe(is_scored=not sample.weighting.is_withheld)
+        assessment = Assessment(sample, predictions, plan.labels_trained, method, calibration, findings)
         if setup.own_model:
             assessment.write(place)
-    return replace(outcome, unsaved=None), assessment
+        elif processes.is_first():
+            record_seen(corpus, run, np.union1d(split.train, split.validation), place)
+        if outcome.save:
+            outcome.save(assessment)
+    return replace(outcome, save=None), assessment
 
 
-def _check_before_folds(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> None:
-    """Refuse now what only the last fit would find, after the folds were paid for."""
-    setup = get_setup(run.setup)
-    if not setup.saves:
-        raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
-    if not setup.own_model:
-        RunCheckpoints(corpus, plan.split, run, folder).start(run.training.get("resume_from_checkpoint"))
+def _test_set(corpus: Corpus, plan: EvaluationPlan, run: Run) -> tuple[EvaluationPlan, TestSet]:
+    """The plan without what the run's starting model has seen, and the articles that then give the figures."""
+    seen = seen_by_start(corpus, run)
+    caution = why_untestable(plan.tested, seen)
+    if seen is None or caution:  # a given split vouches for its test articles alone
+        plan = replace(plan, may_calibrate=np.zeros(len(plan.labels), bool))
+    elif seen.any():
+        was_tested = any(seen[split.test].any() for split in plan.tested)
+        [split] = without_seen([plan.split], seen) or [plan.split]
+        remark = f"{plan.remark} {SOME_SEEN}".strip() if was_tested else plan.remark
+        plan = EvaluationPlan(split, plan.labels, without_seen(plan.folds, seen), remark, ~seen)
+    weighting = Weighting.withheld(len(plan.labels), caution) if caution else weigh_test_articles(corpus, plan.tested)
+    return plan, TestSet.of(corpus, plan.tested, weighting)
 
 
-def cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run) -> np.ndarray:
-    """The predictions for each fold's test articles, by a model that never saw them, one fold after another."""
-    parts = [np.empty((0, len(corpus.label_names)))]
+def _cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run) -> list[RawLogits]:
+    """For each fold's test articles, the logits of a model that never saw them."""
+    parts = []
     unwatched = replace(run, training=run.training | {"report_to": "none"})
     common = CommonWork(corpus, plan.folds)
     for number, fold in enumerate(plan.folds, start=1):
         logger.info("Cross-validation: fold %d of %d", number, len(plan.folds))
         with quiet_package(), common.shared_by(fold):
             outcome = _learn(corpus, fold, unwatched, hide(plan.labels, fold.test), None)
-        parts.append(outcome.probabilities)
+            parts.append(_raw_logits(corpus, outcome, fold.test))
+        del outcome
         gc.collect()  # a trainer is a cycle of references, and holds its rows and users
-    return np.concatenate(parts)
+    return parts
+
+
+def _outputs(corpus: Corpus, outcome: Outcome, rows: np.ndarray) -> Outputs:
+    """A run without a classifier of texts has only the scores of its test articles, which `rows` must then be."""
+    if outcome.classifier:
+        return outcome.classifier.outputs(Texts(corpus.text_column(), rows))
+    scores = outcome.probabilities
+    return Outputs(scores if corpus.task == REGRESSION else to_logits(scores, corpus.task), corpus.task)
+
+
+def _raw_logits(corpus: Corpus, outcome: Outcome, rows: np.ndarray) -> RawLogits:
+    """With the model's decision shift in them, which makes up for a bias that differs from fold to fold by chance."""
+    classifier = outcome.classifier
+    config = classifier.config if classifier and classifier.has_prior else None
+    logits, reliance = RawLogits.measure(config, lambda: _outputs(corpus, outcome, rows).logits)
+    return RawLogits(logits + outcome.decision_shift, reliance)
+
+
+def _finish(
+    corpus: Corpus, plan: EvaluationPlan, run: Run, outcome: Outcome, out_of_fold: list[RawLogits]
+) -> tuple[Predictions, str | None]:
+    """Calibrate the classifier for good. Gives what it then predicts, and a sentence on the calibration."""
+    shift = outcome.decision_shift
+    unchanged = [OutputMap(decision_shift=shift)] * (1 + len(out_of_fold))
+    calibrated = _calibrate(corpus, plan, outcome, out_of_fold) if calibrates(run, plan.labels) else None
+    [final, *by_other_folds], sentence = calibrated or (unchanged, None)
+
+    def of_folds(maps: list[OutputMap]) -> Outputs:
+        parts = [one.apply(fold.logits - shift, fold.reliance) for one, fold in zip(maps, out_of_fold, strict=True)]
+        return Outputs(np.concatenate(parts), corpus.task, final.decision_shift)
+
+    fair = None
+    if len(plan.split.test):
+        outputs = _outputs(corpus, outcome, plan.split.test)
+    else:
+        outputs = of_folds([final] * len(out_of_fold))
+        fair = of_folds(by_other_folds).scores if calibrated else None
+    chosen = None if corpus.task == REGRESSION else outputs.chosen
+    return Predictions(scores=outputs.scores, chosen=chosen, fair_scores=fair), sentence
+
+
+def _calibrate(
+    corpus: Corpus, plan: EvaluationPlan, outcome: Outcome, out_of_fold: list[RawLogits]
+) -> tuple[list[OutputMap], str] | None:
+    """Write a calibration into the classifier. The test set's labels play no part.
+
+    Gives that calibration, and a sentence on it. Where the folds also score, one for each fold follows, which is fitted
+    on the others: no calibration is scored on the labels that made it.
+    """
+    classifier = outcome.classifier
+    split = plan.split
+    parts = [*(fold.test for fold in plan.folds), split.validation[is_labelled(plan.labels)[split.validation]]]
+    rows = np.concatenate(parts)
+    usable = np.ones(len(rows), bool) if plan.may_calibrate is None else plan.may_calibrate[rows]
+    if classifier is None or classifier.has_bias is None or usable.sum() < FEWEST_LABELS:
+        logger.warning(
+            "The scores are not calibrated: that takes a linear head, and %d labels that the model never saw.",
+            FEWEST_LABELS,
+        )
+        return None
+
+    has_bias = classifier.has_bias
+    shift = outcome.decision_shift
+    logits, reliance = map(np.concatenate, zip(*out_of_fold, _raw_logits(corpus, outcome, parts[-1]), strict=True))
+    untested = np.union1d(split.train, split.validation) if len(split.test) else None
+    weighting = find_weighting(corpus, plan.labels, untested)
+
+    def fit_to(chosen: np.ndarray) -> OutputMap:
+        labels = plan.labels[rows[chosen]]
+        weights = None if weighting.is_equal else weighting.values[rows[chosen]]
+        fitted = OutputMap.fit(
+            labels, logits[chosen] - shift, weights, reliance=reliance[chosen], decision_shift=shift, has_bias=has_bias
+        )
+        if weights is None or weighting.is_withheld or not has_bias:
+            return fitted
+        # The model's own decision shift went by the mix of its labels, which is not the corpus's.
+        return replace(fitted, decision_shift=shift_for_shares(label_shares(labels, len(shift), weights), corpus.task))
+
+    maps = [fit_to(usable)]
+    classifier.calibrate(maps[0])
+    for fold in [] if len(split.test) else plan.folds:
+        others = ~np.isin(rows, fold.test)
+        maps.append(fit_to(others) if others.any() else maps[0])  # a starting model may have seen all folds but one
+
+    how = ", each predicted by a model that did not train on it" if plan.folds else " that it did not train on"
+    sentence = f"Its scores are calibrated on {usable.sum():,} labels{how}."
+    if weighting.is_withheld:
+        sentence += " They hold only for articles like those."
+    if maps[0].factor == 1:
+        sentence = UNCALIBRATED
+    return maps, sentence if has_bias else f"{sentence}\n{NO_BIAS}"

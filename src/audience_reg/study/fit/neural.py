@@ -1,11 +1,10 @@
-"""One run of a text model. It builds the rows and calls `AudienceTrainer` as any Python user would."""
+"""One run of a text model. It builds the model and the rows, and calls `AudienceTrainer` as any Python user would."""
 
 import logging
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,68 +12,133 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from datasets import Dataset
-from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, set_seed
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    EarlyStoppingCallback,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    ProgressCallback,
+    set_seed,
+)
 
 from audience_reg.data import Corpus, Split
-from audience_reg.data.labels import REGRESSION, UNLABELLED, is_labelled, task_of
-from audience_reg.models import IdCollator
-from audience_reg.models.loading import quiet_library
+from audience_reg.data.decision import Outputs
+from audience_reg.data.labels import PROBLEM_TYPES, REGRESSION, UNLABELLED, is_labelled, task_of
+from audience_reg.data.schema import PARTS
+from audience_reg.errors import InputError
+from audience_reg.models import IdCollator, PooledTransformerForSequenceClassification, build_classifier
+from audience_reg.models.extend import with_new_words
+from audience_reg.models.loading import length_limit, load_config, load_tokenizer, loading, padding_side, quiet_library
+from audience_reg.models.recipes import PAPER_CONFIG, TUNING_ARGUMENTS, is_built_anew, recipe_named
 from audience_reg.parallel import hidden_progress
 from audience_reg.study.fit.baselines import comments
 from audience_reg.study.fit.checkpoints import RunCheckpoints
-from audience_reg.study.fit.classifiers import article_length, new_classifier, user_length
-from audience_reg.study.fit.classify import classify
-from audience_reg.study.fit.outcome import Outcome, Unsaved, teacher_details
+from audience_reg.study.fit.outcome import Outcome, teacher_details
 from audience_reg.study.fit.settings import training_arguments, training_rows
 from audience_reg.study.fit.texts import Texts, token_table
+from audience_reg.study.predictor import TextModel
 from audience_reg.study.scoring import thresholds
-from audience_reg.study.scoring.assessment import Assessment
+from audience_reg.study.scoring.assessment import Assessment, Scores
 from audience_reg.study.scoring.metrics import trainer_metrics
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.checkpoints import Resumed
 from audience_reg.training.joint import JointTraining
 from audience_reg.training.trainer import AudienceTrainer
 
 logger = logging.getLogger(__name__)
 
+Classifier = tuple[PreTrainedModel, PreTrainedTokenizerBase]
+
 
 def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    """Train on the `labels` that are visible, and predict the test articles. Checkpoints go to `folder`."""
-    is_scratch = folder is None
+    """Train on the `labels` that are visible. Without a `folder` for the model, predict the test articles."""
     reads_comments = "comment" in get_setup(run.setup).reads
     texts = Texts(pa.array(comments(corpus, split, run)) if reads_comments else corpus.text_column())
+    trainer, checkpoints = _train(corpus, split, run, labels, texts, folder)
 
-    with _folder_or_scratch(folder) as place, quiet_library():
-        checkpoints = RunCheckpoints(corpus, split, run, place)
-        resume = checkpoints.start(None if is_scratch else run.training.get("resume_from_checkpoint"))
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
+    classifier = TextModel(model, trainer.processing_class, trainer.args.eval_batch_size)
+    details = teacher_details(trainer.teacher) | {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
+    outcome = Outcome(np.empty(0), None, trainer.state.log_history, details, classifier)
+    if folder:
+        return replace(outcome, save=partial(_save, trainer, checkpoints))
+    with hidden_progress(trainer.args.disable_tqdm):
+        logits, vectors = classifier.logits_and_vectors(texts.take(split.test).arrow(), trainer.args.article_pooling)
+    return replace(outcome, probabilities=Outputs.of(logits, model.config).shifted_scores, article_vectors=vectors)
+
+
+def tune_encoder(corpus: Corpus, run: Run, folder: Path) -> Scores:
+    """For a corpus without labels: tune a pretrained encoder on who shared what, and save it.
+
+    There is nothing to score it on, so the result has only a `summary`. Articles that a `split` column holds out stay
+    out, since they may serve to test a later classifier.
+    """
+    lack = f'{corpus.name} has no labels. Give some articles a "label"'
+    if not len(corpus.shares):
+        raise InputError(f"{lack}, with two classes or more.")
+    if not recipe_named(run.model).is_pretrained or not get_setup(run.setup).cosine:
+        raise InputError(
+            f"{lack}, or tune a pretrained encoder on who shared what: leave out --setup, and add "
+            "--model sentence-transformers/all-MiniLM-L6-v2."
+        )
+    if run.preset or run.labels is not None or run.label_fraction != 1:
+        raise InputError(f"{lack}, or leave out --preset, --labels and --label_fraction, which are for labels.")
+    check_model(run)
+
+    parts = corpus.table("articles")["split"].to_pandas()
+    rows = np.flatnonzero(~parts.isin(PARTS["validation"] + PARTS["test"]))
+    split = Split(rows, rows[:0], rows[:0], "all")
+    _save(*_train(corpus, split, run, np.full(len(parts), -1), Texts(corpus.text_column()), folder))
+    scores = Scores()
+    scores.summary = (
+        f"The encoder was tuned on who shared {len(rows):,} articles, and holds no user data. Without labels it "
+        f"has no score. Once you have some, train with `--model {folder}`, and compare with `--model {run.model}`."
+    )
+    return scores
+
+
+def check_model(run: Run) -> None:
+    """Refuse a model that cannot be found, and options that it has no use for."""
+    recipe = recipe_named(run.model)
+    if run.preset and recipe.paper_arguments is None:
+        raise InputError(f"The papers have no settings for {recipe.name}. Leave out the preset, or choose cnn or han.")
+    if run.word_vectors and not (is_built_anew(run.model) and recipe.takes_word_vectors):
+        raise InputError(f"Word vectors are for cnn and han; {run.model} has its own. Leave out word_vectors.")
+    recomputes = run.training.get("activation_checkpointing") or run.training.get("gradient_checkpointing")
+    if recomputes and recipe.is_ours:
+        raise InputError(f"Activation checkpointing is for transformers. {run.model} has no layers to recompute.")
+    if run.max_length is not None and run.max_length < 3:
+        raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
+    if not is_built_anew(run.model):
+        load_config(run.model)
+    if run.user_encoder:
+        load_config(run.user_encoder)
+
+
+def _train(
+    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, texts: Texts, folder: Path | None
+) -> tuple[AudienceTrainer, RunCheckpoints]:
+    """From the start, or from the checkpoint that the run resumes. Without a `folder` it keeps nothing."""
+    is_scratch = folder is None
+    with nullcontext(folder) if folder else tempfile.TemporaryDirectory() as place, quiet_library():
+        checkpoints = RunCheckpoints(corpus, split, run, Path(place))
+        resume = checkpoints.start(folder and run.training.get("resume_from_checkpoint"))
         new_trainer = partial(_new_trainer, corpus, split, labels, texts, checkpoints, resume, is_scratch)
         trainer = new_trainer(run)
         if not _uses_unlabelled_rows(trainer, run, labels[split.train], resume):
-            if not is_scratch:
+            if folder:
                 logger.info("So only the labelled articles are used.")
             trainer = new_trainer(replace(run, setup="base"))  # its vocabulary and length suit those alone
-        train_from(trainer, checkpoints, resume)
-
-    predict = partial(_predict, trainer, texts)
-    details = teacher_details(trainer.teacher) | {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
-    outcome = Outcome(*predict(split.test), trainer.state.log_history, details)
-    if not is_scratch:
-        outcome.unsaved = Unsaved(
-            predict=lambda rows: predict(rows)[0],
-            save=partial(save_trained, trainer, checkpoints),
-            model=trainer.model,
-        )
-    return outcome
-
-
-@contextmanager
-def _folder_or_scratch(folder: Path | None) -> Iterator[Path]:
-    if folder:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Path(scratch)
+        with trainer.args.main_process_first(local=False):
+            if trainer.args.should_save:
+                checkpoints.clear_cut_short()
+        trainer.train(resume)
+    return trainer, checkpoints
 
 
 def _new_trainer(
@@ -89,35 +153,36 @@ def _new_trainer(
 ) -> AudienceTrainer:
     setup = get_setup(run.setup)
     task = task_of(labels)
-    args, patience = training_arguments(split, run, labels, checkpoints.folder, scratch=is_scratch)
+    labelled = is_labelled(labels)
+    with_defaults = run if labelled.any() else replace(run, training=TUNING_ARGUMENTS | run.training)
+    args, patience = training_arguments(split, with_defaults, labels, checkpoints.folder, scratch=is_scratch)
     train = training_rows(split, run, labels)
-    validation = split.validation[is_labelled(labels)[split.validation]]
 
     set_seed(args.seed)
-    sized = replace(run, max_length=article_length(run, len(split.train), resume))
-    model, tokenizer = new_classifier(
-        sized, texts.take(train).for_vocabulary().arrow(), corpus.label_names, task, resume
-    )
-    args.max_user_length = args.max_user_length or user_length(run, model)
+    if is_built_anew(run.model):
+        model, tokenizer = _build(run, texts.take(train), corpus.label_names, task, len(split.train), resume)
+    else:
+        model, tokenizer = _load(run, texts.take(train), corpus.label_names if labelled.any() else None, task, resume)
+    args.max_user_length = args.max_user_length or _user_length(run, model)
 
+    options = _audience_options(corpus, split, run, args, resume)
+    if args.eval_strategy != "no":
+        validation = split.validation[labelled[split.validation]]
+        options["eval_dataset"] = _token_dataset(tokenizer, texts.take(validation), labels[validation], {})
+        options["compute_metrics"] = trainer_metrics(corpus.label_names, task)
     columns = {}
     if setup.cosine or setup.teacher:
         columns = {"id": corpus.table("articles")["id"].take(train), "text": texts.take(train).arrow()}
-    evaluation = {}
-    if args.eval_strategy != "no":
-        evaluation["eval_dataset"] = token_dataset(tokenizer, texts.take(validation), labels[validation], {})
-        evaluation["compute_metrics"] = trainer_metrics(corpus.label_names, task)
     stopping = [EarlyStoppingCallback(patience)] if args.load_best_model_at_end and patience else []
     trainer = AudienceTrainer(
         model=model,
         args=args,
-        train_dataset=token_dataset(tokenizer, texts.take(train), labels[train], columns),
+        train_dataset=_token_dataset(tokenizer, texts.take(train), labels[train], columns),
         processing_class=tokenizer,
         data_collator=IdCollator(tokenizer),
         callbacks=[checkpoints, *stopping],
         quiet=is_scratch,
-        **evaluation,
-        **audience_options(corpus, split, run, args, resume),
+        **options,
     )
     trainer.card_facts.update(
         data=corpus.name,
@@ -126,11 +191,91 @@ def _new_trainer(
         label_fraction=run.label_fraction,
         has_titles=corpus.table("articles")["title"].null_count < len(corpus.articles),
     )
-    trim_log(trainer, run, is_scratch)
+    _trim_log(trainer, run, is_scratch)
     return trainer
 
 
-def audience_options(
+def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, resume: str | None) -> Classifier:
+    """One of our own models, with the vocabulary of `texts`.
+
+    `articles` counts the unlabelled training articles too, so that every setup of a comparison reads as much of a text.
+    """
+    recipe = recipe_named(run.model)
+    length = run.max_length
+    if not length and not run.preset:  # a checkpoint's length decided its vocabulary
+        length = load_config(resume).max_tokens if resume and recipe.long_read else recipe.tokens_for(articles)
+    config = PAPER_CONFIG if run.preset and not run.word_vectors else {}
+    return build_classifier(
+        run.model,
+        texts.for_vocabulary().arrow(),
+        names,
+        word_vectors=run.word_vectors,
+        max_length=length,
+        problem_type=PROBLEM_TYPES[task],
+        **config,
+    )
+
+
+def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: str | None) -> Classifier:
+    """A saved model, with a head for these labels, or without labels its encoder. Ours learn the words of `texts`."""
+    is_ours = recipe_named(run.model).is_ours
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+    classes: dict[str, Any] = {
+        "id2label": dict(enumerate(names or ())),
+        "label2id": {name: index for index, name in enumerate(names or ())},
+        "problem_type": PROBLEM_TYPES[task],
+    }
+    with loading(run.model):
+        if names is None:
+            model = AutoModel.from_pretrained(run.model, **options)
+        elif run.preset and not is_ours:
+            model = PooledTransformerForSequenceClassification.from_backbone(run.model, **classes)
+        else:
+            model = AutoModelForSequenceClassification.from_pretrained(
+                run.model, ignore_mismatched_sizes=True, **classes, **options
+            )
+    tokenizer = _tokenizer_for(model, run)
+    if not is_ours:
+        return model, tokenizer
+
+    saved_names = list(load_config(run.model).id2label.values())
+    if saved_names != names:  # what it says of its old classes is wrong for these
+        model.classifier = type(model)(model.config).classifier
+        logger.info(
+            "The starting model has the classes %s, and these labels have %s. So it gets a new head, for those.",
+            saved_names,
+            names,
+        )
+    if resume and Resumed(Path(resume)).is_before_version_2:  # vocabularies were not extended then
+        return model, tokenizer
+    return with_new_words(model, tokenizer, texts.for_vocabulary().arrow())
+
+
+def _tokenizer_for(model: PreTrainedModel, run: Run) -> PreTrainedTokenizerBase:
+    """The saved model's tokenizer, set to pad as that model needs and to read as much as the run asks."""
+    tokenizer = load_tokenizer(run.model)
+    tokenizer.padding_side = padding_side(model, tokenizer)
+    model.config.pad_token_id = tokenizer.pad_token_id
+    if model.config.is_encoder_decoder:  # BART and T5 refuse a batch in which one article holds their end token
+        tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = True
+    if run.max_length and run.max_length > tokenizer.model_max_length:
+        raise InputError(f"max_length is {run.max_length}, and {run.model} reads {tokenizer.model_max_length} tokens.")
+    if run.max_length or not recipe_named(run.model).is_ours:  # our own tokenizers know their limit
+        tokenizer.model_max_length = run.max_length or length_limit(model.base_model, tokenizer)
+    return tokenizer
+
+
+def _user_length(run: Run, model: PreTrainedModel) -> int | None:
+    """How many tokens of a user to read, where the tokenizer's limit was changed for the articles' sake."""
+    if run.user_encoder:
+        return None
+    if is_built_anew(run.model):
+        was_lengthened = recipe_named(run.model).long_read and not run.max_length
+        return type(model.config).max_tokens if was_lengthened else None
+    return length_limit(model.base_model, load_tokenizer(run.model)) if run.max_length else None
+
+
+def _audience_options(
     corpus: Corpus, split: Split, run: Run, args: AudienceTrainingArguments, resume: str | None
 ) -> dict[str, Any]:
     """The trainer's keyword arguments about users and encoders."""
@@ -154,7 +299,7 @@ def _uses_unlabelled_rows(trainer: AudienceTrainer, run: Run, labels: np.ndarray
     """False where only the cosine losses could teach the unlabelled articles, and the audiences fail the test."""
     relies_on_cosine = get_setup(run.setup).cosine and trainer.args.teacher_weight == 0
     is_joint = JointTraining.is_wanted(trainer.args, Path(resume) if resume else None)
-    if not relies_on_cosine or is_joint or is_labelled(labels).all():
+    if not relies_on_cosine or is_joint or not np.ptp(is_labelled(labels).astype(int)):
         return True
     trainer.prepare()
     return trainer.loss_weights["article_user_weight"] > 0 or trainer.args.article_user_weight is not None
@@ -165,7 +310,7 @@ class _BarAlone(ProgressCallback):
         pass
 
 
-def trim_log(trainer: AudienceTrainer, run: Run, is_scratch: bool) -> None:
+def _trim_log(trainer: AudienceTrainer, run: Run, is_scratch: bool) -> None:
     """Print the losses only if the run asks for them. They would bury what the trainer says of the audiences."""
     asks_for_log = any(name.startswith(("logging_", "eval_")) for name in run.training)
     if asks_for_log and not is_scratch and trainer.args.logging_strategy != "no":
@@ -176,7 +321,7 @@ def trim_log(trainer: AudienceTrainer, run: Run, is_scratch: bool) -> None:
         trainer.add_callback(_BarAlone)
 
 
-def token_dataset(
+def _token_dataset(
     tokenizer: PreTrainedTokenizerBase, texts: Texts, labels: np.ndarray, columns: dict[str, Any]
 ) -> Dataset:
     if task_of(labels) == REGRESSION:  # in a corpus this is a target like any other, and to the trainer it is none
@@ -191,28 +336,7 @@ def token_dataset(
     return dataset.with_format("numpy", columns=["input_ids"], output_all_columns=True)
 
 
-def _predict(trainer: AudienceTrainer, texts: Texts, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The scores and article vectors of these rows of the corpus."""
-    args = trainer.args
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
-    if not len(rows):
-        return np.empty((0, model.config.num_labels)), np.empty((0, 0))
-    options = {"pooling": args.article_pooling, "batch_size": args.eval_batch_size}
-    with hidden_progress(args.disable_tqdm):
-        parts = [classify(model, trainer.processing_class, block, **options) for block in texts.take(rows).blocks()]
-    scores, vectors = zip(*parts, strict=True)
-    return np.concatenate(scores), np.concatenate(vectors)
-
-
-def train_from(trainer: AudienceTrainer, checkpoints: RunCheckpoints, resume: str | None) -> None:
-    """Clear away what a killed run has left, and train from the start or from the checkpoint to `resume`."""
-    with trainer.args.main_process_first(local=False):
-        if trainer.args.should_save:
-            checkpoints.clear_cut_short()
-    trainer.train(resume)
-
-
-def save_trained(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Assessment | None = None) -> None:
+def _save(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Assessment | None = None) -> None:
     """Write the model, its card and its scores, then remove its checkpoints, and upload it if that was asked for."""
     if assessment:
         trainer.card_facts.update(assessment.card_facts())

@@ -2,32 +2,40 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from audience_reg.data.decision import decision_shift
 from audience_reg.study.scoring.assessment import Assessment
 from audience_reg.training.teacher import AudienceTeacher
 
-
-@dataclass(frozen=True)
-class Unsaved:
-    """A trained classifier that waits to be calibrated and saved."""
-
-    predict: Callable[[np.ndarray], np.ndarray]  # from rows of the corpus to scores that lean as in an `Outcome`
-    save: Callable[[Assessment], None]
-    model: object = None  # a torch module or a `TfidfClassifier`
+if TYPE_CHECKING:
+    from audience_reg.study.predictor import Predictor
 
 
 @dataclass
 class Outcome:
-    """The scores are the model's as it was trained, with its lean: the largest is its decision."""
+    """A trained run.
 
-    probabilities: np.ndarray  # (test articles, classes); for regression, (test articles, 1) values
+    Attributes:
+        probabilities: (test articles, C), with the decision shift in them, so that the largest is the model's decision.
+            For regression, (test articles, 1) values. A run that is to be saved may leave them to its finished
+            `classifier`.
+        classifier: The model, if it reads text alone.
+        save: Writes that model, with what is said of it.
+    """
+
+    probabilities: np.ndarray
     article_vectors: np.ndarray | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    unsaved: Unsaved | None = None
+    classifier: "Predictor | None" = None
+    save: Callable[[Assessment], None] | None = None
+
+    @property
+    def decision_shift(self) -> np.ndarray:
+        return decision_shift(self.classifier.config) if self.classifier else np.zeros(1)
 
 
 def teacher_details(teacher: AudienceTeacher | None) -> dict[str, Any]:

@@ -35,6 +35,7 @@ HAND_PICKED_LEVEL = 0.005  # of the test that labelled rows have another mix of 
 CLASS_POWER = 0.5  # the share of the log prior that a decision shift takes out
 LABEL_POWER = 0.75  # and, with several labels, that of each one's log odds
 MEAN_LOGIT_POWER = 0.75  # the share of a memorising model's mean logits that it takes out
+UNCALIBRATED = "The scores are not calibrated, since that would have made them worse."
 NO_BIAS = "Caution: this model's last layer has no bias, so its scores for a rare class may be too high or too low."
 
 
@@ -45,9 +46,12 @@ class RawLogits(NamedTuple):
     reliance: np.ndarray  # (n, 1): the share of the logits that is kept, from 0 to 1
 
     @classmethod
-    def measure(cls, config: Any, run: Callable[[], np.ndarray], *, shrinks: bool) -> Self:
-        """From a function that runs the model. How far it follows a prior shows how much it relies on each text."""
-        if not shrinks:
+    def measure(cls, config: Any | None, run: Callable[[], np.ndarray]) -> Self:
+        """From a function that runs the model. How far it follows a prior shows how much it relies on each text.
+
+        `config` is None for a model that reads no prior there.
+        """
+        if config is None:
             logits = run()
             return cls(logits, np.ones((len(logits), 1)))
         stored = getattr(config, "uninformed_logits", None)
@@ -243,7 +247,7 @@ def calibrate(model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], cha
             "Give it more that the model did not train on."
         )
 
-    logits, reliance = RawLogits.measure(model.config, run, shrinks=layer.has_prior(model))
+    logits, reliance = RawLogits.measure(model.config if layer.has_prior(model) else None, run)
     shift = decision_shift(model.config)
     weights = _class_weights(labels, activate(logits + shift, task_of(labels))) if weights is None else weights[known]
     fitted = OutputMap.fit(
@@ -253,7 +257,7 @@ def calibrate(model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], cha
     if not has_bias:
         logger.warning(NO_BIAS)
     if fitted.factor == 1:
-        logger.warning("Calibration would have made the scores worse, so the model is unchanged.")
+        logger.warning(UNCALIBRATED)
         return ""
     return f"Its scores are calibrated on {known.sum():,} held-out labels."
 
