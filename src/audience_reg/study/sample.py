@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from scipy import stats
+from scipy import optimize, stats
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_predict
 
@@ -137,16 +137,8 @@ def priorities(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarr
 
 def chances_for(priority: np.ndarray, size: float) -> np.ndarray:
     """Chances in proportion to `priority` that add up to `size`. What would exceed 1 goes to the others."""
-    chances = np.ones(len(priority))
-    is_certain = np.zeros(len(priority), bool)
-    while not is_certain.all():
-        rest = priority[~is_certain]
-        chances[~is_certain] = rest * (size - is_certain.sum()) / rest.sum()
-        if (chances <= 1).all():
-            break
-        is_certain = chances >= 1
-        chances = chances.clip(max=1)
-    return chances
+    scale = optimize.brentq(lambda scale: np.minimum(scale * priority, 1).sum() - size, 0, 2 / priority.min())
+    return np.minimum(scale * priority, 1)
 
 
 def draw(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -65,37 +65,32 @@ def add_marks(raw: StagedTable, positions: list[int], title: str) -> int:
     return position
 
 
-def verdict_column(raw: StagedTable, table: str) -> int | None:
-    """The column that says whether a row's label stands."""
-    answer = _answer_column(raw)
-    if answer is not None:
-        return answer
-    negated = raw.position("neg", "negated")  # among articles it may well be a score of sentiment
-    if negated is not None and (table == "labels" or _is_labellers(raw)):
-        odd = raw.first(f"{_word(negated)} NOT IN {_TRUE + _FALSE}", _word(negated))
-        if odd is None:
-            return negated
-        if _is_labellers(raw):
-            raise raw.error(odd[0], f'"{raw.header[negated]}" is "{odd[1][:40]}". Write true or false.')
-    return raw.position("was_cancelled")
-
-
 def verdict(raw: StagedTable, table: str, label: int) -> str:
     """SQL for what each row says of the label in the column `label`."""
-    position = verdict_column(raw, table)
-    if position is None:
-        return f"'{ACCEPTED}'" if _is_labellers(raw) else "NULL"
-    word = _word(position)
-    if position == raw.position("was_cancelled"):
-        return f"if({word} IN {_TRUE}, '{SKIPPED}', NULL)"
-    if position != raw.position("answer"):
-        return f"if({word} IN {_TRUE}, '{WITHDRAWN}', '{ACCEPTED}')"
-    odd = raw.first(f"{word} NOT IN {(*_ANSWERS, '')}", word)
-    if odd and position != label:
-        raise raw.error(odd[0], f'"answer" is "{odd[1][:40]}". Write accept, reject or ignore, as in the other rows.')
-    if position == label:  # "accept" and "reject" are the classes
-        return f"if({word} = 'ignore', '{SKIPPED}', NULL)"
-    return f"CASE {word} WHEN 'accept' THEN '{ACCEPTED}' WHEN 'reject' THEN '{REJECTED}' ELSE '{SKIPPED}' END"
+    answer = _answer_column(raw)
+    if answer == label:  # "accept" and "reject" are the classes
+        return f"if({_word(label)} = 'ignore', '{SKIPPED}', NULL)"
+    if answer is not None:
+        word = _word(answer)
+        if odd := raw.first(f"{word} NOT IN {(*_ANSWERS, '')}", word):
+            raise raw.error(
+                odd[0], f'"answer" is "{odd[1][:40]}". Write accept, reject or ignore, as in the other rows.'
+            )
+        return f"CASE {word} WHEN 'accept' THEN '{ACCEPTED}' WHEN 'reject' THEN '{REJECTED}' ELSE '{SKIPPED}' END"
+
+    is_labellers = _is_labellers(raw)
+    negated = raw.position("neg", "negated")  # among articles it may well be a score of sentiment
+    if negated is not None and (table == "labels" or is_labellers):
+        word = _word(negated)
+        odd = raw.first(f"{word} NOT IN {_TRUE + _FALSE}", word)
+        if odd is None:
+            return f"if({word} IN {_TRUE}, '{WITHDRAWN}', '{ACCEPTED}')"
+        if is_labellers:
+            raise raw.error(odd[0], f'"{raw.header[negated]}" is "{odd[1][:40]}". Write true or false.')
+    cancelled = raw.position("was_cancelled")
+    if cancelled is not None:
+        return f"if({_word(cancelled)} IN {_TRUE}, '{SKIPPED}', NULL)"
+    return f"'{ACCEPTED}'" if is_labellers else "NULL"
 
 
 def voter(raw: StagedTable) -> str:
@@ -140,19 +135,6 @@ def listed(text: str) -> list[str] | None:
     if re.fullmatch(r"[-\d.\s]+", text[1:-1]):
         return [name_of(number.rstrip(".")) for number in text[1:-1].split()]
     return [name_of("".join(groups)) for groups in _QUOTED.findall(text[1:-1])]
-
-
-def from_indicators(lists: list[list[str]]) -> list[list[str]]:
-    """Rows such as [0, 1, 1], with a place for each label, as the places' numbers. Any other lists stay as they are."""
-    known = [names for names in lists if not names or not set(names) <= {*MISSING, "-1"}]
-    widths = set(map(len, known))
-    if len(widths) != 1 or min(widths) < 2 or not all(set(names) <= {"0", "1", "true", "false"} for names in known):
-        return lists
-    digits = len(str(min(widths) - 1))
-    return [
-        ["nan"] if set(names) <= {*MISSING, "-1"} else [f"{i:0{digits}}" for i, x in enumerate(names) if x in _YES]
-        for names in lists
-    ]
 
 
 def has_decimal_comma(text: str) -> bool:
@@ -204,12 +186,17 @@ def answers_in(text: str, column: str, expects_lists: bool) -> list[Answer] | No
 
 
 def with_indicators(cells: list[list[Answer]]) -> list[list[Answer]]:
-    """The cells of a column, with rows such as [0, 1, 1] turned into the numbers of their places."""
+    """The cells of a column. If all are like [0, 1, 1], with a place for each label, they name the places' numbers."""
     if any(len(answers) != 1 for answers in cells):
         return cells
-    lists = [answers[0].names for answers in cells]
-    places = from_indicators(lists)
-    return cells if places is lists else [[Answer(names, denies=True)] for names in places]
+    lists = [tuple(answer.names) for (answer,) in cells]
+    known = {marks for marks in lists if not marks or set(marks) - MISSING - {"-1"}}
+    widths = set(map(len, known))
+    if len(widths) != 1 or min(widths) < 2 or set().union(*known) - {"0", "1", "true", "false"}:
+        return cells
+    digits = len(str(min(widths) - 1))
+    places = {marks: [f"{i:0{digits}}" for i, mark in enumerate(marks) if mark in _YES] for marks in known}
+    return [[Answer(places.get(marks, ["nan"]), denies=True)] for marks in lists]
 
 
 def _parsed(text: str) -> Any:
@@ -263,9 +250,9 @@ def _marks(record: dict[str, Any], column: str) -> Answer:
     if any(isinstance(mark, dict | list) for mark in record.values()):
         raise _not_labels(record, column)
     marks = {name_of(name): _mark(mark) for name, mark in record.items()}
-    odd = {name: mark for name, mark in marks.items() if mark not in _YES | _NO | _BLANK}
-    if odd:
-        name, mark = next(iter(odd.items()))
+    for name, mark in marks.items():
+        if mark in _YES | _NO | _BLANK:
+            continue
         if number_of(mark) is None and "," not in column:
             raise _not_labels(record, column)
         raise NoLabelsError(f'"{name[:40]}" has the value "{mark[:40]}" in this record. Write 1 or 0 for each label.')

@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from audience_reg.data.ingest.label_columns import (
@@ -89,28 +90,25 @@ class LabelNames:
         return Meanings(votes, set(), is_multi_label=False)
 
     def classes_of(self, cells: list[Cell]) -> Meanings:
-        by_column = defaultdict(list)
-        for cell in cells:
-            by_column[cell.column].append(cell)
         answers: dict[Cell, list[Answer]] = {}
-        for column_cells in by_column.values():
-            answers |= self._lists_and_records(column_cells)
+        for column, own in groupby(cells, lambda cell: cell.column):
+            answers |= self._lists_and_records(column, own)
         whole = set(answers)
         answers |= self._plain_texts([cell for cell in cells if cell not in whole], beside_lists=bool(whole))
         votes = {cell: self._votes(cell, answers[cell]) for cell in cells}
         hidden = sum(cell.times for cell in cells if not votes[cell])
         if hidden:
             logger.info("%d labels such as -100 or NA are read as no label", hidden)
-        self._check(votes)
-        self._check_sheets(votes)
+        named = [(name, cell) for cell, found in votes.items() for names in found for name in names]
+        self._check(named)
+        self._check_sheets(named)
         self._check_empty_lists(votes, answers)
         is_asked_for = NONE_APPLY not in self.unlabelled and any(cell.column.name == "labels" for cell in whole)
         is_shown = any(len(names) != 1 for found in votes.values() for names in found)
         return Meanings(votes, whole, is_asked_for or is_shown)
 
-    def _lists_and_records(self, cells: list[Cell]) -> dict[Cell, list[Answer]]:
+    def _lists_and_records(self, column: Column, cells: Iterable[Cell]) -> dict[Cell, list[Answer]]:
         """The answers in those cells of one column that are no plain text."""
-        column = cells[0].column
         expects_lists = column.holds_lists or column.name == "labels"
         if column.raw.stored and not expects_lists:
             return {}
@@ -199,9 +197,10 @@ class LabelNames:
         for cell in empty:
             column = cell.column
             is_declared = bool(column.raw.classes) or (column.name == "labels" and (has_several or column.is_mapped))
-            if is_declared and not answers[cell][0].has_blanks:
+            is_whole = not answers[cell][0].has_blanks
+            if is_whole and is_declared:
                 continue
-            if has_several and not mostly_empty and not answers[cell][0].has_blanks:
+            if is_whole and has_several and not mostly_empty:
                 self.notes.append(
                     f"{column.raw.name}: [] is read as an article to which no label applies. "
                     'If nobody has seen those yet: --unlabelled "[]"'
@@ -212,17 +211,13 @@ class LabelNames:
                 'Say which: unlabelled=["[]"] (--unlabelled "[]") for the first, or classes=["[]"] (--classes "[]").'
             )
 
-    def _check(self, votes: dict[Cell, list[Names]]) -> None:
+    def _check(self, named: list[tuple[str, Cell]]) -> None:
         """Refuse what would become a class by accident: a stray "real." would be a third of the macro-F1."""
         counts: Counter[str] = Counter()
-        first: dict[str, Cell] = {}
-        settled = set()
-        for cell, found in votes.items():
-            for name in (name for names in found for name in names):
-                counts[name] += cell.times
-                first.setdefault(name, cell)
-                if self._is_class(cell, name):
-                    settled.add(name)
+        for name, cell in named:
+            counts[name] += cell.times
+        first = dict(reversed(named))
+        settled = {name for name, cell in named if self._is_class(cell, name)}
         usual = {bare(name): name for name in settled}
         is_measured = len(counts) > _MOST_NUMBERED_CLASSES and all(number_of(name) is not None for name in counts)
         for name in sorted(counts.keys() - settled, key=lambda name: (-counts[name], name)):
@@ -242,19 +237,16 @@ class LabelNames:
                 fix = 'To predict a number, call the column "target" (--columns target=label).'
                 raise cell.error(f'label "{name}" is one of {len(counts):,} numbers, not a class. {fix}')
 
-    def _check_sheets(self, votes: dict[Cell, list[Names]]) -> None:
+    def _check_sheets(self, named: list[tuple[str, Cell]]) -> None:
         """Refuse a sheet of `sample` that has words of its own for the classes, such as Y and N for yes and no."""
-        first: dict[Column, dict[str, Cell]] = defaultdict(dict)
-        for cell, found in votes.items():
-            for name in (name for names in found for name in names):
-                first[cell.column].setdefault(name, cell)
-        for column, cells in reversed(first.items()):
-            elsewhere = {name for other, names in first.items() if other is not column for name in names}
-            is_known = not (elsewhere | self.classes).isdisjoint(cells)
-            if was_sampled(column.raw) and min(len(cells), len(elsewhere)) > 1 and not is_known:
-                name, cell = next(iter(cells.items()))
-                raise cell.error(
-                    f"this sheet has the labels {_some(cells)}, and the other files have {_some(elsewhere)}. "
+        sheets = {cell.column: cell for _, cell in reversed(named) if was_sampled(cell.column.raw)}
+        for column, first in sheets.items():
+            own = {name for name, cell in named if cell.column is column}
+            elsewhere = {name for name, cell in named if cell.column is not column}
+            if min(len(own), len(elsewhere)) > 1 and own.isdisjoint(elsewhere | self.classes):
+                name = min(own)
+                raise first.error(
+                    f"this sheet has the labels {_some(own)}, and the other files have {_some(elsewhere)}. "
                     f'Spell them alike, or keep them apart with classes=["{name}"] (--classes="{name}").'
                 )
 

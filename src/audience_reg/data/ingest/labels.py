@@ -3,8 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
-from statistics import fmean
+from statistics import mean, multimode
 from typing import NamedTuple
 
 import duckdb
@@ -14,7 +13,7 @@ from audience_reg.data.ingest import label_columns, samples
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.label_columns import ACCEPTED, MISSING, REJECTED, SKIPPED, name_of, number_of
 from audience_reg.data.ingest.label_names import Cell, Column, LabelNames, Meanings, Names
-from audience_reg.data.ingest.tables import PART, Parts, arrow_batches, first_row
+from audience_reg.data.ingest.tables import PART, Parts, first_row
 from audience_reg.data.ingest.urls import match_ids
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.data.schema import plain
@@ -27,7 +26,7 @@ REPLACED = "label that a later file replaced"
 NOT_ACCEPTED = "row that rejects, withdraws or skips a label"
 TIED = "label of an article whose votes are tied"
 
-_CELLS = pa.schema(
+_CELL = pa.struct(
     {"cell": "int64", "file": "int64", "rank": "int64", "label": "string", "votes": "int64", "answer": "string"}
 )
 
@@ -39,7 +38,6 @@ class Vote(NamedTuple):
     rank: int  # that of its column
     voter: str | None = None
     verdict: str | None = None
-    time: datetime | None = None
 
 
 class Labels:
@@ -140,8 +138,7 @@ class Labels:
         unknown = "id NOT IN (SELECT id FROM articles)"
         spelled = [id_ for (id_,) in self.db.execute(f"SELECT DISTINCT id FROM labels WHERE {unknown}").fetchall()]
         if spelled:
-            batches = list(arrow_batches(self.db, "SELECT id FROM articles"))
-            ids = (id_ for batch in batches for id_ in batch[0].tolist())
+            ids = self.db.execute("SELECT id FROM articles").fetchnumpy()["id"]
             found = match_ids([id_ for id_ in spelled if id_ and id_ not in aliases], ids)
             found |= {id_: aliases[id_] for id_ in spelled if id_ in aliases}
             self.db.register("found", _text_table(spelled=found, meant=found.values()))
@@ -168,11 +165,9 @@ class Labels:
         self.db.execute(f"DELETE FROM labels WHERE {unknown}")
 
     def _report_verdicts(self) -> None:
-        query = f"""SELECT file, count(*) FILTER (verdict <> '{ACCEPTED}'), count(DISTINCT label)
-            FROM said WHERE verdict NOTNULL GROUP BY 1 ORDER BY 1"""
+        query = f"""SELECT file, count(*) FILTER (verdict <> '{ACCEPTED}') AS rows, count(DISTINCT label)
+            FROM said WHERE verdict NOTNULL GROUP BY 1 HAVING rows > 0 ORDER BY 1"""
         for file, count, names in self.db.execute(query).fetchall():
-            if not count:
-                continue
             self.skipped[NOT_ACCEPTED] += count
             column = self._columns[file]
             note = f"{column.raw.name}: rejected, withdrawn or skipped labels do not count ({count:,} of its rows)"
@@ -203,18 +198,11 @@ class Labels:
     def _number_cells(self, meanings: Meanings) -> None:
         """Make `voted`: the rows that hold a vote, with their `cell`'s position in `meanings` and first answer."""
         cells = [
-            {
-                "cell": number,
-                "file": cell.column.file,
-                "rank": cell.column.rank,
-                "label": cell.text,
-                "votes": len(votes),
-                "answer": _as_text(votes[0]),
-            }
+            (number, cell.column.file, cell.column.rank, cell.text, len(votes), _as_text(votes[0]))
             for number, (cell, votes) in enumerate(meanings.votes.items())
             if votes
         ]
-        self.db.register("cells", pa.Table.from_pylist(cells, _CELLS))
+        self.db.register("cells", pa.Table.from_struct_array(pa.array(cells, _CELL)))
         self.db.execute(
             "CREATE TABLE voted AS SELECT * EXCLUDE (label) FROM said JOIN cells USING (file, label); DROP TABLE said"
         )
@@ -239,34 +227,31 @@ class Labels:
     def _contested(self, meanings: Meanings) -> dict[str, list[Vote]]:
         """The standing votes on each article that has a verdict, or several votes of one rank."""
         cells = list(meanings.votes)
-        query = """SELECT id, cell, rank, voter, verdict, voted_at FROM voted
+        query = """SELECT id, cell, rank, voter, verdict FROM voted
             WHERE id IN (SELECT id FROM voted GROUP BY id, rank HAVING sum(votes) > 1 OR count(verdict) > 0)
-            ORDER BY file, row"""
+            ORDER BY if(bool_and(voted_at NOTNULL OR verdict ISNULL) OVER (PARTITION BY id), voted_at, NULL),
+                file, row"""
         contested: dict[str, list[Vote]] = defaultdict(list)
-        for id_, number, rank, voter, verdict, time in self.db.execute(query).fetchall():
+        for id_, number, rank, voter, verdict in self.db.execute(query).fetchall():
             cell = cells[number]
             votes = contested[id_]
             for names in meanings.votes[cell]:
                 if verdict and len(names) == 1 and cell not in meanings.whole and cell.column.name != "target":
-                    votes.append(Vote(names, rank, voter, verdict, time))
+                    votes.append(Vote(names, rank, voter, verdict))
                 elif verdict in (None, ACCEPTED):
                     votes.append(Vote(names, rank, voter))
         return {id_: standing_votes(votes) for id_, votes in contested.items()}
 
     def _elect(self, contested: dict[str, list[Vote]], task: str) -> dict[str, Names | None]:
         """The votes of the highest rank decide."""
-        elected: dict[str, Names | None] = dict.fromkeys(contested)
+        elected: dict[str, Names | None] = {}
         disputed = 0
-        tied = []
         for id_, votes in contested.items():
-            if not votes:
-                continue
-            highest = max(vote.rank for vote in votes)
+            highest = max((vote.rank for vote in votes), default=0)
             answers = [vote.names for vote in votes if vote.rank == highest]
-            elected[id_] = majority(answers, task)
+            elected[id_] = majority(answers, task) if answers else None
             disputed += len(set(answers)) > 1
-            if elected[id_] is None:
-                tied.append(id_)
+        tied = [id_ for id_ in contested if contested[id_] and elected[id_] is None]
         self.skipped[TIED] += len(tied)
         if disputed:
             rule = "their mean" if task == REGRESSION else "the majority's label"
@@ -312,12 +297,14 @@ def _text_table(**columns: Iterable[str | None]) -> pa.Table:
 
 
 def standing_votes(votes: list[Vote]) -> list[Vote]:
-    """One article's votes as whole answers, without what was withdrawn or outvoted by rejections."""
-    verdicts = _latest_verdicts([vote for vote in votes if vote.verdict])
-    accepted = Counter(vote.names[0] for vote in verdicts if vote.verdict == ACCEPTED)
-    rejected = Counter(vote.names[0] for vote in verdicts if vote.verdict == REJECTED)
+    """One article's votes, earliest first, as whole answers, without what was withdrawn or outvoted by rejections."""
+    # Each voter's last word on each label.
+    verdicts = {(vote.voter, vote.names): vote for vote in votes if vote.verdict}.values()
+    balance: Counter[Names] = Counter()
+    for vote in verdicts:
+        balance[vote.names] += (vote.verdict == ACCEPTED) - (vote.verdict == REJECTED)
     highest = max((vote.rank for vote in verdicts), default=-1)
-    denied = {name for vote in verdicts for name in vote.names if accepted[name] <= rejected[name]}
+    denied = {name for (name,), lead in balance.items() if lead <= 0}
 
     # The labels that one voter accepts add up, over all files.
     by_voter: dict[str | None, list[str]] = defaultdict(list)
@@ -335,23 +322,13 @@ def standing_votes(votes: list[Vote]) -> list[Vote]:
     return standing
 
 
-def _latest_verdicts(votes: list[Vote]) -> list[Vote]:
-    """Each voter's last word on each label."""
-    if all(vote.time for vote in votes):
-        votes = sorted(votes, key=lambda vote: vote.time or datetime.min)
-    return list({(vote.voter, vote.names): vote for vote in votes}.values())
-
-
 def majority(answers: list[Names], task: str) -> Names | None:
     """What most voters gave, label by label if several may apply, or None for a tie. Targets give their mean."""
-    if len(set(answers)) == 1:
-        return answers[0]
     if task == REGRESSION:
-        return (repr(fmean(float(number) for (number,) in answers)),)
-    counts = Counter(name for names in answers for name in names)
+        return (repr(mean(float(number) for (number,) in answers)),)
     if task == MULTI_LABEL:
-        if any(2 * count == len(answers) for count in counts.values()):
-            return None
-        return tuple(sorted(name for name, count in counts.items() if 2 * count > len(answers)))
-    (leader, most), (_, second_most) = counts.most_common(2)
-    return (leader,) if most > second_most else None
+        counts = Counter(name for names in answers for name in names)
+        half = len(answers) / 2
+        return None if half in counts.values() else tuple(sorted(name for name in counts if counts[name] > half))
+    leader, *others = multimode(answers)
+    return None if others else leader

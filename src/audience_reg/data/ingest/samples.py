@@ -7,11 +7,12 @@ overrules the sheet's own columns. Both end up as columns of the articles, so a 
 
 import re
 from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 
 import duckdb
 
-from audience_reg.data.ingest.layout import headers, is_spare
+from audience_reg.data.ingest.layout import headers
 from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row
 from audience_reg.data.schema import plain
 from audience_reg.errors import InputError
@@ -30,11 +31,7 @@ RECORD_FORMAT = "sample_format"  # the column of a record that holds its version
 RECORD_VERSION = 1
 _MARKS = {"sampleid", "samplechance"}
 _SHEET = re.compile(r"(?i)\.(csv|tsv|txt|xlsx|xlsm|parquet)(\.\w+)?$")
-_RULES = {
-    "BIGINT": ("{0} BETWEEN 1 AND 1e12 AND {0} % 1 = 0", "a whole number from 1"),
-    "DOUBLE": ("{0} BETWEEN 0 AND 1", "a number from 0 to 1"),
-}
-_MOST_SNIFFED = 200
+_MOST_SNIFFED = 1000  # files at each depth
 _SORTED_APART = "as when only some columns are sorted. Undo that, or go back to an earlier copy of the sheet."
 
 
@@ -54,19 +51,17 @@ def was_sampled(raw: StagedTable) -> bool:
 
 def unread_sheets(folder: Path, read: Collection[str]) -> list[str]:
     """A note on each sheet in a corpus's folder, or up to two folders below it, that is not among those `read`."""
-    paths = [path for depth in range(3) for path in sorted(folder.glob("[!.]*/" * depth + "[!.~]*.*"))]
-    files = {path.relative_to(folder).as_posix(): path for path in paths}
-    notes = [
-        f"{name} is not read. If it is a sheet of `sample`, save it as CSV UTF-8 in the corpus's own folder"
-        for name in files
-        if name.lower().endswith((".ods", ".xls", ".numbers"))
-    ]
-    for name in [name for name in files if has_sheet_name(name) and name not in read][:_MOST_SNIFFED]:
-        if is_sample_sheet(files[name]):
-            rename = ', under a name without a word such as "copy" or "old"' if is_spare(name) else ""
-            notes.append(
-                f"{name} is not read. It is from `sample`: to use it, put it in the corpus's own folder{rename}"
-            )
+    notes = []
+    for pattern in ("[!.~]*", "[!.]*/[!.~]*", "[!.]*/[!.]*/[!.~]*"):
+        for path in sorted(islice(folder.glob(pattern), _MOST_SNIFFED)):
+            name = path.relative_to(folder).as_posix()
+            if name.lower().endswith((".ods", ".xls", ".numbers")):
+                notes.append(f"{name} is not read. If it is a sheet of `sample`, save it as CSV UTF-8")
+            elif name not in read and has_sheet_name(name) and is_sample_sheet(path):
+                notes.append(
+                    f"{name} is not read. It is from `sample`: to use it, put it in the corpus's own folder, "
+                    'under a name without a word such as "copy", "old" or "deleted"'
+                )
     return notes
 
 
@@ -82,16 +77,18 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
             raw.name, first_row(raw.db, f"SELECT coalesce(max(c{version}), 1) FROM {raw.table}")[0], RECORD_VERSION
         )
     values = {}
-    for name, kind in DRAW_COLUMNS.items():
+    for name in DRAW_COLUMNS:
         position = raw.position(name)
         if position is None:
             continue
-        rule, expected = _RULES[kind]
         text = f"nullif(nullif(trim(c{position}::VARCHAR), ''), 'nan')"
         # A spreadsheet may group the thousands.
         number = f"regexp_replace({text}, '[,. \u00a0](\\d{{3}})', '\\1', 'g')" if name == "sample_pool" else text
-        values[name] = f"try_cast(replace({number}, ',', '.') AS DOUBLE)"
-        bad = raw.first(f"{text} NOTNULL AND ({rule.format(values[name])}) IS NOT TRUE", text)
+        value = values[name] = f"try_cast(replace({number}, ',', '.') AS DOUBLE)"
+        rule, expected = f"BETWEEN 1 AND 1e12 AND {value} % 1 = 0", "a whole number from 1"
+        if name == "sample_chance":
+            rule, expected = "BETWEEN 0 AND 1", "a number from 0 to 1"
+        bad = raw.first(f"{text} NOTNULL AND ({value} {rule}) IS NOT TRUE", text)
         if bad:
             raise raw.error(bad[0], f'{name} "{bad[1][:40]}" is not {expected}. Put back what sample wrote there.')
     return values

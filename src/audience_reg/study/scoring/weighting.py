@@ -110,7 +110,7 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
     if has_label[rows].all() or not is_labelled(labels).any():  # hiding labels is random
         return Weighting.equal(len(labels))
     draws = draws_of(corpus)
-    if draws["sample_chance"][is_labelled(labels)].notna().any():
+    if draws["sample_chance"][is_labelled(labels)].any():
         return weigh_drawn(corpus, labels, rows, draws, has_label)
     return _weigh_hand_picked(corpus, labels, rows)
 
@@ -135,16 +135,14 @@ class Round(NamedTuple):
 
     inverse: np.ndarray  # of the chance of each article that it got a label, and else 0
     earlier: np.ndarray  # 1 for an article that had a label already, and so stands for itself
-    covers: np.ndarray  # bool: the articles of which its estimate speaks
-    share: float  # of today's corpus, that the corpus had then
+    covers: np.ndarray  # 1 for an article of which its estimate speaks. Without a record, the share that it speaks of
     is_recorded: bool = True
     has_gaps: bool = False  # rows were skipped or deleted, perhaps for what they say
 
 
-def _round(number: int, draws: pd.DataFrame, has_label: np.ndarray) -> Round:
-    numbers = draws["sample_round"].fillna(0).to_numpy()
+def _round(number: int, numbers: np.ndarray, draws: pd.DataFrame, has_label: np.ndarray) -> Round:
     drawn = draws[numbers == number]
-    inverse = np.where(has_label & (numbers == number) & (draws["sample_chance"] > 0), 1 / draws["sample_chance"], 0)
+    inverse = np.where(has_label & (numbers == number), 1 / draws["sample_chance"], 0)
     # The order of the draw is random, so the rows up to any point are a fair sample, if all of them have a label.
     reached = draws["sample_row"][inverse > 0].max()
     due = drawn[~(drawn["sample_row"] > reached)]
@@ -156,7 +154,7 @@ def _round(number: int, draws: pd.DataFrame, has_label: np.ndarray) -> Round:
     if in_pool[drawn.index].all() and (number in last or number in first[numbers != number]):
         covers = in_pool | (has_label & ~(first > number))
         earlier = has_label & covers & ~(in_pool & ((numbers == 0) | (numbers >= number)))
-        return Round(inverse, earlier, covers, covers.mean(), has_gaps=has_gaps)
+        return Round(inverse, earlier, covers, has_gaps=has_gaps)
 
     # Without its record, a sheet says at most how many articles had no label, and not which.
     earlier = has_label & (numbers < number)
@@ -169,7 +167,8 @@ def _round(number: int, draws: pd.DataFrame, has_label: np.ndarray) -> Round:
         has_gaps |= reached - due["sample_row"].nunique() > min(lost, MOST_ERASED)
     by_hand = earlier & (numbers == 0)
     earlier = earlier - by_hand * min(lost / max(by_hand.sum(), 1), 1.0)
-    return Round(inverse, earlier, np.ones(len(draws), bool), (pool + earlier.sum()) / len(draws), False, has_gaps)
+    covers = np.full(len(draws), (pool + earlier.sum()) / len(draws))
+    return Round(inverse, earlier, covers, is_recorded=False, has_gaps=has_gaps)
 
 
 def weigh_drawn(
@@ -177,8 +176,8 @@ def weigh_drawn(
 ) -> Weighting:
     """For labels of which some come from `sample`. `has_label` is true also of those that `labels` hides."""
     known = is_labelled(labels)
-    numbers = draws["sample_round"].where(draws["sample_chance"].notna(), 0).to_numpy(np.int64)
-    rounds = {n: _round(n, draws, has_label) for n in np.unique(numbers[known]) if n}
+    numbers = draws["sample_round"].where(draws["sample_chance"] > 0, 0).to_numpy(np.int64)
+    rounds = {n: _round(n, numbers, draws, has_label) for n in np.unique(numbers[known]) if n}
     notes = [
         f"Caution: round {number} of `sample` lacks labels or rows, and people skip rows for what they say. "
         "So its labels train, but do not measure. Put back any row that was deleted, and label every row down to the "
@@ -189,8 +188,8 @@ def weigh_drawn(
     whole = [one for one in rounds.values() if not one.has_gaps]
     if not whole:
         return Weighting.withheld(len(labels), " ".join([*notes, "Until then, figures for the corpus are withheld."]))
-    largest = max(one.share for one in whole)
-    whole = [one for one in whole if one.is_recorded or GROWTH * one.share >= largest]
+    largest = max(one.covers.mean() for one in whole)
+    whole = [one for one in whole if one.is_recorded or GROWTH * one.covers.mean() >= largest]
 
     by_hand = known & (numbers == 0)
     weights = mix_rounds(whole, known, rows)
@@ -222,7 +221,7 @@ def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray) -> np.n
     for place, one in enumerate(rounds):
         inverse = one.inverse * known
         earlier = one.earlier * known
-        left = one.covers[rows].sum() * (1 if one.is_recorded else one.share) - earlier.sum()
+        left = one.covers[rows].sum() - earlier.sum()
         say = np.count_nonzero(inverse) * (1 if place else FIRST_ROUND) * one.covers
         weighted += say * (earlier + inverse * left / inverse.sum())
         total += say
@@ -272,16 +271,11 @@ def _period_caution(times: pd.Series, known: np.ndarray) -> str:
     if not Measured(places[known], places[~known], float((~known).mean())).differ(LEVEL, smallest_gap=LARGEST_MISFIT):
         return ""
     spelling = "%Y-%m-%d" if times.max() - times.min() > pd.Timedelta(weeks=1) else "%Y-%m-%d %H:%M"
-    own, others = (_period(times[part], spelling) for part in (known, ~known))
+    own, others = (" to ".join(times[part].quantile([0.1, 0.9]).dt.strftime(spelling)) for part in (known, ~known))
     return (
         f"{NOT_RANDOM} in time: most date from {own}, and most others from {others}. "
         "The figures hold for the labelled period, and may not for another."
     )
-
-
-def _period(times: pd.Series, spelling: str) -> str:
-    first, last = times.quantile([0.1, 0.9])
-    return f"{first:{spelling}} to {last:{spelling}}"
 
 
 def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
