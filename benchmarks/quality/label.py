@@ -28,7 +28,8 @@ from audience_reg.data import Corpus, Split, synthetic_corpus, visible_labels
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
 from audience_reg.storage import memo
 from audience_reg.study.label import doubts, label
-from audience_reg.training.teacher import dealing, neighbours, teach, terms
+from audience_reg.training.teacher import neighbours, teach, terms
+from audience_reg.training.teacher import parts as in_parts
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib.common import parser, record
@@ -197,7 +198,7 @@ def parts(quick):
         truth = corpus.labels()
         found = []
         for most in (len(truth), len(truth) // 4 + 1):
-            with patch.object(dealing, "PART_ARTICLES", most):
+            with patch.object(in_parts, "PART_ARTICLES", most):
                 draws = [judged(corpus, 64, seed) for seed in seeds(quick)[:3]]
             found.append(np.array([macro_f1(truth[rows], guesses) for rows, guesses, _ in draws]))
         means = {"Whole": f"{found[0].mean():.1f}", "In four parts": f"{found[1].mean():.1f}"}

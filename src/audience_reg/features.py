@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.preprocessing import normalize
 
+from audience_reg.linalg import unit_rows
 from audience_reg.masking import WORD_MASKS, Masks, mask
 
 # Thai, Lao, Myanmar, Khmer, kana and Han have no spaces: each character is a token, and bigrams do the rest.
@@ -18,10 +18,6 @@ WORDS: dict[str, Any] = {"ngram_range": (1, 2)}  # words and word pairs
 CHARACTERS: dict[str, Any] = {"analyzer": "char_wb", "ngram_range": (2, 5), "token_pattern": None}  # within words
 
 
-def counter(**options: Any) -> CountVectorizer:
-    return CountVectorizer(**{"token_pattern": TOKEN, "dtype": np.float32, **options})
-
-
 def smooth_idf(texts: int, occurrences: np.ndarray) -> np.ndarray:
     """The inverse document frequency of terms that occur in so many of the `texts`."""
     return 1 + np.log((1 + texts) / (1 + occurrences))
@@ -29,14 +25,15 @@ def smooth_idf(texts: int, occurrences: np.ndarray) -> np.ndarray:
 
 def rarity(counts: csr_matrix) -> np.ndarray:
     """Each column's inverse document frequency."""
-    return smooth_idf(counts.shape[0], np.bincount(counts.indices, minlength=counts.shape[1]))
+    return smooth_idf(counts.shape[0], counts.getnnz(axis=0))
 
 
 def weigh(counts: csr_matrix, idf: np.ndarray, *, damp: bool = True) -> csr_matrix:
-    """Rows of length 1 or 0. With `damp`, a term that occurs n times counts 1 + log n."""
-    weights = counts.copy()
-    weights.data = (1 + np.log(counts.data) if damp else counts.data) * idf.astype(counts.dtype)[counts.indices]
-    return normalize(weights, copy=False) if all(weights.shape) else weights
+    """From counts to rows of length 1 or 0, in place. With `damp`, a term that occurs n times counts 1 + log n."""
+    if damp:
+        counts.data = 1 + np.log(counts.data)
+    counts.data *= idf.astype(counts.dtype)[counts.indices]
+    return unit_rows(counts)
 
 
 class Tfidf:
@@ -51,13 +48,14 @@ class Tfidf:
         idf: Any = None,
         damp: bool = True,
         masks: Masks = WORD_MASKS,
+        token_pattern: str | None = TOKEN,
         **options: Any,
     ) -> None:
-        self._counter = counter(vocabulary=terms, dtype=np.float64, **options)
+        self._counter = CountVectorizer(vocabulary=terms, token_pattern=token_pattern, dtype=np.float64, **options)
         self.idf = idf
         self.masks = masks
         self._damp = damp
-        self.token_pattern = self._counter.token_pattern
+        self.token_pattern = token_pattern
 
     @property
     def terms(self) -> list[str]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix, issparse
+from sklearn.utils.sparsefuncs_fast import inplace_csr_row_normalize_l2
 
 from audience_reg.parallel import blocks, in_blocks, thread_count
 
@@ -28,11 +29,20 @@ def matmul(matrix: Any, values: np.ndarray) -> np.ndarray:
     return product.astype(np.float32, copy=False).reshape(rows, *other_axes)
 
 
-def unit_rows(vectors: np.ndarray, shortest: float = 0.0) -> np.ndarray:
-    """Scale rows to length 1, in place. A row no longer than `shortest` is taken for rounding, and becomes 0."""
+def unit_rows(vectors: Any, shortest: float = 0.0) -> Any:
+    """Scale rows to length 1, in place. A dense row no longer than `shortest` is taken for rounding, and becomes 0."""
+    if issparse(vectors):
+        inplace_csr_row_normalize_l2(vectors)
+        return vectors
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))  # small squares vanish in float32
     vectors /= np.where(lengths > shortest, lengths, np.inf).astype(vectors.dtype)[:, None]
     return vectors
+
+
+def compact(matrix: Any) -> tuple[np.ndarray, Any]:
+    """The columns of a CSR matrix that have an entry, and the matrix of those alone. Entries keep their order."""
+    columns, places = np.unique(matrix.indices, return_inverse=True)
+    return columns, type(matrix)((matrix.data, places, matrix.indptr), (matrix.shape[0], len(columns)))
 
 
 def whiten(x: np.ndarray, power: float = 0.0) -> np.ndarray:

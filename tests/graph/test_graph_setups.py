@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from audience_reg import predict
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.errors import InputError
 from audience_reg.graph import METHODS, UserGraphEncoder, fitting
@@ -64,14 +65,15 @@ def test_nothing_of_held_out_articles_reaches_what_is_saved(corpus, split, relat
 
 @pytest.mark.parametrize("relation", ["auto", "co-share"])
 def test_a_saved_classifier_predicts_what_was_tested(corpus, split, relation, tmp_path):
-    assert not graphs.is_unes(tmp_path)
     labels = visible_labels(corpus, split, 1, 0)
     tested = graphs.fit_unes(corpus, split, Run("unes+text", relation=relation), labels, tmp_path).probabilities
-    names, probabilities = graphs.predict_unes(tmp_path, corpus)
-    assert graphs.is_unes(tmp_path) and names == corpus.label_names
-    assert np.allclose(probabilities[split.test], tested, atol=1e-5)
-    without = graphs.predict_unes(tmp_path, edited(corpus, shares=None))[1]
-    assert np.allclose(without, graphs.unes_on_texts(tmp_path)[1](corpus.texts()))
+
+    def scores(data):
+        return np.array([[line["scores"][name] for name in corpus.label_names] for line in predict(tmp_path, data)])
+
+    assert np.allclose(scores(corpus)[split.test], tested, atol=1e-5)
+    without = scores(edited(corpus, shares=None))
+    assert np.allclose(without, scores(corpus.texts()))
     assert 0.6 < roc_auc_score(corpus.labels()[split.test], without[split.test, 1]) < 0.999
 
 
@@ -83,7 +85,8 @@ def test_few_labels_of_some_classes_and_no_test_articles_are_enough(corpus, spli
     probabilities = graphs.fit_unes(corpus, split, run, labels, None).probabilities
     assert not probabilities[:, 0].any() and (probabilities.argmax(axis=1) == corpus.labels()[split.test]).mean() > 0.85
     outcome = graphs.fit_unes(corpus, replace(split, test=split.test[:0]), run, labels, tmp_path)
-    assert outcome.probabilities.shape == (0, 3) and graphs.unes_on_texts(tmp_path)[0] == corpus.label_names[1:]
+    assert outcome.probabilities.shape == (0, 3)
+    assert list(next(predict(tmp_path, ["a text"]))["scores"]) == corpus.label_names[1:]
 
 
 def test_runs_with_one_graph_and_seed_share_one_embedding(corpus, split, monkeypatch):

@@ -73,4 +73,6 @@ def test_articles_that_nothing_joins_to_a_label_get_the_classes_shares():
     own_users = pd.DataFrame({"article_id": island["id"], "user_id": ["x", "y"] * 5})
     table = pd.concat([articles.assign(label=articles["label"][:LABELS]), island])
     lines = list(label(Corpus.from_tables(table, pd.concat([shares, own_users]))))
-    assert [line["scores"]["bad"] for line in lines[-10:]] == pytest.approx([rare.is_bad()[:LABELS].mean()] * 10)
+    scores = [line["scores"]["bad"] for line in lines]
+    assert scores[-10:] == pytest.approx([np.mean(scores[:-10])] * 10, abs=1e-5)
+    assert scores[-1] == pytest.approx(rare.PREVALENCE, abs=0.03)

@@ -11,7 +11,7 @@ from audience_reg.data import Corpus, select_audiences, synthetic_corpus
 from audience_reg.data.labels import hide, is_labelled
 from audience_reg.errors import InputError
 from audience_reg.training.teacher import AudienceTeacher, learners, likelihoods, teach
-from audience_reg.training.teacher.text_views import text_view
+from audience_reg.training.teacher.views import text_view
 
 ROWS = np.arange(240)
 
@@ -35,7 +35,7 @@ def f1(teacher, truth, visible):
 
 
 def folds_of(labels):
-    return learners.Folds(likelihoods.likelihood_of(labels, 2), np.arange(len(labels)), np.random.default_rng(0))
+    return learners.Folds(likelihoods.SingleLabel(labels, 2), np.arange(len(labels)), np.random.default_rng(0))
 
 
 def as_lists(audiences, values):

@@ -3,7 +3,7 @@ import pytest
 
 from audience_reg.data import synthetic_corpus
 from audience_reg.data.labels import hide
-from audience_reg.training.teacher import AudienceTeacher, dealing, memory, teach, tuning
+from audience_reg.training.teacher import AudienceTeacher, parts, teach
 
 ARTICLES = 800
 ROWS = np.arange(ARTICLES)
@@ -11,7 +11,7 @@ ROWS = np.arange(ARTICLES)
 
 @pytest.fixture(autouse=True)
 def four_parts(monkeypatch):
-    monkeypatch.setattr(dealing, "PART_ARTICLES", ARTICLES // 4)
+    monkeypatch.setattr(parts, "PART_ARTICLES", ARTICLES // 4)
 
 
 def sparse_audiences(truth, seed=0):
@@ -24,7 +24,7 @@ def sparse_audiences(truth, seed=0):
     return audiences
 
 
-def test_leanings_restore_what_the_parts_lose(monkeypatch):
+def test_users_records_restore_what_the_parts_lose(monkeypatch):
     corpus = synthetic_corpus(ARTICLES, text_signal=0.05)
     truth = corpus.labels()
 
@@ -32,9 +32,9 @@ def test_leanings_restore_what_the_parts_lose(monkeypatch):
         teacher = AudienceTeacher().fit(corpus.texts(), hide(truth, ROWS[40:]), audiences=sparse_audiences(truth))
         return (teacher.judged.argmax(1) == truth)[40:].mean()
 
-    with_leanings = accuracy()
-    monkeypatch.setattr(tuning, "LEANING_ROUNDS", 0)
-    assert with_leanings > accuracy() + 0.08
+    with_records = accuracy()
+    monkeypatch.setattr(parts, "RECORD_ROUNDS", 0)
+    assert with_records > accuracy() + 0.08
 
 
 @pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
@@ -56,7 +56,7 @@ def test_parts_judge_nearly_as_the_whole_and_ignore_a_useless_audience(task, mon
     assert in_parts.audience_graph is None and in_parts.probabilities.any(1).tolist() == (ROWS >= 60).tolist()
     shuffled = [audiences[row] for row in np.random.default_rng(0).permutation(ARTICLES)]
     np.testing.assert_array_equal(fitted(audiences=shuffled).judged, fitted().judged)
-    monkeypatch.setattr(dealing, "PART_ARTICLES", ARTICLES)
+    monkeypatch.setattr(parts, "PART_ARTICLES", ARTICLES)
     assert error(in_parts) < error(fitted(audiences=audiences)) + 0.1
 
 
@@ -71,19 +71,19 @@ def test_no_article_is_judged_by_its_own_label(labelled):
     assert (judged.argmax(1) == truth)[flipped].mean() >= 0.8
 
 
-def test_every_article_is_dealt_once_and_every_part_has_every_class():
+def test_parts_are_of_equal_size_and_every_part_has_every_class():
     labels = np.r_[np.zeros(900, int), 1, 2, 2, np.full(97, -1)]
-    parts = dealing.deal(labels, 6, np.random.default_rng(0))
-    dealt = np.concatenate([parts.dealt_to(part) for part in range(6)])
-    assert sorted([*dealt, *np.flatnonzero(parts.part_of < 0)]) == list(range(1000))
+    part_of = parts.deal(labels, 6, np.random.default_rng(0))
+    assert np.ptp(np.bincount(part_of[part_of >= 0])) <= 1
     for part in range(6):
-        assert set(labels[parts.rows(part)]) >= {0, 1, 2} and len(parts.rows(part)) < 1000 / 3
+        own = labels[np.isin(part_of, (part, -1))]
+        assert set(own) >= {0, 1, 2} and len(own) < 1000 / 3
 
 
 def test_too_little_memory_makes_more_parts_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(dealing, "SMALLEST_PART_BYTES", 1)
-    monkeypatch.setattr(memory, "bytes_needed", lambda articles: 1000)
-    monkeypatch.setattr(memory, "available", lambda: 600)
+    monkeypatch.setattr(parts, "SMALLEST_PART_BYTES", 1)
+    monkeypatch.setattr(parts, "bytes_needed", lambda articles: 1000)
+    monkeypatch.setattr(parts, "bytes_available", lambda: 600)
     corpus = synthetic_corpus(200)
     teacher = teach(corpus, ROWS[:200], hide(corpus.labels(), ROWS[30:200]))
     assert "takes 2 parts in place of 1" in caplog.text

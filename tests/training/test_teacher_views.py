@@ -1,3 +1,5 @@
+from contextvars import copy_context
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -5,14 +7,13 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import normalize
 
-from audience_reg import parallel
+from audience_reg import linalg, parallel
 from audience_reg.data import synthetic_corpus
 from audience_reg.data.labels import hide
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
 from audience_reg.storage import memo
-from audience_reg.training.teacher import memory, neighbours, svd, teach, terms, views
-from audience_reg.training.teacher import sparse as products
-from audience_reg.training.teacher.text_views import CommonTexts, text_view
+from audience_reg.training.teacher import neighbours, parts, teach, terms, views
+from audience_reg.training.teacher.views import CommonTexts, common_texts, text_view
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +52,8 @@ def test_components_span_what_a_full_svd_finds(monkeypatch):
     matrix = (rng.random((200, 4)) @ rng.random((4, 60)) + rng.normal(0, 0.01, (200, 60))).astype(np.float32)
     left, values, _ = np.linalg.svd(matrix)
     for entries in (10**6, 6000):
-        monkeypatch.setattr(svd, "MAX_ENTRIES", entries)
-        found = svd.components(sparse.csr_matrix(matrix), np.full(60, 200), 4).vectors
+        monkeypatch.setattr(views, "MAX_SVD_ENTRIES", entries)
+        found = views._projection(sparse.csr_matrix(matrix), np.full(60, 200), 4)(matrix)
         np.testing.assert_allclose(found @ found.T, left[:, :4] * values[:4] ** 2 @ left[:, :4].T, atol=0.01)
 
 
@@ -62,7 +63,7 @@ def test_neighbours_found_in_blocks_are_those_of_a_full_search(layout, monkeypat
     features = np.random.default_rng(0).random((50, 8))
     products = features @ features.T * (1 - np.eye(50))
     expected = np.where(products >= np.sort(products)[:, [-4]], products**3, 0)
-    graph = neighbours.neighbour_graph(layout(features), 4, power=3)
+    graph = neighbours.find_neighbours(layout(features), 4).graph(power=3)
     np.testing.assert_allclose(graph.toarray(), (expected + expected.T) / (2 * expected.sum()), rtol=1e-5)
 
 
@@ -70,14 +71,21 @@ def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
     monkeypatch.setattr(neighbours, "MAX_PRODUCTS", 20)
     monkeypatch.setattr(neighbours, "PRODUCTS_PER_ARTICLE", 1)
     features = sparse.csr_matrix(np.c_[np.ones(6), np.repeat(np.eye(3), 2, axis=0)])
-    assert neighbours.neighbour_graph(features, 5, power=1).tolil().rows.tolist() == [[1], [0], [3], [2], [5], [4]]
+    assert neighbours.find_neighbours(features, 5).graph(power=1).tolil().rows.tolist() == [
+        [1],
+        [0],
+        [3],
+        [2],
+        [5],
+        [4],
+    ]
 
 
 def test_the_index_finds_the_neighbours_within_its_part(monkeypatch):
     monkeypatch.setattr(neighbours, "MAX_EXACT", 0)
     vectors = normalize(np.random.default_rng(0).normal(size=(600, 8)))
     vectors[:5] = 0
-    graph = neighbours.neighbour_graph(vectors, 20, power=1)
+    graph = neighbours.find_neighbours(vectors, 20).graph(power=1)
     closest = np.argsort(-vectors @ vectors.T)[5:, 1:11]
     assert np.take_along_axis(graph.toarray()[5:] > 0, closest, 1).mean() > 0.45  # half lie in the other part
     assert not graph[:5].nnz and not graph.diagonal().any()
@@ -93,7 +101,7 @@ def test_the_large_path_teaches_too_and_alike_on_any_number_of_cores(monkeypatch
         (neighbours, "MAX_EXACT", 0),
         (terms, "MAX_HELD_TERMS", 0),
         (terms, "BLOCK_CHARACTERS", 5000),
-        (products, "BLOCK_PRODUCTS", 100_000),
+        (linalg, "BLOCK_PRODUCTS", 100_000),
     ]:
         monkeypatch.setattr(module, name, value)
     for cores in (1, 3):
@@ -120,17 +128,22 @@ def test_views_are_remembered_by_content_up_to_a_limit(monkeypatch):
 def test_added_articles_get_the_neighbours_of_a_full_search(monkeypatch):
     monkeypatch.setattr(neighbours, "BLOCK", 200)
     vectors = np.random.default_rng(0).standard_normal((60, 8)).astype(np.float32)
-    extended = neighbours.find_neighbours(vectors[:50], 5).extended(10, lambda rows: vectors[50:][rows] @ vectors.T)
+    extended = neighbours.find_neighbours(vectors[:50], 5).extended(vectors)
     products = vectors @ vectors.T
     np.fill_diagonal(products, 0)
     np.testing.assert_array_equal(extended.nearest, products.argsort(1)[:, -5:])
 
 
+def view_with_common(texts, common):
+    context = copy_context()
+    context.run(common_texts.set, CommonTexts(common))
+    return context.run(text_view, texts)
+
+
 def test_a_view_from_common_texts_is_nearly_the_texts_own():
     texts = pa.array(synthetic_corpus(300).texts())
     own = text_view(texts)
-    with CommonTexts(texts.filter(np.arange(300) % 30 > 0)).in_use():
-        shared = text_view(texts)
+    shared = view_with_common(texts, texts.filter(np.arange(300) % 30 > 0))
     assert shared is not own
     for first, second in [(own, shared), (own.svd_view, shared.svd_view)]:
         for rows in (slice(None), slice(0, None, 30)):
@@ -143,14 +156,13 @@ def test_a_view_from_common_texts_is_nearly_the_texts_own():
 def test_common_texts_are_not_used_by_a_teacher_that_lacks_one():
     texts = pa.array(synthetic_corpus(60).texts())
     own = text_view(texts[1:])
-    with CommonTexts(texts[:50]).in_use():
-        assert text_view(texts[1:]) is own
+    assert view_with_common(texts[1:], texts[:50]) is own
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(parts, "_CGROUP", tmp_path)
     (tmp_path / "memory.stat").write_text("anon 300\nfile 500\n")
     (tmp_path / "memory.max").write_text("max\n")
-    assert memory.available() > 10**6
+    assert parts.bytes_available() > 10**6
     (tmp_path / "memory.max").write_text("1000\n")
-    assert memory.available() == 700
+    assert parts.bytes_available() == 700

@@ -155,12 +155,11 @@ class Task:
         """
         logits = logits.astype(np.float64, copy=False)
         if self.kind == SINGLE_LABEL:
-            losses = -targets * special.log_softmax(logits, axis=1)
-        elif self.kind == MULTI_LABEL:
-            losses = np.logaddexp(0, logits) - logits * targets
-        else:
-            losses = (logits - targets) ** 2 / 2
-        return (weights * losses).sum(), weights * (self.activate(logits) - targets)
+            logs = special.log_softmax(logits, axis=1)
+            return -(weights * targets * logs).sum(), weights * (np.exp(logs) - targets)
+        errors = self.activate(logits) - targets
+        losses = np.logaddexp(0, logits) - logits * targets if self.kind == MULTI_LABEL else errors**2 / 2
+        return (weights * losses).sum(), weights * errors
 
     def read(self, labels: Sequence[Any] | np.ndarray) -> np.ndarray:
         """The labels in this module's form. None, NaN and -100 mean unlabelled, as does a negative class or label."""

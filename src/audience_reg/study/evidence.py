@@ -1,24 +1,24 @@
 """What a judgement of `label` rests on: the labelled articles and the accounts that tie an article to its label."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from sklearn.feature_extraction.text import HashingVectorizer
-from sklearn.preprocessing import normalize
 
 from audience_reg.data import Corpus
-from audience_reg.data.labels import REGRESSION, is_labelled, task_of
+from audience_reg.data.audiences import Audiences
+from audience_reg.data.labels import REGRESSION, Task, is_labelled
 from audience_reg.data.near_copies import near_copies
-from audience_reg.data.probabilities import truth_table
 from audience_reg.features import TOKEN, rarity, weigh
+from audience_reg.linalg import compact, unit_rows
 from audience_reg.parallel import blocks
 from audience_reg.study.fit.texts import Texts
-from audience_reg.training.teacher import AudienceTeacher, tuning
-from audience_reg.training.teacher.ensemble import TEXT, TEXT_VECTORS
+from audience_reg.training.teacher import AudienceTeacher
+from audience_reg.training.teacher.inputs import TEXT, TEXT_VECTORS
+from audience_reg.training.teacher.views import USER_ACTIVITY_POWER
 
 SHOWN = 5  # articles, and as many accounts
 CHARACTERS_READ = 2000
@@ -29,16 +29,13 @@ def word_counts(corpus: Corpus) -> sparse.csr_matrix:
     """(articles, hashed words). Punctuation is no word."""
     pattern = TOKEN.removesuffix(r"|[^\w\s]")
     vectorizer = HashingVectorizer(token_pattern=pattern, n_features=2**26, alternate_sign=False, norm=None, dtype="f")
-    counts = vectorizer.transform(text[:CHARACTERS_READ] for text in Texts(corpus.text_column()))
-    words, columns = np.unique(counts.indices, return_inverse=True)
-    return sparse.csr_matrix((counts.data, columns, counts.indptr), (counts.shape[0], max(len(words), 1)))
+    return compact(vectorizer.transform(text[:CHARACTERS_READ] for text in Texts(corpus.text_column())))[1]
 
 
 def share_matrix(corpus: Corpus) -> sparse.csr_matrix:
     """(articles, users): who shared what."""
     user_ids, numbers = corpus.sharers
-    shape = (len(corpus.articles), max(len(user_ids), 1))
-    return sparse.csr_matrix((np.ones(len(numbers), np.float32), numbers, corpus.share_offsets), shape)
+    return Audiences(corpus.share_offsets, numbers, user_ids).matrix()
 
 
 def out_of_reach(corpus: Corpus, known: np.ndarray, *, by_users: bool) -> np.ndarray:
@@ -53,7 +50,6 @@ def out_of_reach(corpus: Corpus, known: np.ndarray, *, by_users: bool) -> np.nda
     return ~np.isin(components, components[known])
 
 
-@dataclass
 class Evidence:
     """Names, for each article, what speaks most for the label that the teacher gave it.
 
@@ -62,90 +58,70 @@ class Evidence:
     judgement. An account counts likewise, by the other articles that it shared.
     """
 
-    corpus: Corpus
-    given: np.ndarray
-    judged: np.ndarray
-    teacher: AudienceTeacher
-
-    def __post_init__(self) -> None:
-        known = is_labelled(self.given)
+    def __init__(self, corpus: Corpus, given: np.ndarray, judged: np.ndarray, teacher: AudienceTeacher) -> None:
+        self._corpus = corpus
+        self._given = given
+        known = is_labelled(given)
         self._labelled = np.flatnonzero(known)
-        self._copies = near_copies(self.corpus)
-        self._is_regression = task_of(self.given) == REGRESSION
-        own = self.given[known]
-        self._values = own[:, None] if self._is_regression else truth_table(own, self.judged.shape[1]).astype(float)
-        self._votes = self._values - self._values.mean(axis=0)
+        # A labelled article was judged without its own label, and its copies'.
+        self._copies = np.where(known, near_copies(corpus), -1)
+        values = Task(corpus.task, judged.shape[1]).targets(given[known])
+        self._votes = values - values.mean(axis=0)
+        # The column that was decided on, and whether its value was judged to be high (1) or low (-1).
+        self._columns = judged.argmax(axis=1)
+        self._signs = np.sign(judged[:, 0] - values.mean()) if corpus.task == REGRESSION else np.ones(len(judged))
 
-        text_weight = sum(self.teacher.view_weights.get(view, 0) for view in (TEXT, TEXT_VECTORS))
-        counts = word_counts(self.corpus)
-        self._views = {"text": (text_weight, weigh(counts, rarity(counts)))}
-        self._shares = None
-        if self.teacher.informative_views:
-            self._read_shares(known, 1 - text_weight)
-
-    def _read_shares(self, known: np.ndarray, weight: float) -> None:
-        shares = share_matrix(self.corpus)
-        self._shares = shares
-        self._activity = np.asarray(shares.sum(axis=0)).ravel()
-        self._damping = (self._activity - 1).clip(min=1) ** tuning.USER_ACTIVITY_POWER * (self._activity > 1)
-        self._views["audience"] = (weight, normalize(shares.multiply(np.sqrt(self._damping)).tocsr()))
-        beliefs = self.judged.astype(np.float64)
-        beliefs[known] = self._values
-        self._has_label = beliefs > 0.5
-        self._beliefs = beliefs - beliefs.mean(axis=0)
-        self._sharers = shares.T.tocsr()
-        self._leanings = self._sharers @ self._beliefs
+        text_weight = sum(teacher.view_weights.get(view, 0) for view in (TEXT, TEXT_VECTORS))
+        counts = word_counts(corpus)
+        self._views = {"text": weigh(counts, rarity(counts)) * text_weight**0.5}  # a product of two rows has the weight
+        self._shares = share_matrix(corpus) if teacher.informative_views else None
+        if self._shares is not None:
+            self._others = self._shares.getnnz(axis=0) - 1  # for each user, beside any one article
+            self._damping = self._others.clip(min=1) ** USER_ACTIVITY_POWER * (self._others > 0)
+            damped = unit_rows(self._shares.multiply(np.sqrt(self._damping)).tocsr())
+            self._views["audience"] = damped * max(1 - text_weight, 0) ** 0.5
+            beliefs = judged.astype(np.float64)
+            beliefs[known] = values
+            self._beliefs = beliefs - beliefs.mean(axis=0)
+            self._records = self._shares.T @ self._beliefs
+            self._has_label = beliefs > 0.5
+            self._with_label = self._shares.T @ self._has_label
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """For each article in order: its `articles` and `accounts`, the weightiest first."""
-        labelled = {name: (weight, rows[self._labelled].T.tocsr()) for name, (weight, rows) in self._views.items()}
-        for block in blocks(len(self.judged), max(MOST_CELLS // len(self._labelled), 1)):
-            closeness = {
-                name: weight * (self._views[name][1][block] @ others).toarray()
-                for name, (weight, others) in labelled.items()
-            }
-            for place, row in enumerate(range(len(self.judged))[block]):
-                own = {name: values[place] for name, values in closeness.items()}
+        labelled = [rows[self._labelled].T.tocsr() for rows in self._views.values()]
+        for block in blocks(len(self._given), max(MOST_CELLS // len(self._labelled), 1)):
+            pairs = zip(self._views.values(), labelled, strict=True)
+            closeness = np.stack([(rows[block] @ others).toarray() for rows, others in pairs], axis=1)
+            for row, own in enumerate(closeness, block.start):
                 yield {"articles": self._articles(row, own), "accounts": self._accounts(row)}
 
-    def _direction(self, row: int) -> tuple[int, float]:
-        """The column that was decided on, and whether its value was judged to be high (1) or low (-1)."""
-        if self._is_regression:
-            return 0, float(np.sign(self.judged[row, 0] - self._values.mean()))
-        return int(self.judged[row].argmax()), 1.0
-
-    def _articles(self, row: int, closeness: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-        column, sign = self._direction(row)
-        support = sum(closeness.values()) * sign * self._votes[:, column]
-        if is_labelled(self.given[row : row + 1])[0]:  # it was judged without its own label, and its copies'
-            support[self._copies[self._labelled] == self._copies[row]] = 0
-        found = []
-        for place, weight in _weightiest(support):
-            other = int(self._labelled[place])
-            found.append(
-                {
-                    "id": self.corpus.table("articles")["id"][other].as_py(),
-                    "given": shown_label(self.given[other], self.corpus),
-                    "through": max(closeness, key=lambda view: closeness[view][place]),
-                    "weight": weight,
-                }
-            )
-        return found
+    def _articles(self, row: int, closeness: np.ndarray) -> list[dict[str, Any]]:
+        """`closeness` is (views, labelled articles)."""
+        support = closeness.sum(axis=0) * self._signs[row] * self._votes[:, self._columns[row]]
+        support[self._copies[self._labelled] == self._copies[row]] = 0
+        return [
+            {
+                "id": self._corpus.table("articles")["id"][self._labelled[place]].as_py(),
+                "given": shown_label(self._given[self._labelled[place]], self._corpus),
+                "through": list(self._views)[closeness[:, place].argmax()],
+                "weight": weight,
+            }
+            for place, weight in _weightiest(support)
+        ]
 
     def _accounts(self, row: int) -> list[dict[str, Any]]:
         if self._shares is None:
             return []
-        column, sign = self._direction(row)
+        column = self._columns[row]
         users = self._shares.indices[self._shares.indptr[row] : self._shares.indptr[row + 1]]
-        support = sign * (self._leanings[users, column] - self._beliefs[row, column]) * self._damping[users]
+        support = self._signs[row] * (self._records[users, column] - self._beliefs[row, column]) * self._damping[users]
         found = []
         for place, weight in _weightiest(support):
-            user = int(users[place])
-            others = self._sharers.indices[self._sharers.indptr[user] : self._sharers.indptr[user + 1]]
-            others = others[others != row]
-            account = {"id": self.corpus.sharers[0][user].as_py(), "shared": len(others)}
-            if not self._is_regression:
-                account["same_label"] = int(self._has_label[others, column].sum())
+            user = users[place]
+            account = {"id": self._corpus.sharers[0][user].as_py(), "shared": int(self._others[user])}
+            if self._corpus.task != REGRESSION:
+                account["same_label"] = int(self._with_label[user, column] - self._has_label[row, column])
             found.append(account | {"weight": weight})
         return found
 
@@ -155,7 +131,7 @@ def _weightiest(support: np.ndarray) -> list[tuple[int, float]]:
     places = np.flatnonzero(support > 1e-9)
     total = support[places].sum()
     places = places[np.argsort(-support[places], kind="stable")[:SHOWN]]
-    return [(int(place), round(float(support[place] / total), 4)) for place in places]
+    return [(place, round(float(support[place] / total), 4)) for place in places]
 
 
 def shown_label(given: Any, corpus: Corpus) -> Any:

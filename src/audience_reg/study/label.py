@@ -10,18 +10,16 @@ from scipy.special import erf
 from audience_reg.data import Corpus, Split, visible_labels
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.corpus import CorpusSource
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, task_of
-from audience_reg.data.probabilities import label_shares, matching_shift, shifted, to_logits
+from audience_reg.data.decision import Line, Outputs
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, task_of, to_logits
 from audience_reg.errors import InputError
+from audience_reg.parallel import blocks
 from audience_reg.study.evidence import Evidence, out_of_reach, shown_label
-from audience_reg.study.lines import Line, score_lines
-from audience_reg.study.scoring.selection import FEWEST_ARTICLES, find_weighting
+from audience_reg.study.scoring.weighting import find_weighting
 from audience_reg.training import processes
-from audience_reg.training.head.lean import lean_for
-from audience_reg.training.head.output_map import fit_calibration
+from audience_reg.training.head.output_map import OutputMap, shift_for_shares
 from audience_reg.training.teacher import AudienceTeacher, teach
-from audience_reg.training.teacher.ensemble import TEXT
-from audience_reg.training.teacher.likelihoods import ALIGNED_ROWS
+from audience_reg.training.teacher.inputs import TEXT
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +79,10 @@ def label(
 
         vectors = encode_texts(text_encoder, corpus.text_column())
     teacher = teach(corpus, rows, given, use_audience=len(corpus.shares) > 0, seed=seed, text_vectors=vectors)
-    logger.info("%s", _account(teacher, given))
+    views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
+    logger.info(
+        "Judged %s articles by their %s, from %s labels.", f"{len(rows):,}", views, f"{is_labelled(given).sum():,}"
+    )
     judged = _for_the_corpus(corpus, given, teacher)
     lines = _lines(corpus, given, judged)
     if not explain:
@@ -96,22 +97,18 @@ def _for_the_corpus(corpus: Corpus, given: np.ndarray, teacher: AudienceTeacher)
     judged = teacher.judged.copy()
     with processes.together(False):
         weighting = find_weighting(corpus, given)
-    weights = weighting.values[known]
     if weighting.note:
         logger.warning("%s", weighting.note)
-    if corpus.task == REGRESSION:
-        average = np.average(given[known], weights=weights)
-    else:
-        average = label_shares(given[known], judged.shape[1], weights)
-        if not weighting.is_equal and not weighting.is_withheld:
-            judged = fit_calibration(given[known], judged[known], weights).apply(judged, corpus.task)
-        elif weighting.is_equal and known.sum() >= FEWEST_ARTICLES:  # the teacher may have guessed at other shares
-            logits = to_logits(judged[:: 1 + len(judged) // ALIGNED_ROWS], corpus.task)
-            judged = shifted(judged, matching_shift(logits, average.clip(1e-9, 1 - 1e-9), corpus.task), corpus.task)
+    if corpus.task != REGRESSION and not weighting.is_equal and not weighting.is_withheld:
+        logits = to_logits(judged, corpus.task)
+        judged = activate(
+            OutputMap.fit(given[known], logits[known], weighting.values[known]).apply(logits), corpus.task
+        )
 
     has_other_views = any(weight for view, weight in teacher.view_weights.items() if view not in (TEXT, USER_IDS))
     if not has_other_views and not known.all():
-        judged[out_of_reach(corpus, known, by_users=USER_IDS in teacher.informative_views)] = average
+        unreached = out_of_reach(corpus, known, by_users=USER_IDS in teacher.informative_views)
+        judged[unreached] = judged[~unreached].mean(axis=0)
     return judged
 
 
@@ -124,7 +121,7 @@ def doubts(given: np.ndarray, judged: np.ndarray, shares: np.ndarray | None = No
     task = task_of(given)
     even = judged
     if shares is not None and task != REGRESSION:
-        even = shifted(judged, -to_logits(shares.clip(1e-4, 1 - 1e-4), task), task)
+        even = activate(to_logits(judged, task) - to_logits(shares.clip(1e-4, 1 - 1e-4), task), task)
     if task == SINGLE_LABEL:
         return 1 - even[np.arange(len(given)), given]
     if task == MULTI_LABEL:  # most labels do not apply, and taking them for even would doubt every article
@@ -136,21 +133,16 @@ def doubts(given: np.ndarray, judged: np.ndarray, shares: np.ndarray | None = No
 
 
 def _lines(corpus: Corpus, given: np.ndarray, judged: np.ndarray) -> Iterator[Line]:
-    names = corpus.label_names
     known = is_labelled(given)
+    shares = judged.mean(axis=0)
     doubt = np.zeros(len(given))
-    doubt[known] = doubts(given[known], judged[known], judged.mean(axis=0))
-    # A rare label seldom reaches a probability of a half.
-    lean = lean_for(judged.mean(axis=0), MULTI_LABEL) if corpus.task == MULTI_LABEL else None
-    for start in range(0, len(given), BLOCK):
-        ids = corpus.table("articles")["id"][start : start + BLOCK].to_pylist()
-        for row, line in enumerate(score_lines(ids, names, judged[start : start + BLOCK], corpus.task, lean), start):
+    doubt[known] = doubts(given[known], judged[known], shares)
+    # With several labels an article, a rare one seldom reaches a probability of a half.
+    shift = shift_for_shares(shares, MULTI_LABEL) if corpus.task == MULTI_LABEL else 0.0
+    for block in blocks(len(given), BLOCK):
+        outputs = Outputs(to_logits(judged[block], corpus.task), corpus.task, shift)
+        lines = outputs.lines(corpus.table("articles")["id"][block].to_pylist(), corpus.label_names)
+        for row, line in enumerate(lines, block.start):
             if known[row]:
                 line |= {"given": shown_label(given[row], corpus), "doubt": round(float(doubt[row]), 6)}
             yield line
-
-
-def _account(teacher: AudienceTeacher, given: np.ndarray) -> str:
-    """It gives no weights, which would read as gains."""
-    views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
-    return f"Judged {len(given):,} articles by their {views}, from {is_labelled(given).sum():,} labels."

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.near_copies import near_copies
-from audience_reg.study.fit.texts import CommonRows
-from audience_reg.training.teacher.text_views import CommonTexts
+from audience_reg.study.fit.texts import CommonRows, Texts, common_rows
+from audience_reg.training.teacher.views import CommonTexts, common_texts
 
 MAX_OWN_SHARE = 0.05  # a fold's other articles, as a share of the common ones
 RECURRING_SHARE = 0.05  # a word may matter if it is in this share of those,
@@ -35,6 +35,7 @@ class CommonWork:
     def __init__(self, corpus: Corpus, folds: Sequence[Split]) -> None:
         self._corpus = corpus
         self._rows = reduce(np.intersect1d, [fold.train for fold in folds]) if folds else np.empty(0, np.int64)
+        self._for_tokenizer = CommonRows(Texts(corpus.text_column(), self._rows), {})
 
     @contextmanager
     def shared_by(self, fold: Split) -> Iterator[None]:
@@ -43,12 +44,13 @@ class CommonWork:
         if len(own_rows) > MAX_OWN_SHARE * len(self._rows) or self._have_words_of_their_own(own_rows):
             yield
             return
-        with self._for_tokenizer.in_use(), self._for_teacher.in_use():
+        for_tokenizer = common_rows.set(self._for_tokenizer)
+        for_teacher = common_texts.set(self._for_teacher)
+        try:
             yield
-
-    @cached_property
-    def _for_tokenizer(self) -> CommonRows:
-        return CommonRows(self._corpus.text_column(), self._rows)
+        finally:
+            common_rows.reset(for_tokenizer)
+            common_texts.reset(for_teacher)
 
     @cached_property
     def _for_teacher(self) -> CommonTexts:

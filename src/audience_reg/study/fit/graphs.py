@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -106,39 +105,6 @@ def _fold_groups(corpus: Corpus, split: Split) -> np.ndarray:
     test = groups.iloc[split.test]
     by_group = test.notna().all() and not test.isin(train).any() and train.nunique() > 1
     return train.to_numpy() if by_group else near_copies(corpus)[split.train]
-
-
-def is_unes(folder: str | os.PathLike[str]) -> bool:
-    return (Path(folder) / UNESClassifier.config_name).is_file()
-
-
-def predict_unes(folder: str | os.PathLike[str], corpus: Corpus) -> tuple[list[str], np.ndarray]:
-    """A saved classifier's labels, and their probabilities for every article. New users come from the follows."""
-    model = UNESClassifier.from_pretrained(folder)
-    if not len(corpus.shares):
-        _warn_of_no_shares(model)
-    follows = model.encoder.relation != "co-share" and len(corpus.follows)
-    return model.label_names, model.predict_proba(
-        select_audiences(corpus, np.arange(len(corpus.articles)), size=None),
-        graph=FollowGraph.from_corpus(corpus, "followers") if follows else None,
-        texts=corpus.text_column() if model.reads_text else None,
-    )
-
-
-def unes_on_texts(folder: str | os.PathLike[str]) -> tuple[list[str], Callable[[Sequence[str]], np.ndarray]]:
-    """A saved classifier's labels, and a function that gives their probabilities for texts that nobody has shared."""
-    model = UNESClassifier.from_pretrained(folder)
-    _warn_of_no_shares(model)
-
-    def probabilities(texts: Sequence[str]) -> np.ndarray:
-        return model.predict_proba([[]] * len(texts), texts=texts if model.reads_text else None)
-
-    return model.label_names, probabilities
-
-
-def _warn_of_no_shares(model: UNESClassifier) -> None:
-    outcome = "they are judged by their text" if model.reads_text else "unes can only give the class frequencies"
-    logger.warning("The articles come without shares, so %s. To use sharers, pass a corpus with `shares`.", outcome)
 
 
 def embed(

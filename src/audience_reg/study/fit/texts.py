@@ -3,9 +3,8 @@
 import mmap
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 from transformers import PreTrainedTokenizerBase
 
 from audience_reg.models import token_column
-from audience_reg.parallel import progress
+from audience_reg.parallel import blocks, progress
 from audience_reg.storage.memo import content_hash
 
 BLOCK = 2048
@@ -37,18 +36,10 @@ class Texts(Sequence[str]):
 
     def for_vocabulary(self) -> "Texts":
         """Those from which to make a vocabulary: all, or in a fold those that it has in common with the others."""
-        common = self.common_rows()
-        return self if common is None else common.texts
-
-    def common_rows(self) -> "CommonRows | None":
-        """The `CommonRows` in use, if these texts hold every one of them."""
-        common = _common.get()
-        if common is None or common.texts.column is not self.column:
-            return None
-        return common if np.isin(common.texts.rows, self.rows).all() else None
-
-    def blocks(self) -> Iterator[list[str]]:
-        return (self[start : start + BLOCK] for start in range(0, len(self), BLOCK))
+        common = common_rows.get()
+        if common and common.texts.column is self.column and np.isin(common.texts.rows, self.rows).all():
+            return common.texts
+        return self
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,45 +50,31 @@ class Texts(Sequence[str]):
         return self.column[int(self.rows[place])].as_py()
 
     def __iter__(self) -> Iterator[str]:
-        return (text for block in self.blocks() for text in block)
+        return (text for block in blocks(len(self), BLOCK) for text in self[block])
 
 
-class CommonRows:
-    """Rows of a column on which several folds train. They are tokenized once."""
+class CommonRows(NamedTuple):
+    """Texts on which several folds train, and their tokens under the hash of the latest tokenizer."""
 
-    def __init__(self, column: pa.Array, rows: np.ndarray) -> None:
-        self.texts = Texts(column, rows)
-        self._tokens: dict[str, pa.Table] = {}  # of the latest tokenizer, under its hash
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """For the runs in here."""
-        token = _common.set(self)
-        try:
-            yield
-        finally:
-            _common.reset(token)
-
-    def token_table(self, tokenizer: PreTrainedTokenizerBase, texts: Texts) -> pa.Table:
-        """Of `texts`, which hold these rows and some others."""
-        key = content_hash(tokenizer.backend_tokenizer.to_str(), tokenizer.model_max_length, tokenizer.truncation_side)
-        if key not in self._tokens:
-            self._tokens = {key: _tokenized(tokenizer, self.texts)}
-        others = Texts(texts.column, np.setdiff1d(texts.rows, self.texts.rows))
-        table = pa.concat_tables([self._tokens[key], _tokenized(tokenizer, others)])
-        rows = np.concatenate([self.texts.rows, others.rows])
-        return table.take(pc.index_in(texts.rows, pa.array(rows)))
+    texts: Texts
+    tokens: dict[str, pa.Table]
 
 
-_common: ContextVar[CommonRows | None] = ContextVar("common_rows", default=None)
+common_rows: ContextVar[CommonRows | None] = ContextVar("common_rows", default=None)
 
 
 def token_table(tokenizer: PreTrainedTokenizerBase, texts: Texts) -> pa.Table:
-    """The columns `input_ids` and `length`."""
-    common = texts.common_rows()
-    if common is None or not tokenizer.is_fast:
+    """The columns `input_ids` and `length`. The `common_rows` are tokenized once."""
+    common = common_rows.get()
+    if not common or texts.for_vocabulary() is texts or not tokenizer.is_fast:
         return _tokenized(tokenizer, texts)
-    return common.token_table(tokenizer, texts)
+    key = content_hash(tokenizer.backend_tokenizer.to_str(), tokenizer.model_max_length, tokenizer.truncation_side)
+    if key not in common.tokens:
+        common.tokens.clear()
+        common.tokens[key] = _tokenized(tokenizer, common.texts)
+    others = np.setdiff1d(texts.rows, common.texts.rows)
+    table = pa.concat_tables([common.tokens[key], _tokenized(tokenizer, Texts(texts.column, others))])
+    return table.take(pc.index_in(texts.rows, pa.array(np.append(common.texts.rows, others))))
 
 
 def _tokenized(tokenizer: PreTrainedTokenizerBase, texts: Texts) -> pa.Table:
@@ -105,8 +82,8 @@ def _tokenized(tokenizer: PreTrainedTokenizerBase, texts: Texts) -> pa.Table:
     schema = pa.schema({"input_ids": pa.list_(pa.int32()), "length": pa.int32()})
     with tempfile.TemporaryFile() as file:
         with pa.ipc.new_stream(file, schema) as writer:
-            for start in progress("Tokenizing", range(0, len(texts), BLOCK)):
-                ids = token_column(tokenizer, texts[start : start + BLOCK])
+            for block in progress("Tokenizing", blocks(len(texts), BLOCK)):
+                ids = token_column(tokenizer, texts[block])
                 writer.write_table(pa.table({"input_ids": ids, "length": pc.list_value_length(ids)}, schema))
         file.flush()
         return pa.ipc.open_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))).read_all()

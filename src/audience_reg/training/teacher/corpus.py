@@ -1,20 +1,26 @@
 """A teacher with every view that a corpus has."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from audience_reg.data import Audiences, Corpus, select_audiences
 from audience_reg.data.audience_data import AudienceData, Encoder
+from audience_reg.data.audiences import Audiences, select_audiences
 from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage.memo import memoize
 from audience_reg.training.teacher import views
 from audience_reg.training.teacher.fitting import AudienceTeacher
+
+if TYPE_CHECKING:
+    from audience_reg.data.corpus import Corpus
 
 logger = logging.getLogger(__name__)
 
@@ -88,11 +94,6 @@ def corpus_audiences(corpus: Corpus, rows: np.ndarray, *, follows: bool = True) 
     return found
 
 
-def _kinds_of_text(corpus: Corpus) -> list[str]:
-    columns = {kind: corpus.table(table)[column] for kind, (table, column) in TEXT_COLUMNS.items()}
-    return [kind for kind, column in columns.items() if column.null_count < len(column)]
-
-
 @memoize
 def _ids_and_texts(corpus: Corpus, rows: np.ndarray) -> AudienceData:
     if np.array_equal(rows, np.arange(len(corpus.articles))):  # the corpus holds these already, and they can be large
@@ -103,11 +104,10 @@ def _ids_and_texts(corpus: Corpus, rows: np.ndarray) -> AudienceData:
     if not len(ids.indices):
         return AudienceData()
     texts: dict[str, Audiences] = {}
-    for kind in _kinds_of_text(corpus):
-        writers = select_audiences(corpus, rows, text=kind, size=views.reading_limits(len(rows)).users)
-        if len(writers.indices):
-            texts[kind] = writers
-    return AudienceData(ids, texts)
+    for kind, (table, column) in TEXT_COLUMNS.items():
+        if pc.count(corpus.table(table)[column]).as_py():
+            texts[kind] = select_audiences(corpus, rows, text=kind, size=views.reading_limits(len(rows)).users)
+    return AudienceData(ids, {kind: writers for kind, writers in texts.items() if len(writers.indices)})
 
 
 @memoize

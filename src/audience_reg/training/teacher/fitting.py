@@ -93,26 +93,25 @@ class AudienceTeacher:
                 logger.warning("The teacher was given no audiences, so it judges by the text alone.")
         articles = inputs.Articles(texts, labels, outputs, copies, text_vectors, users)
 
-        self._judgement = parts.judge(articles, self.seed, only_test=not judge)
-        self._likelihood = articles.likelihood()
-        self.informative_views = self._judgement.informative_views
-        self.view_weights = self._judgement.view_weights
-        self.audience_graph = self._judgement.audience_graph
+        found = parts.judge(articles, self.seed, only_test=not judge)
+        self.informative_views, self.view_weights, self.audience_graph, logits, self._cross_fitted = found
         if users.kinds and not self.informative_views:
             logger.info("The audiences agree with the labels and texts no more than by chance, so they are not used.")
 
         self.probabilities = np.zeros((len(texts), outputs), np.float32)
-        self._judged: np.ndarray | None = self.probabilities
-        if self._judgement.logits is not None:
-            pseudo_labels = self._likelihood.predictions(self._judgement.logits).pseudo_labels
-            self.probabilities[~self._likelihood.known] = pseudo_labels
-            self._judged = None
+        self._judged = self.probabilities
+        if logits is not None:
+            self._likelihood = articles.likelihood
+            self._shift = self._likelihood.shift(logits)
+            unknown = ~self._likelihood.known
+            if unknown.any():
+                self.probabilities[unknown] = self._likelihood.pseudo_labels(logits[unknown] + self._shift)
         return self
 
     @property
     def judged(self) -> np.ndarray:
         """(n, C) calibrated probabilities for every article. A labelled one is judged without its own label."""
-        if self._judged is None:  # it takes a fit of the weights for each fold, which training never needs
-            logits = self._judgement.cross_fitted_logits()
-            self._judged = self._likelihood.predictions(logits).calibrated.astype(np.float32)
+        if self._cross_fitted:  # it takes a fit of the weights for each fold, which training never needs
+            self._judged = self._likelihood.judged(self._cross_fitted() + self._shift).astype(np.float32)
+            self._cross_fitted = None
         return self._judged

@@ -2,24 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from audience_reg.data import Audiences, parse_audiences
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData, Encoder
+from audience_reg.data.audiences import Audiences, parse_audiences
 from audience_reg.data.duplicates import copies_among
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, UNLABELLED, Task, can_learn
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, UNLABELLED, Task, can_learn, task_of
 from audience_reg.data.values import as_list, is_missing
 from audience_reg.errors import InputError
-from audience_reg.training.teacher.ensemble import TEXT, TEXT_VECTORS
-from audience_reg.training.teacher.likelihoods import Likelihood, likelihood_of
+from audience_reg.training.teacher.likelihoods import LIKELIHOODS, Likelihood
 
 Texts: TypeAlias = Sequence[str | None] | pa.Array | pa.ChunkedArray
 Labels = Sequence[Any] | np.ndarray
 UserLists = Audiences | Sequence[Sequence[str]]  # for each article, its users' ids or texts
+
+# The views of an article that need no audience.
+TEXT = "text"
+TEXT_VECTORS = "text_vectors"
 
 NOTHING_TO_LEARN = {
     SINGLE_LABEL: "labels of two classes or more",
@@ -54,33 +57,24 @@ class Articles:
         audiences = self.audiences.map(lambda users: users.take(rows))
         return Articles(self.texts.take(rows), self.labels[rows], self.outputs, self.copies[rows], vectors, audiences)
 
+    @cached_property
     def likelihood(self) -> Likelihood:
-        return likelihood_of(self.labels, self.outputs)
-
-    def text_lengths(self) -> np.ndarray:
-        return pc.binary_length(self.texts).to_numpy()
+        return LIKELIHOODS[task_of(self.labels)](self.labels, self.outputs)
 
 
 def checked_texts(texts: Texts) -> pa.Array:
     """One Arrow array, in which a missing text is an empty one."""
     if isinstance(texts, str):
         raise InputError("texts is one string. Give a list with a text for each article.")
-    is_arrow = isinstance(texts, pa.Array | pa.ChunkedArray)
-    column: pa.Array = texts if is_arrow and _holds_strings(texts) else _encoded(as_list(texts))
-    strings = column.cast(pa.large_string()).fill_null("")
-    return strings.combine_chunks() if isinstance(strings, pa.ChunkedArray) else strings
-
-
-def _holds_strings(column: pa.Array | pa.ChunkedArray) -> bool:
-    return column.type in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def _encoded(texts: list[Any]) -> pa.Array:
-    texts = ["" if is_missing(text) else text for text in texts]
-    for row, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise InputError(f"texts[{row}] is a {type(text).__name__}. Give each article's text as a string.")
-    return pa.array([text.encode(errors="replace") for text in texts], pa.large_binary())
+    column: Any = texts
+    if getattr(texts, "type", None) not in (pa.string(), pa.large_string(), pa.string_view()):
+        strings = ["" if is_missing(text) else text for text in as_list(texts)]
+        for row, text in enumerate(strings):
+            if not isinstance(text, str):
+                raise InputError(f"texts[{row}] is a {type(text).__name__}. Give each article's text as a string.")
+        column = pa.array([text.encode(errors="replace") for text in strings], pa.large_binary())
+    column = column.cast(pa.large_string()).fill_null("")
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
 def checked_labels(labels: Labels, articles: int, num_labels: int | None) -> tuple[np.ndarray, int]:
@@ -89,11 +83,9 @@ def checked_labels(labels: Labels, articles: int, num_labels: int | None) -> tup
         raise InputError(f"labels has {len(labels)} entries for {articles} texts. Give one each, -1 if unknown.")
     labels, kind = _without_lone_column(labels)
     task = Task.infer(labels, num_labels, kind)
+    values = task.read(labels)
     if task.kind == REGRESSION and isinstance(labels, np.ndarray) and labels.dtype.kind == "f":
-        # In an array of floats only NaN is unlabelled, as in a corpus.
-        values = np.where(labels == UNLABELLED, labels, task.read(labels))
-    else:
-        values = task.read(labels)
+        values[labels == UNLABELLED] = UNLABELLED  # in an array of floats only NaN is unlabelled, as in a corpus
     if not can_learn(values):
         raise InputError(f"The teacher needs {NOTHING_TO_LEARN[task.kind]}. Label more articles.")
     return values, task.outputs
@@ -128,7 +120,7 @@ def checked_audiences(
     if user_texts is not None and not isinstance(user_texts, Mapping):
         raise InputError('user_texts maps names to texts, as in {"description": texts_per_article}.')
 
-    def parsed(lists: UserLists, name: str, *, texts: bool) -> Audiences:
+    def parsed(lists: UserLists, name: str, texts: bool) -> Audiences:
         if len(lists) != articles:
             raise InputError(f"{name} has {len(lists)} entries for {articles} articles. Give one for each, even if [].")
         return parse_audiences(lists, name, texts=texts)

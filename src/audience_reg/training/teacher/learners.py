@@ -1,19 +1,27 @@
 """The teacher's base learners, each fitted on every fold of the labels at once.
 
 Arrays here are (articles, fits, classes). Fit 0 sees every label; each other fit goes without one fold.
+The numbers were chosen on development folds of the public corpora.
 """
 
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import csr_matrix
+from sklearn.linear_model import ridge_regression
 
+from audience_reg.linalg import matmul
 from audience_reg.parallel import blocks, in_blocks, progress
-from audience_reg.training.teacher import tuning
 from audience_reg.training.teacher.likelihoods import Likelihood, SingleLabel
-from audience_reg.training.teacher.sparse import column_filter, matmul
-from audience_reg.training.teacher.terms import Terms
+from audience_reg.training.teacher.terms import Terms, by_blocks
 
+REACH = 0.9  # the share of a label's weight that label propagation passes on at each link
+VOTING_ROUNDS = 2  # in which neighbours then vote on each article
+RETRAINING_ROUNDS = 4
+RETRAINING_GAIN = 1.5  # the weight of the retrained ridge, beside 1 for the scores that it started from
+ARTICLES_PER_PENALTY = 200  # when retraining, the ridge penalty grows by 1 for so many
+LONE_LINK_DAMPING = 0.1  # this share of the mean degree is added to every degree, so a lone weak link stays weak
 MAX_ITERATIONS = 30
 MAX_RIDGE_LABELS = 10_000
 MAX_KERNEL_LABELS = 300  # up to here the labelled articles' products are worth working out once
@@ -35,10 +43,13 @@ class Folds:
         self.known = known
 
         # Groups of copies go round the folds, one stratum after another.
-        first_of_group, group = _groups(copies[known])
-        is_small = len(known) < 500 and articles * likelihood.values.shape[1] < 10**5
-        folds = min(len(first_of_group), 10 if is_small else 5)
-        turn_of_group = np.argsort(np.lexsort((first_of_group, likelihood.strata[known[first_of_group]])))
+        groups = pd.Series(known).groupby(copies[known], sort=False)
+        sizes = groups.transform("size").to_numpy()
+        is_placeholder = sizes > len(known) / 2  # a text that most articles have
+        group, leaders = pd.factorize(np.where(is_placeholder, known, groups.transform("first")))
+        is_small = len(known) < 500 and likelihood.values.size < 10**5
+        folds = min(len(leaders), 10 if is_small else 5)
+        turn_of_group = likelihood.strata[leaders].argsort(kind="stable").argsort()
         self.fit_of = np.zeros(articles, np.int64)  # the fit that goes without each article's label
         self.fit_of[known] = 1 + turn_of_group[group] % folds
 
@@ -52,8 +63,8 @@ class Folds:
         is_predictable = np.ones(len(known), bool)
         if isinstance(likelihood, SingleLabel):
             is_predictable = means[self.fit_of[known], likelihood.strata[known]] > 0
-        self.covers_every_class = bool(is_predictable.all())
-        self.held_out = known[is_predictable & _root_of_each_group(group)]
+        self.covers_every_class = is_predictable.all()
+        self.held_out = known[is_predictable & (is_placeholder | (groups.cumcount().to_numpy() ** 2 < sizes))]
 
         self.sample = np.sort(rng.permutation(articles)[:SAMPLE])
         fit_of_sample = self.fit_of[self.sample, None]
@@ -87,42 +98,19 @@ class Folds:
         return scores[np.arange(len(scores)), self.fit_of]
 
 
-def _groups(copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first article of each group of copies, and each article's group."""
-    _, first, group, sizes = np.unique(copies, return_index=True, return_inverse=True, return_counts=True)
-    is_placeholder = sizes[group] > len(copies) / 2  # a text that most articles have
-    if is_placeholder.any():
-        first, group = np.unique(np.where(is_placeholder, np.arange(len(copies)), first[group]), return_inverse=True)
-    return first, group
-
-
-def _root_of_each_group(group: np.ndarray) -> np.ndarray:
-    """A mask of the first √k articles in each group of k."""
-    sizes = np.bincount(group)
-    starts = sizes.cumsum() - sizes
-    rank = np.argsort(np.argsort(group, kind="stable")) - starts[group]
-    return rank**2 < sizes[group]
-
-
 def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
     """(articles, classes): ridge regression on the labelled articles, solved in the dual.
 
     A wide matrix is costly to read, so unlabelled articles are scored by fit 0 only.
     """
     labelled = features[folds.known[:MAX_RIDGE_LABELS]]
-    is_used = np.bincount(labelled.indices, minlength=labelled.shape[1]) > 0  # other columns get no weight
-    used_columns = column_filter(is_used)
-    weights = _dual_ridge(used_columns(labelled), folds)
-
-    weights_of_fit_0 = np.zeros((features.shape[1], weights.shape[2]), np.float32)
-    weights_of_fit_0[is_used] = weights[:, 0]
-    scores = _product(features, weights_of_fit_0)
+    used = np.flatnonzero(labelled.getnnz(axis=0))  # other columns get no weight
+    weights = _dual_ridge(labelled[:, used], folds)
+    scores = np.vstack(by_blocks(features, lambda rows: matmul(rows[:, used], weights[:, 0]), "Judging texts"))
     for block in blocks(len(folds.known), SAMPLE):
         rows = folds.known[block]
-        by_every_fit = matmul(used_columns(features[rows]), weights)
-        scores[rows] = by_every_fit[np.arange(len(rows)), folds.fit_of[rows]]
-
-    mean, scale = folds.moments(matmul(used_columns(features[folds.sample]), weights))
+        scores[rows] = matmul(features[rows][:, used], weights)[np.arange(len(rows)), folds.fit_of[rows]]
+    mean, scale = folds.moments(matmul(features[folds.sample][:, used], weights))
     return (scores - mean[folds.fit_of]) * scale
 
 
@@ -145,26 +133,14 @@ def _dual_ridge(labelled: csr_matrix, folds: Folds) -> np.ndarray:
     return matmul(transposed, coefficients)
 
 
-def _product(features: csr_matrix | Terms, weights: np.ndarray) -> np.ndarray:
-    if not isinstance(features, Terms):
-        return matmul(features, weights)
-    parts = in_blocks(lambda rows: matmul(features[rows], weights), features.shape[0], features.block, "Judging texts")
-    return np.vstack(list(parts))
-
-
 def ridge(vectors: np.ndarray, folds: Folds) -> np.ndarray:
     """Ridge regression on the labelled articles' vectors."""
-    weights = []
-    for fit in range(folds.seen.shape[1]):
-        seen = folds.seen[:, fit, 0]
+    weights = np.empty((vectors.shape[1], *folds.targets.shape[1:]))
+    for fit, seen in enumerate(folds.seen[:, :, 0].T):
         inputs = vectors[folds.known[seen]]
-        targets = folds.targets[seen, fit]
-        inputs -= inputs.mean(0)
-        if len(inputs) < inputs.shape[1]:
-            weights.append(inputs.T @ np.linalg.solve(inputs @ inputs.T + np.eye(len(inputs)), targets))
-        else:
-            weights.append(np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ targets))
-    return folds.standardise(matmul(vectors, np.stack(weights, axis=1)))
+        found = ridge_regression(inputs - inputs.mean(0), folds.targets[seen, fit], 1.0, check_input=False)
+        weights[:, fit] = np.atleast_2d(found).T
+    return folds.standardise(matmul(vectors, weights))
 
 
 def propagate(graph: csr_matrix, folds: Folds) -> np.ndarray:
@@ -172,10 +148,10 @@ def propagate(graph: csr_matrix, folds: Folds) -> np.ndarray:
     links = _links(graph)
     targets = np.zeros((graph.shape[0], *folds.targets.shape[1:]), np.float32)
     targets[folds.known] = folds.targets
-    spread = folds.standardise(_solve(lambda x: x - tuning.REACH * matmul(links, x), targets))
+    spread = folds.standardise(_solve(lambda x: x - REACH * matmul(links, x), targets))
     spread = folds.standardise(np.arcsinh(spread))  # copies of a labelled article would dwarf the rest
     scores = spread
-    for _ in range(tuning.VOTING_ROUNDS):
+    for _ in range(VOTING_ROUNDS):
         scores = folds.standardise(spread + folds.standardise(matmul(links, folds.votes(scores))))
     return scores
 
@@ -186,18 +162,18 @@ def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, fo
     Thousands of fair guesses teach more than a few labels. No article's own guess counts for it, so none is
     merely confirmed.
     """
-    penalty = max(1, len(vectors) / tuning.ARTICLES_PER_PENALTY)
+    penalty = max(1, len(vectors) / ARTICLES_PER_PENALTY)
     inverse = np.linalg.inv(vectors.T @ vectors + penalty * np.eye(vectors.shape[1])).astype(np.float32)
     leverages = in_blocks(lambda rows: (vectors[rows] @ inverse * vectors[rows]).sum(1), len(vectors), 2**12)
     own = np.concatenate(list(leverages))[:, None, None]  # how far each article's guess moves its own fitted value
     links = None if graph is None else _links(graph)
     start = folds.standardise(start)
     scores = start
-    for _ in progress("Retraining", range(tuning.RETRAINING_ROUNDS)):
+    for _ in progress("Retraining", range(RETRAINING_ROUNDS)):
         votes = folds.votes(scores)
         fitted = matmul(vectors, matmul(inverse, matmul(vectors.T, votes)))
         leave_one_out = (fitted - own * votes) / (1 - own)
-        scores = start + tuning.RETRAINING_GAIN * folds.standardise(leave_one_out)
+        scores = start + RETRAINING_GAIN * folds.standardise(leave_one_out)
         if links is not None:
             scores += folds.standardise(matmul(links, votes))
         folds.standardise(scores)
@@ -207,7 +183,7 @@ def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, fo
 def _links(graph: csr_matrix) -> csr_matrix:
     """Each link divided by the roots of both its ends' degrees."""
     degrees = np.asarray(graph.sum(1)).ravel()
-    damping = tuning.LONE_LINK_DAMPING * degrees.mean() or 1
+    damping = LONE_LINK_DAMPING * degrees.mean() or 1
     scale = (1 / np.sqrt(degrees + damping)).astype(np.float32)
     weights = graph.data * scale[graph.indices]
     weights *= np.repeat(scale, np.diff(graph.indptr))

@@ -1,7 +1,6 @@
 """Link each article to those most like it, at a cost that grows in line with their number."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +8,10 @@ from scipy import sparse
 from scipy.sparse import csr_matrix
 
 from audience_reg.parallel import blocks, in_blocks, kernel, single_threaded_blas
-from audience_reg.training.teacher.sparse import Arrays, arrays_of, column_filter
+from audience_reg.training.teacher.terms import Arrays
 
+NEIGHBOURS = 20  # links of each article in a graph of texts or vectors
+SIMILARITY_POWER = 3  # such a link weighs its similarity to this power, so that near articles count for far more
 MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index, and each has half the links
 MAX_INDEXED = 65_536  # articles in one index
 MAX_PRODUCTS = 2e8  # multiplications that the search of a sparse matrix may take,
@@ -25,31 +26,24 @@ class Neighbours(NamedTuple):
     nearest: np.ndarray  # (n, size) numbers of articles
     products: np.ndarray  # (n, size) dot products with them
 
-    @classmethod
-    def empty(cls, articles: int, size: int) -> "Neighbours":
-        return cls(np.zeros((articles, size), np.int32), np.zeros((articles, size), np.float32))
-
     def renumbered(self, numbers: np.ndarray) -> "Neighbours":
         """With article i as article `numbers[i]`."""
         order = np.argsort(numbers)
         return Neighbours(numbers.astype(np.int32)[self.nearest[order]], self.products[order])
 
-    def extended(self, added: int, products_of: Callable[[slice], np.ndarray]) -> "Neighbours":
-        """With more articles at the end, as a search of all would find them.
+    def extended(self, features: np.ndarray | csr_matrix) -> "Neighbours":
+        """With the further articles at the end of `features`, as a search of all would find them."""
+        earlier = len(self.nearest)
+        articles = features.shape[0]
+        nearest, products = (np.pad(array, ((0, articles - earlier), (0, 0))) for array in self)
+        for block in blocks(articles - earlier, max(1, BLOCK // articles)):
+            found = features @ features[earlier + block.start : earlier + block.stop].T
+            found = found.toarray() if sparse.issparse(found) else found
+            _best_of_dense(found.T.copy(), earlier + block.start, 0, nearest, products)
+            _best_of_dense(found[:earlier], 0, earlier + block.start, nearest, products)
+        return Neighbours(nearest, products)
 
-        `products_of` gives some of the added articles' products with every article, the added ones last.
-        """
-        earlier, size = self.nearest.shape
-        found = Neighbours.empty(earlier + added, size)
-        found.nearest[:earlier] = self.nearest
-        found.products[:earlier] = self.products
-        for block in blocks(added, max(1, BLOCK // len(found.nearest))):
-            products = np.ascontiguousarray(products_of(block), np.float32)
-            _best_of_dense(products, earlier + block.start, *found)
-            _offer_to_earlier(products[:, :earlier], earlier + block.start, *found)
-        return found
-
-    def graph(self, power: int) -> csr_matrix:
+    def graph(self, power: int = SIMILARITY_POWER) -> csr_matrix:
         """A symmetric graph, whose links weigh their products to the `power`."""
         articles, size = self.nearest.shape
         offsets = np.arange(articles + 1) * size
@@ -63,14 +57,14 @@ def is_large(articles: int) -> bool:
     return articles > MAX_EXACT
 
 
-def find_neighbours(features: np.ndarray | csr_matrix, size: int) -> Neighbours:
+def find_neighbours(features: np.ndarray | csr_matrix, size: int = NEIGHBOURS) -> Neighbours:
     """For each article, the `size` others with the largest dot product."""
     articles = features.shape[0]
     if is_large(articles):
         size = (size + 1) // 2
     shuffle = np.random.default_rng(0).permutation(articles)  # ties must not follow the rows, often sorted by label
     shuffled = features[shuffle].astype(np.float32, copy=False)
-    found = Neighbours.empty(articles, size)
+    found = Neighbours(np.zeros((articles, size), np.int32), np.zeros((articles, size), np.float32))
     if sparse.issparse(features):
         _search_sparse(shuffled, found)
     elif is_large(articles):
@@ -80,36 +74,23 @@ def find_neighbours(features: np.ndarray | csr_matrix, size: int) -> Neighbours:
     return found.renumbered(shuffle)
 
 
-def neighbour_graph(features: np.ndarray | csr_matrix, size: int, power: int) -> csr_matrix:
-    """Link each article to the `size` with the largest dot product, weighted by that product to the `power`."""
-    return find_neighbours(features, size).graph(power)
-
-
 def normalised(graph: csr_matrix) -> csr_matrix:
-    """Scale the weights, in place, to sum to 1."""
-    graph.data /= graph.data.sum(dtype=np.float64) or 1
+    """Scale the weights, in place, so that their sizes sum to 1."""
+    graph.data /= abs(graph.data).sum(dtype=np.float64) or 1
     return graph
 
 
 def searchable(counts: np.ndarray, articles: int) -> np.ndarray:
-    """A mask of the columns to search. One that is in k articles costs k² products, and the commonest say the least."""
-    budget = max(MAX_PRODUCTS, PRODUCTS_PER_ARTICLE * articles)
-    columns_by_count = np.bincount(counts, minlength=1)
-    cost_up_to = np.cumsum(columns_by_count * np.arange(len(columns_by_count)) ** 2.0)
-    too_common = int((cost_up_to <= budget).sum())
-    kept = counts < too_common
-    still_affordable = int((budget - cost_up_to[too_common - 1]) // too_common**2)
-    kept[np.flatnonzero(counts == too_common)[:still_affordable]] = True
-    return kept
+    """The columns to search. One that is in k articles costs k² products, and the commonest say the least."""
+    order = np.argsort(counts, kind="stable")
+    is_affordable = np.cumsum(counts[order] ** 2.0) <= max(MAX_PRODUCTS, PRODUCTS_PER_ARTICLE * articles)
+    return np.sort(order[is_affordable])
 
 
 def _search_sparse(vectors: csr_matrix, found: Neighbours) -> None:
-    articles, width = vectors.shape
-    kept = searchable(np.bincount(vectors.indices, minlength=width), articles)
-    if not kept.all():
-        vectors = column_filter(kept)(vectors)
-    by_row = arrays_of(vectors)
-    by_column = arrays_of(vectors.tocsc())
+    articles = vectors.shape[0]
+    vectors = vectors[:, searchable(vectors.getnnz(axis=0), articles)]
+    by_row, by_column = ((matrix.data, matrix.indices, matrix.indptr) for matrix in (vectors, vectors.tocsc()))
 
     def search(block: slice) -> None:
         _best_of_sparse(by_row, by_column, block.start, block.stop, *found)
@@ -119,7 +100,7 @@ def _search_sparse(vectors: csr_matrix, found: Neighbours) -> None:
 
 def _search_all(vectors: np.ndarray, found: Neighbours) -> None:
     def search(block: slice) -> None:
-        _best_of_dense(vectors[block] @ vectors.T, block.start, *found)
+        _best_of_dense(vectors[block] @ vectors.T, block.start, 0, *found)
 
     with single_threaded_blas(len(vectors)):
         list(in_blocks(search, len(vectors), max(1, BLOCK // len(vectors)), "Finding neighbours"))
@@ -172,26 +153,17 @@ def _offer(nearest: np.ndarray, products: np.ndarray, other: int, product: float
 
 
 @kernel
-def _best_of_dense(block: np.ndarray, start: int, nearest: np.ndarray, products: np.ndarray) -> None:
-    """`block` has the products of some articles, from the one numbered `start`, with every article."""
-    for row in range(start, start + len(block)):
-        totals = block[row - start]
-        least = np.float32(0)
+def _best_of_dense(block: np.ndarray, start: int, first_other: int, nearest: np.ndarray, products: np.ndarray) -> None:
+    """`block` has the products of some articles, numbered from `start`, with others, numbered from `first_other`."""
+    for row, totals in enumerate(block, start):
+        least = products[row, 0]
+        itself = max(row - first_other, -1)
         # Each row starts its scan after itself, so that among many equals no few are everyone's choice.
-        for first, last in ((row + 1, len(totals)), (0, row)):
+        for first, last in ((itself + 1, len(totals)), (0, itself)):
             for other in range(first, last):
                 if totals[other] > least:
-                    _offer(nearest[row], products[row], other, totals[other])
+                    _offer(nearest[row], products[row], first_other + other, totals[other])
                     least = products[row, 0]
-
-
-@kernel
-def _offer_to_earlier(block: np.ndarray, start: int, nearest: np.ndarray, products: np.ndarray) -> None:
-    """Offer each article of the block, from the one numbered `start`, to the articles that are the block's columns."""
-    for row in range(len(block)):
-        for other in range(block.shape[1]):
-            if block[row, other] > products[other, 0]:
-                _offer(nearest[other], products[other], start + row, block[row, other])
 
 
 @kernel
@@ -199,8 +171,8 @@ def _best_of_sparse(
     by_row: Arrays, by_column: Arrays, start: int, stop: int, nearest: np.ndarray, products: np.ndarray
 ) -> None:
     """The arrays are those of one matrix in CSR and in CSC. Its entries must be positive."""
-    row_starts, columns, row_weights = by_row
-    column_starts, holders, column_weights = by_column
+    row_weights, columns, row_starts = by_row
+    column_weights, holders, column_starts = by_column
     totals = np.zeros(len(nearest), np.float32)
     met = np.empty(len(nearest) + 1, np.int32)  # the articles whose totals are not 0
     for row in range(start, stop):
@@ -215,8 +187,7 @@ def _best_of_sparse(
                 count += totals[other] == 0  # a branch here would be mispredicted half the time
                 totals[other] += weight * column_weights[place]
         least = np.float32(0)
-        for index in range(count):
-            found = met[index]
+        for found in met[:count]:
             if totals[found] > least and found != row:
                 _offer(nearest[row], products[row], found, totals[found])
                 least = products[row, 0]

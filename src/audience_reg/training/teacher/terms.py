@@ -2,18 +2,19 @@
 
 import copy
 import re
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, vstack
 
 from audience_reg.features import CHARACTERS, TOKEN, smooth_idf
-from audience_reg.parallel import in_blocks, kernel
-from audience_reg.training.teacher.sparse import Arrays, from_arrays, renumbered, stacked
+from audience_reg.parallel import in_blocks, in_threads, kernel
 
 MAX_CHARACTERS = 3000
-MAX_HELD_TERMS = 40_000_000  # a larger matrix is built anew, block by block, whenever it is read
+MAX_HELD_TERMS = 44_000_000  # a larger matrix is built anew, block by block, whenever it is read
 MAX_COLUMNS = 2**22  # for words and pairs, and as many again for runs of characters
 WORD_COLUMNS = 2**20  # for users' words, which come without pairs
 BLOCK_CHARACTERS = 2**19
@@ -21,6 +22,8 @@ _SPACE, _ALONE, _JOINS = range(3)  # a character separates tokens, is one, or is
 _SPACE_CODE = ord(" ")
 _SLOTS = 2**16  # well above the number of terms in one text
 _MIX = np.uint64(0x9E3779B97F4A7C15)
+
+Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # a CSR matrix's data, indices and indptr, for compiled loops
 
 
 class Terms:
@@ -38,16 +41,19 @@ class Terms:
         self._width = min(MAX_COLUMNS, 2 ** max(characters, 2**15).bit_length() * 2)
 
         counts = np.zeros(2 * self._width, np.int32)
-        self._counted: list[Arrays] = []  # the first blocks, so that `held_if_small` need not count them again
+        self._counted: list[Arrays] = []  # the blocks of a small matrix, so that they need not be counted again
         entries = 0
         for counted in in_blocks(self._count, len(texts), self.block, "Counting terms"):
-            hashed = counted[1]
-            tally(counts, hashed)
-            entries += len(hashed)
-            if entries <= MAX_HELD_TERMS:
-                self._counted.append(counted)
-        self.counts = counts[counts > 1]  # in how many texts each column occurs
-        self._column = renumbered(counts > 1)
+            np.add.at(counts, counted[1], np.int32(1))
+            entries += len(counted[1])
+            self._counted.append(counted)
+            if entries > MAX_HELD_TERMS:
+                self._counted.clear()
+        kept = np.flatnonzero(counts > 1)
+        self.counts = counts[kept]  # in how many texts each column occurs
+        self._column = np.full_like(counts, -1)
+        self._column[kept] = np.arange(len(kept))
+        self._first_run = np.searchsorted(kept, self._width)
         self._idf = smooth_idf(len(texts), self.counts).astype(np.float32)
 
     @property
@@ -57,40 +63,40 @@ class Terms:
     def __getitem__(self, rows: slice | np.ndarray) -> csr_matrix:
         if isinstance(rows, slice):
             return self._weighted(self._count(rows))
-        return stacked(in_blocks(lambda block: self._weighted(self._count(rows[block])), len(rows), self.block))
+        return vstack(list(in_blocks(lambda block: self._weighted(self._count(rows[block])), len(rows), self.block)))
 
     def held_if_small(self) -> "csr_matrix | Terms":
         """The whole matrix, or else this object, which gives the same rows."""
-        counted = dict(enumerate(self._counted))
-        self._counted = []
-        if self.counts.sum() > MAX_HELD_TERMS:
-            return self
-
-        def weigh(rows: slice) -> csr_matrix:
-            block = rows.start // self.block
-            return self._weighted(counted.pop(block) if block in counted else self._count(rows))
-
-        return stacked(in_blocks(weigh, len(self.texts), self.block))
+        held = list(in_threads(self._weighted, self._counted))
+        self._counted.clear()
+        return vstack(held) if held else self
 
     def for_texts(self, texts: pa.Array) -> "Terms":
         """The same columns and weights, for other texts."""
         other = copy.copy(self)
         other.texts = texts
-        other._counted = []
         return other
 
     def _weighted(self, counted: Arrays) -> csr_matrix:
-        return from_arrays(_weigh(*counted, self._width, self._column, self._idf), len(self.counts))
+        weighted = _weigh(*counted, self._column, self._first_run, self._idf)
+        return csr_matrix(weighted, (len(counted[2]) - 1, len(self.counts)))
 
     def _count(self, rows: slice | np.ndarray) -> Arrays:
         chosen = self.texts[rows] if isinstance(rows, slice) else self.texts.take(rows)
         return _count(*_characters(chosen), self._width, self._runs, True)
 
 
+def by_blocks(matrix: csr_matrix | Terms, work: Callable[[csr_matrix], Any], name: str) -> list[Any]:
+    """`work` on the whole matrix if it is held, or else on one block after another, with a progress bar."""
+    if not isinstance(matrix, Terms):
+        return [work(matrix)]
+    return list(in_blocks(lambda rows: work(matrix[rows]), len(matrix.texts), matrix.block, name))
+
+
 def word_sets(texts: pa.Array) -> csr_matrix:
     """Texts by hashed words, 1 where the word occurs."""
-    indptr, columns, _ = _count(*_characters(texts), WORD_COLUMNS, (0, 0), False)
-    return csr_matrix((np.ones(len(columns), np.float32), columns, indptr), (len(texts), WORD_COLUMNS))
+    counts, columns, indptr = _count(*_characters(texts), WORD_COLUMNS, (0, 0), False)
+    return csr_matrix((np.ones_like(counts, np.float32), columns, indptr), (len(texts), WORD_COLUMNS))
 
 
 def _characters(column: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -181,46 +187,30 @@ def _count(
                 size += 1
             counts[entry_in[slot]] += 1
         indptr[row + 1] = size
-    return indptr, columns[:size].copy(), counts[:size].copy()
-
-
-@kernel
-def tally(counts: np.ndarray, columns: np.ndarray) -> None:
-    """Add 1 to the count of each of these columns."""
-    for column in columns:
-        counts[column] += 1
+    return counts[:size].copy(), columns[:size].copy(), indptr
 
 
 @kernel
 def _weigh(
-    indptr: np.ndarray, hashed: np.ndarray, counts: np.ndarray, width: int, column_of: np.ndarray, idf: np.ndarray
+    counts: np.ndarray, hashed: np.ndarray, indptr: np.ndarray, column_of: np.ndarray, first_run: int, idf: np.ndarray
 ) -> Arrays:
-    """From counts of hashed terms to TF-IDF of the kept columns. It overwrites `hashed`."""
-    is_run = hashed  # from here on, for the entries that are done
-    columns = np.empty(len(hashed), np.int32)
+    """From counts of hashed terms to TF-IDF of the kept columns, of which those before `first_run` are words."""
+    columns = column_of[hashed]  # a pass of its own lets the processor fetch many at once
     weights = np.empty(len(hashed), np.float32)
-    for entry in range(len(hashed)):  # a loop of its own lets the processor fetch many at once
-        columns[entry] = column_of[hashed[entry]]
-    offsets = np.zeros(len(indptr), np.int32)
-    squares = np.zeros(2)  # of the words' weights, and of the runs'
+    offsets = np.zeros_like(indptr)
     size = 0
     for row in range(len(indptr) - 1):
-        squares[:] = 0
+        squares = np.zeros(2)  # of the words' weights, and of the runs'
         for entry in range(indptr[row], indptr[row + 1]):
-            if columns[entry] >= 0:
-                damped = 1 + np.log(np.float32(counts[entry])) if counts[entry] > 1 else 1.0
-                weight = idf[columns[entry]] * damped
-                kind = int(hashed[entry] >= width)
-                columns[size] = columns[entry]
+            column = columns[entry]
+            if column >= 0:
+                weight = idf[column] * (1 + np.log(np.float32(counts[entry])) if counts[entry] > 1 else 1.0)
+                columns[size] = column
                 weights[size] = weight
-                is_run[size] = kind
-                squares[kind] += weight**2
+                squares[int(column >= first_run)] += weight**2
                 size += 1
         offsets[row + 1] = size
-
-        kinds_present = int(squares[0] > 0) + int(squares[1] > 0)
-        word_scale = 1 / np.sqrt(squares[0] * kinds_present + 1e-30)
-        run_scale = 1 / np.sqrt(squares[1] * kinds_present + 1e-30)
+        scales = 1 / np.sqrt(squares * np.count_nonzero(squares) + 1e-30)
         for entry in range(offsets[row], size):
-            weights[entry] *= run_scale if is_run[entry] else word_scale
-    return offsets, columns[:size], weights[:size]
+            weights[entry] *= scales[int(columns[entry] >= first_run)]
+    return weights[:size], columns[:size], offsets

@@ -1,35 +1,40 @@
-"""What the teacher sees of each article: a vector and a list of close articles. Here, from its audience."""
+"""What the teacher sees of each article: a vector and a list of close articles, from its words or its audience.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+The numbers here were chosen on development folds of the public corpora.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.sparse import csr_matrix
-from sklearn.preprocessing import normalize
+from scipy.sparse import csr_matrix, vstack
 
-from audience_reg.data import Audiences, parse_audiences
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData, Encoder
+from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.features import smooth_idf, weigh
+from audience_reg.linalg import commonest, compact, leading_axes, matmul, unit_rows
 from audience_reg.parallel import blocks, in_blocks
 from audience_reg.storage.memo import memoize
-from audience_reg.training.teacher import tuning
-from audience_reg.training.teacher.neighbours import is_large, neighbour_graph, normalised, searchable
-from audience_reg.training.teacher.sparse import column_filter, matmul, stacked
-from audience_reg.training.teacher.svd import components
-from audience_reg.training.teacher.terms import WORD_COLUMNS, tally, word_sets
+from audience_reg.training.teacher.neighbours import find_neighbours, is_large, searchable
+from audience_reg.training.teacher.terms import WORD_COLUMNS, Terms, by_blocks, word_sets
 
-Matrix = TypeVar("Matrix", np.ndarray, csr_matrix)
-
+SHARE_NEIGHBOURS = 50  # links of each article in the graph of who shared what
+AUDIENCE_SIZE_POWER = -0.35  # a large audience meets many others by chance
+USER_ACTIVITY_POWER = -0.5  # a user who shares much says less about each pair of articles
+TEXT_COMPONENTS = 96  # dimensions of the SVD view of the words
+SHARE_COMPONENTS = 32  # and of that of the shares
+MAX_SVD_ENTRIES = 6_000_000  # the most of a matrix from which its components are found,
+MAX_SVD_COLUMNS = 2**16  # and the most of its columns
 ENCODED = 65_536  # users whose vectors are asked for at once
 WRITERS = 8192  # users whose texts are read at once
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """`features` (n, D) has rows of length 1 or 0. `graph` (n, n) is symmetric, and its weights sum to 1 or 0.
 
     In a sparse view, rare words or users make the links. Its `svd_view` is the view through the matrix's leading
@@ -41,80 +46,142 @@ class View:
     svd_view: "View | None" = None
 
 
-def audience_views(audiences: AudienceData) -> dict[str, View]:
-    """A view for each kind of knowledge about the users, by its name."""
-    found = {}
-    if audiences.ids is not None:
-        shares, user_ids = memberships(audiences.ids, "audiences", len(audiences.ids))
-        found[USER_IDS] = share_view(shares)
-        if audiences.encoder is not None:
-            found[USER_VECTORS] = user_vector_view(shares, user_ids, audiences.encoder)
-    for name, writers in audiences.texts.items():
-        found[name] = user_text_view(*memberships(writers, name, len(writers), words=True))
-    return found
+# The words
 
 
-def memberships(
-    audiences: Audiences | Sequence[Sequence[str]], name: str, articles: int, *, words: bool = False
-) -> tuple[csr_matrix, pa.Array]:
-    """The 0/1 matrix of articles by users, and those users' ids or, with `words`, their texts."""
-    parsed = parse_audiences(audiences, name, texts=words)
-    if words:
-        parsed = parsed.first(reading_limits(articles).users)
-    parsed = parsed.compact()
-    matrix = parsed.matrix()
-    matrix.sum_duplicates()
-    matrix.data[:] = 1
-    return matrix, parsed.texts if words else parsed.user_ids
+class TextSpace:
+    """The terms, their weights and their leading components, as found in some texts, and those texts' neighbours."""
+
+    def __init__(self, texts: pa.Array) -> None:
+        self._terms = Terms(texts, (4, 4)) if is_large(len(texts)) else Terms(texts)  # a third of the work
+        features = self._terms.held_if_small()
+        self._rare_columns = searchable(self._terms.counts, len(texts))
+        self._rare = vstack(by_blocks(features, lambda rows: rows[:, self._rare_columns], "Weighing terms"))
+        self._neighbours = find_neighbours(self._rare)
+
+        self._project = _projection(features, self._terms.counts, TEXT_COMPONENTS)
+        vectors = self._project(features)
+        self._centre = _mean_direction(vectors)
+        self._directions = _centred_directions(vectors, self._centre)
+        self._svd_neighbours = find_neighbours(self._directions)
+        self.view = View(features, self._neighbours.graph(), View(self._directions, self._svd_neighbours.graph()))
+
+    def view_among(self, texts: pa.Array, own_rows: list[int]) -> View:
+        """Of `texts`, which hold its own at `own_rows`. The others are linked like those, but change no weight."""
+        added_rows = np.delete(np.arange(len(texts)), own_rows)
+        rows = np.append(own_rows, added_rows)
+        order = np.argsort(rows)
+        features = self._terms.for_texts(texts)
+        added = features[added_rows]
+        if not isinstance(self.view.features, Terms):
+            features = vstack([self.view.features, added])[order]
+        neighbours = self._neighbours.extended(vstack([self._rare, added[:, self._rare_columns]]))
+        directions = np.vstack([self._directions, _centred_directions(self._project(added), self._centre)])
+        svd_view = View(directions[order], self._svd_neighbours.extended(directions).renumbered(rows).graph())
+        return View(features, neighbours.renumbered(rows).graph(), svd_view)
+
+
+class CommonTexts:
+    """Texts that several teachers read, each with a few others. The work on them is done once."""
+
+    def __init__(self, texts: pa.Array) -> None:
+        self.texts = texts
+
+    @cached_property
+    def space(self) -> TextSpace:
+        return TextSpace(self.texts)
+
+
+# The teachers of a cross-validation are fitted inside trainers, whose arguments cannot carry this.
+common_texts: ContextVar[CommonTexts | None] = ContextVar("common_texts", default=None)
+
+
+def text_view(texts: pa.Array) -> View:
+    """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words.
+
+    A teacher that lacks even one of the `common_texts` starts afresh, so nothing reaches it but what it was given.
+    """
+    common = common_texts.get()
+    if common and len(texts) > len(common.texts):
+        remaining = enumerate(texts)
+        rows = [next((row for row, text in remaining if text == wanted), -1) for wanted in common.texts]
+        if -1 not in rows:
+            return common.space.view_among(texts, rows)
+    return _own_view(texts)
+
+
+@memoize
+def _own_view(texts: pa.Array) -> View:
+    return TextSpace(texts).view
 
 
 # Who shared
 
 
+def audience_views(audiences: AudienceData) -> dict[str, View]:
+    """A view for each kind of knowledge about the users, by its name."""
+    found = {}
+    if audiences.ids is not None:
+        ids = audiences.ids.compact()
+        shares = _memberships(ids)
+        found[USER_IDS] = _share_view(shares)
+        if audiences.encoder is not None:
+            found[USER_VECTORS] = _user_vector_view(shares, ids.user_ids, audiences.encoder)
+    for name, writers in audiences.texts.items():
+        read = writers.first(reading_limits(len(writers)).users).compact()
+        found[name] = user_text_view(_memberships(read), read.texts)
+    return found
+
+
+def _memberships(audiences: Audiences) -> csr_matrix:
+    """The 0/1 matrix of articles by users."""
+    matrix = audiences.matrix()
+    matrix.sum_duplicates()
+    matrix.data[:] = 1
+    return matrix
+
+
 @memoize
-def share_view(shares: csr_matrix) -> View:
+def _share_view(shares: csr_matrix) -> View:
     """Articles are close if the same users shared them."""
-    repeated, counts = _repeated_columns(shares)
-    svd_view = vector_view(components(_unit(repeated), counts, tuning.SHARE_COMPONENTS).vectors)
-    weighted = _weighted_shares(shares)
-    return View(_unit(weighted), neighbour_graph(weighted, tuning.SHARE_NEIGHBOURS, power=1), svd_view)
+    weighted, activity = _weighted_shares(shares)
+    plain = unit_rows(weighted.sign())
+    svd_view = _vector_view(_projection(plain, activity, SHARE_COMPONENTS)(plain))
+    graph = find_neighbours(weighted, SHARE_NEIGHBOURS).graph(power=1)
+    return View(unit_rows(weighted), graph, svd_view)
 
 
 def share_graph(audiences: Audiences) -> csr_matrix:
-    """The graph of `share_view` alone."""
-    shares, _ = memberships(audiences, "audiences", len(audiences))
-    return neighbour_graph(_weighted_shares(shares), tuning.SHARE_NEIGHBOURS, power=1)
+    """The graph of the view of who shared, alone."""
+    weighted, _ = _weighted_shares(_memberships(audiences))
+    return find_neighbours(weighted, SHARE_NEIGHBOURS).graph(power=1)
 
 
-def _weighted_shares(shares: csr_matrix) -> csr_matrix:
-    """A share counts for less in a large audience, and from a user who shares much."""
-    audience_sizes = np.diff(shares.indptr).clip(min=1)
-    weighted, activity = _repeated_columns(shares)
-    by_article = (audience_sizes**tuning.AUDIENCE_SIZE_POWER).astype(np.float32)
-    by_user = ((activity - 1.0) ** tuning.USER_ACTIVITY_POWER).astype(np.float32)
-    weighted.data = np.repeat(by_article, np.diff(weighted.indptr)) * by_user[weighted.indices]
-    return weighted
+def _weighted_shares(shares: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
+    """The shares of those who shared twice or more, and how many each has. Only they can link articles.
 
-
-def _repeated_columns(matrix: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
-    """Only what occurs in two articles can link them. Returns those columns, and in how many articles each is."""
-    counts = np.bincount(matrix.indices, minlength=matrix.shape[1])
-    return column_filter(counts > 1)(matrix), counts[counts > 1]
+    A share counts for less in a large audience, and from a user who shares much.
+    """
+    activity = shares.getnnz(axis=0)
+    weighted = shares[:, activity > 1]
+    activity = activity[activity > 1]
+    weighted.data *= np.repeat(shares.getnnz(axis=1).clip(min=1) ** AUDIENCE_SIZE_POWER, weighted.getnnz(axis=1))
+    weighted.data *= ((activity - 1) ** USER_ACTIVITY_POWER)[weighted.indices]
+    return weighted, activity
 
 
 # What they wrote
 
 
-def reading_limits(articles: int) -> tuning.Reading:
-    """Of how many of an article's users the text is read, and how many characters of each."""
-    return tuning.LARGE_CORPUS_READING if is_large(articles) else tuning.USUAL_READING
+class Reading(NamedTuple):
+    """How much of its users' text is read for one article."""
+
+    users: int
+    characters: int  # of each user
 
 
-def characters_read(writers: Audiences) -> int:
-    """How much of these users' texts the teacher reads."""
-    users, longest = reading_limits(len(writers))
-    lengths = pc.binary_length(writers.texts).fill_null(0).to_numpy().clip(max=longest)
-    return int(lengths[writers.first(users).indices].sum())
+def reading_limits(articles: int) -> Reading:
+    return Reading(10, 200) if is_large(articles) else Reading(100, 1000)
 
 
 @memoize
@@ -124,80 +191,68 @@ def user_text_view(members: csr_matrix, texts: pa.Array) -> View:
     longest = reading_limits(articles).characters
 
     def count_words(rows: slice) -> csr_matrix:
-        block = members[rows]
-        writers, places = np.unique(block.indices, return_inverse=True)
-        words = word_sets(pc.utf8_slice_codeunits(texts.take(writers), 0, longest).fill_null(""))
-        return csr_matrix((block.data, places, block.indptr), (block.shape[0], len(writers))) @ words
+        writers, block = compact(members[rows])
+        return block @ word_sets(pc.utf8_slice_codeunits(texts.take(writers), 0, longest).fill_null(""))
 
     block_size = 1 + WRITERS * articles // (members.nnz + 1)
-    counted = list(in_blocks(count_words, articles, block_size, "Reading users' texts"))
+    counts = vstack(list(in_blocks(count_words, articles, block_size, "Reading users' texts")))
     occurrences = np.zeros(WORD_COLUMNS, np.int32)
-    for block in counted:
-        tally(occurrences, block.indices)
-    repeated_columns = column_filter(occurrences > 1)
+    np.add.at(occurrences, counts.indices, np.int32(1))
+    counts = counts[:, occurrences > 1]
     occurrences = occurrences[occurrences > 1]
-    idf = smooth_idf(articles, occurrences)
-    for number, block in enumerate(counted):  # in place, so that one copy is held
-        counted[number] = weigh(repeated_columns(block), idf)
-    features = stacked(counted)
-    del counted
-
-    rare = column_filter(searchable(occurrences, articles))(features)
-    return View(features, neighbour_graph(rare, tuning.NEIGHBOURS, tuning.SIMILARITY_POWER))
+    features = weigh(counts, smooth_idf(articles, occurrences))
+    return View(features, find_neighbours(features[:, searchable(occurrences, articles)]).graph())
 
 
 # Vectors
 
 
-def user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Encoder) -> View:
+def _user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Encoder) -> View:
     """The mean direction of the audience's vectors. Users whom the encoder does not know (all -1) are left out."""
     total = np.zeros((shares.shape[0], 1), np.float32)
-    quarter = max(ENCODED, len(user_ids) // 4 + 1)  # of all users' vectors is held at a time
-    for users in blocks(len(user_ids), quarter):
-        ids = user_ids[users]
-        vectors = np.vstack([_user_directions(encoder, ids[block]) for block in blocks(len(ids), ENCODED)])
-        total = total + matmul(shares[:, users], vectors)
+    for users in blocks(len(user_ids), max(ENCODED, len(user_ids) // 16)):
+        ids = user_ids[users].to_pylist()
+        vectors = np.array(encoder.encode(ids), np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(ids) or not np.isfinite(vectors).all():
+            raise InputError(
+                f"user_vectors.encode must give one row of finite numbers for each user. For {len(ids)} users it gave "
+                f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
+            )
+        vectors[(vectors == -1).all(1)] = 0
+        total = total + matmul(shares[:, users], unit_rows(vectors))
     return dense_view(total)
 
 
-def _user_directions(encoder: Encoder, ids: pa.Array) -> np.ndarray:
-    vectors = np.asarray(encoder.encode(ids.to_pylist()), dtype=np.float32)
-    if vectors.ndim != 2 or len(vectors) != len(ids) or not np.isfinite(vectors).all():
-        raise InputError(
-            f"user_vectors.encode must give one row of finite numbers for each user. For {len(ids)} users it gave "
-            f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
-        )
-    return _unit(vectors) * (vectors != -1).any(1, keepdims=True)
-
-
-def vector_view(vectors: np.ndarray) -> View:
+def _vector_view(vectors: np.ndarray) -> View:
     """The directions of the vectors from their mean. A row of zeros stands for an article that has none."""
-    features = centred_directions(vectors, mean_direction(vectors))
-    return View(features, neighbour_graph(features, tuning.NEIGHBOURS, tuning.SIMILARITY_POWER))
+    features = _centred_directions(vectors, _mean_direction(vectors))
+    return View(features, find_neighbours(features).graph())
 
 
-dense_view = memoize(vector_view)
+dense_view = memoize(_vector_view)
 
 
-def mean_direction(vectors: np.ndarray) -> np.ndarray:
+def _mean_direction(vectors: np.ndarray) -> np.ndarray:
     """The mean of the rows that are not zero, each at length 1."""
-    total = _unit(vectors).astype(np.float32, copy=False).sum(0, dtype=np.float64)
-    return total / max(vectors.any(1).sum(), 1)
+    return unit_rows(vectors.copy()).sum(0, dtype=np.float64) / max(vectors.any(1).sum(), 1)
 
 
-def centred_directions(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
+def _centred_directions(vectors: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Rows of length 1 that point from `centre` to each vector's direction. Rows of zeros stay."""
-    directions = _unit(vectors).astype(np.float32, copy=False)
-    directions -= centre
-    is_more_than_rounding = np.einsum("nd,nd->n", directions, directions) > 1e-8
-    directions *= (vectors.any(1) & is_more_than_rounding)[:, None]
-    return _unit(directions)
+    directions = unit_rows(vectors.copy())
+    np.subtract(directions, centre, out=directions, where=vectors.any(1, keepdims=True))
+    return unit_rows(directions, 1e-4)
 
 
-def joint_graph(first: csr_matrix, second: csr_matrix) -> csr_matrix:
-    """A third of the weight for each graph's links, and a third for the links on which both agree."""
-    return first + (second + normalised(first.multiply(second).sqrt()))
+def _projection(features: csr_matrix | Terms, counts: np.ndarray, size: int) -> Callable[[Any], np.ndarray]:
+    """From rows like these to their `size` leading components. `counts` says in how many rows each column occurs."""
+    articles = features.shape[0]
+    columns = commonest(counts, MAX_SVD_COLUMNS)
+    rng = np.random.default_rng(0)
+    sample = rng.permutation(articles)[: 1 + MAX_SVD_ENTRIES * articles // (int(counts.sum()) + 1)]
+    axes = leading_axes(features[np.sort(sample)][:, columns], size, rng)
 
+    def project(matrix: csr_matrix | Terms) -> np.ndarray:
+        return np.vstack(by_blocks(matrix, lambda rows: matmul(rows[:, columns], axes), "Projecting articles"))
 
-def _unit(rows: Matrix) -> Matrix:
-    return normalize(rows) if rows.shape[1] else rows
+    return project
