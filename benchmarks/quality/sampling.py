@@ -48,7 +48,7 @@ def one_draw(corpus, size, seed):
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--draws", type=int, default=300)
+    options.add_argument("--draws", type=int, default=250)
     args = options.parse_args()
     draw = rare_corpora.invented() if args.quick else rare_corpora.draw_corpus(CORPUS, 0)
     corpus = Corpus.from_tables(draw.articles, draw.shares)

@@ -38,7 +38,7 @@ def corpus_folder(folder, form=None, files=None, articles=ARTICLES):
 
 def figures(data):
     with tempfile.TemporaryDirectory() as folder:
-        return train(data, Run("tfidf"), Path(folder) / "model")
+        return train(data, Run("tfidf"), Path(folder) / "model", test_size=0.5)
 
 
 def labels_of(corpus):
