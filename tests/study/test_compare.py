@@ -20,9 +20,9 @@ from audience_reg.study import fit
 from audience_reg.study.compare import compare, run_comparison
 from audience_reg.study.compare.jobs import Job, time_left
 from audience_reg.study.compare.store import MARKER, RunStore
-from audience_reg.study.compare.verdicts import Circumstances, judge, verdict
-from audience_reg.study.results import Arm, Interval
+from audience_reg.study.scoring.test_set import Interval
 from audience_reg.study.setups import Run
+from audience_reg.study.verdicts import growth, verdict
 
 QUICK = {"training": {"num_train_epochs": 1, "disable_tqdm": True}, "report": False}
 
@@ -81,6 +81,7 @@ def test_each_verdict_follows_from_base_and_the_shuffled_control(corpus, tmp_pat
     assert teacher.low["base"] < result.difference("teacher").low
     assert len(result.tests.query("setup == 'teacher' and against == 'base' and source == 'all'")) == 5
     assert "comment: hurts" in str(result)
+    assert "labelled articles, in place of 400, would probably settle it" in str(result)
 
 
 @pytest.mark.parametrize(("with_all_labels", "expected"), [(0.7, "helps"), (0.1, "hurts")])
@@ -221,11 +222,8 @@ def test_no_effect_is_said_only_when_a_useful_gain_is_ruled_out():
 def test_the_labels_that_would_settle_a_question_are_those_of_a_power_analysis():
     spread, gain, count = 0.8, 0.1, 150
     margin = stats.norm.ppf(0.975) * spread / count**0.5
-    gap = {"base": Interval(gain, gain - margin, gain + margin)}
-    found = judge(Arm.of(Run(), "kfold"), gap, Circumstances(count, count))
     expected = ((stats.norm.ppf(0.975) + stats.norm.ppf(0.8)) * spread / gain) ** 2
-    assert found.labels_needed == pytest.approx(expected, rel=0.06)
-    assert f"About {found.labels_needed} labelled articles" in found.explanation
+    assert count * growth(Interval(gain, gain - margin, gain + margin)) == pytest.approx(expected, rel=0.06)
 
 
 def test_a_teacher_with_nothing_to_judge_is_not_trained_and_is_told_so(corpus, tmp_path, monkeypatch):
@@ -288,5 +286,5 @@ def test_each_task_gets_verdicts_and_a_report(tmp_path, monkeypatch, task, metri
 def test_time_left_goes_by_the_finished_runs_of_each_kind():
     jobs = {f"{setup}{seed}": Job(Run(setup, seed=seed), None, "") for setup in ("base", "posts") for seed in range(3)}
     finished = {"base0": SimpleNamespace(seconds=60)}
-    assert time_left(jobs, finished) == "At least 05:00 left."
-    assert time_left(jobs, finished | {"posts0": SimpleNamespace(seconds=300)}) == "About 12:00 left."
+    assert time_left(jobs, finished) == " At least 05:00 left."
+    assert time_left(jobs, finished | {"posts0": SimpleNamespace(seconds=300)}) == " About 12:00 left."

@@ -6,33 +6,32 @@ from scipy import stats
 from scipy.spatial.distance import mahalanobis, pdist
 from sklearn.decomposition import PCA
 
-from audience_reg.study.report.projections import (
-    mixture_overlap,
-    nearest,
-    overlap,
-    pca,
-    robust_mds,
-    robust_pca,
-    separation,
-)
+from audience_reg.study.report.projections import nearest, overlap, robust_mds, robust_pca, separation
 
 
-@given(st.integers(0, 999), st.integers(2, 3), st.floats(0.2, 0.8))
-def test_overlap_matches_the_closed_form_for_equal_covariances(seed, width, weight):
+def overlap_of(sizes, means, covariances):
+    """Of classes whose points have exactly these means and covariances."""
+    parts = []
+    for size, mean, covariance in zip(sizes, means, covariances, strict=True):
+        white = PCA(whiten=True).fit_transform(np.random.default_rng(0).normal(size=(size, len(mean))))
+        parts.append(mean + white @ np.linalg.cholesky(covariance).T)
+    return overlap(np.vstack(parts), np.repeat([0, 1], sizes))
+
+
+@given(st.integers(0, 999), st.integers(2, 3), st.integers(20, 80))
+def test_overlap_matches_the_closed_form_for_equal_covariances(seed, width, size):
     rng = np.random.default_rng(seed)
     means, root = rng.normal(size=(2, width)), rng.normal(size=(width, width))
     covariance = root @ root.T + np.eye(width) / 2
-    distance, odds = mahalanobis(*means, np.linalg.inv(covariance)), np.log(weight / (1 - weight))
+    distance, odds = mahalanobis(*means, np.linalg.inv(covariance)), np.log(size / (100 - size))
     expected = stats.norm.cdf(-distance / 2 - odds / distance) + stats.norm.cdf(-distance / 2 + odds / distance)
-    got = mixture_overlap(np.array([weight, 1 - weight]), means, np.array([covariance] * 2))
-    assert got == pytest.approx(expected, abs=4e-3)
+    assert overlap_of([size, 100 - size], means, [covariance] * 2) == pytest.approx(expected, abs=4e-3)
 
 
 def test_overlap_matches_the_closed_form_for_one_centre_and_two_spreads():
     radius_squared = 2 * np.log(4) / (1 - 1 / 4)  # where the densities of N(0, I) and N(0, 4I) cross
     expected = stats.chi2.sf(radius_squared, 2) + stats.chi2.cdf(radius_squared / 4, 2)
-    got = mixture_overlap(np.ones(2), np.zeros((2, 2)), np.array([np.eye(2), 4 * np.eye(2)]))
-    assert got == pytest.approx(expected, abs=2e-3)
+    assert overlap_of([50, 50], np.zeros((2, 2)), [np.eye(2), 4 * np.eye(2)]) == pytest.approx(expected, abs=2e-3)
 
 
 def test_overlap_of_points_averages_over_pairs_of_classes_and_skips_tiny_ones():
@@ -62,7 +61,7 @@ def test_outliers_do_not_choose_the_axes_of_robust_pca():
     assert outliers[:20].all()
     assert outliers[20:].mean() < 0.08
     assert abs(np.corrcoef(scores[20:, 0], vectors[20:, 0])[0, 1]) > 0.98
-    assert abs(np.corrcoef(pca(vectors)[0][20:, 0], vectors[20:, 0])[0, 1]) < 0.9
+    assert abs(np.corrcoef(PCA().fit_transform(vectors)[20:, 0], vectors[20:, 0])[0, 1]) < 0.9
 
 
 def test_vectors_that_are_nearly_all_alike_give_finite_maps():
@@ -76,6 +75,5 @@ def test_separation_tells_apart_what_explained_variance_cannot():
     rng = np.random.default_rng(0)
     labels = np.arange(600) % 2
     vectors = rng.normal(size=(600, 8)) + 3 * np.eye(8)[labels]
-    assert pca(vectors)[1] == pytest.approx(PCA().fit(vectors).explained_variance_ratio_.cumsum())
     assert separation(nearest(vectors), labels) > 0.97
     assert separation(nearest(vectors), rng.permutation(labels)) == pytest.approx(0.5, abs=0.08)

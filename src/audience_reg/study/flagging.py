@@ -51,15 +51,6 @@ class Flagging:
             raise InputError(f'{model} has no label "{self.label}" to flag. Choose from {", ".join(names)}.')
         return names.index(self.label if self.label in alike else alike[0])
 
-    def mark(self, lines: Iterable[Line], model: str | os.PathLike[str], names: list[str], task: str) -> Iterator[Line]:
-        from audience_reg.data.probabilities import to_logits
-
-        def logits(line: Line) -> np.ndarray:
-            scores = np.array([list(line["scores"].values())])
-            return scores if task == REGRESSION else to_logits(scores, task)
-
-        return self.flag((([line], logits(line)) for line in lines), model, names, task)
-
     def flag(self, blocks: Blocks, model: str | os.PathLike[str], names: list[str], task: str) -> Iterator[Line]:
         """The blocks' lines, with `flagged`. What cannot be done is refused before any block is taken."""
         if self.label is not None and task == REGRESSION and self.budget is None:

@@ -1,28 +1,39 @@
-"""What a comparison found, as plain data: `compare` makes it, and `report` draws it."""
+"""The finished runs of a comparison, and every score and interval that they give."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from functools import cached_property
+from itertools import compress, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import can_learn, task_of
-from audience_reg.study.scoring.metrics import MAIN_METRIC
+from audience_reg.errors import InputError
+from audience_reg.study.scoring.metrics import MAIN_METRIC, jackknife
+from audience_reg.study.scoring.significance import Scores, classical_tests, interval, measure
 from audience_reg.study.scoring.test_set import Interval, TestSet
 from audience_reg.study.setups import VARIANTS, Run, get_setup
+from audience_reg.training.hub.files import public_name
 
-WORDS = {
-    "helps": "helps",
-    "helps-without-audience": "helps, but not because of who shared",
-    "inconclusive": "the data could not tell",
-    "no-effect": "no useful gain",
-    "hurts": "hurts",
-}
-NAMED_LABELS = 3
+CONTROLS = ("shuffled", "recomposed")
+LEVEL = 0.95
 KEPT_VECTORS = 500  # enough for a map
+IN_WORDS = {
+    "setup": "{}",
+    "control": "{}",
+    "model": "{}",
+    "split": "{} split",
+    "label_fraction": "{:g}% of labels",
+    "labels": "{} labels",
+    "selection": "{} users",
+    "post_selection": "{} posts",
+    "graph_method": "{}",
+    "relation": "{}",
+}
 
 
 @dataclass(frozen=True)
@@ -38,14 +49,7 @@ class StoredRun:
 
 def mapped_positions(test_size: int) -> np.ndarray:
     """The places in a test set whose vectors are kept: the same for every run."""
-    return np.unique(np.linspace(0, test_size - 1, min(test_size, KEPT_VECTORS)).round().astype(np.int64))
-
-
-def public_name(source: Any) -> str:
-    """A file or folder on this machine goes by its last part: results get passed on, and paths name people."""
-    path = Path(source)
-    local = path.is_absolute() or str(source).startswith((".", "~")) or len(path.parts) > 2
-    return path.resolve().name if local else str(source)
+    return np.linspace(0, test_size - 1, min(test_size, KEPT_VECTORS)).round().astype(np.int64)
 
 
 def model_names(runs: Sequence[Run]) -> dict[str, str]:
@@ -72,34 +76,24 @@ class Arm(NamedTuple):
     labels: int | str = "all"
 
     @classmethod
-    def of(cls, run: Run, split: str, models: Mapping[str, str] | None = None) -> "Arm":
-        setup = get_setup(run.setup)
+    def of(cls, run: Run, split: str, models: Mapping[str, str]) -> "Arm":
         variants = {name: getattr(run, name) if name in run.variants else "none" for name in VARIANTS}
-        model = "none" if setup.own_model else (models or model_names([run]))[str(run.model)]
+        model = "none" if get_setup(run.setup).own_model else models[str(run.model)]
         return cls(
             run.setup, run.control, model, split, float(run.label_fraction), **variants, labels=run.labels or "all"
         )
 
+    def matches(self, wanted: Mapping[str, Any]) -> bool:
+        """A choice that has no effect on this arm matches any value."""
+        own = self._asdict()
+        return all(own[name] == value or (own[name] == "none" and name != "control") for name, value in wanted.items())
 
-def points(interval: Interval) -> str:
-    """A difference in percentage points, with its interval."""
-    estimate, low, high = (f"{round(100 * value, 1) + 0:+.1f}".replace("-", "−") for value in interval)
-    return f"{estimate} ({low} to {high})"
 
-
-class Finding(NamedTuple):
-    """What became of one setup in one condition."""
-
-    arm: Arm
-    differences: dict[str, Interval]  # against "base", and against its controls and rival where they were run
-    verdict: str
-    too_small: bool  # whether more labels might change the verdict
-    explanation: str
-    labels_needed: int | None = None  # about how many labelled articles would settle it
+CONDITIONS = Arm._fields[2:]
 
 
 @dataclass(repr=False, eq=False)
-class Outcomes:
+class Results:
     """Finished runs on a corpus."""
 
     corpus: Corpus
@@ -109,76 +103,125 @@ class Outcomes:
     samples: dict[str, TestSet]  # by split
 
     def __post_init__(self) -> None:
+        samples = self.samples.values()
         self.arms = list(self.outcomes)
         self.task = task_of(self.corpus.labels())
-        self.is_withheld = any(sample.weighting.is_withheld for sample in self.samples.values())
-        self.rare_labels = _rare_labels(self.samples)
+        self.is_withheld = any(sample.weighting.is_withheld for sample in samples)
+        rare = dict.fromkeys(name for sample in samples for name in compress(sample.label_names, sample.rare))
+        # A test set of one class has nothing to rank.
+        self.rare_labels = list(rare) if all(can_learn(sample.labels) for sample in samples) else []
         self.metric = "average_precision" if self.rare_labels else MAIN_METRIC[self.task]  # verdicts go by it
         self.rows = {name: np.concatenate([fold.test for fold in folds]) for name, folds in self.splits.items()}
-        self.labels = {name: self.corpus.labels()[rows] for name, rows in self.rows.items()}
         self.sources = {name: _sources(self.corpus, rows) for name, rows in self.rows.items()}
+        self._measured: dict[tuple[Arm, str, tuple[int, ...]], dict[str, Scores]] = {}
 
-    @property
-    def remarks(self) -> list[str]:
-        """What to know of how the verdicts were reached, a line each."""
-        lines = [line for sample in self.samples.values() for line in sample.weighting.note.splitlines()]
-        if self.rare_labels and not self.is_withheld:
-            named = ", ".join(self.rare_labels[:NAMED_LABELS]) + (", …" if self.rare_labels[NAMED_LABELS:] else "")
-            lines.insert(0, f"A class is rare ({named}), so setups are judged by their ranking: by average precision.")
-        return list(dict.fromkeys(lines))
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """One row for each run, source and metric: the contents of results.csv."""
+        rows = []
+        for arm, seeds in self.outcomes.items():
+            sample = self.samples[arm.split]
+            by_seed = zip(seeds, self.probabilities(arm), strict=True)
+            parts = product(by_seed, np.unique(sample.folds), self.sources[arm.split].items())
+            for (seed, said), fold, (source, places) in parts:
+                own = places[sample.folds[places] == fold]
+                if len(own):
+                    found = jackknife(
+                        sample.labels[own],
+                        said[own],
+                        sample.label_names,
+                        0 * own,
+                        sample.weights[own],
+                        None,
+                        sample.ranked,
+                    )
+                    rows += [(*arm[:2], seed, fold, source, metric, found[metric][0], *arm[2:]) for metric in found]
+        table = pd.DataFrame(
+            rows, columns=["setup", "control", "seed", "fold", "source", "metric", "value", *CONDITIONS]
+        )
+        return table.assign(value=np.nan) if self.is_withheld else table
 
-    def probabilities(self, arm: Arm, seeds: Sequence[int] | None = None) -> np.ndarray:
-        """(seeds, test articles, classes), the articles in the order of `rows[arm.split]`."""
-        runs = self.outcomes[arm]
-        return np.stack([np.concatenate([run.probabilities for run in runs[seed]]) for seed in seeds or runs])
+    def stored(self, arm: Arm) -> list[StoredRun]:
+        """An arm's runs, of every seed and fold."""
+        return [run for folds in self.outcomes[arm].values() for run in folds]
+
+    def seeds(self, *arms: Arm) -> tuple[int, ...]:
+        """The seeds that these arms share."""
+        return tuple(seed for seed in self.outcomes[arms[0]] if all(seed in self.outcomes[arm] for arm in arms))
+
+    def probabilities(self, arm: Arm, source: str = "all", *paired: Arm) -> np.ndarray:
+        """(seeds, a source's test articles, classes), for the seeds that the `paired` arms have too."""
+        runs = [self.outcomes[arm][seed] for seed in self.seeds(*paired, arm)]
+        pooled = np.stack([np.concatenate([run.probabilities for run in folds]) for folds in runs])
+        return pooled[:, self.sources[arm.split][source]]
+
+    def sample(self, split: str, source: str) -> TestSet:
+        return self.samples[split].take(self.sources[split][source])
+
+    def measured(self, arm: Arm, source: str = "all", *paired: Arm) -> dict[str, Scores]:
+        """Every metric that is defined on a source's test articles."""
+        key = (arm, source, self.seeds(*paired, arm))
+        if key not in self._measured:
+            self._measured[key] = measure(self.sample(arm.split, source), self.probabilities(arm, source, *paired))
+        return self._measured[key]
+
+    def estimate(
+        self, arm: Arm, other: Arm | None = None, metric: str | None = None, source: str = "all", level: float = LEVEL
+    ) -> Interval:
+        """The interval of an arm's score, or of its difference from another's."""
+        if not 0 < level < 1:
+            raise InputError(f"level must be between 0 and 1, not {level}. For 95%, give 0.95.")
+        if source not in self.sources[arm.split]:
+            raise InputError(f"No test article has the source {source!r}. Choose from {list(self.sources[arm.split])}.")
+        arms = [arm, other] if other else [arm]
+        if not self.seeds(*arms) or not np.array_equal(self.rows[arm.split], self.rows[arms[-1].split]):
+            raise InputError("Runs can be paired only if they share their test articles and some seeds.")
+        metric = metric or self.metric
+        measured = self.measured(arm, source, *arms)
+        if metric not in measured:
+            raise InputError(f"Source {source!r} has no metric {metric!r}. Choose from {', '.join(measured)}.")
+        if self.is_withheld:
+            return Interval(np.nan, np.nan, np.nan)
+        scores = measured[metric]
+        if other:
+            if self.is_same_model(arm, other):
+                return Interval(0.0, 0.0, 0.0)  # on any test set
+            scores -= self.measured(other, source, arm)[metric]
+        return interval(self.sample(arm.split, source), scores, level)
+
+    def is_same_model(self, arm: Arm, other: Arm) -> bool:
+        """Whether an arm's teacher changed nothing."""
+        both = (self.probabilities(one, "all", arm, other) for one in (arm, other))
+        return bool(get_setup(arm.setup).teacher) and np.array_equal(*both)
+
+    def classical(self, arm: Arm, other: Arm, source: str = "all") -> dict[int, dict[str, float]]:
+        """The papers' tests between two arms, by seed."""
+        labels = self.sample(arm.split, source).labels
+        both = (self.probabilities(one, source, arm, other) for one in (arm, other))
+        return {seed: classical_tests(labels, *pair) for seed, *pair in zip(self.seeds(arm, other), *both, strict=True)}
+
+    def partner(self, arm: Arm, **changes: Any) -> Arm | None:
+        """The arm that is like this one, but for `changes`."""
+        wanted = {name: value for name, value in arm._asdict().items() if value != "none" or name == "control"}
+        return next((other for other in self.arms if other != arm and other.matches(wanted | changes)), None)
+
+    def opponents(self, arm: Arm) -> dict[str, Arm]:
+        """What a setup is held against: base, its controls and its rival, where they were run."""
+        found = {"base": self.partner(arm, setup="base")}
+        found |= {control: self.partner(arm, control=control) for control in CONTROLS}
+        if rival := get_setup(arm.setup).rival:
+            found[rival] = self.partner(arm, setup=rival)
+        return {name: other for name, other in found.items() if other and self.seeds(arm, other)}
 
     def name(self, arm: Arm, omit: Sequence[str] = ()) -> str:
         """An arm in words, with only those of its conditions that vary in this comparison."""
-        words = {
-            "control": arm.control,
-            "model": Path(arm.model).name,
-            "split": f"{arm.split} split",
-            "label_fraction": f"{100 * arm.label_fraction:g}% of labels",
-            "labels": f"{arm.labels} labels",
-            "selection": f"{arm.selection} users",
-            "post_selection": f"{arm.post_selection} posts",
-            "graph_method": arm.graph_method,
-            "relation": arm.relation,
-        }
-        parts = [] if "setup" in omit else [arm.setup]
-        for name, text in words.items():
-            varies = name == "control" or len({getattr(one, name) for one in self.arms} - {"none"}) > 1
-            if varies and getattr(arm, name) != "none" and name not in omit:
-                parts.append(text)
-        return ", ".join(parts)
-
-
-def _rare_labels(samples: Mapping[str, TestSet]) -> list[str]:
-    """None where some test set has one class only, and so nothing to rank."""
-    if not all(can_learn(sample.labels) for sample in samples.values()):
-        return []
-    rare = [name for sample in samples.values() for name in compress(sample.label_names, sample.rare)]
-    return list(dict.fromkeys(rare))
+        values = arm._replace(model=Path(arm.model).name, label_fraction=100 * arm.label_fraction)._asdict()
+        constant = [name for name in CONDITIONS if len({getattr(one, name) for one in self.arms} - {"none"}) < 2]
+        shown = [name for name in IN_WORDS if values[name] != "none" and name not in (*omit, *constant)]
+        return ", ".join(IN_WORDS[name].format(values[name]) for name in shown)
 
 
 def _sources(corpus: Corpus, rows: np.ndarray) -> dict[str, np.ndarray]:
     """The places of each source's articles among `rows`; "all" is everything."""
     names = corpus.table("articles")["source"].take(rows).to_pandas().replace("all", "all (source)")
     return {"all": np.arange(len(rows)), **dict(sorted(names.groupby(names).indices.items()))}
-
-
-@dataclass(repr=False, eq=False)
-class Results(Outcomes):
-    """The same, with every statistic that the report shows."""
-
-    scores: dict[tuple[Arm, str, str], Interval]  # by arm, metric and source
-    shown_sources: dict[str, list[str]]  # by split: "all", then the largest
-    findings: list[Finding]
-    headlines: list[Finding]
-    tests: dict[tuple[Arm, str], list[dict[str, float]]]  # the papers' tests by arm and opponent, for each seed
-    levels: dict[str, float]  # of the intervals against "base" and against "shuffled"
-    cautions: list[str]
-
-    def has(self, split: str, metric: str) -> bool:
-        """Whether the metric is defined on this split's test articles."""
-        return any((arm, metric, "all") in self.scores for arm in self.arms if arm.split == split)

@@ -59,24 +59,20 @@ def each_warning_once(logger: logging.Logger) -> Iterator[None]:
 
 def audit_text(audit: dict[str, Any]) -> str:
     """What `inspect` prints."""
-    parts = [[_cell(audit["name"])], _table([(name, audit[key]) for key, name in COUNTS.items()])]
-    if audit["labels"]:
-        parts.append(_table([("Label", "Articles"), *audit["labels"].items()], MOST_ROWS))
-    if audit.get("target"):
-        parts.append(_table([("Target", ""), *audit["target"].items()]))
-    if sources := audit["sources"]:
-        names = list(next(iter(sources.values())))
-        if 0 < len(names) <= 8:
-            rows = [(source, *counts.values()) for source, counts in sources.items()]
-            parts.append(_table([("Source", *names), *rows], MOST_ROWS))
-    if audit["shares"]:
-        sizes = audit["audience_sizes"]
-        parts.append(_table([("", *sizes), ("Shares per article", *sizes.values())]))
-    if audit["skipped"]:
-        parts.append(_table([("Left out", ""), *audit["skipped"].items()]))
-    findings = [f"- {_cell(finding['message'])}" for finding in audit["findings"]]
-    parts.append(["Findings", *findings] if findings else ["No findings."])
-    return "\n\n".join("\n".join(part) for part in parts)
+    sources = audit["sources"]
+    names = next(iter(sources.values()), ())
+    sizes = audit["audience_sizes"]
+    tables: list[list[tuple[Any, ...]]] = [
+        [(name, audit[key]) for key, name in COUNTS.items()],
+        [("Label", "Articles"), *audit["labels"].items()],
+        [("Target", ""), *(audit.get("target") or {}).items()],
+        [("Source", *names), *((name, *counts.values()) for name, counts in sources.items() if 0 < len(names) <= 8)],
+        [("", *sizes), ("Shares per article", *sizes.values())] if audit["shares"] else [],
+        [("Left out", ""), *audit["skipped"].items()],
+    ]
+    findings = "".join(f"\n- {_cell(finding['message'])}" for finding in audit["findings"])
+    shown = [_table(rows) for rows in tables if len(rows) > 1]
+    return "\n\n".join([_cell(audit["name"]), *shown, f"Findings{findings}" if findings else "No findings."])
 
 
 def _cell(value: Any) -> str:
@@ -85,12 +81,11 @@ def _cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else printable(value).replace("\n", r"\n").replace("\t", r"\t")
 
 
-def _table(rows: Sequence[Sequence[Any]], most: int = 1000) -> list[str]:
+def _table(rows: Sequence[Sequence[Any]]) -> str:
     """Names on the left, figures on the right."""
-    cells = [[_cell(value) for value in row] for row in rows[: most + 1]]
+    cells = [list(map(_cell, row)) for row in rows[: MOST_ROWS + 1]]
     first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = [
-        "  ".join([name.ljust(first), *(one.rjust(width) for one, width in zip(rest, others, strict=True))]).rstrip()
-        for name, *rest in cells
-    ]
-    return lines + [f"and {len(rows) - len(cells):,} more: --json lists them all"] * (len(rows) > len(cells))
+    lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, others)]).rstrip() for name, *rest in cells]
+    if hidden := len(rows) - len(cells):
+        lines.append(f"and {hidden:,} more: --json lists them all")
+    return "\n".join(lines)

@@ -1,7 +1,7 @@
 """Which runs a comparison needs, and what to call them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import product
 from numbers import Integral
 from typing import Any
@@ -12,14 +12,13 @@ from audience_reg.data import Corpus, Split, make_splits
 from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.study.fit.evaluation_plan import is_cheap, is_drawn
-from audience_reg.study.results import Arm
+from audience_reg.study.results import CONTROLS, Arm, model_names
 from audience_reg.study.setups import VARIANTS, Run, get_setup, refuse_idle_options
 
-CONTROLS = ("shuffled", "recomposed")
 SEEDS = 5
 SEEDS_WITH_FOLDS = 2
 FEW_LABELS = 1000  # a tenth of fewer cannot show a gain of 10 points
-SEED_STEP = 10_000  # between folds
+SEED_STEP = 10_000  # between folds: intervals count on the luck of training being new in every run
 
 
 def plan_runs(
@@ -59,23 +58,23 @@ def plan_runs(
 
     chosen = several(setups)
     names = several(["base", "tfidf", *chosen, *(rival for name in chosen if (rival := get_setup(name).rival))])
-    runs: dict[tuple[Arm, int], Run] = {}
-    asked = []
-    for seed, values, name in product(seeds, product(*options.values()), names):
-        for control in ["none", *controls] if get_setup(name).uses_audience else ["none"]:
-            run = Run(
-                setup=name, control=control, seed=int(seed), **dict(zip(options, values, strict=True)), **settings
-            )
-            runs.setdefault((Arm.of(run, ""), seed), run)
-            asked.append(run)
+    asked = [
+        Run(setup=name, control=control, seed=int(seed), **dict(zip(options, values, strict=True)), **settings)
+        for seed, values, name, control in product(seeds, product(*options.values()), names, ["none", *controls])
+        if control == "none" or get_setup(name).uses_audience
+    ]
     refuse_idle_options(asked)
+    models = model_names(asked)
+    runs: dict[tuple[Arm, int], Run] = {}
+    for run in asked:
+        runs.setdefault((Arm.of(run, "", models), run.seed), run)
     return list(runs.values())
 
 
 def needs_folds(corpus: Corpus, runs: Sequence[Run]) -> bool:
     """Whether one test set would be too small to tell anything, and cross-validation is to be had cheaply."""
     few = 20 <= is_labelled(corpus.labels()).sum() < FEW_LABELS
-    return bool(few) and is_drawn(corpus, "auto") and all(not run.preset and is_cheap(corpus, run) for run in runs)
+    return few and is_drawn(corpus, "auto") and all(not run.preset and is_cheap(corpus, run) for run in runs)
 
 
 def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str, list[Split]]:
@@ -84,20 +83,9 @@ def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str
     `split` is a method, a `Split`, a list of either, or a dict of names to folds. Ready splits whose test sets
     do not overlap are the folds of one cross-validation; otherwise each stands alone.
     """
-    if isinstance(split, Mapping):
-        designs = {name: [folds] if isinstance(folds, Split) else list(folds) for name, folds in split.items()}
-    else:
-        given = [split] if isinstance(split, str | Split) else list(split)
-        found = [(one, make_splits(corpus, one, **options)) for one in several(x for x in given if isinstance(x, str))]
-        found = [(folds[0].name if name == "auto" else name, folds) for name, folds in found]
-        ready = [one for one in given if not isinstance(one, str)]
-        if len(ready) > 1 and _disjoint(ready):
-            found.append(("folds", ready))
-        else:
-            found += [(one.name, [one]) for one in ready]
-        designs = {}
-        for name, folds in found:
-            designs[name if name not in designs else f"{name} ({len(designs) + 1})"] = folds
+    designs = {}
+    for name, folds in _named_folds(corpus, split, options):
+        designs[f"{name} ({len(designs) + 1})" if name in designs else name] = folds
     if not designs:
         raise InputError("split is empty, so there is nothing to test on. Give a method such as 'stratified'.")
     labelled = is_labelled(corpus.labels())
@@ -112,16 +100,28 @@ def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str
     return designs
 
 
-def on_fold(run: Run, fold: int) -> Run:
-    """The run with a seed of this fold's own: intervals count on the luck of training being new in every run."""
-    return replace(run, seed=run.seed + SEED_STEP * fold)
+def _named_folds(corpus: Corpus, split: Any, options: dict[str, Any]) -> list[tuple[str, list[Split]]]:
+    if isinstance(split, Mapping):
+        return [(name, _listed(folds)) for name, folds in split.items()]
+    found = []
+    for method in several(one for one in _listed(split) if isinstance(one, str)):
+        folds = make_splits(corpus, method, **options)
+        found.append((folds[0].name if method == "auto" else method, folds))
+    ready = [one for one in _listed(split) if isinstance(one, Split)]
+    if len(ready) > 1 and _disjoint(ready):
+        return [*found, ("folds", ready)]
+    return found + [(one.name, [one]) for one in ready]
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
 def several(values: Any) -> list[Any]:
     """One value or many as a list without repeats."""
-    return list(dict.fromkeys(values)) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    return list(dict.fromkeys(_listed(values)))
 
 
 def _disjoint(folds: Sequence[Split]) -> bool:
     rows = np.concatenate([fold.test for fold in folds])
-    return len(np.unique(rows)) == len(rows)
+    return len(set(rows)) == len(rows)

@@ -4,30 +4,21 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import Any
 
 import numpy as np
 
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
-from audience_reg.storage import write_text
-from audience_reg.study import fit
 from audience_reg.study.compare.comparison import Comparison
-from audience_reg.study.compare.jobs import Job, as_trained, job_name, train_all
-from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds, on_fold, plan_runs, plan_splits
+from audience_reg.study.compare.jobs import train_runs
+from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds, plan_runs, plan_splits
 from audience_reg.study.compare.store import RunStore
-from audience_reg.study.fit import checks
-from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn, without_idle_validation
-from audience_reg.study.fit.seen import seen_by_start, why_untestable, without_seen
-from audience_reg.study.results import Arm, model_names
-from audience_reg.study.scoring.selection import weigh_test_articles
+from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn, seen_by_start, why_untestable, without_seen
 from audience_reg.study.scoring.test_set import TestSet
-from audience_reg.study.scoring.weighting import Weighting
+from audience_reg.study.scoring.weighting import Weighting, weigh_test_articles
 from audience_reg.study.setups import Run
 from audience_reg.study.spreadsheets import spreadsheet_csv
-from audience_reg.study.terminal import each_warning_once
 from audience_reg.training import processes
 
 logger = logging.getLogger(__name__)
@@ -93,14 +84,17 @@ def compare(
         runs = plan_runs(setups, seeds=SEEDS_WITH_FOLDS, controls=controls, **settings)
     if keep_duplicates_together is None:
         keep_duplicates_together = settings.get("preset") != "paper"
-    sizes = {
-        "folds": folds,
-        "test_size": HELD_OUT if test_size is None else test_size,
-        "validation_size": HELD_OUT if validation_size is None else validation_size,
-    }
-    splits = plan_splits(corpus, split, seed=split_seed, keep_duplicates_together=keep_duplicates_together, **sizes)
+    splits = plan_splits(
+        corpus,
+        split,
+        seed=split_seed,
+        folds=folds,
+        test_size=HELD_OUT if test_size is None else test_size,
+        validation_size=HELD_OUT if validation_size is None else validation_size,
+        keep_duplicates_together=keep_duplicates_together,
+    )
     if report:
-        from audience_reg.study.report.user_maps import article_rows  # matplotlib is slow to import
+        from audience_reg.study.report.maps import article_rows  # matplotlib is slow to import
 
         article_rows(corpus, map_articles)
     if not len(corpus.shares):  # nothing to shuffle
@@ -137,103 +131,30 @@ def run_comparison(
     store = RunStore(output_dir)
     splits = plan_splits(corpus, split)
     store.require_own(corpus)
-    splits = _without_seen(corpus, runs, splits)
-    work = _plan_work(corpus, runs, splits, store, spare_validation)
+    seen = _seen_by_any(corpus, runs)
+    samples = {}
+    for name, folds in splits.items():
+        caution = why_untestable(folds, seen)
+        if caution:
+            weighting = Weighting.withheld(len(corpus.articles), caution)
+        else:
+            splits[name] = folds if seen is None else without_seen(folds, seen)
+            weighting = weigh_test_articles(corpus, splits[name])
+        samples[name] = TestSet.of(corpus, splits[name], weighting)
 
-    loaded = {key: store.load(key) for key in work.jobs}
-    finished = {key: stored for key, stored in loaded.items() if stored}
-    _check_unfinished(corpus, work, set(finished))
-    store.create(corpus)
-    train_all(corpus, work.jobs, finished, store)
-
-    outcomes = {
-        arm: {seed: [finished[key] for key in keys] for seed, keys in by_seed.items()}
-        for arm, by_seed in work.keys.items()
-    }
-    samples = {name: TestSet.of(corpus, folds, _weighting(corpus, runs, folds)) for name, folds in splits.items()}
+    outcomes = train_runs(corpus, runs, splits, store, spare_validation)
     comparison = Comparison(corpus, splits, runs, outcomes, samples, store.folder)
-    _write_tables(comparison, store)
+    store.write_tables(
+        {
+            "results.csv": spreadsheet_csv(comparison.results),
+            "differences.csv": spreadsheet_csv(comparison.differences),
+            "verdicts.json": json.dumps(comparison.verdicts, indent=2) + "\n",
+        }
+    )
     return comparison
-
-
-@dataclass
-class _Work:
-    """What to train, by the store's keys. Runs that would learn the same share a key."""
-
-    jobs: dict[str, Job] = field(default_factory=dict)
-    keys: dict[Arm, dict[int, list[str]]] = field(default_factory=dict)  # by arm, then seed, then fold
-    asked: list[tuple[str, Split, Run]] = field(default_factory=list)
-
-
-def _plan_work(
-    corpus: Corpus, runs: Sequence[Run], splits: dict[str, list[Split]], store: RunStore, spare_validation: bool
-) -> _Work:
-    work = _Work()
-    models = model_names(runs)
-    merged: dict[tuple[str, int], Split] = {}  # one object for each fold, so that it is checked once
-    for (split_number, name), run in product(enumerate(splits), runs):
-        keys = []
-        for fold, part in enumerate(splits[name]):
-            seeded = on_fold(run, fold)
-            spared = without_idle_validation(corpus, part, seeded) if spare_validation else part
-            if spared is not part:
-                part = merged.setdefault((name, fold), spared)
-            trained = as_trained(corpus, part, seeded)
-            key = store.key(corpus, part, trained)
-            job = Job(trained, part, job_name(run, fold, len(splits[name])), (split_number, fold, run.seed))
-            work.jobs.setdefault(key, job)
-            work.asked.append((key, part, seeded))
-            keys.append(key)
-        if work.keys.setdefault(Arm.of(run, name, models), {}).setdefault(run.seed, keys) != keys:
-            raise InputError(
-                f"Two runs of {run.setup} differ only in settings that results.csv has no column for. "
-                "Compare them in separate calls, which may share the output_dir."
-            )
-    return work
-
-
-def _check_unfinished(corpus: Corpus, work: _Work, finished: set[str]) -> None:
-    """Runs that differ only in their seed pass or fail together."""
-    distinct = {
-        (id(part), repr(replace(run, seed=0))): (part, run) for key, part, run in work.asked if key not in finished
-    }
-    with each_warning_once(checks.logger):
-        for part, run in distinct.values():
-            fit.check(corpus, part, run)
 
 
 def _seen_by_any(corpus: Corpus, runs: Sequence[Run]) -> np.ndarray | None:
     """The articles that any run's starting model trained on, or None if one cannot tell."""
-    seen = np.zeros(len(corpus.articles), bool)
-    for run in {run.essential().model: run for run in runs}.values():
-        own = seen_by_start(corpus, run)
-        if own is None:
-            return None
-        seen |= own
-    return seen
-
-
-def _without_seen(corpus: Corpus, runs: Sequence[Run], splits: dict[str, list[Split]]) -> dict[str, list[Split]]:
-    seen = _seen_by_any(corpus, runs)
-    if seen is None:
-        return splits
-    return {name: folds if why_untestable(folds, seen) else without_seen(folds, seen) for name, folds in splits.items()}
-
-
-def _weighting(corpus: Corpus, runs: Sequence[Run], folds: list[Split]) -> Weighting:
-    caution = why_untestable(folds, _seen_by_any(corpus, runs))
-    return Weighting.withheld(len(corpus.articles), caution) if caution else weigh_test_articles(corpus, folds)
-
-
-def _write_tables(comparison: Comparison, store: RunStore) -> None:
-    files = {
-        "results.csv": spreadsheet_csv(comparison.results),
-        "differences.csv": spreadsheet_csv(comparison.differences),
-        "verdicts.json": json.dumps(comparison.verdicts, indent=2) + "\n",
-    }
-    with store.lock("tables"):
-        results = store.folder / "results.csv"
-        if not results.exists() or results.read_bytes() != files["results.csv"].encode():
-            (store.folder / "report.html").unlink(missing_ok=True)  # it would tell of other results
-        for name, text in files.items():
-            write_text(store.folder / name, text)
+    seen: list[Any] = [seen_by_start(corpus, run) for run in {run.essential().model: run for run in runs}.values()]
+    return None if any(own is None for own in seen) else np.any(seen, axis=0)

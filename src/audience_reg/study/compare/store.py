@@ -73,6 +73,14 @@ class RunStore:
         some = np.unique(_article_hashes(corpus))[:KEPT_HASHES].tolist()
         write_text(self.folder / CORPUS, json.dumps({"fingerprint": corpus.fingerprint, "articles": some}) + "\n")
 
+    def write_tables(self, files: dict[str, str]) -> None:
+        results = self.folder / "results.csv"
+        with self.lock("tables"):
+            if not results.exists() or results.read_bytes() != files[results.name].encode():
+                (self.folder / "report.html").unlink(missing_ok=True)  # it would tell of other results
+            for name, text in files.items():
+                write_text(self.folder / name, text)
+
     def key(self, corpus: Corpus, split: Split, run: Run) -> str:
         settings = asdict(run.essential())
         for name in ("model", "word_vectors", "user_encoder", "text_encoder"):

@@ -4,14 +4,12 @@ import base64
 import io
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
-import numpy as np
-from matplotlib.axes import Axes
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, without the yellow that is lost on white. Shape always says the same as colour.
@@ -21,32 +19,43 @@ GREY, INK = "#767676", "#1c2430"
 WIDTH = 4.0  # inches
 STYLE = {
     "font.size": 10,
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
-    "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
     "axes.axisbelow": True,
+    "axes.grid": True,
     "grid.color": "#e4e7eb",
     "legend.frameon": False,
+    "legend.columnspacing": 1,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 5,
     "text.color": INK,
     "svg.fonttype": "none",  # the browser's fonts know every script
     "svg.hashsalt": "audience-reg",
 }
 
 
-@dataclass(frozen=True)
 class Panel:
-    """A figure, the section of the report that it belongs to, and a line that says what it shows."""
+    """A figure with one pair of axes. Its name begins with its section of the report, as in "training/eval_loss"."""
 
-    section: str
-    figure: Figure
-    caption: str = ""
+    def __init__(self, name: str, title: str, x: str, y: str = "", height: float = 2.7, caption: str = "") -> None:
+        self.name = name
+        self.title = title
+        self.caption = caption
+        self.figure = Figure(figsize=(WIDTH, height), layout="constrained")
+        self.figure.suptitle(plain(title), x=0.01, ha="left", fontsize=10, fontweight="bold")
+        self.axes = self.figure.add_subplot(xlabel=x, ylabel=y)
+        self.keys: dict[str, Artist] = {}  # for the legend
 
-    @property
-    def title(self) -> str:
-        return self.figure.get_suptitle().replace("\n", " ").replace(r"\$", "$")
+    def plot(self, key: str, *data: Any, **style: Any) -> None:
+        [self.keys[plain(key, 36)]] = self.axes.plot(*data, **style)
+
+    def add_legend(self) -> None:
+        """Below the axes. The figure grows by as much."""
+        if self.keys:
+            columns = 2 if max(map(len, self.keys)) <= 19 else 1
+            legend = self.figure.legend(self.keys.values(), self.keys, loc="outside lower left", ncols=columns)
+            self.figure.set_figheight(self.figure.get_figheight() + legend.get_window_extent().height / self.figure.dpi)
 
     @property
     def uri(self) -> str:
@@ -72,46 +81,5 @@ def plain(text: str, width: int = 40, lines: int = 2) -> str:
     return ("\n".join(parts[:lines]) + "…" * (len(parts) > lines)).replace("$", r"\$")
 
 
-def canvas(title: str, height: float = 2.9, x: str = "", y: str = "") -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(WIDTH, height), layout="constrained")
-    figure.suptitle(plain(title), x=0.01, ha="left", fontsize=10, fontweight="bold")
-    axes = figure.add_subplot()
-    axes.set(xlabel=plain(x), ylabel=plain(y, 30))
-    return figure, axes
-
-
-def legend(figure: Figure, entries: Sequence[tuple[str, Any]], **options: Any) -> None:
-    """Put a legend below the axes, and make the figure taller by as much."""
-    names = [plain(name, 36) for name, _ in entries]
-    columns = 2 if max(map(len, names)) <= 19 else 1
-    rows = -(-sum(name.count("\n") + 1 for name in names) // columns)
-    figure.set_figheight(figure.get_figheight() + 0.21 * rows + 0.1)
-    handles = [handle for _, handle in entries]
-    figure.legend(handles, names, loc="outside lower left", ncols=columns, columnspacing=1, fontsize=9.5, **options)
-
-
-def look(number: int, control: str = "none") -> dict[str, Any]:
-    """A colour and a marker. A control looks like its setup, but dashed and hollow."""
-    style = {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
-    return style if control == "none" else style | {"ls": "--", "mfc": "white"}
-
-
-def scatter(title: str, points: np.ndarray, classes: np.ndarray, names: Sequence[str], axis: str) -> Figure:
-    """A map of (n, 2) points. Beyond seven classes the rarest are grey, since more colours cannot be told apart."""
-    figure, axes = canvas(title, 3.1, f"{axis} 1", f"{axis} 2")
-    counts = np.bincount(classes, minlength=len(names))
-    common = sorted(np.argsort(-counts, kind="stable")[: len(COLOURS)])
-    kinds = [(names[c], classes == c, look(i)) for i, c in enumerate(common)]
-    kinds.append(("other classes", ~np.isin(classes, common), {"color": GREY, "marker": "."}))
-    size = 4.5 if len(points) < 300 else 3.2
-    handles = {}
-    for layer in range(4):  # in turns, so that no class buries the others
-        for name, chosen, style in kinds:
-            if chosen.any():
-                part = points[chosen][layer::4].T
-                (handles[f"{name} ({chosen.sum():,})"],) = axes.plot(
-                    *part, ls="", ms=size, mew=0, alpha=0.7, rasterized=True, **style
-                )
-    axes.set(xticks=[], yticks=[])
-    legend(figure, list(handles.items()), markerscale=7 / size, handletextpad=0.1)
-    return figure
+def look(number: int) -> dict[str, Any]:
+    return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}

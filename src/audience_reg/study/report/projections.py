@@ -3,13 +3,16 @@
 from itertools import permutations
 
 import numpy as np
-from scipy import linalg, stats
+from scipy import stats
+from scipy.sparse.csgraph import laplacian
 from scipy.spatial.distance import cdist
+from sklearn.decomposition import KernelPCA
 from sklearn.metrics import roc_auc_score
+from sklearn.metrics.pairwise import cosine_distances
 from sklearn.neighbors import NearestNeighbors
-from sklearn.preprocessing import normalize
 
 HUBER = 1.345  # in standard deviations of the residuals; the usual constant
+NEIGHBOURS = 15
 
 
 def robust_mds(vectors: np.ndarray, rounds: int = 3, steps: int = 15) -> np.ndarray:
@@ -18,26 +21,19 @@ def robust_mds(vectors: np.ndarray, rounds: int = 3, steps: int = 15) -> np.ndar
     This is SMACOF from the classical solution, with Huber's weights on the residuals renewed every round, so
     that distances that a plane cannot show do not bend the rest.
     """
-    unit = normalize(np.asarray(vectors, dtype=np.float64))
-    target = np.maximum(1 - unit @ unit.T, 0)
-    np.fill_diagonal(target, 0)
-    n = len(target)
-    squared = target**2
-    centred = (squared.mean(axis=0) + squared.mean(axis=1)[:, None] - squared.mean() - squared) / 2
-    values, axes = linalg.eigh(centred, subset_by_index=[n - 2, n - 1])
-    points = (axes * np.sqrt(np.maximum(values, 0)))[:, ::-1]
+    target = cosine_distances(vectors.astype(np.float64))
+    points = KernelPCA(2, kernel="precomputed", eigen_solver="dense").fit_transform(-(target**2) / 2)
     for _ in range(rounds):
         residuals = np.abs(cdist(points, points) - target)
         limit = HUBER * np.median(residuals) / stats.norm.ppf(0.75)
         if limit < 1e-9:
             break
         weights = limit / np.maximum(residuals, limit)
-        inverse = np.linalg.inv(np.diag(weights.sum(axis=1)) - weights + 1 / n)
-        pull = weights * target
+        inverse = np.linalg.inv(laplacian(weights) + 1 / len(weights))
         for _ in range(steps):
             distances = cdist(points, points)
-            ratios = np.divide(pull, distances, out=np.zeros((n, n)), where=distances > 1e-12)
-            points = inverse @ (ratios.sum(axis=1)[:, None] * points - ratios @ points)
+            ratios = weights * target / np.where(distances > 1e-12, distances, np.inf)
+            points = inverse @ (laplacian(ratios) @ points)
     return points
 
 
@@ -71,50 +67,32 @@ def _project(vectors: np.ndarray, chosen: np.ndarray, components: int) -> tuple[
     return np.pad(scores, [(0, 0), (0, components - len(axes))]), np.linalg.norm(centred - scores @ axes, axis=1)
 
 
-def pca(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(n, 2) scores, and the cumulative share of variance that each number of components explains."""
-    centred = np.asarray(vectors, dtype=np.float64) - np.mean(vectors, axis=0)
-    _, singular, axes = np.linalg.svd(centred, full_matrices=False)
-    return centred @ axes[:2].T, np.cumsum(singular**2) / max((singular**2).sum(), 1e-30)
-
-
-def mixture_overlap(weights: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> float:
-    """The average overlap of a Gaussian mixture (Maitra and Melnykov 2010): 0 when apart, 1 when the same.
-
-    The overlap of two components is the chance that a point of the first is assigned to the second, plus the
-    reverse. It is integrated over fixed Sobol points, to about three decimals.
-    """
-    normal = stats.qmc.MultivariateNormalQMC(np.zeros(means.shape[1]), rng=0).random(2**14)
-    roots = np.linalg.cholesky(covariances)
-
-    def log_density(component: int, points: np.ndarray) -> np.ndarray:
-        standard = (points - means[component]) @ np.linalg.inv(roots[component]).T
-        return np.log(weights[component]) - np.log(np.diag(roots[component])).sum() - (standard**2).sum(axis=1) / 2
-
-    errors = []
-    for own, other in permutations(range(len(weights)), 2):
-        points = means[own] + normal @ roots[own].T
-        errors.append(np.heaviside(log_density(other, points) - log_density(own, points), 0.5).mean())
-    return 2 * float(np.mean(errors))
-
-
 def overlap(points: np.ndarray, labels: np.ndarray) -> float:
-    """`mixture_overlap` with one Gaussian for each class that has enough points. NaN unless two classes do."""
+    """The average overlap of the classes (Maitra and Melnykov 2010): 0 when apart, 1 when the same.
+
+    Each class with enough points is taken for a Gaussian; the result is NaN unless two have. The overlap of two is the
+    chance that a point of the first is assigned to the second, plus the reverse. It is integrated over fixed Sobol
+    points, to about three decimals.
+    """
     width = points.shape[1]
     classes = [part for label in np.unique(labels) if len(part := points[labels == label]) > width + 1]
-    if len(classes) < 2:
-        return np.nan
     ridge = np.eye(width) * max(1e-9 * points.var(axis=0).sum(), 1e-18)  # a class may lie on a line
-    return mixture_overlap(
-        np.array([len(part) for part in classes]),
-        np.array([part.mean(axis=0) for part in classes]),
-        np.array([np.cov(part.T) + ridge for part in classes]),
-    )
+    normal = stats.qmc.MultivariateNormalQMC(np.zeros(width), rng=0).random(2**14)
+    gaussians = []
+    for part in classes:
+        covariance = stats.Covariance.from_cholesky(np.linalg.cholesky(np.cov(part.T) + ridge))
+        drawn = part.mean(axis=0) + covariance.colorize(normal)
+        gaussians.append((stats.multivariate_normal(part.mean(axis=0), covariance), len(part), drawn))
+    errors = [
+        np.heaviside(other.logpdf(drawn) - own.logpdf(drawn) + np.log(other_size / size), 0.5).mean()
+        for (own, size, drawn), (other, other_size, _) in permutations(gaussians, 2)
+    ]
+    return 2 * float(np.mean(errors)) if errors else np.nan
 
 
-def nearest(vectors: np.ndarray, count: int = 15) -> np.ndarray:
-    """(n, count): each vector's nearest others by cosine distance."""
-    search = NearestNeighbors(n_neighbors=min(count, len(vectors) - 1), algorithm="brute").fit(normalize(vectors))
+def nearest(vectors: np.ndarray) -> np.ndarray:
+    """(n, up to 15): each vector's nearest others by cosine distance."""
+    search = NearestNeighbors(n_neighbors=np.clip(len(vectors) // 4, 1, NEIGHBOURS), metric="cosine").fit(vectors)
     return search.kneighbors(return_distance=False)
 
 

@@ -12,17 +12,16 @@ from scipy import stats
 
 from audience_reg.data import Corpus, audit
 from audience_reg.data.labels import REGRESSION, can_learn
-from audience_reg.data.probabilities import decisions
 from audience_reg.storage import write_text
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
+from audience_reg.study.scoring.significance import measure
 from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet, prevalence, proportion
 
 QUANTILE = 0.975
 MOST_RARE_NAMED = 5
 FEWEST_TESTED = 50  # articles, for a score to be printed
 WIDEST_INTERVAL = 0.9  # of the range from 0 to 1, likewise
-TEXT_SHORTCUTS = ("group", "source", "time")  # a text can give these away
 AUDIENCE_SHORTCUTS = ("audience_size", "has_users", "has_follows")
 CAUTIONS = ("shortcut", "rare_labels")  # the audit's findings that bear on the score
 NAMING_ARTICLES = ("id_under_two_labels",)  # a card is published, and an article's id may hold its author
@@ -40,24 +39,21 @@ class Scores(dict[str, Any]):
 class Predictions:
     """For articles that the classifier, or its stand-in in cross-validation, did not train on. Each is (n, C)."""
 
-    leaned: Any = None
-    scores: Any = None  # as the saved classifier gives them
-    fair_scores: np.ndarray | None = None  # by a calibration that has not seen these labels, if the saved one has
+    scores: np.ndarray  # as the saved classifier gives them
     chosen: np.ndarray | None = None  # bool: its decisions. A regression makes none
+    fair_scores: np.ndarray | None = None  # by a calibration that has not seen these labels, if the saved one has
 
 
 def figures(sample: TestSet, predictions: Predictions) -> dict[str, Interval]:
     """Every metric of any classifier on these labelled articles, and each label's prevalence."""
     chosen = predictions.chosen
-    if predictions.leaned is not None and sample.task != REGRESSION:
-        chosen = decisions(predictions.leaned, sample.task)
     found = _by_jackknife(sample, predictions.scores, chosen)
     if chosen is None:
         return found
     if predictions.fair_scores is not None:
         fair = _by_jackknife(sample, predictions.fair_scores, chosen)
         found |= {metric: fair[metric] for metric in ("ece", "brier")}
-    labelled = sample.every_label or sample
+    labelled = sample.labelled
     for column, name in enumerate(sample.label_names):
         truth = sample.truth[:, column]
         given = chosen[:, column]
@@ -69,15 +65,13 @@ def figures(sample: TestSet, predictions: Predictions) -> dict[str, Interval]:
 
 
 def _by_jackknife(sample: TestSet, scores: np.ndarray, chosen: np.ndarray | None) -> dict[str, Interval]:
-    left_out = sample.left_out(scores, chosen)
     inflation = CROSS_VALIDATION if np.ptp(sample.folds) else 1
     freedom = sample.degrees_of_freedom
     found = {}
-    for metric, values in left_out["units"].items():
-        without = {name: by_metric[metric][1:] for name, by_metric in left_out.items()}
-        deviation = np.sqrt(sample.variance(metric, without, inflation))
+    for metric, measured in measure(sample, scores[None], chosen).items():
+        deviation = np.sqrt(sample.variance(metric, measured.without, inflation))
         margin = stats.t.ppf(QUANTILE, freedom) * deviation if freedom else np.inf
-        found[metric] = sample.interval(metric, values[0], margin)
+        found[metric] = sample.interval(metric, measured.by_seed[0], margin)
     return found
 
 
@@ -117,10 +111,10 @@ class Assessment:
 
     def card_facts(self) -> dict[str, Any]:
         sample = self.sample
-        shown = {} if sample.weighting.is_withheld else self._figures
+        shown = {} if sample.weighting.is_withheld else {f"test_{name}": one for name, one in self._figures.items()}
         facts: dict[str, Any] = {
-            "metrics": {f"test_{metric}": figure.estimate for metric, figure in shown.items()},
-            "intervals": {f"test_{metric}": (_finite(low), _finite(high)) for metric, (_, low, high) in shown.items()},
+            "metrics": {name: figure.estimate for name, figure in shown.items()},
+            "intervals": {name: tuple(map(_finite, figure[1:])) for name, figure in shown.items()},
             "estimate": self.method,
             "weighting": sample.weighting.note.splitlines(),
             "labels": self.labels_trained,
@@ -135,7 +129,7 @@ class Assessment:
 
 def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
     """The main scores and the rare labels. One line stands for all the scores that the test is too small to give."""
-    rare = list(compress(sample.label_names, (sample.every_label or sample).rare))
+    rare = list(compress(sample.label_names, sample.labelled.rare))
     metric = MAIN_METRIC[sample.task]
     titles = {metric: f"Test {in_prose(metric)}"}
     if rare and "average_precision" in found:
@@ -158,29 +152,23 @@ def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
 
 def _how_small(sample: TestSet) -> str:
     """What the test has too few of, and what to do."""
-    has_spare_labels = len((sample.every_label or sample).labels) > 2 * len(sample.labels)
+    has_spare_labels = len(sample.labelled.labels) > 2 * len(sample.labels)
     size = f"it has {len(sample.labels):,} articles"
-    if sample.groups is not None:
-        size += f" from {len(np.unique(sample.groups)):,} of the groups"
+    if sample.group_count:
+        size += f" from {sample.group_count:,} of the groups"
     elif sample.task != REGRESSION:
         counts = sample.truth.sum(axis=0)
         size += f", {counts.min():,} of them {sample.label_names[counts.argmin()]}"
-    kfold = "kfold" if sample.groups is None else "group-kfold"
+    kfold = "group-kfold" if sample.group_count else "kfold"
     other_way = f", raise --test_size, or test on every label with --split {kfold}" if has_spare_labels else ""
     return f"{size}. Label more with `audience-reg sample`{other_way}."
 
 
 def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audience: bool) -> list[Finding]:
     """The audit's findings, less the shortcuts that this classifier cannot take or that this split shuts."""
-    shortcuts = set(TEXT_SHORTCUTS)
-    if reads_audience:
-        shortcuts.update(AUDIENCE_SHORTCUTS)
-    if sample.groups is not None:
-        shortcuts.remove("group")
-    if split_name == "time":
-        shortcuts.remove("time")
-    findings = audit(corpus)["findings"]
-    return [finding for finding in findings if "shortcut" not in finding or finding["shortcut"] in shortcuts]
+    is_open = {"group": not sample.group_count, "source": True, "time": split_name != "time"}  # a text gives these away
+    is_open |= dict.fromkeys(AUDIENCE_SHORTCUTS, reads_audience)
+    return [one for one in audit(corpus)["findings"] if "shortcut" not in one or is_open.get(one["shortcut"])]
 
 
 def _in_words(figure: Interval, form: str) -> str:

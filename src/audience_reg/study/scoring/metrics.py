@@ -53,34 +53,29 @@ def ranked_labels(labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
 def confidence_and_outcome(labels: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What calibration compares: the probability of the chosen class and whether it is right, each (n, 1).
 
-    With several labels per article: every label's probability and whether it applies, each (n, C).
+    With several labels per article: every label's probability and whether it applies, each (n, C). For a regression:
+    the value and the target.
     """
+    if task_of(labels) == REGRESSION:
+        return probabilities, labels[:, None]
     if labels.ndim == 2:
         return probabilities, labels > 0.5
     return probabilities.max(axis=1, keepdims=True), (probabilities.argmax(axis=1) == labels)[:, None]
 
 
-def score(
-    labels: ArrayLike,
-    probabilities: ArrayLike,
-    label_names: Sequence[str],
-    weights: np.ndarray | None = None,
-    ranked: np.ndarray | None = None,
-) -> dict[str, float]:
+def score(labels: ArrayLike, probabilities: ArrayLike, label_names: Sequence[str]) -> dict[str, float]:
     """Every metric, from the labels of any task and (n, C) probabilities, or (n, 1) values for regression.
 
     Unlabelled rows are ignored. Macro averages run over the classes that occur in `labels`, so that two models are
     averaged over the same classes. A metric that is undefined is left out: those of a class that does not occur, and
-    AUC and average precision with one class. `weights` and `ranked` are as in `jackknife`.
+    AUC and average precision with one class.
     """
     labels = np.asarray(labels)
-    probabilities = np.asarray(probabilities, dtype=np.float64)
     known = is_labelled(labels)
     if not known.any():
         raise InputError("There is no labelled article to score. Give the evaluation set some labels.")
-    one_unit = np.zeros(known.sum(), dtype=np.int64)
-    weights = None if weights is None else weights[known]
-    scores = jackknife(labels[known], probabilities[known], label_names, one_unit, weights, ranked=ranked)
+    said = np.asarray(probabilities, dtype=np.float64)[known]
+    scores = jackknife(labels[known], said, label_names, np.zeros(len(said), int))
     return {name: float(values[0]) for name, values in scores.items()}
 
 
@@ -113,7 +108,7 @@ def jackknife(
             ranked = ranked_labels(labels, label_shares(labels, len(label_names), weights))
         scores |= _of_ranking(probabilities[:, ranked], truth[:, ranked], weights, units)
     scores |= _of_calibration(labels, probabilities, truth, sums)
-    for column in map(int, np.flatnonzero(truth.any(axis=0))):
+    for column in np.flatnonzero(truth.any(axis=0)):
         scores |= {f"{name}_{label_names[column]}": per_class[name][:, column] for name in PER_CLASS}
     return scores
 
@@ -123,7 +118,6 @@ def _sums_without(units: np.ndarray, weights: np.ndarray) -> _Sums:
     member = sparse.csr_array((weights, (units + 1, np.arange(len(units)))))
 
     def sums(values: np.ndarray) -> np.ndarray:
-        values = values.astype(np.float64)
         total = weights @ values
         rest = total - member @ values
         return np.where(np.abs(rest) > 1e-12 * np.abs(total), rest, 0)  # what is left of nothing is rounding
@@ -184,8 +178,8 @@ def _of_calibration(
 ) -> dict[str, np.ndarray]:
     size = sums(np.ones(len(labels)))
     confidence, outcome = confidence_and_outcome(labels, probabilities)
-    bins = np.clip(np.ceil(confidence * CALIBRATION_BINS), 1, CALIBRATION_BINS)
-    gaps = [((bins == number + 1) * (outcome - confidence)).mean(axis=1) for number in range(CALIBRATION_BINS)]
+    bins = np.ceil(confidence * CALIBRATION_BINS).clip(min=1)
+    gaps = [((bins == number) * (outcome - confidence)).mean(axis=1) for number in np.unique(bins)]
     # Halved for two classes, as is usual: then it is the squared error of one class's probability.
     classes = truth.shape[1]
     parts = classes if task_of(labels) == MULTI_LABEL or classes == 2 else 1

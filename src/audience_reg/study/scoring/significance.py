@@ -1,5 +1,6 @@
 """Intervals that cover both the luck of training and the luck of the test set, and the papers' own tests."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,13 +8,15 @@ from scipy import stats
 
 from audience_reg.data.labels import REGRESSION, task_of
 from audience_reg.data.probabilities import decisions, effective_count, truth_table
-from audience_reg.study.scoring.metrics import IN_TARGET_UNITS
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, jackknife
 from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet, jackknife_variance
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
 ASSUMED_SEED_SD = 0.12
 ENOUGH_DF = 4  # five seeds, or five folds
+SCORED_ALTERNATIVES = 30
+CLASSICAL = ("only_setup_right", "only_other_right", "mcnemar_p", "t", "t_p", "kruskal_h", "kruskal_p")
 
 
 @dataclass(frozen=True)
@@ -28,22 +31,27 @@ class Scores:
 
     def __sub__(self, other: "Scores") -> "Scores":
         without = {name: values - other.without[name] for name, values in self.without.items()}
-        by_seed = self.by_seed - other.by_seed
-        without_fold = self.without_fold - other.without_fold
-        return Scores(self.metric, by_seed, without_fold, without, is_difference=True)
+        return Scores(self.metric, self.by_seed - other.by_seed, self.without_fold - other.without_fold, without, True)
 
 
-def measure(sample: TestSet, probabilities: np.ndarray) -> dict[str, Scores]:
-    """Every metric of (S, n, C) probabilities: one matrix for each seed, its folds pooled."""
-    seeds = [sample.left_out(one) for one in probabilities]
+def measure(sample: TestSet, probabilities: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, Scores]:
+    """Every metric of (S, n, C) probabilities: a matrix for each seed, its folds pooled. See `jackknife` too."""
 
-    def stacked(partition: str, metric: str) -> np.ndarray:
-        return np.stack([seed[partition][metric] for seed in seeds])
+    def by_seed(units: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+        """Each metric as (S, 1 + G)."""
+        seeds = [
+            jackknife(sample.labels, one, sample.label_names, units, weights, chosen, sample.ranked)
+            for one in probabilities
+        ]
+        return {metric: np.stack([seed[metric] for seed in seeds]) for metric in seeds[0]}
 
+    left_out = {name: by_seed(units, sample.weights) for name, units in sample.partitions.items()}
+    reweighted = [by_seed(0 * sample.folds, weights) for weights in sample.alternatives[:SCORED_ALTERNATIVES]]
     measured = {}
-    for metric in seeds[0]["folds"]:
-        by_fold = stacked("folds", metric)
-        without = {name: stacked(name, metric)[:, 1:].mean(axis=0) for name in seeds[0] if name != "folds"}
+    for metric, by_fold in left_out.pop("folds").items():
+        without = {name: found[metric][:, 1:].mean(axis=0) for name, found in left_out.items()}
+        if reweighted:
+            without["weights"] = np.array([found[metric][:, 0].mean() for found in reweighted])
         measured[metric] = Scores(metric, by_fold[:, 0], by_fold[:, 1:], without)
     return measured
 
@@ -101,24 +109,17 @@ def classical_tests(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) ->
     labels per article, right means that all are; in regression, that a prediction is the nearer one.
     """
     task = task_of(labels)
+    pair = np.stack([ours, theirs])
     if task == REGRESSION:
-        gap = np.abs(ours[:, 0] - labels) - np.abs(theirs[:, 0] - labels)
-        we = gap < 0
-        they = gap > 0
+        errors = np.abs(pair[..., 0] - labels)
     else:
-        truth = truth_table(labels, ours.shape[1])
-        we, they = ((decisions(one, task) == truth).all(axis=1) for one in (ours, theirs))
-    only_ours = int((we & ~they).sum())
-    only_theirs = int((~we & they).sum())
-    result = {
-        "only_setup_right": only_ours,
-        "only_other_right": only_theirs,
-        "mcnemar_p": float(stats.binomtest(only_ours, max(only_ours + only_theirs, 1)).pvalue),
-    }
-    a = ours.max(axis=1)
-    b = theirs.max(axis=1)
+        errors = (decisions(pair, task) != truth_table(labels, ours.shape[1])).any(axis=2)
+    won, lost = (errors < errors[::-1]).sum(axis=1).tolist()
+    confidences = pair.max(axis=2)
     t = h = (np.nan, np.nan)
-    if task != REGRESSION and len(a) > 1 and a.std() + b.std() > 1e-12:
-        t = stats.ttest_ind_from_stats(a.mean(), a.std(ddof=1), len(a), b.mean(), b.std(ddof=1), len(b))
-        h = stats.kruskal(a, b)
-    return result | {"t": float(t[0]), "t_p": float(t[1]), "kruskal_h": float(h[0]), "kruskal_p": float(h[1])}
+    if task != REGRESSION and confidences.std(axis=1).sum() > 1e-12:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # one model may be constant
+            t = stats.ttest_ind(*confidences)
+        h = stats.kruskal(*confidences)
+    mcnemar = stats.binomtest(won, max(won + lost, 1)).pvalue
+    return dict(zip(CLASSICAL, (won, lost, mcnemar, *t, *h), strict=True))

@@ -13,13 +13,12 @@ from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.probabilities import are_rare, effective_count, label_shares, truth_table
-from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS, OVERALL, jackknife, ranked_labels
+from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS, OVERALL, ranked_labels
 from audience_reg.study.scoring.weighting import Weighting
 
 # Each article is tested once and trains the other folds' models, which up to doubles the variance of a score.
 CROSS_VALIDATION = 2
 UNSEEN_ERRORS = 3  # so many may be missing from a sample that shows none
-SCORED_ALTERNATIVES = 30
 FEWEST_IN_RARE_CLASS = 2  # a lone label is a slip as often as a class
 
 
@@ -72,8 +71,18 @@ class TestSet:
         return self.weighting.values
 
     @property
+    def labelled(self) -> "TestSet":
+        """The articles that say how common each label is."""
+        return self.every_label or self
+
+    @property
     def task(self) -> str:
         return task_of(self.labels)
+
+    @property
+    def group_count(self) -> int:
+        """How many held-out groups are tested, if any."""
+        return 0 if self.groups is None else len(np.unique(self.groups))
 
     @cached_property
     def alternatives(self) -> list[np.ndarray]:
@@ -115,22 +124,6 @@ class TestSet:
             return 0
         return max(effective_count(np.bincount(self.independent, self.weights)) - 1, 1)
 
-    def left_out(self, probabilities: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, dict[str, np.ndarray]]:
-        """For each partition, every metric on all articles and then without each part.
-
-        Where the weights are estimates, "weights" has every metric with them, and then with each alternative.
-        """
-
-        def measure(units: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
-            return jackknife(self.labels, probabilities, self.label_names, units, weights, chosen, self.ranked)
-
-        found = {name: measure(units, self.weights) for name, units in self.partitions.items()}
-        if self.alternatives:
-            weightings = [self.weights, *self.alternatives[:SCORED_ALTERNATIVES]]
-            scores = [measure(0 * self.folds, weights) for weights in weightings]
-            found["weights"] = {metric: np.array([one[metric][0] for one in scores]) for metric in scores[0]}
-        return found
-
     @cached_property
     def ranked(self) -> np.ndarray | None:
         """The labels that average precision is about."""
@@ -166,7 +159,7 @@ class TestSet:
         return Interval(float(estimate), float(max(low, least)), float(min(estimate + margin, most)))
 
     def variance(self, metric: str, without: Mapping[str, np.ndarray], inflation: float = 1) -> float:
-        """Of a score over test sets like this one, from its values in `left_out`, less the first of each."""
+        """Of a score over test sets like this one, from its values without each part, and with other weights."""
         # A few groups may agree by chance, but they are never surer than their articles.
         of_articles = max(jackknife_variance(without[name]) for name in ("units", "groups") if name in without)
         of_weights = without["weights"].var() if "weights" in without else 0.0

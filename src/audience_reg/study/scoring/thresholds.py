@@ -23,7 +23,7 @@ Promises = dict[str, list[list[float]]]  # for each label: thresholds, each with
 
 def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[str, Any]]:
     """The card's table: for the rare labels, or else for all, the precision and recall among the top articles."""
-    shown = np.flatnonzero(sample.rare if sample.rare.any() else sample.shares > 0)
+    shown = np.flatnonzero(sample.rare if sample.rare.any() else sample.shares)
     rows = []
     for column in sorted(shown, key=lambda column: sample.shares[column])[:MOST_LABELS]:
         scores = probabilities[:, column]
@@ -37,7 +37,7 @@ def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[st
             flagged = scores >= threshold
             rows.append(
                 {
-                    "label": sample.label_names[int(column)],
+                    "label": sample.label_names[column],
                     "share": share,
                     "threshold": float(threshold),
                     "articles": int(flagged.sum()),
