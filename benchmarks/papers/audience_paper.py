@@ -101,7 +101,7 @@ def table1(args):
 
 def vector_cells(comparison):
     """The figures behind the paper's figures 3 to 5, for each setup: means over seeds, and the median p-values."""
-    from audience_reg.study.report.projections import overlap, robust_mds, robust_pca
+    from audience_reg.study.report.maps import overlap, robust_mds, robust_pca
     from audience_reg.study.results import mapped_positions
 
     [split] = comparison.splits["plain"]

@@ -18,8 +18,7 @@ from audience_reg.data import Corpus, make_splits, synthetic_corpus
 from audience_reg.errors import InputError
 from audience_reg.study import fit
 from audience_reg.study.compare import compare, run_comparison
-from audience_reg.study.compare.jobs import Job, time_left
-from audience_reg.study.compare.store import MARKER, RunStore
+from audience_reg.study.compare.jobs import MARKER, Job, RunStore, time_left
 from audience_reg.study.scoring.test_set import Interval
 from audience_reg.study.setups import Run
 from audience_reg.study.verdicts import growth, verdict

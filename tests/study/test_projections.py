@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.spatial.distance import mahalanobis, pdist
 from sklearn.decomposition import PCA
 
-from audience_reg.study.report.projections import nearest, overlap, robust_mds, robust_pca, separation
+from audience_reg.study.report.maps import nearest, overlap, robust_mds, robust_pca, separation
 
 
 def overlap_of(sizes, means, covariances):

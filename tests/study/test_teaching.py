@@ -17,7 +17,7 @@ from audience_reg.models import build_classifier
 from audience_reg.storage.memo import forget
 from audience_reg.study import fit
 from audience_reg.study.compare import compare, run_comparison
-from audience_reg.study.compare.store import RunStore
+from audience_reg.study.compare.jobs import RunStore
 from audience_reg.study.setups import Run
 from audience_reg.training.teacher import corpus as teacher_corpus
 

@@ -1,3 +1,3 @@
 """Many runs on the same splits and seeds, and whether the audience helped."""
 
-from audience_reg.study.compare.running import compare, run_comparison
+from audience_reg.study.compare.comparison import compare, run_comparison
