@@ -13,7 +13,7 @@ from datasets import Dataset
 from mock_hub import mock_hub
 from transformers import DataCollatorWithPadding, Trainer, TrainingArguments, pipeline
 
-from audience_reg import AudienceTrainer
+from audience_reg import AudienceTrainer, predict
 from audience_reg.errors import InputError
 from audience_reg.models import (
     IdCollator,
@@ -26,11 +26,8 @@ from audience_reg.models import (
     token_columns,
 )
 from audience_reg.models.ngrams import pair_keys
-from audience_reg.study.fit.classifiers import new_classifier
-from audience_reg.study.fit.classify import classify
-from audience_reg.study.fit.settings import Counts, run_settings
-from audience_reg.study.setups import Run
-from audience_reg.training.head.lean import rare_class_shift
+from audience_reg.study.predictor import TextModel
+from audience_reg.training.head.output_map import rare_class_shift
 
 TEXTS = [
     "The council passed its budget, and the mayor agreed.",
@@ -124,21 +121,13 @@ def test_the_stock_trainer_teaches_it_unseen_words_in_any_script(tmp_path):
     rows = Dataset.from_dict({**tokenizer(TEXTS), "labels": [0, 1, 0, 1, 0, 1, 0]})
     args = TrainingArguments(tmp_path, **ngrams_arguments(len(rows)), save_strategy="no", use_cpu=True)
     Trainer(model, args, train_dataset=rows, processing_class=tokenizer).train()
-    scores, _ = classify(model, tokenizer, ["councillors", "alienish", "预算", "月亮", "बजट"])
+    scores = TextModel(model, tokenizer).outputs(["councillors", "alienish", "预算", "月亮", "बजट"]).scores
     assert scores.argmax(1).tolist() == [0, 1, 0, 1, 0]
 
 
-@pytest.mark.parametrize(
-    ("task", "names"), [("single_label", ["a", "b", "c"]), ("multi_label", ["a", "b"]), ("regression", ["target"])]
-)
-def test_classify_gives_what_a_pipeline_of_the_saved_model_gives(task, names, tmp_path):
-    model, tokenizer = new_classifier(Run(model="ngrams"), TEXTS, names, task)
-    torch.nn.init.normal_(model.model.embeddings.weight, std=10)
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path)
-    loaded = pipeline("text-classification", str(tmp_path), top_k=None, device="cpu")
-    expected = [[{one["label"]: one["score"] for one in row}[name] for name in names] for row in loaded(UNSEEN)]
-    np.testing.assert_allclose(classify(model, tokenizer, UNSEEN)[0], expected, atol=1e-5)
+def test_a_pipeline_reads_both_texts_of_a_pair():
+    model, tokenizer = drawn()
+    loaded = pipeline("text-classification", model, tokenizer=tokenizer, top_k=None, device="cpu")
     pair = loaded({"text": TEXTS[0], "text_pair": TEXTS[1]})
     assert all(math.isfinite(one["score"]) for one in pair)
     assert pair != loaded({"text": TEXTS[0], "text_pair": TEXTS[2]})
@@ -161,7 +150,7 @@ print([one["score"] for one in pipeline("text-classification", "team/ngrams", tr
 """
         run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    scores, _ = classify(model, tokenizer, UNSEEN, lean=False)
+    scores = TextModel(model, tokenizer).outputs(UNSEEN).scores
     np.testing.assert_allclose(json.loads(run.stdout), scores.max(1), atol=1e-5)
     assert not any(b"secret" in content for content in hub.received)
 
@@ -171,7 +160,7 @@ def test_a_model_saved_in_format_1_gives_its_recorded_scores():
     loaded = pipeline("text-classification", str(folder), device="cpu")
     expected = json.loads((folder / "scores.json").read_text())
     np.testing.assert_allclose([one["score"] for one in loaded(UNSEEN)], expected, atol=1e-5)
-    np.testing.assert_allclose(classify(loaded.model, loaded.tokenizer, UNSEEN)[0].max(1), expected, atol=1e-5)
+    np.testing.assert_allclose([max(line["scores"].values()) for line in predict(folder, UNSEEN)], expected, atol=1e-5)
 
 
 def test_the_remembered_vocabulary_is_that_of_these_texts_and_limits():
@@ -236,7 +225,6 @@ def test_a_large_corpus_gives_a_bounded_model_and_number_of_steps(monkeypatch):
     assert max(numbers) - min(numbers) > 4000
     config = build_classifier("ngrams", TEXTS, ["a", "b"], vocab_size=30, num_pairs=5, num_runs=7)[0].config
     assert (config.vocab_size <= 30, config.num_pairs, config.num_runs) == (True, 5, 7)
-    assert run_settings(Run(model="ngrams"), Counts(100, 10**7, 0))["max_steps"] == recipes.NGRAMS.max_steps
     assert recipes.ngrams_arguments(10**7)["max_steps"] == recipes.NGRAMS.max_steps
 
 
@@ -244,10 +232,7 @@ def test_a_large_corpus_gives_a_bounded_model_and_number_of_steps(monkeypatch):
 def test_a_saved_model_gets_its_own_recipe(name, tmp_path):
     for part in build_classifier(name, TEXTS, ["a", "b"]):
         part.save_pretrained(tmp_path)
-    saved = Run("base", str(tmp_path))
-    assert run_settings(saved, Counts(30, 0, 0)) == run_settings(Run("base", name), Counts(30, 0, 0))
-    model, tokenizer = new_classifier(saved, TEXTS, ["x", "y", "z"])
-    assert classify(model, tokenizer, TEXTS)[0].shape == (len(TEXTS), 3)
+    assert recipes.recipe_named(str(tmp_path)) is recipes.recipe_named(name)
 
 
 def test_rare_labels_are_favoured_and_unseen_ones_are_not():

@@ -64,21 +64,20 @@ class WordConfig(ClassifierConfig):
     unk_token_id: int = 1
 
 
-class WordEncoder(PreTrainedModel):
-    """An encoder over word embeddings. Its `pooler_output` is the vector that the classifier reads."""
+class Encoder(PreTrainedModel):
+    """Its `pooler_output` is the vector that the classifier reads."""
 
     base_model_prefix = "model"
     pools_text = True
+    _input_embed_layer = "embeddings"
+
+
+class WordEncoder(Encoder):
+    """An encoder over word embeddings."""
 
     def __init__(self, config: WordConfig) -> None:
         super().__init__(config)
         self.embeddings = nn.Embedding(config.vocab_size, config.embedding_size, config.pad_token_id)
-
-    def get_input_embeddings(self) -> nn.Embedding:
-        return self.embeddings
-
-    def set_input_embeddings(self, value: nn.Embedding) -> None:
-        self.embeddings = value
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
@@ -100,10 +99,10 @@ class WordEncoder(PreTrainedModel):
             input_ids = input_ids.masked_fill(dropped, self.config.unk_token_id)
         return input_ids, mask
 
-    def trust(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def evidence(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """(B,): 1 for a text that has any word of the vocabulary, and otherwise 0."""
-        is_word = input_ids >= RESERVED_TOKENS
-        return (is_word if attention_mask is None else is_word & attention_mask.bool()).any(1).float()
+        _, mask = self.read(input_ids, attention_mask)
+        return (mask & (input_ids >= RESERVED_TOKENS)).any(1)
 
     def token_vectors(self, input_ids: Tensor, inputs_embeds: Tensor | None) -> Tensor | None:
         """One vector per token (B, T, E), or None if the model is free to look up only the words that it needs.
@@ -119,8 +118,8 @@ class PooledClassifier(PreTrainedModel):
     """Dropout and one linear layer over the `pooler_output` of `encoder_class`.
 
     Of a text with no known word, that layer can only give its bias, which is a matter of chance. So calibration stores
-    the logits of the classes' shares as `config.uninformed_logits`, and such a text gets those. Other texts are moved
-    towards them as far as the encoder's `trust` is under 1.
+    the logits of the classes' shares as `config.uninformed_logits`, and such a text gets those. They are the prior,
+    towards which any text's logits are shrunk as far as the encoder's `evidence` is under 1.
     """
 
     base_model_prefix = "model"
@@ -147,26 +146,26 @@ class PooledClassifier(PreTrainedModel):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput:
-        if inputs_embeds is not None:
-            kwargs["inputs_embeds"] = inputs_embeds
-        encoded = self.model(input_ids, attention_mask, token_type_ids=token_type_ids, return_dict=True, **kwargs)
+        encoded = self.model(
+            input_ids,
+            attention_mask,
+            token_type_ids=token_type_ids,
+            inputs_embeds=inputs_embeds,
+            return_dict=True,
+            **kwargs,
+        )
         logits = self.classifier(self.dropout(encoded.pooler_output))
-        can_tell = input_ids is not None and hasattr(self.model, "trust")
-        if can_tell and is_calibrated(self.config) and not self.training:
-            logits = hedged(logits, self.model.trust(input_ids, attention_mask), self.config)
+        if self.has_prior and input_ids is not None and not self.training:
+            weight = self.model.evidence(input_ids, attention_mask)[:, None].to(logits.dtype)
+            logits = weight * logits + (1 - weight) * logits.new_tensor(self.config.uninformed_logits)
         loss = None if labels is None else self.loss_function(labels, logits, self.config)
         extras = {key: value for key, value in encoded.items() if key not in ("pooler_output", "last_hidden_state")}
         return self.output_class(loss=loss, logits=logits, **extras)
 
-
-def is_calibrated(config: ClassifierConfig) -> bool:
-    return len(getattr(config, "uninformed_logits", None) or ()) == config.num_labels
-
-
-def hedged(logits: Tensor, trust: Tensor, config: ClassifierConfig) -> Tensor:
-    """(B, C): the logits where a text's `trust` is 1, those of the classes' shares where it is 0, and between them."""
-    trust = trust[:, None].to(logits.dtype)
-    return trust * logits + (1 - trust) * logits.new_tensor(config.uninformed_logits)
+    @property
+    def has_prior(self) -> bool:
+        prior = getattr(self.config, "uninformed_logits", None) or ()
+        return len(prior) == self.num_labels and hasattr(self.model, "evidence")
 
 
 def is_recording() -> bool:

@@ -4,17 +4,17 @@ The tokenizer gives one id for a word, and the model looks up the word's feature
 and a word's runs of characters are added up once for a batch.
 """
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
-from .classifier import ClassifierConfig, InputError, PooledClassifier, hedged, is_calibrated, is_recording
+from .classifier import ClassifierConfig, Encoder, InputError, PooledClassifier, is_recording
 
 
 class NgramsConfig(ClassifierConfig):
@@ -72,12 +72,17 @@ class Bags(torch.autograd.Function):
         rows, weights, sizes = ctx.saved_tensors
         order = rows.int().argsort(stable=True)
         bags = torch.repeat_interleave(sizes.int(), output_size=len(rows)).index_select(0, order)
-        uses = torch.bincount(rows, minlength=ctx.height)
+        uses = _tally(rows, ctx.height)
         return _bags(grad.contiguous(), bags, weights.index_select(0, order), uses), None, None, None
 
 
 def _bags(table: Tensor, rows: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
     return F.embedding_bag(rows, table, (sizes.cumsum(0) - sizes).to(rows), per_sample_weights=weights, mode="sum")
+
+
+def _tally(values: Tensor, size: int) -> Tensor:
+    """`torch.bincount`, without making the host wait for a GPU."""
+    return values.new_zeros(size).index_add_(0, values, torch.ones_like(values))
 
 
 class FeatureVectors(nn.Embedding):
@@ -95,39 +100,6 @@ def _at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def _tokens_read(config: NgramsConfig, input_ids: Tensor, mask: Tensor | None) -> Tensor:
-    """(B, T): the ids, with 0 for padding and for all else that the model does not read."""
-    ids = input_ids.long()
-    mask = ids != config.pad_token_id if mask is None else mask.bool()
-    ids = ids.clamp(max=config.vocab_size) % config.vocab_size  # a token added later has no features
-    return ids * (mask & (mask.cumsum(1) <= config.max_tokens))
-
-
-def _trust(config: NgramsConfig, ids: Tensor, is_known: Tensor) -> Tensor:
-    """(B,), from the (B, T) `ids` and `is_known`: 0 without a known token, and under 1 for an unusually short text.
-
-    Every text's weights are scaled to unit norm, so three words would otherwise speak as loudly as three hundred.
-    """
-    share_of_usual = ((ids > 0).sum(1) / config.short_tokens).clamp(max=1)
-    return share_of_usual.sqrt() * is_known.any(1)
-
-
-def find_terms(config: NgramsConfig, slots: Tensor, keys: Tensor, input_ids: Tensor, mask: Tensor | None) -> Tensor:
-    """As `NgramsModel.terms`, whose buffers `slots` and `keys` are."""
-    ids = _tokens_read(config, input_ids, mask)
-    wanted = pair_keys(F.pad(ids, (1, 0))[:, :-1], ids)
-    pairs = _take(slots, wanted % config.pair_slots).long()
-    return torch.stack([ids, (pairs + config.vocab_size) * (_take(keys, pairs) == wanted)], dim=1)
-
-
-def term_shares(terms: Tensor, lengths: Tensor) -> Tensor:
-    """(B, 2, T): how much the term at each place counts in its text. `lengths` is that buffer of `NgramsModel`."""
-    counts = _occurrences(terms.flatten(0, 1)).view(terms.shape).float()
-    shares = (1 + counts.log()) / counts * (terms > 0)
-    length = ((shares * lengths[terms]).square() * counts).sum((1, 2), keepdim=True).sqrt()
-    return shares / length.clamp(min=1e-6)
-
-
 def _occurrences(values: Tensor) -> Tensor:
     """(B, N) -> (B, N): how often each value occurs in its row. No shape depends on a value, so it can be exported."""
     ordered, order = values.sort(dim=1)
@@ -136,7 +108,7 @@ def _occurrences(values: Tensor) -> Tensor:
     return torch.zeros_like(groups).scatter(1, order, sizes.gather(1, groups))
 
 
-class NgramsModel(PreTrainedModel):
+class NgramsModel(Encoder):
     """The article vector is the sum of its features' vectors, weighted as in TF-IDF, and then a constant 1.
 
     A *term* is a token or a known pair of neighbouring tokens. One that occurs n times counts 1 + log n, and the sum is
@@ -146,14 +118,13 @@ class NgramsModel(PreTrainedModel):
     """
 
     config_class = NgramsConfig
-    base_model_prefix = "model"
-    pools_text = True
 
     weights: Tensor  # (features,): how much each counts, mostly by its rarity
     runs: Tensor  # (vocab_size, runs_per_token): a token's features besides itself, then zeros
     lengths: Tensor  # (terms,): the length of all of a term's weights
     slots: Tensor  # (pair_slots,): the number of the pair whose key falls here, or 0
     keys: Tensor  # (num_pairs,)
+    table: Tensor | None  # (terms, D), for serving only: all that a term adds
 
     def __init__(self, config: NgramsConfig) -> None:
         super().__init__(config)
@@ -164,10 +135,8 @@ class NgramsModel(PreTrainedModel):
         self.register_buffer("lengths", torch.ones(terms))
         self.register_buffer("slots", torch.zeros(config.pair_slots, dtype=torch.int32))
         self.register_buffer("keys", torch.full((config.num_pairs,), -1))
+        self.register_buffer("table", None)
         self.post_init()
-
-    def get_input_embeddings(self) -> nn.Embedding:
-        return self.embeddings
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Embedding):
@@ -181,7 +150,9 @@ class NgramsModel(PreTrainedModel):
             raise InputError("ngrams needs `input_ids`: it has no vector for a token. `explain` gives words' weights.")
         terms = self.terms(input_ids, attention_mask)
         has_adapter = not isinstance(self.embeddings, FeatureVectors)
-        if is_recording() or has_adapter or terms.device.type not in ("cpu", "cuda"):
+        if self.table is not None:
+            vectors = (self.shares(terms).flatten(1)[:, None] @ F.embedding(terms.flatten(1), self.table))[:, 0]
+        elif is_recording() or has_adapter or terms.device.type not in ("cpu", "cuda"):
             vectors = torch.add(*self.by_position(terms)).sum(1)
         else:
             with torch.autocast(terms.device.type, enabled=False):
@@ -189,18 +160,38 @@ class NgramsModel(PreTrainedModel):
         vectors = vectors.to(self.embeddings.weight.dtype)  # not `self.dtype`, which DataParallel's copies lack
         return BaseModelOutputWithPooling(pooler_output=F.pad(vectors, (0, 1), value=1.0))
 
+    def read(self, input_ids: Tensor, mask: Tensor | None) -> Tensor:
+        """(B, T): the ids, with 0 for padding and for all else that the model does not read."""
+        mask = input_ids != self.config.pad_token_id if mask is None else mask.bool()
+        has_features = input_ids < self.config.vocab_size  # a token added later has none
+        return input_ids.long() * (mask & has_features & (mask.cumsum(1) <= self.config.max_tokens))
+
     def terms(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """(B, T) -> (B, 2, T): the tokens, then the pair that ends at each. 0 stands for none."""
-        return find_terms(self.config, self.slots, self.keys, input_ids, attention_mask)
+        ids = self.read(input_ids, attention_mask)
+        wanted = pair_keys(F.pad(ids, (1, 0))[:, :-1], ids)
+        pairs = _take(self.slots, wanted % self.config.pair_slots).long()
+        return torch.stack([ids, (pairs + self.config.vocab_size) * (_take(self.keys, pairs) == wanted)], dim=1)
 
-    def trust(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """(B,): how far each text's logits count, from 0 to 1."""
-        ids = _tokens_read(self.config, input_ids, attention_mask)
-        return _trust(self.config, ids, _take(self.weights, ids) > 0)
+    def evidence(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """(B,): how far a text's logits count. 0 without a known token, and under 1 for an unusually short text.
+
+        Every text's weights are scaled to unit norm, so three words would otherwise speak as loudly as three hundred.
+        """
+        ids = self.read(input_ids, attention_mask)
+        share_of_usual = ((ids > 0).sum(1) / self.config.short_tokens).clamp(max=1)
+        return share_of_usual.sqrt() * (_take(self.weights, ids) > 0).any(1)
+
+    def shares(self, terms: Tensor) -> Tensor:
+        """(B, 2, T): how much the term at each place counts in its text."""
+        counts = _occurrences(terms.flatten(0, 1)).view(terms.shape).float()
+        shares = (1 + counts.log()) / counts * (terms > 0)
+        length = ((shares * self.lengths[terms]).square() * counts).sum((1, 2), keepdim=True).sqrt()
+        return shares / length.clamp(min=1e-6)
 
     def by_position(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 2, T) -> (B, T, D) twice: what each token, and the pair that it ends, add to the article vector."""
-        shares = term_shares(terms, self.lengths)[..., None]
+        shares = self.shares(terms)[..., None]
         return shares[:, 0] * self.token_vectors(terms[:, 0]), shares[:, 1] * self.feature_vectors(terms[:, 1])
 
     def token_vectors(self, tokens: Tensor) -> Tensor:
@@ -217,33 +208,28 @@ class NgramsModel(PreTrainedModel):
     def by_distinct_term(self, terms: Tensor) -> Tensor:
         """(B, 2, T) -> (B, D): the sum of `by_position`, in far less time and memory."""
         texts = len(terms)
-        text, term, counts = self._count(terms)
-        present = torch.zeros(len(self.lengths), dtype=torch.bool, device=terms.device).index_fill_(0, term, True)
+        height = len(self.lengths)
+        keys = terms + torch.arange(texts, device=terms.device)[:, None, None] * height
+        keys = keys.flatten().index_select(0, terms.flatten().nonzero()[:, 0])
+        if texts * height < 2**31:
+            keys = keys.int()  # sorts faster
+        keys, counts = keys.sort().values.unique_consecutive(return_counts=True)  # each distinct term of each text
+        text = (keys // height).long()
+        term = keys - text * height
+        present = terms.new_zeros(height, dtype=torch.bool).index_fill_(0, term, True)
         table = self._term_vectors(present.nonzero()[:, 0])
 
         shares = 1 + counts.to(table.dtype).log()
         squares = (shares * _take(self.lengths, term)).square()
         length = shares.new_zeros(texts).index_add_(0, text, squares).sqrt()
         shares = shares / _take(length, text).clamp(min=1e-6)
-        return Bags.apply(table, _take(present.cumsum(0) - 1, term), shares, torch.bincount(text, minlength=texts))
-
-    def _count(self, terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each distinct term of each text, in order: the text's number, the term, and how often it occurs there."""
-        height = len(self.lengths)
-        keys = terms + torch.arange(len(terms), device=terms.device)[:, None, None] * height
-        keys = keys.flatten().index_select(0, terms.flatten().nonzero()[:, 0])
-        if len(terms) * height < 2**31:
-            keys = keys.int()  # sorts faster
-        keys, counts = keys.sort().values.unique_consecutive(return_counts=True)
-        text = (keys // height).long()
-        return text, keys - text * height, counts
+        return Bags.apply(table, _take(present.cumsum(0) - 1, term), shares, _tally(text, texts))
 
     def _term_vectors(self, distinct: Tensor) -> Tensor:
         """(U,) terms in rising order, so tokens before pairs -> (U, D), in at least float32."""
-        runs = self.runs.index_select(0, distinct[distinct < self.config.vocab_size])
-        tokens = distinct[: len(runs)].int()
-        pairs = distinct[len(runs) :].int()
-        of_tokens = torch.cat([tokens[:, None], runs], dim=1)
+        tokens = distinct[distinct < self.config.vocab_size].int()
+        pairs = distinct[len(tokens) :].int()
+        of_tokens = torch.cat([tokens[:, None], self.runs.index_select(0, tokens)], dim=1)
         sizes = F.pad(of_tokens.count_nonzero(1), (0, len(pairs)), value=1)
         features = torch.cat([of_tokens[of_tokens > 0], pairs])
         return _at_least_float32(self.embeddings(features, _take(self.weights, features), sizes))
@@ -271,47 +257,16 @@ class NgramsForSequenceClassification(PooledClassifier):
             init.normal_(module.weight, std=0.05)
             init.zeros_(module.bias)
 
-    def for_serving(self) -> nn.Module:
-        """A smaller and faster module that gives the same logits, and cannot be trained."""
-        return TermTable(self)
-
-
-class TermTable(nn.Module):
-    """A trained n-gram classifier with all that a term adds, by its runs of characters too, in one row of a table."""
-
-    table: Tensor  # (terms, D)
-    head: Tensor  # (D, labels)
-    empty: Tensor  # (labels,): the logits of a text without terms
-    is_known: Tensor  # (vocab_size,): whether the training articles had a token
-    lengths: Tensor
-    slots: Tensor
-    keys: Tensor
-
     @torch.no_grad()
-    def __init__(self, model: NgramsForSequenceClassification) -> None:
-        super().__init__()
-        encoder = model.model
-        self.config = model.config
-        terms = torch.arange(len(encoder.lengths))
-        tokens, pairs = terms.tensor_split([self.config.vocab_size])
-        table = torch.cat([encoder.token_vectors(tokens), encoder.feature_vectors(pairs)])
-        head = model.classifier.weight[:, :-1].T.contiguous()
-        if head.shape[1] < head.shape[0]:  # the logits are the shorter rows
-            table = table @ head
-            head = torch.eye(head.shape[1])
-        self.register_buffer("table", table)
-        self.register_buffer("head", head)
-        self.register_buffer("empty", model.classifier.bias + model.classifier.weight[:, -1])
-        self.register_buffer("is_known", encoder.weights[: self.config.vocab_size] > 0)
-        for name in ("lengths", "slots", "keys"):
-            self.register_buffer(name, encoder.get_buffer(name))
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        terms = find_terms(self.config, self.slots, self.keys, input_ids, attention_mask)
-        shares = term_shares(terms, self.lengths).flatten(1)
-        vectors = shares[:, None] @ F.embedding(terms.flatten(1), self.table)
-        logits = vectors.squeeze(1) @ self.head + self.empty
-        if not is_calibrated(self.config):
-            return logits
-        ids = terms[:, 0]
-        return hedged(logits, _trust(self.config, ids, _take(self.is_known, ids)), self.config)
+    def for_serving(self) -> Self:
+        """A copy that gives the same logits from one row of a table for each term. Its export is smaller and faster."""
+        served = copy.deepcopy(self)
+        encoder = served.model
+        tokens, pairs = torch.arange(len(encoder.lengths)).tensor_split([self.config.vocab_size])
+        encoder.table = torch.cat([encoder.token_vectors(tokens), encoder.feature_vectors(pairs)])
+        encoder.weights = encoder.weights[tokens]
+        head = served.classifier.weight
+        if self.num_labels < encoder.table.shape[1]:  # the logits are the shorter rows
+            encoder.table = encoder.table @ head[:, :-1].T
+            head.data = torch.cat([torch.eye(self.num_labels), head[:, -1:]], dim=1)
+        return served

@@ -4,11 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from audience_reg.data.decision import decision_shift
+from audience_reg.data.decision import Outputs
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
-from audience_reg.models.classifier import hedged, is_calibrated
 from audience_reg.models.ngrams import NgramsForSequenceClassification
 from audience_reg.models.ngrams_tokenizer import INSIDE, RESERVED
 from audience_reg.models.token_columns import Texts, token_column
@@ -28,42 +27,37 @@ def explain(
     if not isinstance(model, NgramsForSequenceClassification):
         raise InputError(f"Only ngrams can list its words' weights, and this is a {type(model).__name__}. Use Captum.")
     encoder = model.model
-    classes = model.num_labels
-    kind = model.config.problem_type
     head = model.classifier.weight.float()
-    empty = model.classifier.bias + head[:, -1]
-    lean = torch.as_tensor(decision_shift(model.config)).to(head)
     explained = []
-    for ids in token_column(tokenizer, texts).to_numpy():
-        input_ids = torch.tensor(ids[None], device=model.device)
-        terms = encoder.terms(input_ids)
-        own, paired = (part[0].float() @ head[:, :-1].T for part in encoder.by_position(terms))
+    for ids in token_column(tokenizer, texts).to_pylist():
+        input_ids = torch.tensor([ids], device=model.device)
+        own, paired = (part[0].float() @ head[:, :-1].T for part in encoder.by_position(encoder.terms(input_ids)))
         paired[2:] /= 2  # the first word's pair is with the start token
         parts = own + paired
         parts[1:-1] += paired[2:]
-        logits = parts.sum(0) + empty
-        if is_calibrated(model.config):
-            trust = encoder.trust(input_ids)
-            logits = hedged(logits[None], trust, model.config)[0]
-            parts *= trust
-        best = (logits + lean).argmax() if label is None else label
-        weights = parts[:, best]
-        if classes > 1 and kind in (None, "single_label_classification"):
-            weights = weights - (parts.sum(1) - weights) / (classes - 1)
-        words = _by_word(tokenizer.convert_ids_to_tokens(ids.tolist()), weights)
-        words.sort(key=lambda word: -abs(word[1]) if kind == "regression" else -word[1])
+        logits = model.classifier.bias + head[:, -1]  # of a text without words
+        if model.has_prior:
+            weight = encoder.evidence(input_ids)
+            logits = head.new_tensor(model.config.uninformed_logits).lerp(logits, weight)
+            parts *= weight
+        outputs = Outputs.of((logits + parts.sum(0)).cpu().numpy(), model.config)
+        weights = parts[:, outputs.best if label is None else label]
+        if outputs.task == SINGLE_LABEL:
+            weights = weights - (parts.sum(1) - weights) / (model.num_labels - 1)
+        words = _by_word(tokenizer.convert_ids_to_tokens(ids), weights.tolist())
+        words.sort(key=lambda word: -abs(word[1]) if outputs.task == REGRESSION else -word[1])
         explained.append(words[:top])
     return explained
 
 
-def _by_word(tokens: list[str], weights: Tensor) -> list[tuple[str, float]]:
+def _by_word(tokens: list[str], weights: list[float]) -> list[tuple[str, float]]:
     """Join the pieces of a word, and add up its occurrences."""
     totals: dict[str, float] = defaultdict(float)
     rest = ""
     pending = 0.0
-    for token, weight in zip(reversed(tokens), reversed(weights.tolist()), strict=True):
+    for token, weight in zip(reversed(tokens), reversed(weights), strict=True):
         rest = token.removeprefix(INSIDE) + rest
-        pending = pending + weight
+        pending += weight
         if not token.startswith(INSIDE):
             totals[rest] += pending
             rest = ""

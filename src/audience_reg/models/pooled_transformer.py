@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedMode
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
-from .classifier import ClassifierConfig, PooledClassifier
+from .classifier import ClassifierConfig, Encoder, PooledClassifier
 
 # Arguments of from_backbone that say how to fetch and load it, and are no part of the config.
 LOADING = ("token", "revision", "cache_dir", "local_files_only", "subfolder", "attn_implementation", "dtype")
@@ -40,10 +40,8 @@ class PooledTransformerConfig(ClassifierConfig):
         return self.get_text_config().hidden_size
 
 
-class PooledTransformerModel(PreTrainedModel):
+class PooledTransformerModel(Encoder):
     config_class = PooledTransformerConfig
-    base_model_prefix = "model"
-    pools_text = True
     supports_gradient_checkpointing = _supports_sdpa = _supports_flash_attn = True
 
     def __init__(self, config: PooledTransformerConfig, backbone: PreTrainedModel | None = None) -> None:

@@ -53,7 +53,7 @@ def token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     for block in map(pa.Array.to_pylist, blocks(texts, 512)):
         if reads_words(tokenizer):
             block = [clip_words(text, tokenizer.model_max_length) for text in block]
-        ids = tokenizer(block, truncation=True, split_special_tokens=True, return_attention_mask=False)["input_ids"]
+        ids = tokenizer(block, truncation=True, return_attention_mask=False)["input_ids"]
         parts.append(pa.array([text or [tokenizer.pad_token_id] for text in ids], IDS))
     return pa.chunked_array(parts, IDS)
 
