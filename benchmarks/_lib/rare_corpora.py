@@ -108,17 +108,16 @@ def most_shared_rows(draw, count, rng):
 def label_by_sample(draw, count, seed):
     """The articles, with the labels and the chances of a few rounds of `sample`."""
     truth = draw.articles.set_index("id")["label"]
-    articles = draw.with_labels([])
-    sheets = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        draw.articles.drop(columns="label").to_parquet(folder / "articles.parquet")
+        draw.shares.to_parquet(folder / "shares.parquet", index=False)
         for number in range(ROUNDS):
-            path = Path(folder) / f"{number}.csv"
-            sample(Corpus.from_tables(articles, draw.shares), size=count // ROUNDS, output=path, seed=seed)
-            sheet = pd.read_csv(path, dtype={"id": str})
-            sheets.append(sheet.assign(label=sheet["id"].map(truth)))
-            filled = pd.concat(sheets)[["id", "label", "sample_round", "sample_chance", "sample_row", "sample_pool"]]
-            articles = draw.articles.drop(columns="label").merge(filled, how="left")
-    return articles.astype({"sample_round": "Int64"})
+            path = folder / f"sheet-{number}.csv"
+            sample(folder, size=count // ROUNDS, output=path, seed=seed)
+            sheet = pd.read_csv(path, dtype=str)
+            sheet.assign(label=sheet["id"].map(truth)).to_csv(path, index=False)
+        return Corpus.load(folder).table("articles").to_pandas().dropna(axis="columns", how="all")
 
 
 def label_by(picking, draw, count, seed):

@@ -25,7 +25,7 @@ def top_precision(card):
 
 
 def tables(results):
-    parts = {"intervals": _intervals, "scores": _scores, "verdicts": _verdicts, "thresholds": _thresholds}
+    parts = {"intervals": _intervals, "scores": _scores, "verdicts": _verdicts}
     return {
         part: [{"Corpus": name, "Labels": picking} | row(runs) for (name, picking), runs in results.items()]
         for part, row in parts.items()
@@ -83,16 +83,3 @@ def _verdicts(runs):
 
 def _gain(run):
     return run["truth"][run["metric"]] - run["base"][run["metric"]]
-
-
-def _thresholds(runs):
-    """Each cell says in how many runs a threshold was given, and how many of those reached the precision."""
-    by_precision = {}
-    for run in runs:
-        for wanted, reached in run.get("reached", {}).items():
-            by_precision.setdefault(float(wanted), []).append(reached)
-    row = {}
-    for wanted, reached in by_precision.items():
-        given = [one for one in reached if one is not None]
-        row[f"`--precision {wanted}`"] = f"{len(given)} given, {sum(one >= wanted for one in given)} reached"
-    return row

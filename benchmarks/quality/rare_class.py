@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import average_precision_score, f1_score, precision_score, recall_score
 
-from audience_reg import Corpus, InputError, Run, compare, predict, train
+from audience_reg import Corpus, Run, compare, predict, train
 from audience_reg.study.compare import run_comparison
 from audience_reg.study.terminal import quiet_package
 
@@ -20,8 +20,6 @@ from _lib import rare_corpora, rare_report
 from _lib.common import parser, record
 from _lib.rare_corpora import PICKINGS, PROBLEMS, RARE
 from _lib.shared_fits import shared_fits
-
-PRECISIONS = (0.2, 0.3, 0.5)
 
 
 def on_new_articles(draw, model):
@@ -42,20 +40,6 @@ def on_new_articles(draw, model):
         "top_precision": np.average(truth[top], weights=draw.new_weights[top]),
     }
     return figures, float(np.average(scores, weights=draw.new_weights))
-
-
-def precisions_reached(draw, model):
-    """For each precision asked of `predict`: what its flags reach, or None if it refuses or flags nothing."""
-    truth = (draw.new["label"] == RARE).to_numpy()
-    reached = {}
-    for wanted in PRECISIONS:
-        try:
-            lines = list(predict(model, draw.new["text"].tolist(), flag=RARE, precision=wanted))
-        except InputError:
-            lines = []
-        flagged = np.flatnonzero([line["flagged"] for line in lines])
-        reached[wanted] = np.average(truth[flagged], weights=draw.new_weights[flagged]) if len(flagged) else None
-    return reached
 
 
 def printed_figures(scores, model, names):
@@ -90,7 +74,6 @@ def one_run(draw, labels, picking, seed, training, *, in_full):
             "printed": printed_figures(scores, model, truth),
             "truth": truth,
             "mean_score": mean_score,
-            "reached": precisions_reached(draw, model),
         }
         train(corpus, Run("base", training=training), Path(folder) / "base")
         result["base"], _ = on_new_articles(draw, Path(folder) / "base")

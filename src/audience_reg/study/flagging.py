@@ -63,7 +63,7 @@ class Flagging:
             return _within_budget(blocks, column, task, self.budget)
         if self.precision is None:
             return (line | {"flagged": names[column] in line.get("labels", [line["label"]])} for line in plain)
-        threshold = _threshold_for(model, names[column], self.precision)
+        threshold = threshold_for(model, names[column], self.precision)
         return (
             line | {"flagged": score >= threshold}
             for lines, logits in blocks
@@ -71,7 +71,8 @@ class Flagging:
         )
 
 
-def _threshold_for(model: str | os.PathLike[str], label: str, precision: float) -> float:
+def threshold_for(model: str | os.PathLike[str], label: str, precision: float) -> float:
+    """The lowest score from which a saved classifier may be promised to reach this precision."""
     promises = read_promises(model)
     if promises is None:
         raise InputError(

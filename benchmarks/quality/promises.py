@@ -1,0 +1,156 @@
+"""Does `predict --precision` keep its promise, and is one still given?
+
+`draws` holds one classifier's scores fixed and draws its test labels many times. `train` runs the whole product a few.
+"""
+
+import sys
+import tempfile
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+
+from audience_reg import Corpus, InputError, Run, predict, train
+from audience_reg.study.flagging import threshold_for
+from audience_reg.study.sample import chances_for, draw
+from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.scoring.thresholds import write_promises
+from audience_reg.study.scoring.weighting import Weighting
+from audience_reg.study.terminal import quiet_package
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from _lib import rare_corpora
+from _lib.common import parser, record
+from _lib.rare_corpora import PROBLEMS, RARE
+
+PRECISIONS = (0.2, 0.3, 0.5)
+FLAT_SHARE = 0.3  # of the articles, from the top
+FLAT = [(0.47, 200), (0.495, 600)]  # the precision there, and the number of labels
+DRAWS = 400
+
+
+def cached_scores(corpus):
+    """A linear classifier's scores for the new articles, from the highest down, and each one's label and weight."""
+    vectorizer = TfidfVectorizer(sublinear_tf=True, min_df=2)
+    model = LogisticRegression(C=10).fit(vectorizer.fit_transform(corpus.articles["text"]), corpus.is_rare)
+    logits = model.decision_function(vectorizer.transform(corpus.new["text"]))
+    order = np.argsort(-logits)
+    return logits[order], (corpus.new["label"] == RARE).to_numpy()[order], corpus.new_weights[order]
+
+
+def population(corpus, size=20_000):
+    """The new articles, each as often as its weight says: their logits, and whether each is of the rare class."""
+    logits, is_rare, weights = cached_scores(corpus)
+    rows = np.repeat(np.arange(len(logits)), np.diff((size * weights.cumsum()).round().astype(int), prepend=0))
+    return logits[rows], is_rare[rows].astype(float)
+
+
+def one_draw(logits, truth, chances, rng, folder):
+    """What each promise really gives, or None where it is refused. `truth` is each article's chance of being rare."""
+    rows = draw(chances, rng)
+    labels = (rng.random(len(rows)) < truth[rows]).astype(int)
+    if not labels.any():
+        return [None] * len(PRECISIONS)
+    weights = 1 / chances[rows]
+    # As in cross-validation, the labels that test the scores also calibrate them.
+    scaling = LogisticRegression().fit(logits[rows, None], labels, sample_weight=weights / weights.mean())
+    scores = special.expit(scaling.decision_function(logits[:, None]))
+    sample = TestSet(labels, ["common", RARE], 0 * labels, np.arange(len(rows)), weighted_by=Weighting(weights))
+    write_promises(folder, sample, np.column_stack([1 - scores[rows], scores[rows]]))
+
+    def reached(wanted):
+        try:
+            return truth[scores >= threshold_for(folder, RARE, wanted)].mean()
+        except InputError:
+            return None
+
+    return [reached(wanted) for wanted in PRECISIONS]
+
+
+def many_draws(corpora, draws):
+    cases = []
+    for name, (corpus, labels) in corpora.items():
+        logits, truth = population(corpus)
+        cases.append((name, logits, truth, labels))
+    _, logits, _, _ = cases[0]
+    is_top = logits >= np.quantile(logits, 1 - FLAT_SHARE)
+    cases += [(f"flat at {level}", logits, np.where(is_top, level, 0.02), labels) for level, labels in FLAT]
+
+    rows = []
+    for (name, logits, truth, labels), picking in product(cases, ["at random", "by unequal chances"]):
+        rng = np.random.default_rng(0)
+        priority = np.ones(len(logits))
+        if picking != "at random":  # half by a noisy view of the scores, which favours the top
+            favoured = special.softmax(logits / logits.std() + rng.normal(0, 0.5, len(logits)))
+            priority += len(logits) * favoured
+        chances = chances_for(priority, labels)
+        with tempfile.TemporaryDirectory() as folder:
+            runs = [one_draw(logits, truth, chances, rng, Path(folder)) for _ in range(draws)]
+        rows.append({"Corpus": name, "Labels": f"{labels} {picking}"} | cells(runs, "{given:.1%}; {failed:.1%}", draws))
+    return rows
+
+
+def cells(runs, form, per=1):
+    """For each precision: how many runs gave a promise, and how many gave one that failed."""
+    row = {}
+    for wanted, reached in zip(PRECISIONS, zip(*runs, strict=True), strict=True):
+        given = np.array([one for one in reached if one is not None])
+        row[f"`--precision {wanted}`"] = form.format(given=len(given) / per, failed=(given < wanted).sum() / per)
+    return row
+
+
+def one_training(corpus, labels, picking, seed, training):
+    """What the flags of a default classifier reach on new articles, or None where `predict` refuses or flags none."""
+    articles = rare_corpora.label_by(picking, corpus, labels, seed)
+    truth = (corpus.new["label"] == RARE).to_numpy()
+
+    def reached(model, wanted):
+        try:
+            lines = list(predict(model, corpus.new["text"].tolist(), flag=RARE, precision=wanted))
+        except InputError:
+            return None
+        flagged = np.flatnonzero([line["flagged"] for line in lines])
+        return np.average(truth[flagged], weights=corpus.new_weights[flagged]) if len(flagged) else None
+
+    with tempfile.TemporaryDirectory() as folder:
+        train(Corpus.from_tables(articles, corpus.shares), Run(training=training), folder)
+        found = [reached(folder, wanted) for wanted in PRECISIONS]
+    print(picking, seed, found, flush=True)
+    return found
+
+
+def few_trainings(quick):
+    training = {"disable_tqdm": True, "logging_strategy": "no"}
+    form = "{given:.0f} given, {failed:.0f} failed"
+    if quick:
+        run = one_training(rare_corpora.invented(), 60, "random", 0, training | {"max_steps": 2})
+        return [{"Corpus": "invented"} | cells([run], form)]
+    rows = []
+    for (name, problem), picking in product(PROBLEMS.items(), ["sample", "random"]):
+        runs = [
+            one_training(rare_corpora.draw_corpus(name, seed), problem.labels, picking, seed, training)
+            for seed in range(5)
+        ]
+        rows.append({"Corpus": name, "Labels": picking} | cells(runs, form))
+    return rows
+
+
+def main():
+    options = parser(__doc__)
+    options.add_argument("parts", nargs="*", default=["draws", "train"], help="draws, train or both")
+    args = options.parse_args()
+    with quiet_package():
+        if "draws" in args.parts and args.quick:
+            record("promises-draws", many_draws({"invented": (rare_corpora.invented(), 60)}, 3), quick=True)
+        elif "draws" in args.parts:
+            corpora = {name: (rare_corpora.draw_corpus(name, 0), one.labels) for name, one in PROBLEMS.items()}
+            record("promises-draws", many_draws(corpora, DRAWS), quick=False)
+        if "train" in args.parts:
+            record("promises-train", few_trainings(args.quick), args.quick)
+
+
+if __name__ == "__main__":
+    main()
