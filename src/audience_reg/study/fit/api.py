@@ -16,7 +16,7 @@ import numpy as np
 from audience_reg.data import Corpus, Split
 from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.decision import Outputs
-from audience_reg.data.labels import REGRESSION, hide, is_labelled, to_logits
+from audience_reg.data.labels import REGRESSION, hide, is_labelled, strata, to_logits
 from audience_reg.data.probabilities import label_shares
 from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress
@@ -41,9 +41,8 @@ from audience_reg.study.fit.neural import tune_encoder
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.scoring.assessment import Assessment, Predictions, Scores, findings_for
-from audience_reg.study.scoring.selection import find_weighting, weigh_test_articles
 from audience_reg.study.scoring.test_set import TestSet
-from audience_reg.study.scoring.weighting import Weighting
+from audience_reg.study.scoring.weighting import Weighting, find_weighting, weigh_test_articles
 from audience_reg.study.setups import Run, get_setup, refuse_idle_options
 from audience_reg.study.terminal import quiet_package
 from audience_reg.training import processes
@@ -200,15 +199,30 @@ def _test_set(corpus: Corpus, plan: EvaluationPlan, run: Run) -> tuple[Evaluatio
     """The plan without what the run's starting model has seen, and the articles that then give the figures."""
     seen = seen_by_start(corpus, run)
     caution = why_untestable(plan.tested, seen)
-    if seen is None or caution:  # a given split vouches for its test articles alone
-        plan = replace(plan, may_calibrate=np.zeros(len(plan.labels), bool))
-    elif seen.any():
-        was_tested = any(seen[split.test].any() for split in plan.tested)
-        [split] = without_seen([plan.split], seen) or [plan.split]
-        remark = f"{plan.remark} {SOME_SEEN}".strip() if was_tested else plan.remark
-        plan = EvaluationPlan(split, plan.labels, without_seen(plan.folds, seen), remark, ~seen)
     weighting = Weighting.withheld(len(plan.labels), caution) if caution else weigh_test_articles(corpus, plan.tested)
-    return plan, TestSet.of(corpus, plan.tested, weighting)
+    sample = TestSet.of(corpus, plan.tested, weighting)
+    if seen is None or caution:  # a given split vouches for its test articles alone
+        return replace(plan, seen=np.ones(len(plan.labels), bool)), sample
+
+    unseen = ~seen[np.concatenate([split.test for split in plan.tested])]
+    [split] = without_seen([plan.split], seen) or [plan.split]
+    plan = replace(plan, split=split, folds=without_seen(plan.folds, seen), seen=seen)
+    if unseen.all():
+        return plan, sample
+    sample = replace(sample, weighted_by=_standing_for_all(sample.weighting, sample.labels, unseen))
+    remark = f"{plan.remark} {SOME_SEEN}".strip()
+    return replace(plan, remark=remark), replace(sample.take(unseen), every_label=sample.every_label)
+
+
+def _standing_for_all(weighting: Weighting, labels: np.ndarray, part: np.ndarray) -> Weighting:
+    """Weights under which a `part` of these articles has the mix of classes of them all.
+
+    The labels of new articles were often picked otherwise than the old ones, and the weights are for both together.
+    """
+    classes = strata(labels) + 1  # 0 where there is no label
+    totals, in_part = (np.bincount(classes, weighting.values * rows) for rows in (1, part))
+    scales = totals / np.where(in_part, in_part, 1)
+    return replace(weighting, values=weighting.values * scales[classes], is_equal=False)
 
 
 def _cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run) -> list[RawLogits]:
@@ -277,7 +291,7 @@ def _calibrate(
     split = plan.split
     parts = [*(fold.test for fold in plan.folds), split.validation[is_labelled(plan.labels)[split.validation]]]
     rows = np.concatenate(parts)
-    usable = np.ones(len(rows), bool) if plan.may_calibrate is None else plan.may_calibrate[rows]
+    usable = ~plan.seen[rows]
     if classifier is None or classifier.has_bias is None or usable.sum() < FEWEST_LABELS:
         logger.warning(
             "The scores are not calibrated: that takes a linear head, and %d labels that the model never saw.",
@@ -288,8 +302,12 @@ def _calibrate(
     has_bias = classifier.has_bias
     shift = outcome.decision_shift
     logits, reliance = map(np.concatenate, zip(*out_of_fold, _raw_logits(corpus, outcome, parts[-1]), strict=True))
-    untested = np.union1d(split.train, split.validation) if len(split.test) else None
-    weighting = find_weighting(corpus, plan.labels, untested)
+    untested = np.union1d(split.train, split.validation)
+    weighting = find_weighting(corpus, plan.labels, untested if len(split.test) else None)
+    if plan.seen[untested].any():
+        articles = np.arange(len(plan.labels))
+        labels = hide(plan.labels, ~np.isin(articles, untested))
+        weighting = _standing_for_all(weighting, labels, np.isin(articles, rows[usable]))
 
     def fit_to(chosen: np.ndarray) -> OutputMap:
         labels = plan.labels[rows[chosen]]

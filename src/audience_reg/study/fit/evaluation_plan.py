@@ -4,7 +4,7 @@ A saved classifier records what it has trained on, so that training it further i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +77,7 @@ class EvaluationPlan:
     labels: np.ndarray
     folds: Sequence[Split] = ()
     remark: str = ""
-    may_calibrate: np.ndarray | None = None  # (articles,) bool, if not all may
+    seen: np.ndarray = field(default_factory=lambda: NO_ROWS)  # (articles,) bool: what a starting model may know
 
     @property
     def labels_trained(self) -> int:

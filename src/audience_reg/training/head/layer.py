@@ -1,6 +1,5 @@
 """Find a model's last layer and edit it, also where it is sharded. A regression's unit is kept there."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,10 +13,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedConfig
 
-from audience_reg.errors import InputError
 from audience_reg.models.classifier import PooledClassifier
-
-logger = logging.getLogger(__name__)
 
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
 COARSEST_STEP = 0.05  # between the numbers that a regression can answer, in standard deviations of its targets
@@ -41,21 +37,6 @@ def _modules_in_use(module: nn.Module) -> Iterator[nn.Module]:
         children = children or {"original_module": wrapper.original_module}
     for child in children.values():
         yield from _modules_in_use(child)
-
-
-def editable_layer(model: nn.Module) -> nn.Linear:
-    """The `output_layer`, for a calibration. It warns if that would be lost on saving."""
-    layer = output_layer(model)
-    if layer is None:
-        raise InputError("Calibration is written into the model's last linear layer, and this model has none.")
-    name = next(name for name, module in model.named_modules() if module is layer)
-    is_adapter = any(hasattr(part, "adapter_layer_names") for part in model.modules())
-    if is_adapter and "modules_to_save" not in name and not layer.weight.requires_grad:
-        logger.warning(
-            "Caution: calibration is written into the model's last layer, and this adapter is saved without it. "
-            'Merge the adapter before you save, or give it task_type="SEQ_CLS".'
-        )
-    return layer
 
 
 def has_prior(model: nn.Module) -> bool:

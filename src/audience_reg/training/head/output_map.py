@@ -16,8 +16,8 @@ from scipy.optimize import minimize_scalar
 
 from audience_reg.data.class_shares import Measured
 from audience_reg.data.decision import decision_shift
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, is_labelled, strata, task_of
-from audience_reg.data.probabilities import effective_count, matching_shift, to_logits, truth_table
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, is_labelled, strata, task_of, to_logits
+from audience_reg.data.probabilities import effective_count, matching_shift, truth_table
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -101,8 +101,9 @@ class OutputMap:
         rows = slice(None, None, len(labels) // MOST_LABELS + 1)
         sample = _Sample(labels[rows], logits[rows], None if weights is None else weights[rows])
         fitted = sample.best_map(has_bias=has_bias)
-        if not has_bias and sample.is_further_from_shares(fitted):
-            fitted = cls()
+        if not has_bias:  # a factor also moves a rare class's mean score, and no shift can bring that back
+            milder = (OutputMap(fitted.factor**power) for power in (1, 0.5, 0.25, 0))
+            fitted = next(one for one in milder if not sample.is_further_from_shares(one))
         prior = to_logits(sample.shares, sample.task) if has_bias else None
         before = np.zeros(logits.shape[1]) if decision_shift is None else decision_shift
         fitted = replace(fitted, decision_shift=fitted.factor * before - fitted.shift, prior=prior)
@@ -236,7 +237,10 @@ def calibrate(model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], cha
     """
     from audience_reg.training.head import layer
 
-    has_bias = layer.editable_layer(model).bias is not None
+    head = layer.output_layer(model)
+    if head is None:
+        raise InputError("Calibration is written into the model's last linear layer, and this model has none.")
+    has_bias = head.bias is not None
     if task_of(labels) == REGRESSION or model.config.problem_type == REGRESSION:
         raise InputError("A regression gives no probabilities, so there is nothing to calibrate.")
     weights = _inverse_chances(chances, is_labelled(labels))
@@ -291,25 +295,3 @@ def _class_weights(labels: np.ndarray, scores: np.ndarray) -> np.ndarray | None:
     logger.warning("Caution: the labelled rows are not a random sample, so they were weighted to the mix of all rows.")
     classes = np.unique(strata(labels)[known], return_inverse=True)[1]
     return (measured.class_shares(classes).mean(axis=0) / np.bincount(classes))[classes]
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """Goes once its users have moved to `OutputMap`."""
-
-    factor: float
-    shift: Any
-    prior: np.ndarray | None = None
-    lean: np.ndarray | None = None
-
-    @property
-    def decision_shift(self) -> np.ndarray:
-        return -self.shift if self.lean is None else self.lean
-
-    def apply(self, probabilities: np.ndarray, task: str) -> np.ndarray:
-        return activate(self.factor * to_logits(probabilities, task) + self.shift, task)
-
-
-def fit_calibration(labels: Any, probabilities: Any, weights: Any = None, *, shifts: bool = True) -> Calibration:
-    fitted = OutputMap.fit(labels, to_logits(probabilities, task_of(labels)), weights, has_bias=shifts)
-    return Calibration(fitted.factor, fitted.shift, fitted.prior)
