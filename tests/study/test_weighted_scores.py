@@ -5,6 +5,7 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
+from audience_reg.study.scoring.assessment import Predictions, figures
 from audience_reg.study.scoring.metrics import jackknife
 from audience_reg.study.scoring.significance import interval, measure
 from audience_reg.study.scoring.test_set import TestSet, proportion
@@ -73,3 +74,15 @@ def test_two_equally_good_rankings_of_a_rare_class_are_seldom_told_apart(weighte
         ours, theirs = (measure(sample, np.stack([1 - one, one], axis=-1))["average_precision"] for one in said)
         gaps.append(interval(sample, ours - theirs))
     assert np.mean([gap.low > 0 or gap.high < 0 for gap in gaps]) <= stats.binom.ppf(0.99, 60, 0.05) / 60
+
+
+@pytest.mark.parametrize(("overconfidence", "covers"), [(0.0, True), (0.25, False)])
+def test_the_interval_of_the_calibration_error_holds_0_only_for_a_calibrated_model(overconfidence, covers):
+    rng = np.random.default_rng(0)
+    lows = []
+    for _ in range(20):
+        said = rng.uniform(0.5, 1, 300)
+        sample = sample_of((rng.random(300) < said - overconfidence).astype(int))
+        scores = np.column_stack([1 - said, said])
+        lows.append(figures(sample, Predictions(scores, scores > 0.5))["ece"].low)
+    assert sum((low == 0) == covers for low in lows) >= 19
