@@ -93,10 +93,12 @@ class CNNModel(WordEncoder):
         vectors = self.token_vectors(input_ids, inputs_embeds)
         mask = mask & (mask.cumsum(1) <= self.config.max_tokens)
         # An adapter that wraps a convolution must be called, and a GPU is quicker at the plain formula.
-        plain = vectors is not None or is_recording() or input_ids.device.type != "cpu"
-        plain = plain or self.embeddings.weight.dtype.itemsize < 4
-        plain = plain or any(type(convolution) is not nn.Conv1d for convolution in self.convolutions)
-        features = self.pool_plain(input_ids, mask, vectors) if plain else self.pool_distinct(input_ids, mask)
+        is_bare = all(type(convolution) is nn.Conv1d for convolution in self.convolutions)
+        is_suited = input_ids.is_cpu and self.embeddings.weight.itemsize >= 4 and not is_recording()
+        if is_bare and is_suited and vectors is None:
+            features = self.pool_distinct(input_ids, mask)
+        else:
+            features = self.pool_plain(input_ids, mask, vectors)
         return BaseModelOutputWithPooling(pooler_output=torch.cat(features, dim=1))
 
     def pool_plain(self, input_ids: Tensor, mask: Tensor, vectors: Tensor | None = None) -> list[Tensor]:

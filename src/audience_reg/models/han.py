@@ -44,16 +44,8 @@ class HANConfig(WordConfig):
 
 
 @dataclass
-class HANEncoderOutput(ModelOutput):
-    pooler_output: Tensor | None = None
-    word_attentions: Tensor | None = None
-    sentence_attentions: Tensor | None = None
-    sentence_ids: Tensor | None = None
-
-
-@dataclass
-class HANClassifierOutput(ModelOutput):
-    """The last three come with `output_attentions=True`.
+class HANOutput(ModelOutput):
+    """The encoder gives `pooler_output`, and the classifier `logits`. `output_attentions=True` adds these:
 
     word_attentions (B, T): each token's weight within its sentence. sentence_attentions (B, max_sentences): each
     sentence's weight within its text. sentence_ids (B, T): each token's sentence, or -1 if it was not read.
@@ -61,6 +53,7 @@ class HANClassifierOutput(ModelOutput):
 
     loss: Tensor | None = None
     logits: Tensor | None = None
+    pooler_output: Tensor | None = None
     word_attentions: Tensor | None = None
     sentence_attentions: Tensor | None = None
     sentence_ids: Tensor | None = None
@@ -82,7 +75,7 @@ class MaskedGRU(nn.Module):
         """inputs (N, L, E) padded on the right, lengths (N,) -> (N, L, 2H), meaningless past each length."""
         rows, steps = inputs.shape[:2]
         step = torch.arange(steps, device=inputs.device)
-        mirror = torch.where(step < lengths[:, None], lengths[:, None] - 1 - step, step)
+        mirror = (lengths[:, None] - 1 - step).clamp(min=0)
         mirror = (mirror + steps * torch.arange(rows, device=inputs.device)[:, None]).flatten()
 
         def reverse(values: Tensor) -> Tensor:
@@ -132,16 +125,14 @@ class AttentiveGRU(nn.Module):
         self.projection = nn.Linear(2 * hidden_size, 2 * hidden_size)
         self.context = nn.Linear(2 * hidden_size, 1, bias=False)
 
-    def forward(self, inputs: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """inputs (N, L, E), lengths (N,) -> vectors (N, 2H) and weights (N, L); zeros for an empty row."""
-        states = self.gru(inputs, lengths)
-        mask = torch.arange(inputs.shape[1], device=inputs.device) < lengths[:, None]
+    def forward(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """inputs (N, L, E), mask (N, L) -> vectors (N, 2H) and weights (N, L); zeros for an empty row."""
+        states = self.gru(inputs, mask.sum(1))
         weights = masked_softmax(self.score(states), mask)
         return (weights[:, None] @ states).squeeze(1), weights
 
-    def ragged(self, inputs: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """`forward` for inputs (M, E) that hold the rows end to end; the weights are (N, width)."""
-        mask = torch.arange(width, device=inputs.device) < lengths[:, None]
+    def ragged(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward` for inputs (M, E) that hold the rows end to end."""
         states = self.gru.ragged(inputs, mask)
         scores = self.score(states)
         weights = masked_softmax(scores.new_zeros(mask.shape).masked_scatter(mask, scores), mask)
@@ -175,28 +166,28 @@ class HANModel(WordEncoder):
         output_attentions: bool | None = None,
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
-    ) -> HANEncoderOutput:
+    ) -> HANOutput:
         height = self.config.max_sentences
         width = self.config.max_words
         ids, mask = self.read(input_ids, attention_mask, inputs_embeds)
-        cells = self.locate(self.boundaries(input_ids, inputs_embeds), mask)
+        cells = self.locate(self.boundaries(input_ids, inputs_embeds), mask, height, width)
         embed: Callable = self.embeddings
         vectors = self.token_vectors(ids, inputs_embeds)
         if vectors is not None:  # a table with a row for each token
             embed = partial(F.embedding, weight=F.pad(vectors.flatten(0, 1), (0, 0, 1, 0)), padding_idx=0)
             ids = torch.arange(1, ids.numel() + 1, device=ids.device).view(ids.shape)
-        blank = cells.new_zeros(cells.shape[0], height * width + 1)
-        grid = blank.scatter(1, cells, ids.long())[:, :-1].reshape(-1, width)
-        lengths = blank.scatter(1, cells, torch.ones_like(cells))[:, :-1].reshape(-1, width).sum(1)
-        counts = (lengths > 0).view(-1, height).sum(1)
+        blank = cells.new_full((cells.shape[0], height * width + 1), -1)
+        grid = blank.scatter(1, cells, ids.long())[:, :-1].reshape(-1, width)  # -1 where there is no token
+        filled = grid >= 0
+        used = filled[:, 0].view(-1, height)
 
         # Skipping the padding takes many small steps that wait for their sizes. Only a CPU gains by it.
-        plain = is_recording() or grid.device.type != "cpu" or not counts.any()
+        plain = is_recording() or not grid.is_cpu or not used.any()
         encode = self.encode_grid if plain else self.encode_filled
-        vector, word_weights, sentence_weights = encode(embed, grid, lengths, counts)
+        vector, word_weights, sentence_weights = encode(embed, grid, filled, used)
         if not (self.config.output_attentions if output_attentions is None else output_attentions):
-            return HANEncoderOutput(pooler_output=vector)
-        return HANEncoderOutput(
+            return HANOutput(pooler_output=vector)
+        return HANOutput(
             pooler_output=vector,
             word_attentions=F.pad(word_weights.reshape(-1, height * width), (0, 1)).gather(1, cells),
             sentence_attentions=sentence_weights,
@@ -208,37 +199,30 @@ class HANModel(WordEncoder):
         if input_ids is not None:
             return input_ids == self.config.boundary_token_id
         boundary = self.embeddings.weight[self.config.boundary_token_id]
-        return F.cosine_similarity(inputs_embeds.detach().float(), boundary.detach().float(), dim=-1) > 1 - 1e-5
+        return F.cosine_similarity(inputs_embeds.float(), boundary.float(), dim=-1) > 1 - 1e-5
 
-    def locate(self, boundaries: Tensor, mask: Tensor) -> Tensor:
+    def locate(self, boundaries: Tensor, mask: Tensor, height: int, width: int) -> Tensor:
         """Each token's cell (B, T) in the flattened grid; one past the end for padding and for what does not fit."""
-        height = self.config.max_sentences
-        width = self.config.max_words
         ones = mask.long()
         position = ones.cumsum(1) - 1
-        sentence = (boundaries & mask).long().cumsum(1)
+        sentence = (boundaries & mask).cumsum(1)
         sizes = F.pad(torch.zeros_like(ones), (0, 1)).scatter_add(1, sentence, ones)
         column = (position - (sizes.cumsum(1) - sizes).gather(1, sentence)) % width
-        row = ((column == 0) & mask).long().cumsum(1) - 1
+        row = ((column == 0) & mask).cumsum(1) - 1
         return (row * width + column).masked_fill(~mask | (row >= height), height * width)
 
-    def encode_grid(
-        self, embed: Callable, grid: Tensor, lengths: Tensor, counts: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """grid (B·Z, W) of ids, lengths (B·Z,), counts (B,) of sentences -> vectors, word and sentence weights."""
-        sentences, word_weights = self.words(embed(grid), lengths)
-        vector, weights = self.sentences(sentences.view(-1, self.config.max_sentences, sentences.shape[1]), counts)
+    def encode_grid(self, embed: Callable, grid: Tensor, filled: Tensor, used: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """grid (B·Z, W) of ids, its `filled` cells, `used` (B, Z) sentences -> vectors, word and sentence weights."""
+        sentences, word_weights = self.words(embed(grid * filled), filled)
+        vector, weights = self.sentences(sentences.view(*used.shape, -1), used)
         return vector, word_weights, weights
 
     def encode_filled(
-        self, embed: Callable, grid: Tensor, lengths: Tensor, counts: Tensor
+        self, embed: Callable, grid: Tensor, filled: Tensor, used: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The same as `encode_grid`, with no work on padding."""
-        height = self.config.max_sentences
-        width = self.config.max_words
-        words = embed(grid[torch.arange(width, device=grid.device) < lengths[:, None]][None])[0]
-        sentences, word_weights = self.words.ragged(words, lengths, width)
-        vector, weights = self.sentences.ragged(sentences[lengths > 0], counts, height)
+        sentences, word_weights = self.words.ragged(embed(grid[filled][None])[0], filled)
+        vector, weights = self.sentences.ragged(sentences[used.flatten()], used)
         return vector, word_weights, weights
 
 
@@ -252,4 +236,4 @@ class HANForSequenceClassification(PooledClassifier):
 
     config_class = HANConfig
     encoder_class = HANModel
-    output_class = HANClassifierOutput
+    output_class = HANOutput

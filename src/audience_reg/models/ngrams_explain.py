@@ -9,8 +9,8 @@ from audience_reg.data.decision import Outputs
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
 from audience_reg.errors import InputError
 from audience_reg.models.ngrams import NgramsForSequenceClassification
-from audience_reg.models.ngrams_tokenizer import INSIDE, RESERVED
 from audience_reg.models.token_columns import Texts, token_column
+from audience_reg.models.tokenizer import INSIDE, RESERVED_NGRAMS
 
 
 @torch.no_grad()
@@ -62,4 +62,4 @@ def _by_word(tokens: list[str], weights: list[float]) -> list[tuple[str, float]]
             totals[rest] += pending
             rest = ""
             pending = 0.0
-    return [(word, weight) for word, weight in totals.items() if weight or word not in RESERVED]
+    return [(word, weight) for word, weight in totals.items() if weight or word not in RESERVED_NGRAMS]

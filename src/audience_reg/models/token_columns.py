@@ -11,8 +11,7 @@ from transformers import default_data_collator
 
 from audience_reg.errors import InputError
 from audience_reg.models.loading import reads_words
-from audience_reg.models.ngrams_tokenizer import encode, is_ngram_tokenizer, split_words
-from audience_reg.models.tokenizer import clip_words
+from audience_reg.models.tokenizer import clip_words, encode, is_ngram_tokenizer, split_words
 
 Texts: TypeAlias = Iterable[str] | pa.Array | pa.ChunkedArray
 IDS = pa.list_(pa.int32())
@@ -60,8 +59,7 @@ def token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
 
 def pad_ids(rows: Sequence[Any], pad_id: int, side: str = "right") -> dict[str, torch.Tensor]:
     sizes = np.array([len(row) for row in rows])
-    mask = np.arange(sizes.max()) < sizes[:, None]
-    mask = mask[:, ::-1].copy() if side == "left" else mask
+    mask = np.arange(sizes.max())[:: -1 if side == "left" else 1] < sizes[:, None]
     ids = np.full(mask.shape, pad_id, np.int64)
     ids[mask] = np.concatenate(rows)
     return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask).long()}

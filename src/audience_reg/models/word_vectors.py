@@ -11,21 +11,23 @@ import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain, islice, takewhile
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
+from transformers.utils import cached_file
 
 from audience_reg.errors import InputError
-from audience_reg.models.tokenizer import token_speller
-from audience_reg.storage.formats import only_file, open_bytes
+from audience_reg.models.tokenizer import as_token
+from audience_reg.storage.formats import ZstdError, only_file, open_bytes
 
 # A word and a way to get its vector: most words of a large file are not wanted, and parsing numbers is the cost.
 Entries = Iterator[tuple[str, Callable[[], np.ndarray]]]
 
 NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-FILE_ENDINGS = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip")
+HEADER = re.compile(rb"\s*(\d+)\s+\d+\s*")  # word2vec's: how many words, and their size
+HUB_ID = re.compile(r"(?!.*\.(txt|vec|bin|gz|bz2|xz|zip)$)\w[\w.-]*/\w[\w.-]*")  # and no missing file
 EXPECTED = "Expected UTF-8 text with a word and its numbers on each line; convert a binary word2vec file to text first."
 
 
@@ -35,12 +37,11 @@ def read_word_vectors(source: str | os.PathLike[str], wanted: list[str], extra: 
     Words are spelled as the tokenizer spells them. "paris" takes the vector of "Paris" only if it has none of its own.
     """
     path = Path(source).expanduser()
-    spell = token_speller()
     wanted_words = set(wanted)
     vectors: dict[str, np.ndarray] = {}
     exact: set[str] = set()
-    for word, vector in _text_entries(path) if path.is_file() else _static_entries(str(source)):
-        token = spell(word)
+    for word, vector in _text_entries(path) if path.is_file() else _static_entries(path if path.is_dir() else source):
+        token = as_token(word)
         if token is None or token in exact or (token in vectors and token != word):
             continue
         if token not in wanted_words and token not in vectors:
@@ -60,37 +61,33 @@ def read_word_vectors(source: str | os.PathLike[str], wanted: list[str], extra: 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Numbered lines that are not blank; as bytes, since some words are characters that `str` takes for spaces."""
     try:
-        if path.suffix == ".zip":
-            with zipfile.ZipFile(path) as archive:
-                member = only_file(archive)
-                names = archive.namelist()
-            if member is None:
-                raise InputError(f"{path} holds {len(names)} files ({', '.join(names[:5])}). Unpack it and name one.")
-            opened = zipfile.Path(path, member.filename).open("rb")
-        else:
-            opened = open_bytes(path)
-        with opened as file:
+        with _open_zip(path) if path.suffix == ".zip" else open_bytes(path) as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     yield number, line.removeprefix(codecs.BOM_UTF8)
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, ZstdError) as error:
         raise InputError(f"{path} cannot be read ({error}). If it was downloaded, download it again.") from error
+
+
+def _open_zip(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        if member := only_file(archive):
+            return archive.open(member)  # which keeps the file open
+        names = archive.namelist()
+    raise InputError(f"{path} holds {len(names)} files ({', '.join(names[:5])}). Unpack it and name one.")
 
 
 def _text_entries(path: Path) -> Entries:
     lines = _lines(path)
     head = list(islice(lines, 20))
-    first = head[0][1].split() if head else []
-    announced = None
-    if len(first) == 2 and all(field.isdigit() for field in first):  # word2vec's header: words, then size
-        announced = int(first[0])
-        head = head[1:]
+    header = HEADER.fullmatch(head[0][1]) if head else None
+    if header:
+        del head[0]
     # A word may itself end in a number, as "route 66" does, so no single line is trusted with the size.
     sizes = [len(list(takewhile(NUMBER.fullmatch, line.split()[:0:-1]))) for _, line in head]
     size = min(statistics.multimode(sizes), default=0)
-    if size == 0:
+    if not size:
         raise InputError(f"{path} holds no word vectors. {EXPECTED}")
-    count = 0
     for count, (number, line) in enumerate(chain(head, lines), 1):  # noqa: B007
         fields = line.rsplit(None, size)
         if len(fields) == size and line[:1].isspace():
@@ -105,21 +102,16 @@ def _text_entries(path: Path) -> Entries:
                 raise InputError(f"{path}, line {number}: {error}. {EXPECTED}") from error
 
         yield fields[0].decode(errors="replace"), vector
-    if announced is not None and count < announced:
+    if header and count < (announced := int(header[1])):
         raise InputError(f"{path} has {count} words, but its first line says {announced}. Correct or remove that line.")
 
 
-def _static_entries(source: str) -> Entries:
-    folder = Path(source).expanduser()
-    if not folder.is_dir() and (source.endswith(FILE_ENDINGS) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
+def _static_entries(source: str | os.PathLike[str]) -> Entries:
+    if not Path(source).is_dir() and not HUB_ID.fullmatch(str(source)):
         raise InputError(f"{source}: no such file or folder. Give a file of word vectors, or a Hub id.")
     try:
-        vocabulary, weights = (
-            folder / name if folder.is_dir() else Path(hf_hub_download(source, name))
-            for name in ("vocab.json", "model.safetensors")
-        )
-        rows = json.loads(vocabulary.read_text(encoding="utf-8"))["tokens"]
-        tensors = load_file(weights)
+        rows = json.loads(Path(cached_file(source, "vocab.json")).read_bytes())["tokens"]
+        tensors = load_file(cached_file(source, "model.safetensors"))
         table = tensors["vectors"]
         codewords = tensors.get("codewords")
     except (OSError, KeyError, ValueError, SafetensorError) as error:
