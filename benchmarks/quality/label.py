@@ -1,6 +1,7 @@
 """How good is `label` with few labels, how well does `doubt` find flipped ones, and how fast is it?
 
 scores  five draws of the labels; the score covers the articles whose labels were hidden
+random  ten draws of 64 labels without regard to class: `label` beside its teacher, and a rare class's mean score
 doubt   a tenth of 200 labels is flipped, and cleanlab on MiniLM vectors is the rival (pip install cleanlab)
 speed   CPU time beside scikit-learn's TF-IDF of the same features with LabelSpreading
 cores   the teacher's wall-clock time on one core and on two; run it on an idle machine
@@ -16,6 +17,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse, stats
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -39,6 +41,8 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # Accuracy of Prompt-and-Align (Wu et al., CIKM 2023), from its authors' logs, on their own balanced test sets.
 PUBLISHED = {"gossipcop": {16: 61.1, 64: 74.6}, "politifact": {16: 85.3, 64: 86.8}}
 PROLIFIC = 50
+SUBSET = 3000  # articles, where labels are drawn without regard to class
+RARE = 0.07
 
 
 def corpora(names, quick):
@@ -102,6 +106,51 @@ def scores(quick):
                 "Accuracy": f"{100 * np.mean(truth[rows] == guesses):.1f}",
                 "Published accuracy": PUBLISHED.get(title, {}).get(count, ""),
             }
+
+
+def subsets(quick):
+    """Each corpus with some of its labelled rows, and gossipcop once more with few fakes."""
+    for name, corpus in corpora(["gossipcop", "twitter15", "reddit-college", "movielens"], quick):
+        truth = corpus.labels()
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(truth >= 0))
+        yield name, corpus, np.sort(rows[:SUBSET])
+        if name == "gossipcop":
+            is_fake = truth[rows] == corpus.label_names.index("fake")
+            fakes = round(RARE * SUBSET)
+            kept = np.append(rows[is_fake][:fakes], rows[~is_fake][: SUBSET - fakes])
+            yield f"{name}, {RARE:.0%} fake", corpus, np.sort(kept)
+
+
+def random(quick):
+    for name, whole, rows in subsets(quick):
+        truth = np.array(whole.label_names)[whole.labels()[rows]]
+        names, counts = np.unique(truth, return_counts=True)
+        rarest = names[counts.argmin()]
+        articles = whole.table("articles").select(["id", "title", "text"]).take(rows)
+        shares = whole.table("shares").select(["article_id", "user_id"])
+        shares = shares.filter(pc.is_in(shares["article_id"], articles["id"]))
+        found = []
+        for seed in range(2 if quick else 10):
+            hidden = np.random.default_rng(seed).permutation(len(rows)) >= 64
+            corpus = Corpus.from_tables(articles.append_column("label", pa.array(truth, mask=hidden)), shares)
+            lines = list(label(corpus, seed=seed))
+            teacher = teach(corpus, np.arange(len(rows)), corpus.labels(), seed=seed)
+            guesses = [line["label"] for line in lines], np.array(corpus.label_names)[teacher.judged.argmax(1)]
+            accuracies = [100 * np.mean((truth == one)[hidden]) for one in guesses]
+            score = np.mean([line["scores"].get(rarest, 0) for line in lines])
+            found.append([*accuracies, score, np.mean(truth[~hidden] == rarest)])
+        own, taught, score, among_labels = np.array(found).T
+        prevalence = np.mean(truth == rarest)
+        yield {
+            "Corpus": name,
+            "Accuracy of `label`": f"{own.mean():.1f}",
+            "Its worst draw": f"{own.min():.1f}",
+            "Most points under its teacher": f"{(taught - own).max():.1f}",
+            "Share of the rarest class": f"{prevalence:.3f}",
+            "Its mean score": f"{score.mean():.3f}",
+            "Typical error of that": f"{np.abs(score - prevalence).mean():.3f}",
+            "Of the labels' own share": f"{np.abs(among_labels - prevalence).mean():.3f}",
+        }
 
 
 def cleanlab_doubts(texts, given):
@@ -206,7 +255,7 @@ def parts(quick):
 
 
 def main():
-    studies = {study.__name__: study for study in (scores, doubt, speed, cores, large, parts)}
+    studies = {study.__name__: study for study in (scores, random, doubt, speed, cores, large, parts)}
     options = parser(__doc__)
     options.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(studies)}; default: all")
     args = options.parse_args()

@@ -5,10 +5,10 @@ import pytest
 import torch
 from scipy.special import expit
 from scipy.stats import chisquare
-from tqdm import tqdm
 
+from audience_reg import parallel
 from audience_reg.graph import FollowGraph, sparse
-from audience_reg.graph.methods import cluster_gcn, deepwalk, graphsage, prone
+from audience_reg.graph.methods import deepwalk, networks, prone
 from audience_reg.graph.methods.network_training import Network
 from audience_reg.graph.methods.networks import layer
 from audience_reg.graph.methods.walks import random_walks
@@ -68,10 +68,10 @@ def test_skip_gram_follows_the_gradient_of_word2vecs_loss(rng, dim):
 def test_threads_change_no_sum_and_deepwalk_still_learns(symmetric, rng, monkeypatch):
     tall = symmetric[rng.integers(240, size=10_000)]
     x, row, column = (rng.normal(size=size).astype(np.float32) for size in [(240, 5), 10_000, 240])
-    monkeypatch.setattr(sparse, "thread_count", lambda: 1)
+    monkeypatch.setattr(parallel, "thread_count", lambda: 1)
     alone = sparse.neighbour_sum(tall, x, row, column)
     assert np.allclose(alone, (tall.toarray() * (row[:, None] + column)) @ x, atol=1e-4)
-    for module in (sparse, deepwalk):
+    for module in (parallel, deepwalk):
         monkeypatch.setattr(module, "thread_count", lambda: 3)
     monkeypatch.setattr(deepwalk, "STEPS_WORTH_THREADS", 0)
     assert np.array_equal(sparse.neighbour_sum(tall, x, row, column), alone)
@@ -81,17 +81,17 @@ def test_threads_change_no_sum_and_deepwalk_still_learns(symmetric, rng, monkeyp
 
 
 def test_prone_matches_dense_svd_and_an_exact_filter(symmetric, rng):
-    links, bar = symmetric.toarray(), tqdm(disable=True)
+    links = symmetric.toarray()
     step = links / links.sum(axis=1, keepdims=True)
     noise = step.sum(axis=0) ** 0.75
     left, values, _ = np.linalg.svd(np.log(np.where(links, step / (noise / noise.sum()), 1)))
-    x = prone.factorise(symmetric, 3, 8, rng, bar)
+    x = prone.factorise(symmetric, 3, 8, rng)
     assert np.allclose(x @ x.T, left[:, :3] * values[:3] @ left[:, :3].T, atol=1e-3)
 
     looped = links + np.eye(240)
     frequencies, basis = np.linalg.eig(np.eye(240) - looped / looped.sum(axis=1, keepdims=True))
     gaussian = (basis * np.exp(-0.5 * ((frequencies - 0.2) ** 2 / 2 - 1)) @ np.linalg.inv(basis)).real
-    assert np.allclose(prone.band_pass(symmetric, x, ProNESettings(), bar), looped @ (x - gaussian @ x), atol=0.01)
+    assert np.allclose(prone.band_pass(symmetric, x, ProNESettings()), looped @ (x - gaussian @ x), atol=0.01)
 
 
 @pytest.mark.parametrize("method", ["graphsage", "cluster_gcn"])
@@ -109,11 +109,11 @@ def test_training_and_inference_match_the_torch_geometric_layers(method, rng):
         return torch.nn.functional.normalize(network.second(hidden, edge_index(graph)))
 
     if method == "graphsage":
-        batch = graphsage.make_batch(
+        batch = networks.graphsage_batch(
             inputs, sparse.neighbour_mean(graph, inputs), targets, graph.indices.reshape(30, 4)[targets]
         )
     else:
-        batch = cluster_gcn.make_batch(graph, inputs, targets)
+        batch = networks.cluster_gcn_batch(graph, inputs, targets)
     outputs = network.on_batch(batch), reference(graph)[targets]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), list(network.parameters())) for out in outputs))
@@ -127,14 +127,9 @@ def test_training_and_inference_match_the_torch_geometric_layers(method, rng):
 
 
 def test_clusters_hold_every_node_once_and_cut_few_edges(symmetric, rng):
-    clusters = cluster_gcn.partition(symmetric, 80, rng)
+    clusters = networks.partition(symmetric, 80, rng)
     assert sorted(np.concatenate(clusters)) == list(range(240))
     assert max(map(len, clusters)) < 160
     inside = sum(sparse.induced(symmetric, np.sort(cluster)).nnz for cluster in clusters)
     by_chance = sum((len(cluster) / 240) ** 2 for cluster in clusters)
     assert inside / symmetric.nnz > by_chance + 0.3
-
-
-def test_very_short_rows_are_normalised_too():
-    rows = np.array([[3e-25, 4e-25], [0, 0]], np.float32)
-    assert np.allclose(sparse.normalise(rows), [[0.6, 0.8], [0, 0]])

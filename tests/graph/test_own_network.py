@@ -7,7 +7,7 @@ from sklearn.model_selection import cross_val_score
 from torch_geometric.nn import GAT, GraphSAGE
 
 from audience_reg import FollowGraph, InputError, UserGraphEncoder
-from audience_reg.graph.methods import own_network
+from audience_reg.graph.methods import network_training
 
 USERS = np.arange(300)
 
@@ -27,7 +27,7 @@ def communities():
 def test_a_network_is_trained_and_its_vectors_are_saved_without_it(
     communities, kind, whole_edges, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(own_network, "MOST_WHOLE_EDGES", whole_edges)
+    monkeypatch.setattr(network_training, "MOST_WHOLE_EDGES", whole_edges)
     torch.manual_seed(0)
     encoder = UserGraphEncoder(method=kind(), epochs=20).fit(communities)
     vectors = encoder.encode(USERS)

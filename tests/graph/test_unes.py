@@ -4,9 +4,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from audience_reg.errors import InputError
 from audience_reg.graph import UNESClassifier, UserGraphEncoder
-from audience_reg.graph.audiences import audience_matrix, first_sharers
-from audience_reg.graph.unes.labels import deal_folds
-from audience_reg.graph.unes.views import Views
+from audience_reg.graph.unes.inputs import audience_matrix, deal_folds
+from audience_reg.graph.unes.views import Views, first_sharers
 
 
 def articles(count, loyalty, classes=2, seed=0):

@@ -10,19 +10,26 @@ import pyarrow as pa
 from safetensors.numpy import load_file
 from scipy.sparse import block_array, csr_array
 
-from audience_reg.data.erasing.names import addressed_to
 from audience_reg.errors import InputError
 from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
-from audience_reg.graph.fitting import embed, fit_nodes, fit_with_own_network, fold_in
-from audience_reg.graph.follow_graph import RELATIONS, FollowGraph
-from audience_reg.graph.ids import TEXT, as_text, places
+from audience_reg.graph.fitting import embed, fit_nodes, fold_in, with_fold_in
+from audience_reg.graph.follow_graph import RELATIONS, TEXT, FollowGraph, as_text, places
 from audience_reg.graph.methods.networks import Tensors
-from audience_reg.graph.settings import DIMENSIONS, OWN_NETWORK, make_settings, require_choice, require_count
-from audience_reg.graph.sparse import degrees, from_pairs, induced
+from audience_reg.graph.settings import (
+    OWN_NETWORK,
+    GraphSAGESettings,
+    NetworkSettings,
+    make_settings,
+    require_choice,
+    require_count,
+)
+from audience_reg.graph.sparse import degrees, induced, selection
 from audience_reg.parallel import blocks
 
 if TYPE_CHECKING:
     from torch import nn
+
+NODE_TABLES = ("vectors", "inputs", "hidden")
 
 
 class UserGraphEncoder(Saved):
@@ -64,13 +71,10 @@ class UserGraphEncoder(Saved):
         self.method = str(method)
         self.settings = make_settings(self.method, preset, settings)
         require_choice("relation", relation, ("auto", *RELATIONS))
-        dim = DIMENSIONS.get(self.method, 1) if dim is None else dim
-        require_count("dim", dim)
-        require_count("seed", seed, 0)
-        self.relation = relation
-        self.dim = int(dim)
-        self.seed = int(seed)
-        self._asked_relation = relation
+        usual_dim = 100 if isinstance(self.settings, NetworkSettings) else 64
+        self.dim = require_count("dim", usual_dim if dim is None else dim)
+        self.seed = require_count("seed", seed, 0)
+        self.relation = self._asked_relation = relation
         self._keep(pa.array([], TEXT), pa.array([], TEXT), {})
 
     def _keep(self, user_ids: pa.Array, article_ids: pa.Array, tensors: Tensors) -> None:
@@ -109,9 +113,13 @@ class UserGraphEncoder(Saved):
             return fit_nodes(self.method, graph, directed, users, self.dim, self.settings, self.seed)
         if self._network is None:
             raise InputError("A saved encoder holds no network's code. To fit again, pass the network as `method`.")
-        tensors = fit_with_own_network(self._network, graph, users, self.settings, self.seed)
-        self.dim = tensors["vectors"].shape[1]
-        return tensors
+        from audience_reg.graph.methods.network_training import fit_own_network  # torch takes seconds to import
+
+        assert isinstance(self.settings, GraphSAGESettings)
+        rng = np.random.default_rng(self.seed)
+        vectors = fit_own_network(self._network, graph, self.settings, rng)
+        self.dim = vectors.shape[1]
+        return with_fold_in(vectors, graph, users, rng)  # so new users' vectors need none of the network's code
 
     def _fit_shares(self, graph: FollowGraph) -> None:
         # Most users shared one article. They link nothing and look alike, so one per article stands for them all.
@@ -123,7 +131,7 @@ class UserGraphEncoder(Saved):
         users = core.shape[0]
         nodes = block_array([[None, core], [core.T, None]], format="csr")
         tensors = self._fit_nodes(nodes, None, users)
-        tensors |= {name: tensors[name][users:].copy() for name in ("vectors", "inputs", "hidden") if name in tensors}
+        tensors = {name: array[users:].copy() if name in NODE_TABLES else array for name, array in tensors.items()}
         # A user's vector is then one function of their articles, whether they are fitted, new or out of fold.
         tensors["users"] = np.concatenate([embed(self.method, tensors, shares[part]) for part in blocks(len(count))])
         self._keep(graph.user_ids, graph.article_ids, tensors)
@@ -159,12 +167,8 @@ class UserGraphEncoder(Saved):
             nodes = places(graph.article_ids, self.article_ids)
         else:
             nodes = places(graph.user_ids, self.user_ids)
-        rows = places(user_ids, graph.user_ids)
-        present = np.flatnonzero(rows >= 0)
-        found = edges[rows[present]].tocoo()
-        usable = nodes[found.col] >= 0
-        shape = (len(user_ids), len(self.tensors["vectors"]))
-        return from_pairs(present[found.row[usable]], nodes[found.col[usable]], shape)
+        own = selection(places(user_ids, graph.user_ids), graph.num_users) @ edges
+        return (own @ selection(nodes, len(self.tensors["vectors"]))).sorted_indices()
 
     def encode_links(self, links: csr_array) -> np.ndarray:
         """A vector for each row of `links`; -1 for an empty row."""
@@ -199,12 +203,14 @@ class UserGraphEncoder(Saved):
 
     def erase_users(self, user_ids: Any) -> dict[str, int]:
         """Forget these users' ids and vectors, and count what went. Everyone else's vector stays as it is."""
+        from audience_reg.data.erasing.names import addressed_to  # training loads nothing of the eraser
+
         self._require_fit()
         ids = as_text(user_ids, "user_ids")
         users = places(self.user_ids, ids) < 0
         articles = ~addressed_to(self.article_ids, ids)
         nodes = articles if self.relation == "co-share" else users
-        stay = {"users": users, "vectors": nodes, "inputs": nodes, "hidden": nodes}
+        stay = dict.fromkeys(NODE_TABLES, nodes) | {"users": users}
         tensors = {name: array[stay[name]] if name in stay else array for name, array in self.tensors.items()}
         self._keep(self.user_ids.filter(users), self.article_ids.filter(articles), tensors)
         return {"users' ids and vectors": int((~users).sum()), "articles whose ids name them": int((~articles).sum())}

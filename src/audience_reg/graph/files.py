@@ -3,8 +3,6 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -74,10 +72,14 @@ class Saved:
                 f"{name_or_path} has no {cls.config_name}, so it is not a {cls.__name__}. "
                 "Name a folder that its save_pretrained wrote."
             )
-        with _reading(folder):
+        try:
             config = read_json(folder / cls.config_name)
             check_version(name_or_path, config.pop("format_version"), cls.format_version)
             return cls._read(folder, config)
+        except InputError:
+            raise
+        except (FileNotFoundError, KeyError, TypeError, ValueError, SafetensorError) as error:
+            raise InputError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = True, token: str | None = None) -> str:
         """Upload, and return the commit's URL. The files hold users' ids, so only `private=False` publishes them."""
@@ -105,16 +107,6 @@ def _download(name: str | os.PathLike[str], revision: str | None, token: str | N
         return Path(snapshot_download(name, revision=revision, token=token, allow_patterns=["*.json", "*.safetensors"]))
     except (OSError, ValueError) as error:
         raise InputError(f"{name} is neither a folder nor a Hub repository that you can read: {error}") from error
-
-
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (FileNotFoundError, KeyError, TypeError, ValueError, SafetensorError) as error:
-        raise InputError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:

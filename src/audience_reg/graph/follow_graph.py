@@ -1,4 +1,4 @@
-"""Who follows whom, or who shared what."""
+"""Who follows whom, or who shared what. Ids are text, whatever they came as."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from audience_reg.errors import InputError
-from audience_reg.graph.ids import as_text, id_column, number, number_pairs, places
 from audience_reg.graph.settings import require_choice
-from audience_reg.graph.sparse import edge_counts, from_lookups, from_pairs, induced, mutual
+from audience_reg.graph.sparse import edge_counts, from_pairs, induced
 
 if TYPE_CHECKING:
     from audience_reg.data import Corpus
 
 RELATIONS = ("followers", "friends", "co-share")
+TEXT = pa.large_string()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,9 +44,9 @@ class FollowGraph:
 
         Repeated edges and self-loops are dropped.
         """
-        followers, followees = _columns(followers=followers, followees=followees)
-        ids, sources, targets = number_pairs(followers, followees)
-        edges = from_lookups(sources, targets, len(followers), len(ids))
+        ids, sources, targets = _numbered(*_columns(followers=followers, followees=followees))
+        edges = csr_array((sources != targets, (sources, targets)), (len(ids), len(ids)))
+        edges.eliminate_zeros()
         if not edges.nnz:
             raise InputError("The graph is empty: in every edge a user follows themselves. Pass two different columns.")
         return cls(ids, edges)
@@ -58,8 +58,8 @@ class FollowGraph:
         Articles are nodes of their own, so an audience of n costs n edges where a clique would cost n².
         """
         users, articles = _columns(user_ids=user_ids, article_ids=article_ids)
-        (users, rows) = number(users)
-        (articles, columns) = number(articles)
+        users, rows = _numbered(users)
+        articles, columns = _numbered(articles)
         return cls(users, from_pairs(rows, columns, (len(users), len(articles))), articles)
 
     @classmethod
@@ -99,14 +99,13 @@ class FollowGraph:
         import torch
         from torch_geometric.data import Data
 
-        edges = self.edges.tocoo()
-        more = {}
-        pairs = np.stack([edges.row, edges.col]).astype(np.int64)
+        pairs = torch.tensor(np.stack(self.edges.nonzero())).long()
+        data = Data(edge_index=pairs, num_nodes=self.num_users, user_ids=self.user_ids.to_pylist())
         if self.article_ids is not None:
             pairs[1] += self.num_users
-            more = {"article_ids": self.article_ids.to_pylist()}
-        nodes = self.num_users + len(more.get("article_ids", ()))
-        return Data(edge_index=torch.from_numpy(pairs), num_nodes=nodes, user_ids=self.user_ids.to_pylist(), **more)
+            data.num_nodes += len(self.article_ids)
+            data.article_ids = self.article_ids.to_pylist()
+        return data
 
     @property
     def num_users(self) -> int:
@@ -127,7 +126,7 @@ class FollowGraph:
             raise InputError("co-share needs shares, but this graph holds follows. Use FollowGraph.from_shares.")
         if relation != "co-share" and self.article_ids is not None:
             raise InputError(f"{relation} needs follows, but this graph holds shares. Use the relation co-share.")
-        return mutual(self.edges) if relation == "friends" else self.edges
+        return self.edges.multiply(self.edges.T) if relation == "friends" else self.edges
 
     def prune(self, keep: Any = ()) -> Self:
         """Drop users with under two edges, as the UNES paper does, except those in `keep`: the training sharers.
@@ -154,10 +153,72 @@ def resolve_relation(corpus: "Corpus", relation: str) -> str:
 
 
 def _columns(**named: Any) -> list[pa.ChunkedArray]:
-    first, second = (id_column(values, name) for name, values in named.items())
+    first, second = (_id_column(values, name) for name, values in named.items())
     names = " and ".join(named)
     if len(first) != len(second):
         raise InputError(f"{names} have {len(first):,} and {len(second):,} ids. Give one of each for every edge.")
     if not len(first):
         raise InputError(f"The graph is empty: {names} hold no ids. Pass at least one edge.")
     return [first, second]
+
+
+def _numbered(*columns: pa.ChunkedArray) -> tuple[Any, ...]:
+    """The distinct ids as sorted text, and then for each column its rows' places among them.
+
+    Sorting as text makes the numbering, and so a fit, the same for any order of rows and either type of id.
+    """
+    if columns[0].type != columns[-1].type:
+        columns = tuple(column.cast(TEXT) for column in columns)
+    distinct = pa.chunked_array([column.unique() for column in columns]).unique()
+    distinct = distinct.take(pc.sort_indices(distinct.cast(TEXT)))
+    return distinct.cast(TEXT), *(pc.index_in(column, distinct).to_numpy() for column in columns)
+
+
+def places(wanted: pa.Array, ids: pa.Array) -> np.ndarray:
+    """Where each wanted id stands in `ids`; -1 if nowhere."""
+    return pc.index_in(wanted, ids).fill_null(-1).to_numpy()
+
+
+def as_text(values: Any, name: str) -> pa.Array:
+    return _id_column(values, name).cast(TEXT).combine_chunks()
+
+
+def _id_column(values: Any, name: str) -> pa.ChunkedArray:
+    """Check a sequence of ids. Integers stay integers here, which takes far less memory than their digits."""
+    if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
+        raise InputError(f"{name} must be a sequence of ids, not one {type(values).__name__}. Put it in a list.")
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = _to_arrow(values, name)
+    column = values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
+    if not len(column):
+        return pa.chunked_array([[]], TEXT)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_string_view(column.type):
+        column = column.cast(TEXT)
+    is_text = column.type in (pa.string(), TEXT)
+    missing = pc.equal(column, "").fill_null(True) if is_text else column.is_null()
+    if pc.any(missing).as_py():
+        raise InputError(f"{name}[{pc.index(missing, True).as_py()}] is empty. Drop the rows that have no id.")
+    if not is_text and not pa.types.is_integer(column.type):
+        raise InputError(
+            f"{name} holds {column.type} values, but ids are strings or integers: long ids lose digits as floats. "
+            "Read the column as text, for example with dtype=str."
+        )
+    return column
+
+
+def _to_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
+    if not hasattr(values, "dtype"):
+        values = list(values)
+    elif not hasattr(values, "iloc"):
+        values = np.asarray(values)
+    if getattr(values, "ndim", 1) != 1:
+        raise InputError(f"{name} has the shape {values.shape}. Pass one flat sequence of ids.")
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # integers among strings, or beyond 64 bits
+        for place, value in enumerate(values):
+            if not isinstance(value, str | int | np.integer):
+                raise InputError(f"{name}[{place}] is {value!r}, but ids are strings or integers.") from None
+        return pa.array([str(value) for value in values], TEXT)

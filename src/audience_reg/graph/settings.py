@@ -33,6 +33,9 @@ class NetworkSettings:
     learning_rate: float = 0.005
     temperature: float = 0.1
 
+    def steps_per_epoch(self, nodes: int) -> int:
+        return math.ceil(nodes / self.batch_size)
+
 
 @dataclass(frozen=True)
 class GraphSAGESettings(NetworkSettings):
@@ -45,6 +48,9 @@ class ClusterGCNSettings(NetworkSettings):
     cluster_size: int = 500
     clusters_per_batch: int = 8
 
+    def steps_per_epoch(self, nodes: int) -> int:
+        return math.ceil(nodes / (self.cluster_size * self.clusters_per_batch))
+
 
 Settings = ProNESettings | DeepWalkSettings | NetworkSettings
 
@@ -55,7 +61,6 @@ METHODS: dict[str, type[Settings]] = {
     "cluster_gcn": ClusterGCNSettings,
 }
 OWN_NETWORK = "own_network"  # what an encoder calls the caller's network. It stores the vectors, and not that code.
-DIMENSIONS = {"prone": 64, "deepwalk": 64, "graphsage": 100, "cluster_gcn": 100}
 PAPER: dict[str, dict[str, Any]] = {
     "graphsage": {"hidden": 16, "epochs": 30, "max_steps": None},
     "cluster_gcn": {"hidden": 16, "epochs": 1000, "max_steps": None},
@@ -67,9 +72,10 @@ def require_choice(name: str, value: Any, choices: Any) -> None:
         raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(map(str, choices))}.")
 
 
-def require_count(name: str, value: Any, least: int = 1) -> None:
+def require_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Settings:
@@ -89,6 +95,5 @@ def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Set
         elif name == "max_steps" and value is None:
             chosen[name] = None
         else:
-            require_count(name, value, 2 if name in ("walk_length", "batch_size", "cluster_size") else 1)
-            chosen[name] = int(value)
+            chosen[name] = require_count(name, value, 2 if name in ("walk_length", "batch_size", "cluster_size") else 1)
     return kinds[method](**chosen)

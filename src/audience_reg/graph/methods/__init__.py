@@ -1,1 +1,1 @@
-"""One file for each way to embed a graph."""
+"""The ways to embed a graph."""

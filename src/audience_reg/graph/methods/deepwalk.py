@@ -1,17 +1,103 @@
 """DeepWalk (Perozzi, Al-Rfou and Skiena 2014): skip-gram with negative sampling over random walks."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
 from scipy.sparse import csr_array
 
-from audience_reg.graph.methods.simd import WIDTH, add_scaled, dot, load, new_table, store
-from audience_reg.graph.methods.walks import random_walks
+from audience_reg.graph.methods.walks import draw, new_state, random_walks
 from audience_reg.graph.settings import DeepWalkSettings
-from audience_reg.graph.sparse import draw, new_state
 from audience_reg.parallel import blocks, in_threads, kernel, progress, thread_count
 
 NEGATIVES_PER_PAIR = 5
 # Threads update the tables without locks, so their result varies. Fits of fewer steps are quick on one.
 STEPS_WORTH_THREADS = 4_000_000
+
+# A value of 64 floats for the kernel, which stays in vector registers from one statement to the next. Plain loops write
+# each partial sum back to memory, and take a third longer. LLVM cuts these values to the processor's width.
+# Nothing checks bounds: tables must be C-contiguous float32, and a multiple of `WIDTH` wide.
+WIDTH = 64
+CACHE_LINE = 64  # bytes
+_VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
+_FAST = ("fast",)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+_LANES = _Lanes("Lanes")
+_TABLE = types.float32[:, ::1]
+
+
+def new_table(rows: int, columns: int) -> np.ndarray:
+    """Zeros, widened to a multiple of `WIDTH`. Rows start on a cache line, so that no load straddles two."""
+    columns = -(-columns // WIDTH) * WIDTH
+    memory = np.zeros(rows * columns + CACHE_LINE // 4, np.float32)
+    return memory[-memory.ctypes.data % CACHE_LINE // 4 :][: rows * columns].reshape(rows, columns)
+
+
+def _address(context: Any, builder: Any, table: Any, row: Any, column: Any) -> Any:
+    array = context.make_array(_TABLE)(context, builder, table)
+    return builder.bitcast(
+        cgutils.get_item_pointer(context, builder, _TABLE, array, [row, column]), _VECTOR.as_pointer()
+    )
+
+
+@intrinsic
+def load(_: Any, table: Any, row: Any, column: Any) -> Any:
+    """table[row, column : column + WIDTH]"""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, *values), align=4)
+
+    return _LANES(_TABLE, types.intp, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, table: Any, row: Any, column: Any, x: Any) -> Any:
+    """table[row, column : column + WIDTH] = x"""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        builder.store(values[3], _address(context, builder, *values[:3]), align=4)
+        return context.get_dummy_value()
+
+    return types.void(_TABLE, types.intp, types.intp, _LANES), generate
+
+
+@intrinsic
+def add_scaled(_: Any, x: Any, factor: Any, y: Any) -> Any:
+    """x + factor * y"""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        x, factor, y = values
+        first = builder.insert_element(_VECTOR(ir.Undefined), factor, ir.IntType(32)(0))
+        repeated = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
+        return builder.fadd(x, builder.fmul(repeated, y, flags=_FAST), flags=_FAST)
+
+    return _LANES(_LANES, types.float32, _LANES), generate
+
+
+@intrinsic
+def dot(_: Any, x: Any, y: Any) -> Any:
+    """x @ y"""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _VECTOR])
+        total = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{WIDTH}f32")
+        return builder.call(total, [ir.FloatType()(0), builder.fmul(*values, flags=_FAST)], fastmath=_FAST)
+
+    return types.float32(_LANES, _LANES), generate
 
 
 @kernel
@@ -84,29 +170,25 @@ def skip_gram(
 def deepwalk(graph: csr_array, dim: int, settings: DeepWalkSettings, rng: np.random.Generator) -> np.ndarray:
     """(nodes, dim) vectors, centred. Walks are made as they are needed and never all held."""
     size = graph.shape[0]
-    vectors, contexts = new_table(size, dim), new_table(size, dim)  # columns beyond `dim` stay zero
-    for part in blocks(size):
-        vectors[part, :dim] = (rng.random((part.stop - part.start, dim), np.float32) - 0.5) / dim
+    tables = new_table(size, dim), new_table(size, dim)
+    vectors, contexts = (table[:, :dim] for table in tables)  # the other columns stay zero
+    vectors[:] = (rng.random((size, dim), np.float32) - 0.5) / dim
     # In the long run, a walk visits nodes in proportion to the edges that lead to them.
     visits = np.bincount(graph.indices, minlength=size) ** 0.75
     noise = np.repeat(np.arange(size, dtype=np.uint32), np.ceil(visits * (16 / visits.mean())).astype(np.int64))
 
     starts = np.concatenate([rng.permutation(size).astype(np.int32) for _ in range(settings.walks)])
-    parts = blocks(len(starts), min(512, max(1, len(starts) // 100)))
+    parts = blocks(len(starts), np.clip(len(starts) // 100, 1, 512))
     seed = int(new_state(rng))
 
     def work(part: slice) -> None:
         own = np.random.default_rng([seed, part.start])
         walks = random_walks(graph, starts[part], settings.walk_length, own)
         rate = np.float32(settings.learning_rate * (1 - part.start / len(starts)))
-        skip_gram(walks, vectors, contexts, noise, settings.window, settings.negatives, rate, new_state(own))
+        skip_gram(walks, *tables, noise, settings.window, settings.negatives, rate, new_state(own))
 
     threads = thread_count() if len(starts) * settings.walk_length > STEPS_WORTH_THREADS else 1
-    with progress("DeepWalk", total=len(parts)) as bar:
-        for _ in in_threads(work, parts, threads):
-            bar.update()
+    list(progress("DeepWalk", in_threads(work, parts, threads), total=len(parts)))
     vectors += contexts  # both tables describe a node, and their mean is less noisy than either
-    vectors = np.ascontiguousarray(vectors[:, :dim])
-    vectors /= 2
-    vectors -= vectors.mean(axis=0, dtype=np.float64).astype(np.float32)
-    return vectors
+    vectors -= vectors.mean(axis=0, dtype=np.float64)
+    return vectors / 2

@@ -12,20 +12,27 @@ from safetensors.numpy import load_file
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from audience_reg.data.erasing.names import COUNTED
 from audience_reg.errors import InputError
 from audience_reg.features import Tfidf
-from audience_reg.graph.audiences import LEAST_OVERLAP, audience_matrix, require_overlap
 from audience_reg.graph.encoder import UserGraphEncoder
 from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
-from audience_reg.graph.follow_graph import FollowGraph
-from audience_reg.graph.ids import TEXT, as_text, places
+from audience_reg.graph.follow_graph import TEXT, FollowGraph, as_text, places
 from audience_reg.graph.settings import require_choice, require_count
-from audience_reg.graph.sparse import degrees, normalise
+from audience_reg.graph.sparse import degrees, selection
 from audience_reg.graph.unes import views
 from audience_reg.graph.unes.calibration import stage_of
-from audience_reg.graph.unes.labels import Teacher, deal_folds, number_groups, number_labels
-from audience_reg.graph.unes.views import TEXT_VIEWS, VERSION_1_TOKENS, has_vector, read_texts
+from audience_reg.graph.unes.inputs import (
+    LEAST_OVERLAP,
+    TEXT_VIEWS,
+    VERSION_1_TOKENS,
+    audience_matrix,
+    deal_folds,
+    number_labels,
+    read_texts,
+    require_overlap,
+)
+from audience_reg.graph.unes.views import Teacher, has_vector
+from audience_reg.linalg import unit_rows
 from audience_reg.masking import WORD_MASKS, Masks
 from audience_reg.parallel import blocks
 
@@ -68,12 +75,11 @@ class UNESClassifier(Saved):
         seed: int = 42,
     ) -> None:
         require_choice("pooling", pooling, ("mean", "sum"))
-        require_count("seed", seed, 0)
+        self.seed = require_count("seed", seed, 0)
         self.encoder = self._given_encoder = encoder or UserGraphEncoder(seed=seed)
         self.pooling = pooling
         self.history = bool(history)
         self.calibrate = bool(calibrate)
-        self.seed = int(seed)
         self.label_names: list[Any] = []
         self.view_weights: dict[str, float] = {}
         self._tensors: dict[str, np.ndarray] = {}
@@ -114,11 +120,10 @@ class UNESClassifier(Saved):
         """
         if teacher is not None and not (callable(teacher) and self.calibrate):
             raise InputError("`teacher` must be a function from class numbers to probabilities, with calibrate=True.")
-        user_ids, matrix = audience_matrix(audiences)
-        _require_lengths(matrix, labels=labels, texts=texts, groups=groups)
+        user_ids, matrix = audience_matrix(audiences, labels=labels, texts=texts, groups=groups)
         names, numbers = number_labels(labels)
         rng = np.random.default_rng(self.seed)
-        folds = deal_folds(numbers, number_groups(groups, len(numbers)), rng, 5 if self.calibrate else 10)
+        folds = deal_folds(numbers, groups, rng, 5 if self.calibrate else 10)
         rows = np.flatnonzero(numbers >= 0)
         if len(rows) == len(numbers):
             teacher = None
@@ -187,7 +192,7 @@ class UNESClassifier(Saved):
         if self.pooling == "mean" or self.encoder.relation == "co-share":
             vectors = vectors * has_vector(vectors)[:, None]
         total = (matrix @ vectors).astype(np.float64)
-        return normalise(total) if self.pooling == "mean" else total
+        return unit_rows(total) if self.pooling == "mean" else total
 
     def predict_proba(
         self, audiences: Any, *, graph: FollowGraph | None = None, texts: Sequence[str] | None = None
@@ -197,8 +202,7 @@ class UNESClassifier(Saved):
         An audience may be an article's first few sharers. With none, the text decides, or else the class frequencies.
         """
         self._require_fit()
-        user_ids, matrix = audience_matrix(audiences)
-        _require_lengths(matrix, texts=texts)
+        user_ids, matrix = audience_matrix(audiences, texts=texts)
         if self.reads_text != (texts is not None):
             how = ("with", "Pass") if self.reads_text else ("without", "Leave out")
             raise InputError(f"This UNESClassifier was fitted {how[0]} the articles' texts. {how[1]} `texts`.")
@@ -208,9 +212,7 @@ class UNESClassifier(Saved):
         tensors = self._tensors
         history = None
         if self.history:
-            rows = places(user_ids, self._history_ids)
-            history = np.zeros((len(rows), len(self.label_names)))
-            history[rows >= 0] = tensors["history"][rows[rows >= 0]]
+            history = selection(places(user_ids, self._history_ids), len(self._history_ids)) @ tensors["history"]
         known = matrix @ views.is_known(vectors, history)
         met = np.count_nonzero(known)
         shared = np.count_nonzero(degrees(matrix))
@@ -309,12 +311,7 @@ class UNESClassifier(Saved):
 
 def _names_among(ids: list[str], terms: set[str]) -> set[str]:
     """The ids that are names in this vocabulary. A plain word or small number is one only where it followed "@"."""
+    from audience_reg.data.erasing.names import COUNTED  # training loads nothing of the eraser
+
     names = {id_.lower().lstrip("@") for id_ in ids}
-    everyday = {name for name in names if name.isalpha() or COUNTED.fullmatch(name)}
-    return {name for name in names if name not in everyday or f"@ {name}" in terms}
-
-
-def _require_lengths(matrix: csr_array, **columns: Any) -> None:
-    for name, values in columns.items():
-        if values is not None and len(values) != matrix.shape[0]:
-            raise InputError(f"There are {matrix.shape[0]:,} audiences and {len(values):,} {name}. Give one for each.")
+    return {name for name in names if f"@ {name}" in terms or not (name.isalpha() or COUNTED.fullmatch(name))}

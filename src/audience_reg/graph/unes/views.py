@@ -1,6 +1,7 @@
 """The UNES classifier's views of an article: its sharers' vectors, their history, and the text's words and characters.
 
-Here they are fitted, and tried on articles that they did not learn from.
+Each view gives *evidence*: a score per class, which is 0 where it says nothing. *Targets* are (articles, classes), and
+labels are class numbers. Here the views are fitted, and tried on articles that they did not learn from.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,45 +9,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.preprocessing import normalize
 
-from audience_reg.features import CHARACTERS, WORDS
-from audience_reg.graph.audiences import compact, first_sharers
+from audience_reg.data.labels import SINGLE_LABEL, Task
+from audience_reg.errors import InputError
 from audience_reg.graph.methods.networks import Tensors
-from audience_reg.graph.unes import linear
-from audience_reg.graph.unes.calibration import STAGES, Trial, calibrate, most_known, stage_of
-from audience_reg.graph.unes.labels import Teacher, targets_of
-from audience_reg.masking import Masks, mask
+from audience_reg.graph.sparse import degrees
+from audience_reg.graph.unes.calibration import STAGES, WHOLE, Trials, calibrate, stage_of
+from audience_reg.linalg import compact
 
 ENOUGH_TRIED_LABELS = 2000  # then the remaining folds are skipped
+VECTOR_PENALTIES = (0.3, 1, 3, 10, 100)  # the choices for C in the paper's logistic regression
+TEXT_PENALTY = 3
 Pool = Callable[[csr_array, np.ndarray], np.ndarray]  # audiences, and their users' vectors -> a vector for each
-
-
-def _headline(text: str) -> str:
-    """Character n-grams are costly, so they read only the start of a text, where the title is."""
-    return text[:300].lower()
-
-
-# Saved classifiers rely on these. `read_texts` has masked the texts already.
-TEXT_VIEWS: dict[str, dict[str, Any]] = {
-    "words": {**WORDS, "masks": ()},
-    "characters": {**CHARACTERS, "preprocessor": _headline, "masks": ()},
-}
-VERSION_1_TOKENS = {"words": r"\w+|[^\w\s]", "characters": None}
-
-
-def read_texts(texts: Any, rows: np.ndarray, characters: int | None, masks: Masks) -> list[str]:
-    """The start of these rows of a list, or of an Arrow, NumPy or pandas column.
-
-    They are masked before they are cut, since no mask would know half an address.
-    """
-    if isinstance(texts, pa.Array | pa.ChunkedArray):
-        chosen = texts.take(rows).to_pylist()
-    else:
-        chosen = texts.iloc[rows] if hasattr(texts, "iloc") else (texts[row] for row in rows.tolist())
-    return ["" if pd.isna(text) else mask(str(text), masks).strip()[:characters] for text in chosen]
+Teacher = Callable[[np.ndarray], Any]  # class numbers (n,), -1 where unknown -> probabilities (n, classes)
+Dense = tuple[np.ndarray, np.ndarray]  # weight (features, classes) and bias (classes,)
 
 
 def has_vector(vectors: np.ndarray) -> np.ndarray:
@@ -67,7 +46,11 @@ def audience_evidence(
 ) -> dict[str, np.ndarray]:
     """`vectors` and `history` have a row for each column of `audiences`."""
     evidence = {"vectors": dense_evidence(tensors, "vectors", pool(audiences, vectors))}
-    return evidence if history is None else evidence | {"history": linear.history_evidence(audiences, history)}
+    if history is not None:
+        # The total is divided by the root of the number of users who have a history: they are far from independent.
+        voters = audiences @ history.any(axis=1, keepdims=True)
+        evidence["history"] = 2 * (audiences @ history) / np.sqrt(voters.clip(min=1))
+    return evidence
 
 
 @dataclass
@@ -84,7 +67,7 @@ class Views:
     history: bool
 
     def __post_init__(self) -> None:
-        self.classes = self.labels.max() + 1
+        self.task = Task(SINGLE_LABEL, self.labels.max() + 1)
         self.names = ["vectors", *["history"] * self.history, *self.texts]
         parts = []
         folds = self.folds[self.rows]
@@ -100,69 +83,121 @@ class Views:
         """Logistic layers, as in the paper, and equal weights for the views."""
         labels = self.labels[self.rows]
         folds = self.folds[self.rows]
+        targets = self.task.targets(labels)
+        bias = np.log(targets.mean(axis=0))
+        vectors = self.inputs["vectors"]
 
-        def layer(view: str, x: Any) -> linear.Dense:
-            choices = (0.3, 1, 3, 10, 100) if view == "vectors" else (3,)
-            return linear.choose_logistic(x, labels, self.classes, folds, choices)
+        def loss_out_of_fold(c: float) -> float:
+            logits = np.empty_like(targets)
+            for fold in np.unique(folds):
+                held = folds == fold
+                weight, own_bias = _fit_logistic(vectors[~held], targets[~held], c)
+                logits[held] = vectors[held] @ weight + own_bias + bias
+            return self.task.loss(logits, targets)[0]
 
-        tensors = self._tensors(layer, targets_of(self.labels, self.classes, None))
-        return tensors | {"bias": linear.log_prior(labels, self.classes)}, np.full(len(self.names), 1 / len(self.names))
+        best = min(VECTOR_PENALTIES, key=loss_out_of_fold)
+        layers = [_fit_logistic(x, targets, best if x is vectors else TEXT_PENALTY) for x in self.inputs.values()]
+        tensors = self._tensors(layers, self.task.targets(self.labels))
+        return tensors | {"bias": bias}, np.full(len(self.names), 1 / len(self.names))
 
     def fit_calibrated(self, teacher: Teacher | None) -> tuple[Tensors, np.ndarray]:
         """Ridge layers with each stage's weights, and the views' weights for whole audiences."""
-        targets = targets_of(self.labels, self.classes, teacher)
-        whole: list[Trial] = []
-        by_stage: list[list[Trial]] = [[] for _ in range(STAGES)]
-        for stage, trial in self._trials(teacher):
-            (whole if stage is None else by_stage[stage]).append(trial)
+        targets = self._targets(self.labels, teacher)
+        trials = Trials(*map(np.concatenate, zip(*self._trials(teacher), strict=True)))
         reads_text = np.isin(self.names, list(self.texts))
-        overall, weights, bias = calibrate(whole, by_stage, reads_text, targets.sum(axis=0) / targets.sum())
+        overall, weights, bias = calibrate(trials, reads_text, targets.sum(axis=0) / targets.sum())
         return self._ridge(targets) | {"stages.weights": weights, "stages.bias": bias}, overall
 
-    def _tensors(self, layer: Callable[[str, Any], linear.Dense], targets: np.ndarray) -> Tensors:
-        tensors = {"history": linear.fit_history(self.audiences, targets)} if self.history else {}
-        for view, x in self.inputs.items():
-            tensors[f"{view}.weight"], tensors[f"{view}.bias"] = layer(view, x)
+    def _targets(self, labels: np.ndarray, teacher: Teacher | None) -> np.ndarray:
+        """Each article's label, or else what the teacher makes of it from `labels`. A row of zeros teaches nothing."""
+        targets = self.task.targets(self.labels)
+        if teacher is None:
+            return targets
+        judged = np.asarray(teacher(labels.copy()), np.float64)
+        if judged.shape != targets.shape or not np.isfinite(judged).all() or (judged < 0).any():
+            raise InputError(
+                f"`teacher` must return probabilities of the shape {targets.shape}: a row for each article, and a "
+                f"column for each class. It gave the shape {judged.shape}, or a number that is negative or not finite."
+            )
+        return np.where(self.labels[:, None] >= 0, targets, normalize(judged, "l1"))
+
+    def _tensors(self, layers: list[Dense], targets: np.ndarray) -> Tensors:
+        tensors = {}
+        for view, layer in zip(self.inputs, layers, strict=True):
+            tensors[f"{view}.weight"], tensors[f"{view}.bias"] = layer
         tensors["vectors.weight"] /= self.scale
+        if self.history:  # how much more than usual each user shared each class, shrunk as if by two usual shares
+            taught = targets.any(axis=1, keepdims=True)
+            surprise = targets - taught * (targets.sum(axis=0) / taught.sum())
+            tensors["history"] = (self.audiences.T @ surprise) / (self.audiences.T @ taught + 2)
         return tensors
 
     def _ridge(self, targets: np.ndarray) -> Tensors:
         taught = np.flatnonzero(targets[self.rows].any(axis=1))
-        return self._tensors(lambda _, x: linear.fit_ridge(x[taught], targets[self.rows[taught]]), targets)
+        return self._tensors([_fit_ridge(x[taught], targets[self.rows[taught]]) for x in self.inputs.values()], targets)
 
-    def _trials(self, teacher: Teacher | None) -> Iterator[tuple[int | None, Trial]]:
-        """For each fold, a trial of whole audiences (None) and one for each stage that its articles reach.
+    def _trials(self, teacher: Teacher | None) -> Iterator[Trials]:
+        """For each fold, trials of whole audiences, and of each stage that its articles reach.
 
         The teacher is asked again without the fold's labels. Otherwise they would reach the views through the
         neighbours that it judged by them, and the views would seem better than they are.
         """
         tried = 0
+        labelled = self.labels >= 0
         for fold in np.unique(self.folds):
             inside = self.folds == fold
-            hidden = inside & (self.labels >= 0) & np.isin(self.labels, self.labels[~inside])  # no class may vanish
-            targets = targets_of(np.where(hidden, -1, self.labels), self.classes, teacher)
-            targets[hidden] = np.eye(self.classes)[self.labels[hidden]]
-            held = hidden | (inside & (self.labels < 0) & targets.any(axis=1))
-            if held[self.rows].any():
-                yield from self._try(fold, held[self.rows], self._ridge(targets * ~held[:, None]), targets)
-            if (tried := tried + hidden.sum()) >= ENOUGH_TRIED_LABELS:
+            hidden = inside & labelled & np.isin(self.labels, self.labels[~inside])  # no class may vanish
+            targets = self._targets(np.where(hidden, -1, self.labels), teacher)
+            held = hidden | (inside & ~labelled & targets.any(axis=1))
+            tensors = self._ridge(targets * ~held[:, None])
+
+            places = np.flatnonzero(held[self.rows])
+            rows = self.rows[places]
+            users, audiences = compact(self.audiences[rows])
+            vectors = self.vectors_for(fold, users)
+            history = tensors["history"][users] if self.history else None
+            known = is_known(vectors, history)
+            text = {view: dense_evidence(tensors, view, x[places]) for view, x in self.texts.items()}
+            for stage in range(WHOLE, STAGES):
+                cut = first_sharers(audiences, known, 2**stage - 1) if 0 <= stage < STAGES - 1 else audiences
+                found = audience_evidence(tensors, self.pool, cut, vectors, history) | text
+                evidence = np.stack(list(found.values()), axis=1)
+                if stage == 0:
+                    evidence[:, : -len(text) or None] = 0
+                trials = Trials(np.full(len(rows), stage), evidence, targets[rows], labelled[rows])
+                yield trials.take((stage_of(cut @ known, STAGES) == stage) | (stage == WHOLE))
+            tried += hidden.sum()
+            if tried >= ENOUGH_TRIED_LABELS:
                 return
 
-    def _try(
-        self, fold: int, held: np.ndarray, tensors: Tensors, targets: np.ndarray
-    ) -> Iterator[tuple[int | None, Trial]]:
-        rows = self.rows[held]
-        users, audiences = compact(self.audiences[rows])
-        vectors = self.vectors_for(fold, users)
-        history = tensors["history"][users] if self.history else None
-        known = is_known(vectors, history)
-        text = {view: dense_evidence(tensors, view, x[np.flatnonzero(held)]) for view, x in self.texts.items()}
-        for stage in (None, *range(STAGES)):
-            cut = audiences if stage is None else first_sharers(audiences, known, most_known(stage))
-            found = audience_evidence(tensors, self.pool, cut, vectors, history) | text
-            evidence = np.stack([found[view] for view in self.names], axis=1)
-            if stage == 0:
-                evidence[:, : -len(text) or None] = 0
-            at = np.arange(len(rows)) if stage is None else np.flatnonzero(stage_of(cut @ known, STAGES) == stage)
-            if len(at):
-                yield stage, Trial(evidence[at], targets[rows[at]], self.labels[rows[at]] >= 0)
+
+def first_sharers(audiences: csr_array, counted: np.ndarray, most: float) -> csr_array:
+    """Each audience while it had `most` of the `counted` users. Rows must still list users in the order of sharing."""
+    so_far = np.concatenate([[0], np.cumsum(counted[audiences.indices])])
+    early = so_far[1:] - np.repeat(so_far[audiences.indptr[:-1]], degrees(audiences)) <= most
+    indptr = np.concatenate([[0], np.cumsum(early)])[audiences.indptr]
+    return csr_array((audiences.data[early], audiences.indices[early], indptr), audiences.shape)
+
+
+def _fit_ridge(x: Any, targets: np.ndarray) -> Dense:
+    """Least squares, for rows of about length 1. It takes soft targets, and a tenth of logistic regression's time."""
+    # Targets sum to 1, so the last class follows from the others. The factor puts evidence near the scale of log-odds.
+    scaled = 2 * targets.shape[1] * (targets - targets.mean(axis=0))[:, :-1]
+    model = Ridge(1.0 if issparse(x) else 3.0, tol=0.01).fit(x, scaled)
+    weight = model.coef_.reshape(-1, x.shape[1]).T
+    bias = np.atleast_1d(model.intercept_)
+    return np.column_stack([weight, -weight.sum(axis=1)]), np.append(bias, -bias.sum())
+
+
+def _fit_logistic(x: Any, targets: np.ndarray, c: float) -> Dense:
+    """Its evidence is log-odds, less those of the class frequencies. There is none for a class without a label."""
+    weight = np.zeros((x.shape[1], targets.shape[1]))
+    bias = np.zeros(targets.shape[1])
+    seen = targets.any(axis=0)
+    if seen.sum() > 1:
+        model = LogisticRegression(C=c, max_iter=1000).fit(x, targets.argmax(axis=1))
+        both = np.array([-0.5, 0.5]) if seen.sum() == 2 else 1  # two classes come as one column
+        weight[:, seen] = model.coef_.T * both
+        bias[seen] = model.intercept_ * both - np.log(targets.sum(axis=0)[seen])
+        bias[seen] -= bias[seen].mean()
+    return weight, bias

@@ -12,12 +12,11 @@ from audience_reg.data.near_copies import near_copies
 from audience_reg.data.splits import PARTS
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
-from audience_reg.graph.audiences import audience_matrix, require_overlap
 from audience_reg.graph.encoder import require_edges
-from audience_reg.graph.follow_graph import resolve_relation
-from audience_reg.graph.ids import places
+from audience_reg.graph.follow_graph import places, resolve_relation
 from audience_reg.graph.sparse import edge_counts
-from audience_reg.graph.unes.labels import Teacher
+from audience_reg.graph.unes.inputs import audience_matrix, require_overlap
+from audience_reg.graph.unes.views import Teacher
 from audience_reg.storage import require_unused
 from audience_reg.storage.writing import claimed
 from audience_reg.study.fit.outcome import Outcome
@@ -125,41 +124,30 @@ def embed(
     """
     with claimed(output_dir):
         require_unused(output_dir)
-        encoder, graph = _encoder_and_graph(data, method, relation, dim, seed, preset, columns)
+        follows = load_follows(data, columns=columns)
+        if relation == "auto":
+            relation = "followers" if len(follows) else "co-share"
+        encoder = UserGraphEncoder(method, relation, dim, seed, preset=preset)
+        if len(follows) and relation != "co-share":
+            graph = FollowGraph.from_edges(follows["follower"], follows["followee"])
+        else:
+            graph = _graph_of_corpus(data, relation, columns)
         encoder.fit(graph).save_pretrained(output_dir)
     return encoder
 
 
-def _encoder_and_graph(
-    data: str | os.PathLike[str] | Corpus,
-    method: str,
-    relation: str,
-    dim: int | None,
-    seed: int,
-    preset: str | None,
-    columns: dict[str, str] | None,
-) -> tuple[UserGraphEncoder, FollowGraph]:
-    follows = load_follows(data, columns=columns)
-    if relation == "auto":
-        relation = "followers" if len(follows) else "co-share"
-    encoder = UserGraphEncoder(method, relation, dim, seed, preset=preset)
-    if len(follows) and relation != "co-share":
-        graph = FollowGraph.from_edges(follows["follower"], follows["followee"])
-    else:
-        try:
-            corpus = Corpus.load(data, columns=columns)
-        except InputError as error:  # the files were read above, so what is lacking is the articles
-            raise InputError(
-                f"The graph of {data} is empty. followers and friends need rows in `follows`; "
-                "co-share needs `articles` and `shares`."
-            ) from error
-        graph = FollowGraph.from_corpus(corpus, resolve_relation(corpus, relation), _rows_not_held_out(corpus))
-    return encoder, graph
-
-
-def _rows_not_held_out(corpus: Corpus) -> np.ndarray:
+def _graph_of_corpus(
+    data: str | os.PathLike[str] | Corpus, relation: str, columns: dict[str, str] | None
+) -> FollowGraph:
+    try:
+        corpus = Corpus.load(data, columns=columns)
+    except InputError as error:  # the files were read before, so what is lacking is the articles
+        raise InputError(
+            f"The graph of {data} is empty. followers and friends need rows in `follows`; "
+            "co-share needs `articles` and `shares`."
+        ) from error
     parts = corpus.table("articles")["split"].to_pandas()
     held_out = parts.isin(PARTS["validation"] + PARTS["test"]).to_numpy()
     if held_out.any():
         logger.info("%s: the shares of %d validation and test articles stay out", corpus.name, held_out.sum())
-    return np.flatnonzero(~held_out)
+    return FollowGraph.from_corpus(corpus, relation, np.flatnonzero(~held_out))
