@@ -19,7 +19,7 @@ from docs_data import MINILM, ROOT, write_tutorial_data
 from markdown_it import MarkdownIt
 
 from audience_reg import Run, cli, train
-from audience_reg.cli_options import COMMANDS
+from audience_reg.cli.options import COMMANDS
 from audience_reg.data import synthetic_corpus
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))

@@ -17,13 +17,11 @@ from audience_reg.study.setups import Run
 ROOT = Path(__file__).parents[1]
 ROWS = [
     ["errors", "masking", "parallel"],
-    ["storage"],
+    ["linalg", "storage"],
     ["data", "features", "losses"],
     ["graph", "models"],
     ["training"],
     ["study"],
-    ["cli_config"],
-    ["cli_options"],
     ["cli"],
     ["__main__"],
 ]

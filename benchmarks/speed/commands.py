@@ -19,7 +19,7 @@ from _lib.common import data, parser, record
 from _lib.studies import scratch
 
 from audience_reg import Corpus
-from audience_reg.cli_options import COMMANDS
+from audience_reg.cli.options import COMMANDS
 
 CLI = "from audience_reg.cli import main; main()"
 SERVER = """

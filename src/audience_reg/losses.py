@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+COLLAPSED = 0.01  # a spread of users' vectors under which they are all but the same
+
 
 class AudienceSums(NamedTuple):
     """All that the losses need to know about each of B audiences."""

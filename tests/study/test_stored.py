@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from audience_reg import InputError, Run, train
-from audience_reg.study.fit.baselines import TfidfClassifier
+from audience_reg.study.predictor import load_predictor
 
 STORED = Path(__file__).parent / "stored-v1"
 # `run.json` in version 2. A checkpoint's targets are in version 1, and the regression's in version 2.
@@ -43,14 +43,15 @@ def test_a_run_resumes_with_the_command_that_began_it_although_the_defaults_have
     assert_close(after, before, rtol=0, atol=0.05)
 
 
-def test_a_checkpoint_of_the_trainer_resumes_to_the_weights_that_its_release_reached(tmp_path):
+@pytest.mark.parametrize("stored", [LATER / "trainer", LATER.with_name("stored-v3")], ids=["version 1", "version 3"])
+def test_a_checkpoint_of_the_trainer_resumes_to_the_weights_that_its_release_reached(tmp_path, stored):
     rows, log = tiny.planted()
     model = tiny.classifier(max_position_embeddings=16, hidden_size=4, seed=5)
     settings = {"max_steps": 4, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
     trainer = tiny.trainer(tmp_path, model, rows, {"shares": log}, **settings)
-    trainer.train(str(LATER / "trainer" / "checkpoint-2"))
+    trainer.train(str(stored / "checkpoint-2"))
     assert trainer.teacher is None
-    assert_close(dict(model.state_dict()), load_file(LATER / "trainer" / "unbroken.safetensors"))
+    assert_close(dict(model.state_dict()), load_file(stored / "unbroken.safetensors"))
 
 
 def test_a_regression_that_was_saved_standardised_resumes_to_the_weights_that_its_release_reached(tmp_path):
@@ -80,7 +81,7 @@ def test_a_checkpoint_of_train_resumes_with_the_loss_weights_that_it_began_with(
 
 
 def test_a_tfidf_classifier_gives_the_same_probabilities():
-    probabilities = TfidfClassifier.load(STORED / "tfidf").probabilities(["the moon budget", "council"])
+    probabilities = load_predictor(STORED / "tfidf").outputs(["the moon budget", "council"]).scores
     np.testing.assert_allclose(probabilities, json.loads((STORED / "tfidf" / "expected.json").read_text()))
 
 
@@ -89,6 +90,6 @@ def test_newer_formats_are_refused(tmp_path):
     for file in (newer / "tfidf" / "tfidf.json", newer / "checkpoint-2" / "audience" / "audience.json"):
         file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 99}))
     with pytest.raises(InputError, match="Upgrade audience-reg"):
-        TfidfClassifier.load(newer / "tfidf")
+        load_predictor(newer / "tfidf")
     with pytest.raises(InputError, match="Upgrade audience-reg"):
         resume(newer / "checkpoint-2", tmp_path / "out")

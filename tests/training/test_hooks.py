@@ -3,7 +3,6 @@
 import copy
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import tiny
 import torch
@@ -13,8 +12,7 @@ from torch.testing import assert_close
 
 from audience_reg import InputError, losses
 from audience_reg.data import parse_audiences, read_shares
-from audience_reg.data.audience_data import AudienceData
-from audience_reg.training.targets.table import TargetSettings, build_targets
+from audience_reg.training.targets import user_vectors
 
 ROWS, LOG = tiny.planted()
 BIOS = {"id": [f"u{n}" for n in range(60)], "text": [f"w{n // 30} w{2 + n % 7}" for n in range(60)]}
@@ -117,8 +115,8 @@ def test_a_faint_signal_in_many_users_text_reaches_the_audience_vectors(space):
     writers = parse_audiences([[description(kind) for _ in range(80)] for kind in classes], texts=True)
 
     def accuracy(users):
-        settings = TargetSettings(2, teach=False, permutation_test=False, max_writers=users)
-        vectors = build_targets(pa.array([""] * 200), classes, AudienceData(texts={"bio": writers}), settings).vectors
+        chosen = writers.first(users).compact()
+        vectors = user_vectors.merge([user_vectors.pull_together(user_vectors.from_words(chosen), chosen, 1.0)]).targets
         return cross_val_score(LogisticRegression(), vectors, classes).mean()
 
     assert accuracy(100) > 0.9 > 0.8 > accuracy(10)

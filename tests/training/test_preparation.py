@@ -11,12 +11,10 @@ from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from audience_reg import AudienceTeacher, AudienceTrainer, Corpus, InputError, parallel
-from audience_reg.data import parse_audiences, synthetic_corpus
-from audience_reg.data.audience_data import AudienceData
+from audience_reg.data import synthetic_corpus
 from audience_reg.models import build_classifier
 from audience_reg.storage.memo import content_hash
 from audience_reg.training.hub.model_card import model_card
-from audience_reg.training.targets.table import TargetSettings, build_targets
 
 ROWS, LOG = tiny.planted()
 TEXTS = tiny.tokenizer().batch_decode([row["input_ids"] for row in ROWS], skip_special_tokens=True)
@@ -33,13 +31,6 @@ def rows_of(corpus, count):
     labels = [int(label) if row < 20 else None for row, label in enumerate(corpus.labels())]
     rows = zip(corpus.articles["id"], corpus.texts(), labels, strict=True)
     return [{"id": id_, "text": text, "labels": label, "input_ids": [2, 3]} for id_, text, label in rows][:count]
-
-
-def test_build_targets_needs_no_trainer_and_gives_what_the_trainer_uses(tmp_path):
-    audiences = AudienceData(parse_audiences(LOG.groupby("article_id", sort=False)["user_id"].agg(list).tolist()))
-    targets = build_targets(pa.array(TEXTS), LABELS, audiences, TargetSettings(outputs=2))
-    np.testing.assert_array_equal(targets.pseudo_labels, prepared(tmp_path).teacher.probabilities)
-    np.testing.assert_allclose(np.linalg.norm(targets.vectors, axis=1), 1, rtol=1e-5)
 
 
 def test_a_corpus_gives_all_its_tables_and_only_for_the_training_rows(tmp_path):
@@ -59,7 +50,7 @@ def test_rows_may_repeat_or_be_unknown_to_the_corpus(tmp_path):
     rows = rows_of(corpus, 40)
     sizes = np.diff(corpus.share_offsets)
     trainer = prepared(tmp_path, [*rows, rows[30], {**rows[31], "id": "stranger"}], corpus)
-    assert f"{sizes[:40].sum() + sizes[30]:,} shares of 41 articles" in trainer.audience_summary[0]
+    assert f"{sizes[:40].sum():,} shares of 40 articles" in trainer.audience_summary[0]
     with pytest.raises(InputError, match="The corpus has none of the training rows"):
         prepared(tmp_path, [{**row, "id": "x" + row["id"]} for row in rows], corpus)
 

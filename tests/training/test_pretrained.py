@@ -21,7 +21,7 @@ from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Task
 from audience_reg.training.checkpoints import FILE
 from audience_reg.training.head import probe
 from audience_reg.training.head.layer import output_layer
-from audience_reg.training.targets import first_pass, projection
+from audience_reg.training.targets import first_pass, table
 
 LOG = tiny.planted()[1]
 KINDS = np.arange(96) % 2
@@ -92,7 +92,7 @@ def test_the_probe_is_scikit_learns_logistic_and_ridge_regression():
     labels = np.argsort(np.argsort(features[:, 7] + 5 * rng.normal(size=300))) // 100  # three even classes
     penalty = probe.PENALTY * features.var(0).sum()
     task = Task(SINGLE_LABEL, 3)
-    ours = probe.fit_probe(task, features, probe.as_targets(task, labels), labels >= 0, has_bias=True)
+    ours = probe.fit_probe(task, features, task.targets(labels), labels >= 0, has_bias=True)
     theirs = LogisticRegression(C=1 / penalty, tol=1e-8, max_iter=5000).fit(features.astype(float), labels)
     np.testing.assert_allclose(softmax(ours.logits(features), 1), theirs.predict_proba(features), atol=0.01)
     ours = probe.fit_probe(Task(REGRESSION, 1), features, 7.0 * labels[:, None], labels >= 0, has_bias=True)
@@ -179,8 +179,13 @@ def test_training_that_undoes_the_probe_says_so_with_the_cause(tmp_path):
 
 def test_the_rows_are_read_once_for_teacher_projection_and_probe_and_not_at_all_the_next_time(tmp_path, monkeypatch):
     monkeypatch.setenv("AUDIENCE_REG_CACHE", str(tmp_path / "cache"))
-    read, run = [], first_pass.FirstPass._run
-    monkeypatch.setattr(first_pass.FirstPass, "_run", lambda self, rows: read.append(len(rows)) or run(self, rows))
+    read, run = [], first_pass.RowReader._run
+
+    def counting(self, rows, dropout=False):
+        read.append(0 if dropout else len(rows))
+        return run(self, rows, dropout=dropout)
+
+    monkeypatch.setattr(first_pass.RowReader, "_run", counting)
     cold = started(tmp_path, pretrained(tmp_path))
     assert sum(read) == 1 + len(set(TEXTS))  # and one row that shows the vectors' widths
     read.clear()
@@ -201,10 +206,10 @@ def test_the_projection_is_a_ridge_regression():
     rng = np.random.default_rng(0)
     articles = 3 + rng.normal(size=(200, 12)).astype(np.float32)
     audiences = articles[:, :4] + rng.normal(size=(200, 4))
-    fitted = projection.fit_projection(articles, audiences)
-    ridge = Ridge(projection.PENALTY * articles.var(0).sum()).fit(articles, audiences)
+    fitted = table.fit_projection(articles, audiences)
+    ridge = Ridge(table.PENALTY * articles.var(0).sum()).fit(articles, audiences)
     expected = ridge.predict(articles) - audiences.mean(0)
-    expected *= projection.LENGTH / np.sqrt(np.square(expected).sum(1).mean())
+    expected *= table.LENGTH / np.sqrt(np.square(expected).sum(1).mean())
     np.testing.assert_allclose(articles @ fitted.matrix + fitted.offset, expected, atol=1e-3)
 
 

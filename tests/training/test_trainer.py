@@ -20,7 +20,7 @@ from audience_reg import AudienceCollator, AudienceTeacher, AudienceTrainer, Inp
 from audience_reg.models import PooledTransformerForSequenceClassification
 from audience_reg.models.recipes import recipe_for
 from audience_reg.training.checkpoints import FILE
-from audience_reg.training.targets.projection import random_projection
+from audience_reg.training.targets.table import random_projection
 
 ROWS, LOG = tiny.planted()
 AUDIENCES = LOG.groupby("article_id", sort=False)["user_id"].agg(list).tolist()

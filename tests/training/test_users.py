@@ -2,6 +2,7 @@ import copy
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import tiny
 import torch
@@ -18,10 +19,9 @@ from audience_reg import AudienceCollator, InputError, losses
 from audience_reg.data import parse_audiences
 from audience_reg.models import build_classifier
 from audience_reg.models.pooling import pool
-from audience_reg.training.batching import MAX_GROUP_TOKENS, length_groups
-from audience_reg.training.sampling import MixedSampler
+from audience_reg.training.rows import MixedSampler
 from audience_reg.training.targets import user_vectors
-from audience_reg.training.targets.user_encoders import TextUserEncoder
+from audience_reg.training.targets.encoders import MAX_GROUP_TOKENS, TextEncoder, length_groups
 from audience_reg.training.targets.users import UserTable
 
 TOKENIZER = tiny.tokenizer()
@@ -54,12 +54,12 @@ def test_the_papers_worst_case_is_cut_into_calls_of_bounded_size():
 
 def test_ids_are_matched_exactly():
     table = UserTable({"id": ["007", "7", "NA", "é", "12345"], "text": ["w1"] * 5})
-    assert table.find(["7", "007", "é", "123456", "1234", "", "NA"]).tolist() == [1, 0, 3, -1, -1, -1, 2]
+    assert table.find(pa.array(["7", "007", "é", "123456", "1234", "", "NA"])).tolist() == [1, 0, 3, -1, -1, -1, 2]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_users_vector_does_not_depend_on_padding_or_grouping(family):
-    encoder = TextUserEncoder(tiny.classifier(family).base_model, "mean").eval()
+    encoder = TextEncoder(tiny.classifier(family).base_model, "mean").eval()
     data = tiny.rows(8)
     vectors = []
     for call_cost in (0, 10_000):
@@ -87,13 +87,13 @@ def test_every_batch_has_its_share_of_labels_and_every_row_is_seen(labelled, unl
 def encoded(monkeypatch, tmp_path):
     """How many users each call of a user encoder was given, with an empty cache."""
     monkeypatch.setenv("AUDIENCE_REG_CACHE", str(tmp_path / "cache"))
-    counts, forward = [], TextUserEncoder.forward
+    counts, forward = [], TextEncoder.forward
 
     def counting(self, groups):
         counts.extend(len(group["input_ids"]) for group in groups)
         return forward(self, groups)
 
-    monkeypatch.setattr(TextUserEncoder, "forward", counting)
+    monkeypatch.setattr(TextEncoder, "forward", counting)
     return counts
 
 
@@ -149,18 +149,30 @@ def test_a_projection_learns_to_reach_a_sentence_encoders_space(tmp_path):
     assert history[-1] < history[0] / 2
 
 
-def test_an_encoder_from_a_folder_brings_its_own_tokenizer(tmp_path):
+@pytest.fixture
+def read_ids(monkeypatch):
+    """The token ids of each user whom a user encoder has read."""
+    ids, forward = [], TextEncoder.forward
+
+    def watching(self, groups):
+        ids.extend(row.tolist() for group in groups for row in group["input_ids"])
+        return forward(self, groups)
+
+    monkeypatch.setattr(TextEncoder, "forward", watching)
+    return ids
+
+
+def test_an_encoder_from_a_folder_brings_its_own_tokenizer(tmp_path, read_ids):
     tiny.classifier("distilbert", dim=8).base_model.save_pretrained(tmp_path / "encoder")
     tokenizer = tiny.tokenizer()
     tokenizer.model_max_length = 4
     tokenizer.save_pretrained(tmp_path / "encoder")
     trained = tiny.train_jointly(tmp_path / "run", extra={"user_encoder": str(tmp_path / "encoder")})
-    groups = next(iter(trained.get_train_dataloader()))["audience"]["groups"]
-    assert trained.user_encoder.config.dim == 8 and max(group["input_ids"].shape[1] for group in groups) == 4
+    assert trained.user_encoder.config.dim == 8 and max(map(len, read_ids)) == 4
 
 
 @pytest.mark.parametrize("name", ["cnn", "han"])
-def test_users_words_reach_the_user_encoder_and_its_checkpoints_only(tmp_path, name):
+def test_users_words_reach_the_user_encoder_and_its_checkpoints_only(tmp_path, name, read_ids):
     texts = ["The bridge is shut. Stay away.", "The bridge is open."] * 4
     model, tokenizer = build_classifier(name, texts, ["fake", "real"])
     words = model.get_input_embeddings().num_embeddings
@@ -174,8 +186,7 @@ def test_users_words_reach_the_user_encoder_and_its_checkpoints_only(tmp_path, n
     trained, resumed = make(tmp_path / "run", copy.deepcopy(model)), make(tmp_path / "resumed", model)
     trained.train()
     trained.save_model(tmp_path / "saved")
-    groups = next(iter(trained.get_train_dataloader()))["audience"]["groups"]
-    assert all(words in ids for ids in groups[0]["input_ids"])
+    assert read_ids and all(words in ids for ids in read_ids)
     assert trained.model.config.vocab_size == words == trained.user_encoder.config.vocab_size - 1
     assert not any(b"zebrafan" in file.read_bytes() for file in (tmp_path / "saved").iterdir())
     resumed.train(str(tmp_path / "run" / "checkpoint-1"))

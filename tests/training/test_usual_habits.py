@@ -5,7 +5,6 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
-from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.testing import assert_close
@@ -13,7 +12,7 @@ from torch.utils.data import SequentialSampler
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding, TrainerCallback
 
 from audience_reg import AudienceTrainer, InputError
-from audience_reg.models.decision import decision_shift
+from audience_reg.data.decision import decision_shift
 
 ROWS, LOG = tiny.planted()
 SHARES = {"shares": LOG}
@@ -50,13 +49,6 @@ def test_calibration_does_not_depend_on_how_the_trainer_evaluates(tmp_path, sett
     plain.calibrate(held_out)
     other.calibrate(held_out)
     assert_close(tiny.weights(other), tiny.weights(plain))
-
-
-def test_an_adapter_that_would_not_save_its_calibration_says_so(tmp_path, caplog):
-    tiny.trainer(tmp_path, get_peft_model(tiny.classifier(), LoraConfig(r=2, task_type="SEQ_CLS"))).calibrate(LABELLED)
-    assert "Merge the adapter" not in caplog.text
-    tiny.trainer(tmp_path, get_peft_model(tiny.classifier(), LoraConfig(r=2))).calibrate(LABELLED)
-    assert "Merge the adapter" in caplog.text
 
 
 def test_a_regressions_checkpoints_predict_in_the_callers_unit(tmp_path):

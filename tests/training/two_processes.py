@@ -14,8 +14,8 @@ from datasets import Dataset
 from training.families import FAMILIES, family_trainer
 
 from audience_reg.cli import main
-from audience_reg.training.head.layer import transform_outputs
-from audience_reg.training.teacher import dealing, judgement, parts
+from audience_reg.training.head.output_map import OutputMap
+from audience_reg.training.teacher import ensemble, parts
 
 CAN_SHARD = torch.__version__ >= "2.7"
 IN_ORDER = {"train_sampling_strategy": "sequential"}
@@ -76,7 +76,7 @@ def train_and_save(name, folder, **settings):
     trainer.train()
     with torch.no_grad():
         trainer.model(input_ids=torch.tensor([[2, 5, 6]]))
-    transform_outputs(trainer.model, 1.5, np.array([0.25, -0.5]))
+    OutputMap(1.5, np.array([0.25, -0.5])).write_into(trainer.model)
     trainer.save_model()
     return trainer
 
@@ -96,16 +96,13 @@ def allow_fsdp_on_a_cpu():
 
 
 def count_ensembles(folder):
-    fits = []
-    ensemble = judgement.Ensemble
-    judgement.Ensemble = lambda *args: fits.append(1) or ensemble(*args)
-    tiny.train(folder, **swap())
-    judgement.Ensemble = ensemble
-    return len(fits)
+    with patch.object(ensemble, "Ensemble", wraps=ensemble.Ensemble) as fits:
+        tiny.train(folder, **swap())
+    return fits.call_count
 
 
 def label_in_parts(folder, name):
-    with patch.object(dealing, "PART_ARTICLES", 40):
+    with patch.object(parts, "PART_ARTICLES", 40):
         main(["label", str(folder / "corpus"), "--labels", "20", "--output", str(folder / name)])
 
 

@@ -1,25 +1,24 @@
 """Read or choose each article's audience, and break the link between them for the controls."""
 
-import hashlib
 import re
+import uuid
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
-from datasets.table import MemoryMappedTable
 from scipy.sparse import csr_matrix
 
-from audience_reg.data.corpus import Corpus
 from audience_reg.data.schema import SCIENTIFIC
 from audience_reg.data.values import as_list, is_missing, to_python
 from audience_reg.errors import InputError
-from audience_reg.storage import cache_folder, hold, whole
+
+if TYPE_CHECKING:
+    from audience_reg.data.corpus import Corpus
 
 MAX_POSTS = 200
 USER_TEXTS = ("description", "posts", "description+posts", "comment")
@@ -85,22 +84,19 @@ class Audiences:
         kept = users[self.indices]
         return replace(self, indptr=_offsets(kept)[self.indptr], indices=self.indices[kept])
 
+    def padded(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The numbers of the distinct users; (articles, S) places among those; and the mask of the places in use."""
+        users, places = np.unique(self.indices, return_inverse=True)
+        sizes = np.diff(self.indptr)
+        mask = np.arange(sizes.max()) < sizes[:, None]
+        index = np.zeros(mask.shape, np.int64)
+        index[mask] = places
+        return users, index, mask
+
     def users(self) -> Dataset:
-        """The `id` and `text` of each user, memory-mapped so that loader workers share one copy."""
+        """The `id` and `text` of each user."""
         texts = pa.nulls(len(self.user_ids), pa.string()) if self.texts is None else self.texts
-        table = pa.table({"id": self.user_ids, "text": texts})
-        digest = hashlib.sha256(str(table.schema).encode())
-        for batch in table.to_batches(4096):
-            digest.update(repr(batch.to_pydict()).encode())
-        path = cache_folder("users") / f"{digest.hexdigest()[:32]}.arrow"
-        with suppress(pa.ArrowInvalid, OSError):  # it is new, or was cut off
-            if (stored := MemoryMappedTable.from_file(str(path))).num_rows == table.num_rows:
-                hold(path, stored)
-                return Dataset(stored, fingerprint=path.stem)
-        with whole(path) as part, pa.ipc.new_stream(str(part), table.schema) as writer:
-            writer.write_table(table, 4096)
-        hold(path, stored := MemoryMappedTable.from_file(str(path)))
-        return Dataset(stored, fingerprint=path.stem)
+        return Dataset(pa.table({"id": self.user_ids, "text": texts}), fingerprint=uuid.uuid4().hex)
 
 
 def members(audience: Any, name: str, *, texts: bool = False) -> list[str]:
@@ -191,7 +187,7 @@ def _join(*parts: pa.Array, separator: str) -> pa.Array:
 
 
 def select_audiences(
-    corpus: Corpus,
+    corpus: "Corpus",
     rows: Sequence[int] | np.ndarray,
     *,
     text: str | None = None,
@@ -268,7 +264,7 @@ def select_audiences(
     return Audiences(_offsets(sizes), indices, user_ids, texts)
 
 
-def _visible_posts(corpus: Corpus, own_shares: np.ndarray) -> pa.Table:
+def _visible_posts(corpus: "Corpus", own_shares: np.ndarray) -> pa.Table:
     """The posts, except those that are shares of other articles: a timeline can quote a test article."""
     posts = corpus.table("posts")
     shares = corpus.table("shares")

@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from audience_reg.errors import InputError
+
+Output: TypeAlias = Any  # of a model: a `ModelOutput`, a dict or a tuple
 
 POOLINGS = ("max", "mean", "first", "last")
 
@@ -46,11 +48,12 @@ def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) ->
         mask = states.new_ones(states.shape[:2])
     if mask.shape[1] != states.shape[1]:  # Funnel shortens the sequence as it goes
         mask = nn.functional.adaptive_max_pool1d(mask.float(), states.shape[1])
-    real = mask.to(states.device).bool().unsqueeze(-1)
+    mask = mask.to(states.device).unsqueeze(-1)
+    if pooling == "mean":
+        return states.masked_fill(mask == 0, 0.0).sum(1, dtype=torch.float32) / mask.sum(1).clamp(min=1)
+    real = mask.bool()
     if pooling == "max":
         pooled = states.masked_fill(~real, -torch.inf).max(1).values
-    elif pooling == "mean":
-        pooled = states.float().where(real, 0.0).sum(1) / real.sum(1).clamp(min=1)
     else:
         seen = real.cumsum(1)
         position = (real if pooling == "first" else seen == seen[:, -1:]).byte().argmax(1, keepdim=True)
@@ -84,12 +87,19 @@ def _widen_logits(pooling: str, model: PreTrainedModel, args: Any, kwargs: dict[
     if not isinstance(mask, Tensor) or mask.dim() != 2:  # else it is the better one: prompt tuning makes it longer
         mask = kwargs.get("attention_mask")
     vectors = pool(backbone, states, mask, pooling)
-    logits = output[_logits_place(output)]
-    return _with_logits(output, torch.cat([logits.float(), vectors.float().to(logits.device)], 1))
+    logits = logits_of(output)
+    return _with_logits(output, torch.cat([logits, vectors.to(logits)], 1))
+
+
+def logits_of(output: Output) -> Tensor:
+    """(B, outputs), in float32."""
+    return output[_logits_place(output)].float()
 
 
 def _logits_place(output: Any) -> Any:
-    return "logits" if isinstance(output, dict) else next(place for place, part in enumerate(output) if part.dim() > 1)
+    return (
+        "logits" if isinstance(output, Mapping) else next(place for place, part in enumerate(output) if part.dim() > 1)
+    )
 
 
 def _with_logits(output: Any, logits: Tensor) -> Any:
@@ -115,8 +125,8 @@ def classify_and_pool(
     ):
         output = (model if through is None else through)(**inputs)
     classes = model.config.num_labels
-    wide = output[_logits_place(output)]
-    return _with_logits(output, wide[:, :classes].contiguous()), wide[:, classes:]
+    logits, vectors = logits_of(output).split([classes, logits_of(output).shape[1] - classes], 1)
+    return _with_logits(output, logits.contiguous()), vectors
 
 
 def run_and_pool(

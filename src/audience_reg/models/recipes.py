@@ -18,6 +18,18 @@ from audience_reg.models.loading import load_config, was_loaded
 from audience_reg.models.ngrams import NgramsConfig
 
 FEW_ARTICLES = 5000
+LABELLED_SHARE = 0.25  # of a batch, at the least
+
+
+class WholeUpdate(int):
+    """A batch size that is meant for a whole update, so that the trainer divides it among the devices.
+
+    Our own models learn in a few dozen updates. If each of eight devices took a whole batch, there would be too few.
+    """
+
+    def per_batch(self, batches: int) -> int:
+        """The size of each batch, if so many make an update."""
+        return max(round(self / batches), 1)
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,10 @@ class Recipe:
         needed = min(math.ceil(self.min_steps / steps_per_epoch), self.max_epochs)
         return {"num_train_epochs": needed} if needed > epochs else {}
 
+    def labelled_share(self, *, is_taught: bool) -> float:
+        """The default of `min_labelled_share`, which says how often labels recur and so goes with their weight."""
+        return self.by_count.labelled_share if self.by_count and is_taught else LABELLED_SHARE
+
     def tokens_for(self, articles: int) -> int | None:
         """How many tokens of an article a new model reads, or None for its config's default."""
         return self.long_read if articles < FEW_ARTICLES else None
@@ -99,7 +115,7 @@ class NgramsRecipe(Recipe):
         batch_size = min(max(math.ceil(articles / 27), 32), 512)  # 27 steps in each of three epochs
         steps_per_epoch = math.ceil(max(articles, 1) / batch_size)
         epochs = max(3, math.ceil(40 / steps_per_epoch))
-        suited = {"per_device_train_batch_size": batch_size, "num_train_epochs": epochs}
+        suited = {"per_device_train_batch_size": WholeUpdate(batch_size), "num_train_epochs": epochs}
         return {**self.arguments, **suited, **self.length_for(epochs, steps_per_epoch)}
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -84,9 +83,13 @@ def with_values(args: TrainingArguments, **values: Any) -> AudienceTrainingArgum
     return args
 
 
-def with_defaults(args: AudienceTrainingArguments, defaults: Mapping[str, Any]) -> AudienceTrainingArguments:
-    """`args`, with these values in the fields that it leaves open."""
-    return with_values(args, **{name: value for name, value in defaults.items() if getattr(args, name) is None})
+def wants_cosine_losses(args: AudienceTrainingArguments) -> bool:
+    """Whether either cosine loss is left on. A user–user weight alone is for a trained encoder, or for the log."""
+    if args.article_user_weight != 0:
+        return True
+    if args.freeze_user_encoder is False:
+        return args.user_user_weight != 0
+    return bool(args.user_user_weight)
 
 
 def audience_size(args: AudienceTrainingArguments, automatic: int | None = WRITERS) -> int | None:

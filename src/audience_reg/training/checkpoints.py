@@ -1,9 +1,9 @@
-"""What the trainer adds to a checkpoint, so that a resumed run goes on as it began."""
+"""A run's checkpoints: finding them, and what the trainer adds so that a resumed run goes on as it began."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,24 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from audience_reg.data.audience_data import AudienceData
 from audience_reg.data.labels import REGRESSION
+from audience_reg.errors import InputError
 from audience_reg.models.recipes import Recipe
 from audience_reg.storage import check_version
-from audience_reg.training.arguments import AudienceTrainingArguments, with_defaults
-from audience_reg.training.plan import shared_by_count, weighs_by_count
-from audience_reg.training.targets.projection import Projection
-from audience_reg.training.targets.table import AudienceTargets, TargetSettings, count_labels
-from audience_reg.training.training_set import TrainingSet
+from audience_reg.storage.memo import content_hash
+from audience_reg.training.arguments import FIXED_WRITERS, AudienceTrainingArguments, audience_size, wants_cosine_losses
+from audience_reg.training.plan import Plan, weights_by_count
+from audience_reg.training.targets.table import Projection, Targets, count_labels
+from audience_reg.training.training_set import TrainingSet, without_blanks
 
-# Before version 3, a standardised regression's weights were saved as they were trained. Version 1 also has no `choices`
-# and no projection, and another kind of key.
-FORMAT_VERSION = 3
+logger = logging.getLogger(__name__)
+
+# Before version 4, zeros stood for no pseudo-label. Before version 3, a standardised regression's weights were saved as
+# they were trained. Version 1 also has no `choices` and no projection, and another kind of key.
+FORMAT_VERSION = 4
 FILE = "audience_targets.safetensors"
 NOTES = "lesson"  # the entry of the file's metadata
 RUN_RECORD = "run.json"  # what `train` adds to its checkpoints
+JOINT_FOLDER = "audience"  # what a jointly trained user encoder adds
 VERSION_1_ARGUMENTS = (
     "prediction_weight",
     "article_user_weight",
@@ -58,17 +62,52 @@ def whole_checkpoints(folder: str | Path, written_last: str = TRAINER_STATE_NAME
     return [path for path in numbered_checkpoints(folder) if (path / written_last).is_file()]
 
 
-def save_targets(checkpoint: Path, targets: AudienceTargets, choices: dict[str, Any]) -> None:
-    """`choices` are the values that the trainer gave the arguments that were left open."""
-    arrays = {"judgements": targets.pseudo_labels, "targets": targets.vectors}
-    if targets.projection:
-        arrays |= {"projection_matrix": targets.projection.matrix, "projection_offset": targets.projection.offset}
+def checkpoint_to_resume(folder: str, asked: str | bool | None) -> Path | None:
+    """The checkpoint that `resume_from_checkpoint` names. True means the newest whole one."""
+    if asked is not True:
+        return Path(asked) if asked else None
+    found = whole_checkpoints(folder)
+    if not found:
+        raise InputError(f"{folder} has no whole checkpoint to resume from. Start afresh, with train().")
+    return found[-1]
+
+
+def set_aside_earlier_run(folder: str) -> None:
+    """Move the folder's checkpoints into a new subfolder.
+
+    A new run would overwrite some, delete others for `save_total_limit`, and later resume from one that is not its own.
+    """
+    earlier = numbered_checkpoints(folder)
+    if not earlier:
+        return
+    candidates = (Path(folder) / f"earlier-run-{number}" for number in itertools.count(1))
+    aside = next(path for path in candidates if not path.exists())
+    aside.mkdir()
+    for checkpoint in earlier:
+        checkpoint.rename(aside / checkpoint.name)
+    logger.warning("%s held the checkpoints of an earlier run. They are now in %s.", folder, aside)
+
+
+def trains_jointly(args: AudienceTrainingArguments, checkpoint: Path | None) -> bool:
+    """A checkpoint of joint training resumes that way, whatever the arguments say."""
+    was_joint = checkpoint is not None and (checkpoint / JOINT_FOLDER).is_dir()
+    return was_joint or (args.freeze_user_encoder is False and wants_cosine_losses(args))
+
+
+def save_targets(checkpoint: Path, targets: Targets, plan: Plan) -> None:
+    matrix, offset = targets.projection or (None, None)
+    arrays = {
+        "judgements": targets.pseudo_labels if plan.fits_teacher else None,
+        "targets": targets.vectors,
+        "projection_matrix": matrix,
+        "projection_offset": offset,
+    }
     notes = {
         "format_version": FORMAT_VERSION,
         "key": targets.key,
         "terms": targets.terms,
         "summary": targets.summary,
-        "choices": choices,
+        "choices": plan.choices,
     }
     checkpoint.mkdir(parents=True, exist_ok=True)
     present = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
@@ -76,92 +115,102 @@ def save_targets(checkpoint: Path, targets: AudienceTargets, choices: dict[str, 
     save_file(present, checkpoint / FILE, {NOTES: json.dumps(notes)})
 
 
-@dataclass
+def targets_key(rows: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
+    """A hash of what decides the targets. Checkpoints hold it, so the names and order here are part of their format."""
+    args = plan.args
+    settings = {
+        "outputs": 1 if plan.task.kind == REGRESSION else plan.task.outputs,
+        "teach": plan.fits_teacher,
+        "pull": plan.places_users,
+        "permutation_test": plan.tests_audiences,
+        "only_kind": None,
+        "user_user_weight": 1.0 if args.user_user_weight is None else args.user_user_weight,
+        "audience_size": audience_size(args, automatic=None),
+        "max_writers": audience_size(args, automatic=FIXED_WRITERS),
+        "seed": args.seed,
+        "encode_articles": None,
+        "encode_users": None,
+    }
+    reading = [
+        args.user_source,
+        args.freeze_user_encoder,
+        args.user_pooling,
+        args.article_pooling,
+        args.max_user_length,
+    ]
+    members = [(part.indptr, part.indices.astype("int64")) for part in audiences.parts]
+    texts = rows.text_hash()
+    return content_hash(("TargetSettings", settings), reading, rows.labels, texts, audiences.describe(), members)
+
+
 class Resumed:
-    """What a checkpoint says of the run that wrote it. Without a checkpoint, it says nothing."""
+    """What a checkpoint says of the run that wrote it, in today's form whatever its version."""
 
-    path: Path | None = None
-    notes: dict[str, Any] = field(init=False, default_factory=dict)
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._is_of_train = (path / RUN_RECORD).is_file()
+        self._notes: dict[str, Any] = {}
+        self._had_teacher = False
+        if (path / FILE).is_file():
+            with safe_open(path / FILE, "np") as file:
+                self._notes = json.loads(file.metadata()[NOTES])
+                self._had_teacher = "judgements" in list(file.keys())
+            check_version(path, self._notes["format_version"], FORMAT_VERSION)
+        self.is_before_version_2 = "choices" not in self._notes
 
-    def __post_init__(self) -> None:
-        if self.path and (self.path / FILE).is_file():
-            with safe_open(self.path / FILE, "np") as file:
-                self.notes = json.loads(file.metadata()[NOTES])
-            check_version(self.path, self.notes["format_version"], FORMAT_VERSION)
-
-    @property
-    def is_before_version_2(self) -> bool:
-        """Such a run had no fitted projection, and may have stored no targets at all."""
-        return self.path is not None and self.notes.get("format_version", 1) == 1
-
-    @property
-    def had_teacher(self) -> bool:
-        if not (self.path and self.notes):
-            return False
-        with safe_open(self.path / FILE, "np") as file:
-            names = file.keys()
-        return "judgements" in names
-
-    def targets(
-        self, key: str, key_of_version_1: Callable[[], str], training_set: TrainingSet
-    ) -> AudienceTargets | None:
-        """What the run learned from, if it had these rows. They cannot be made again: its classifier has moved on."""
-        if not (self.path and self.notes):
-            return None
-        is_version_1 = self.is_before_version_2
-        if not is_version_1:
-            has_these_rows = self.notes["key"] == key
-        elif self._is_of_train:  # which has checked the corpus, the split and the settings itself
-            has_these_rows = self.notes["summary"][0].startswith(count_labels(training_set.labels))
-        else:
-            has_these_rows = self.notes["key"] == key_of_version_1()
-        if not has_these_rows:
-            return None
-        arrays = load_file(self.path / FILE)
-        pseudo_labels = arrays.get("judgements")
-        if is_version_1 and self._is_of_train and training_set.task.kind == REGRESSION and pseudo_labels is not None:
-            known = training_set.labels[training_set.labelled]  # `train` stored standardised values
-            pseudo_labels = pseudo_labels * known.std() + known.mean()
-        projection = None
-        if "projection_matrix" in arrays:
-            projection = Projection(arrays["projection_matrix"], arrays["projection_offset"])
-        notes = self.notes
-        return AudienceTargets(
-            pseudo_labels, arrays.get("targets"), projection, notes["terms"], notes["summary"], key=key
-        )
-
-    def choices(
-        self, args: AudienceTrainingArguments, recipe: Recipe, labelled: np.ndarray, *, taught: bool, joint: bool
-    ) -> dict[str, Any]:
+    def choices(self, args: AudienceTrainingArguments, recipe: Recipe, rows: TrainingSet) -> dict[str, Any]:
         """The values that the run gave the arguments that were left open."""
-        if self.path is None:
-            return {}
-        if "choices" in self.notes:
-            return self.notes["choices"]
-
-        # Before version 2 they were not stored, and were these.
-        choices: dict[str, Any] = {"min_labelled_share": 0.25, "standardise_targets": self._is_of_train}
-        if joint:
-            return choices
-        pull = 0 if recipe.is_pretrained and taught else 2 * float(1 - labelled.mean())
+        if not self.is_before_version_2:
+            return {"saves_standardised": True} | self._notes["choices"]
+        choices: dict[str, Any] = {
+            "min_labelled_share": 0.25,
+            "standardise_targets": self._is_of_train,
+            "saves_standardised": True,
+            "fits_projection": False,
+        }
+        if trains_jointly(args, self._path):
+            return choices | {"teacher_weight": recipe.teacher_weight * self._had_teacher}
+        is_taught = args.teacher_weight != 0 and not rows.labelled.all()
+        pull = 0 if recipe.is_pretrained and is_taught else 2 * float(1 - rows.labelled.mean())
         choices |= {"prediction_weight": 1.0, "teacher_weight": 2.5, "article_user_weight": max(0.1, pull)}
-        if self._is_of_train and weighs_by_count(args, recipe, taught=taught):
-            choices |= shared_by_count(11.0, 6, labelled) | {"min_labelled_share": 0.1}
+        is_open = args.prediction_weight is None and args.teacher_weight is None
+        if self._is_of_train and is_taught and is_open and recipe.by_count:
+            choices |= weights_by_count(11.0, 6, rows.labelled) | {"min_labelled_share": 0.1}
         return choices
 
-    @property
-    def _is_of_train(self) -> bool:
-        return self.path is not None and (self.path / RUN_RECORD).is_file()
+    def targets(self, key: str, rows: TrainingSet, audiences: AudienceData, plan: Plan) -> Targets | None:
+        """What the run learned from, if it had these rows. They cannot be made again: its classifier has moved on."""
+        notes = self._notes
+        is_old_train = self.is_before_version_2 and self._is_of_train
+        if not notes:
+            return None
+        if is_old_train:  # which has checked the corpus, the split and the settings itself
+            has_these_rows = notes["summary"][0].startswith(count_labels(rows.labels))
+        else:
+            has_these_rows = notes["key"] == (
+                _key_of_version_1(rows, audiences, plan) if self.is_before_version_2 else key
+            )
+        if not has_these_rows:
+            return None
+
+        arrays = load_file(self._path / FILE)
+        targets = Targets(rows.pseudo_labels, arrays.get("targets"), None, notes["terms"], notes["summary"])
+        if self._had_teacher:
+            targets.pseudo_labels = without_blanks(arrays["judgements"], rows.labels, plan.task)
+            if is_old_train and plan.task.kind == REGRESSION:  # it stored standardised values
+                targets.pseudo_labels = targets.pseudo_labels * np.nanstd(rows.labels) + np.nanmean(rows.labels)
+        if "projection_matrix" in arrays:
+            targets.projection = Projection(arrays["projection_matrix"], arrays["projection_offset"])
+        return targets
 
 
-def key_of_version_1(
-    labels: np.ndarray, audiences: AudienceData, settings: TargetSettings, args: AudienceTrainingArguments
-) -> str:
-    """The hash under which format version 1 stored the targets of these rows and settings."""
-    then = with_defaults(args, {"teacher_weight": 2.5, "min_labelled_share": 0.25})
-    values = [settings.teach, settings.pull, args.seed, *(getattr(then, name) for name in VERSION_1_ARGUMENTS)]
-    stored_labels = labels.astype(np.float32) if labels.dtype.kind == "f" else labels
-    digest = hashlib.sha256(repr([values, audiences.describe()]).encode() + stored_labels.tobytes())
+def _key_of_version_1(rows: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
+    defaults = {"teacher_weight": 2.5, "min_labelled_share": 0.25}
+    given = vars(plan.args)
+    values = [defaults.get(name) if given[name] is None else given[name] for name in VERSION_1_ARGUMENTS]
+    described = repr([[plan.fits_teacher, plan.places_users, plan.args.seed, *values], audiences.describe()])
+    labels = rows.labels.astype(np.float32) if rows.labels.dtype.kind == "f" else rows.labels
+    digest = hashlib.sha256(described.encode() + labels.tobytes())
     for part in audiences.parts:
         digest.update(np.ascontiguousarray(part.indices, np.int64).data)
     return digest.hexdigest()

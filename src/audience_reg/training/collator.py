@@ -1,88 +1,22 @@
 """Rows to batches: articles padded as usual, and each distinct user of the batch tokenized and padded once."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, default_data_collator
 
+from audience_reg.data.audiences import parse_audiences
 from audience_reg.data.labels import UNLABELLED
 from audience_reg.data.values import is_missing, to_python
 from audience_reg.errors import InputError
 from audience_reg.training.arguments import WRITERS
-from audience_reg.training.batching import pad_in_groups
-from audience_reg.training.label_losses import LABEL_COLUMNS
 from audience_reg.training.options import AUTOMATIC
-from audience_reg.training.targets.users import (
-    AUDIENCE_COLUMNS,
-    Keys,
-    Users,
-    UserSource,
-    UserTable,
-    UserVectors,
-    as_users,
-    require_column,
-)
+from audience_reg.training.rows import LABEL_COLUMNS, NOT_FOR_THE_MODEL, Batch, Collate, Row
+from audience_reg.training.targets.encoders import pad_in_groups, tokenize
+from audience_reg.training.targets.users import NEEDS_IDS, UserSource, UserTable, as_users
 
-AUDIENCE_VECTOR = "audience_target"  # where the trainer puts a row's fixed audience vector, or None
-FIXED = "audience_is_fixed"  # true in rows whose users need no tokenizing
-NOT_FOR_THE_MODEL = (*AUDIENCE_COLUMNS, AUDIENCE_VECTOR, FIXED, "audience_sums", "teacher_probs")
-
-Row = Mapping[str, Any]
-Rows = Sequence[Row]
-Collate = Callable[[Rows], Mapping[str, Any]]
-
-
-def _is_unlabelled(label: Any) -> bool:
-    label = to_python(label)
-    return is_missing(label) or (isinstance(label, int) and label < 0)
-
-
-class ArticleCollator:
-    """Hands the articles, and no users, to another collator; then adds the pseudo-labels and audience vectors."""
-
-    def __init__(self, collate: Collate) -> None:
-        self.collate = collate
-
-    def __call__(self, rows: Rows) -> dict[str, Any]:
-        articles = [{key: value for key, value in row.items() if key not in NOT_FOR_THE_MODEL} for row in rows]
-        for name in LABEL_COLUMNS:
-            # The trainer has read its rows' labels already. In a loop of your own, they are class numbers.
-            if (
-                name in articles[0]
-                and AUDIENCE_VECTOR not in rows[0]
-                and any(_is_unlabelled(row[name]) for row in articles)
-            ):
-                for row in articles:  # one missing label turns a formatted batch's others into floats
-                    row[name] = UNLABELLED if _is_unlabelled(row[name]) else int(row[name])
-        return {**self.collate(articles), **batch_targets(rows)}
-
-
-class WithTargets:
-    """Adds the same targets to the batches of a collator that does not, such as a subclass that goes its own way."""
-
-    def __init__(self, collate: Collate) -> None:
-        self.collate = collate
-
-    def __call__(self, rows: Rows) -> dict[str, Any]:
-        batch = dict(self.collate(rows))
-        return batch if AUDIENCE_VECTOR in batch or "teacher_probs" in batch else batch | batch_targets(rows)
-
-
-def batch_targets(rows: Rows) -> dict[str, torch.Tensor]:
-    """The rows' pseudo-labels and audience vectors, where any row has one."""
-    is_from_trainer = AUDIENCE_VECTOR in rows[0]  # in a loop of your own, a row without a pseudo-label gets zeros
-    blanks = {"teacher_probs": np.nan if is_from_trainer else 0.0, AUDIENCE_VECTOR: 0.0}
-    batch = {}
-    for name, blank in blanks.items():
-        given = {place: row[name] for place, row in enumerate(rows) if not is_missing(row.get(name)) and len(row[name])}
-        if given:
-            stacked = np.full((len(rows), max(map(len, given.values()))), blank, np.float32)
-            stacked[list(given)] = np.stack(list(given.values()))
-            batch[name] = torch.from_numpy(stacked)
-    return batch
+FROM_TRAINER = "from_trainer"  # a column that marks the trainer's rows: it has read their labels and audiences itself
 
 
 class AudienceCollator:
@@ -122,54 +56,59 @@ class AudienceCollator:
         call_cost: int = 64,
     ) -> None:
         self.tokenizer = tokenizer
-        # A trainer that is given this collator takes over what was set here.
-        self.chosen_settings: dict[str, int | None] = {"max_user_length": max_user_length} if max_user_length else {}
-        if audience_size != AUTOMATIC:
-            self.chosen_settings["audience_size"] = audience_size
-        self.articles = ArticleCollator(article_collator or self._pad)
-        self.users: Any = as_users(users)
-        if isinstance(self.users, UserVectors):
+        self.users: Any = None if users is None else as_users(users)
+        if not isinstance(self.users, UserTable | None):
             raise InputError("AudienceCollator tokenizes users' text. Give a graph encoder to AudienceTrainer instead.")
-        self.read_users(self.users, user_tokenizer or tokenizer, audience_size, max_user_length, call_cost)
-
-    def read_users(
-        self, users: Users, tokenizer: PreTrainedTokenizerBase, size: int | None, max_length: int | None, call_cost: int
-    ) -> None:
-        """Say how users are to be read, as the trainer does once it has a user encoder."""
-        self.user_tokenizer = tokenizer
+        self.user_tokenizer = user_tokenizer
+        self.audience_size = audience_size
+        self.max_user_length = max_user_length
+        self.article_collator = article_collator or self._pad
         self.call_cost = call_cost
-        self.audience_size = WRITERS if size == AUTOMATIC else size
-        self.max_user_length = max_length or min(getattr(tokenizer, "model_max_length", 512), 512)
-        self.users = users.tokenized(tokenizer, self.max_user_length) if isinstance(users, UserTable) else users
 
-    def _pad(self, rows: Rows) -> Mapping[str, Any]:
-        numeric = [{key: value for key, value in row.items() if not isinstance(value, str)} for row in rows]
+    @property
+    def chosen_settings(self) -> dict[str, int | None]:
+        """The arguments that a trainer takes over from this collator."""
+        settings: dict[str, int | None] = {"max_user_length": self.max_user_length} if self.max_user_length else {}
+        return settings if self.audience_size == AUTOMATIC else settings | {"audience_size": self.audience_size}
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        articles = [{name: row[name] for name in row if name not in (*NOT_FOR_THE_MODEL, FROM_TRAINER)} for row in rows]
+        if FROM_TRAINER in rows[0]:
+            return dict(self.article_collator(articles))
+        for name in LABEL_COLUMNS:
+            if name in articles[0] and any(_is_unlabelled(row[name]) for row in articles):
+                for row in articles:  # one missing label turns a formatted batch's others into floats
+                    row[name] = UNLABELLED if _is_unlabelled(row[name]) else int(row[name])
+        batch = dict(self.article_collator(articles))
+        if any("audience_ids" in row or "audience_texts" in row for row in rows):
+            batch["audience"] = self._audience(rows)
+        return batch
+
+    def _pad(self, rows: Sequence[Row]) -> Batch:
+        numeric = [{name: value for name, value in row.items() if not isinstance(value, str)} for row in rows]
         if self.tokenizer is None:
             return default_data_collator(numeric)
         return DataCollatorWithPadding(self.tokenizer)(numeric)
 
-    def __call__(self, rows: Rows) -> dict[str, Any]:
-        batch = self.articles(rows)
-        columns = {column for row in rows for column in AUDIENCE_COLUMNS if column in row}
-        if columns and not rows[0].get(FIXED):
-            require_column(self.users, columns)
-            batch["audience"] = self._audience([row.get(self.users.column) for row in rows])
-        return batch
+    def _audience(self, rows: Sequence[Row]) -> dict[str, Any]:
+        column = "audience_ids" if self.users else "audience_texts"
+        if not any(column in row for row in rows):
+            raise InputError(NEEDS_IDS if self.users else "The rows have `audience_ids`, so pass `users=`: a table.")
+        audiences = parse_audiences([row.get(column) for row in rows], f"`{column}`", texts=not self.users)
+        size = WRITERS if self.audience_size == AUTOMATIC else self.audience_size
+        if self.users:
+            audiences = self.users.writers(audiences)
+        users, index, mask = audiences.first(size).padded()
 
-    def _audience(self, audiences: list[Any]) -> dict[str, Any]:
-        keys, index, mask = index_users(self.users.choose(audiences, self.audience_size))
-        tokens = self.users.tokens(keys, self.user_tokenizer, self.max_user_length)
-        groups, places = pad_in_groups(tokens, self.user_tokenizer.pad_token_id or 0, self.call_cost)
+        tokenizer = self.user_tokenizer or self.tokenizer
+        max_length = self.max_user_length or min(tokenizer.model_max_length, 512)
+        assert audiences.texts is not None
+        tokens = tokenize(tokenizer, audiences.texts.take(users).to_pylist(), max_length)
+        groups, places = pad_in_groups(tokens, tokenizer.pad_token_id or 0, self.call_cost)
         index[mask] = places[index[mask]]
         return {"groups": groups, "index": torch.from_numpy(index), "mask": torch.from_numpy(mask)}
 
 
-def index_users(audiences: list[Keys]) -> tuple[Keys, np.ndarray, np.ndarray]:
-    """The distinct users of B audiences; (B, S) places among them; and the (B, S) mask of the places that count."""
-    members = list(chain.from_iterable(audiences))
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(members))}
-    sizes = np.array([len(audience) for audience in audiences])
-    mask = np.arange(sizes.max()) < sizes[:, None]
-    index = np.zeros(mask.shape, dtype=np.int64)
-    index[mask] = [numbers[key] for key in members]
-    return list(numbers), index, mask
+def _is_unlabelled(label: Any) -> bool:
+    label = to_python(label)
+    return is_missing(label) or (isinstance(label, int) and label < 0)

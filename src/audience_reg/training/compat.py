@@ -1,10 +1,12 @@
-"""Where the releases of transformers differ, and where its global state is in our way."""
+"""Where the releases of transformers and the ways to shard differ, and where global state is in our way."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from accelerate.utils import patch_environment
+from torch.distributed.fsdp import StateDictType
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import deepspeed
 
@@ -70,6 +72,21 @@ def shard_embeddings_once(trainer: Trainer) -> None:
     embeddings = model.get_input_embeddings()
     around = {type(module).__name__ for module in model.modules() if embeddings in module.children()}
     model._no_split_modules = [name for name in model._no_split_modules if name not in around]
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    """Whether FSDP or DeepSpeed spreads the model over processes, so that one cannot run it alone."""
+    weights = trainer.model.parameters()
+    return trainer.is_fsdp_enabled or any(isinstance(one, DTensor) or hasattr(one, "ds_id") for one in weights)
+
+
+def saving_whole_weights(trainer: Trainer) -> AbstractContextManager[None]:
+    """FSDP and DeepSpeed can be set to save in shards. `Trainer` then writes no weights that anything can load."""
+    if trainer.is_fsdp_enabled:
+        return swapped(trainer.accelerator.state.fsdp_plugin, "state_dict_type", StateDictType.FULL_STATE_DICT)
+    if trainer.is_deepspeed_enabled and trainer.deepspeed is not None:
+        return swapped(trainer.deepspeed._config.zero_config, "gather_16bit_weights_on_model_save", True)
+    return nullcontext()
 
 
 def wants_checkpointing(args: TrainingArguments, model: PreTrainedModel) -> bool:

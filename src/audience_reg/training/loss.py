@@ -5,88 +5,144 @@
          + article_user_weight × the mean cosine distance from an article to its users
          + user_user_weight    × the mean cosine distance between an article's users
 
-The last term appears here only if a user encoder is trained. Fixed users were pulled together before training, in
-`user_vectors.pull_together`, and each audience has become one vector. Every mean is over the whole update.
+The last term appears here only if a user encoder is trained. Fixed users were pulled together before training, and
+each audience has become one vector in the table of targets. A batch brings the numbers of its rows, which index that
+table. Every mean is over the whole update, and what it divides by is counted on the host, so no step waits for a GPU.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
-from audience_reg import losses
+from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, Task
 from audience_reg.errors import InputError
-from audience_reg.models.pooling import run_and_pool
-from audience_reg.training.collator import AUDIENCE_VECTOR
-from audience_reg.training.label_losses import (
-    Batch,
-    Counts,
-    LabelLoss,
-    Output,
-    count_targets,
-    logits_of,
-    task_loss,
-)
-from audience_reg.training.plan import LossWeights
-from audience_reg.training.targets.projection import Projection, random_projection
-from audience_reg.training.term_log import TermLog
+from audience_reg.linalg import unit_rows
+from audience_reg.models.pooling import Output, logits_of, run_and_pool, without_adapter
+from audience_reg.training.head.layer import TargetScale
+from audience_reg.training.plan import Plan
+from audience_reg.training.rows import HAS_LABEL, ROW_NUMBER, Batch
+from audience_reg.training.targets.table import Targets, random_projection
 
-AudienceLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # with the signature of `losses.article_user_loss`
+if TYPE_CHECKING:
+    from audience_reg.training.joint import JointTraining
+
+AudienceLoss: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]  # with the signature of `losses.article_user_loss`
 
 
-class CosineTerms(NamedTuple):
-    """The cosine losses of B articles. With fixed users there is only the first."""
+class Loss:
+    """The weighted sum of a run's terms. It also keeps their means for the log.
 
-    article_user: Tensor  # (B,)
-    user_user: Tensor | None = None  # (B,)
-    audiences: losses.AudienceSums | None = None  # from which the users' spread is logged
-
-
-class Forward(Protocol):
-    """Runs the model as `Trainer` has wrapped it. Gives its output, and the cosine losses if the batch has users."""
-
-    def __call__(self, wrapped: nn.Module, inputs: dict[str, Any]) -> tuple[Output, CosineTerms | None]: ...
-
-
-class FixedUsersForward:
-    """The `Forward` for fixed users: each article is pulled towards the vector that its row brings."""
+    Attributes:
+        names: The terms that take part.
+        logged: Their running means.
+    """
 
     def __init__(
-        self, model: nn.Module, pooling: str | None, projection: Projection | None, loss: AudienceLoss
+        self,
+        plan: Plan,
+        targets: Targets,
+        model: nn.Module,
+        label_loss: "LabelLoss",
+        scale: TargetScale | None,
+        audience_loss: AudienceLoss | None,
+        joint: "JointTraining | None",
     ) -> None:
+        takes_part = {
+            "prediction": True,
+            "teacher": plan.weights["teacher_weight"] > 0,
+            "article_user": plan.places_users or plan.is_joint,
+            "user_user": plan.is_joint,
+        }
+        self.names = [name for name in takes_part if takes_part[name]]
+        self.logged = RunningMeans([f"{name}_loss" for name in self.names])
+        weights = torch.tensor([plan.weights[f"{name}_weight"] for name in self.names], device=plan.args.device)
+        self._weights = weights * plan.args.world_size  # since the processes average their gradients
+        self._plan = plan
+        self._targets = targets
         self._model = model
-        self._pooling = pooling
-        self._projection = projection
-        self._loss = loss
-        self._on_device: tuple[Tensor, Tensor] | None = None
+        self._label_loss = label_loss
+        self._scale = scale
+        self._audience_loss = audience_loss
+        self._joint = joint
+        self._projection: tuple[Tensor, Tensor] | None = None
 
-    def __call__(self, wrapped: nn.Module, inputs: dict[str, Any]) -> tuple[Output, CosineTerms | None]:
-        targets = inputs.pop(AUDIENCE_VECTOR, None)
-        if targets is None:
-            return wrapped(**inputs), None
-        output, articles = run_and_pool(self._model, inputs, self._pooling, through=wrapped)
-        return output, CosineTerms(self._article_user_loss(articles, targets.to(articles.device)))
+    def count(self, batch: Batch) -> np.ndarray:
+        """For each term, how many of this batch's rows its mean is over."""
+        numbers = batch[ROW_NUMBER]
+        counts = {"prediction": batch[HAS_LABEL].sum(), "teacher": self._targets.is_taught(numbers).sum()}
+        return np.array([counts.get(name, len(numbers)) for name in self.names], np.float32)
 
-    def _article_user_loss(self, articles: Tensor, targets: Tensor) -> Tensor:
-        """(B, width) and (B, D) -> (B,)."""
-        if self._on_device is None:
-            projection = self._projection or random_projection(articles.shape[1], targets.shape[1])
-            matrix = torch.tensor(projection.matrix, device=articles.device)
-            self._on_device = matrix, torch.tensor(projection.offset, device=articles.device)
-        matrix, offset = self._on_device
+    def __call__(self, wrapped: nn.Module, batch: Batch, counts: Tensor | None) -> tuple[Tensor, Output]:
+        """This batch's part of the update's loss, and the model's output.
+
+        Args:
+            wrapped: The model as `Trainer` calls it.
+            batch: From the training loader.
+            counts: `count`, summed over the whole update and all processes. None takes this batch for all of it.
+        """
+        numbers = batch[ROW_NUMBER]
+        counts_here = self.count(batch)
+        if counts is None:
+            counts = _beside(counts_here * self._plan.args.world_size, self._weights)
+        inputs = self._label_loss.model_inputs(batch, batch[HAS_LABEL])
+
+        sums = {}
+        if self._joint:
+            output, sums = (self._joint if wrapped is self._model else wrapped)(numbers=numbers, **inputs)
+        elif self._plan.places_users:
+            output, articles = run_and_pool(self._model, inputs, self._plan.choices["article_pooling"], wrapped)
+            sums["article_user"] = self._distance_to_audiences(articles, numbers)
+        else:
+            output = wrapped(**inputs)
+        sums["prediction"] = self._label_loss(output, batch.get("labels"), batch[HAS_LABEL], counts[0])
+        if "teacher" in self.names:
+            sums["teacher"] = self._loss_on_pseudo_labels(logits_of(output), numbers)
+
+        totals = torch.stack([sums[name].to(self._weights) for name in self.names])
+        self.logged.add(totals.detach(), counts_here)
+        return (totals * (self._weights / counts.clamp(min=1))).sum(), output
+
+    def _loss_on_pseudo_labels(self, logits: Tensor, numbers: np.ndarray) -> Tensor:
+        pseudo_labels = self._targets.pseudo_labels_of(numbers)
+        if self._scale:
+            pseudo_labels = self._scale.standardise(pseudo_labels)
+        targets = _beside(np.nan_to_num(pseudo_labels), logits)
+        return summed_loss(self._plan.task, logits, targets, self._targets.is_taught(numbers))
+
+    def _distance_to_audiences(self, articles: Tensor, numbers: np.ndarray) -> Tensor:
+        """The summed cosine distance from the (B, width) article vectors to their audience vectors."""
+        audiences = self._targets.vectors_of(numbers)
+        if self._projection is None:
+            matrix, offset = self._targets.projection or random_projection(articles.shape[1], audiences.shape[1])
+            # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
+            matrix = np.pad(matrix, ((0, 0), (0, 1)))
+            self._projection = _beside(matrix, articles), _beside(np.append(offset, 1), articles)
+        matrix, offset = self._projection
         with torch.autocast(articles.device.type, enabled=False):
-            projected = torch.addmm(offset, articles.float(), matrix)
-        targets = targets[:, : len(offset)]
-        # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
-        projected = pad(projected, (0, 1), value=1.0)
-        users = pad(targets, (0, 1))[:, None]  # each audience counts as one user
-        return per_article(self._loss, projected, users, targets.any(1, keepdim=True))
+            projected = torch.addmm(offset, articles, matrix)
+
+        audiences = np.pad(unit_rows(audiences[:, : len(offset) - 1]), ((0, 0), (0, 1)))
+        is_shared = audiences.any(1)
+        users = _beside(audiences, articles)
+        if self._audience_loss:  # each audience counts as one user
+            return per_article(self._audience_loss, projected, users[:, None], users.any(1, keepdim=True)).sum()
+        cosines = (projected * users).sum(1) / torch.linalg.vector_norm(projected, dim=1)
+        return int(is_shared.sum()) - cosines.sum()
+
+
+def _beside(values: np.ndarray, other: Tensor) -> Tensor:
+    """In float32 on the other's device. The host goes on meanwhile."""
+    return torch.from_numpy(values.astype(np.float32)).to(other.device, non_blocking=True)
 
 
 def per_article(loss: AudienceLoss, articles: Tensor, users: Tensor, mask: Tensor) -> Tensor:
-    """(B,): an article–user loss, which may be the caller's own."""
+    """(B,): an article–user loss of the caller's."""
     values = loss(articles, users, mask)
     if not isinstance(values, Tensor) or values.shape != articles.shape[:1]:
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
@@ -97,47 +153,104 @@ def per_article(loss: AudienceLoss, articles: Tensor, users: Tensor, mask: Tenso
     return values
 
 
-class Objective:
-    """Adds up the weighted terms, and keeps their running means in `terms`."""
+def summed_loss(task: Task, logits: Tensor, targets: Tensor, known: np.ndarray) -> Tensor:
+    """The usual loss of the task on (B, outputs) targets, summed over the `known` rows. The others hold zeros."""
+    targets = targets.to(logits.device).reshape(logits.shape)
+    if task.kind == SINGLE_LABEL:
+        return cross_entropy(logits, targets, reduction="sum")
+    loss = binary_cross_entropy_with_logits if task.kind == MULTI_LABEL else mse_loss
+    return (loss(logits, targets, reduction="none") * _beside(known[:, None] / logits.shape[1], logits)).sum()
 
-    def __init__(self, weights: LossWeights, label_loss: LabelLoss, forward: Forward, terms: TermLog) -> None:
-        self.weights = weights
-        self.label_loss = label_loss
-        self.forward = forward
-        self.terms = terms
 
-    def __call__(self, wrapped: nn.Module, batch: Batch, counts: Tensor, processes: int) -> tuple[Tensor, Output]:
-        """This batch's part of the update's loss, and the model's output.
+@dataclass(frozen=True)
+class LabelLoss:
+    """The loss on labels, summed over the `known` rows of a batch. It is the model's own wherever it can be.
 
-        Args:
-            wrapped: The model as `Trainer` calls it.
-            batch: From the collator.
-            counts: The `count_targets` of the whole update, on all processes.
-            processes: How many processes average their gradients.
-        """
-        output, cosine = self.forward(wrapped, self.label_loss.model_inputs(batch))
-        here = Counts(*count_targets(batch))
-        pseudo_labels = batch.get("teacher_probs")
+    A loss ignores the class -100. No float can be ignored, so for other tasks unlabelled rows must be left out here.
 
-        on_labels = self.label_loss(output, batch.get("labels"), Counts(*counts).labels)
-        device = on_labels.device
-        divisors = Counts(*(counts.to(device).clamp(min=1) / processes))
-        self.terms.add("prediction_loss", on_labels, here.labels)
-        loss = self.weights.prediction_weight * on_labels / divisors.labels
+    Attributes:
+        smoothing: The `label_smoothing_factor`, where the task has classes.
+        custom: The caller's `compute_loss_func`.
+    """
 
-        if pseudo_labels is not None:
-            on_pseudo_labels = task_loss(self.label_loss.task, logits_of(output), pseudo_labels).to(device)
-            self.terms.add("teacher_loss", on_pseudo_labels, here.pseudo_labels)
-            loss = loss + self.weights.teacher_weight * on_pseudo_labels / divisors.pseudo_labels
+    task: Task
+    model: nn.Module
+    smoothing: float
+    custom: Callable[..., Tensor] | None
 
-        if cosine is not None:
-            to_users = cosine.article_user.sum().to(device)
-            self.terms.add("article_user_loss", to_users, here.articles)
-            loss = loss + self.weights.article_user_weight * to_users / divisors.articles
+    def model_inputs(self, batch: Batch, known: np.ndarray) -> dict[str, Any]:
+        """What the model reads of the batch. It gets the labels only if its own loss is wanted."""
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", ROW_NUMBER, HAS_LABEL)}
+        if "labels" in batch and not (self.custom or self.smoothing):
+            inputs["labels"] = batch["labels"].nan_to_num() if self._has_nan(known) else batch["labels"]
+        return inputs
 
-        if cosine is not None and cosine.user_user is not None and cosine.audiences is not None:
-            among_users = cosine.user_user.sum().to(device)
-            self.terms.add("user_user_loss", among_users, here.articles)
-            self.terms.add_users(cosine.audiences.total.detach(), cosine.audiences.size)
-            loss = loss + self.weights.user_user_weight * among_users / divisors.articles
-        return loss, output
+    def __call__(self, output: Output, labels: Tensor | None, known: np.ndarray, count: Tensor) -> Tensor:
+        """From the model's `output` on `model_inputs`. A custom loss divides by `count`, as `Trainer` has it do."""
+        logits = logits_of(output)
+        if labels is None or not known.any():
+            return logits.sum() * 0
+        labels = labels.to(logits.device)
+        if self.custom:
+            if self._has_nan(known):
+                output = type(output)(logits=logits[known])
+                labels = labels[known]
+            count = count.to(logits.device)
+            return self.custom(output, labels, num_items_in_batch=count) * count
+        if self.smoothing:
+            return cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
+        if not self._has_nan(known):
+            return _own_loss(output, known)
+        self._require_usual_loss(output, labels.nan_to_num())
+        return summed_loss(self.task, logits, labels.nan_to_num(), known)
+
+    def _has_nan(self, known: np.ndarray) -> bool:
+        return self.task.kind != SINGLE_LABEL and not known.all()
+
+    def _require_usual_loss(self, output: Output, labels: Tensor) -> None:
+        """The usual loss may stand in for that of a model of the caller's making only if the two are equal."""
+        if type(without_adapter(self.model)).forward.__module__.startswith(
+            ("transformers.", "audience_reg.", "torch.")
+        ):
+            return
+        everyone = np.ones(len(labels), bool)
+        usual = summed_loss(self.task, logits_of(output), labels, everyone)
+        if not torch.allclose(_own_loss(output, everyone).to(usual), usual, rtol=0.02):
+            raise InputError(
+                "This model has a loss of its own, which cannot leave out unlabelled rows. "
+                "Pass that loss as `compute_loss_func=`, which gets the labelled rows only."
+            )
+
+
+def _own_loss(output: Output, known: np.ndarray) -> Tensor:
+    """The model's mean loss as a sum. DataParallel gives a mean for each GPU, which is NaN where that got no label."""
+    means = output["loss"] if isinstance(output, Mapping) else output[0]
+    if means.numel() == 1:
+        return means.reshape(()) * int(known.sum())
+    counts = [int(part.sum()) for part in torch.from_numpy(known).chunk(len(means))]
+    return torch.stack([mean * count for mean, count in zip(means, counts, strict=True) if count]).sum()
+
+
+class RunningMeans:
+    """Sums that stay on the device until they are logged. `latest` has each one's last logged mean."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.latest: dict[str, float] = {}
+        self._names = names
+        self._totals: Any = 0
+        self._counts: Any = 0
+
+    def add(self, totals: Tensor, counts: np.ndarray | Tensor) -> None:
+        self._totals = self._totals + totals
+        self._counts = self._counts + counts
+
+    def take(self, accelerator: Accelerator) -> dict[str, float]:
+        """The means over all processes since the last call. Every process must call it."""
+        own = torch.zeros(2, len(self._names), device=accelerator.device)
+        own[0] += self._totals
+        own[1] += torch.as_tensor(self._counts).to(own)
+        self._totals = self._counts = 0
+        totals, counts = accelerator.reduce(own, "sum").tolist()
+        means = {name: total / count for name, total, count in zip(self._names, totals, counts, strict=True) if count}
+        self.latest |= means
+        return means

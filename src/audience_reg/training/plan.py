@@ -1,131 +1,168 @@
-"""The one place that settles loss weights.
+"""Every choice of a run, made once: which parts run, and how much each loss weighs.
 
-A weight in the arguments says one of three things. None leaves it to this file, 0 switches its term off, and any other
-value is used as it is. The first functions here ask which terms the caller wants, before any targets are made.
-`settle_weights` then gives the numbers, once it is known which terms have targets.
+An argument says one of three things. None leaves the choice to this file, a weight of 0 switches its part off, and any
+other value is used as it is. A resumed run keeps the choices that it began with.
 """
 
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from torch import nn
 
+from audience_reg.data.labels import REGRESSION, Task
 from audience_reg.errors import InputError
-from audience_reg.models.recipes import Recipe
-from audience_reg.training.arguments import WEIGHTS, AudienceTrainingArguments
+from audience_reg.models import sentence_encoders
+from audience_reg.models.pooling import backbone_of, is_bare_encoder
+from audience_reg.models.recipes import Recipe, recipe_for
+from audience_reg.training.arguments import WEIGHTS, AudienceTrainingArguments, wants_cosine_losses
+from audience_reg.training.training_set import TrainingSet
 
-USER_USER_WEIGHT = 1.0
+logger = logging.getLogger(__name__)
+
 LEAST_PULL = 0.1  # of the article–user loss
-LABELLED_SHARE = 0.25  # of a batch, at the least
-# Beside a jointly trained user encoder: the audience paper's weights for its CNN.
-JOINT_WEIGHTS = {"prediction_weight": 0.8, "article_user_weight": 0.1, "user_user_weight": 0.1}
+# Beside a jointly trained user encoder: the audience paper's weights for its CNN, and its pooling.
+JOINT = {"prediction_weight": 0.8, "article_user_weight": 0.1, "user_user_weight": 0.1, "article_pooling": "max"}
+WITHOUT_COSINE_LOSSES = {"article_user_weight": 0.0, "user_user_weight": 0.0}
 
 
 @dataclass(frozen=True)
-class LossWeights:
-    """The weights in use, by their arguments' names. A term that takes no part has 0."""
+class Plan:
+    """What one run does.
 
-    prediction_weight: float = 1.0
-    teacher_weight: float = 0.0
-    article_user_weight: float = 0.0
-    user_user_weight: float = 0.0
-
-
-def wants_teacher(args: AudienceTrainingArguments, *, joint: bool) -> bool:
-    """The paper's joint training has no teacher, unless its weight is given."""
-    return not joint if args.teacher_weight is None else args.teacher_weight > 0
-
-
-def wants_cosine_losses(args: AudienceTrainingArguments) -> bool:
-    """Whether either cosine loss is left on. A user–user weight alone is for a trained encoder, or for the log."""
-    if args.article_user_weight != 0:
-        return True
-    if args.freeze_user_encoder is False:
-        return args.user_user_weight != 0
-    return bool(args.user_user_weight)
-
-
-def tests_audiences(args: AudienceTrainingArguments) -> bool:
-    """Whether audiences must pass the permutation test. A cosine weight that was given holds without it."""
-    return args.article_user_weight is None and not args.user_user_weight
-
-
-def user_user_weight(args: AudienceTrainingArguments) -> float:
-    """With fixed users this term acts before training, so its weight is needed before the others."""
-    return USER_USER_WEIGHT if args.user_user_weight is None else args.user_user_weight
-
-
-def weighs_by_count(args: AudienceTrainingArguments, recipe: Recipe, *, taught: bool) -> bool:
-    """Whether labels and pseudo-labels weigh by their numbers. Giving either weight switches that off."""
-    return taught and recipe.by_count is not None and args.prediction_weight is None and args.teacher_weight is None
-
-
-def labelled_share(recipe: Recipe, *, by_count: bool) -> float:
-    """The default of `min_labelled_share`, which says how often labels recur and so goes with their weight."""
-    return recipe.by_count.labelled_share if recipe.by_count and by_count else LABELLED_SHARE
-
-
-def settle_weights(
-    args: AudienceTrainingArguments,
-    recipe: Recipe,
-    labelled: np.ndarray,
-    *,
-    taught: bool,
-    pulled: bool,
-    joint: bool,
-    label_free: bool,
-    resumed: Mapping[str, float],
-) -> LossWeights:
-    """The caller's weights, or else those that the run began with, or else the recipe's.
-
-    Args:
-        args: The caller's arguments.
-        recipe: That of the model's family.
-        labelled: (n,) bool, which training rows have a label.
-        taught: Whether some rows have pseudo-labels.
-        pulled: Whether some rows have users to be pulled towards.
-        joint: Whether a user encoder is trained too.
-        label_free: Whether there is nothing but shares to learn from.
-        resumed: What a resumed run's checkpoint had settled on.
+    Attributes:
+        args: As the caller gave them.
+        choices: The value of each argument that may be left open, by its name. A loss that takes no part weighs 0.
+        is_joint: A user encoder is trained beside the classifier.
+        fits_teacher: A teacher gives the unlabelled rows pseudo-labels.
+        places_users: Users get fixed vectors, for the cosine losses.
+        tests_audiences: Audiences must pass the permutation test to take part in those.
+        reads_rows: The model is pretrained, and its vectors of the rows serve the teacher and the projection.
+        fits_projection: The map from its vectors to the users' is fitted. Other models get a random one.
+        fits_probe: A new head starts from a linear probe.
+        refits_bias: The head's bias is fitted to the pseudo-labels again after training.
+        is_sharded: The model's weights are spread over the processes, so that none can run it alone.
+        has_own_loss: The caller gave `compute_loss_func`.
     """
-    given = {name: getattr(args, name) for name in WEIGHTS if getattr(args, name) is not None}
-    began_with = {name: resumed[name] for name in WEIGHTS if resumed.get(name)}
-    weights = _recipe_weights(args, recipe, labelled, taught=taught, joint=joint) | began_with | given
-    if not taught:
-        weights["teacher_weight"] = 0.0
-    if label_free:
-        weights["prediction_weight"] = 0.0
-    if not pulled:
-        weights["article_user_weight"] = 0.0
-        weights["user_user_weight"] = 0.0
-    settled = LossWeights(**weights)
-    moves_classifier = settled.prediction_weight or settled.teacher_weight or settled.article_user_weight
-    if label_free and not (moves_classifier or joint):
-        raise InputError("No training row has a label, and the cosine losses are off, so nothing would be learned.")
-    if not (moves_classifier or joint):
-        raise InputError("Every loss weight is 0, so nothing would be learned.")
-    return settled
+
+    args: AudienceTrainingArguments
+    recipe: Recipe
+    task: Task
+    choices: Mapping[str, Any]
+    is_joint: bool
+    fits_teacher: bool
+    places_users: bool
+    tests_audiences: bool
+    reads_rows: bool
+    fits_projection: bool
+    fits_probe: bool
+    refits_bias: bool
+    is_sharded: bool
+    has_own_loss: bool
+
+    def __post_init__(self) -> None:
+        weights = self.weights
+        if not (weights["prediction_weight"] or self.uses_unlabelled_rows):
+            raise InputError(
+                "Nothing would be learned: the teacher and the cosine losses are off, and either no training row has a "
+                "label or prediction_weight is 0."
+            )
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: self.choices[name] for name in WEIGHTS}
+
+    @property
+    def uses_unlabelled_rows(self) -> bool:
+        return self.is_joint or bool(self.choices["teacher_weight"] or self.choices["article_user_weight"])
+
+    def without_cosine_losses(self) -> "Plan":
+        """The plan for audiences that have failed the permutation test."""
+        return replace(self, places_users=False, choices={**self.choices, **WITHOUT_COSINE_LOSSES})
 
 
-def _recipe_weights(
-    args: AudienceTrainingArguments, recipe: Recipe, labelled: np.ndarray, *, taught: bool, joint: bool
-) -> dict[str, float]:
-    pull = 2 * float(1 - labelled.mean())  # the more articles have a label, the less an audience adds to it
-    weights = {
+def make_plan(
+    args: AudienceTrainingArguments,
+    model: nn.Module,
+    rows: TrainingSet,
+    began_with: Mapping[str, Any],
+    *,
+    is_joint: bool,
+    is_sharded: bool,
+    has_own_loss: bool,
+) -> Plan:
+    """The caller's choices, or else those that a resumed run `began_with`, or else those of the model's recipe."""
+    recipe = recipe_for(model)
+    has_article_vector = backbone_of(model) is not model or is_bare_encoder(model)
+    reads_rows = recipe.is_pretrained and has_article_vector and not is_sharded
+    fits_projection = reads_rows and began_with.get("fits_projection", True)
+    wants_probe = recipe.is_pretrained and not is_joint if args.linear_probe is None else args.linear_probe
+
+    # The paper's joint training has no teacher, unless its weight is given.
+    wants_teacher = args.teacher_weight != 0 and (
+        not is_joint or args.teacher_weight or began_with.get("teacher_weight")
+    )
+    is_teachable = rows.task.kind != REGRESSION or rows.task.outputs == 1  # a teacher judges one number
+    lacks_targets = not (rows.labelled.all() or rows.pseudo_labels is not None or rows.is_label_free)
+    fits_teacher = bool(wants_teacher and is_teachable and lacks_targets)
+    is_taught = fits_teacher or (rows.pseudo_labels is not None and args.teacher_weight != 0)
+
+    tests_audiences = args.article_user_weight is None and not args.user_user_weight
+    places_users = rows.has_audiences and wants_cosine_losses(args) and not is_joint
+    if places_users and tests_audiences and not has_article_vector:
+        logger.warning("The model has no `base_model` to take an article vector from, so the cosine losses are off.")
+        places_users = False
+
+    choices: dict[str, Any] = {
         "prediction_weight": 1.0,
         "teacher_weight": recipe.teacher_weight,
-        "article_user_weight": max(LEAST_PULL, pull),
-        "user_user_weight": USER_USER_WEIGHT,
+        "article_user_weight": max(LEAST_PULL, 2 * float(1 - rows.labelled.mean())),  # a label says more than a share
+        "user_user_weight": 1.0,
+        "min_labelled_share": recipe.labelled_share(is_taught=False),
+        "article_pooling": "mean" if fits_projection else None,  # None stands for what the model's own head reads
+        "standardise_targets": recipe.is_ours and not has_own_loss,  # such a loss expects the caller's unit
+        "favour_rare_classes": not has_own_loss,  # and may weigh the classes already
+        "saves_standardised": False,
+        "fits_projection": fits_projection,
     }
-    if joint:
-        return weights | JOINT_WEIGHTS
-    if recipe.by_count and weighs_by_count(args, recipe, taught=taught):
-        weights |= shared_by_count(recipe.by_count.total, recipe.by_count.label_worth, labelled)
-        weights["article_user_weight"] *= recipe.by_count.pull
-    return weights
+    if rows.is_label_free and recipe.is_pretrained:
+        choices["article_pooling"] = sentence_encoders.pooling_to_tune(model) or choices["article_pooling"]
+    if is_joint:
+        choices |= JOINT
+    elif recipe.by_count and is_taught and args.prediction_weight is None and args.teacher_weight is None:
+        choices |= weights_by_count(recipe.by_count.total, recipe.by_count.label_worth, rows.labelled)
+        choices["article_user_weight"] *= recipe.by_count.pull
+        choices["min_labelled_share"] = recipe.labelled_share(is_taught=True)
+    choices |= {name: value for name, value in began_with.items() if value or name not in WEIGHTS}
+    choices |= {name: getattr(args, name) for name in choices if getattr(args, name, None) is not None}
+    if not is_taught:
+        choices["teacher_weight"] = 0.0
+    if rows.is_label_free:
+        choices["prediction_weight"] = 0.0
+    if not (places_users or is_joint):
+        choices |= WITHOUT_COSINE_LOSSES
+
+    return Plan(
+        args,
+        recipe,
+        rows.task,
+        choices,
+        is_joint=is_joint,
+        fits_teacher=fits_teacher,
+        places_users=places_users,
+        tests_audiences=tests_audiences,
+        reads_rows=reads_rows,
+        fits_projection=fits_projection,
+        fits_probe=wants_probe and not rows.is_label_free and not began_with,
+        refits_bias=wants_probe and not has_own_loss and not args.load_best_model_at_end,  # the best stays as measured
+        is_sharded=is_sharded,
+        has_own_loss=has_own_loss,
+    )
 
 
-def shared_by_count(total: float, label_worth: float, labelled: np.ndarray) -> dict[str, float]:
+def weights_by_count(total: float, label_worth: float, labelled: np.ndarray) -> dict[str, float]:
     """Divide `total` between labels and pseudo-labels by their numbers, with a label counted `label_worth` times."""
     labels = label_worth * labelled.sum()
     share = float(labels / (labels + (~labelled).sum()))

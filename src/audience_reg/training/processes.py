@@ -128,4 +128,10 @@ def _group() -> Any:
             f"The environment says that there are {launched()} processes, but not where they are. Start them with "
             "`accelerate launch`, or unset WORLD_SIZE."
         )
-    return torch.distributed.new_group(backend="gloo", timeout=PATIENCE)
+    try:
+        return torch.distributed.new_group(backend="gloo", timeout=PATIENCE)
+    except RuntimeError as error:
+        raise ProcessError(
+            "The processes cannot reach each other over the CPU. On every machine, set GLOO_SOCKET_IFNAME to the "
+            f"network interface that joins them, such as eth0.\n{error}"
+        ) from error

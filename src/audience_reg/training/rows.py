@@ -1,8 +1,9 @@
-"""A data set of any kind, as rows that are ready for the collator."""
+"""From a data set of any kind to batches: reading its rows, putting them in order, and collating them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -11,22 +12,35 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, is_labelled
-from audience_reg.data.values import as_list, is_missing, to_python
+from audience_reg.data.labels import SINGLE_LABEL, UNLABELLED, Task
+from audience_reg.data.values import as_list, to_python
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
-from audience_reg.training.collator import AUDIENCE_VECTOR, FIXED, Row
 from audience_reg.training.head.layer import TargetScale
-from audience_reg.training.label_losses import LABEL_COLUMNS
-from audience_reg.training.targets.users import AUDIENCE_COLUMNS
 
 RowSource: TypeAlias = Any  # a `datasets.Dataset`, a torch data set, a stream or a sequence, each of dicts
+Row: TypeAlias = Mapping[str, Any]
+Batch: TypeAlias = Mapping[str, Any]
+Collate: TypeAlias = Callable[[Sequence[Row]], Batch]
+
+ID_COLUMNS = ("id", "article_id")
+LABEL_COLUMNS = ("labels", "label", "label_ids")
+AUDIENCE_COLUMNS = ("audience_texts", "audience_ids")
+NOT_FOR_THE_MODEL = (*AUDIENCE_COLUMNS, "teacher_probs")
+# A training batch also has these two (B,) arrays. They are NumPy's, so they stay on the host.
+ROW_NUMBER = "row_number"  # -1 for a stream's row that was not read before training
+HAS_LABEL = "has_label"
 
 STREAM_SAMPLE = 2000  # rows of a stream that are read before training, at the least
 # What tells the rows of a stream apart: the first column of each group that a row has.
-KEY_COLUMNS = (("id", "article_id", "text", "input_ids"), LABEL_COLUMNS, AUDIENCE_COLUMNS)
+KEY_COLUMNS = ((*ID_COLUMNS, "text", "input_ids"), LABEL_COLUMNS, AUDIENCE_COLUMNS)
+BATCHES_SORTED_TOGETHER = 50  # as in the `LengthGroupedSampler` of transformers
+
+
+# Reading
 
 
 def is_stream(dataset: RowSource) -> bool:
@@ -68,9 +82,8 @@ def read_columns(dataset: RowSource, names: Sequence[str], limit: int = STREAM_S
     columns = {}
     if isinstance(dataset, datasets.Dataset):
         stored = [name for name in names if name in dataset.column_names]
-        if stored:
-            table = dataset.with_format("arrow", columns=stored)[:]
-            columns = {name: table[name] for name in stored}
+        table = dataset.with_format("arrow", columns=stored)[:] if stored else {}
+        columns = {name: table[name] for name in stored}
         if _is_arrow(dataset):
             return columns
     rows = [{name: to_python(row[name]) for name in names if name in row} for row in _each_row(dataset, limit)]
@@ -80,116 +93,18 @@ def read_columns(dataset: RowSource, names: Sequence[str], limit: int = STREAM_S
     return columns
 
 
-def labels_in(columns: Mapping[str, Any]) -> list[Any] | None:
-    return next((as_list(columns[name]) for name in LABEL_COLUMNS if name in columns), None)
+def labels_in(columns: Mapping[str, Any]) -> list[Any]:
+    """The labels as the caller wrote them. The list is empty if there is no such column."""
+    return next((as_list(columns[name]) for name in LABEL_COLUMNS if name in columns), [])
 
 
 def row_key(row: Row) -> bytes:
     """What tells the rows of a stream apart, in whatever order it gives them."""
-    parts = []
-    for names in KEY_COLUMNS:
-        values = [row[name] for name in names if row.get(name) is not None]
-        parts.append(to_python(values[0]) if values else None)
+    parts = [next((to_python(row[name]) for name in names if row.get(name) is not None), None) for names in KEY_COLUMNS]
     return hashlib.blake2b(repr(parts).encode(), digest_size=12).digest()
 
 
-@dataclass
-class RowTransform:
-    """Turns a row as the caller has it into a row for the collator.
-
-    Attributes:
-        keep: The columns that pass, or None for all but `drop`.
-        scale: Standardises a regression's labels and pseudo-labels.
-        has_fixed_users: Whether users need no tokenizing.
-        added: Further columns, each indexed by the row's number.
-        numbers: For a stream, each row's number by its `row_key`.
-    """
-
-    task: Task
-    keep: set[str] | None
-    drop: set[str]
-    scale: TargetScale | None = None
-    has_fixed_users: bool = True
-    added: dict[str, Any] = field(default_factory=dict)
-    numbers: dict[bytes, int] = field(default_factory=dict)
-
-    def passes(self, name: str) -> bool:
-        return name not in self.drop and (self.keep is None or name in self.keep)
-
-    def __call__(self, rows: Sequence[Row], numbers: Sequence[int | None]) -> list[dict[str, Any]]:
-        ready = [self._with_added_columns(row, number) for row, number in zip(rows, numbers, strict=True)]
-        labelled = self._read_labels(ready)
-        for row, has_label in zip(ready, labelled, strict=True):
-            if not is_missing(row.get("teacher_probs")):
-                row["teacher_probs"] = self._pseudo_label(row["teacher_probs"], has_label)
-        return ready
-
-    def _with_added_columns(self, row: Row, number: int | None) -> dict[str, Any]:
-        ready = {name: value for name, value in row.items() if self.passes(name)}
-        ready[AUDIENCE_VECTOR] = None
-        ready[FIXED] = self.has_fixed_users
-        if number is not None:
-            for name, column in self.added.items():
-                value = column[number]
-                ready[name] = value.as_py() if isinstance(value, pa.Scalar) else value
-        return ready
-
-    def _read_labels(self, rows: list[dict[str, Any]]) -> np.ndarray:
-        """Bring the rows' labels into one form, in place. Returns which rows have one."""
-        name = next((name for name in LABEL_COLUMNS if any(name in row for row in rows)), None)
-        if name is None:
-            return np.zeros(len(rows), bool)
-        given = [row.get(name) for row in rows]
-        labels = self.task.read(given)
-        if self.scale:
-            labels = self.scale.standardise(labels)
-        if self.task.kind != SINGLE_LABEL:
-            labels = labels.astype(np.float32)
-        as_tensors = any(isinstance(label, torch.Tensor) for label in given)  # the caller's collator may count on it
-        for row, label in zip(rows, labels, strict=True):
-            for other in LABEL_COLUMNS:
-                row.pop(other, None)
-            row[name] = torch.as_tensor(label) if as_tensors else label.tolist()
-        return is_labelled(labels)
-
-    def _pseudo_label(self, values: Any, has_label: bool) -> Any:
-        """Zeros mean that there is none, except where they can be one: in an unlabelled row of a regression."""
-        if not any(to_python(values)) and (has_label or self.task.kind != REGRESSION):
-            return None
-        return self.scale.standardise(np.asarray(values, np.float64)) if self.scale else values
-
-
-class IndexedRows(Dataset):
-    """Some `rows` of a data set, or all, transformed."""
-
-    def __init__(self, dataset: RowSource, transform: RowTransform, rows: np.ndarray | None = None) -> None:
-        if _is_arrow(dataset):  # spares decoding a thousand ids per row only to drop them
-            unread = [name for name in dataset.column_names if not transform.passes(name)]
-            if len(unread) == len(dataset.column_names):
-                raise InputError(f"The model reads none of the columns {unread}. Tokenize the rows first.")
-            dataset = dataset.remove_columns(unread)
-        self._dataset = dataset
-        self._transform = transform
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._dataset if self._rows is None else self._rows)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        if index >= len(self):
-            raise IndexError(index)
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
-        numbers = indices if self._rows is None else self._rows[indices].tolist()
-        return self._transform(take_rows(self._dataset, numbers), numbers)
-
-
-def take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
-    """The rows with these numbers."""
-    if is_stream(dataset):
-        start = list(islice(dataset, max(numbers) + 1))
-        return [start[number] for number in numbers]
+def _take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
     if hasattr(dataset, "__getitems__"):
         return dataset.__getitems__(numbers)
     return [dataset[number] for number in numbers]
@@ -197,49 +112,180 @@ def take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
 
 def iterate_rows(dataset: RowSource, numbers: np.ndarray, size: int) -> Iterator[list[Row]]:
     """The rows with these sorted numbers, `size` at a time. A stream is read only once."""
-    if not is_stream(dataset):
-        for block in blocks(len(numbers), size):
-            yield take_rows(dataset, numbers[block].tolist())
-        return
-    wanted = set(numbers.tolist())
-    chosen = (row for number, row in enumerate(dataset) if number in wanted)
-    for block in blocks(len(numbers), size):
-        yield list(islice(chosen, block.stop - block.start))
+    if is_stream(dataset):
+        wanted = set(numbers.tolist())
+        chosen = (row for number, row in enumerate(dataset) if number in wanted)
+        return (list(islice(chosen, block.stop - block.start)) for block in blocks(len(numbers), size))
+    return (_take_rows(dataset, numbers[block].tolist()) for block in blocks(len(numbers), size))
 
 
-class StreamedRows(IterableDataset):
-    """A stream, transformed.
+# Collating
 
-    It also hides the stream's shards from accelerate, which then deals out batches in turn. With shards of unequal
-    length, one process would run out first and the others would wait for it for ever.
+
+def has_label(labels: Tensor) -> np.ndarray:
+    """(B,) bool, for a batch's labels."""
+    values = labels.detach().cpu().double().numpy().reshape(len(labels), -1)
+    return (~np.isnan(values) & (values != UNLABELLED)).all(1)
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Makes a batch of rows as the caller has them: it drops columns, reads the labels and calls the collator.
+
+    Attributes:
+        keep: The columns that reach the collator, or None for all but `drop`.
+        scale: Standardises a regression's labels.
+        added: Columns that every row gets.
+        hidden_labels: Those of all training rows, where the data set's format leaves them out of its rows.
     """
 
-    def __init__(self, dataset: RowSource, transform: RowTransform) -> None:
+    task: Task
+    collate: Collate
+    keep: Collection[str] | None
+    drop: Collection[str]
+    added: Row
+    scale: TargetScale | None = None
+    hidden_labels: np.ndarray | None = None
+
+    def passes(self, name: str) -> bool:
+        return name not in self.drop and (self.keep is None or name in self.keep)
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        articles = [{**{name: row[name] for name in row if self.passes(name)}, **self.added} for row in rows]
+        if self.hidden_labels is not None:
+            for article, row in zip(articles, rows, strict=True):
+                article["labels"] = self.hidden_labels[row[ROW_NUMBER]]
+        self._read_labels(articles)
+        return dict(self.collate(articles))
+
+    def for_training(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """The batch, with what the loss needs to look up its targets and to count them."""
+        batch = self(rows)
+        batch[ROW_NUMBER] = np.array([row[ROW_NUMBER] for row in rows])
+        batch[HAS_LABEL] = has_label(batch["labels"]) if "labels" in batch else np.zeros(len(rows), bool)
+        return batch
+
+    def _read_labels(self, rows: list[dict[str, Any]]) -> None:
+        """Bring the rows' labels into one form, in place."""
+        name = next((name for name in LABEL_COLUMNS if any(name in row for row in rows)), None)
+        if name is None:
+            return
+        given = [row.get(name) for row in rows]
+        labels = self.task.read(given)
+        if self.scale:
+            labels = self.scale.standardise(labels)
+        if self.task.kind != SINGLE_LABEL:
+            labels = labels.astype(np.float32)
+        as_tensors = any(isinstance(label, Tensor) for label in given)  # the caller's collator may count on it
+        for row, label in zip(rows, torch.as_tensor(labels) if as_tensors else labels.tolist(), strict=True):
+            for other in LABEL_COLUMNS:
+                row.pop(other, None)
+            row[name] = label
+
+
+def numbered(
+    dataset: RowSource, batcher: Batcher, chosen: np.ndarray | None = None, numbers: Mapping[bytes, int] | None = None
+) -> RowSource:
+    """The data set as a loader reads it: each row with its `ROW_NUMBER`.
+
+    `chosen` picks some rows, except from a stream. A stream's rows find their `numbers` by their `row_key`.
+    """
+    if is_stream(dataset):
+        kind = _SizedStream if hasattr(dataset, "__len__") else _Stream
+        return kind(dataset, numbers or {})
+    if _is_arrow(dataset):  # spares decoding a thousand ids per row only to drop them
+        unread = [name for name in dataset.column_names if not batcher.passes(name)]
+        if len(unread) == len(dataset.column_names):
+            raise InputError(f"The model reads none of the columns {unread}. Tokenize the rows first.")
+        dataset = dataset.remove_columns(unread)
+    return _Indexed(dataset, np.arange(len(dataset)) if chosen is None else chosen)
+
+
+class _Indexed(Dataset):
+    def __init__(self, dataset: RowSource, chosen: np.ndarray) -> None:
         self._dataset = dataset
-        self._transform = transform
+        self._chosen = chosen
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Row]:
+        numbers = self._chosen[indices].tolist()
+        rows = _take_rows(self._dataset, numbers)
+        return [{**row, ROW_NUMBER: number} for row, number in zip(rows, numbers, strict=True)]
+
+
+class _Stream(IterableDataset):
+    """It also hides the stream's shards from accelerate, which then deals out batches in turn.
+
+    With shards of unequal length, one process would run out first and the others would wait for it for ever.
+    """
+
+    def __init__(self, dataset: RowSource, numbers: Mapping[bytes, int]) -> None:
+        self._dataset = dataset
+        self._numbers = numbers
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        numbers = self._transform.numbers
+    def __iter__(self) -> Iterator[Row]:
         for row in self._dataset:
-            number = numbers.get(row_key(row)) if numbers else None
-            yield self._transform([row], [number])[0]
+            yield {**row, ROW_NUMBER: self._numbers.get(row_key(row), -1) if self._numbers else -1}
 
 
-class SizedStreamedRows(StreamedRows):
+class _SizedStream(_Stream):
     """A stream that knows its length can be trained on by epochs."""
 
     def __len__(self) -> int:
         return len(self._dataset)
 
 
-def transformed(dataset: RowSource, transform: RowTransform, rows: np.ndarray | None = None) -> RowSource:
-    """The data set as a loader reads it. `rows` picks some, except from a stream."""
-    if not is_stream(dataset):
-        return IndexedRows(dataset, transform, rows)
-    if hasattr(dataset, "__len__"):
-        return SizedStreamedRows(dataset, transform)
-    return StreamedRows(dataset, transform)
+# Ordering
+
+
+def labelled_draws(labelled: int, unlabelled: int, share: float) -> int:
+    """How often labelled rows are drawn in an epoch that has every unlabelled row once."""
+    return max(labelled, math.ceil(unlabelled * share / (1 - share)))
+
+
+@dataclass
+class MixedSampler(Sampler[int]):
+    """Every unlabelled row once an epoch, with labelled rows at even intervals between them, repeated as needed.
+
+    The order depends on the seed and epoch alone, so any batch size, accumulation or number of processes cuts the
+    same sequence. With `lengths`, rows of like length follow each other, and labelled ones keep their places.
+    """
+
+    labelled: np.ndarray
+    share: float
+    seed: int
+    current_epoch: Callable[[], int]
+    lengths: np.ndarray | None = None
+    batch_size: int = 1
+
+    def __len__(self) -> int:
+        unlabelled = int((~self.labelled).sum())
+        return labelled_draws(int(self.labelled.sum()), unlabelled, self.share) + unlabelled
+
+    def __iter__(self) -> Iterator[int]:
+        rng = np.random.default_rng([self.seed, self.current_epoch()])
+        labelled = np.flatnonzero(self.labelled)
+        unlabelled = np.flatnonzero(~self.labelled)
+        order = np.empty(len(self), np.int64)
+        draws = len(order) - len(unlabelled)
+        is_labelled = np.zeros(len(order), bool)
+        is_labelled[np.arange(draws) * len(order) // draws] = True
+        rounds = [rng.permutation(labelled) for _ in range(math.ceil(draws / len(labelled)))]
+        order[is_labelled] = np.concatenate(rounds)[:draws]
+        order[~is_labelled] = rng.permutation(unlabelled)
+
+        if self.lengths is not None:
+            for stretch in blocks(len(order), BATCHES_SORTED_TOGETHER * self.batch_size):
+                for kind in (is_labelled[stretch], ~is_labelled[stretch]):
+                    chosen = order[stretch][kind]
+                    order[stretch][kind] = chosen[np.argsort(-self.lengths[chosen], kind="stable")]
+        return iter(order.tolist())

@@ -1,52 +1,86 @@
-"""A `Trainer` that also learns from who shared each article."""
+"""A `Trainer` that also learns from who shared each article.
 
+`prepare` works out all that the audiences teach, once and before the first step. From then on `Trainer` trains the
+plain classifier, and `compute_loss` looks up each batch's targets.
+"""
+
+import inspect
+import itertools
 import logging
+import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import DataLoader
-from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, TrainingArguments
-from transformers.trainer_utils import TrainOutput
+from accelerate.utils import broadcast, recursively_apply
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Sampler
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, EvalPrediction, TrainOutput
 
-from audience_reg import losses
-from audience_reg.data.labels import PROBLEM_TYPES, Task, is_labelled
+from audience_reg.data.audience_data import AudienceData
+from audience_reg.data.labels import PROBLEM_TYPES, SINGLE_LABEL, Task, is_labelled
+from audience_reg.data.values import as_list
+from audience_reg.errors import InputError
+from audience_reg.models import sentence_encoders
+from audience_reg.models.adapters import complete_adapter
 from audience_reg.models.pooling import backbone_of, without_adapter
-from audience_reg.models.recipes import recipe_for
+from audience_reg.models.recipes import WholeUpdate, recipe_for
 from audience_reg.parallel import hidden_progress
-from audience_reg.training import compat, loaders, rows
-from audience_reg.training.arguments import AudienceTrainingArguments, with_values
-from audience_reg.training.batch_size import divided_recipe_batch
-from audience_reg.training.checkpoints import Resumed, save_targets
-from audience_reg.training.collator import NOT_FOR_THE_MODEL, AudienceCollator, Collate, Row, WithTargets
-from audience_reg.training.head import finishing
-from audience_reg.training.head.head_calibration import calibrate_on_rows
-from audience_reg.training.head.probe import has_met_a_trainer
-from audience_reg.training.hub.publishing import saves_checkpoint
-from audience_reg.training.joint import JointTraining
-from audience_reg.training.label_losses import LABEL_COLUMNS, Batch, has_own_forward, task_of_model
-from audience_reg.training.loaders import SamplerFactory
-from audience_reg.training.loss import AudienceLoss, FixedUsersForward, Forward, Objective
-from audience_reg.training.output_folder import checkpoint_to_resume, set_aside_earlier_run
-from audience_reg.training.preparation import Preparation, Prepared, Sources
-from audience_reg.training.stepping import SteppingTrainer
-from audience_reg.training.targets.audiences import Shares
-from audience_reg.training.targets.encoders import Encoders, EncoderSource, is_sharded
-from audience_reg.training.targets.first_pass import FirstPass
-from audience_reg.training.targets.table import AudienceTargets
-from audience_reg.training.targets.users import AUDIENCE_COLUMNS, UserSource, as_user_list
+from audience_reg.training import checkpoints, compat, processes, rows
+from audience_reg.training.arguments import OWN_FIELDS, AudienceTrainingArguments, with_values
+from audience_reg.training.collator import FROM_TRAINER, AudienceCollator
+from audience_reg.training.head import finishing, output_map
+from audience_reg.training.head.layer import StandardisedHead, TargetScale
+from audience_reg.training.head.probe import HeadStart, start_head
+from audience_reg.training.hub.model_card import model_card
+from audience_reg.training.hub.publishing import Publisher
+from audience_reg.training.loss import AudienceLoss, LabelLoss, Loss
+from audience_reg.training.plan import Plan, make_plan
+from audience_reg.training.rows import Batch, Batcher, Collate, RowSource
+from audience_reg.training.targets.audiences import Shares, gather_audiences
+from audience_reg.training.targets.encoders import EncoderSource
+from audience_reg.training.targets.first_pass import RowReader
+from audience_reg.training.targets.table import Encoders, Targets, build_targets
+from audience_reg.training.targets.users import UserSource, as_users
 from audience_reg.training.teacher import AudienceTeacher
-from audience_reg.training.term_log import TermLog
-from audience_reg.training.training_set import TrainingSet
+from audience_reg.training.training_set import TrainingSet, task_of_model
+
+if TYPE_CHECKING:
+    from audience_reg.training.joint import JointTraining
 
 logger = logging.getLogger(__name__)
 
+IS_EVALUATION = re.compile("eval_.*runtime").fullmatch  # of the keys of an entry in the log
 
-class AudienceTrainer(SteppingTrainer):
+
+@dataclass
+class Prepared:
+    """What one call of `train` learns from.
+
+    Attributes:
+        scale: That of a regression which trains on standardised targets.
+        summary: What was found and what is used, in sentences.
+        made_for: All that it depends on, to tell whether it still holds. None once it has been trained on.
+    """
+
+    rows: TrainingSet
+    plan: Plan
+    targets: Targets
+    head_start: HeadStart
+    scale: TargetScale | None
+    loss: Loss
+    summary: list[str]
+    made_for: list[object] | None
+
+
+class AudienceTrainer(Trainer):
     """A `Trainer` for any sequence classifier, which also learns from unlabelled rows and from who shared each article.
 
     Training rows hold the model's inputs and `labels`, which is None for an unlabelled row. Before the first step, a
@@ -80,6 +114,12 @@ class AudienceTrainer(SteppingTrainer):
         >>> trainer.save_model("classifier")
     """
 
+    args: Any
+    data_collator: Collate
+    push_in_progress: Any = None
+    also_published: Sequence[Path] = ()  # files that belong to the model, though `save_model` does not write them
+    outdated_logs = 0  # so many entries of the log are of earlier weights, and the card leaves them out
+
     def __init__(
         self,
         model: nn.Module | None = None,
@@ -95,49 +135,56 @@ class AudienceTrainer(SteppingTrainer):
         quiet: bool = False,
         **trainer_kwargs: Any,
     ) -> None:
-        self._joint: JointTraining | None = None
+        self.card_facts: dict[str, Any] = {}  # what the card says beyond what the trainer knows, such as `data`
+        self._publisher = Publisher(self)
         self._prepared: Prepared | None = None
+        self._joint: JointTraining | None = None
         self._resume_from: Path | None = None
-        self._is_new_run = False
-        self._is_about_to_train = False
-        self._cautions: list[str] = []
-        self._evaluation_terms = []
+        self._standardised: StandardisedHead | None = None  # while a regression trains
+        self._evaluated: list[Tensor] = []  # each evaluated row's loss, and whether it has a label
+        self._begin: Callable[[], None] | None = None  # what `train` has still to do before its first step
         self._quiet = quiet
         self._only_pads = data_collator is None or type(data_collator) is DataCollatorWithPadding
+        self._was_trained = getattr(model, "_is_accelerate_prepared", False)  # as any `Trainer` has accelerate do
 
         args = args or AudienceTrainingArguments("tmp_trainer")
         args = with_values(args, **getattr(data_collator, "chosen_settings", {}))
+        batch_size = args.per_device_train_batch_size
+        if isinstance(batch_size, WholeUpdate) and not args.deepspeed:  # DeepSpeed has copied it into its config by now
+            batches = args.world_size * max(args.n_gpu, 1) * args.gradient_accumulation_steps
+            args = with_values(args, per_device_train_batch_size=batch_size.per_batch(batches))
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
         self.add_callback(compat.EpochToSampler)
-        self.args = with_values(self.args, **divided_recipe_batch(self.args, self.model, self.train_dataset))
-        self._train_batch_size = self.args.train_batch_size
 
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if data_collator is None:
             self.data_collator = AudienceCollator(tokenizer, article_collator=self.data_collator)
         elif isinstance(data_collator, AudienceCollator):
             users = data_collator.users if users is None else users
-            if data_collator.user_tokenizer is not data_collator.tokenizer:
-                user_tokenizer = user_tokenizer or data_collator.user_tokenizer
-        encoders = Encoders(tokenizer, user_encoder, user_tokenizer, text_encoder)
-        self._sources = Sources(shares, as_user_list(users), encoders, audience_loss, has_met_a_trainer(model))
+            user_tokenizer = user_tokenizer or data_collator.user_tokenizer
+        self._shares = shares
+        self._users = [
+            as_users(one) for one in (users if isinstance(users, list | tuple) else [users]) if one is not None
+        ]
+        self._encoders = Encoders(tokenizer, user_encoder, user_tokenizer, text_encoder)
+        self._audience_loss = audience_loss
 
     # What it found
 
     @property
     def teacher(self) -> AudienceTeacher | None:
         """The teacher that was fitted, or None."""
-        return self._targets.teacher
+        return self._prepared.targets.teacher if self._prepared else None
 
     @property
     def audience_summary(self) -> list[str]:
         """What the trainer found and what it uses, in sentences. It names no user."""
-        return [*self._prepared.summary, *self._cautions] if self._prepared else []
+        return self._prepared.summary if self._prepared else []
 
     @property
     def loss_weights(self) -> dict[str, float]:
         """The weights in use, by their arguments' names, with 0 for a term that is off. Empty until `prepare`."""
-        return asdict(self._prepared.weights) if self._prepared else {}
+        return self._prepared.plan.weights if self._prepared else {}
 
     @property
     def user_encoder(self) -> nn.Module | None:
@@ -147,13 +194,14 @@ class AudienceTrainer(SteppingTrainer):
     @property
     def is_label_free(self) -> bool:
         """Whether there was no label to learn from, so that the cosine losses alone tune an encoder."""
-        return self._prepared is not None and self._prepared.training_set.is_label_free
+        return self._prepared is not None and self._prepared.rows.is_label_free
 
     @property
-    def _targets(self) -> AudienceTargets:
-        return self._prepared.targets if self._prepared else AudienceTargets()
+    def uses_unlabelled_rows(self) -> bool:
+        """Whether any loss reads the unlabelled rows. False until `prepare`."""
+        return self._prepared is not None and self._prepared.plan.uses_unlabelled_rows
 
-    # Training
+    # Before the first step
 
     def prepare(self) -> None:
         """Check the rows, fit the teacher, place the users and settle the loss weights. No weight of the model moves.
@@ -163,121 +211,229 @@ class AudienceTrainer(SteppingTrainer):
         """
         args = with_values(self.args)  # a search may have changed them
         dataset = rows.as_dataset(self.train_dataset)
-        tokenizer = self._sources.encoders.tokenizer
-        training_set = TrainingSet(dataset, self.model, tokenizer, args, has_shares=self._sources.shares is not None)
-        sharded = self.is_fsdp_enabled or is_sharded(self.model)
-        if self.is_deepspeed_enabled and not sharded:  # its first two stages leave the model on the CPU until later
-            self.model.to(args.device)
-        self._cautions = []
-        said_before = self.audience_summary
-        preparation = Preparation(
+        training_set = TrainingSet(
+            dataset, self.model, self._encoders.tokenizer, args, has_shares=self._shares is not None
+        )
+        if self.compute_loss_func:
+            training_set.check_one_output(self.model)
+        resumed = checkpoints.Resumed(self._resume_from) if self._resume_from else None
+        plan = make_plan(
+            args,
+            self.model,
             training_set,
-            FirstPass(self.model, dataset, self._to_batch(training_set.task), autocast=self.accelerator.autocast),
-            self._sources,
-            Resumed(self._resume_from),
-            shared=self.accelerator.num_processes > 1,
-            joint=self._joint is not None or JointTraining.is_wanted(args, self._resume_from),
-            sharded=sharded,
+            resumed.choices(args, recipe_for(self.model), training_set) if resumed else {},
+            is_joint=self._joint is not None or checkpoints.trains_jointly(args, self._resume_from),
+            is_sharded=compat.is_sharded(self),
             has_own_loss=self.compute_loss_func is not None,
         )
-        with hidden_progress(args.disable_tqdm):
-            self._prepared = preparation.prepare(args, previous=self._targets)
-        if self.audience_summary != said_before:
-            self._say(self.audience_summary)
+        if not plan.is_sharded:
+            self._copy_first_model()
+        reader = self._reader(dataset, plan.task)
 
-    def train(
-        self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
-    ) -> TrainOutput:
-        """As `Trainer.train`. A new run first moves earlier checkpoints in its `output_dir` into a subfolder."""
-        self._resume_from = checkpoint_to_resume(self.args.output_dir, resume_from_checkpoint)
-        self._is_new_run = self._resume_from is None and trial is None
-        self._is_about_to_train = True
-        self._objective = None
-        if self._joint:
-            self.model_wrapped = self.model
-        finish = finishing.AtTrainEnd(self._finish)
-        self.callback_handler.callbacks.insert(0, finish)  # so that the caller's callbacks get the finished model
-        try:
-            return super().train(self._resume_from and str(self._resume_from), trial, *args, **kwargs)
-        finally:
-            self.remove_callback(finish)
-            self._restore_unit()  # also after an interruption
-            self._resume_from = None
-            self._is_about_to_train = False
+        with (
+            hidden_progress(args.disable_tqdm),
+            processes.together(args.world_size > 1),
+            compat.loading_whole_models(),
+            torch.random.fork_rng([args.device] if args.device.type == "cuda" else []),  # dropout stays as without
+        ):
+            targets = Targets(training_set.pseudo_labels)
+            if plan.fits_teacher or plan.places_users or plan.is_joint:
+                audiences = gather_audiences(training_set, self._shares, self._users, plan)
+            if plan.fits_teacher or plan.places_users:
+                targets = self._find_targets(training_set, audiences, plan, reader, resumed)
+            if plan.places_users and targets.vectors is None:
+                plan = plan.without_cosine_losses()
+            if plan.is_joint:
+                from audience_reg.training.joint import JointTraining
 
-    def calibrate(self, dataset: rows.RowSource) -> None:
-        """Make the classifier's probabilities true, from labelled rows that it did not train on.
+                joint = self._joint or JointTraining(self, self._audience_loss)
+                joint.read(training_set, audiences, plan, self._encoders, reader, self._resume_from)
+                self._joint = joint
+            head_start = HeadStart()
+            if plan.fits_probe:
+                head_start = start_head(training_set, targets, plan, reader, was_trained=self._was_trained)
 
-        The result is in the weights, so call it between `train` and `save_model`. If the labelled rows have another mix
-        of classes than the unlabelled ones of `dataset`, it calibrates for the unlabelled. No decision changes, except
-        by our own models on a text that is unusually short or has no known word.
+        summary = [*targets.summary, *filter(None, [head_start.remark])]
+        if training_set.is_label_free:
+            summary.append("No article has a label, so the cosine losses alone tune the encoder, and no head is saved.")
+        if summary != self.audience_summary:
+            self._say("\n".join(summary))
+        scale = finishing.target_scale(training_set, plan, reader)
+        loss = Loss(plan, targets, self.model, self._label_loss(plan.task), scale, self._audience_loss, self._joint)
+        self._prepared = Prepared(
+            training_set, plan, targets, head_start, scale, loss, summary, self._inputs_of_prepare()
+        )
 
-        Example:
-            >>> trainer.train()
-            >>> trainer.calibrate(validation)
-        """
-        dataset = rows.as_dataset(dataset)
-        given = rows.labels_in(rows.read_columns(dataset, LABEL_COLUMNS)) or []
-        task = task_of_model(self.model, given)
-        labels = task.read(given)
-        calibrate_on_rows(self.model, task, labels, self._logits(dataset, task))
-        self.card_facts["calibration"] = f"Its scores are calibrated on {is_labelled(labels).sum():,} held-out labels."
+    def _inputs_of_prepare(self) -> list[object]:
+        names = (*OWN_FIELDS, "seed", "max_steps", "learning_rate", "warmup_steps", "label_smoothing_factor")
+        objects = (self.train_dataset, self.model, self.compute_loss_func)
+        return [*map(id, objects), self._resume_from, *(getattr(self.args, name) for name in names)]
+
+    def _copy_first_model(self) -> None:
+        """Give every process the first one's weights, as training will. Without a seed, their new layers differ."""
+        if self.is_deepspeed_enabled:  # its first two stages leave the model on the CPU until later
+            self.model.to(self.args.device)
+        if self.args.world_size > 1:
+            broadcast([weight.data for weight in self.model.parameters()])
+
+    def _find_targets(
+        self,
+        training_set: TrainingSet,
+        audiences: AudienceData,
+        plan: Plan,
+        reader: RowReader,
+        resumed: checkpoints.Resumed | None,
+    ) -> Targets:
+        """Those of the previous run or of the checkpoint, if they were made for these rows. Otherwise new ones."""
+        key = checkpoints.targets_key(training_set, audiences, plan)
+        if self._prepared and self._prepared.targets.key == key:
+            return self._prepared.targets
+        # The checkpoint may be on one machine only.
+        stored = resumed and processes.once(lambda: resumed.targets(key, training_set, audiences, plan))
+        return replace(stored or build_targets(training_set, audiences, plan, self._encoders, reader), key=key)
+
+    def _say(self, text: str) -> None:
+        if self._quiet or not text or not self.is_world_process_zero():
+            return
+        if logger.isEnabledFor(logging.INFO):
+            logger.info(text)
+        else:
+            print(text, file=sys.stderr)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         """A new model starts afresh: it may be another backbone, which gives the teacher another view."""
         self._joint = None
         self._prepared = None
+        self._was_trained = False
         return super().call_model_init(trial)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the plain classifier. Only the trainer's own checkpoints also get what came from audiences."""
-        folder = Path(output_dir or "")
-        is_checkpoint = saves_checkpoint(output_dir, _internal_call)
-        with compat.swapped(self, "model", self.model if is_checkpoint else self._model_to_publish):
-            super().save_model(output_dir, _internal_call)
-        if is_checkpoint and self.args.should_save and self._prepared:
-            save_targets(folder, self._prepared.targets, self._prepared.choices)
-            if self._joint:
-                self._joint.save(folder)
+    # Training
 
-    @property
-    def _model_to_publish(self) -> nn.Module:
-        """Tuning without labels leaves a head untrained, which would later pass for a trained one."""
-        is_whole = without_adapter(self.model) is self.model and not is_sharded(self.model)
-        return backbone_of(self.model) if self.is_label_free and is_whole else self.model
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
+        """As `Trainer.train`. A new run first moves earlier checkpoints in its `output_dir` into a subfolder."""
+        self._resume_from = checkpoints.checkpoint_to_resume(self.args.output_dir, resume_from_checkpoint)
+        self._begin = partial(self._before_first_step, is_new_run=self._resume_from is None and trial is None)
+        self.outdated_logs = 0
+        self.card_facts.pop("calibration", None)
+        finish = _AtTrainEnd(self._after_last_step)
+        self.callback_handler.callbacks.insert(0, finish)  # so that the caller's callbacks get the finished model
+        try:
+            result = super().train(self._resume_from and str(self._resume_from), trial, *args, **kwargs)
+        finally:
+            self.remove_callback(finish)
+            self._restore_unit()  # also after an interruption
+            self._resume_from = self._begin = None
+            self._was_trained = True
+            if self._prepared:
+                self._prepared.made_for = None
+        self.outdated_logs = len(self.state.log_history)
+        return result
+
+    def get_train_dataloader(self) -> DataLoader:
+        """The loader of numbered rows. `Trainer.train` asks for it once the model is final, so it prepares here."""
+        if self.train_dataset is not None and (
+            not self._prepared or self._prepared.made_for != self._inputs_of_prepare()
+        ):
+            self.prepare()
+        if self._joint and self._begin:
+            self._joint.wrap()
+        if self._begin:  # and not again, where `Trainer` retries with a smaller batch
+            self._begin()
+            self._begin = None
+        return super().get_train_dataloader()
+
+    def _before_first_step(self, *, is_new_run: bool) -> None:
+        run = self._run
+        if is_new_run and self.args.save_strategy != "no":
+            with self.args.main_process_first(local=self.args.save_on_each_node):
+                if self.args.should_save:
+                    checkpoints.set_aside_earlier_run(self.args.output_dir)
+        compat.leave_scaling_to_us(self)
+        compat.shard_embeddings_once(self)
+        compat.keep_names_of_layer_norms(self.model)
+        if hasattr(self.model, "config") and not run.rows.is_label_free:
+            self.model.config.problem_type = PROBLEM_TYPES[run.plan.task.kind]
+        reader = self._reader(run.rows.dataset, run.plan.task)
+        is_resumed = self._resume_from is not None
+        self._standardised = finishing.begin_head(
+            run.rows, run.plan, reader, run.head_start, run.scale, is_resumed=is_resumed
+        )
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self._joint is None:
             return super().create_optimizer(*args, **kwargs)
-        with compat.swapped(self, "model", self._joint.model):
+        with compat.swapped(self, "model", self._joint):
             optimizer = super().create_optimizer()
         self._joint.add_weights_to(optimizer)
         return optimizer
 
-    def _begin(self, prepared: Prepared) -> None:
-        """What a run does once its rows have passed every check, and before its first step."""
-        self._is_about_to_train = False
-        if self._is_new_run and self.args.save_strategy != "no":
-            with self.args.main_process_first(local=self.args.save_on_each_node):
-                if self.args.should_save:
-                    set_aside_earlier_run(self.args.output_dir)
-        logits = self._logits(prepared.training_set.dataset, prepared.training_set.task)
-        is_resumed = self._resume_from is not None
-        self._standardised = finishing.begin_head(self.model, prepared, logits, is_resumed=is_resumed)
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], Tensor | None]:
+        """The batches of one update, and what each term of the loss divides by on all processes."""
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        if not batches:
+            return batches, None
+        if rows.ROW_NUMBER not in batches[0]:
+            raise InputError("`get_train_dataloader` sets up the audiences, so an override must call the original.")
+        counts = torch.from_numpy(sum(map(self._run.loss.count, batches))).to(device, non_blocking=True)
+        return batches, self.accelerator.reduce(counts, "sum") if self.args.world_size > 1 else counts
 
-    def _finish(self) -> None:
-        """What a run does after its last step."""
-        prepared = self._prepared
-        assert prepared is not None
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | None = None) -> Tensor:
+        self._loss_was_ours = False
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        if not self._loss_was_ours:
+            raise InputError(
+                "This `compute_loss` calls the model itself, so it would train without the audience losses and their "
+                "scaling. Pass your loss on labels as `compute_loss_func=`, or call `super().compute_loss`."
+            )
+        return loss
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor | tuple[Tensor, Any]:
+        """This batch's part of the update's mean loss. In evaluation: the unweighted mean over its labels."""
+        self._loss_was_ours = True
+        if rows.ROW_NUMBER in inputs:
+            loss, output = self._run.loss(model, inputs, num_items_in_batch)
+        else:
+            labels = inputs.get("labels")
+            known = np.zeros(1, bool) if labels is None else rows.has_label(labels)
+            label_loss = self._label_loss(self._task([] if labels is None else labels))
+            output = model(**label_loss.model_inputs(inputs, known))
+            count = max(int(known.sum()), 1)
+            loss = label_loss(output, labels, known, torch.tensor(count)).to(self.args.device) / count
+        return (loss, output) if return_outputs else loss
+
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
+        """Labels keep their precision, where DeepSpeed would have them in that of the model."""
+        prepared = super()._prepare_inputs(inputs)
+        if isinstance(inputs.get("labels"), Tensor):
+            prepared["labels"] = inputs["labels"].to(self.args.device)
+        return prepared
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add the loss terms, before weighting, to each entry on training."""
+        if self._prepared and ("loss" in logs or "train_loss" in logs):
+            terms = self._prepared.loss.logged
+            since_last_entry = terms.take(self.accelerator)
+            logs |= self._joint.take_spread() if self._joint else self._prepared.targets.terms
+            logs |= terms.latest if "train_loss" in logs else since_last_entry
+        super().log(logs, start_time)
+
+    # After the last step
+
+    def _after_last_step(self) -> None:
+        run = self._run
         if self._joint and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
-            self._joint.load(Path(self.state.best_model_checkpoint))
+            self._joint.tower.load(Path(self.state.best_model_checkpoint))
         self._restore_unit()
-        logits = self._logits(prepared.training_set.dataset, prepared.training_set.task)
-        finishing.set_lean(self.model, prepared, logits)
-        finishing.note_short_length(self.model, prepared)
-        caution = finishing.check_against_teacher(self.model, prepared, logits, self.state.global_step)
+        reader = self._reader(run.rows.dataset, run.plan.task)
+        caution = finishing.finish_head(run.rows, run.targets, run.plan, reader, run.head_start, self.state.global_step)
         if caution and self.is_world_process_zero():
-            self._cautions = [caution]
+            run.summary.append(caution)
             logger.warning(caution)
 
     def _restore_unit(self) -> None:
@@ -285,94 +441,255 @@ class AudienceTrainer(SteppingTrainer):
             self._standardised.restore(self.model)
         self._standardised = None
 
-    def _say(self, lines: list[str]) -> None:
-        if self._quiet or not lines or not self.is_world_process_zero():
-            return
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("\n".join(lines))
-        else:
-            print("\n".join(lines), file=sys.stderr)
+    def calibrate(self, dataset: rows.RowSource) -> None:
+        """Make the classifier's probabilities true, from labelled rows that it did not train on.
 
-    def _logits(self, dataset: rows.RowSource, task: Task) -> finishing.Logits:
-        recipe = recipe_for(self.model)
-        batch_size = recipe.eval_batch_size if recipe.is_ours else self.args.per_device_eval_batch_size
-        return finishing.logits_on_rows(self.model, dataset, self._to_batch(task), batch_size)
+        The result is in the weights, so call it between `train` and `save_model`. If the labelled rows have another mix
+        of classes than the unlabelled ones of `dataset`, it calibrates for the unlabelled. Rows of a sheet are
+        weighted by their `sample_chance`. No decision changes, except
+        by our own models on a text that is unusually short or has no known word.
 
-    # Data
+        Example:
+            >>> trainer.train()
+            >>> trainer.calibrate(validation)
+        """
+        dataset = rows.as_dataset(dataset)
+        columns = rows.read_columns(dataset, [*rows.LABEL_COLUMNS, "sample_chance"])
+        given = rows.labels_in(columns)
+        task = task_of_model(self.model, given)
+        logits = partial(self._reader(dataset, task).logits, np.arange(len(given)))
+        chances = as_list(columns["sample_chance"]) if "sample_chance" in columns else None
+        self.card_facts["calibration"] = output_map.calibrate(self.model, task.read(given), logits, chances)
+        self.outdated_logs = len(self.state.log_history)
 
-    def get_train_dataloader(self) -> DataLoader:
-        """Prepare the targets and the loss, and give the loader whose rows carry the targets."""
-        if self.train_dataset is not None:
-            self.prepare()
-            assert self._prepared is not None
-            self._set_up_training(self._prepared)
-            if self._is_about_to_train:  # and not again, where `Trainer` retries with a smaller batch
-                self._begin(self._prepared)
-        return super().get_train_dataloader()
+    # Evaluation
+
+    def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """As in `Trainer`, with the logits only: BART also returns its states, which exhaust memory over a data set."""
+        scale = self._standardised and self._standardised.scale
+        if scale and "labels" in inputs:
+            inputs = {**inputs, "labels": scale.standardise(inputs["labels"])}
+        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None and "labels" in inputs:
+            known = torch.from_numpy(rows.has_label(inputs["labels"])).to(loss.device)
+            self._evaluated.append(self.accelerator.gather_for_metrics(torch.stack([loss * known, known], 1)))
+        if isinstance(logits, tuple):
+            logits = logits[0]
+        if scale and logits is not None:  # metrics are in the caller's unit
+            logits = scale.restore(logits.float())
+            labels = None if labels is None else scale.restore(labels)
+        return loss, logits, labels
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+        """The loss and the metrics are those of the labelled rows. Without any, there are none."""
+        self._evaluated = []
+        compute_metrics = self.compute_metrics and partial(_on_labelled_rows, self.compute_metrics)
+        with compat.swapped(self, "compute_metrics", compute_metrics):
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if self._evaluated:
+            total, count = torch.cat(self._evaluated).float().sum(0).tolist()
+            del output.metrics[f"{metric_key_prefix}_loss"]
+            if count:
+                output.metrics[f"{metric_key_prefix}_loss"] = total / count
+        return output
+
+    # Saving
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the plain classifier. Only the trainer's own checkpoints also get what came from audiences.
+
+        Call it on every process, since FSDP and DeepSpeed gather the weights here.
+        """
+        folder = Path(output_dir or self.args.output_dir)
+        is_checkpoint = _internal_call and output_dir is not None and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
+        is_encoder = self.is_label_free and not is_checkpoint
+        # Tuning without labels leaves a head untrained, which would later pass for a trained one.
+        drops_head = is_encoder and without_adapter(self.model) is self.model and not compat.is_sharded(self)
+        with (
+            compat.swapped(self, "model", backbone_of(self.model) if drops_head else self.model),
+            compat.swapped(self.args, "hub_token", None),  # or `training_args.bin` would hold it
+            nullcontext() if is_checkpoint else compat.saving_whole_weights(self),
+        ):
+            super().save_model(output_dir, _internal_call=True)
+        if self.args.should_save:
+            complete_adapter(self, folder, is_checkpoint=is_checkpoint)
+            if is_encoder:
+                sentence_encoders.copy_settings(self.model, folder)
+            if is_checkpoint and self._prepared:
+                checkpoints.save_targets(folder, self._prepared.targets, self._prepared.plan)
+            if is_checkpoint and self._joint:
+                self._joint.tower.save(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write README.md in the output folder. Takes the arguments of `Trainer.create_model_card`."""
+        if self.args.world_size == 1:  # several processes must evaluate together, which `push_to_hub` has them do
+            self._evaluate_for_card()
+        if self.is_world_process_zero():
+            model_card(self, *args, **kwargs).save(Path(self.args.output_dir) / "README.md")
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Upload the classifier, its tokenizer and its card. Takes the arguments of `Trainer.push_to_hub`.
+
+        Call it on every process: all of them save, and only then does the first one talk to the Hub.
+        """
+        self._evaluate_for_card()
+        job = self._publisher.push(commit_message, token, revision, private, kwargs)
+        return job.result() if job and blocking else job
+
+    def _evaluate_for_card(self) -> None:
+        """The card describes the finished model. If only earlier weights were evaluated, evaluate again."""
+        evaluations = [place for place, entry in enumerate(self.state.log_history) if any(map(IS_EVALUATION, entry))]
+        is_outdated = evaluations and evaluations[-1] < self.outdated_logs
+        if is_outdated and self.eval_dataset is not None and "metrics" not in self.card_facts:
+            self.evaluate()
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        if self.is_world_process_zero():
+            self._publisher.open_repository(token, private)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Private, but `Trainer`'s uploads the output folder and the optimizer's state, and passes no public hook."""
+        self._publisher.push_checkpoint(Path(checkpoint_folder))
+
+    # From rows to batches
 
     def _get_dataloader(
-        self,
-        dataset: rows.RowSource,
-        description: str,
-        batch_size: int,
-        sampler_fn: SamplerFactory | None = None,
-        *args: Any,
-        **kwargs: Any,
+        self, dataset: RowSource, description: str, batch_size: int, sampler_fn: Any = None, *args: Any, **kwargs: Any
     ) -> DataLoader:
         """Private, but the only place that every loader passes: no public hook can change its rows and its sampler."""
+        workers = self.args.dataloader_num_workers
         if kwargs.get("is_training"):
-            assert self._prepared is not None
-            dataset = self._training_rows
-            collate: Collate = self._training_collator
-            sampler_fn = loaders.training_order(
-                self._prepared, sampler_fn, lambda: int(self.state.epoch or 0), has_own_sampler=self._has_own_sampler
-            )
+            dataset, collate = self._training_rows()
+            sampler_fn = partial(self._training_sampler, sampler_fn)
+            if rows.is_stream(dataset) and self.uses_unlabelled_rows:
+                workers = min(workers, 1)  # more would draw other rows than those that have targets
         else:
-            labelled_only = description == "Evaluation"
-            dataset, collate = self._evaluation_parts(rows.as_dataset(dataset), labelled_only=labelled_only)
+            dataset = rows.as_dataset(dataset)
+            labels = rows.labels_in(rows.read_columns(dataset, rows.LABEL_COLUMNS))
+            collate = self._batcher(self._task(labels))
+            labelled = np.flatnonzero(is_labelled(collate.task.read(labels)))
+            dataset = rows.numbered(
+                dataset, collate, labelled if description == "Evaluation" and len(labelled) else None
+            )
         # Dispatching would join the processes' batches, each padded to a length of its own.
         self.accelerator.dataloader_config.dispatch_batches = False
-        with compat.swapped(self, "data_collator", collate), compat.swapped(self.args, "remove_unused_columns", False):
+        with (
+            compat.swapped(self, "data_collator", collate),
+            compat.swapped(self.args, "remove_unused_columns", False),
+            compat.swapped(self.args, "dataloader_num_workers", workers),
+        ):
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *args, **kwargs)
 
-    def _to_batch(self, task: Task) -> Callable[[Sequence[Row]], Batch]:
-        transform = self._columns().transform(task, None, NOT_FOR_THE_MODEL)
-        return loaders.model_inputs(self.model, transform, self._audience_collator().articles)
+    def _training_rows(self) -> tuple[RowSource, Any]:
+        """The rows and their collator. Those that no loss reads are left out, unless the caller picks the rows."""
+        training_set = self._run.rows
+        batcher = replace(self._batcher(training_set.task, is_training=True), scale=self._run.scale)
+        if training_set.is_label_free:
+            batcher = replace(batcher, drop={*batcher.drop, *rows.LABEL_COLUMNS})
+        elif training_set.hides_labels:
+            batcher = replace(batcher, hidden_labels=training_set.labels)
+        chosen = np.flatnonzero(training_set.labelled | self.uses_unlabelled_rows | self._has_own_sampler)
+        return rows.numbered(training_set.dataset, batcher, chosen, training_set.stream_numbers()), batcher.for_training
 
-    def _audience_collator(self) -> AudienceCollator:
-        if isinstance(self.data_collator, AudienceCollator):
-            return self.data_collator
-        return AudienceCollator(self._sources.encoders.tokenizer, article_collator=self.data_collator)
+    def _training_sampler(self, stock: Callable[[RowSource], Sampler], chosen: RowSource) -> Sampler:
+        """One that keeps labels in every batch, or else `Trainer`'s own."""
+        args = self.args
+        training_set = self._run.rows
+        labelled = training_set.labelled
+        strategy = args.train_sampling_strategy
+        has_all_rows = len(chosen) == len(labelled)
+        if (
+            not has_all_rows
+            or labelled.all()
+            or not labelled.any()
+            or self._has_own_sampler
+            or strategy == "sequential"
+        ):
+            return stock(training_set.dataset if has_all_rows else chosen)  # the caller's may have a `length` column
+        if strategy not in ("random", "group_by_length"):
+            raise InputError(
+                f"train_sampling_strategy={strategy!r} cannot keep labels in every batch beside unlabelled rows. "
+                'Use "group_by_length", which saves padding too.'
+            )
+        return rows.MixedSampler(
+            labelled,
+            self._run.plan.choices["min_labelled_share"],
+            args.seed if args.data_seed is None else args.data_seed,
+            lambda: int(self.state.epoch or 0),
+            training_set.lengths(args.length_column_name) if strategy == "group_by_length" else None,
+            args.train_batch_size * args.gradient_accumulation_steps,
+        )
 
-    def _set_up_training(self, prepared: Prepared) -> None:
-        """Make the rows that carry their targets, their collator, and the loss that reads their batches."""
-        training_set = prepared.training_set
-        task = training_set.task
-        compat.leave_scaling_to_us(self)
-        compat.shard_embeddings_once(self)
-        compat.keep_names_of_layer_norms(self.model)
-        if hasattr(self.model, "config") and not training_set.is_label_free:
-            self.model.config.problem_type = PROBLEM_TYPES[task.kind]
+    def _batcher(self, task: Task, *, is_training: bool = False) -> Batcher:
+        """It keeps what `remove_unused_columns` would. Padding takes no strings, and only our collator audiences."""
+        model = without_adapter(self.accelerator.unwrap_model(self.model))
+        read = {*inspect.signature(model.forward).parameters, *rows.LABEL_COLUMNS, *self.label_names}
+        drop = {*rows.NOT_FOR_THE_MODEL, rows.ROW_NUMBER}
+        if self._only_pads:
+            drop |= {*rows.ID_COLUMNS, "text"} - read
+        is_ours = isinstance(self.data_collator, AudienceCollator)
+        if is_ours and is_training and type(self.data_collator) is not AudienceCollator:
+            read |= set(rows.AUDIENCE_COLUMNS)
+            drop -= read
+        keep = read if self.args.remove_unused_columns else None
+        return Batcher(task, self.data_collator, keep, drop, {FROM_TRAINER: True} if is_ours else {})
 
-        collator = self._audience_collator()
-        is_subclass = type(collator) is not AudienceCollator  # it gets the audiences, whether or not it needs them
-        transform = self._columns().transform(task, prepared.scale, () if is_subclass else AUDIENCE_COLUMNS)
-        transform = loaders.add_targets(transform, prepared)
-        collate: Collate = collator
-        loss = self._sources.audience_loss or losses.article_user_loss
-        pooling = prepared.args.article_pooling
-        forward: Forward = FixedUsersForward(self.model, pooling, prepared.targets.projection, loss)
-        if prepared.is_joint:
-            example = self._to_batch(task)([rows.first_row(training_set.dataset)])
-            forward = self._joint = self._joint or JointTraining(self)
-            collate = self._joint.set_up(prepared, self._sources, transform, collator, example, self._resume_from)
+    def _reader(self, dataset: RowSource, task: Task) -> RowReader:
+        recipe = recipe_for(self.model)
+        batch_size = recipe.eval_batch_size if recipe.is_ours else self.args.per_device_eval_batch_size
+        return RowReader(self.model, dataset, self._batcher(task), batch_size, self.accelerator.autocast)
 
-        partly_labelled = training_set.is_partly_labelled
-        label_loss = self._label_loss(task, partly_labelled=partly_labelled, own_forward=has_own_forward(self.model))
-        self._objective = Objective(prepared.weights, label_loss, forward, TermLog(prepared.targets.terms))
-        self._training_rows = loaders.training_rows(prepared, transform, has_own_sampler=self._has_own_sampler)
-        self._training_collator = WithTargets(collate)
+    def _task(self, labels: Any) -> Task:
+        return self._prepared.plan.task if self._prepared else task_of_model(self.model, labels)
+
+    def _label_loss(self, task: Task) -> LabelLoss:
+        smoothing = self.args.label_smoothing_factor if task.kind == SINGLE_LABEL else 0
+        return LabelLoss(task, self.model, smoothing, self.compute_loss_func)
+
+    @property
+    def _run(self) -> Prepared:
+        assert self._prepared is not None
+        return self._prepared
 
     @property
     def _has_own_sampler(self) -> bool:
         return type(self)._get_train_sampler is not Trainer._get_train_sampler
+
+
+class _AtTrainEnd(TrainerCallback):
+    """Calls a function once the last step is taken and the best checkpoint is loaded."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        self._function()
+
+
+def _on_labelled_rows(
+    compute_metrics: Callable[..., dict[str, float]], everything: EvalPrediction, **options: bool
+) -> dict[str, float]:
+    """Under `batch_eval_metrics` this gets each batch's tensors, and `options` says whether it is the last."""
+
+    def is_array(value: object) -> bool:
+        return isinstance(value, np.ndarray | Tensor)
+
+    labels = everything.label_ids  # a list of batches under `eval_do_concat_batches=False`, which is left as it is
+    known = rows.has_label(torch.as_tensor(labels)) if is_array(labels) else None
+    if known is None or known.all():
+        return compute_metrics(everything, **options)
+    if not known.any() and not options.get("compute_result"):
+        return {}
+    parts = (everything.predictions, labels, everything.inputs, everything.losses)
+    labelled = recursively_apply(lambda values: values[known], parts, test_type=is_array)
+    return compute_metrics(EvalPrediction(*labelled), **options)

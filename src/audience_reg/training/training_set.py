@@ -4,32 +4,55 @@ import difflib
 import hashlib
 import logging
 import re
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Features
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, is_labelled
-from audience_reg.data.values import as_list, is_missing, to_python
+from audience_reg.data.audiences import members
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, TASKS, Task, is_labelled
+from audience_reg.data.values import as_list, is_missing
 from audience_reg.errors import InputError
 from audience_reg.models.pooling import is_bare_encoder
 from audience_reg.parallel import blocks
 from audience_reg.training import rows
-from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.label_losses import LABEL_COLUMNS, task_of_model
-from audience_reg.training.plan import wants_cosine_losses, wants_teacher
-from audience_reg.training.targets.audiences import ID_COLUMNS, WITHOUT_USERS
-from audience_reg.training.targets.users import AUDIENCE_COLUMNS
+from audience_reg.training.arguments import AudienceTrainingArguments, wants_cosine_losses
+from audience_reg.training.rows import AUDIENCE_COLUMNS, ID_COLUMNS, LABEL_COLUMNS, NOT_FOR_THE_MODEL, RowSource
 from audience_reg.training.teacher.inputs import checked_texts
 
 logger = logging.getLogger(__name__)
 
-OUR_COLUMNS = ("teacher_probs", *AUDIENCE_COLUMNS)
 OTHER_LABEL_NAMES = r"y|(?:\w+_)?(?:labels?|targets?|class|category|gold|verdict)(?:_(?:ids?|name|text))?"
+LARGEST_EXACT_FLOAT = 2**24  # in float32, which a data set's format may have turned whole ids into
+WITHOUT_USERS = "To train without users, set article_user_weight and user_user_weight to 0."
+
+
+class Articles(NamedTuple):
+    """The distinct articles among the training rows. Rows repeat where a caller has oversampled the labelled ones."""
+
+    rows: np.ndarray  # the sorted number of each article's first row, or of its first labelled row
+    of_row: np.ndarray  # each row's article
+
+
+def task_of_model(model: nn.Module, labels: Sequence[Any]) -> Task:
+    """As the model's config says or, where it does not, as the labels look."""
+    config = getattr(model, "config", None)
+    kind = TASKS.get(getattr(config, "problem_type", None) or "")
+    outputs = getattr(config, "num_labels", None)
+    return Task(kind, outputs) if kind and outputs else Task.infer(labels, outputs, kind)
+
+
+def without_blanks(pseudo_labels: np.ndarray, labels: np.ndarray, task: Task) -> np.ndarray:
+    """With NaN for the zeros that stand for no pseudo-label. Only in a regression's unlabelled row are they a value."""
+    is_blank = ~pseudo_labels.any(1) & (is_labelled(labels) | (task.kind != REGRESSION))
+    return np.where(is_blank[:, None], np.nan, pseudo_labels)
 
 
 class TrainingSet:
@@ -38,18 +61,18 @@ class TrainingSet:
     Attributes:
         dataset: The rows as the caller gave them.
         columns: Those that are not the model's input; of a stream, as many rows as training will draw.
-        hidden_columns: Those that training needs, and that the data set's format leaves out of its rows.
         task: The kind of labels.
         labels: In the form of `data.labels`.
         labelled: (n,) bool.
+        hides_labels: Whether the data set's format leaves them out of its rows.
+        pseudo_labels: (n, outputs), if the rows bring `teacher_probs` of their own. NaN where a row has none.
         has_audiences: Whether there is a share log, or the rows list their users.
-        has_pseudo_labels: Whether the rows bring `teacher_probs` of their own.
         is_label_free: Whether there is nothing but shares to learn from, so that the cosine losses tune an encoder.
     """
 
     def __init__(
         self,
-        dataset: rows.RowSource,
+        dataset: RowSource,
         model: nn.Module,
         tokenizer: PreTrainedTokenizerBase | None,
         args: AudienceTrainingArguments,
@@ -57,63 +80,83 @@ class TrainingSet:
         has_shares: bool,
     ) -> None:
         self.dataset = dataset
-        self.is_stream = rows.is_stream(dataset)
         self._tokenizer = tokenizer
+        self._has_shares = has_shares
         self._first_row = rows.first_row(dataset)
-
-        self.columns, has_read_all = _read_columns(dataset, args, has_shares=has_shares)
+        self.columns = _read_columns(dataset, args)
         self.has_audiences = has_shares or any(name in self.columns for name in AUDIENCE_COLUMNS)
 
-        shows_labels = any(name in self._first_row for name in LABEL_COLUMNS)
-        needed = OUR_COLUMNS if shows_labels else (*OUR_COLUMNS, *LABEL_COLUMNS)
-        hidden = [name for name in needed if name in self.columns and name not in self._first_row]
-        self.hidden_columns = {name: self.columns[name] for name in hidden}
-
         labels = rows.labels_in(self.columns)
-        pseudo_labels = as_list(self.columns.get("teacher_probs", []))
-        given = [to_python(row) for row in pseudo_labels if not is_missing(row) and len(row)]
-        self.has_pseudo_labels = bool(given)
-        self.task = task_of_model(model, labels or [])
-        count = max(map(len, self.columns.values()), default=0)
-        self.labels = self.task.read(labels or [None] * count)
+        self.task = task_of_model(model, labels)
+        self.labels = self.task.read(labels or [None] * max(map(len, self.columns.values()), default=0))
         self.labelled = is_labelled(self.labels)
+        self.hides_labels = bool(labels) and not any(name in self._first_row for name in LABEL_COLUMNS)
+        self.hides_labels &= not rows.is_stream(dataset)
+        self.pseudo_labels = self._read_pseudo_labels()
 
-        _check_class_names(dataset, model)
-        self._check_pseudo_labels(given)
-        has_no_label = labels is None or (has_read_all and not self.labelled.any())
-        knows_who_shared = (
-            has_shares or "audience_ids" in self.columns or (is_bare_encoder(model) and self.has_audiences)
-        )
-        self.is_label_free = has_no_label and not given and knows_who_shared
-        if is_bare_encoder(model) and not self.is_label_free:
+        is_bare = is_bare_encoder(model)
+        knows_who_shared = has_shares or "audience_ids" in self.columns or (is_bare and self.has_audiences)
+        self.is_label_free = knows_who_shared and not self.labelled.any() and self.pseudo_labels is None
+        if is_bare and not self.is_label_free:
             raise InputError(
                 f"{type(model).__name__} has no head, so it can only be tuned on who shared what, with `shares=` and "
                 "rows without labels. To learn labels, load the model with AutoModelForSequenceClassification."
             )
-        if labels is None and not given and not is_bare_encoder(model):
+        _check_class_names(dataset, model)
+        if self.pseudo_labels is None and not (labels or is_bare):
             self._check_without_label_column(args)
-        if has_read_all and not given and not self.is_label_free:
+        if self.pseudo_labels is None and not self.is_label_free:
             self._check_labels()
         if not self.has_audiences:
             self._check_without_audiences(args)
-
-    @property
-    def is_partly_labelled(self) -> bool:
-        """Whether a batch may hold a row without a label."""
-        return self.is_stream or not self.labelled.all()
 
     @cached_property
     def texts(self) -> pa.Array | None:
         """Each row's `text`, or else its decoded `input_ids`. None if the rows have neither."""
         if "text" in self.columns:
             return checked_texts(self.columns["text"])
-        columns = self.columns if self.is_stream else rows.read_columns(self.dataset, ["input_ids"])
-        if "input_ids" not in columns:
+        ids = self.column("input_ids")
+        if ids is None:
             return None
-        texts: list[str] = []
-        for block in blocks(len(columns["input_ids"])):
-            texts += self._decode(as_list(columns["input_ids"][block]))
-        return checked_texts(texts)
+        return checked_texts([text for block in blocks(len(ids)) for text in self._decode(as_list(ids[block]))])
+
+    @cached_property
+    def ids(self) -> pa.Array:
+        """Each row's id, as text."""
+        name = next((name for name in ID_COLUMNS if name in self.columns), None)
+        if name is None:
+            raise InputError(
+                "`shares=` is joined to the training rows by their `id` column, and they have none. Keep it."
+            )
+        column = self.columns[name]
+        if isinstance(column, pa.ChunkedArray) and column.type in (pa.string(), pa.large_string()):
+            return pc.utf8_trim_whitespace(column).fill_null("").cast(pa.string()).combine_chunks()
+        return pa.array([_id_as_text(value, name) for value in as_list(column)], pa.string())
+
+    @cached_property
+    def articles(self) -> Articles:
+        """Rows are one article if the share log knows them by one id. Without a log, all that they hold must agree."""
+        if self._has_shares:
+            keys = [id_ or number for number, id_ in enumerate(self.ids.to_pylist())]
+        else:
+            parts = [self.texts, self.labels, *(self.columns.get(name) for name in (*ID_COLUMNS, *AUDIENCE_COLUMNS))]
+            keys = [hash(repr(row)) for row in zip(*(as_list(part) for part in parts if part is not None), strict=True)]
+        codes = pd.factorize(np.array(keys, object))[0]
+        labelled_first = np.argsort(~self.labelled, kind="stable")
+        first_rows = labelled_first[np.unique(codes[labelled_first], return_index=True)[1]]
+        in_order = np.sort(first_rows)
+        return Articles(in_order, np.searchsorted(in_order, first_rows[codes]))
+
+    @property
+    def article_texts(self) -> pa.Array:
+        """The text of each of `articles`."""
+        if self.texts is None:
+            raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
+        return self.texts if len(self.articles.rows) == len(self.texts) else self.texts.take(self.articles.rows)
+
+    def column(self, name: str) -> Any:
+        """Any column of the rows, or None."""
+        return self.columns[name] if name in self.columns else rows.read_columns(self.dataset, [name]).get(name)
 
     def text_hash(self) -> str:
         """A hash of the texts, which is the same however the data set stores them."""
@@ -124,13 +167,25 @@ class TrainingSet:
         return digest.hexdigest()
 
     def stream_numbers(self) -> dict[bytes, int]:
-        """Each row's number by its `row_key`, since a stream may give its rows in another order next time."""
-        lists = {name: as_list(column) for name, column in self.columns.items()}
-        return {rows.row_key({name: lists[name][row] for name in lists}): row for row in range(len(self.labels))}
+        """A stream's row numbers by their `row_key`, since it may give its rows in another order next time."""
+        if not rows.is_stream(self.dataset):
+            return {}
+        values = zip(*self.columns.values(), strict=True)
+        return {rows.row_key(dict(zip(self.columns, row, strict=True))): number for number, row in enumerate(values)}
+
+    def lengths(self, name: str) -> np.ndarray:
+        """Each row's number of tokens: the column of this `name`, or else a count."""
+        given = self.column(name)
+        if given is not None:
+            return np.asarray(given)
+        ids = self.column("input_ids")
+        if ids is None:
+            raise InputError(f"group_by_length needs the column `input_ids` or `{name}`. Add one.")
+        return np.asarray(pc.list_value_length(ids) if isinstance(ids, pa.ChunkedArray) else list(map(len, ids)))
 
     def _decode(self, token_ids: list[list[int]]) -> list[str]:
-        if self._tokenizer is not None and hasattr(self._tokenizer, "batch_decode"):
-            return self._tokenizer.batch_decode(token_ids, skip_special_tokens=True)
+        if hasattr(self._tokenizer, "batch_decode"):
+            return self._tokenizer.batch_decode(token_ids, skip_special_tokens=True)  # type: ignore[union-attr]
         return [" ".join(map(str, row)) for row in token_ids]
 
     def check_one_output(self, model: nn.Module) -> None:
@@ -165,31 +220,38 @@ class TrainingSet:
                 "Number the classes from 0: a negative label marks an unlabelled row."
             )
 
-    def _check_pseudo_labels(self, given: list[list[float]]) -> None:
+    def _read_pseudo_labels(self) -> np.ndarray | None:
+        column = as_list(self.columns.get("teacher_probs", []))
+        given = {number: row for number, row in enumerate(column) if not is_missing(row) and len(row)}
+        if not given:
+            return None
         outputs = self.task.outputs
-        if any(len(row) != outputs for row in given):
+        if any(len(row) != outputs for row in given.values()):
             raise InputError(f"`teacher_probs` needs one probability for each of the model's {outputs} classes.")
-        values = np.array(given, np.float32)
+        values = np.array(list(given.values()), np.float64)
         if not np.isfinite(values).all() or (self.task.kind != REGRESSION and (values < 0).any()):
             raise InputError("`teacher_probs` holds negative numbers or NaN. Give probabilities, not logits.")
+        pseudo_labels = np.full((len(column), outputs), np.nan)
+        pseudo_labels[list(given)] = values
+        return without_blanks(pseudo_labels, self.labels, self.task)
 
     def _check_without_audiences(self, args: AudienceTrainingArguments) -> None:
         """Refuse rows that were surely meant to have audiences. Unlabelled ones without any are for self-training."""
         found = f"The training rows have only the columns {list(self._first_row)}, and there is no `shares=`."
         ways = f"Pass the share log, or add a list to each row as `audience_ids` or `audience_texts`. {WITHOUT_USERS}"
-        has_other_use = self.has_pseudo_labels or (args.teacher_weight != 0 and not self.labelled.all())
+        has_other_use = self.pseudo_labels is not None or (args.teacher_weight != 0 and not self.labelled.all())
         asks_for_users = bool(args.article_user_weight or args.user_user_weight) or args.freeze_user_encoder is False
         if wants_cosine_losses(args) and (asks_for_users or not has_other_use):
             raise InputError(f"{found} {ways}")
         if args.control != "none" or args.user_source != "auto":
             raise InputError(f"{found} So `control` and `user_source` have no audiences to act on. Pass the share log.")
         for name in self._first_row:
-            meant = difflib.get_close_matches(name, OUR_COLUMNS, n=1, cutoff=0.9)
-            if meant and name not in OUR_COLUMNS and not self.labelled.all():
+            meant = difflib.get_close_matches(name, NOT_FOR_THE_MODEL, n=1, cutoff=0.9)
+            if meant and name not in NOT_FOR_THE_MODEL and not self.labelled.all():
                 raise InputError(f"The training rows have a column {name!r}, which nothing reads. Call it {meant[0]}.")
 
 
-def _check_class_names(dataset: rows.RowSource, model: nn.Module) -> None:
+def _check_class_names(dataset: RowSource, model: nn.Module) -> None:
     """`class_encode_column` numbers the classes alphabetically, whatever order the model has them in.
 
     It is no error, since `map` can renumber the rows and leave their names as they were.
@@ -210,27 +272,18 @@ def _check_class_names(dataset: rows.RowSource, model: nn.Module) -> None:
             )
 
 
-def _read_columns(
-    dataset: rows.RowSource, args: AudienceTrainingArguments, *, has_shares: bool
-) -> tuple[dict[str, Any], bool]:
-    """The columns that are not the model's input, and whether they cover every row that training will draw.
-
-    A stream is read that far only if its rows need targets. Its start alone may be sorted by class.
-    """
-    names = [*LABEL_COLUMNS, *OUR_COLUMNS, *ID_COLUMNS, "text"]
+def _read_columns(dataset: RowSource, args: AudienceTrainingArguments) -> dict[str, Any]:
+    """The columns that are not the model's input. A stream is read as far as training will draw it."""
+    names = [*LABEL_COLUMNS, *NOT_FOR_THE_MODEL, *ID_COLUMNS, "text"]
     if not rows.is_stream(dataset):
-        return rows.read_columns(dataset, names), True
-    names.append("input_ids")
-    start = rows.read_columns(dataset, names, rows.STREAM_SAMPLE)
+        return rows.read_columns(dataset, names)
     update = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     drawn = len(dataset) if hasattr(dataset, "__len__") else args.max_steps * update
-    if drawn <= rows.STREAM_SAMPLE or max(map(len, start.values()), default=0) < rows.STREAM_SAMPLE:
-        return start, True
+    return rows.read_columns(dataset, [*names, "input_ids"], max(drawn, rows.STREAM_SAMPLE))
 
-    is_joint = args.freeze_user_encoder is False
-    has_audiences = has_shares or any(name in start for name in AUDIENCE_COLUMNS)
-    labels = rows.labels_in(start) or []
-    has_unlabelled = not is_labelled(Task.infer(labels).read(labels)).all()
-    if (has_audiences and not is_joint) or (has_unlabelled and wants_teacher(args, joint=is_joint)):
-        return rows.read_columns(dataset, names, drawn), True
-    return start, False
+
+def _id_as_text(value: object, column: str) -> str:
+    if isinstance(value, float) and abs(value) < LARGEST_EXACT_FLOAT and value.is_integer():
+        value = int(value)
+    found = members([value], f"`{column}`")
+    return found[0].strip() if found else ""

@@ -58,7 +58,7 @@ class RunCheckpoints(TrainerCallback):
         self.identity = {
             **settings,
             **{name: str(value) for name, value in training.items() if not name.startswith(MAY_CHANGE)},
-            "corpus": corpus.fingerprint,
+            "corpus": corpus.stored_fingerprint,
             "split": hashlib.sha256(rows.encode()).hexdigest(),
         }
         self._idle = set(run.training) - set(training)  # earlier records may hold these

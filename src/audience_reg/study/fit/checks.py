@@ -10,13 +10,13 @@ from audience_reg.data import Corpus, Split, apply_control, select_audiences
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, can_learn, is_labelled, task_of
 from audience_reg.errors import InputError
 from audience_reg.study.fit import graphs
-from audience_reg.study.fit.classifiers import check_model
 from audience_reg.study.fit.evaluation_plan import run_labels
+from audience_reg.study.fit.neural import check_model
 from audience_reg.study.fit.settings import training_arguments
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.scoring.metrics import score
 from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, Run, get_setup
-from audience_reg.training.plan import wants_cosine_losses
+from audience_reg.training.arguments import wants_cosine_losses
 
 logger = logging.getLogger(__name__)
 

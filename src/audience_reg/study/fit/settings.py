@@ -12,13 +12,12 @@ import torch
 from audience_reg.data import Split
 from audience_reg.data.labels import is_labelled, task_of
 from audience_reg.errors import InputError
-from audience_reg.models.recipes import Recipe, recipe_named
+from audience_reg.models.recipes import Recipe, WholeUpdate, recipe_named
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.batch_size import batches_per_update, divided_batch
-from audience_reg.training.plan import labelled_share
-from audience_reg.training.sampling import labelled_draws
+from audience_reg.training.processes import launched
+from audience_reg.training.rows import labelled_draws
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +81,8 @@ def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings
     if run.preset == "paper":
         settings |= {**(recipe.paper_arguments or {}), "favour_rare_classes": False, "linear_probe": False}
     if recipe.is_ours:
-        batch_size = int(settings["per_device_train_batch_size"])
-        settings |= divided_batch(batch_size, batches_per_update(settings | run.training))
+        update = WholeUpdate(settings["per_device_train_batch_size"])
+        settings["per_device_train_batch_size"] = update.per_batch(_batches_per_update(settings | run.training))
     if "num_train_epochs" in run.training:
         settings.pop("max_steps", None)
     settings |= _of_setup(run, recipe) | run.essential().training
@@ -164,10 +163,17 @@ def _schedule(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> S
 def _steps_per_epoch(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> int:
     share = settings.get("min_labelled_share")
     if share is None:
-        share = labelled_share(recipe, by_count=bool(get_setup(run.setup).teacher))
+        share = recipe.labelled_share(is_taught=bool(get_setup(run.setup).teacher))
     rows = labelled_draws(counts.labelled, counts.unlabelled, share) + counts.unlabelled
-    update = settings["per_device_train_batch_size"] * batches_per_update(settings)
+    update = settings["per_device_train_batch_size"] * _batches_per_update(settings)
     return math.ceil(rows / update)
+
+
+def _batches_per_update(settings: Settings) -> int:
+    devices = launched()
+    if devices == 1 and not settings.get("use_cpu"):  # one process drives every GPU that it sees, by DataParallel
+        devices = max(torch.cuda.device_count(), 1)
+    return devices * max(settings.get("gradient_accumulation_steps", 1), 1)
 
 
 def _with_checkpoints(settings: Settings) -> Settings:

@@ -1,137 +1,145 @@
 """What is done to the classifier's last layer just before the first step, and just after the last."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
-import torch
-from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, Task, activate
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
+from audience_reg.data.probabilities import matching_shift
 from audience_reg.models.ngrams import NgramsConfig
-from audience_reg.training import rows
-from audience_reg.training.collator import Row
-from audience_reg.training.head import agreement
-from audience_reg.training.head.layer import StandardisedHead, note_lean, output_layer, transform_outputs
-from audience_reg.training.head.lean import rare_class_shift
-from audience_reg.training.head.probe import fit_shift
-from audience_reg.training.head.warm_start import pseudo_labels_of
-from audience_reg.training.label_losses import Batch, logits_of
-from audience_reg.training.preparation import Prepared
-from audience_reg.training.targets.encoders import is_sharded
+from audience_reg.training.head.layer import StandardisedHead, TargetScale, output_layer
+from audience_reg.training.head.output_map import OutputMap, rare_class_shift
+from audience_reg.training.head.probe import HeadStart, checked_rows
+from audience_reg.training.plan import Plan
+from audience_reg.training.rows import iterate_rows
+from audience_reg.training.targets.first_pass import RowReader
+from audience_reg.training.targets.table import Targets
+from audience_reg.training.training_set import TrainingSet
 
 SAMPLED_ROWS = 512  # on which a model's mean logits are measured
 SHORT_SHARE = 0.05  # of the training articles count as short
 SAMPLED_TARGETS = 64  # on which a regression's head shows whether it was trained before
-
-Logits = Callable[[np.ndarray], np.ndarray]  # from sorted numbers of rows to the model's (n, outputs) logits
-
-
-class AtTrainEnd(TrainerCallback):
-    """Calls a function once the last step is taken and the best checkpoint is loaded."""
-
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        self._function()
+SHIFT_PENALTY = 4.0  # on the refitted bias, so that a few rows of a rare class cannot move it far
+FEWEST_ROWS = 30  # among fewer, a correlation is mostly luck
+FAR_LESS = 0.7  # of the probe's agreement
+NEXT_TO_NONE = 0.2
+HIGH_RATE = 1e-4  # for fine-tuning a transformer
 
 
-def logits_on_rows(
-    model: nn.Module, dataset: rows.RowSource, to_batch: Callable[[Sequence[Row]], Batch], batch_size: int
-) -> Logits:
-    """A function that runs the model, as it then is. Unlike `Trainer.predict`, it keeps every row and their order."""
-
-    @torch.no_grad()
-    def logits(numbers: np.ndarray) -> np.ndarray:
-        device = next(model.parameters()).device
-        was_training = model.training
-        model.eval()
-        parts = []
-        for batch_rows in rows.iterate_rows(dataset, numbers, batch_size):
-            inputs = {name: value.to(device) for name, value in to_batch(batch_rows).items()}
-            parts.append(logits_of(model(**inputs)).cpu())
-        model.train(was_training)
-        return torch.cat(parts).numpy()
-
-    return logits
+def target_scale(rows: TrainingSet, plan: Plan, reader: RowReader) -> TargetScale | None:
+    """That of a regression which trains on standardised targets."""
+    is_one_number = plan.task.kind == REGRESSION and rows.labels.ndim == 1
+    head = output_layer(reader.model)
+    if plan.choices["standardise_targets"] and is_one_number and rows.labelled.any() and head is not None:
+        return TargetScale.of(rows.labels, head)
+    return None
 
 
-def begin_head(model: nn.Module, prepared: Prepared, logits: Logits, *, is_resumed: bool) -> StandardisedHead | None:
+def begin_head(
+    rows: TrainingSet, plan: Plan, reader: RowReader, start: HeadStart, scale: TargetScale | None, *, is_resumed: bool
+) -> StandardisedHead | None:
     """Write the probe into the head. A regression that trains on standardised targets is brought to their scale."""
-    if prepared.head_start.probe:
-        prepared.head_start.write_into(model)
-    scale = prepared.scale
+    model = reader.model
+    for name in ("decision_shift", "uninformed_logits"):  # those of an earlier training
+        getattr(getattr(model, "config", None), "__dict__", {}).pop(name, None)
+    if start.probe:
+        start.probe.write_into(model, *(scale.to_standard if scale else ()))
     if scale is None:
         return None
-    if is_resumed:
-        is_in_callers_unit = not prepared.saves_standardised
-    elif prepared.head_start.probe:
-        is_in_callers_unit = True
-    else:
-        numbers = np.flatnonzero(prepared.training_set.labelled)[:SAMPLED_TARGETS]
-        is_in_callers_unit = scale.is_unit_of(logits(numbers)[:, 0], prepared.training_set.labels[numbers])
+
+    saves_standardised = plan.choices["saves_standardised"]
+    is_in_callers_unit = is_resumed and not saves_standardised
+    if not (is_resumed or start.probe):
+        numbers = np.flatnonzero(rows.labelled)[:SAMPLED_TARGETS]
+        is_in_callers_unit = scale.is_unit_of(reader.logits(numbers)[:, 0], rows.labels[numbers])
     if is_in_callers_unit:
-        transform_outputs(model, *scale.to_standard)
-    return StandardisedHead(model, scale, saves_standardised=prepared.saves_standardised)
+        OutputMap(*scale.to_standard).write_into(model)
+    return StandardisedHead(model, scale, saves_standardised=saves_standardised)
 
 
-def set_lean(model: nn.Module, prepared: Prepared, logits: Logits) -> None:
-    """Note in a classifier's config how its decisions lean towards rare classes."""
-    if not hasattr(model, "config"):
-        return
-    for name in ("decision_shift", "uninformed_logits"):  # those of an earlier training
-        vars(model.config).pop(name, None)
-    training_set = prepared.training_set
-    if not prepared.args.favour_rare_classes or training_set.task.kind == REGRESSION or not training_set.labelled.any():
-        return
+def finish_head(
+    rows: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, start: HeadStart, steps: int
+) -> str | None:
+    """Refit the bias and set the decision shift. Gives a caution if the classifier has ended far from its teacher."""
+    config = getattr(reader.model, "config", None)
+    if isinstance(config, NgramsConfig):
+        config.short_tokens = _short_length(rows, config.max_tokens)
+    finished = OutputMap(decision_shift=None if config is None else _decision_shift(rows, plan, reader))
 
-    numbers = np.arange(len(training_set.labels))
-    if not prepared.uses_unlabelled_rows:
-        numbers = numbers[training_set.labelled]
+    caution = None
+    numbers = checked_rows(rows, targets, plan) if plan.weights["teacher_weight"] and not plan.is_sharded else ()
+    if len(numbers) >= FEWEST_ROWS:
+        logits = reader.logits(numbers)
+        pseudo_labels = targets.pseudo_labels_of(numbers)
+        bias = getattr(output_layer(reader.model), "bias", None)
+        # A probe has large weights, so a small move of the encoder can raise one class's score on every article.
+        # A short run ends before it has corrected that.
+        if plan.refits_bias and bias is not None and bias.requires_grad and np.isfinite(logits).all():
+            shift = matching_shift(logits, pseudo_labels.mean(0), plan.task.kind, penalty=SHIFT_PENALTY)
+            finished = OutputMap(shift=shift, decision_shift=finished.decision_shift)
+        reached = agreement(plan.task.activate(finished.apply(logits)), pseudo_labels)
+        of_probe = None if start.logits is None else agreement(plan.task.activate(start.logits), pseudo_labels)
+        caution = _caution(reached, of_probe, plan, steps)
+    finished.write_into(reader.model)
+    return caution
+
+
+def _decision_shift(rows: TrainingSet, plan: Plan, reader: RowReader) -> np.ndarray | None:
+    """What to add to the logits before deciding, so that rare classes are named often enough."""
+    if not plan.choices["favour_rare_classes"] or plan.task.kind == REGRESSION or not rows.labelled.any():
+        return None
+    numbers = np.flatnonzero(rows.labelled | plan.uses_unlabelled_rows)
     mean_logits = None
-    if prepared.recipe.memorises and training_set.task.kind == SINGLE_LABEL:
-        mean_logits = logits(numbers[:: len(numbers) // SAMPLED_ROWS + 1]).mean(0)
-    labels = training_set.labels[numbers]
-    shift = rare_class_shift(labels, training_set.task.outputs, mean_logits, prepared.recipe.memorises)
-    note_lean(model, shift)
+    if plan.recipe.memorises and plan.task.kind == SINGLE_LABEL:
+        mean_logits = reader.logits(_evenly(numbers)).mean(0)
+    return rare_class_shift(rows.labels[numbers], plan.task.outputs, mean_logits, plan.recipe.memorises)
 
 
-def note_short_length(model: nn.Module, prepared: Prepared) -> None:
-    """Tell an n-gram model below what length a text is shorter than nearly all that it learned from."""
-    config = getattr(model, "config", None)
-    if not isinstance(config, NgramsConfig):
-        return
-    count = len(prepared.training_set.labels)
-    numbers = np.arange(count)[:: count // SAMPLED_ROWS + 1]
-    blocks = rows.iterate_rows(prepared.training_set.dataset, numbers, SAMPLED_ROWS)
-    lengths = [int(np.count_nonzero(row["input_ids"])) for block in blocks for row in block if "input_ids" in row]
-    config.short_tokens = int(np.clip(np.quantile(lengths or [1], SHORT_SHARE), 1, config.max_tokens))
+def _short_length(rows: TrainingSet, max_tokens: int) -> int:
+    """The length under which a text is shorter than nearly all that an n-gram model learned from."""
+    blocks = iterate_rows(rows.dataset, _evenly(np.arange(len(rows.labels))), SAMPLED_ROWS)
+    lengths = [np.count_nonzero(row["input_ids"]) for block in blocks for row in block if "input_ids" in row]
+    return int(np.clip(np.quantile(lengths or [1], SHORT_SHARE), 1, max_tokens))
 
 
-def check_against_teacher(model: nn.Module, prepared: Prepared, logits: Logits, steps: int) -> str | None:
-    """Undo a drift of the classifier's bias. Gives a caution if it has ended far from its teacher."""
-    pseudo_labels = pseudo_labels_of(prepared.training_set, prepared.targets)
-    if pseudo_labels is None or not prepared.weights.teacher_weight or is_sharded(model):
-        return None
-    numbers = agreement.checked_rows(pseudo_labels)
-    if len(numbers) < agreement.FEWEST_ROWS:
-        return None
-    task = prepared.training_set.task
-    outputs = logits(numbers)
-    if prepared.refits_bias:
-        _refit_bias(model, task, outputs, pseudo_labels[numbers])
-    reached = agreement.agreement(activate(outputs, task.kind), pseudo_labels[numbers])
-    of_probe = prepared.head_start.agreement
-    return agreement.caution(reached, of_probe, prepared.args, steps=steps, has_own_loss=prepared.has_own_loss)
+def _evenly(numbers: np.ndarray) -> np.ndarray:
+    return numbers[:: len(numbers) // SAMPLED_ROWS + 1]
 
 
-def _refit_bias(model: nn.Module, task: Task, logits: np.ndarray, pseudo_labels: np.ndarray) -> None:
-    """Give the model the mix of classes that the pseudo-labels have. `logits` are its outputs on their rows.
+def agreement(scores: np.ndarray, pseudo_labels: np.ndarray) -> float:
+    """The correlation of (n, outputs) scores with pseudo-labels, as a mean over the outputs.
 
-    A probe has large weights, so a small move of the encoder can raise one class's score on every article.
-    A short run ends before it has corrected that.
+    Unlike the share of equal answers, it is near 0 for a model that never names a rare class and cannot rank it.
     """
-    head = output_layer(model)
-    if head is not None and head.bias is not None and head.bias.requires_grad and np.isfinite(logits).all():
-        transform_outputs(model, 1.0, fit_shift(task, logits, pseudo_labels))
+    ours = scores - scores.mean(0)
+    theirs = pseudo_labels - pseudo_labels.mean(0)
+    varies = theirs.std(0) > 1e-6
+    if not varies.any():
+        return 1.0
+    correlations = (ours * theirs).mean(0) / (ours.std(0) * theirs.std(0) + 1e-12)
+    return float(np.nan_to_num(correlations[varies]).mean())
+
+
+def _caution(reached: float, of_probe: float | None, plan: Plan, steps: int) -> str | None:
+    """The line to print, if the classifier's agreement is far under the probe's or, without a probe, next to none."""
+    args = plan.args
+    if of_probe is None:
+        if reached >= NEXT_TO_NONE:
+            return None
+        return (
+            f"Caution: the classifier has learned little from its teacher: their scores correlate at {reached:.2f}. "
+            f"The likely cause is that {steps:,} steps at a learning rate of {args.learning_rate:g} are too few. "
+            "Train for longer, or at a higher rate."
+        )
+    if reached >= FAR_LESS * of_probe:
+        return None
+    if args.learning_rate > HIGH_RATE:
+        cause = f"a learning rate of {args.learning_rate:g}, which undid what the model knew. Try 5e-5 or less"
+    elif plan.has_own_loss:
+        cause = "that `compute_loss_func` outweighs the teacher. Scale it down, or raise `teacher_weight`"
+    elif not args.warmup_steps:
+        cause = "that the first steps moved the model too far. Set `warmup_steps`, or lower the learning rate"
+    else:
+        cause = "that other losses outweigh the teacher. Raise `teacher_weight`, or lower the learning rate"
+    return (
+        f"Caution: the classifier agrees with its teacher far less than the linear probe that it started from: their "
+        f"scores correlate at {reached:.2f}, and the probe's did at {of_probe:.2f}. The likely cause is {cause}."
+    )

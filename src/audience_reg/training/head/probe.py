@@ -4,59 +4,131 @@ From a random head, the first few hundred steps go on finding it, and the encode
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.optimize import minimize
-from scipy.special import expit, log_softmax
 from torch import nn
 
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Task
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, Task
 from audience_reg.models.pooling import backbone_of, without_adapter
+from audience_reg.training import processes
+from audience_reg.training.head.layer import editing_head, output_layer
+from audience_reg.training.plan import Plan
+from audience_reg.training.targets.first_pass import RowReader
+from audience_reg.training.targets.table import Targets
+from audience_reg.training.training_set import TrainingSet
 
 MOST_ROWS = 10_000  # of the labelled rows, and as many of the others
+TRIED_ROWS = 128  # on which the probe is tried with dropout
+CHECKED_ROWS = 512
 LABEL_WORTH = 4  # a label weighs as much as this many pseudo-labels
 PENALTY = 0.25  # the L2 penalty, for each feature, with the features' mean variance at 1
 RARITY_POWER = 0.5  # a class weighs by its share to the negative of this, so that a rare one is not penalised away
 MAX_ITERATIONS = 200
-SHIFT_PENALTY = 4.0  # on a later shift of the bias, so that a few rows of a rare class cannot move it far
 TRAINED_LOSS = 0.9  # a head whose loss is under this share of a constant's has learned these labels
+HARMFUL_LOSS = 1.0  # a probe whose loss with dropout is over this share of a constant's is worse than none
+KEPT = "The head was loaded, trained or frozen before, so it is kept as it is."
+NO_PROBE = "No linear probe can be fitted, since {}. The head starts as it is, and needs more steps."
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A linear layer that was fitted to what the head reads."""
+    """A linear layer over what the head reads."""
 
     weight: np.ndarray  # (outputs, features)
-    bias: np.ndarray | None
+    bias: np.ndarray | float = 0.0
 
     def logits(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.weight.T + (0 if self.bias is None else self.bias)
+        return features @ self.weight.T + self.bias
 
-    @classmethod
-    def of_layer(cls, layer: nn.Linear) -> "Probe":
-        bias = None if layer.bias is None else layer.bias.detach().float().cpu().numpy()
-        return cls(layer.weight.detach().float().cpu().numpy(), bias)
-
-
-def has_met_a_trainer(model: nn.Module | None) -> bool:
-    """Whether accelerate has prepared this model before, as any `Trainer` has it do."""
-    return getattr(model, "_is_accelerate_prepared", False)
+    def write_into(self, model: nn.Module, factor: float = 1.0, shift: float = 0.0) -> None:
+        """Make it the model's last layer, with its outputs multiplied and shifted."""
+        with editing_head(model) as (weight, bias):
+            weight.copy_(torch.from_numpy(self.weight * factor))
+            if bias is not None:
+                bias.copy_(torch.as_tensor(self.bias * factor + shift))
 
 
-def is_new_head(model: nn.Module, layer: nn.Linear, *, met_a_trainer: bool) -> bool:
+class HeadStart(NamedTuple):
+    """A sentence for the summary, and the probe to write into the head, if any, with its logits for `checked_rows`."""
+
+    remark: str = ""
+    probe: Probe | None = None
+    logits: np.ndarray | None = None
+
+
+def start_head(rows: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, *, was_trained: bool) -> HeadStart:
+    """Fit a probe to the labels and pseudo-labels, if the head is new. `was_trained`: the model has met a `Trainer`."""
+    layer = output_layer(reader.model)
+    if plan.is_sharded:
+        return HeadStart(NO_PROBE.format("the model is sharded"))
+    if backbone_of(reader.model) is reader.model:
+        return HeadStart(NO_PROBE.format("the model has no `base_model`"))
+    if layer is not None and not is_new_head(reader.model, layer, was_trained=was_trained):
+        return HeadStart(KEPT)
+    if layer is None or not reader.example.head_inputs.size:
+        return HeadStart(NO_PROBE.format("the model's logits do not come straight from a linear layer"))
+
+    rng = np.random.default_rng(plan.args.seed)
+    distinct = rows.articles.rows
+    labelled = distinct[rows.labelled[distinct]]
+    numbers = np.sort(
+        np.concatenate([rng.permutation(part)[:MOST_ROWS] for part in (labelled, taught_rows(rows, targets, plan))])
+    )
+    has_label = rows.labelled[numbers]
+    wanted = np.where(has_label[:, None], plan.task.targets(rows.labels[numbers]), targets.pseudo_labels_of(numbers))
+    features = reader.readings(numbers).head_inputs
+
+    # Unless its bias is still 0, a head that looks new may have been trained, and shows it only in what it predicts.
+    present = Probe(*(weight.detach().float().cpu().numpy() for weight in layer.parameters()))
+    if not _has_zero_bias(layer) and _relative_loss(plan.task, present.logits(features), wanted) < TRAINED_LOSS:
+        return HeadStart(KEPT)
+    if not np.isfinite(features).all() or not np.ptp(features, axis=0).any():
+        return HeadStart(NO_PROBE.format("the head's input is the same for every article, or is not a number"))
+
+    def fit() -> Probe:
+        fitted = fit_probe(plan.task, features, wanted, has_label, has_bias=layer.bias is not None)
+        tried = np.sort(rng.permutation(len(numbers))[:TRIED_ROWS])
+        noisy = reader.head_inputs_in_training(numbers[tried])
+        if _relative_loss(plan.task, fitted.logits(noisy), wanted[tried]) < HARMFUL_LOSS:
+            return fitted
+        noise = (noisy - features[tried]).var(0)
+        return fit_probe(plan.task, features, wanted, has_label, has_bias=layer.bias is not None, noise=noise)
+
+    probe = processes.once(fit)
+    remark = f"The head starts from a linear probe, fitted to {has_label.sum():,} labels"
+    if has_label.all():
+        return HeadStart(f"{remark}.", probe)
+    logits = probe.logits(reader.readings(checked_rows(rows, targets, plan)).head_inputs)
+    return HeadStart(f"{remark} and {(~has_label).sum():,} pseudo-labels.", probe, logits)
+
+
+def taught_rows(rows: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
+    """The numbers of the distinct rows that learn from a pseudo-label alone."""
+    distinct = rows.articles.rows
+    return distinct[targets.is_taught(distinct) & ~rows.labelled[distinct] & (plan.weights["teacher_weight"] > 0)]
+
+
+def checked_rows(rows: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
+    """Some of those, on which the probe and the trained classifier are compared with the teacher."""
+    return np.sort(np.random.default_rng(0).permutation(taught_rows(rows, targets, plan))[:CHECKED_ROWS])
+
+
+def is_new_head(model: nn.Module, layer: nn.Linear, *, was_trained: bool) -> bool:
     """Whether this last layer is as it was initialised: not loaded, trained or frozen by the caller."""
     if not layer.weight.requires_grad or _was_loaded(model, layer):
         return False
-    if has_zero_bias(layer):
+    if _has_zero_bias(layer):
         return True
     # torch counts changes in place, of which initialising is one. It misses those of `Trainer`'s fused optimizer.
-    if met_a_trainer or layer.weight._version > 1:
+    if was_trained or layer.weight._version > 1:
         return False
     return layer.bias is None or layer.bias._version == 1  # a copy starts its count at 0, whatever it has learned
 
 
-def has_zero_bias(layer: nn.Linear) -> bool:
+def _has_zero_bias(layer: nn.Linear) -> bool:
     """Every family of transformers starts the bias at 0, and the first step moves it. A plain `nn.Linear` does not."""
     return layer.bias is not None and not layer.bias.any()
 
@@ -77,29 +149,21 @@ def _was_loaded(model: nn.Module, layer: nn.Linear) -> bool:
     return any(map(is_marked, heads))
 
 
-def has_learned(head: Probe, task: Task, features: np.ndarray, targets: np.ndarray) -> bool:
-    """Whether a head predicts these targets clearly better than their mean does."""
-    weights = np.ones((len(targets), 1))
-    loss, _ = _loss(task, head.logits(features), targets, weights)
-    mean = np.broadcast_to(_link(task, targets.mean(0)), targets.shape)
-    return loss < TRAINED_LOSS * _loss(task, mean, targets, weights)[0]
+def _relative_loss(task: Task, logits: np.ndarray, targets: np.ndarray) -> float:
+    """The loss of these logits, as a share of that of the best constant."""
+    constant = np.broadcast_to(task.link(targets.mean(0)), targets.shape)
+    return task.loss(logits, targets)[0] / (task.loss(constant, targets)[0] + 1e-12)
 
 
-def choose_rows(labelled: np.ndarray, taught: np.ndarray, seed: int) -> np.ndarray:
-    """The sorted numbers of the rows to fit on. `taught` marks those that have a pseudo-label."""
-    rng = np.random.default_rng(seed)
-    parts = [rng.permutation(np.flatnonzero(mask))[:MOST_ROWS] for mask in (labelled, taught)]
-    return np.sort(np.concatenate(parts))
-
-
-def as_targets(task: Task, labels: np.ndarray) -> np.ndarray:
-    """(n, outputs): labels in the form that pseudo-labels have."""
-    if task.kind == SINGLE_LABEL:
-        return (labels[:, None] == np.arange(task.outputs)).astype(np.float64)
-    return labels.reshape(len(labels), -1).astype(np.float64)
-
-
-def fit_probe(task: Task, features: np.ndarray, targets: np.ndarray, labelled: np.ndarray, *, has_bias: bool) -> Probe:
+def fit_probe(
+    task: Task,
+    features: np.ndarray,
+    targets: np.ndarray,
+    labelled: np.ndarray,
+    *,
+    has_bias: bool,
+    noise: np.ndarray | float = 0.0,
+) -> Probe:
     """Logistic regression on soft targets, or ridge regression for a number.
 
     Rare classes are weighted up while it is fitted, and the bias takes that out again, so its probabilities are true.
@@ -110,6 +174,7 @@ def fit_probe(task: Task, features: np.ndarray, targets: np.ndarray, labelled: n
         targets: (n, outputs), labels and pseudo-labels.
         labelled: (n,) bool, which of them are labels.
         has_bias: Whether the layer has one. A decoder's has none.
+        noise: (features,), the variance that dropout adds. It acts as a further penalty (Wager et al. 2013).
     """
     # The direction in which the features are nearest to constant stands in for a bias that the layer lacks.
     constant_direction = None if has_bias else _nearest_to_constant(features)
@@ -119,33 +184,24 @@ def fit_probe(task: Task, features: np.ndarray, targets: np.ndarray, labelled: n
     scale = np.sqrt(np.mean(centred**2)) or 1.0
     inputs = np.column_stack([centred / scale, constant]).astype(np.float32)
 
+    noise = np.broadcast_to(noise, len(mean)) / scale**2
+
     row_weights = np.where(labelled & ~labelled.all(), LABEL_WORTH, 1.0)[:, None]
     shares = np.average(targets, axis=0, weights=row_weights[:, 0])
     if task.kind == REGRESSION:
         spread = targets.std(0) + 1e-12
-        solution = _minimise(task, inputs, (targets - shares) / spread, row_weights) * spread
+        solution = _minimise(task, inputs, (targets - shares) / spread, row_weights, noise) * spread
         solution[-1] += shares
     else:
         weighted_targets, weights, log_boost = _weigh_up_rare_classes(task, targets, shares)
-        solution = _minimise(task, inputs, weighted_targets, weights * row_weights)
+        solution = _minimise(task, inputs, weighted_targets, weights * row_weights, noise)
         solution[-1] -= log_boost
 
     weight = solution[:-1] / scale
     intercept = solution[-1] - mean @ weight
     if constant_direction is None:
         return Probe(weight.T.astype(np.float32), intercept.astype(np.float32))
-    return Probe((weight + np.outer(constant_direction, intercept)).T.astype(np.float32), None)
-
-
-def fit_shift(task: Task, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """(outputs,): what to add to all these logits, so that their mean score is that of the targets."""
-    weights = np.ones((len(targets), 1))
-
-    def cost(shift: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = _loss(task, logits + shift, targets, weights)
-        return loss + SHIFT_PENALTY * (shift**2).sum() / 2, gradient.sum(0) + SHIFT_PENALTY * shift
-
-    return minimize(cost, np.zeros(task.outputs), jac=True, method="L-BFGS-B").x
+    return Probe((weight + np.outer(constant_direction, intercept)).T.astype(np.float32))
 
 
 def _nearest_to_constant(features: np.ndarray) -> np.ndarray:
@@ -169,37 +225,20 @@ def _weigh_up_rare_classes(
     return boost * targets / weights, weights / weights.mean(), np.log(boost / boost.min())
 
 
-def _minimise(task: Task, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _minimise(
+    task: Task, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
     """(features + 1, outputs). The last row is the intercept, which is penalised only enough to stay finite."""
-    penalties = np.full((inputs.shape[1], 1), PENALTY * (inputs.shape[1] - 1))
-    penalties[-1] = 0.01
     total = weights.sum() / weights.shape[1]
+    curvature = 1 if task.kind == REGRESSION else 1 / 2  # of the loss, at the most
+    penalties = np.append(PENALTY * len(noise) + total * curvature * noise, 0.01)[:, None]
 
     def cost(flat: np.ndarray) -> tuple[float, np.ndarray]:
         solution = flat.reshape(len(penalties), -1)
-        loss, gradient = _loss(task, inputs @ solution.astype(np.float32), targets, weights)
+        loss, gradient = task.loss(inputs @ solution.astype(np.float32), targets, weights)
         slope = inputs.T @ gradient.astype(np.float32) + penalties * solution
         return (loss + (penalties * solution**2).sum() / 2) / total, slope.ravel() / total
 
     start = np.zeros(len(penalties) * targets.shape[1])
     found = minimize(cost, start, jac=True, method="L-BFGS-B", options={"maxiter": MAX_ITERATIONS})
     return found.x.reshape(len(penalties), -1)
-
-
-def _loss(task: Task, logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-    """The weighted loss, summed over rows, and its gradient in the logits. scikit-learn takes no soft targets."""
-    logits = logits.astype(np.float64)
-    if task.kind == SINGLE_LABEL:
-        logs = log_softmax(logits, axis=1)
-        return -(weights * targets * logs).sum(), weights * (np.exp(logs) - targets)
-    if task.kind == MULTI_LABEL:
-        return (weights * (np.logaddexp(0, logits) - logits * targets)).sum(), weights * (expit(logits) - targets)
-    return (weights * (logits - targets) ** 2).sum() / 2, weights * (logits - targets)
-
-
-def _link(task: Task, means: np.ndarray) -> np.ndarray:
-    """The logits that predict these means."""
-    if task.kind == REGRESSION:
-        return means
-    means = means.clip(1e-9, 1 - 1e-9)
-    return np.log(means / (1 - means)) if task.kind == MULTI_LABEL else np.log(means)

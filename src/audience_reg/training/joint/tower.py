@@ -1,32 +1,37 @@
 """The user tower: a user encoder and a projection, which are trained beside the classifier."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from itertools import chain
+import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
 
 from audience_reg import losses
+from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
+from audience_reg.linalg import unit_rows
 from audience_reg.models.loading import reads_words
-from audience_reg.models.pooling import backbone_of, run_and_pool
-from audience_reg.parallel import blocks
-from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
-from audience_reg.training.batching import pad_in_groups
-from audience_reg.training.collator import AudienceCollator, Collate, index_users
-from audience_reg.training.joint import checkpoints, vocabulary
-from audience_reg.training.joint.fixed_users import FixedUsers, FixedUsersCollator
-from audience_reg.training.label_losses import Output
-from audience_reg.training.loss import AudienceLoss, CosineTerms, per_article
-from audience_reg.training.targets.embedding_cache import cached_backbone, cached_sentence_encoder
-from audience_reg.training.targets.encoders import Encoders, reading_length
-from audience_reg.training.targets.user_encoders import TextUserEncoder, load_encoder
-from audience_reg.training.targets.users import BLOCK, Key, Keys, Users, UserVectors, tokenize
+from audience_reg.models.pooling import backbone_of
+from audience_reg.parallel import blocks, progress
+from audience_reg.storage import check_version
+from audience_reg.training import processes
+from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.checkpoints import JOINT_FOLDER
+from audience_reg.training.joint import vocabulary
+from audience_reg.training.loss import AudienceLoss, per_article
+from audience_reg.training.targets import encoders as text_encoders
+from audience_reg.training.targets.encoders import TextEncoder, cached_encoder, predicting
+from audience_reg.training.targets.table import Encoders
+from audience_reg.training.targets.users import BLOCK, UserVectors
 
+FORMAT_VERSION = 1
+WEIGHTS = "weights.safetensors"
+DESCRIPTION = "audience.json"
 # How many padding tokens it is worth to save one call of the user encoder.
 CPU_CALL_COST = 64  # small calls cost a CPU little
 GPU_CALL_COST = 2048  # they leave a GPU idle
@@ -34,12 +39,12 @@ WORD_MODEL_CALL_COST = 32768  # the CNN and HAN spend their time per call
 
 
 class UserTower(nn.Module):
-    """Gives the two cosine losses for a batch's article vectors.
+    """Gives the cosine losses for a batch's article vectors. Users' vectors come from one of the first three below.
 
     Attributes:
-        encoder: The trained user encoder, or None where users' vectors are given.
-        user_module: The caller's own module from ids to vectors, which is trained in its place.
-        fixed_users: Supplies those given vectors.
+        encoder: A text encoder that is trained.
+        user_module: The caller's own module from ids to vectors, which is trained.
+        fixed_sums: (articles, D + 2), the `AudienceSums` of users whose vectors are given.
         projection: A learned map from articles into the users' space, where the two differ.
         words: What the encoder's vocabulary has beyond the classifier's.
         frozen_copy: The weights of a frozen copy of the classifier, which a checkpoint must keep.
@@ -50,175 +55,178 @@ class UserTower(nn.Module):
         args: AudienceTrainingArguments,
         classifier: nn.Module,
         encoders: Encoders,
-        users: Users,
-        chosen: list[Keys],
+        vectors: UserVectors | None,
+        audiences: Audiences,
         article_width: int,
         checkpoint: Path | None,
-        audience_loss: AudienceLoss | None,
     ) -> None:
         super().__init__()
-        self.audience_loss = audience_loss
+        self.encoder: TextEncoder | None = None
         self.user_module: nn.Module | None = None
-        self.users = users
-        self.audience_size = audience_size(args)
-        self.encoder: TextUserEncoder | None = None
-        self.fixed_users: FixedUsers | None = None
-        self.words: list[str] = []
-        self.frozen_copy: dict[str, Tensor] = {}
-        some_user = next(chain.from_iterable(chosen))
+        self.projection: nn.Linear | None = None
+        self.words, saved = _read(checkpoint) if checkpoint else ([], {})
+        self.frozen_copy = {name: weight for name, weight in saved.items() if name.startswith("frozen.")}
+        self._vectors = vectors
+        self._encode_fixed: Callable[[list[str]], np.ndarray] | None = None
         given = encoders.user_encoder
+        # Some runs of format version 1 trained only the projection, and they resume that way.
+        is_frozen = checkpoint is not None and all(name.startswith(("projection.", "frozen.")) for name in saved)
 
-        if isinstance(users, UserVectors):
-            if given is not None:
-                raise InputError("`users` already gives each user a vector, so leave out `user_encoder`.")
-            if users.is_trainable and (checkpoint is None or checkpoints.has_weights(checkpoint, "user_module.")):
-                self.user_module = users.encoder.to(args.device)
-            else:
-                self.fixed_users = FixedUsers(users, None, some_user)
+        if vectors is not None and given is not None:
+            raise InputError("`users` already gives each user a vector, so leave out `user_encoder`.")
+        if vectors is not None and vectors.is_trainable and not is_frozen:
+            self.user_module = vectors.encoder
+        elif vectors is not None:
+            self._encode_fixed = vectors.encode
         elif hasattr(given, "encode") and not isinstance(given, str):
-            self.fixed_users = FixedUsers(users, cached_sentence_encoder(given), some_user)
+            self._encode_fixed = cached_encoder(given)
         else:
-            encoder = self._new_encoder(args, classifier, encoders, chosen, checkpoint)
-            if checkpoint and not checkpoints.has_weights(checkpoint, "encoder."):
-                self._freeze(encoder, checkpoint, some_user, is_copy=given is None)
+            encoder = self._new_encoder(args, classifier, encoders, audiences, is_new=checkpoint is None)
+            if self.frozen_copy:  # the resumed classifier has moved on, so checkpoints keep where it started
+                encoder.load_state_dict({name.removeprefix("frozen."): one for name, one in self.frozen_copy.items()})
+            if is_frozen:
+                options = {"pooling": encoder.pooling, "max_length": self._max_length}
+                self._encode_fixed = cached_encoder(encoder.backbone, self._tokenizer, **options)  # type: ignore[arg-type]
             else:
-                self.encoder = _in_full_precision(encoder.to(args.device))
-
-        width = self.fixed_users.width if self.fixed_users else self._encoder_width(some_user, args.device)
-        is_other_space = self.encoder is None and not self.frozen_copy
-        needs_projection = is_other_space or width != article_width
-        self.projection = nn.Linear(article_width, width, bias=False) if needs_projection else None
+                self.encoder = _in_full_precision(encoder)
         self.to(args.device)
 
-    def forward(self, articles: Tensor, audience: Mapping[str, Any]) -> CosineTerms:
-        """`articles` is (B, D), and `audience` is the collator's."""
+        self.read(audiences)
+        with predicting(self):
+            width = self.fixed_sums.shape[1] - 2 if self._encode_fixed else self._encode(np.array([0])).shape[1]
+        if width != article_width or (self.encoder is None and not self.frozen_copy):
+            self.projection = nn.Linear(article_width, width, bias=False).to(args.device)
+
+    def read(self, audiences: Audiences) -> None:
+        """Get these users ready: tokenize their texts for a trained encoder, or sum their fixed vectors."""
+        self.audiences = audiences
+        keys = audiences.texts if self._vectors is None else audiences.user_ids
+        assert keys is not None
+        parts = blocks(len(keys), BLOCK)
+        if self.encoder:
+            texts = (keys[part].to_pylist() for part in parts)
+            tokens = [text_encoders.tokenize(self._tokenizer, block, self._max_length) for block in texts]
+            self._tokens = pa.concat_arrays([pa.array(block, pa.large_list(pa.int32())) for block in tokens])
+        if encode := self._encode_fixed:
+            members = audiences.matrix().tocsc()
+            encoded = processes.share(lambda part: np.array(encode(keys[part].to_pylist()), np.float32), parts)
+            self.fixed_sums = sum(
+                members[:, part] @ np.column_stack([unit_rows(users), np.ones(len(users), np.float32), users.any(1)])
+                for part, users in zip(progress("Encoding users", parts), encoded, strict=True)
+            )
+
+    def forward(
+        self, articles: Tensor, numbers: np.ndarray, own_loss: AudienceLoss | None
+    ) -> tuple[Tensor, losses.AudienceSums]:
+        """For the (B, width) vectors of the articles with these `numbers`: (B,) article–user losses, and the sums."""
         if self.projection is not None:
             articles = self.projection(articles.to(self.projection.weight.dtype))
-        if self.fixed_users is not None:
-            sums = self.fixed_users.of_batch(audience, self.audience_size, articles.device)
+        if self._encode_fixed:
+            packed = _to_device(self.fixed_sums[numbers] * (numbers[:, None] >= 0), articles)
+            sums = losses.AudienceSums(total=packed[:, :-2], size=packed[:, -2], squares=packed[:, -1])
             users = sums.total[:, None]  # only each audience's sum is kept
             mask = sums.size[:, None] > 0
         else:
-            users, mask = self._encode_users(audience, articles)
+            distinct, index, is_user = self.audiences.take(numbers).padded()
+            vectors = self._encode(distinct) if len(distinct) else articles.new_zeros(articles.shape)
+            # Unlike indexing, this adds up the gradients of a repeated user in a fixed order.
+            users = nn.functional.embedding(_to_device(index, vectors), vectors)
+            mask = _to_device(is_user, vectors)
             sums = losses.sum_audiences(users, mask)
-        if self.audience_loss is None:
-            article_user = losses.article_user_loss_from_sums(articles, sums)
-        else:
-            article_user = per_article(self.audience_loss, articles, users, mask)
-        return CosineTerms(article_user, losses.user_user_loss_from_sums(sums), sums)
+        if own_loss:
+            return per_article(own_loss, articles, users, mask), sums
+        return losses.article_user_loss_from_sums(articles, sums), sums
 
-    def _encode_users(self, audience: Mapping[str, Any], articles: Tensor) -> tuple[Tensor, Tensor]:
-        """The (B, S, D) vectors of the batch's users, and the (B, S) mask of the places that hold one."""
-        nobody = articles.new_zeros(articles.shape)
-        if isinstance(self.users, UserVectors):
-            keys, index, mask = index_users(self.users.choose(audience["members"], self.audience_size))
-            vectors = self.users.encode_for_training(keys) if keys else nobody
-            audience = {"index": torch.from_numpy(index), "mask": torch.from_numpy(mask)}
-        else:
-            assert self.encoder is not None
-            vectors = self.encoder(audience["groups"]) if audience["groups"] else nobody
-        # Unlike indexing, this adds up the gradients of a repeated user in a fixed order.
-        users = nn.functional.embedding(audience["index"].to(vectors.device), vectors)
-        return users, audience["mask"].to(vectors.device)
-
-    def collator(self, given: AudienceCollator, device: torch.device) -> Collate:
-        """The collator that gives `forward` its `audience`."""
-        if self.encoder is None:
-            return FixedUsersCollator(given, self.users.column)
-        call_cost = CPU_CALL_COST if device.type == "cpu" else GPU_CALL_COST
-        if reads_words(self.tokenizer) and getattr(self.encoder.backbone, "pools_text", False):
-            call_cost = WORD_MODEL_CALL_COST
-        given.read_users(self.users, self.tokenizer, self.audience_size, self.max_length, call_cost)
-        return given
-
-    def changing_weights(self) -> dict[str, Tensor]:
-        """The state that training changes. A tied weight appears once."""
-        fixed = {id(weight) for weight in self.parameters() if not weight.requires_grad}
-        by_identity = {id(tensor): (name, tensor) for name, tensor in self.state_dict(keep_vars=True).items()}
-        return dict(entry for identity, entry in by_identity.items() if identity not in fixed)
+    def _encode(self, users: np.ndarray) -> Tensor:
+        """(users, D), by the part that is trained."""
+        if self._vectors is not None:
+            return self._vectors.encode_for_training(self.audiences.user_ids.take(users).to_pylist())
+        assert self.encoder is not None
+        tokens = self._tokens.take(users).to_numpy(zero_copy_only=False)
+        groups, places = text_encoders.pad_in_groups(tokens, self._tokenizer.pad_token_id or 0, self._call_cost)
+        vectors = self.encoder(groups)
+        return vectors[_to_device(places, vectors)]
 
     def _new_encoder(
         self,
         args: AudienceTrainingArguments,
         classifier: nn.Module,
         encoders: Encoders,
-        chosen: list[Keys],
-        checkpoint: Path | None,
-    ) -> TextUserEncoder:
-        """`user_encoder`, or else a copy of the classifier's backbone. It also sets `tokenizer` and `max_length`."""
-        if encoders.user_encoder is None:
-            given_tokenizer = encoders.user_tokenizer or encoders.tokenizer
-            backbone, tokenizer = self._copy_backbone(classifier, given_tokenizer, chosen, checkpoint)
-            pooling = args.user_pooling or args.article_pooling or "max"
-        else:
-            backbone, tokenizer = load_encoder(
-                encoders.user_encoder, encoders.user_tokenizer, classifier, encoders.tokenizer
-            )
+        writers: Audiences,
+        *,
+        is_new: bool,
+    ) -> TextEncoder:
+        """`user_encoder`, or else a copy of the classifier's backbone. It also settles how users' text is read."""
+        tokenizer = encoders.tokenizer_for_users(classifier)
+        if encoders.user_encoder is not None:
+            backbone, tokenizer = text_encoders.load_encoder(encoders.user_encoder, tokenizer)
             pooling = args.user_pooling or "mean"
-        self.max_length = reading_length(backbone, tokenizer, args.max_user_length)
-        self.tokenizer = copy.deepcopy(tokenizer)  # or the saved classifier's would keep users' truncation
-        return TextUserEncoder(backbone, pooling)
+        else:
+            # A word model's copy also learns its users' words. Otherwise, weights that LoRA leaves frozen are shared.
+            original = backbone_of(classifier)
+            can_grow = reads_words(tokenizer)
+            shared = {} if can_grow else {id(one): one for one in original.parameters() if not one.requires_grad}
+            backbone = copy.deepcopy(original, shared)
+            pooling = args.user_pooling or args.article_pooling or "max"
+            if (
+                is_new and can_grow and isinstance(backbone.get_input_embeddings(), nn.Embedding)
+            ):  # an adapter cannot grow
+                self.words = vocabulary.unknown_words(tokenizer, map(str, writers.texts or ()))
+            if self.words:
+                tokenizer = vocabulary.add_words(backbone, tokenizer, self.words)
 
-    def _copy_backbone(
-        self, classifier: nn.Module, tokenizer: PreTrainedTokenizerBase, chosen: list[Keys], checkpoint: Path | None
-    ) -> tuple[nn.Module, PreTrainedTokenizerBase]:
-        """A word model's copy also learns its users' words. Otherwise, weights that LoRA leaves frozen are shared."""
-        original = backbone_of(classifier)
-        can_grow = reads_words(tokenizer)
-        shared = {} if can_grow else {id(one): one for one in original.parameters() if not one.requires_grad}
-        backbone = copy.deepcopy(original, shared)
-        if checkpoint:
-            self.words = checkpoints.added_words(checkpoint)
-        elif can_grow and isinstance(backbone.get_input_embeddings(), nn.Embedding):  # an adapter cannot grow
-            self.words = vocabulary.unknown_words(tokenizer, self._texts(chosen))
-        if self.words:
-            tokenizer = vocabulary.add_words(backbone, tokenizer, self.words)
-        return backbone, tokenizer
+        self._max_length = text_encoders.reading_length(backbone, tokenizer, args.max_user_length)
+        self._tokenizer = copy.deepcopy(tokenizer)  # or the saved classifier's would keep users' truncation
+        self._call_cost = CPU_CALL_COST if args.device.type == "cpu" else GPU_CALL_COST
+        if reads_words(tokenizer) and getattr(backbone, "pools_text", False):
+            self._call_cost = WORD_MODEL_CALL_COST
+        return TextEncoder(backbone, pooling)
 
-    def _freeze(self, encoder: TextUserEncoder, checkpoint: Path, some_user: Key, *, is_copy: bool) -> None:
-        """Resume a run that trained only the projection, as `freeze_user_encoder=True` did in format version 1."""
-        if is_copy:  # the resumed classifier has moved on, so checkpoints keep where it started
-            self.frozen_copy = encoder.state_dict(prefix="frozen.")
-            checkpoints.restore(self.frozen_copy, checkpoint)
-        encode = cached_backbone(encoder, self.tokenizer, self.max_length)
-        self.fixed_users = FixedUsers(self.users, encode, some_user)
-
-    def _texts(self, chosen: list[Keys]) -> Iterator[str]:
-        assert not isinstance(self.users, UserVectors)
-        keys = list(dict.fromkeys(chain.from_iterable(chosen)))
-        for block in blocks(len(keys), BLOCK):
-            yield from self.users.texts(keys[block])
+    def save(self, checkpoint: Path) -> None:
+        folder = checkpoint / JOINT_FOLDER
+        folder.mkdir(exist_ok=True)
+        weights = self._changing_weights() | self.frozen_copy
+        save_file(
+            {name: one.detach().to("cpu", copy=True).contiguous() for name, one in weights.items()}, folder / WEIGHTS
+        )
+        description = {"format_version": FORMAT_VERSION, "words": self.words}
+        (folder / DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
 
     @torch.no_grad()
-    def _encoder_width(self, some_user: Key, device: torch.device) -> int:
-        if isinstance(self.users, UserVectors):
-            return self.users.encode([some_user]).shape[1]
-        assert self.encoder is not None
-        tokens = tokenize(self.tokenizer, list(self._texts([[some_user]])), self.max_length)
-        [group], _ = pad_in_groups(tokens, pad_id=0, call_cost=0)
-        return self.encoder.eval()([{name: part.to(device) for name, part in group.items()}]).shape[-1]
+    def load(self, checkpoint: Path) -> None:
+        _, saved = _read(checkpoint)
+        for name, tensor in self._changing_weights().items():
+            if name not in saved or saved[name].shape != tensor.shape:
+                raise InputError(f"{checkpoint} was made with another user encoder: {name} does not match.")
+            tensor.copy_(saved[name])
+
+    def _changing_weights(self) -> dict[str, Tensor]:
+        """The state that training changes. A tied weight appears once."""
+        fixed = {id(weight) for weight in self.parameters() if not weight.requires_grad}
+        by_identity = {id(tensor): (name, tensor) for name, tensor in self.state_dict(keep_vars=True).items()}
+        return dict(entry for identity, entry in by_identity.items() if identity not in fixed)
 
 
-def _in_full_precision(encoder: TextUserEncoder) -> TextUserEncoder:
+def _read(checkpoint: Path) -> tuple[list[str], dict[str, Tensor]]:
+    """The words that a checkpoint's user encoder added, and its weights."""
+    folder = checkpoint / JOINT_FOLDER
+    if not (folder / DESCRIPTION).exists():
+        raise InputError(
+            f"{checkpoint} holds no user encoder, so it is not a checkpoint of this kind of run. "
+            "To start from its classifier, load that with `from_pretrained` and train without resuming."
+        )
+    description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+    check_version(checkpoint, description["format_version"], FORMAT_VERSION)
+    return description["words"], load_file(folder / WEIGHTS)
+
+
+def _to_device(values: np.ndarray, other: Tensor) -> Tensor:
+    return torch.from_numpy(values).to(other.device, non_blocking=True)
+
+
+def _in_full_precision(encoder: TextEncoder) -> TextEncoder:
     """Half precision would round most updates away."""
     for weight in encoder.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
     return encoder
-
-
-class JointModel(nn.Module):
-    """The classifier and the user tower as one module."""
-
-    def __init__(self, classifier: nn.Module, tower: UserTower, pooling: str | None) -> None:
-        super().__init__()
-        self.classifier = classifier
-        self.tower = tower
-        self.pooling = pooling
-
-    def forward(self, audience: Mapping[str, Any] | None = None, **inputs: Any) -> tuple[Output, CosineTerms | None]:
-        """The classifier's output, and the cosine losses if the batch has users."""
-        if audience is None:
-            return self.classifier(**inputs), None
-        output, articles = run_and_pool(self.classifier, inputs, self.pooling)
-        return output, self.tower(articles, audience)

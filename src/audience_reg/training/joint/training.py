@@ -2,42 +2,31 @@
 
 import copy
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import DistributedDataParallelKwargs
 from torch import nn
 from transformers import Trainer
 
-from audience_reg.data import Corpus
-from audience_reg.data.audience_data import USER_VECTORS
-from audience_reg.data.values import as_list
+from audience_reg import losses
+from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
+from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.models.pooling import run_and_pool
-from audience_reg.parallel import hidden_progress
 from audience_reg.training import compat
-from audience_reg.training.arguments import AudienceTrainingArguments, audience_size
-from audience_reg.training.collator import AudienceCollator, Collate
-from audience_reg.training.joint import checkpoints
-from audience_reg.training.joint.tower import JointModel, UserTower
-from audience_reg.training.label_losses import Batch, Output
-from audience_reg.training.loss import CosineTerms
-from audience_reg.training.plan import wants_cosine_losses
-from audience_reg.training.preparation import Prepared, Sources
-from audience_reg.training.rows import RowTransform
-from audience_reg.training.targets.audiences import WITHOUT_USERS, gather_audiences, source_kind
-from audience_reg.training.targets.encoders import is_sharded
-from audience_reg.training.targets.users import (
-    InlineTexts,
-    Keys,
-    Users,
-    UserTable,
-    UserVectors,
-    as_users,
-    require_column,
-)
+from audience_reg.training.arguments import audience_size
+from audience_reg.training.checkpoints import trains_jointly
+from audience_reg.training.joint.tower import UserTower
+from audience_reg.training.loss import AudienceLoss, RunningMeans
+from audience_reg.training.plan import Plan
+from audience_reg.training.targets.audiences import source_kind
+from audience_reg.training.targets.first_pass import RowReader
+from audience_reg.training.targets.table import Encoders
+from audience_reg.training.targets.users import UserVectors
+from audience_reg.training.training_set import TrainingSet
 
 logger = logging.getLogger(__name__)
 
@@ -47,128 +36,120 @@ WAYS_OUT = (
 )
 
 
-class JointTraining:
-    """All that one trainer needs for a trained user encoder. It is also the `Forward` of that trainer's loss.
+class JointTraining(nn.Module):
+    """The classifier and the user tower as one module, so that both are synchronised, autocast and clipped.
 
-    The trainer's `model` stays the plain classifier, so that it is saved alone. Its `model_wrapped` becomes `model`
-    here, which holds the classifier and the user tower, so that both are synchronised, autocast and clipped.
+    It becomes the trainer's `model_wrapped`. The trainer's `model` stays the plain classifier, which is saved alone.
     """
 
-    model: JointModel
+    tower: UserTower
+    is_wanted = staticmethod(trains_jointly)
 
-    def __init__(self, trainer: Trainer) -> None:
-        _check_devices(trainer)
+    def __init__(self, trainer: Trainer, audience_loss: AudienceLoss | None) -> None:
+        super().__init__()
+        self.classifier = trainer.model
         self._trainer = trainer
-        self._tower: UserTower | None = None
-
-    @staticmethod
-    def is_wanted(args: AudienceTrainingArguments, checkpoint: Path | None) -> bool:
-        """A checkpoint of joint training resumes that way, whatever the arguments say."""
-        return checkpoints.is_joint(checkpoint) or (args.freeze_user_encoder is False and wants_cosine_losses(args))
+        self._audience_loss = audience_loss
+        self._spread = RunningMeans(["user_spread"])
+        self._previous: losses.AudienceSums | None = None
+        self._has_warned = False
 
     @property
     def user_encoder(self) -> nn.Module | None:
-        if self._tower is None:
-            return None
-        return self._tower.encoder.backbone if self._tower.encoder else self._tower.user_module
+        return self.tower.encoder.backbone if self.tower.encoder else self.tower.user_module
 
-    def set_up(
+    def read(
         self,
-        prepared: Prepared,
-        sources: Sources,
-        transform: RowTransform,
-        collator: AudienceCollator,
-        example: Batch,
+        rows: TrainingSet,
+        known: AudienceData,
+        plan: Plan,
+        encoders: Encoders,
+        reader: RowReader,
         checkpoint: Path | None,
-    ) -> Collate:
-        """Build or restore the user tower, and wrap it with the classifier.
-
-        `transform` is changed to pass each row's users on, and the result is the collator for such rows. `example` is
-        a batch of articles, which shows how wide their vectors are.
-        """
-        trainer = self._trainer
-        args = prepared.args
-        users, audiences, are_in_rows = _find_users(prepared, sources)
-        chosen = _choose_users(users, as_list(audiences), audience_size(args))
-        tower = self._tower = self._tower or self._build_tower(args, sources, users, chosen, example, checkpoint)
-        if tower.fixed_users and prepared.weights.article_user_weight == 0:
+    ) -> None:
+        """Choose each article's users. The first call also builds the tower, which later runs train further."""
+        _check_devices(self._trainer, plan)
+        self._pooling = plan.choices["article_pooling"]
+        self._article_of_row = np.append(rows.articles.of_row, -1)
+        audiences, vectors = _choose_users(known, plan)
+        if hasattr(self, "tower"):
+            self.tower.read(audiences)
+        else:
+            if self._trainer.model_init:  # every trial of a search starts from the same weights
+                encoders = encoders._replace(user_encoder=_copied(encoders.user_encoder))
+                vectors = vectors and UserVectors(_copied(vectors.encoder))
+            torch.default_generator.manual_seed(plan.args.seed + 1)  # so that every process builds the same tower
+            width = reader.example.articles.shape[1]
+            self.tower = UserTower(plan.args, self.classifier, encoders, vectors, audiences, width, checkpoint)
+        if self.user_encoder is None and not plan.weights["article_user_weight"]:
             raise InputError(
                 "With fixed user vectors the user–user loss is a constant, and article_user_weight is 0, "
                 "so users would teach nothing. Give article_user_weight a value above 0."
             )
         if checkpoint:
-            self.load(checkpoint)
-        if tower.encoder and compat.wants_checkpointing(args, trainer.model):
-            tower.encoder.save_memory()
+            self.tower.load(checkpoint)
 
-        self.model = JointModel(trainer.model, tower, args.article_pooling)
+    def wrap(self) -> None:
+        """Have the trainer call this module in place of its classifier."""
+        trainer = self._trainer
+        encoder = self.tower.encoder
+        if encoder and compat.wants_checkpointing(trainer.args, trainer.model):
+            if getattr(encoder.backbone, "supports_gradient_checkpointing", False):
+                compat.enable_checkpointing(encoder.backbone)
+            else:
+                encoder.recomputes = True
         accelerator = trainer.accelerator
         accelerator.ddp_handler = accelerator.ddp_handler or DistributedDataParallelKwargs()
         accelerator.ddp_handler.find_unused_parameters = True
         accelerator.prepare_model(trainer.model, evaluation_mode=True)  # or evaluation would run without autocast
-        trainer.model_wrapped = accelerator.prepare_model(self.model)
+        trainer.model_wrapped = accelerator.prepare_model(self)
 
-        transform.drop.discard(users.column)
-        transform.has_fixed_users = tower.encoder is None
-        if tower.fixed_users and not prepared.training_set.is_stream:
-            with hidden_progress(args.disable_tqdm or not trainer.is_local_process_zero()):
-                transform.added["audience_sums"] = tower.fixed_users.sums(chosen, together=True)
-        elif not are_in_rows:
-            transform.added[users.column] = audiences
-        return tower.collator(collator, args.device)
+    def forward(self, numbers: np.ndarray | None = None, **inputs: Any) -> Any:
+        """The classifier's output. With the rows' `numbers`, also the two cosine losses, summed over the batch."""
+        if numbers is None:
+            return self.classifier(**inputs)
+        output, articles = run_and_pool(self.classifier, inputs, self._pooling)
+        to_users, sums = self.tower(articles, self._article_of_row[numbers], self._audience_loss)
+        self._note_spread(losses.AudienceSums(*(part.detach() for part in sums)))
+        return output, {"article_user": to_users.sum(), "user_user": losses.user_user_loss_from_sums(sums).sum()}
 
-    def __call__(self, wrapped: nn.Module, inputs: dict[str, Any]) -> tuple[Output, CosineTerms | None]:
-        model = self.model if wrapped is self._trainer.model else wrapped
-        return model(**inputs)
+    def _note_spread(self, sums: losses.AudienceSums) -> None:
+        """Audiences are compared within a batch, since the encoder moves; a batch of one, with the batch before."""
+        batches = [self._previous, sums] if self._previous and len(sums.size) == 1 else [sums]
+        total, size, _ = map(torch.cat, zip(*batches, strict=True))
+        self._spread.add(*losses.distance_between_audiences(total, size))
+        self._previous = sums
+
+    def take_spread(self) -> dict[str, float]:
+        """The latest mean distance between users of different articles, for the log. Every process must call it."""
+        accelerator = self._trainer.accelerator
+        spread = self._spread.take(accelerator).get("user_spread", 1)
+        if spread < losses.COLLAPSED and not self._has_warned and accelerator.is_main_process:
+            self._has_warned = True
+            logger.warning(
+                "User vectors have collapsed: users of different articles are only %.4f apart in cosine distance, so "
+                "the audience losses are near 0 and teach nothing. Leave freeze_user_encoder unset: fixed user "
+                "vectors cannot collapse.",
+                spread,
+            )
+        return self._spread.latest
 
     def add_weights_to(self, optimizer: torch.optim.Optimizer) -> None:
         """The caller's own optimizer lacks the tower's weights. A new group would not fit their scheduler."""
         held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        lacking = [
-            weight for weight in self.model.tower.parameters() if weight.requires_grad and id(weight) not in held
-        ]
+        lacking = [weight for weight in self.tower.parameters() if weight.requires_grad and id(weight) not in held]
         optimizer.param_groups[0]["params"].extend(lacking)
 
-    def save(self, checkpoint: Path) -> None:
-        assert self._tower is not None
-        checkpoints.save(checkpoint, self._tower.changing_weights() | self._tower.frozen_copy, self._tower.words)
 
-    def load(self, checkpoint: Path) -> None:
-        assert self._tower is not None
-        checkpoints.restore(self._tower.changing_weights(), checkpoint)
-
-    def _build_tower(
-        self,
-        args: AudienceTrainingArguments,
-        sources: Sources,
-        users: Users,
-        chosen: list[Keys],
-        example: Batch,
-        checkpoint: Path | None,
-    ) -> UserTower:
-        classifier = self._trainer.model
-        encoders = sources.encoders
-        if self._trainer.model_init and isinstance(encoders.user_encoder, nn.Module):
-            # Every trial of a search starts from the same weights.
-            encoders = replace(encoders, user_encoder=copy.deepcopy(encoders.user_encoder))
-        if self._trainer.model_init and isinstance(users, UserVectors) and users.is_trainable:
-            users = copy.deepcopy(users)
-        inputs = {name: value.to(args.device) for name, value in example.items()}
-        # Its own random numbers: every process builds the same tower, and the classifier's dropout is as without.
-        with torch.random.fork_rng([args.device] if args.device.type == "cuda" else []):
-            torch.manual_seed(args.seed + 1)
-            with torch.no_grad():
-                _, articles = run_and_pool(classifier.eval(), inputs, "mean")
-            return UserTower(
-                args, classifier, encoders, users, chosen, articles.shape[-1], checkpoint, sources.audience_loss
-            )
+def _copied(source: Any) -> Any:
+    return copy.deepcopy(source) if isinstance(source, nn.Module) else source
 
 
-def _check_devices(trainer: Trainer) -> None:
+def _check_devices(trainer: Trainer, plan: Plan) -> None:
     args = trainer.args
     refused = {
         "DataParallel": args.n_gpu > 1,
-        "FSDP": trainer.is_fsdp_enabled or is_sharded(trainer.model),
+        "FSDP": trainer.is_fsdp_enabled or plan.is_sharded,
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "a model split over devices": len({weight.device for weight in trainer.model.parameters()}) > 1,
     }
@@ -183,49 +164,21 @@ def _check_devices(trainer: Trainer) -> None:
         )
 
 
-def _find_users(prepared: Prepared, sources: Sources) -> tuple[Users, Any, bool]:
-    """Who stands behind the audiences; each row's list of their ids or texts; and whether the rows hold those lists."""
-    args = prepared.args
-    columns = prepared.training_set.columns
-    if len(sources.users) > 1:
+def _choose_users(known: AudienceData, plan: Plan) -> tuple[Audiences, UserVectors | None]:
+    """Each article's users, with their texts or else with what gives them vectors. `users=` goes before a corpus's."""
+    size = audience_size(plan.args)
+    tables = [kind for kind in known.texts if kind.startswith("users")]
+    if len(tables) + isinstance(known.encoder, UserVectors) > 1:
         raise InputError("A jointly trained user encoder takes one thing as `users=`, not a list.")
-    users = sources.users[0] if sources.users else InlineTexts()
-    is_as_given = (args.control, args.selection, args.user_source) == ("none", "earliest", "auto")
-    if sources.shares is None and is_as_given:
-        require_column(users, columns)
-        return users, columns[users.column], True
-
-    audiences = gather_audiences(columns, sources.shares, sources.users, args, teach=False)
-    kind = source_kind(audiences, args.user_source)
-    if sources.users and audiences.ids is not None and kind not in audiences.texts:
-        return users, audiences.ids.to_arrow(), False
-    if kind is None and audiences.kinds:
-        kind = USER_VECTORS if USER_VECTORS in audiences.kinds else next(iter(audiences.texts), None)
-    if kind == USER_VECTORS and audiences.ids is not None:
-        return as_users(audiences.encoder), audiences.ids.to_arrow(), False
-    if kind is None or kind not in audiences.texts:
-        way = "Add some to the corpus" if isinstance(sources.shares, Corpus) else "Pass `users=`"
+    kinds = [source_kind(known, plan.args.user_source), *tables, USER_VECTORS, *known.texts]
+    kind = next((kind for kind in kinds if kind in known.kinds and kind != USER_IDS), None)
+    if kind is None:
         raise InputError(
-            f"A jointly trained user encoder reads users' text. {way}, or leave freeze_user_encoder unset."
+            "A jointly trained user encoder reads users' text. Pass `users=` or a corpus that has some, "
+            "or leave freeze_user_encoder unset."
         )
-    writers = audiences.texts[kind].first(audience_size(args)).compact()
-    return as_users(writers.users()), writers.to_arrow(), False
-
-
-def _choose_users(users: Users, audiences: list[Any], size: int | None) -> list[Keys]:
-    """Each row's users, or an error that says why no row has any."""
-    chosen = users.choose(audiences, size)
-    unknown = users.unknown(audiences) if isinstance(users, UserTable) else set()
-    if any(chosen):
-        if unknown:
-            logger.warning("%d ids in `audience_ids` match no user in `users`, and are left out.", len(unknown))
-        return chosen
-    if not any(audience is not None and len(audience) for audience in audiences):
-        cause = f"`{users.column}` is empty in all {len(audiences)} training rows that were read"
-    elif unknown:
-        cause = f"the ids in `audience_ids`, such as {min(unknown)!r}, match no user with text in `users`"
-    elif isinstance(users, UserVectors):
-        cause = "the ids in `audience_ids` match no user that the graph encoder knows"
-    else:
-        cause = "every user's text is empty"
-    raise InputError(f"No training row has an audience: {cause}. {WITHOUT_USERS}")
+    if kind in known.texts:
+        return known.texts[kind].first(size).compact(), None
+    vectors = known.encoder if isinstance(known.encoder, UserVectors) else UserVectors(known.encoder)
+    ids = known.parts[0]
+    return ids.only(np.concatenate(list(vectors.knows(ids.user_ids)))).first(size).compact(), vectors

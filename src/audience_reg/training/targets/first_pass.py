@@ -1,9 +1,10 @@
-"""Run a pretrained model over training rows before training, and keep what it makes of each.
+"""Run the classifier over rows outside of training: for its logits, or for the vectors that lie behind them.
 
-One pass serves three readers: the teacher's pretrained view, the fitted projection and the linear probe.
+A pretrained model's first pass serves three readers: the teacher's pretrained view, the projection and the probe.
 """
 
 import hashlib
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,55 +15,66 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from audience_reg.models.pooling import is_bare_encoder, run_and_pool
+from audience_reg.models.pooling import is_bare_encoder, logits_of, run_and_pool, without_adapter
 from audience_reg.parallel import blocks, progress
 from audience_reg.training import processes, rows
-from audience_reg.training.collator import Row
 from audience_reg.training.head.layer import output_layer
-from audience_reg.training.label_losses import Batch, logits_of
-from audience_reg.training.targets.embedding_cache import VectorCache, encoder_key
+from audience_reg.training.rows import Collate, Row
+from audience_reg.training.targets.encoders import MAX_GROUP_TOKENS, predicting
+from audience_reg.training.targets.vector_cache import VectorCache
 
 BLOCK = 512  # rows that are sorted by length together
-BATCH_TOKENS = 4096  # bounds the memory of one call of the model
 BATCH_ROWS = 32
 
 
 class Readings(NamedTuple):
-    """What the untouched model makes of n rows."""
+    """What the model makes of n rows."""
 
     articles: np.ndarray  # (n, width): the backbone's last states, pooled
     head_inputs: np.ndarray  # (n, features): what the last layer reads. It has no columns if that cannot be found.
 
 
 @dataclass
-class FirstPass:
-    """Reads training rows, by their numbers. Results are cached on disk under the model's weights and the row's tokens.
+class RowReader:
+    """Reads rows by their sorted numbers.
 
     Attributes:
-        to_batch: Makes the model's inputs of rows as the caller has them, on the CPU.
+        collate: Makes a batch of rows as the caller has them.
         autocast: The precision of training.
     """
 
     model: nn.Module
     dataset: rows.RowSource
-    to_batch: Callable[[Sequence[Row]], Batch]
+    collate: Collate
+    batch_size: int
+    autocast: Callable[[], AbstractContextManager[Any]]
     pooling: str = "mean"
-    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def __call__(self, numbers: np.ndarray) -> Readings:
+    def logits(self, numbers: np.ndarray) -> np.ndarray:
+        """(n, outputs), of the model as it now is. Unlike `Trainer.predict`, it keeps every row and their order."""
+        batches = rows.iterate_rows(self.dataset, numbers, self.batch_size)
+        with predicting(self.model):
+            return torch.cat([logits_of(self.model(**self._on_device(batch))).cpu() for batch in batches]).numpy()
+
+    def readings(self, numbers: np.ndarray) -> Readings:
+        """Of the untouched model. They are cached on disk, under its weights and each row's tokens."""
         both = np.concatenate(list(self._read(numbers)))
-        width = self._example.articles.shape[1]
-        return Readings(both[:, :width], both[:, width:])
+        return Readings(*np.hsplit(both, [self.example.articles.shape[1]]))
 
-    def article_vectors(self, count: int) -> np.ndarray:
-        """`articles` alone, of the first `count` rows. It needs half the memory."""
-        width = self._example.articles.shape[1]
-        return np.concatenate([part[:, :width].copy() for part in self._read(np.arange(count))])
+    def article_vectors(self, numbers: np.ndarray) -> np.ndarray:
+        """`articles` alone, which needs half the memory."""
+        width = self.example.articles.shape[1]
+        return np.concatenate([part[:, :width].copy() for part in self._read(numbers)])
 
-    @property
-    def finds_head_inputs(self) -> bool:
-        """Whether the model's logits are those of a linear layer, whose input can be read."""
-        return self._example.head_inputs.shape[1] > 0
+    def head_inputs_in_training(self, numbers: np.ndarray) -> np.ndarray:
+        """`head_inputs` with dropout on."""
+        batches = rows.iterate_rows(self.dataset, numbers, self.batch_size)
+        return np.concatenate([self._run(batch, dropout=True).head_inputs for batch in batches])
+
+    @cached_property
+    def example(self) -> Readings:
+        """The first row's, which shows the widths."""
+        return self._run([rows.first_row(self.dataset)])
 
     def _read(self, numbers: np.ndarray) -> Iterable[np.ndarray]:
         """Both kinds of vector side by side, block by block. Several processes take the blocks in turn."""
@@ -70,49 +82,47 @@ class FirstPass:
         return progress("Reading articles", parts, total=len(blocks(len(numbers), BLOCK)))
 
     @cached_property
-    def _example(self) -> Readings:
-        return self._run([rows.first_row(self.dataset)])
+    def _head(self) -> nn.Linear | None:
+        return None if is_bare_encoder(self.model) else output_layer(self.model)
 
     @cached_property
-    def _cache_key(self) -> str:
+    def _cache(self) -> VectorCache:
         with self.autocast():
             device = next(self.model.parameters()).device.type
             precision = torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device))
-        head = None if is_bare_encoder(self.model) else output_layer(self.model)
-        return encoder_key(self.model, None, "first pass", self.pooling, precision, without=head)
+        return VectorCache(self.model, None, "first pass", self.pooling, precision, without=self._head)
 
     def _read_block(self, block: Sequence[Row]) -> np.ndarray:
-        keys, lengths = _describe(self.to_batch(block))
+        keys, lengths = _describe(self._inputs(block))
         place_of = {key: place for place, key in enumerate(keys)}
 
         def read(missing: list[str]) -> np.ndarray:
             places = np.array([place_of[key] for key in missing])
             longest_first = np.argsort(-lengths[places], kind="stable")
-            size = int(np.clip(BATCH_TOKENS // max(lengths[places].max(), 1), 1, BATCH_ROWS))
-            parts = []
-            for batch in blocks(len(places), size):
-                readings = self._run([block[place] for place in places[longest_first[batch]]])
-                parts.append(np.hstack(readings))
-            return np.concatenate(parts)[np.argsort(longest_first)]
+            size = int(np.clip(MAX_GROUP_TOKENS // max(lengths[places].max(), 1), 1, BATCH_ROWS))
+            batches = ([block[place] for place in places[longest_first[part]]] for part in blocks(len(places), size))
+            return np.concatenate([np.hstack(self._run(batch)) for batch in batches])[np.argsort(longest_first)]
 
-        return VectorCache(read, self._cache_key)(keys)
+        return self._cache(read, keys)
 
-    @torch.no_grad()
-    def _run(self, batch_rows: Sequence[Row]) -> Readings:
-        model = self.model
-        device = next(model.parameters()).device
-        inputs = {name: value.to(device) for name, value in self.to_batch(batch_rows).items()}
-        head = None if is_bare_encoder(model) else output_layer(model)
+    def _inputs(self, batch_rows: Sequence[Row]) -> dict[str, Tensor]:
+        """Nothing but what the model needs to predict."""
+        inputs = {name: value for name, value in self.collate(batch_rows).items() if isinstance(value, Tensor)}
+        labels = inspect.signature(without_adapter(self.model).forward).parameters.get("labels")
+        if labels is None or labels.default is not labels.empty:
+            inputs.pop("labels", None)
+        return inputs
+
+    def _on_device(self, batch_rows: Sequence[Row]) -> dict[str, Tensor]:
+        device = next(self.model.parameters()).device
+        return {name: value.to(device) for name, value in self._inputs(batch_rows).items()}
+
+    def _run(self, batch_rows: Sequence[Row], *, dropout: bool = False) -> Readings:
         calls: list[tuple[Tensor, Tensor]] = []
-        watching = (
-            nullcontext() if head is None else head.register_forward_hook(lambda _, x, y: calls.append((x[0], y)))
-        )
-
-        was_training = model.training
-        model.eval()
-        with watching, self.autocast():
-            output, articles = run_and_pool(model, inputs, self.pooling)
-        model.train(was_training)
+        head = self._head
+        watching = head.register_forward_hook(lambda _, x, y: calls.append((x[0], y))) if head else nullcontext()
+        with watching, predicting(self.model, dropout=dropout), self.autocast():
+            output, articles = run_and_pool(self.model, self._on_device(batch_rows), self.pooling)
 
         head_inputs = _head_inputs(*calls[0], logits_of(output)) if len(calls) == 1 else None
         if head_inputs is None:
@@ -134,7 +144,7 @@ def _head_inputs(read: Tensor, written: Tensor, logits: Tensor) -> Tensor | None
     return read if written.shape == logits.shape and torch.equal(written, logits) else None
 
 
-def _describe(batch: Batch) -> tuple[list[str], np.ndarray]:
+def _describe(batch: dict[str, Tensor]) -> tuple[list[str], np.ndarray]:
     """For each row of a batch: a hash of its inputs without their padding, and its number of tokens."""
     arrays = {name: value.double().numpy() for name, value in sorted(batch.items())}
     first = next(iter(arrays.values()))

@@ -1,63 +1,87 @@
-"""What audiences give each training row to learn from: a pseudo-label, and a vector to be pulled towards."""
+"""The table of targets: for each training row, a pseudo-label and a vector to be pulled towards.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+A teacher makes the pseudo-labels, from each article's text and audience. An audience vector is the mean of fixed
+vectors of the article's users. Both are made once, before the first step. Nothing here is trained, so there is no
+weight to wrap, shard or save with the model.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
+import torch
+from transformers import PreTrainedTokenizerBase
 
-from audience_reg.data import Audiences
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
-from audience_reg.data.labels import is_labelled
+from audience_reg.data.audiences import Audiences
+from audience_reg.data.labels import REGRESSION, is_labelled
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import backbone_of, head_pooling
 from audience_reg.training import processes
+from audience_reg.training.arguments import ENCODED_WRITERS, FIXED_WRITERS, audience_size
+from audience_reg.training.plan import Plan
 from audience_reg.training.targets import user_vectors
-from audience_reg.training.targets.projection import Projection
+from audience_reg.training.targets.audiences import source_kind
+from audience_reg.training.targets.encoders import EncoderSource, cached_encoder, encode_texts
+from audience_reg.training.targets.first_pass import RowReader
+from audience_reg.training.targets.vector_cache import Encode
 from audience_reg.training.teacher import AudienceTeacher, views
+from audience_reg.training.training_set import TrainingSet, without_blanks
 
-KIND_NAMES = {USER_IDS: "who shared", USER_VECTORS: "users' vectors"}
 COMBINED_TEXT = "description+posts"  # the teacher reads its two parts apart
+KIND_NAMES = {
+    USER_IDS: "who shared them",
+    USER_VECTORS: "users' vectors",
+    "description": "users' descriptions",
+    "posts": "users' posts",
+    "comment": "users' comments",
+}
+CONTROL_REMARKS = {
+    "shuffled": "As a control, the audiences were shuffled: each article got another's.",
+    "recomposed": "As a control, the audiences were recomposed: their users were dealt out afresh.",
+}
+
+NEARLY_ALL = 0.9  # of the articles
+PROJECTED_ROWS = 20_000  # that the projection is fitted on, at the most
+PENALTY = 1.0  # of its ridge regression, for each feature, with the features' mean variance at 1
+# The length of a typical projected article at the start, beside the last coordinate of 1 that the loss adds. From a
+# short one, the loss falls only if the model stretches the directions that tell audiences apart. That is the aim of
+# tuning without labels. Under a head that starts from a probe, it would move the features that the probe was fitted to.
+LENGTH = 3.0
+TUNING_LENGTH = 0.15
 
 
-@dataclass(frozen=True)
-class TargetSettings:
-    """Which targets to make, and how.
+class Encoders(NamedTuple):
+    """What the trainer was given to read texts with. The fields are its arguments, and `tokenizer` the classifier's."""
 
-    Attributes:
-        outputs: The classifier's number of outputs.
-        teach: Whether a teacher gives the unlabelled rows pseudo-labels.
-        pull: Whether articles get a vector for the cosine losses.
-        permutation_test: Whether a kind of users' vectors must pass the permutation test to take part in those.
-        only_kind: The one kind of users' vectors to take, or None for all.
-        user_user_weight: How far the users of one article are pulled together.
-        audience_size: How many users of an article count; None for all.
-        max_writers: The same where users are known by their text.
-        seed: The teacher's.
-        encode_articles: From the texts to (n, D) pretrained vectors, as one more view for the teacher.
-        encode_users: From users' texts to their vectors. By default these come from the TF-IDF of the texts.
-    """
+    tokenizer: PreTrainedTokenizerBase | None = None
+    user_encoder: EncoderSource | None = None
+    user_tokenizer: PreTrainedTokenizerBase | None = None
+    text_encoder: EncoderSource | bool | None = None
 
-    outputs: int
-    teach: bool = True
-    pull: bool = True
-    permutation_test: bool = True
-    only_kind: str | None = None
-    user_user_weight: float = 1.0
-    audience_size: int | None = None
-    max_writers: int | None = None
-    seed: int = 42
-    encode_articles: Callable[[pa.Array], np.ndarray] | None = None
-    encode_users: Callable[[list[str]], np.ndarray] | None = None
+    def tokenizer_for_users(self, classifier: torch.nn.Module) -> PreTrainedTokenizerBase | None:
+        """None leaves it to the user encoder's name. One that has none, or the classifier's, shares its tokenizer."""
+        origin = "" if self.user_encoder is None else getattr(self.user_encoder, "name_or_path", None)
+        is_alike = origin in ("", getattr(classifier, "name_or_path", ""))
+        return self.user_tokenizer or (self.tokenizer if is_alike else None)
+
+
+class Projection(NamedTuple):
+    """The fixed map into the users' space: an article vector x goes to `x @ matrix + offset`."""
+
+    matrix: np.ndarray  # (width, D)
+    offset: np.ndarray  # (D,)
 
 
 @dataclass
-class AudienceTargets:
+class Targets:
     """A row for each training row. It holds no user's id, text or vector, only means over audiences.
 
     Attributes:
-        pseudo_labels: (n, outputs), read in unlabelled rows only.
+        pseudo_labels: (n, outputs), with NaN in a row that has none.
         vectors: (n, D), each of length 1, or 0 for an article without an audience.
-        projection: Maps a pretrained model's article vectors to those. Other models get a random one.
+        projection: From a pretrained model's article vectors to those. Other models get a random one.
         terms: The logged terms that do not change in training: the user–user loss and the users' spread.
         summary: What was found and what is used, in sentences.
         teacher: The teacher that made the pseudo-labels.
@@ -72,32 +96,37 @@ class AudienceTargets:
     teacher: AudienceTeacher | None = None
     key: str = ""
 
+    def pseudo_labels_of(self, numbers: np.ndarray) -> np.ndarray:
+        """The number -1 stands for a row that the table lacks, as in the next two methods."""
+        if self.pseudo_labels is None:
+            return np.full((len(numbers), 1), np.nan)
+        return np.where(numbers[:, None] < 0, np.nan, self.pseudo_labels[numbers])
+
+    def is_taught(self, numbers: np.ndarray) -> np.ndarray:
+        return ~np.isnan(self.pseudo_labels_of(numbers)[:, 0])
+
+    def vectors_of(self, numbers: np.ndarray) -> np.ndarray:
+        assert self.vectors is not None
+        return self.vectors[numbers] * (numbers[:, None] >= 0)
+
 
 def build_targets(
-    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings
-) -> AudienceTargets:
-    """Fit the teacher and place the users. Everything given must be of training articles only.
-
-    Args:
-        texts: The text of each article. Only the teacher and the permutation test read it.
-        labels: In the form of `data.labels`.
-        audiences: Who shared each article, and what is known of them. If it is empty, the teacher self-trains.
-        settings: Which targets to make.
-
-    Example:
-        >>> audiences = AudienceData(parse_audiences([["ann", "bo"], ["cy"], ["bo"]]))
-        >>> targets = build_targets(texts, np.array([0, 1, -1]), audiences, TargetSettings(outputs=2))
-        >>> targets.pseudo_labels[2]
-    """
-    targets = AudienceTargets(summary=[f"{count_labels(labels)}, with {audiences.describe()}."])
-    if settings.teach:
-        targets.teacher = _fit_teacher(texts, labels, _without_combined_text(audiences), settings, only_test=False)
-        targets.pseudo_labels = targets.teacher.probabilities
-        targets.summary.append(_describe_teacher(targets.teacher, audiences))
-    elif is_labelled(labels).all():
+    rows: TrainingSet, audiences: AudienceData, plan: Plan, encoders: Encoders, reader: RowReader
+) -> Targets:
+    """Fit the teacher and place the users, as far as the plan has those. `audiences` are those of `rows.articles`."""
+    labels = rows.labels[rows.articles.rows]
+    found = f"{count_labels(labels)}, with {audiences.describe()}." if audiences else f"{count_labels(labels)}."
+    targets = Targets(rows.pseudo_labels, summary=[found])
+    if plan.args.control in CONTROL_REMARKS:
+        targets.summary.append(CONTROL_REMARKS[plan.args.control])
+    if plan.fits_teacher:
+        _add_pseudo_labels(targets, rows, audiences, plan, encoders, reader)
+    elif rows.labelled.all():
         targets.summary.append("Every article has a label, so there is nothing for a teacher to judge.")
-    if settings.pull and audiences:
-        _add_vectors(targets, texts, labels, audiences, settings)
+    if plan.places_users and audiences:
+        _add_vectors(targets, rows, audiences, plan, _user_encoder(encoders, reader.model, audiences, plan))
+    if plan.fits_projection and targets.vectors is not None:
+        targets.projection = _projection_for(targets.vectors, rows, plan, reader)
     return targets
 
 
@@ -107,102 +136,183 @@ def count_labels(labels: np.ndarray) -> str:
     return f"Found {labelled.sum():,} labelled and {(~labelled).sum():,} unlabelled articles"
 
 
-def _without_combined_text(audiences: AudienceData) -> AudienceData:
-    texts = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
-    return AudienceData(audiences.ids, texts, audiences.encoder)
+def _in_words(kinds: Sequence[str], *first: str) -> str:
+    """Such as "their text, who shared them and users' posts"."""
+    *others, last = dict.fromkeys([*first, *(KIND_NAMES.get(kind, "users' texts") for kind in kinds)])
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+# Pseudo-labels
+
+
+def _add_pseudo_labels(
+    targets: Targets, rows: TrainingSet, audiences: AudienceData, plan: Plan, encoders: Encoders, reader: RowReader
+) -> None:
+    articles = rows.articles
+    text_vectors = None
+    if encoders.text_encoder in (None, True) and plan.reads_rows:
+        text_vectors = reader.article_vectors(articles.rows)
+    elif encoders.text_encoder not in (None, True, False):
+        text_vectors = encode_texts(encoders.text_encoder, rows.article_texts)  # type: ignore[arg-type]
+    apart = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
+    teacher = targets.teacher = _fit_teacher(rows, replace(audiences, texts=apart), plan, text_vectors=text_vectors)
+    targets.pseudo_labels = without_blanks(teacher.probabilities, rows.labels[articles.rows], plan.task)[
+        articles.of_row
+    ]
+
+    sentence = f"A teacher judges the unlabelled articles by {_in_words(teacher.informative_views, 'their text')}"
+    if not audiences:
+        sentence += " alone, which is self-training"
+    elif not teacher.informative_views:
+        sentence += " alone, since the audiences say no more than chance"
+    targets.summary.append(f"{sentence}.")
 
 
 def _fit_teacher(
-    texts: pa.Array | None, labels: np.ndarray, audiences: AudienceData, settings: TargetSettings, *, only_test: bool
+    rows: TrainingSet,
+    audiences: AudienceData,
+    plan: Plan,
+    *,
+    text_vectors: np.ndarray | None = None,
+    judge: bool = True,
 ) -> AudienceTeacher:
-    """With `only_test`, it stops after the permutation test."""
-    if texts is None:
-        raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
-    text_vectors = settings.encode_articles(texts) if settings.encode_articles and not only_test else None
-    return AudienceTeacher(use_audience=bool(audiences), seed=settings.seed).fit(
-        texts,
-        labels,
+    """Without `judge`, it stops after the permutation test."""
+    labels = rows.labels[rows.articles.rows]
+    is_regression = plan.task.kind == REGRESSION
+    return AudienceTeacher(use_audience=bool(audiences), seed=plan.args.seed).fit(
+        rows.article_texts,
+        labels[:, 0] if is_regression and labels.ndim == 2 else labels,  # the test goes by one number
         audiences=audiences.ids,
         user_texts=audiences.texts,
         user_vectors=audiences.encoder,
-        num_labels=settings.outputs,
+        num_labels=1 if is_regression else plan.task.outputs,
         text_vectors=text_vectors,
-        judge=not only_test,
+        judge=judge,
     )
 
 
-def _describe_teacher(teacher: AudienceTeacher, audiences: AudienceData) -> str:
-    if not audiences:
-        return "There are no shares, so this is self-training: a teacher judges the unlabelled articles by their text."
-    used = [KIND_NAMES.get(view, f"users' texts ({view})") for view in teacher.informative_views]
-    if not used:
-        return (
-            "A teacher judges the unlabelled articles by their text alone, since the audiences say no more than chance."
-        )
-    return f"A teacher judges the unlabelled articles by their text, and by {' and '.join(used)}."
+# Audience vectors
 
 
 def _add_vectors(
-    targets: AudienceTargets,
-    texts: pa.Array | None,
-    labels: np.ndarray,
-    audiences: AudienceData,
-    settings: TargetSettings,
+    targets: Targets, rows: TrainingSet, audiences: AudienceData, plan: Plan, encode: Encode | None
 ) -> None:
-    kinds = [settings.only_kind] if settings.only_kind else audiences.kinds
+    only_kind = source_kind(audiences, plan.args.user_source)
+    kinds = [only_kind] if only_kind else audiences.kinds
     teacher = targets.teacher
     # Without labels, as where the rows bring another teacher's pseudo-labels, there is nothing to test against.
-    if settings.permutation_test and is_labelled(labels).any():
+    if plan.tests_audiences and rows.labelled.any():
         if teacher is None or not set(kinds) <= set(teacher.view_weights):
-            tested = audiences.only(settings.only_kind) if settings.only_kind else audiences
-            teacher = _fit_teacher(texts, labels, tested, settings, only_test=True)
+            teacher = _fit_teacher(rows, audiences.only(only_kind) if only_kind else audiences, plan, judge=False)
         kinds = [kind for kind in kinds if kind in teacher.informative_views]
     if not kinds:
         targets.summary.append(
             "The audiences agree with the labels no more than by chance, so the cosine losses are off."
         )
         return
+    if rows.is_label_free and kinds == [USER_IDS]:
+        _require_overlap(audiences.parts[0])
 
-    merged = processes.once(lambda: _audience_vectors(kinds, audiences, settings, teacher))
-    targets.vectors = merged.targets
+    def of_kind(kind: str) -> user_vectors.Pulled:
+        """One kind at a time, since users can be millions."""
+        users, members = _place_users(kind, audiences, plan, encode, teacher)
+        return user_vectors.pull_together(users, members, plan.weights["user_user_weight"])
+
+    merged = processes.once(lambda: user_vectors.merge([of_kind(kind) for kind in kinds]))
+    targets.vectors = merged.targets[rows.articles.of_row]
     targets.terms = {"user_user_loss": merged.user_user_loss, "user_spread": merged.user_spread}
-    sources = " and ".join(KIND_NAMES.get(kind, f"users' texts ({kind})") for kind in kinds)
-    pulled = merged.targets.any(1).sum()
     targets.summary.append(
-        f"The cosine losses pull {pulled:,} articles towards fixed user vectors, made from {sources}."
+        f"The cosine losses pull {merged.targets.any(1).sum():,} articles towards fixed user vectors, "
+        f"made from {_in_words(kinds)}."
     )
 
 
-def _audience_vectors(
-    kinds: list[str], audiences: AudienceData, settings: TargetSettings, teacher: AudienceTeacher | None
-) -> user_vectors.Pulled:
-    parts = []
-    for kind in kinds:
-        users, members = _place_users(kind, audiences, settings, teacher)
-        parts.append(user_vectors.pull_together(users, members, settings.user_user_weight))
-        del users  # there can be millions
-    return user_vectors.merge(parts)
+def _require_overlap(ids: Audiences) -> None:
+    """Ids tell articles apart only through users who shared several of them, and not nearly all."""
+    counts = np.bincount(ids.indices)
+    if not ((counts > 1) & (counts < NEARLY_ALL * np.count_nonzero(np.diff(ids.indptr)))).any():
+        raise InputError(
+            "There is nothing to learn from these shares: each user shared one article only, or nearly all of them. "
+            "Tuning without labels needs users who shared several."
+        )
+
+
+def _user_encoder(encoders: Encoders, model: torch.nn.Module, audiences: AudienceData, plan: Plan) -> Encode | None:
+    """What reads users' text: `user_encoder`, or with `freeze_user_encoder=True` the classifier's backbone."""
+    args = plan.args
+    encoder = encoders.user_encoder
+    pooling = args.user_pooling
+    if encoder is not None and not audiences.texts:
+        raise InputError("`user_encoder` reads users' text, and there is none. Pass `users=`, or leave it out.")
+    if encoder is None:
+        if not (args.freeze_user_encoder and audiences.texts):
+            return None
+        if plan.is_sharded:
+            raise InputError("A sharded classifier cannot encode users. Leave freeze_user_encoder unset.")
+        encoder = backbone_of(model)
+        pooling = pooling or args.article_pooling or head_pooling(model)
+    return cached_encoder(
+        encoder, encoders.tokenizer_for_users(model), pooling=pooling, max_length=args.max_user_length
+    )
 
 
 def _place_users(
-    kind: str, audiences: AudienceData, settings: TargetSettings, teacher: AudienceTeacher | None
+    kind: str, audiences: AudienceData, plan: Plan, encode: Encode | None, teacher: AudienceTeacher | None
 ) -> tuple[np.ndarray, Audiences]:
     """Users' starting vectors of one kind, and the audiences that those users make up."""
     if kind in audiences.texts:
-        writers = audiences.texts[kind].first(settings.max_writers).compact()
-        assert writers.texts is not None
-        if settings.encode_users is None:
-            return user_vectors.from_words(writers), writers
-        return user_vectors.from_encoder(settings.encode_users, writers.texts), writers
+        writers = audiences.texts[kind].first(audience_size(plan.args, ENCODED_WRITERS if encode else FIXED_WRITERS))
+        writers = writers.compact()
+        return user_vectors.from_encoder(encode, writers.texts) if encode else user_vectors.from_words(writers), writers
 
-    ids = audiences.ids
-    assert ids is not None
-    if kind == USER_VECTORS:
-        assert audiences.encoder is not None
+    ids = audiences.parts[0]
+    size = audience_size(plan.args, automatic=None)
+    if audiences.encoder is not None and kind == USER_VECTORS:
         vectors = user_vectors.from_encoder(audiences.encoder.encode, ids.user_ids)
-        return vectors, ids.only(np.asarray(vectors.any(1))).first(settings.audience_size)
-
+        return vectors, ids.only(np.asarray(vectors.any(1))).first(size)
     graph = None if teacher is None else teacher.audience_graph
     if graph is None:  # as the teacher makes it, or ties between neighbours would fall otherwise
         graph = views.share_graph(ids)
-    return user_vectors.from_shares(ids.matrix(), graph), ids.first(settings.audience_size)
+    return user_vectors.from_shares(ids.matrix(), graph), ids.first(size)
+
+
+# The projection
+
+
+def _projection_for(vectors: np.ndarray, rows: TrainingSet, plan: Plan, reader: RowReader) -> Projection | None:
+    shared = rows.articles.rows[vectors.any(1)[rows.articles.rows]]
+    if len(shared) < 2:
+        return None
+    numbers = np.sort(np.random.default_rng(plan.args.seed).permutation(shared)[:PROJECTED_ROWS])
+    pooling = plan.choices["article_pooling"]
+    articles = (reader if pooling == reader.pooling else replace(reader, pooling=pooling)).article_vectors(numbers)
+    return fit_projection(articles, vectors[numbers], TUNING_LENGTH if rows.is_label_free else LENGTH)
+
+
+def fit_projection(articles: np.ndarray, audiences: np.ndarray, length: float = LENGTH) -> Projection:
+    """The ridge regression from a pretrained model's (n, width) article vectors to their (n, D) audience vectors.
+
+    Such a model would have to be twisted to satisfy a random projection. This one asks it to sharpen what it has.
+    """
+    mean = articles.mean(0, dtype=np.float64)
+    centred = articles - mean
+    gram = centred.T @ centred
+    ridge = PENALTY * np.trace(gram) / len(articles) + 1e-9
+    matrix = np.linalg.solve(gram + ridge * np.eye(len(gram)), centred.T @ audiences)
+    typical_length = np.sqrt(np.square(centred @ matrix).sum(1).mean())
+    matrix *= length / (typical_length or 1)
+    return Projection(matrix.astype(np.float32), (-mean @ matrix).astype(np.float32))
+
+
+def random_projection(width: int, size: int) -> Projection:
+    """Orthonormal directions, one for each of the users' dimensions. A model that starts from nothing grows into them.
+
+    They depend on nothing but their shape. Where there is room, they leave out the direction (1, 1, …), which all
+    vectors share after a ReLU.
+    """
+    size = min(size, width)  # the users' leading dimensions say the most
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.randn(width, size, generator=generator, device="cpu", dtype=torch.float32)
+    if width > size:
+        directions -= directions.mean(0)
+    return Projection(torch.linalg.qr(directions).Q.numpy(), np.zeros(size, np.float32))

@@ -11,10 +11,10 @@ from scipy.sparse import csr_matrix, diags
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
-from audience_reg.data import Audiences
+from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
-from audience_reg.parallel import in_blocks, progress
-from audience_reg.training.teacher.sparse import column_filter, matmul
+from audience_reg.linalg import commonest, matmul, unit_rows
+from audience_reg.parallel import blocks, in_blocks, progress
 from audience_reg.training.teacher.terms import Terms
 
 SIZE = 64
@@ -75,19 +75,19 @@ def from_words(writers: Audiences) -> np.ndarray:
     with_users = np.flatnonzero(np.diff(writers.indptr))
     members = writers.take(with_users[_sample(len(with_users), SAMPLED_AUDIENCES)]).matrix()
     kept_terms = max(TERMS_PER_AUDIENCE * members.shape[0], FEWEST_TERMS)
-    is_common = np.zeros(terms.shape[1], bool)
-    is_common[np.argsort(-terms.counts, kind="stable")[:kept_terms]] = True
-    common = column_filter(is_common)
+    common = commonest(terms.counts, kept_terms)
 
     sampled_users = np.unique(members.indices)
-    audiences = normalize(members[:, sampled_users] @ common(terms[sampled_users]))
+    audiences = normalize(members[:, sampled_users] @ terms[sampled_users][:, common])
     components = min(SIZE + 1, *audiences.shape)  # the first is little more than their mean
     _, strengths, directions = randomized_svd(audiences, components, n_iter=4, random_state=0)
     directions = directions.T
     if components > SIZE and strengths[-1] > 0:
         # The weakest direction shows how strong noise is. Each direction counts by the part of it that is not noise.
         directions = directions * (1 - (strengths[-1] / strengths) ** 2)
-    parts = in_blocks(lambda rows: common(terms[rows]) @ directions, len(writers.texts), terms.block, "Encoding users")
+    parts = in_blocks(
+        lambda rows: terms[rows][:, common] @ directions, len(writers.texts), terms.block, "Encoding users"
+    )
     return np.vstack(list(parts)).astype(np.float32, copy=False)
 
 
@@ -188,15 +188,10 @@ def _sample(count: int, size: int = SAMPLE) -> np.ndarray:
 
 
 def _in_blocks(encode: Callable[[list[str]], np.ndarray], keys: pa.Array) -> np.ndarray:
-    first = encode(keys[:BLOCK].to_pylist())
-    vectors = np.empty((len(keys), first.shape[1]), np.float32)
-    for start in progress("Encoding users", range(0, len(keys), BLOCK)):
-        vectors[start : start + BLOCK] = encode(keys[start : start + BLOCK].to_pylist()) if start else first
-    return vectors
+    parts = progress("Encoding users", blocks(len(keys), BLOCK))
+    return np.concatenate([encode(keys[block].to_pylist()) for block in parts])
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
     """Rows of length 1, in place. What is left of a row after centring may be only rounding, and becomes 0."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
-    vectors /= np.where(lengths > 1e-5, lengths, np.inf)
-    return vectors
+    return unit_rows(vectors, 1e-5)

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from audience_reg.cli.options import COMMANDS as COMMANDS

@@ -1,3 +1,0 @@
-"""Goes once `checks` imports this from `neural`."""
-
-from audience_reg.study.fit.neural import check_model  # noqa: F401
