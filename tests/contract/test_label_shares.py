@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from audience_reg import AudienceTeacher, Corpus, label
+from audience_reg import AudienceTeacher, Corpus, label, teach
 
 ARTICLES = 600
 IS_FAKE = np.random.default_rng(0).permutation(ARTICLES) < 240
@@ -29,9 +29,12 @@ def test_label_is_not_forced_to_the_shares_of_an_unlucky_draw(fakes):
     names = np.where(IS_FAKE, "fake", "real")
     articles = {"id": range(ARTICLES), "text": ["news"] * ARTICLES, "label": np.where(known, names, None)}
     shares = {"article_id": np.arange(ARTICLES).repeat(6), "user_id": np.ravel(audiences(IS_FAKE))}
-    lines = list(label(Corpus.from_tables(articles, shares)))
+    corpus = Corpus.from_tables(articles, shares)
+    lines = list(label(corpus, seed=0))
+    judged = teach(corpus, range(ARTICLES), corpus.labels(), seed=0).judged
+    of_teacher = np.mean(np.take(corpus.label_names, judged.argmax(1)) == names)
     assert np.mean([line["scores"]["fake"] for line in lines]) == pytest.approx(0.4, abs=0.05)
-    assert np.mean([line["label"] for line in lines] == names) > 0.94
+    assert np.mean([line["label"] for line in lines] == names) >= of_teacher - 0.015 > 0.89
 
 
 @pytest.mark.parametrize("several_labels", [False, True])

@@ -3,9 +3,8 @@
 import numpy as np
 from scipy.special import softmax
 
-from audience_reg.data.class_shares import Measured
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Task, is_labelled, rarest_label, task_of
-from audience_reg.data.probabilities import matching_shift
+from audience_reg.data.probabilities import Measured, matching_shift
 
 SHARPNESS = 2.0  # logits are multiplied by this: a student learns a little more from firmer targets
 FIRMNESS = 2.0  # from standardised scores to the logits of a vote
