@@ -43,7 +43,7 @@ def plan_runs(
     if unknown := [control for control in controls if control not in CONTROLS]:
         raise InputError(f"There is no control {unknown[0]!r}. Choose from {', '.join(CONTROLS)}.")
     settings = {name: value for name, value in settings.items() if value is not None}
-    first = settings.pop("seed", Run().seed)
+    first = settings.pop("seed", Run.seed)
     seeds = several(range(first, first + int(seeds)) if isinstance(seeds, Integral) else seeds)
     options = {
         name: several(settings.pop(name)) for name in ("label_fraction", "labels", *VARIANTS) if name in settings

@@ -75,10 +75,9 @@ def styled() -> Iterator[None]:
 def plain(text: str, width: int = 40, lines: int = 2) -> str:
     """Text that fits, and that matplotlib does not read as a formula."""
     text = "".join(character if character.isprintable() else " " for character in text)
-    if any(character >= "\u2e80" for character in text):  # East Asian characters are twice as wide
+    if max(text, default="") >= "\u2e80":  # East Asian characters are twice as wide
         width = width * 3 // 5
-    parts = textwrap.wrap(text, width)
-    return ("\n".join(parts[:lines]) + "…" * (len(parts) > lines)).replace("$", r"\$")
+    return textwrap.fill(text, width, max_lines=lines, placeholder="…").replace("$", r"\$")
 
 
 def look(number: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from scipy import stats
 
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, is_labelled
 from audience_reg.study.report.canvas import GREY, INK, Panel, look, plain
-from audience_reg.study.results import Arm
+from audience_reg.study.results import CONTROLS, Arm
 from audience_reg.study.scoring.metrics import NAMES, confidence_and_outcome, in_prose
 from audience_reg.study.scoring.test_set import Interval
 from audience_reg.study.setups import VARIANTS
@@ -82,18 +82,17 @@ def differences(comparison: Verdicts) -> Iterator[Panel]:
 def bars(comparison: Verdicts, shown: Sequence[Arm]) -> Iterator[Panel]:
     """Each audience setup beside its controls, and beside its other choices of users, posts and graph."""
     base = {arm.setup: {"no audience": arm} for arm in shown if arm.setup == "base"}
-    sections: dict[str, dict[str, dict[str, Arm]]] = {"shuffling": {}, "selection": {}}
+    shuffling = {}
+    selection = {}
     for arm in shown:
-        controls = {name: other for name, other in comparison.opponents(arm).items() if other.control != "none"}
+        if controls := {name: other for name, other in comparison.opponents(arm).items() if name in CONTROLS}:
+            shuffling[arm.setup] = {"own audience": arm} | controls
         own = {name: getattr(arm, name) for name in VARIANTS}
-        variants = {
-            comparison.name(one, ["setup", *SETTING]): one for one in comparison.arms if one._replace(**own) == arm
-        }
-        if controls:
-            sections["shuffling"][arm.setup] = {"own audience": arm} | controls
+        variants = [one for one in comparison.arms if one._replace(**own) == arm]
         if len(variants) > 1:
-            sections["selection"][arm.setup] = variants
+            selection[arm.setup] = {comparison.name(one, ["setup", *SETTING]): one for one in variants}
 
+    sections = {"shuffling": shuffling, "selection": selection}
     metrics = {comparison.metric: NAMES[comparison.metric]}
     names = comparison.corpus.label_names
     if len(names) == 2:
@@ -116,9 +115,9 @@ def _lines(shown: Sequence[Arm]) -> Iterator[tuple[Arm, str, dict[str, Any]]]:
 
 def _label_steps(comparison: Verdicts) -> tuple[str, str, dict[Any, float]]:
     """The condition by which the number of labels varies, its axis, and where each of its values lies on that."""
-    counts = {arm.labels: arm.labels for arm in comparison.arms if isinstance(arm.labels, int)}
+    counts: dict[Any, float] = {arm.labels: arm.labels for arm in comparison.arms if isinstance(arm.labels, int)}
     if len(counts) > 1:
-        return "labels", "Labels kept", dict(counts)
+        return "labels", "Labels kept", counts
     fractions = {arm.label_fraction: 100 * arm.label_fraction for arm in comparison.arms}
     if len(fractions) > 1:
         return "label_fraction", "Training labels kept (%)", fractions

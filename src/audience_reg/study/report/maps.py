@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations, product
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse, stats
@@ -61,9 +62,9 @@ def robust_pca(vectors: np.ndarray, components: int = 3, keep: float = 0.75) -> 
     The steps are those of ROBPCA (Hubert, Rousseeuw and Vanden Branden 2005) without its last MCD step: find
     the least outlying share `keep` by projection, fit axes to them, then refit to all that lie near those axes.
     """
-    vectors = np.asarray(vectors, dtype=np.float64)
-    pairs = np.random.default_rng(0).integers(len(vectors), size=(2, 250))
-    projected = vectors @ (vectors[pairs[0]] - vectors[pairs[1]]).T
+    vectors = vectors.astype(np.float64)
+    first, second = np.random.default_rng(0).choice(vectors, (2, 250))
+    projected = vectors @ (first - second).T
     deviations = np.abs(projected - np.median(projected, axis=0))
     outlyingness = (deviations / (np.quantile(deviations, keep, axis=0) + 1e-12)).max(axis=1)
     core = outlyingness <= np.quantile(outlyingness, keep)
@@ -99,8 +100,8 @@ def overlap(points: np.ndarray, labels: np.ndarray) -> float:
     gaussians = []
     for part in classes:
         covariance = stats.Covariance.from_cholesky(np.linalg.cholesky(np.cov(part.T) + ridge))
-        drawn = part.mean(axis=0) + covariance.colorize(normal)
-        gaussians.append((stats.multivariate_normal(part.mean(axis=0), covariance), len(part), drawn))
+        mean = part.mean(axis=0)
+        gaussians.append((stats.multivariate_normal(mean, covariance), len(part), mean + covariance.colorize(normal)))
     errors = [
         np.heaviside(other.logpdf(drawn) - own.logpdf(drawn) + np.log(other_size / size), 0.5).mean()
         for (own, size, drawn), (other, other_size, _) in permutations(gaussians, 2)
@@ -116,7 +117,7 @@ def nearest(vectors: np.ndarray) -> np.ndarray:
 
 def separation(neighbours: np.ndarray, labels: np.ndarray) -> float:
     """The AUC of telling each point's class from its neighbours' classes: 0.5 when mixed, 1 when apart."""
-    truths = [labels == label for label in np.unique(labels)]
+    truths = labels == np.unique(labels)[:, None]
     if len(truths) < 2:
         return np.nan
     return float(np.mean([roc_auc_score(truth, truth[neighbours].mean(axis=1)) for truth in truths]))
@@ -279,5 +280,5 @@ def _fit_follows(corpus: Corpus, sharers: pa.Array, rng: np.random.Generator) ->
 
 def _most_shared(labels: np.ndarray, counts: np.ndarray) -> list[int]:
     """The most shared article, and the most shared one of another class."""
-    rows = [row for row in np.argsort(-counts, kind="stable") if counts[row] and labels[row] >= 0]
-    return rows[:1] + [row for row in rows if labels[row] != labels[rows[0]]][:1]
+    by_shares = pd.Series(labels).take(np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)])
+    return by_shares[by_shares >= 0].drop_duplicates().index[:2].tolist()

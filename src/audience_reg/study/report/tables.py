@@ -34,9 +34,8 @@ def _table(rows: Rows) -> pd.DataFrame:
 
 
 def largest_sources(comparison: Verdicts, split: str) -> list[str]:
-    sizes = {source: len(places) for source, places in comparison.sources[split].items()}
-    parts = [source for source in sizes if sizes[source] < sizes["all"]]
-    return sorted(parts, key=lambda source: -sizes[source])[:SHOWN_SOURCES]
+    sizes = pd.Series(comparison.sources[split]).map(len)
+    return list(sizes[sizes < sizes["all"]].nlargest(SHOWN_SOURCES).index)
 
 
 def score_tables(comparison: Verdicts) -> dict[str, dict[str, pd.DataFrame]]:

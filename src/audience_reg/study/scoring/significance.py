@@ -1,5 +1,6 @@
 """Intervals that cover both the luck of training and the luck of the test set, and the papers' own tests."""
 
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -74,7 +75,7 @@ def _margin(sample: TestSet, scores: Scores, quantile: float) -> float:
     # With one seed, what cross-validation adds comes from the spread between folds.
     test = sample.variance(scores.metric, scores.without, CROSS_VALIDATION if folds > 1 and seeds > 1 else 1)
     runs = _variance_of_runs(scores)
-    fold_sizes = np.bincount(sample.partitions["folds"]).astype(np.float64)
+    fold_sizes = np.bincount(sample.folds)
     runs_df = folds - 1 if seeds == 1 else (seeds - 1) * effective_count(fold_sizes**2)
 
     def banerjee(runs_df: float, runs_quantile: float = quantile) -> float:
@@ -82,13 +83,13 @@ def _margin(sample: TestSet, scores: Scores, quantile: float) -> float:
         return stats.t.ppf(quantile, test_df) ** 2 * test + stats.t.ppf(runs_quantile, runs_df) ** 2 * runs
 
     if runs_df >= ENOUGH_DF:
-        return float(np.sqrt(banerjee(runs_df)))
+        return math.sqrt(banerjee(runs_df))
     # With fewer runs, Student's factor (13 for two seeds) hides even large gains. The margin is capped by what
     # the assumed spread of runs allows; the uncapped one may be taken at half the error rate, since it is a second try.
     spread = ASSUMED_SEED_SD * (sample.labels.std() if scores.metric in IN_TARGET_UNITS else 1)
     assumed = stats.norm.ppf(quantile) ** 2 * spread**2 / (1 + runs_df) / (seeds * folds)
     uncapped = banerjee(runs_df, (1 + quantile) / 2) if runs_df else np.inf
-    return float(np.sqrt(min(uncapped, banerjee(ENOUGH_DF) + assumed)))
+    return math.sqrt(min(uncapped, banerjee(ENOUGH_DF) + assumed))
 
 
 def _variance_of_runs(scores: Scores) -> float:

@@ -152,11 +152,10 @@ class TestSet:
 
     def interval(self, metric: str, estimate: float, margin: float) -> Interval:
         """The estimate with this margin on each side, as far as the metric can go."""
-        least, most = self.bounds(metric)
         low = estimate - margin
         if metric == "ece":  # noise adds to the gap in every bin: a calibrated model shows up to this much on average
             low -= np.sqrt(CALIBRATION_BINS / (2 * np.pi * (self.degrees_of_freedom + 1)))
-        return Interval(float(estimate), float(max(low, least)), float(min(estimate + margin, most)))
+        return Interval(float(estimate), *np.clip([low, estimate + margin], *self.bounds(metric)).tolist())
 
     def variance(self, metric: str, without: Mapping[str, np.ndarray], inflation: float = 1) -> float:
         """Of a score over test sets like this one, from its values without each part, and with other weights."""
@@ -168,20 +167,19 @@ class TestSet:
         return inflation * of_articles + of_weights + 2 * unit / self.support(metric) ** 2
 
 
-def proportion(sample: TestSet, hits: np.ndarray, among: np.ndarray, level: float = 0.95) -> Interval:
+def proportion(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Interval:
     """The share of the articles `among` that are `hits`; both are masks of the sample.
 
-    With equal weights the interval is Clopper and Pearson's. With others, the two totals are taken for gamma variables,
-    each with one more article of the kind that the sample may have missed (Fay and Feuer 1997).
+    With equal weights the 95% interval is Clopper and Pearson's. With others, the two totals are taken for gamma
+    variables, each with one more article of the kind that the sample may have missed (Fay and Feuer 1997).
     """
     if not among.any():
         return Interval(0.0, 0.0, 1.0)
     share = float(np.average(hits[among], weights=sample.weights[among]))
-    chance = (1 - level) / 2
-    return Interval(share, least_share(sample, hits, among, chance), 1 - least_share(sample, ~hits, among, chance))
+    return Interval(share, least_share(sample, hits, among), 1 - least_share(sample, ~hits, among))
 
 
-def least_share(sample: TestSet, hits: np.ndarray, among: np.ndarray, chance: float) -> float:
+def least_share(sample: TestSet, hits: np.ndarray, among: np.ndarray, chance: float = 0.025) -> float:
     """The lower end of a `proportion`, which is too high with this chance."""
     right = among & hits
     wrong = among & ~hits

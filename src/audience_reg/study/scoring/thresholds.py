@@ -23,9 +23,9 @@ Promises = dict[str, list[list[float]]]  # for each label: thresholds, each with
 
 def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[str, Any]]:
     """The card's table: for the rare labels, or else for all, the precision and recall among the top articles."""
-    shown = np.flatnonzero(sample.rare if sample.rare.any() else sample.shares)
+    is_shown = sample.rare if sample.rare.any() else sample.shares > 0
     rows = []
-    for column in sorted(shown, key=lambda column: sample.shares[column])[:MOST_LABELS]:
+    for column in sorted(np.flatnonzero(is_shown), key=sample.shares.item)[:MOST_LABELS]:
         scores = probabilities[:, column]
         truth = sample.truth[:, column]
         order = np.argsort(-scores)
