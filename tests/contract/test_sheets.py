@@ -192,6 +192,31 @@ def test_rounds_are_mixed_by_their_sizes_whatever_was_found_and_wherever_new_art
     assert figures(tmp_path)["test_prevalence_bad"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.fixture(scope="module")
+def two_rounds(tmp_path_factory):
+    folder = corpus_folder(tmp_path_factory.mktemp("rounds"), "record_v1")
+    sample(folder, size=30, output=folder / "second.csv")
+    fill(folder / "second.csv")
+    return folder
+
+
+@pytest.mark.parametrize("lost", [[], ["*.parquet"], ["sheet.*"]])
+def test_labels_that_are_lost_after_a_later_round_reach_no_figure(tmp_path, two_rounds, lost):
+    shutil.copytree(two_rounds, tmp_path, ignore=shutil.ignore_patterns(*lost), dirs_exist_ok=True)
+    if (tmp_path / "sheet.csv").exists():
+        stored("record_v1").query("label == 'ok'").to_csv(tmp_path / "sheet.csv", index=False)
+    assert figures(tmp_path)["test_prevalence_bad"] is None
+
+
+def test_a_skipped_row_that_a_later_round_labels_closes_the_gap(tmp_path):
+    sheet = stored("record_v1")
+    corpus_folder(tmp_path, "record_v1", {"sheet.csv": sheet.assign(label=sheet["label"].mask(sheet.index == 1))})
+    sample(tmp_path, size=100, output=tmp_path / "second.csv")
+    assert sheet["id"][1] in fill(tmp_path / "second.csv")["id"].tolist()
+    assert Corpus.load(tmp_path).articles["sample_round"][:].count(1) == 60
+    assert "Caution" not in figures(tmp_path).summary
+
+
 def test_sheets_that_several_people_filled_in_are_votes_and_a_labels_table_corrects_them(tmp_path):
     sheet = stored("record_v1")
     careless = sheet.assign(label=sheet["label"].mask(sheet.index < 9, "bad"))

@@ -156,9 +156,9 @@ def check_draws(db: duckdb.DuckDBPyConnection, parts: Parts) -> None:
 
 
 def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> list[str]:
-    """Give each article the earliest draw that got it a label, or else its latest. Returns the columns to keep.
+    """Give each article the earliest draw that was labelled down to it, or else its latest.
 
-    It reads `voted`, the rows that `Labels.settle` found to hold a label.
+    Returns the columns to keep. It reads `voted`, the rows that `Labels.settle` found to hold a label.
     """
     rows = f"SELECT id, {', '.join(DRAW_COLUMNS)}, n % {PART} AS row, n // {PART}"
     db.execute(
@@ -172,11 +172,12 @@ def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> list[str]:
             sample_row = one.sample_row, sample_pool = one.sample_pool
         FROM (
             FROM (
-                SELECT draws.*, bool_or(cell NOTNULL) OVER (PARTITION BY draws.id, sample_round) AS has_label
+                SELECT draws.*, bool_or(cell NOTNULL) OVER (PARTITION BY draws.id, sample_round)
+                    OR sample_row < max(sample_row) FILTER (cell NOTNULL) OVER (PARTITION BY sample_round) AS is_reached
                 FROM draws LEFT JOIN voted USING (file, row) WHERE sample_chance NOTNULL
             ) QUALIFY 1 = row_number() OVER (
                 PARTITION BY id
-                ORDER BY if(has_label, sample_round, NULL) NULLS LAST, sample_round DESC, sample_last ISNULL, file, row
+                ORDER BY if(is_reached, sample_round, NULL) NULLS LAST, sample_round DESC, sample_last ISNULL, file, row
             )
         ) one WHERE articles.id = one.id"""
     )

@@ -75,9 +75,6 @@ class Weighting:
     def withheld(cls, articles: int, caution: str) -> Self:
         return cls(np.ones(articles), caution, is_withheld=True)
 
-    def with_caution(self, caution: str) -> Self:
-        return replace(self, note=f"{self.note}\n{caution}".strip())
-
     def take(self, rows: np.ndarray) -> Self:
         return replace(self, values=self.values[rows], classes=None if self.classes is None else self.classes[rows])
 
@@ -154,6 +151,7 @@ def _round(number: int, numbers: np.ndarray, draws: pd.DataFrame, has_label: np.
     if in_pool[drawn.index].all() and (number in last or number in first[numbers != number]):
         covers = in_pool | (has_label & ~(first > number))
         earlier = has_label & covers & ~(in_pool & ((numbers == 0) | (numbers >= number)))
+        has_gaps |= (~covers & (first < number)).any()  # it had a label when this round was drawn, and has lost it
         return Round(inverse, earlier, covers, has_gaps=has_gaps)
 
     # Without its record, a sheet says at most how many articles had no label, and not which.
@@ -177,15 +175,21 @@ def weigh_drawn(
     """For labels of which some come from `sample`. `has_label` is true also of those that `labels` hides."""
     known = is_labelled(labels)
     numbers = draws["sample_round"].where(draws["sample_chance"] > 0, 0).to_numpy(np.int64)
-    rounds = {n: _round(n, numbers, draws, has_label) for n in np.unique(numbers[known]) if n}
-    notes = [
-        f"Caution: round {number} of `sample` lacks labels or rows, and people skip rows for what they say. "
-        "So its labels train, but do not measure. Put back any row that was deleted, and label every row down to the "
-        "last one that you did. If blank means another class, write it in, and settle any tied votes."
-        for number, one in rounds.items()
-        if one.has_gaps
-    ]
-    whole = [one for one in rounds.values() if not one.has_gaps]
+    whole = []
+    notes = []
+    for number in filter(None, np.unique(numbers[known])):
+        one = _round(number, numbers, draws, has_label)
+        # The articles that a round leaves out may be new ones, or those of an earlier sheet that has lost them.
+        follows_loss = len(set(numbers[numbers < number]) | {0}) < number or (notes and not one.is_recorded)
+        if one.has_gaps or (follows_loss and round(one.covers.sum()) < len(labels)):
+            notes.append(
+                f"Caution: round {number} of `sample`, or one before it, lacks labels or rows, and people skip rows "
+                "for what they say. So its labels train, but do not measure. Put back any row or sheet that was "
+                "deleted, and label every row down to the last one that you did. If blank means another class, write "
+                "it in, and settle any tied votes."
+            )
+        else:
+            whole.append(one)
     if not whole:
         return Weighting.withheld(len(labels), " ".join([*notes, "Until then, figures for the corpus are withheld."]))
     largest = max(one.covers.mean() for one in whole)
@@ -252,7 +256,7 @@ def _weigh_hand_picked(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> 
         return weighting
     times = corpus.table("articles")["time"].take(rows).to_pandas()
     caution = _period_caution(times, known)
-    return replace(weighting.with_caution(caution), is_partial=bool(caution))
+    return replace(weighting, note=f"{weighting.note}\n{caution}".strip(), is_partial=bool(caution))
 
 
 def _can_compare(known: np.ndarray) -> bool:
