@@ -19,10 +19,9 @@ import pandas as pd
 from scipy import stats
 
 from audience_reg.data import Corpus, Split
-from audience_reg.data.class_shares import Measured
 from audience_reg.data.ingest.samples import DRAW_COLUMNS
-from audience_reg.data.labels import REGRESSION, activate, can_learn, hide, is_labelled, strata, task_of
-from audience_reg.data.probabilities import label_shares, matching_shift, to_logits
+from audience_reg.data.labels import REGRESSION, activate, can_learn, hide, is_labelled, strata, task_of, to_logits
+from audience_reg.data.probabilities import Measured, label_shares, matching_shift
 from audience_reg.storage.memo import memoize
 from audience_reg.study.terminal import quiet_package
 
