@@ -9,13 +9,13 @@ from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, is_labelled
+from audience_reg.losses import COLLAPSED
 from audience_reg.study.report.canvas import GREY, INK, Panel, look, plain
 from audience_reg.study.results import CONTROLS, Arm
 from audience_reg.study.scoring.metrics import NAMES, confidence_and_outcome, in_prose
 from audience_reg.study.scoring.test_set import Interval
 from audience_reg.study.setups import VARIANTS
 from audience_reg.study.verdicts import Finding, Verdicts
-from audience_reg.training.term_log import COLLAPSED
 
 SETTING = ("model", "split", "label_fraction", "labels")  # the conditions that are no variant of a setup
 LABEL_CURVES = ("macro_f1", "micro_f1", "accuracy", "average_precision", "auc", "r2", "pearson")

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from audience_reg.data import audit
+from audience_reg.losses import COLLAPSED
 from audience_reg.study.report import figures, maps, tables
 from audience_reg.study.report.canvas import Panel, styled
 from audience_reg.study.results import Arm
@@ -18,7 +19,6 @@ from audience_reg.study.setups import VARIANTS, get_setup
 from audience_reg.study.terminal import printable
 from audience_reg.study.verdicts import WORDS, Verdicts, points
 from audience_reg.training.hub.files import public_name
-from audience_reg.training.term_log import COLLAPSED
 
 
 def draw_figures(comparison: Verdicts, map_articles: Sequence[str] | None) -> list[Panel]:
