@@ -45,7 +45,10 @@ MOST_RETWEETED = [
 
 TWEETS = "Tweets are personal data, under Twitter's terms."
 ARTICLES = "Articles belong to their publishers."
-CASCADES = f"Shu, Mahudeswaran, Wang and Liu 2020, who ask for a citation and state no licence. {ARTICLES}"
+CASCADES = (
+    "Shu, Mahudeswaran, Wang and Liu 2020, who state no licence and ask you to cite both arXiv 1903.09196 and "
+    f"arXiv 1809.01286. {ARTICLES}"
+)
 FANG = f"Nguyen, Sugiyama, Nakov and Kan 2020, who state no licence. {TWEETS}"
 MOVIELENS = "Harper and Konstan 2015: for research, with a citation. The overviews are TMDB's, under its terms."
 FILMS = [

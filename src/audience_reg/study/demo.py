@@ -13,7 +13,7 @@ from audience_reg.study.fit import train
 from audience_reg.study.predict import predict
 from audience_reg.study.setups import Run
 
-REAL_DATA = "Twitter15 (Ma, Gao and Wong 2017), from https://github.com/majingCUHK/Rumor_RvNN"
+REAL_DATA = "https://www.dropbox.com/s/7ewzdrbelpmrnxu/rumdetect2017.zip"
 LABELS = 48
 TEST_SIZE = 0.4
 
@@ -44,5 +44,8 @@ def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
     for row in first:
         yield f"  {row['id']}: {row['label']} ({row['score']:.2f})"
 
-    yield f"\nOpen {folder / 'report.html'} for the report. Audiences help on real data too, such as {REAL_DATA}:"
+    yield (
+        f"\nOpen {folder / 'report.html'} for the report. Audiences help on real data too, such as Twitter15 (Ma, Gao "
+        f"and Wong 2017). Download and unpack {REAL_DATA}, and run this beside its folder twitter15:"
+    )
     yield "audience-reg compare twitter15 --labels 64 --output_dir twitter15-study"
