@@ -10,3 +10,9 @@ class InputError(ValueError):
         ... except InputError as error:
         ...     print(error)
     """
+
+
+class MissingColumn(InputError):
+    """A table lacks a column. The message ends with advice on `columns=`, and `cause` is what comes before that."""
+
+    cause = ""

@@ -60,13 +60,17 @@ def processes_on_this_machine() -> int:
 
 
 @contextmanager
-def on_every_core(others_wait: bool = True) -> Iterator[None]:
-    """Take the cores of the machine's other processes too, if those only wait for this one."""
-    token = _works_alone.set(others_wait or _works_alone.get())
+def switched_on(flag: ContextVar[bool], is_on: bool = True) -> Iterator[None]:
+    token = flag.set(is_on or flag.get())
     try:
         yield
     finally:
-        _works_alone.reset(token)
+        flag.reset(token)
+
+
+def on_every_core(others_wait: bool = True) -> AbstractContextManager[None]:
+    """Take the cores of the machine's other processes too, if those only wait for this one."""
+    return switched_on(_works_alone, others_wait)
 
 
 def blocks(rows: int, size: int = 4096) -> list[slice]:
@@ -112,11 +116,6 @@ def progress(name: str, steps: Iterable[Any] | None = None, **options: Any) -> t
     return tqdm(steps, desc=name, delay=BAR_DELAY, mininterval=1, leave=False, disable=disable, **options)
 
 
-@contextmanager
-def hidden_progress(hidden: bool = True) -> Iterator[None]:
+def hidden_progress(hidden: bool = True) -> AbstractContextManager[None]:
     """Draw no bars in here, if `hidden`."""
-    token = _bars_hidden.set(hidden or _bars_hidden.get())
-    try:
-        yield
-    finally:
-        _bars_hidden.reset(token)
+    return switched_on(_bars_hidden, hidden)

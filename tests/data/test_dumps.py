@@ -34,7 +34,7 @@ from platform_records import (
 
 from audience_reg.data import Corpus
 from audience_reg.data.ingest import files, json_text
-from audience_reg.data.readers import activity, dumps, mastodon, x
+from audience_reg.data.readers import NOT_A_DUMP, activity, mastodon, x
 from audience_reg.data.readers import activity as why
 from audience_reg.errors import InputError
 
@@ -230,7 +230,7 @@ def test_notes_and_other_folders_beside_a_dump_are_counted(folder):
             {"a.jsonl": lines(EVENTS[0]), "README.md": "An event:\n" + lines(EVENTS[5]), "run/config.json": {"size": 3}}
         )
     )
-    assert corpus.skipped == {dumps.NOT_A_DUMP: 2}
+    assert corpus.skipped == {NOT_A_DUMP: 2}
 
 
 def test_a_table_that_resembles_a_dump_stays_a_table(folder):

@@ -132,7 +132,7 @@ def test_a_spill_that_fills_the_disk_is_one_line(folder, monkeypatch):
         Corpus.load(folder({"articles.csv": "id,text\na,one\n"}))
 
 
-def test_lines_that_hold_nothing_but_records_are_rows_to_read_and_to_erase(folder):
+def test_lines_that_hold_nothing_but_records_are_rows_to_read_and_to_erase(folder, cache):
     def lines(rows):
         return "".join(json.dumps(row) + "\n" for row in rows)
 

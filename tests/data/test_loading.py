@@ -97,7 +97,7 @@ def test_a_url_is_fetched_again_only_when_it_changed(folder, tmp_path, cache, mo
         assert (corpus.name, corpus.texts(), fetched.count("GET")) == ("rumours", ["one", "two"], 1)
         pack(folder({"articles.csv": "id,text\na,newer\n"}), "zip").replace(tmp_path / "6453753")
         assert Corpus.load(f"{site}/6453753").texts() == ["newer"]
-        with pytest.raises(InputError, match=f"{site}/page did not give a tar or zip"):
+        with pytest.raises(InputError, match=f"{site}/page: this is a web page"):
             Corpus.load(f"{site}/page")
         with pytest.raises(InputError, match="404"):
             Corpus.load(f"{site}/missing")

@@ -132,8 +132,7 @@ def _convert(options: Options) -> None:
     output_dir = options["output_dir"]
     require_unused(output_dir)
     reading = _reading(options)
-    corpora = [Corpus.load(one, **reading) for one in options["data"]]
-    corpus = corpora[0] if len(corpora) == 1 else join_corpora(corpora, users=options.get("users"))
+    corpus = join_corpora([Corpus.load(one, **reading) for one in options["data"]], options.get("users"))
     corpus.save(output_dir)
     _say(f"{len(corpus.articles)} articles and {len(corpus.shares)} shares are in {output_dir}.")
     for reason, count in corpus.skipped.items():
@@ -188,8 +187,7 @@ def _erase(options: Options) -> None:
 
     files = [options["users_file"]] if "users_file" in options else []
     ids = [*options.get("users", []), *(user for file in files for user in read_user_ids(file))]
-    dry_run = _take(options, ["dry_run"])
-    _say(erase(ids, options["paths"], skip=files, **dry_run, **_reading(options)))
+    _say(erase(ids, options["paths"], skip=files, dry_run="dry_run" in options, **_reading(options)))
 
 
 def _embed(options: Options) -> None:

@@ -47,6 +47,8 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
             parents=parents,
         )
         add_options(command_parser)
+        if name not in ("demo", "export", "erase"):
+            _add_reading_options(command_parser)
 
     options = vars(parser.parse_args(argv))
     command = options.pop("command")
@@ -133,10 +135,6 @@ def _add_reading_options(parser: Parser) -> None:
     group.add_argument("--classes", help="labels that are real classes, though they look like a missing value", **names)
 
 
-def _add_output(parser: Parser) -> None:
-    parser.add_argument("--output", metavar="FILE", help="write the lines there, whole or not at all")
-
-
 def _add_run_options(parser: Parser, values: str | None = None) -> None:
     """What `train` and `compare` share. `values` is "+" where an option may list several, to be compared."""
     parser.usage = "%(prog)s DATA --output_dir DIR [options]"
@@ -170,7 +168,6 @@ def _add_run_options(parser: Parser, values: str | None = None) -> None:
         metavar="CHECKPOINT",
         help="a checkpoint; alone, the newest in --output_dir",
     )
-    _add_reading_options(parser)
 
 
 def _demo(parser: Parser) -> None:
@@ -180,7 +177,6 @@ def _demo(parser: Parser) -> None:
 def _inspect(parser: Parser) -> None:
     parser.add_argument("data", help=DATA_HELP)
     parser.add_argument("--json", action="store_true")
-    _add_reading_options(parser)
 
 
 def _convert(parser: Parser) -> None:
@@ -188,7 +184,6 @@ def _convert(parser: Parser) -> None:
     add("data", nargs="+", help=DATA_HELP)
     add("--users", choices=["same", "separate"], help="whether one user id in two corpora is one person")
     add("--output_dir", required=True)
-    _add_reading_options(parser)
 
 
 def _sample(parser: Parser) -> None:
@@ -197,7 +192,6 @@ def _sample(parser: Parser) -> None:
     add("--size", type=int, metavar="N", required=True, help="how many articles")
     add("--output", metavar="FILE", required=True, help="the sheet to write, such as sheet.csv")
     add("--seed", type=int)
-    _add_reading_options(parser)
 
 
 def _train(parser: Parser) -> None:
@@ -215,8 +209,7 @@ def _predict(parser: Parser) -> None:
     add("--precision", type=float, metavar="P", help="the share of the flagged articles that should have the label")
     add("--budget", type=float, metavar="SHARE", help="the share of the articles to flag")
     add("--per_device_eval_batch_size", type=int, dest="batch_size")
-    _add_output(parser)
-    _add_reading_options(parser)
+    add("--output", metavar="FILE", help="write the lines there, whole or not at all")
 
 
 def _label(parser: Parser) -> None:
@@ -227,8 +220,7 @@ def _label(parser: Parser) -> None:
     add("--labels", type=int, metavar="N", help="keep so many labels, to see what a few would give")
     add("--label_fraction", type=float, help="the same, as a share")
     add("--seed", type=int)
-    _add_output(parser)
-    _add_reading_options(parser)
+    add("--output", metavar="FILE", help="write the lines there, whole or not at all")
 
 
 def _export(parser: Parser) -> None:
@@ -254,7 +246,6 @@ def _embed(parser: Parser) -> None:
     add("--seed", type=int)
     add("--preset", choices=["paper"])
     add("--output_dir", required=True)
-    _add_reading_options(parser)
 
 
 def _compare(parser: Parser) -> None:

@@ -1,21 +1,25 @@
 """Count a corpus, and look for what would make a score on it misleading, such as ways to guess a label unread."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from sklearn.metrics import f1_score
+from sklearn.tree import DecisionTreeClassifier
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import first_id
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, strata
 from audience_reg.data.near_copies import near_copies
-from audience_reg.data.schema import PARTS, UNKNOWN_ARTICLE
+from audience_reg.data.schema import COLUMNS, PARTS, UNKNOWN_ARTICLE
 
 BOILERPLATE_TITLES = 5
 _EXAMPLES = 5
+_SPREAD = ["min", "median", "mean", "max"]
 
 _Finding = dict[str, Any]
 
@@ -41,10 +45,9 @@ _NAMES = {
 
 def audit(corpus: Corpus) -> dict[str, Any]:
     """Counts and findings, ready for JSON. It names articles by id, and holds no user id and no text."""
-    articles, shares, follows = (corpus.table(name) for name in ("articles", "shares", "follows"))
+    articles, shares, users, posts, follows = map(corpus.table, COLUMNS)
     sharers = corpus.sharers[0]
-    in_graph = pa.chunked_array(follows["follower"].chunks + follows["followee"].chunks, pa.string()).unique()
-    described = corpus.table("users").filter(pc.field("description").is_valid())["id"]
+    described = users.filter(pc.field("description").is_valid())["id"]
     sizes = np.diff(corpus.share_offsets)
     shortcuts = score_shortcuts(corpus)
     labels = corpus.labels()
@@ -55,17 +58,17 @@ def audit(corpus: Corpus) -> dict[str, Any]:
         "task": corpus.task,
         "labels": _label_counts(corpus, labels),
         "unlabelled": int((~is_labelled(labels)).sum()),
-        **({"target": _spread(labels)} if corpus.task == REGRESSION else {}),
+        **({"target": pd.Series(labels).agg(_SPREAD).to_dict()} if corpus.task == REGRESSION else {}),
         "sources": {name: _label_counts(corpus, labels[rows]) for name, rows in source.groupby(source).indices.items()},
         "groups": pc.count_distinct(articles["group"]).as_py(),
         "shares": shares.num_rows,
         "shares_with_comment": shares.num_rows - shares["text"].null_count,
         "users": len(sharers),
         "users_with_description": _among(sharers, described),
-        "users_with_posts": _among(sharers, corpus.table("posts")["user_id"]),
-        "posts": corpus.table("posts").num_rows,
+        "users_with_posts": _among(sharers, posts["user_id"]),
+        "posts": posts.num_rows,
         "follows": follows.num_rows,
-        "users_in_follows": len(in_graph),
+        "users_in_follows": len(corpus.user_ids(["follows"])),
         "articles_without_audience": int((sizes == 0).sum()),
         "audience_sizes": {
             "min": int(sizes.min()),
@@ -75,7 +78,11 @@ def audit(corpus: Corpus) -> dict[str, Any]:
         },
         "skipped": corpus.skipped,
         "shortcuts": shortcuts,
-        "findings": [*_text_findings(corpus), *_share_findings(corpus, sharers), *shortcut_findings(shortcuts)],
+        "findings": [
+            *_text_findings(corpus),
+            *_share_findings(corpus),
+            *(_shortcut_finding(**score) for score in shortcuts if score["counts"]),
+        ],
     }
 
 
@@ -87,20 +94,27 @@ def _label_counts(corpus: Corpus, labels: np.ndarray) -> dict[str, int]:
     return dict(zip(corpus.label_names, map(int, counts), strict=True))
 
 
-def _spread(targets: np.ndarray) -> dict[str, float]:
-    measures: dict[str, Any] = {"min": np.nanmin, "median": np.nanmedian, "mean": np.nanmean, "max": np.nanmax}
-    return {name: float(measure(targets)) for name, measure in measures.items()}
-
-
 def _among(ids: pa.Array, others: pa.ChunkedArray) -> int:
     return pc.is_in(ids, others.unique()).true_count
 
 
-def _finding(kind: str, count: int, message: str, examples: Any = (), **figures: Any) -> Iterator[_Finding]:
-    """One finding, or none if there is nothing to count."""
+def _finding(kind: str, count: int, message: str, examples: Iterable[str] = (), **figures: int) -> Iterator[_Finding]:
+    """One finding, or none if there is nothing to count. `message` may show `count`, `examples` and the `figures`."""
     if count:
-        found = {"kind": kind, "message": message, "count": int(count), **figures}
-        yield found | ({"examples": list(examples[:_EXAMPLES])} if len(examples) else {})
+        shown = list(islice(examples, _EXAMPLES))
+        message = message.format(count=count, examples=", ".join(shown), **figures)
+        yield {"kind": kind, "message": message, "count": int(count), **figures} | (
+            {"examples": shown} if shown else {}
+        )
+
+
+def _shortcut_finding(counts: bool, **score: Any) -> _Finding:
+    name = score["shortcut"]
+    message = (
+        f"{_NAMES.get(name, f'The {name}')} alone predicts the label with a macro-F1 of "
+        f"{score['macro_f1']:.2f} (chance: {score['chance']:.2f}). {_ADVICE[name]}"
+    )
+    return {"kind": "shortcut", "message": message} | score
 
 
 def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
@@ -110,62 +124,57 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
         frame["label"] = pc.binary_join(articles["labels"], "|").to_pandas()
     elif corpus.task == REGRESSION:
         frame["label"] = corpus.labels()
-    by_text = frame.groupby("copy")
-
-    def distinct(column: str) -> pd.Series:
-        return by_text[column].transform("nunique")
+    frame["part"] = frame["split"].map({name: part for part, names in PARTS.items() for name in names})
+    distinct = frame.groupby("copy")[["title", "label", "part"]].transform("nunique")
 
     def about(kind: str, rows: pd.Series, message: str) -> Iterator[_Finding]:
-        count = int(rows.sum())
-        texts = frame["copy"][rows].nunique()
-        examples = frame[rows].drop_duplicates("copy")["id"].tolist()
-        return _finding(kind, count, message.format(count=f"{count:,}", texts=f"{texts:,}"), examples, texts=texts)
+        examples = frame[rows].drop_duplicates("copy")["id"]
+        return _finding(kind, rows.sum(), message, examples, texts=len(examples))
 
     yield from about(
         "duplicate_texts",
         frame["copy"].duplicated(),
-        "Articles that are a duplicate of an earlier one: {count} (distinct texts: {texts}). "
+        "Articles that are a duplicate of an earlier one: {count:,} (distinct texts: {texts:,}). "
         "A plain random split would test on texts that it trained on; the default splits do not.",
     )
     near = frame.assign(near=near_copies(corpus)).drop_duplicates("copy")
-    repeats = near["id"][near["near"].duplicated()].tolist()
+    repeats = near["id"][near["near"].duplicated()]
     message = (
-        f"Articles that are a near copy of an earlier one, as with another handle or link: {len(repeats):,}. "
+        "Articles that are a near copy of an earlier one, as with another handle or link: {count:,}. "
         "The default splits keep them together, and intervals count them as one."
     )
     yield from _finding("near_copies", len(repeats), message, repeats)
     yield from about(
         "boilerplate",
-        distinct("title") >= BOILERPLATE_TITLES,
+        distinct["title"] >= BOILERPLATE_TITLES,
         f"Articles whose text stands under {BOILERPLATE_TITLES} titles or more: "
-        "{count} (distinct texts: {texts}). That is a site's boilerplate, crawled in place of the article.",
+        "{count:,} (distinct texts: {texts:,}). That is a site's boilerplate, crawled in place of the article.",
     )
     yield from about(
         "text_under_two_labels",
-        distinct("label") > 1,
-        "Articles whose text also stands under another label: {count} (distinct texts: {texts}). "
+        distinct["label"] > 1,
+        "Articles whose text also stands under another label: {count:,} (distinct texts: {texts:,}). "
         "No model can get all of these conflicting labels right.",
     )
     known = set(frame["id"])
     labels = frame["label"].groupby([first_id(id_, known) for id_ in frame["id"]]).nunique()
-    twice = labels.index[labels > 1].tolist()
-    message = f"Ids that stand under two labels: {len(twice):,} ({', '.join(twice[:_EXAMPLES])}). Both are kept."
+    twice = labels.index[labels > 1]
+    message = "Ids that stand under two labels: {count:,} ({examples}). Both are kept."
     yield from _finding("id_under_two_labels", len(twice), message, twice)
 
-    frame["part"] = frame["split"].map({name: part for part, names in PARTS.items() for name in names})
     yield from about(
         "given_split_leak",
-        (frame.groupby("copy")["part"].transform("nunique") > 1) & frame["part"].notna(),
-        "Articles whose text is in several parts of the given split: {count} (distinct texts: {texts}). "
+        (distinct["part"] > 1) & frame["part"].notna(),
+        "Articles whose text is in several parts of the given split: {count:,} (distinct texts: {texts:,}). "
         "By default, the training copies are left out.",
     )
     empty = pc.and_(pc.equal(articles["text"], ""), articles["title"].is_null()).to_numpy()
-    message = f"Articles with no title and no text: {empty.sum():,}. Only their audience can tell their class."
-    yield from _finding("empty_texts", empty.sum(), message, frame["id"][empty].tolist())
+    message = "Articles with no title and no text: {count:,}. Only their audience can tell their class."
+    yield from _finding("empty_texts", empty.sum(), message, frame["id"][empty])
     counts = {} if corpus.task == REGRESSION else _label_counts(corpus, corpus.labels())
     rare = [name for name, count in counts.items() if count < 3]
     message = (
-        f"Labels with fewer than 3 articles: {len(rare):,} ({'; '.join(rare[:_EXAMPLES])}). Each weighs on macro-F1 "
+        "Labels with fewer than 3 articles: {count:,} ({examples}). Each weighs on macro-F1 "
         "as much as any class, though it can hardly be learned. Check them for typing errors."
     )
     yield from _finding("rare_labels", len(rare), message, rare)
@@ -174,29 +183,28 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
         yield from _finding("one_class", sum(counts.values()), message)
 
 
-def _share_findings(corpus: Corpus, sharers: pa.Array) -> Iterator[_Finding]:
-    articles, shares, users = (corpus.table(name) for name in ("articles", "shares", "users"))
-    lost = corpus.skipped.get(UNKNOWN_ARTICLE, 0)
-    message = f"Shares that name an unknown article, and were left out: {lost:,}. Check how the ids are spelled."
-    yield from _finding("unknown_articles", lost, message)
+def _share_findings(corpus: Corpus) -> Iterator[_Finding]:
+    sharers = corpus.sharers[0]
+    articles, shares, users = map(corpus.table, ("articles", "shares", "users"))
+    message = "Shares that name an unknown article, and were left out: {count:,}. Check how the ids are spelled."
+    yield from _finding("unknown_articles", corpus.skipped.get(UNKNOWN_ARTICLE, 0), message)
     long_ids = sharers.filter(pc.match_substring_regex(sharers, r"^\d{17,}$"))
     if len(long_ids) >= 3 and not pc.match_substring_regex(long_ids, r"^\d{15}0+$").false_count:
         message = "All long user ids end in zeros, as when a spreadsheet keeps 15 digits. Export the column as text."
         yield from _finding("rounded_ids", len(long_ids), message)
     if users.num_rows:
-        count = shares.num_rows - pc.is_in(shares["user_id"], users["id"].combine_chunks()).combine_chunks().true_count
-        unknown = len(sharers) - _among(sharers, users["id"])
+        unknown = shares.filter(~pc.field("user_id").isin(users["id"].unique()))["user_id"]
         message = (
-            f"Shares by an unknown user, whom the users table lacks: {count:,} (distinct users: {unknown:,}). "
+            "Shares by an unknown user, whom the users table lacks: {count:,} (distinct users: {users:,}). "
             "They are kept, without a description."
         )
-        yield from _finding("unknown_users", count, message, users=unknown)
+        yield from _finding("unknown_users", len(unknown), message, users=len(unknown.unique()))
 
     article = np.repeat(np.arange(articles.num_rows), np.diff(corpus.share_offsets))
     early = article[shares["time"].to_numpy() < articles["time"].to_numpy()[article]]
     ids = articles["id"].take(np.unique(early)).to_pylist()
     message = (
-        f"Shares that are older than their article: {len(early):,} (articles: {len(ids):,}). Either the dates are "
+        "Shares that are older than their article: {count:,} (articles: {articles:,}). Either the dates are "
         "wrong, or these users shared something else; the earliest users are the ones chosen by default."
     )
     yield from _finding("shares_before_article", len(early), message, ids, articles=len(ids))
@@ -205,18 +213,20 @@ def _share_findings(corpus: Corpus, sharers: pa.Array) -> Iterator[_Finding]:
 def _shortcuts(corpus: Corpus) -> Iterator[tuple[str, np.ndarray, bool]]:
     """Each shortcut's name, its value for every article, and whether the values are categories."""
     articles = corpus.table("articles")
-    follows = corpus.table("follows")
     for name in ("group", "source"):
         yield name, pd.factorize(articles[name].to_pandas())[0], True
-    ids = articles["id"]
-    yield "id", pc.rank(pc.utf8_lpad(ids, 40, "0")).to_numpy(), False  # padded, so that numbers sort as numbers
+    yield (
+        "id",
+        pc.rank(pc.utf8_lpad(articles["id"], 40, "0")).to_numpy(),
+        False,
+    )  # padded, so that numbers sort as numbers
     yield "time", pc.rank(articles["time"], tiebreaker="dense").to_numpy(), False
     offsets = corpus.share_offsets
     sizes = np.diff(offsets)
     yield "audience_size", sizes, False
     yield "has_users", sizes > 0, True
-    if follows.num_rows:
-        in_graph = pa.chunked_array(follows["follower"].chunks + follows["followee"].chunks).unique()
+    if corpus.follows:
+        in_graph = corpus.user_ids(["follows"])
         sharers, numbers = corpus.sharers
         known = np.r_[0, pc.is_in(sharers, in_graph).to_numpy(zero_copy_only=False)[numbers].cumsum()]
         yield "has_follows", np.diff(known[offsets]) / sizes.clip(1), False
@@ -224,12 +234,9 @@ def _shortcuts(corpus: Corpus) -> Iterator[tuple[str, np.ndarray, bool]]:
 
 def _guess(values: np.ndarray, labels: np.ndarray, categories: bool, folds: np.ndarray) -> np.ndarray:
     """Out-of-fold guesses: the likeliest class in the article's category, or in its range of values."""
-    from sklearn.tree import DecisionTreeClassifier  # slow to import, and only the audit needs it
-
     guesses = np.empty_like(labels)
     for fold in np.unique(folds):
         train = folds != fold
-        test = folds == fold
         cells = values.astype(np.int64) - int(values.min())
         if not categories:
             tree = DecisionTreeClassifier(max_leaf_nodes=64, min_samples_leaf=10, random_state=0)
@@ -238,14 +245,8 @@ def _guess(values: np.ndarray, labels: np.ndarray, categories: bool, folds: np.n
         np.add.at(counts, (cells[train], labels[train]), 1)
         prior = counts.sum(0) / counts.sum()
         # Macro-F1 counts rare classes as much as common ones, so they get a lighter burden of proof.
-        guesses[test] = ((counts + prior) / np.sqrt(prior.clip(1e-9))).argmax(1)[cells[test]]
+        guesses[~train] = ((counts + prior) / np.sqrt(prior.clip(1e-9))).argmax(1)[cells[~train]]
     return guesses
-
-
-def _macro_f1(labels: np.ndarray, guesses: np.ndarray) -> float:
-    n = labels.max() + 1
-    hits, true, guessed = (np.bincount(values, minlength=n) for values in (labels[labels == guesses], labels, guesses))
-    return float(np.mean(2 * hits[true > 0] / (true + guessed)[true > 0]))
 
 
 def score_shortcuts(corpus: Corpus) -> list[dict[str, Any]]:
@@ -255,21 +256,21 @@ def score_shortcuts(corpus: Corpus) -> list[dict[str, Any]]:
     and by more than luck allows in a corpus of this size. With several labels, an article's class is its rarest
     label here; with a target, it is the quintile.
     """
-    rng = np.random.default_rng(0)
     classes = strata(corpus.labels())
-    rows = rng.permutation(np.flatnonzero(classes >= 0))[:_MAX_ARTICLES]
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(classes >= 0))[:_MAX_ARTICLES]
     if classes.max() < 1 or len(rows) < 2 * _FOLDS:
         return []
     rows = rows[np.argsort(classes[rows], kind="stable")]
     labels = classes[rows]
     folds = np.arange(len(rows)) % _FOLDS
-    chance = 1 / len(np.unique(labels))
-    luck = 3 * float(np.std([_macro_f1(labels, rng.permutation(labels)) for _ in range(50)]))
+    present = np.unique(labels)
+    chance = 1 / len(present)
+    luck = 3 * chance * ((len(present) - 1) / (len(labels) - 1)) ** 0.5  # three deviations of shuffled labels' score
     scores = []
     for name, values, categories in _shortcuts(corpus):
         if len(np.unique(values[rows])) > 1:
             guesses = _guess(values[rows], labels, categories, folds)
-            score = _macro_f1(labels, guesses)
+            score = float(f1_score(labels, guesses, labels=present, average="macro"))
             scores.append(
                 {
                     "shortcut": name,
@@ -280,14 +281,3 @@ def score_shortcuts(corpus: Corpus) -> list[dict[str, Any]]:
                 }
             )
     return sorted(scores, key=lambda score: -score["macro_f1"])
-
-
-def shortcut_findings(scores: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    for score in scores:
-        if score["counts"]:
-            name = score["shortcut"]
-            message = (
-                f"{_NAMES.get(name, f'The {name}')} alone predicts the label with a macro-F1 of "
-                f"{score['macro_f1']:.2f} (chance: {score['chance']:.2f}). {_ADVICE[name]}"
-            )
-            yield {"kind": "shortcut", "message": message} | {key: score[key] for key in score if key != "counts"}

@@ -4,10 +4,10 @@ import json
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,20 +21,17 @@ from datasets.table import InMemoryTable, MemoryMappedTable
 
 from audience_reg.data import sources
 from audience_reg.data.duplicates import copy_groups
-from audience_reg.data.ingest import memory
-from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.memory import open_table
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
-from audience_reg.data.loading import Entry, Options, cached, cached_draft, local_path, new_draft, opening
-from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE, USER_COLUMNS
+from audience_reg.data.loading import Options, cached, cached_draft, is_path, local_path, new_draft, put_all
+from audience_reg.data.schema import AUTHOR_COLUMNS, COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE, USER_COLUMNS
 from audience_reg.errors import InputError
 from audience_reg.storage import hold, new_folder
+from audience_reg.storage.cache import Lease
 
 logger = logging.getLogger(__name__)
 
 CorpusSource: TypeAlias = Any  # a `Corpus`, a path, a URL, a Hub id, or a table in memory: all that `Corpus.load` takes
 
-_ARTICLE_IDS = {"articles": "id", "shares": "article_id"}
 _COUNTED = r"^\d{1,6}$"  # an id that a data set may well have made by counting its users
 
 
@@ -52,8 +49,8 @@ class Corpus:
         >>> corpus.label_names, len(corpus.shares)
     """
 
-    def __init__(self, entry: Entry | Path, cut: pd.Timestamp | None = None) -> None:
-        folder = entry if isinstance(entry, Path) else entry.folder
+    def __init__(self, entry: Lease | Path, cut: pd.Timestamp | None = None) -> None:
+        folder = entry if isinstance(entry, Path) else entry.entry
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         self._folder = folder
         self._cut = cut
@@ -120,41 +117,36 @@ class Corpus:
             >>> corpus = Corpus.load("corpus", unlabelled=["unknown"])
         """
         unlabelled, classes = ([str(n) for n in ([x] if np.isscalar(x) else x or ())] for x in (unlabelled, classes))
-        sheet = labels if memory.is_path(labels) else None
-        options = Options(dict(columns or {}), articles, sheet, unlabelled, classes)
-        if memory.is_path(data):
-            theirs = {key: name for key, name in options.columns.items() if key.startswith("labels.")}
+        sheet = labels if is_path(labels) else None
+        options = Options(columns, articles, sheet, unlabelled, classes)
+        if is_path(data):
             if labels is sheet:
                 return cls.read(data, options)
-            data = cls.read(data, replace(options, columns=dict(options.columns.items() - theirs.items())))
+            ours = dict(columns or {})
+            theirs = {key: ours.pop(key) for key in list(ours) if key.startswith("labels.")}
+            data = cls.read(data, replace(options, columns=ours))
             options = replace(options, columns=theirs)
         if isinstance(data, Corpus) and labels is None and not unlabelled:
             return data
-        with opening(), new_draft(options) as draft:
+        with new_draft(options) as draft:
             if isinstance(data, Corpus):
-                data.copy_to(draft)
+                draft.twitter_ids = data.twitter_ids
+                draft.joined = data.joined
+                draft.skipped.update(data.skipped)
+                for table in COLUMNS:
+                    draft.put_data(table, data.table(table)).stored = True
             else:
-                for table, raw in memory.open_tables(draft, data):
-                    draft.put(table, raw)
-            if memory.is_path(labels):
+                put_all(draft, data)
+            if is_path(labels):
                 sources.read_labels(sources.labels_at(local_path(labels)), draft)
             elif labels is not None:
-                draft.put("labels", memory.open_table(draft, labels, "labels"))
+                draft.put_data("labels", labels)
             name = data.name if isinstance(data, Corpus) else "corpus"
             return cls(cached_draft(draft, name))._checked(name)
 
     @classmethod
     def read(cls, data: str | os.PathLike[str], options: Options) -> "Corpus":
         return cls(cached(data, options))._checked(os.fspath(data))
-
-    def copy_to(self, draft: CorpusBuilder) -> None:
-        draft.twitter_ids = self.twitter_ids
-        draft.joined = self.joined
-        draft.skipped.update(self.skipped)
-        for table in COLUMNS:
-            raw = memory.open_table(draft, self.table(table), table)
-            raw.stored = True
-            draft.put(table, raw)
 
     @classmethod
     def from_tables(
@@ -169,10 +161,10 @@ class Corpus:
         name: str = "corpus",
     ) -> "Corpus":
         """Make a corpus from dicts of lists, DataFrames, Arrow tables or Datasets, with the same checks as `load`."""
-        with new_draft(Options(dict(columns or {}))) as draft:
+        with new_draft(Options(columns)) as draft:
             for table, data in zip(COLUMNS, (articles, shares, users, posts, follows), strict=True):
                 if data is not None:
-                    draft.put(table, memory.open_table(draft, data, table))
+                    draft.put_data(table, data)
             return cls(cached_draft(draft, name))._checked(name)
 
     def _checked(self, shown: str) -> "Corpus":
@@ -224,20 +216,18 @@ class Corpus:
         """`texts()`, or those of some `rows`, as an Arrow array, which takes far less memory."""
         column = self._text_column()
         if column is None:
-            column = self._joined_texts()
+            column = _joined_texts(self.table("articles"))
             self._text_column = weakref.ref(column)  # callers share it for as long as one holds it
         return column if rows is None or np.array_equal(rows, np.arange(len(column))) else column.take(rows)
 
-    def _joined_texts(self) -> pa.Array:
-        title, text = (self.table("articles")[name].cast(pa.large_string()) for name in ("title", "text"))
-        if title.null_count < len(title):
-            both = pc.binary_join_element_wise(title, text, pa.scalar("\n", pa.large_string()))
-            text = pc.if_else(title.is_null(), text, pc.if_else(pc.equal(text, ""), title, both))
-        return text.combine_chunks()
-
     def texts(self) -> list[str]:
         """What a model reads of each article: the title, then the text."""
-        return article_texts(self.table("articles"))
+        return self.text_column().to_pylist()
+
+    def user_ids(self, tables: Iterable[str] = USER_COLUMNS) -> pa.Array:
+        """The distinct users that these tables name."""
+        columns = (self.table(table)[name] for table in tables for name in USER_COLUMNS[table])
+        return pa.chunked_array([chunk for column in columns for chunk in column.chunks], pa.string()).unique()
 
     @cached_property
     def share_offsets(self) -> np.ndarray:
@@ -282,11 +272,17 @@ class Corpus:
         return f"Corpus({self.name!r}, {', '.join(f'{name}={self.table(name).num_rows}' for name in COLUMNS)})"
 
 
+def _joined_texts(articles: pa.Table) -> pa.Array:
+    title, text = (articles[name].cast(pa.large_string()) for name in ("title", "text"))
+    if title.null_count < len(title):
+        both = pc.binary_join_element_wise(title, text, pa.scalar("\n", pa.large_string()))
+        text = pc.if_else(title.is_null(), text, pc.if_else(pc.equal(text, ""), title, both))
+    return text.combine_chunks()
+
+
 def article_texts(articles: Dataset | pa.Table) -> list[str]:
     """Each row's title, if it has one, then its text on a new line."""
-    table = articles.with_format("arrow")[:] if isinstance(articles, Dataset) else articles
-    parts = [table[name].to_pylist() for name in ("title", "text") if name in table.column_names]
-    return ["\n".join(filter(None, row)) for row in zip(*parts, strict=True)]
+    return _joined_texts(articles.with_format("arrow")[:] if isinstance(articles, Dataset) else articles).to_pylist()
 
 
 def join_corpora(corpora: Sequence[Corpus], users: str | None = None) -> Corpus:
@@ -322,38 +318,28 @@ def join_corpora(corpora: Sequence[Corpus], users: str | None = None) -> Corpus:
         base = corpus.name.replace(":", "-")
         names.append(next(n for k in range(len(corpora)) if (n := f"{base}-{k + 1}" if k else base) not in names))
     first: dict[tuple[str, int], str] = {}
-    renamed = []
-    for corpus, name in zip(corpora, names, strict=True):
-        ids = corpus.table("articles")["id"].to_pylist()
-        keys = zip(
-            ids, map(hash, zip(corpus.table("articles")["title"].to_pylist(), corpus.texts(), strict=True)), strict=True
-        )
-        new_ids = pa.array([first.setdefault(key, f"{name}:{key[0]}") for key in keys], pa.string())
-        renamed.append(dict(_renamed(corpus, name, new_ids, users == "separate", MULTI_LABEL in tasks)))
-    joined = {table: pa.concat_tables([one[table] for one in renamed], promote_options="default") for table in COLUMNS}
-    for column in joined["articles"].column_names:
-        if column.startswith("split") and not all(_has(corpus.table("articles"), column) for corpus in corpora):
-            joined["articles"] = joined["articles"].drop_columns(column)
+    articles = [corpus.table("articles") for corpus in corpora]
+    filled = [{name for name in one.column_names if one[name].null_count < len(one)} for one in articles]
     with new_draft() as draft:
         draft.twitter_ids = users != "separate" and all(corpus.twitter_ids for corpus in corpora)
-        draft.joined = list(dict.fromkeys([*names, *(name for corpus in corpora for name in corpus.joined)]))
-        for corpus in corpora:
+        draft.joined = list(dict.fromkeys(chain(names, *(corpus.joined for corpus in corpora))))
+        parts = []
+        for corpus, name in zip(corpora, names, strict=True):
             draft.skipped.update(corpus.skipped)
-        for table, data in joined.items():
-            draft.put(table, raw := open_table(draft, data, table))
-            raw.stored = True
+            rows = corpus.table("articles").select(["id", "title", "text"]).to_pylist()
+            ids = [
+                first.setdefault((row["id"], hash((row["title"], row["text"]))), f"{name}:{row['id']}") for row in rows
+            ]
+            parts.append(_renamed(corpus, name, pa.array(ids), users == "separate", MULTI_LABEL in tasks))
+        for table, pieces in zip(COLUMNS, zip(*parts, strict=True), strict=True):
+            data = pa.concat_tables(pieces, promote_options="default")
+            lacking = [c for c in data.column_names if c.startswith("split") and not all(c in one for one in filled)]
+            draft.put_data(table, data.drop_columns(lacking)).stored = True
         return Corpus(cached_draft(draft, "+".join(names)))
 
 
-def _user_ids(corpus: Corpus) -> pa.Array:
-    chunks = [
-        chunk for table, names in USER_COLUMNS.items() for name in names for chunk in corpus.table(table)[name].chunks
-    ]
-    return pa.chunked_array(chunks, pa.string()).unique()
-
-
 def _require_known_users(corpora: Sequence[Corpus]) -> None:
-    for (one, ours), (other, theirs) in combinations([(corpus, _user_ids(corpus)) for corpus in corpora], 2):
+    for (one, ours), (other, theirs) in combinations([(corpus, corpus.user_ids()) for corpus in corpora], 2):
         shared = ours.filter(pc.is_in(ours, theirs))
         counted = pc.match_substring_regex(shared, _COUNTED).true_count
         if counted > len(shared) / 2 and not (one.twitter_ids and other.twitter_ids):
@@ -364,21 +350,18 @@ def _require_known_users(corpora: Sequence[Corpus]) -> None:
             )
 
 
-def _has(table: pa.Table, column: str) -> bool:
-    return column in table.column_names and table[column].null_count < table.num_rows
-
-
-def _renamed(corpus: Corpus, name: str, ids: pa.Array, separate: bool, lists: bool) -> Iterator[tuple[str, pa.Table]]:
+def _renamed(corpus: Corpus, name: str, ids: pa.Array, separate: bool, lists: bool) -> Iterator[pa.Table]:
+    """A corpus's tables as they are in a join."""
     for table in COLUMNS:
         data = corpus.table(table)
         columns = dict(zip(data.column_names, data.columns, strict=True))
-        if own := _ARTICLE_IDS.get(table):
-            columns[own] = ids.take(pc.index_in(columns[own], corpus.table("articles")["id"].combine_chunks()))
-        for column in USER_COLUMNS.get(table, []) if separate else ():
+        for column in columns.keys() & USER_COLUMNS.get(table, AUTHOR_COLUMNS) if separate else ():
             columns[column] = pc.binary_join_element_wise(name, columns[column], ":")
+        if table == "shares":
+            columns["article_id"] = ids.take(np.repeat(np.arange(len(ids)), np.diff(corpus.share_offsets)))
         if table == "articles":
-            columns["source"] = columns["source"].fill_null(name)
+            columns |= {"id": ids, "source": data["source"].fill_null(name)}
             if lists and corpus.task == SINGLE_LABEL:
                 labels = [label and [label] for label in columns.pop("label").to_pylist()]
                 columns["labels"] = pa.array(labels, pa.list_(pa.string()))
-        yield table, pa.table(columns)
+        yield pa.table(columns)

@@ -3,42 +3,28 @@
 import hashlib
 import json
 import os
-import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from datasets import IterableDataset
 from filelock import FileLock
 
 from audience_reg.data import sources
 from audience_reg.data.ingest import remote, tables
-from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.draft import CorpusBuilder, Options
+from audience_reg.data.ingest.files import Files, one_file
 from audience_reg.data.ingest.layout import stem
-from audience_reg.data.ingest.remote import download
-from audience_reg.data.schema import MANIFEST
+from audience_reg.data.schema import MANIFEST, READ
 from audience_reg.errors import InputError
 from audience_reg.storage.cache import Lease, cache_folder, note_source, prune_cache, writing_to_cache
-from audience_reg.storage.writing import remove
+from audience_reg.storage.writing import discard, file_digest, remove, stamp
 
 _READING = {"corpus", "loading", "schema", "sources"}
-
-
-@dataclass(frozen=True)
-class Options:
-    """How to read. `Corpus.load` describes the first five."""
-
-    columns: Mapping[str, str] = field(default_factory=dict)
-    articles: str = "posts"
-    labels: str | os.PathLike[str] | None = None
-    unlabelled: Sequence[str] = ()
-    classes: Sequence[str] = ()
-    reads_labels: bool = True  # prediction and graphs need none, so no fault in them is in their way
-    edges: bool = False  # whether a single table is an edge list
 
 
 @cache
@@ -49,44 +35,63 @@ def _reader_version() -> str:
     return hashlib.sha256(b"".join(code)).hexdigest()
 
 
-def _hash(*values: Any) -> str:
-    return hashlib.sha256(json.dumps([_reader_version(), *values], sort_keys=True, default=str).encode()).hexdigest()[
-        :32
-    ]
+def _entry(build: Callable[[Path], object], *key: Any) -> Lease:
+    """The cache's folder for `key`. `build` makes it, unless this very code has done so before."""
+    text = json.dumps([_reader_version(), *key], sort_keys=True, default=str)
+    lease = Lease(cache_folder("corpora") / hashlib.sha256(text.encode()).hexdigest()[:32])
+    with writing_to_cache(), FileLock(lease.entry.with_suffix(".lock")):
+        if not _is_whole(lease.entry):
+            remove(lease.entry)
+            build(lease.entry)
+    return lease
 
 
 @contextmanager
-def new_draft(options: Options | None = None) -> Iterator[CorpusBuilder]:
-    options = options or Options()
+def new_draft(options: Options = Options()) -> Iterator[CorpusBuilder]:  # noqa: B008 (it is frozen)
     if options.articles not in ("posts", "links"):
         raise InputError(f'articles is "{options.articles}". Choose "posts" or "links".')
-    scratch = cache_folder("scratch") / uuid.uuid4().hex
-    with writing_to_cache(), Lease(scratch):
+    with opening(), writing_to_cache(), Lease(cache_folder("scratch") / uuid.uuid4().hex) as scratch:
         scratch.mkdir(mode=0o700)
         try:
             with tables.connect(scratch) as db:
-                draft = CorpusBuilder(
-                    db, scratch, options.columns, options.articles, options.unlabelled, options.classes
-                )
-                draft.reads_labels = options.reads_labels
-                draft.edges = options.edges
-                yield draft
+                yield CorpusBuilder(db, scratch, options)
         finally:
-            with suppress(OSError):
-                remove(scratch)
+            discard(scratch)
+
+
+def put_all(draft: CorpusBuilder, data: Any) -> None:
+    """One table of articles, or a dict of tables: either ours by their names, or the splits of the articles."""
+    if not (isinstance(data, Mapping) and data and all(map(_is_whole_table, data.values()))):
+        draft.put_data("articles", data)
+    elif "articles" in data:
+        for name in data.keys() - READ.keys():
+            raise InputError(f'A corpus has no table "{name}". Choose from {", ".join(READ)}.')
+        for table, one in data.items():
+            draft.put_data(table, one)
+    else:
+        for split, one in data.items():
+            draft.put_data("articles", one, str(split))
+        draft.name_splits(list(map(str, data)))
+
+
+def _is_whole_table(data: Any) -> bool:
+    if isinstance(data, Mapping):  # unless it is a column as `DataFrame.to_dict` gives it
+        return not any(np.isscalar(values) or values is None for values in data.values())
+    return tables.is_table(data) or isinstance(data, IterableDataset)
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def is_url(data: str | os.PathLike[str]) -> bool:
+    return os.fspath(data).lower().startswith(("http://", "https://"))
 
 
 def _state(files: Files) -> str:
-    digest = hashlib.sha256(json.dumps(files.empty_folders).encode())
-    for name in files.names:
-        digest.update(os.fsencode(name) + b"\0")
-        if len(files.names) <= 1000:
-            with files.path(name).open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        else:  # reading a crawl to see whether it changed would cost what the cache saves
-            stat = files.path(name).stat()
-            digest.update(repr((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)).encode())
-    return digest.hexdigest()
+    tell = file_digest if len(files.names) <= 1000 else stamp  # reading a crawl would cost what the cache saves
+    state = [files.empty_folders, files.names, [tell(files.path(name)) for name in files.names]]
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
 def _is_whole(folder: Path) -> bool:
@@ -97,32 +102,11 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-class Entry:
-    """A corpus's folder in the cache, which stays there while this object lives."""
-
-    def __init__(self, key: str, build: Callable[[Path], None]) -> None:
-        self.folder = cache_folder("corpora") / key
-        self._lease = Lease(self.folder)
-        with writing_to_cache(), FileLock(self.folder.with_suffix(".lock")):
-            if not _is_whole(self.folder):
-                remove(self.folder)
-                build(self.folder)
-
-
-def _written(draft: CorpusBuilder, name: str) -> tuple[Path, str]:
-    (built := draft.scratch / "built").mkdir()
-    return built, draft.write(built, name)
-
-
 def local_path(data: str | os.PathLike[str]) -> Path:
     path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100 (links keep their names)
     if not os.fspath(data) or not os.path.exists(path):  # noqa: PTH110 (a text too long for a name must not raise)
         raise InputError(f"{data} does not exist. Pass a corpus folder, a table, or a data set's archive or URL.")
     return path
-
-
-def is_url(data: str | os.PathLike[str]) -> bool:
-    return bool(re.match(r"https?://", os.fspath(data), re.IGNORECASE))
 
 
 @contextmanager
@@ -133,49 +117,45 @@ def opening() -> Iterator[None]:
         raise InputError(f"{error.filename}: {error.strerror}. Check its path and permissions.") from error
 
 
-def cached(data: str | os.PathLike[str], options: Options) -> Entry:
-    """The cache's entry for `data`, made now unless these very files were read before by this very code."""
-    shown = os.fspath(data)
+def cached(data: str | os.PathLike[str], options: Options) -> Lease:
+    """The cache's entry for `data`, made now unless these very files were read before."""
     with opening():
-        if is_url(shown):
-            filename = shown.split("?")[0].rstrip("/").rpartition("/")[2]
-            return download(shown, lambda path, home: _entry(sources.Download(path, filename, shown), home, options))
-        if isinstance(data, str) and (name := remote.hub_id(data)):
-            with remote.fetched(name) as folder:
-                return _entry(sources.on_hub(folder, name), folder, options)
+        if is_url(data):
+            url = os.fspath(data)
+            name = url.split("?")[0].rstrip("/").rpartition("/")[2]
+            return remote.download(
+                url, lambda path, home: _read(sources.File(one_file(path, name), name, url=url), home, options)
+            )
+        if hub_id := remote.hub_id(data):
+            with remote.fetched(hub_id) as folder:
+                return _read(sources.on_hub(folder, hub_id), folder, options)
         path = local_path(data)
-        return _entry(sources.local(path, options.columns, options.reads_labels and not options.labels), path, options)
+        return _read(sources.local(path, options), path, options)
 
 
-def _entry(source: sources.Source, origin: Path, options: Options) -> Entry:
-    sheet = sources.labels_at(local_path(options.labels)) if options.labels else None
-    state = _hash(_state(source.files), source.notes)
-    others = [files for files in (source.beside, sheet) if files]
-    sheets = [_state(files) for files in others]
+def _read(source: sources.Source, origin: Path, options: Options) -> Lease:
+    named = sources.labels_at(local_path(options.labels)) if options.labels else Files(origin, [])
+    read = [source.files, source.beside, named]
+    state = _state(source.files) + repr(source.notes)
 
     def build(folder: Path) -> None:
         prune_cache(origin, state)  # first, since the room may be needed
         with new_draft(options) as draft:
             source.read(draft)
-            if sheet:
-                sources.read_labels(sheet, draft)
-            _written(draft, stem(source.name))[0].rename(folder)
+            sources.read_labels(named, draft)
+            draft.write(stem(source.name))[0].rename(folder)
 
-    entry = Entry(_hash(origin, source.name, state, sheets, vars(options) | {"columns": dict(options.columns)}), build)
-    paths = [files.path(name) for files in (source.files, *others) for name in files.names[:200]]
-    with writing_to_cache():
-        note_source(entry.folder, origin, [] if isinstance(source, sources.Download) else paths, state)
+    settings = vars(options) | {"columns": dict(options.columns or {})}
+    lease = _entry(build, origin, source.name, state, _state(source.beside), _state(named), settings)
+    paths = [files.path(name) for files in read for name in files.names[:200]]
+    note_source(lease.entry, origin, [] if source.url else paths, state)
     prune_cache(origin, state)
-    return entry
+    return lease
 
 
-def cached_draft(draft: CorpusBuilder, name: str) -> Entry:
+def cached_draft(draft: CorpusBuilder, name: str) -> Lease:
     """The cache's entry for tables that were held in memory."""
-    built, fingerprint = _written(draft, name)
-    key = _hash(fingerprint, name, draft.skipped, draft.twitter_ids, draft.joined, draft.notes)
-
-    def build(folder: Path) -> None:
-        built.rename(folder)
-        prune_cache()
-
-    return Entry(key, build)
+    built, content = draft.write(name)
+    lease = _entry(built.rename, content)
+    prune_cache()
+    return lease

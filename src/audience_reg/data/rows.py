@@ -4,8 +4,7 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from weakref import finalize
@@ -14,21 +13,20 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.table import MemoryMappedTable
 
-from audience_reg.data import readers, sources
+from audience_reg.data import sources
 from audience_reg.data.corpus import Corpus
-from audience_reg.data.ingest import memory, remote
+from audience_reg.data.ingest import remote
 from audience_reg.data.ingest.columns import expression
-from audience_reg.data.ingest.csv_files import find_header
 from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.files import Files, OneFile, is_archive
+from audience_reg.data.ingest.files import Files, holds_several, one_file
 from audience_reg.data.ingest.layout import find_tables, is_table_file
-from audience_reg.data.ingest.table_files import as_utf8, is_json, is_zipped_table, kind_of, reading
-from audience_reg.data.ingest.tables import StagedTable, arrow_batches
-from audience_reg.data.loading import Options, cached, is_url, local_path, new_draft, opening
-from audience_reg.data.readers import own
-from audience_reg.data.schema import COLUMNS, arrow_schema, plain
-from audience_reg.errors import InputError
-from audience_reg.storage import cache_folder, hold
+from audience_reg.data.ingest.table_files import bare_lines
+from audience_reg.data.ingest.tables import PART, arrow_batches, write_table
+from audience_reg.data.loading import Options, cached, is_path, is_url, local_path, new_draft, put_all
+from audience_reg.data.readers import is_dump
+from audience_reg.data.schema import COLUMNS, arrow_schema
+from audience_reg.storage import cache_entry, hold
+from audience_reg.storage.writing import discard
 
 _ARTICLE = ["id", "title", "text"]
 
@@ -43,73 +41,63 @@ def read_articles(data: Any, columns: Mapping[str, str] | None = None, *, articl
     Example:
         >>> articles = read_articles("new.csv", {"text": "body"})
     """
-    options = Options(dict(columns or {}), articles, reads_labels=False)
-    if isinstance(data, Corpus):
-        return _articles_of(data)
-    with opening(), new_draft(options) as draft:
-        if isinstance(data, str) and data == "-":
-            with (data := draft.scratch / "standard input").open("wb") as file:
-                stream = getattr(sys.stdin, "buffer", None)
-                shutil.copyfileobj(stream, file) if stream else file.write(sys.stdin.read().encode())
-        if parts := _article_tables(data, draft):
-            return _every_row(parts, draft)
-        return _articles_of(Corpus.read(data, options))
-
-
-def _articles_of(corpus: Corpus) -> Dataset:
-    found = corpus.articles.select_columns(_ARTICLE)
-    finalize(found, id, corpus)  # the corpus keeps its files in the cache
+    options = Options(columns, articles, reads_labels=False)
+    if not isinstance(data, Corpus):
+        with new_draft(options) as draft:
+            if isinstance(data, str) and data == "-":
+                with (data := draft.scratch / "standard input").open("wb") as file:
+                    stream = getattr(sys.stdin, "buffer", None)
+                    shutil.copyfileobj(stream, file) if stream else file.write(sys.stdin.read().encode())
+            _put_articles(data, draft)
+            if draft.parts["articles"]:
+                return _every_row(draft)
+            data = Corpus.read(data, options)
+    found = data.articles.select_columns(_ARTICLE)
+    finalize(found, id, data)  # the corpus keeps its files in the cache
     return found
 
 
-def _article_tables(data: Any, draft: CorpusBuilder) -> list[StagedTable]:
-    """The plain tables of articles in `data`, or none if it is a corpus."""
-    if not memory.is_path(data):
-        return [raw for table, raw in memory.open_tables(draft, data) if table == "articles"]
-    if isinstance(data, str) and (name := remote.hub_id(data)):
+def _put_articles(data: Any, draft: CorpusBuilder) -> None:
+    """Add the plain tables of articles in `data`, or none if it is a corpus."""
+    if not is_path(data):
+        put_all(draft, data)
+    elif name := remote.hub_id(data):
         with remote.fetched(name) as folder:
             if isinstance(source := sources.on_hub(folder, name), sources.HubSplits):
                 source.read(draft)
-        return draft.parts["articles"]
-    if is_url(data) or (path := local_path(data)).is_dir():
-        return []
-    if (is_archive(path) and not is_zipped_table(path)) or readers.is_dump(path, draft.columns.given):
-        return []
-    if draft.articles == "links":
-        raise InputError(f"{data} is no platform's dump, so it has no links to read. Leave out --articles links.")
-    if not is_table_file(path.name) and kind_of(path, path.name) == "text":
-        with reading(path.name):
-            as_utf8(path, path.name, copy := draft.scratch / "lines")
-        with copy.open(encoding="utf-8") as file:
-            head = file.read(2**16)
-            names = {"id", plain(draft.columns.theirs("articles", "text"))}
-            if not is_json(head) and not names & set(map(plain, find_header(head.partition("\n")[0], [*names])[2])):
-                file.seek(0)
-                return [memory.open_table(draft, [line.removesuffix("\n") for line in file], "articles", path.name)]
-    parts = own.open_part(OneFile(path, path.name), path.name, "articles", draft)
-    return [raw for table, raw in parts if table == "articles"]
+    elif path := _table_at(data, draft):
+        draft.refuse_links(data)
+        titles = ["id", draft.columns.theirs("articles", "text")]
+        lines = None if is_table_file(path.name) else bare_lines(path, titles, draft.scratch)
+        if lines is None:
+            sources.put_part("articles", one_file(path, path.name), path.name, draft)
+        else:
+            draft.put_data("articles", lines, path.name)
 
 
-def _every_row(parts: list[StagedTable], draft: CorpusBuilder) -> Dataset:
-    path = cache_folder("scratch") / f"{uuid.uuid4().hex}.arrow"
-    schema = arrow_schema(_ARTICLE)
-    done = 0
-    hold(path, draft)
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        for raw in parts:
-            found = draft.columns.locate(raw, "articles", required=["text"])
-            draft.columns.locate_reposts(raw)  # so that the mapping of a corpus serves here too
-            id_, title, text = (expression(raw, found[c], c) if c in found else "NULL" for c in _ARTICLE)
-            # A row without text still gets its place, so that predictions line up with the input.
-            # But where rows have ids, one with nothing at all is a spreadsheet's padding.
-            rows = f"FROM {raw.table} WHERE {raw.filled if raw.dialect and 'id' in found else 'true'}"
-            number = f"({done} + row_number() OVER (ORDER BY n) - 1)::VARCHAR"
-            query = f"""SELECT coalesce({id_}, {number}) AS id, {title}::VARCHAR AS title, coalesce({text}, '') AS text
-                FROM (SELECT rowid AS n, * {rows}) ORDER BY n"""
-            for batch in arrow_batches(draft.db, query):
-                writer.write_batch(batch.cast(schema))
-                done += len(batch)
+def _table_at(data: str | os.PathLike[str], draft: CorpusBuilder) -> Path | None:
+    """The file, if it is one table, and no folder, archive or dump."""
+    if is_url(data):
+        return None
+    path = local_path(data)
+    return None if path.is_dir() or holds_several(path) or is_dump(path, draft.options) else path
+
+
+def _every_row(draft: CorpusBuilder) -> Dataset:
+    selects = []
+    for part, raw in enumerate(draft.parts["articles"]):
+        found = draft.columns.locate(raw, "articles", required=["text"])
+        draft.columns.locate_reposts(raw)  # so that the mapping of a corpus serves here too
+        values = (f"{expression(raw, found[c], c) if c in found else 'NULL'}::VARCHAR AS {c}" for c in _ARTICLE)
+        # A row without text still gets its place, so that predictions line up with the input.
+        # But where rows have ids, one with nothing at all is a spreadsheet's padding.
+        kept = raw.filled if raw.is_csv and "id" in found else "true"
+        selects.append(f"SELECT {part * PART} + rowid AS n, {', '.join(values)} FROM {raw.table} WHERE {kept}")
     draft.columns.require_all_used()
+    query = f"""SELECT coalesce(id, (row_number() OVER (ORDER BY n) - 1)::VARCHAR) AS id, title,
+        coalesce(text, '') AS text FROM ({" UNION ALL ".join(selects)}) ORDER BY n"""
+    path = cache_entry("scratch", f"{uuid.uuid4().hex}.arrow", draft)
+    write_table(draft.db, query, _ARTICLE, path)
     dataset = Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=path.stem)
     hold(path, dataset)
     finalize(dataset, _discard, path, os.getpid())
@@ -117,9 +105,8 @@ def _every_row(parts: list[StagedTable], draft: CorpusBuilder) -> Dataset:
 
 
 def _discard(path: Path, process: int) -> None:
-    with suppress(OSError):
-        if os.getpid() == process:
-            path.unlink()
+    if os.getpid() == process:  # a forked worker leaves it
+        discard(path)
 
 
 def read_shares(source: Any, columns: Mapping[str, str] | None = None) -> pa.Table:
@@ -133,31 +120,31 @@ def read_shares(source: Any, columns: Mapping[str, str] | None = None) -> pa.Tab
     """
     if isinstance(source, Corpus):
         return source.table("shares")
-    with opening(), new_draft(Options(dict(columns or {}))) as draft:
-        if not memory.is_path(source):
-            draft.put("shares", memory.open_table(draft, source, "shares"))
-        elif is_url(source) or not (parts := list(_share_files(local_path(source), draft))):
-            return Corpus.read(source, Options(dict(columns or {}), reads_labels=False)).table("shares")
-        else:
-            draft.parts["shares"] += parts
-        schema = arrow_schema(COLUMNS["shares"])
-        batches = [batch.cast(schema) for batch in arrow_batches(draft.db, draft.shares_alone())]
+    options = Options(columns, reads_labels=False)
+    with new_draft(options) as draft:
+        if not is_path(source):
+            draft.put_data("shares", source)
+        elif path := _table_at(source, draft):
+            sources.put_part("shares", one_file(path, path.name), path.name, draft)
+        elif Path(source).expanduser().is_dir():
+            _put_shares_in(local_path(source), draft)
+        if not draft.parts["shares"]:
+            return Corpus.read(source, options).table("shares")
+        shares = arrow_batches(draft.db, draft.shares_alone()).read_all()
         draft.columns.require_all_used()
-        return pa.Table.from_batches(batches, schema)
+        return shares.select(COLUMNS["shares"]).cast(arrow_schema(COLUMNS["shares"]))
 
 
-def _share_files(path: Path, draft: CorpusBuilder) -> Iterator[StagedTable]:
-    """The tables of shares at `path`, or none if it is a dump or a data set that needs its own reader."""
-    files: Files = OneFile(path, path.name)
-    names = files.names if not path.is_dir() and (not is_archive(path) or is_zipped_table(path)) else []
-    if path.is_dir():
-        is_parts = bool(find_tables([f"{path.name}/part.csv"]).parts.get("shares"))
-        files = (
-            Files(path.parent, [f"{path.name}/{n}" for n in Files(path).names]) if is_parts else sources.near_top(path)
-        )
-        names = find_tables(files.names).parts.get("shares", [])
-    if not any(readers.is_dump(files.path(name), draft.columns.given) for name in names):
-        yield from (raw for name in names for _, raw in own.open_part(files, name, "shares", draft))
+def _put_shares_in(folder: Path, draft: CorpusBuilder) -> None:
+    """The parts in a folder of shares or of a corpus, or none if it holds dumps."""
+    if find_tables([f"{folder.name}/part.csv"]).parts.get("shares"):
+        files = Files(folder.parent, [f"{folder.name}/{name}" for name in Files(folder).names])
+    else:
+        files = sources.near_top(folder)
+    names = find_tables(files.names).parts.get("shares", [])
+    if not any(is_dump(files.path(name), draft.options) for name in names):
+        for name in names:
+            sources.put_part("shares", files, name, draft)
 
 
 def load_follows(data: Any, *, columns: Mapping[str, str] | None = None) -> pa.Table:
@@ -166,6 +153,6 @@ def load_follows(data: Any, *, columns: Mapping[str, str] | None = None) -> pa.T
     Example:
         >>> follows = load_follows("follows.txt")
     """
-    if memory.is_path(data):
-        return Corpus(cached(data, Options(dict(columns or {}), reads_labels=False, edges=True))).table("follows")
+    if is_path(data):
+        return Corpus(cached(data, Options(columns, reads_labels=False, edges=True))).table("follows")
     return Corpus.load(data, columns).table("follows")

@@ -18,7 +18,13 @@ COLUMNS = {
 }
 LABEL_COLUMNS = ["label", "labels", "target"]  # one for each task
 # What people's files may hold. A `labels` table is merged into the articles.
-READ = COLUMNS | {"articles": [*COLUMNS["articles"], "labels", "target"], "labels": ["id", *LABEL_COLUMNS]}
+READ = COLUMNS | {"articles": [*COLUMNS["articles"], "labels", "target", "author"], "labels": ["id", *LABEL_COLUMNS]}
+# Kept for `erase` alone, where the articles name their authors. Every release that erases knows these names, and the
+# others pass over them, so they need no new version. The second is for a table that has both a name and an id.
+AUTHOR_COLUMNS = ["author", "author_id"]
+# The plain names of the fields that say whose an article or a record is.
+AUTHOR = re.compile(r"(author|user|account|poster|owner)(id|idstr|name|did|handle|screenname)?|screenname|did")
+ID_ENDINGS = ("id", "idstr")
 REQUIRED = {table: names[: 1 if table in ("users", "labels") else 2] for table, names in READ.items()}
 ID_COLUMNS = {"id", "article_id", "user_id", "follower", "followee"}
 USER_COLUMNS = {"shares": ["user_id"], "users": ["id"], "posts": ["user_id"], "follows": ["follower", "followee"]}
@@ -37,12 +43,8 @@ _TYPES = {
     "time": pa.timestamp("us", "UTC"),
     "labels": pa.list_(pa.string()),
     "target": pa.float64(),
-    "sample_round": pa.int64(),
     "sample_chance": pa.float64(),
-    "sample_row": pa.int64(),
-    "sample_pool": pa.int64(),
-    "sample_first": pa.int64(),
-    "sample_last": pa.int64(),
+    **dict.fromkeys(["sample_round", "sample_row", "sample_pool", "sample_first", "sample_last"], pa.int64()),
 }
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 
 import numpy as np
 import pandas as pd
@@ -75,7 +76,7 @@ def make_splits(
         >>> [split] = make_splits(corpus, "stratified", test_size=0.2)
         >>> test_labels = corpus.labels()[split.test]
     """
-    if method.partition(":")[0] not in SPLIT_METHODS or (":" in method and not method.startswith("given:")):
+    if method not in SPLIT_METHODS and not method.startswith("given:"):
         raise InputError(f'There is no split method "{method}". Choose from {", ".join(SPLIT_METHODS)}, given:NAME.')
     if not (test_size > 0 and validation_size >= 0 and test_size + validation_size < 1):
         raise InputError("test_size must be above 0, validation_size at least 0, and their sum below 1.")
@@ -88,15 +89,11 @@ def make_splits(
         method = "given" if corpus.table("articles")["split"].null_count < len(corpus.articles) else "stratified"
     kind = _Splitter if version > 1 else _SplitterByPosition
     copies = near_copies(corpus) if version > 2 and keep_duplicates_together else corpus.copies
-    splitter = kind(corpus, corpus.labels(), copies, seed, folds, test_size, validation_size, keep_duplicates_together)
-    methods = {
-        "stratified": splitter.stratified,
-        "kfold": splitter.kfold,
-        "group": splitter.group,
-        "group-kfold": splitter.group_kfold,
-        "time": splitter.time,
-    }
-    return [splitter.finish(*parts) for parts in (methods[method]() if method in methods else splitter.given(method))]
+    splitter = kind(
+        corpus, strata(corpus.labels()), copies, seed, folds, test_size, validation_size, keep_duplicates_together
+    )
+    parts = splitter.given(method) if method.startswith("given") else getattr(splitter, method.replace("-", "_"))()
+    return list(starmap(splitter.finish, parts))
 
 
 def fold_tests(corpus: Corpus, labels: np.ndarray, *, by_group: bool, folds: int, seed: int) -> list[np.ndarray]:
@@ -112,7 +109,7 @@ def fold_tests(corpus: Corpus, labels: np.ndarray, *, by_group: bool, folds: int
         units = np.unique(copies[labelled])
     if len(units) < 2:
         return []
-    splitter = _Splitter(corpus, labels, copies, seed, min(folds, len(units)), test=0, validation=0, together=True)
+    splitter = _Splitter(corpus, strata(labels), copies, seed, min(folds, len(units)))
     parts = splitter.group_kfold() if by_group else splitter.kfold()
     return [np.flatnonzero(test & labelled) for _, _, test, _ in parts]
 
@@ -124,34 +121,27 @@ def _mix(keys: np.ndarray) -> np.ndarray:
     return keys
 
 
+@dataclass
 class _Splitter:
     """Each method yields masks (may train, validation, test) and a name; `finish` removes what would leak."""
 
     grows = True
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        labels: np.ndarray,
-        copies: np.ndarray,
-        seed: int,
-        folds: int,
-        test: float,
-        validation: float,
-        together: bool,
-    ) -> None:
-        self.corpus = corpus
-        self.folds = folds
-        self.test_size = test
-        self.validation_size = validation
-        self.seed = seed
-        self.cut: pd.Timestamp | None = None
-        self.labels = strata(labels)
+    corpus: Corpus
+    labels: np.ndarray  # each article's class for the draw, and -1 where unlabelled
+    copies: np.ndarray
+    seed: int
+    folds: int
+    test_size: float = 0
+    validation_size: float = 0
+    together: bool = True
+    cut: pd.Timestamp | None = None
+
+    def __post_init__(self) -> None:
         self.labelled = self.labels >= 0
         self.totals = np.bincount(self.labels[self.labelled])
         self.everything = np.ones(len(self.labels), bool)
-        self.copies = copies
-        self.units = copies if together else np.arange(len(self.labels))
+        self.units = self.copies if self.together else np.arange(len(self.labels))
 
     def _column(self, name: str, method: str) -> pd.Series:
         articles = self.corpus.table("articles")
@@ -171,13 +161,10 @@ class _Splitter:
         keys = self.corpus.text_keys if units is self.units else self.group_keys
         if units is self.units and units is not self.copies:  # copies must fall apart as if by chance
             keys = keys + _mix(pd.Series(keys).groupby(keys).cumcount().to_numpy().astype(np.uint64))
-        rows = np.flatnonzero(units >= 0)
+        rows = units >= 0
         lowest = np.full(units.max() + 1, 2**64 - 1, np.uint64)
         np.minimum.at(lowest, units[rows], keys[rows])
         return _mix(lowest[ids] ^ text_key(f"{self.seed} {draw}"))
-
-    def _reorder(self, groups: np.ndarray, ids: np.ndarray, attempt: int) -> np.ndarray:
-        return self._order(groups, ids, 2 + attempt)
 
     def _counts(self, units: np.ndarray, pool: np.ndarray, draw: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The units with a labelled article in `pool`, in random order, and their articles per class."""
@@ -213,17 +200,17 @@ class _Splitter:
                 chosen[holders[counts[holders].sum(1).argmin()]] = True
         return pool & self.labelled & np.isin(self.units, ids[chosen])
 
-    def _deal(self, units: np.ndarray, pool: np.ndarray, folds: int) -> Iterator[np.ndarray]:
+    def _deal(self, units: np.ndarray, pool: np.ndarray) -> Iterator[np.ndarray]:
         """Deal whole units into folds, largest first, each to the fold that is shortest of its classes."""
         ids, counts = self._counts(units, pool)
-        if len(ids) < folds:
+        if len(ids) < self.folds:
             raise InputError(f"{self.corpus.name} has {len(ids)} distinct labelled articles. Use fewer folds.")
-        held = np.zeros((folds, len(self.totals)))
+        held = np.zeros((self.folds, len(self.totals)))
         fold = np.empty(len(ids), np.int64)
         for i in np.argsort(-counts.sum(1), kind="stable"):
             fold[i] = np.lexsort((held.sum(1), held @ (counts[i] / self.totals**2)))[0]
             held[fold[i]] += counts[i]
-        return (pool & np.isin(units, ids[fold == k]) for k in range(folds))
+        return (pool & np.isin(units, ids[fold == k]) for k in range(self.folds))
 
     def _fill(self) -> Iterator[np.ndarray]:
         """Fill one fold after another in the order of the draw, so that few articles move when some are added."""
@@ -233,7 +220,7 @@ class _Splitter:
         # Each class's remainder goes to the folds after those that took the last one.
         room = np.diff((ends - np.arange(self.folds)[:, None] + self.folds - 1) // self.folds)
         if (sizes == 1).sum() < len(ids) / 2 or len(ids) < self.folds:  # too few single articles to even out folds
-            return self._deal(self.units, self.labelled, self.folds)
+            return self._deal(self.units, self.labelled)
         fold = np.empty(len(ids), np.int64)
         for i in np.argsort(-sizes, kind="stable")[: (sizes > 1).sum()]:
             fold[i] = i * self.folds // len(ids)
@@ -245,7 +232,7 @@ class _Splitter:
             places = np.repeat(np.arange(self.folds), room[:, label].clip(0))
             fold[singles] = places[np.arange(len(singles)) * len(places) // max(len(singles), 1)]
         if len(np.unique(fold)) < self.folds:
-            return self._deal(self.units, self.labelled, self.folds)
+            return self._deal(self.units, self.labelled)
         return (self.labelled & np.isin(self.units, ids[fold == k]) for k in range(self.folds))
 
     def _pick_groups(self, groups: np.ndarray, pool: np.ndarray, share: float) -> np.ndarray:
@@ -254,7 +241,7 @@ class _Splitter:
         target = share * self.totals.sum()
         tries = []
         for attempt in range(50):
-            order = self._reorder(groups, ids, attempt)
+            order = self._order(groups, ids, 2 + attempt)
             held = counts[order].cumsum(0)[:-1]
             k = int(np.abs(held.sum(1) - target).argmin())
             missing = 2 * (held[k] == counts.sum(0)).sum() + (held[k] == 0).sum()
@@ -295,12 +282,12 @@ class _Splitter:
         if self.folds >= len(present):
             yield from (self._around_groups(groups, groups == group, names[group]) for group in present)
         else:
-            for k, test in enumerate(self._deal(groups, groups >= 0, self.folds)):
+            for k, test in enumerate(self._deal(groups, groups >= 0)):
                 yield self._around_groups(groups, test, f"fold-{k + 1}")
 
     def time(self) -> Iterator[_Parts]:
         times = self._column("time", "time")
-        if undated := int(times.isna().sum()):
+        if undated := times.isna().sum():
             logger.warning("%s: the split by time leaves out %d articles without a time", self.corpus.name, undated)
         known = times[self.labelled].dropna().sort_values()
         if known.nunique() < 2:
@@ -320,20 +307,17 @@ class _Splitter:
         for row in np.flatnonzero(~(train | validation | test | empty))[:1]:
             place = f'{self.corpus.name}, article "{self.corpus.articles[int(row)]["id"]}"'
             raise InputError(f'{place}: {column} is "{values[row]}". Use train, validation or test, or leave it empty.')
-        if unplaced := int((empty & self.labelled).sum()):
+        if unplaced := (empty & self.labelled).sum():
             logger.warning("%s: %d labelled articles have no %s and are left out", self.corpus.name, unplaced, column)
         yield train | (empty & ~self.labelled), validation, test, method
 
     def finish(self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, name: str) -> Split:
         train = train & ~validation & ~test
-        validation = validation & self.labelled
         test = test & self.labelled
-        validation = validation & ~np.isin(self.units, self.units[test])
+        validation = validation & self.labelled & ~np.isin(self.units, self.units[test])
         leaking = np.isin(self.units, self.units[validation | test])
-        if not self.labelled.all():
-            leaking |= ~self.labelled & np.isin(self.copies, self.copies[validation | test])
-        dropped = int((train & leaking).sum())
-        if dropped:
+        leaking |= ~self.labelled & np.isin(self.copies, self.copies[validation | test])
+        if dropped := (train & leaking).sum():
             level = logging.DEBUG if name.startswith("fold-") else logging.INFO  # or each fold would say it
             logger.log(level, "%d copies of held-out texts are left out of training (%s split).", dropped, name)
         train = train & ~leaking
@@ -361,7 +345,7 @@ class _SplitterByPosition(_Splitter):
         return self.rng.permutation(len(ids))
 
     def _fill(self) -> Iterator[np.ndarray]:
-        return self._deal(self.units, self.labelled, self.folds)
+        return self._deal(self.units, self.labelled)
 
 
 def visible_labels(

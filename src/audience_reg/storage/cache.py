@@ -9,7 +9,7 @@ import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
@@ -17,7 +17,16 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from audience_reg.errors import InputError
-from audience_reg.storage.writing import is_locked, remove, sweep, writable_or_temporary, write_text, writing_to
+from audience_reg.storage.writing import (
+    discard,
+    is_locked,
+    remove,
+    stamp,
+    sweep,
+    writable_or_temporary,
+    write_text,
+    writing_to,
+)
 
 DEFAULT_LIMIT_GB = 20
 SOURCE = "source.json"
@@ -32,10 +41,15 @@ def _root() -> Path:
     return Path(folder).expanduser().resolve()
 
 
+def writing_to_cache() -> AbstractContextManager[None]:
+    return writing_to(_root(), "set AUDIENCE_REG_CACHE to another folder for the cache")
+
+
 @contextmanager
-def writing_to_cache() -> Iterator[None]:
-    with writing_to(_root(), "set AUDIENCE_REG_CACHE to another folder for the cache"):
-        yield
+def _alone(root: Path) -> Iterator[Path]:
+    """Meanwhile, no other process takes a lease or removes an entry."""
+    with writing_to_cache(), FileLock(root / "cache.lock"):
+        yield root
 
 
 def cache_folder(kind: Kind) -> Path:
@@ -54,25 +68,25 @@ def _name(path: Path) -> str:
 def _release(lock: FileLock, process: int) -> None:
     if os.getpid() == process:  # a forked worker must not end its parent's lease
         lock.release(force=True)
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
+        discard(Path(lock.lock_file))
 
 
 class Lease:
     """Keeps an entry in the cache until `end`, or until this object or its process is gone."""
 
     def __init__(self, entry: Path) -> None:
-        root = entry.parent.parent
-        lock = FileLock(root / "leases" / f"{_name(entry)}.{uuid.uuid4().hex}.lock", thread_local=False)
-        with writing_to_cache(), FileLock(root / "cache.lock"):
+        self.entry = entry
+        name = f"{_name(entry)}.{uuid.uuid4().hex}.lock"
+        with _alone(entry.parent.parent) as root:
+            lock = FileLock(root / "leases" / name, thread_local=False)
             lock.acquire()
         self.end = weakref.finalize(self, _release, lock, os.getpid())
-        _OURS[Path(lock.lock_file).name] = self
+        _OURS[name] = self
         with suppress(OSError):
             os.utime(entry)  # the entries used longest ago go first
 
-    def __enter__(self) -> "Lease":
-        return self
+    def __enter__(self) -> Path:
+        return self.entry
 
     def __exit__(self, *_: object) -> None:
         self.end()
@@ -96,20 +110,12 @@ def cache_entry(kind: Kind, name: str, owner: object) -> Path:
     return path
 
 
-def _stamp(path: str | Path) -> list[int] | None:
-    try:
-        stat = Path(path).stat()
-    except OSError:
-        return None
-    return [stat.st_size, stat.st_mtime_ns]
-
-
 def note_source(entry: Path, origin: Path, files: Iterable[Path], state: str) -> None:
     """Say what a folder was made from. `state` is a hash of all that `origin` holds, so it shows new files too."""
-    source = {"origin": str(origin), "state": state, "files": {str(path): _stamp(path) for path in files}}
-    text = json.dumps(source)
-    if not (entry / SOURCE).exists() or (entry / SOURCE).read_bytes() != text.encode():
-        write_text(entry / SOURCE, text)
+    source = {"origin": str(origin), "state": state, "files": {str(path): stamp(path) for path in files}}
+    if _source([entry]) != source:
+        with writing_to_cache():
+            write_text(entry / SOURCE, json.dumps(source))
 
 
 def _source(paths: list[Path]) -> dict:
@@ -159,10 +165,8 @@ def prune_cache(origin: Path | None = None, state: str = "") -> None:
 
     `origin` has just been found to be in `state`, so whatever was made from it in another state is out of date.
     """
-    root = cache_folder("corpora").parent
     limit = _limit()
-    with writing_to_cache(), FileLock(root / "cache.lock"):
-        sweep(root / "corpora")
+    with _alone(cache_folder("corpora").parent) as root:
         sweep(root / "downloads")
         held = {name for name, _ in _leases(root)}
         total = 0
@@ -170,30 +174,24 @@ def prune_cache(origin: Path | None = None, state: str = "") -> None:
         for name, paths in _entries(root).items():
             kind = name.partition(".")[0]
             source = _source(paths)
-            idle = time.time() - max((_stamp(path) or [0, 0])[1] for path in paths) / 1e9
+            idle = time.time() - max([*stamp(path), 0][0] for path in paths) / 1e9
             if source:
                 stale = source["origin"] == str(origin) and source["state"] != state
-                stale = stale or any(_stamp(path) != stamp for path, stamp in source["files"].items())
+                stale = stale or any(stamp(path) != then for path, then in source["files"].items())
             elif kind == "scratch":
                 stale = True
             else:  # made from something in a process's memory, which nobody can check
                 stale = kind != "downloads" and idle > (_DAY if kind == "corpora" else 30 * _DAY)
             if stale and name not in held:
-                _try_removing(paths)
+                discard(*paths)
                 continue
             total += (size := _size(paths))
             if name not in held:
                 spare.append((idle, size, paths))
         for _, size, paths in sorted(spare, reverse=True):
             if total > limit:
-                _try_removing(paths)
+                discard(*paths)
                 total -= size
-
-
-def _try_removing(paths: list[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):  # Windows keeps a file that is still mapped; the next pruning gets it
-            remove(path)
 
 
 def clear_cache() -> int:
@@ -203,7 +201,7 @@ def clear_cache() -> int:
         return 0
     if os.name == "nt":
         gc.collect()  # closes the files of a corpus that nothing refers to any more
-    with writing_to_cache(), FileLock(root / "cache.lock"):
+    with _alone(root):
         leases = list(_leases(root))
         for name in sorted(name for name, ours in leases if not ours):
             entry = root / name.replace(".", os.sep)
@@ -212,7 +210,7 @@ def clear_cache() -> int:
                 "so nothing was removed. Let it finish or stop it, then try again."
             )
         entries = _entries(root)
-        size = _size(path for paths in entries.values() for path in paths)
+        size = sum(map(_size, entries.values()))
         for name, paths in entries.items():
             origin = _source(paths).get("origin", "a corpus")
             try:

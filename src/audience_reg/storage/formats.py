@@ -17,7 +17,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_HIDDEN = re.compile(r"(^|/)(\.(?!/)|__MACOSX)")
+HIDDEN = re.compile(r"(^|/)(\.(?!/)|__MACOSX)")
 ZstdError = zstd.ZstdError
 ZSTD_WINDOW_BITS = 31  # 2 GiB: Pushshift's dumps need it, and it is the most that zstd can write
 
@@ -50,7 +50,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def only_file(archive: zipfile.ZipFile) -> zipfile.ZipInfo | None:
     """The file in a zip of one file, or None if it has more or fewer. What macOS and editors hide there is none."""
-    files = [member for member in archive.infolist() if not member.is_dir() and not _HIDDEN.search(member.filename)]
+    files = [member for member in archive.infolist() if not member.is_dir() and not HIDDEN.search(member.filename)]
     return files[0] if len(files) == 1 else None
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -13,6 +13,8 @@ import numpy as np
 import psutil
 import pyarrow as pa
 from scipy import sparse
+
+from audience_reg.parallel import switched_on
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -42,14 +44,9 @@ def memoize(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     return recall
 
 
-@contextmanager
-def remembering_nothing() -> Iterator[None]:
+def remembering_nothing() -> AbstractContextManager[None]:
     """For work that will not come again, and whose results would only take memory."""
-    token = _is_off.set(True)
-    try:
-        yield
-    finally:
-        _is_off.reset(token)
+    return switched_on(_is_off)
 
 
 def forget() -> None:

@@ -2,8 +2,8 @@
 
 import atexit
 import errno
+import hashlib
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -19,7 +19,7 @@ from audience_reg.errors import InputError
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_RIGHT = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 _TORCH_CANNOT_WRITE = ("PytorchStreamWriter failed writing", "] . unexpected pos ")
-_SCRATCH = re.compile(r"(\.(.+)\.[0-9a-f]{32})(\.writing)?")
+_SCRATCH_LOCK = f".*.{'[0-9a-f]' * 32}.writing"
 
 
 class DiskError(InputError):
@@ -63,6 +63,42 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def stamp(path: str | Path) -> list[int]:
+    """Changes whenever the file does. The first is when it last did, and it is empty if the file is gone."""
+    try:
+        stat = Path(path).stat()
+    except OSError:
+        return []
+    return [stat.st_mtime_ns, stat.st_size, stat.st_ctime_ns, stat.st_ino]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def locked(path: Path, busy: str = "") -> Iterator[None]:
+    """Hold a lock file, and remove it afterwards. If another process holds it, refuse with the message `busy`."""
+    try:
+        with writing_to(path.parent):
+            lock = FileLock(path, timeout=0).acquire()
+    except Timeout:
+        raise InputError(busy) from None
+    try:
+        with lock:
+            yield
+    finally:
+        discard(path)
+
+
+def discard(*paths: Path) -> None:
+    """Remove what can be removed. Windows keeps a file that is still open, and a later sweep gets it."""
+    for path in paths:
+        with suppress(OSError):
+            remove(path)
+
+
 def is_locked(path: Path) -> bool:
     """Whether a running process holds this lock file. The system frees a lock when its process dies."""
     try:
@@ -72,16 +108,12 @@ def is_locked(path: Path) -> bool:
         return True
 
 
-def sweep(folder: Path, name: str = "") -> None:
+def sweep(folder: Path) -> None:
     """Remove what killed processes left half-written in `folder`."""
-    for match in filter(None, (_SCRATCH.fullmatch(entry.name) for entry in folder.glob(".*"))):
-        scratch = folder / match[1]
-        lock = folder / f"{match[1]}.writing"
-        # Without our lock file beside it, only the name shows that it is ours.
+    for lock in folder.glob(_SCRATCH_LOCK):
         with suppress(OSError):
-            if scratch.exists() and (not is_locked(lock) if lock.exists() else match[2] == name):
-                remove(scratch)
-                lock.unlink(missing_ok=True)
+            if lock.with_suffix("").exists() and not is_locked(lock):
+                discard(lock.with_suffix(""), lock)
 
 
 def _can_write(folder: Path) -> bool:
@@ -113,18 +145,9 @@ def claimed(path: str | os.PathLike[str]) -> Iterator[None]:
     path = Path(path).resolve()
     # The lock must not make the folder, or fill it. Where it cannot lie beside it, it guards this machine only.
     beside = path.parent if _can_write(path.parent) else Path(tempfile.gettempdir())
-    lock = FileLock(beside / f".{uuid.uuid5(uuid.NAMESPACE_URL, str(path)).hex}.claimed", timeout=0)
-    try:
-        with writing_to(beside):
-            lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is writing to {path}. Wait for it, or choose another folder.") from None
-    try:
+    lock = beside / f".{uuid.uuid5(uuid.NAMESPACE_URL, str(path)).hex}.claimed"
+    with locked(lock, f"Another run is writing to {path}. Wait for it, or choose another folder."):
         yield
-    finally:
-        lock.release()
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
 
 
 @contextmanager
@@ -132,22 +155,19 @@ def whole(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path. The file or folder made there becomes `path` only if the block ends without an error."""
     path = Path(path).resolve()
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    lock = scratch.with_name(f"{scratch.name}.writing")
     with writing_to(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        sweep(path.parent, path.name)
-        try:
-            with FileLock(lock):
+        sweep(path.parent)
+        with locked(Path(f"{scratch}.writing")):
+            try:
                 yield scratch
                 if path.is_dir():
                     for entry in scratch.iterdir():  # the empty folder may be a mount point or a working directory
                         shutil.move(entry, path)
                 else:
                     scratch.replace(path)
-        finally:
-            with suppress(OSError):
-                remove(scratch)
-                lock.unlink(missing_ok=True)
+            finally:
+                discard(scratch)
 
 
 @contextmanager

@@ -2,18 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from audience_reg.data.audiences import members
-from audience_reg.data.erasing.folder import Findings, all_files, prepare_corpus
+from audience_reg.data.erasing.folder import SHARED_NAMES, Findings, all_files, prepare_corpus
 from audience_reg.data.erasing.swap import Swap, Swaps
 from audience_reg.data.ingest.columns import expression
-from audience_reg.data.ingest.table_files import as_utf8, from_file, kind_of, reading
-from audience_reg.data.loading import Options, new_draft
-from audience_reg.data.schema import plain
+from audience_reg.data.ingest.table_files import bare_lines, from_file
+from audience_reg.data.loading import new_draft
 from audience_reg.errors import InputError
 from audience_reg.graph import UNESClassifier, UserGraphEncoder
 from audience_reg.storage.memo import forget
@@ -22,7 +21,6 @@ from audience_reg.study.terminal import printable
 PathName: TypeAlias = str | os.PathLike[str]
 
 ID_COLUMNS = ["user_id", "id"]
-SEPARATORS = r"[,;\t]"
 SAVED = (UNESClassifier, UserGraphEncoder)
 OUT_OF_REACH = (
     "Copies elsewhere: backups, uploads, downloads from the Hub, and the files that a corpus was made from.",
@@ -39,10 +37,11 @@ class Erasure:
     Attributes:
         removed: For each path, what went and how much of it.
         not_found: The ids that are nobody's in any of the paths.
-        left: Files that were not written, or were cleaned, and may still name the users.
+        left: Files that were not written, or were cleaned, and may still name the users or hold their articles.
         cache_bytes: What the cache held.
         dry_run: Whether nothing was changed.
         out_of_reach: What else may still tell of the users.
+        shared_names: Their handles that someone else has too, in lower case. Nothing was erased for bearing one.
     """
 
     removed: dict[Path, dict[str, int]]
@@ -51,6 +50,7 @@ class Erasure:
     cache_bytes: int
     dry_run: bool = False
     out_of_reach: tuple[str, ...] = OUT_OF_REACH
+    shared_names: Sequence[str] = ()
 
     def __str__(self) -> str:
         verb = "would remove" if self.dry_run else "removed"
@@ -62,8 +62,10 @@ class Erasure:
             lines.append("No corpus, encoder or classifier was named, so none was searched.")
         if self.not_found:
             lines.append(f"Not found: {', '.join(self.not_found)}. Give each id as the data spells it.")
+        if self.shared_names:
+            lines.append(f"{SHARED_NAMES}: {', '.join(self.shared_names)}. Check those articles and mentions yourself.")
         if self.left:
-            lines.append("These may still name the users, and are left for you to check:")
+            lines.append("These may still name the users or hold their articles, and are left for you to check:")
             lines += [f"- {file}" for file in self.left]
         if self.dry_run:
             lines.append("The cache would be emptied. This was a dry run, and nothing was changed.")
@@ -123,6 +125,7 @@ def erase(
         left=list(dict.fromkeys(file for one in findings.values() for file in one.left)),
         cache_bytes=freed,
         dry_run=dry_run,
+        shared_names=sorted({name for one in findings.values() for name in one.shared_names}),
     )
 
 
@@ -159,7 +162,7 @@ def _prepare_model(kind: type[UNESClassifier | UserGraphEncoder], swap: Swap, id
         for name in all_files(swap.new):
             if not name.endswith("README.md"):  # it names nobody, and its owner may have edited it
                 swap.add(name)
-    return Findings(removed, found, [])
+    return Findings(removed, found, [], set())
 
 
 def _prepare_corpus(
@@ -174,7 +177,7 @@ def _prepare_corpus(
     findings = prepare_corpus(path, swap, set(ids), columns, skip)
     removed = {f"rows of {name}": rows for name, rows in findings.removed.items() if rows}
     removed["mentions in other files"] = len(findings.removed) - len(removed)
-    return Findings(removed, findings.found, findings.left)
+    return findings._replace(removed=removed)
 
 
 def read_user_ids(file: str | os.PathLike[str]) -> list[str]:
@@ -183,27 +186,22 @@ def read_user_ids(file: str | os.PathLike[str]) -> list[str]:
     name = str(file)
     if not path.is_file():
         raise InputError(f"{file} is not a file. Name one with a user's id on each line.")
-    with new_draft(Options()) as draft, reading(name):
-        if kind_of(path, name) == "text":
-            copy = draft.scratch / "lines"
-            as_utf8(path, name, copy)
-            lines = [line.strip() for line in copy.read_text(encoding="utf-8").split("\n")]
-            headings = {plain(cell) for line in lines[:30] for cell in re.split(SEPARATORS + "|:", line)}
-            if headings.isdisjoint(map(plain, ID_COLUMNS)):
-                return _one_a_line(lines, name)
+    with new_draft() as draft:
+        lines = bare_lines(path, ID_COLUMNS, draft.scratch, header_within=30)
+        if lines is not None:
+            return _one_a_line(lines, name)
         raw = from_file(draft.db, path, name, ID_COLUMNS, draft.scratch)
-        header = [plain(title) for title in raw.header]
-        found = [header.index(plain(title)) for title in ID_COLUMNS if plain(title) in header]
-        if not found:
+        position = raw.position(*ID_COLUMNS)
+        if position is None:
             raise InputError(f'{file} has no column "user_id". Give the users\' ids that heading.')
-        ids = draft.db.sql(f"SELECT {expression(raw, found[0], 'user_id', is_user=True)} FROM {raw.table}").fetchall()
+        ids = draft.db.sql(f"SELECT {expression(raw, position, 'user_id', is_user=True)} FROM {raw.table}").fetchall()
     return [user for (user,) in ids if user is not None]
 
 
 def _one_a_line(lines: list[str], name: str) -> list[str]:
-    ids = [line.rstrip(",;").strip('" ') for line in lines]
+    ids = [line.strip().rstrip(",;").strip('" ') for line in lines]
     for number, user in enumerate(ids, 1):
-        if re.search(SEPARATORS, user):
+        if re.search(r"[,;\t]", user):
             raise InputError(
                 f'{name}, line {number} has several cells. Put one id on a line, or head a column "user_id".'
             )

@@ -5,68 +5,51 @@ import logging
 import os
 import re
 import zipfile
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, cached_property, partial
+from itertools import filterfalse
+from operator import methodcaller
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audience_reg.data import readers, sources
-from audience_reg.data.erasing import formats
+from audience_reg.data import sources
 from audience_reg.data.erasing.names import COUNTED, Names, as_id, words
 from audience_reg.data.erasing.records import Columns, Editor
 from audience_reg.data.erasing.swap import WORK, Swap, Swaps
 from audience_reg.data.ingest.columns import expression
-from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.files import DAMAGED, Files, check_unpacked, is_archive
-from audience_reg.data.ingest.json_files import has_several_lines
+from audience_reg.data.ingest.draft import CorpusBuilder, Options
+from audience_reg.data.ingest.files import DAMAGED, check_unpacked, holds_several, reading
 from audience_reg.data.ingest.layout import find_tables
 from audience_reg.data.ingest.samples import was_sampled
-from audience_reg.data.ingest.table_files import as_utf8, head_of, is_json, is_zipped_table, kind_of, reading, unzip_one
-from audience_reg.data.ingest.tables import StagedTable, new_table
-from audience_reg.data.loading import Options, local_path, new_draft
-from audience_reg.data.readers import own
-from audience_reg.data.schema import USER_COLUMNS
+from audience_reg.data.ingest.table_files import rewrite_table, rewrite_text
+from audience_reg.data.ingest.tables import Edit, StagedTable, arrow_batches
+from audience_reg.data.loading import local_path, new_draft
+from audience_reg.data.readers import is_dump
+from audience_reg.data.readers.activity import DUMP_USERS
+from audience_reg.data.schema import AUTHOR_COLUMNS, USER_COLUMNS, plain
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
 
 logger = logging.getLogger(__name__)
 
+SHARED_NAMES = "Someone else has these names too, so nothing was erased for bearing them"
 _ORDER = ["users", "dump", "articles", "posts", "shares", "follows", "labels"]  # those that tell the most come first
 _CONVERT = "Convert it, erase the users from the result, and delete the original."
-
-_FREE_TEXT = ("text", "title", "description", "source", "group")
-_IN_A_DUMP = [("posts", "user_id"), ("reactions", "user_id"), ("profiles", "user_id"), ("follows", "user_id, followee")]
-
+_FREE_TEXT = ("text", "title", "description", "source", "group", *AUTHOR_COLUMNS)
 _OPAQUE = re.compile(r"(?i)\.(7z|rar|lz4|br|orc|avro|feather|rds|xlsb)$")
 _NO_TEXT = re.compile(r"(?i)\.(safetensors|pt|bin|onnx|np[yz]|png|jpe?g|gif|webp|mp[34])$")
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(NamedTuple):
     removed: dict[str, int]  # rows or records, for each file that changes
     found: set[str]  # the ids that were someone's
-    left: list[Path]  # files that may still name them
-
-
-@dataclass
-class Table:
-    kind: str  # "articles", "shares" and so on
-    staged: StagedTable
-    columns: Columns
-
-
-@dataclass
-class Survey:
-    tables: dict[str, list[Table]] = field(default_factory=dict)  # by file; only a workbook has several
-    dumps: list[str] = field(default_factory=list)
-    rows: Counter[str] = field(default_factory=Counter)  # of each file in `tables`
-    holders: list[str] = field(default_factory=list)  # where one of the users is read as a user
-    articles: set[str] = field(default_factory=set)  # their posts in the dumps, by every id that labels may use
+    left: list[Path]  # files that may still name them, or hold their articles
+    shared_names: set[str]
 
 
 def erase_users(
@@ -81,8 +64,9 @@ def erase_users(
 
     Their rows go, and the articles that an author's column or a platform's address shows to be theirs, with those
     articles' shares and labels. In a mention, such as "@name", "[erased]" takes the name's place. Only files that the
-    corpus is read from are written. Ids that were not found, and other files that seem to name the users, are logged
-    as warnings. If it is killed, call it again.
+    corpus is read from are written. A name that someone else has too erases nothing. Such names, ids that were not
+    found, and other files that seem to name the users or to hold their articles are logged as warnings.
+    If it is killed, call it again.
 
     Args:
         folder: A corpus folder, or one table or dump.
@@ -103,13 +87,15 @@ def erase_users(
         raise InputError("There is no user to erase. Give their ids.")
     path = local_path(folder).resolve()
     with Swaps(dry_run) as swaps:
-        findings = prepare_corpus(path, swaps.open(path), wanted, columns, skip)
+        removed, found, left, shared_names = prepare_corpus(path, swaps.open(path), wanted, columns, skip)
         swaps.commit()
-    if wanted - findings.found:
-        logger.warning("%s has no user with the id %s", folder, ", ".join(map(repr, sorted(wanted - findings.found))))
-    for file in findings.left:
-        logger.warning("%s may still name the users, and was left for you to check", file)
-    return findings.removed
+    if wanted - found:
+        logger.warning("%s has no user with the id %s", folder, ", ".join(map(repr, sorted(wanted - found))))
+    if shared_names:
+        logger.warning("%s: %s", SHARED_NAMES, ", ".join(sorted(shared_names)))
+    for file in left:
+        logger.warning("%s may still name the users or hold their articles, and was left for you to check", file)
+    return removed
 
 
 def prepare_corpus(
@@ -120,166 +106,169 @@ def prepare_corpus(
     skipped = [Path(one).expanduser().resolve() for one in skip]
 
     def is_skipped(name: str) -> bool:
-        return any((root / name).is_relative_to(one) for one in skipped)
+        return any(map((root / name).is_relative_to, skipped))
 
-    present = all_files(root) if path.is_dir() else []
-    options = Options(dict(columns or {}))
-    source = sources.local(path, options.columns, labels_beside=True)
-    source.files = source.files.without(filter(is_skipped, source.files.names))
-    if not _is_corpus(source, options):
+    present = all_files(root) if path.is_dir() else [path.name]
+    options = Options(columns)
+    source = sources.local(path, options)
+    files = source.files = source.files.without(filter(is_skipped, source.files.names))
+    is_ours = (sources.homes(files) or _dumps(source, options)) if path.is_dir() else not holds_several(path)
+    if not is_ours:
         raise InputError(f"{path} holds neither our tables nor a platform's dump, so we cannot rewrite it. {_CONVERT}")
-    swap.watch([*source.files.names, *(source.beside.names if source.beside else ())])
+    swap.watch([*files.names, *source.beside.names])
     with new_draft(options) as draft:
-        before = take_survey(source, draft, Names(ids))
-        editor = Editor(Names(ids, draft.joined))
-        editor.articles |= before.articles
-        removed = _rewrite_all(before, swap, editor, draft)
+        before = Survey(source, draft, ids)
+        editor = Editor(Names(ids, draft.joined), before.posts, cache(before.users_called))
+        removed = _rewrite_all(before, swap, editor)
     if removed or before.holders:
-        _check(source, swap, options, Names(ids), before, removed)
+        _check(source, swap, before, removed)
     read = {*before.tables, *before.dumps}
     swap.watch_only(read)
-    others = [name for name in sorted({*present, *read}) if not is_skipped(name)]
-    left = _still_naming(ids | editor.names.handles, others, read, swap)
-    arrived = set(sources.local(path, options.columns, labels_beside=True).files.names) - {
-        *present,
-        *source.files.names,
-    }
-    for name in sorted(arrived):
-        if find_tables([name]).parts or readers.is_dump(root / name):
+    for name in sorted(set(sources.local(path, options).files.names) - {*present, *files.names}):
+        if find_tables([name]).parts or is_dump(root / name, options):
             raise InputError(f"{root / name} arrived meanwhile. Stop what writes to the folder, and erase again.")
-    return Findings(removed, editor.found, left)
+    others = [name for name in sorted({*present, *read}) if not is_skipped(name)]
+    return Findings(removed, editor.found, _still_naming(editor, others, read, swap), editor.names.shared)
 
 
-def _still_naming(users: set[str], names: list[str], read: set[str], swap: Swap) -> list[Path]:
-    """In the corpus's own files, a small number that is left is known to be no user's id."""
-    everyone = Search(users)
-    unmistakable = Search(user for user in users if not COUNTED.fullmatch(user))
-    left = []
-    for name in names:
-        search = unmistakable if name in read else everyone
-        if unmistakable.in_text(name) or search.may_be_in(swap.path(name)):
-            left.append(swap.folder / name)
-    return left
+def _dumps(source: sources.Source, options: Options) -> list[str]:
+    return [name for name in source.files.names if is_dump(source.files.path(name), options)]
 
 
-def _is_corpus(source: sources.Source, options: Options) -> bool:
-    files = source.files
-    if isinstance(source, sources.File):
-        return not is_archive(source.path) or is_zipped_table(source.path)
-    return own.recognises(files) or any(readers.is_dump(files.path(name), options.columns) for name in files.names)
+class Survey:
+    """What the corpus's own readers say: which files they read, by which columns, and whether the users are there."""
+
+    def __init__(self, source: sources.Source, draft: CorpusBuilder, ids: set[str]) -> None:
+        self.draft = draft
+        self.ids = ids
+        self.tables: dict[str, list[tuple[StagedTable, Columns]]] = defaultdict(list)  # a workbook has several
+        self.rows: dict[str, int] = defaultdict(int)  # of each file in `tables`
+        self.dumps: list[str] = []
+        self.holders: list[str] = []  # where one of the users is read as a user
+        self.posts: set[str] = set()  # theirs in the dumps, by every id that labels may use
+        source.read(draft)
+        draft.db.execute("CREATE TABLE erased AS SELECT unnest(?) AS id", [list(ids)])
+        draft.db.execute("CREATE TABLE everyone AS FROM erased")
+        authors = []
+        for table, parts in list(draft.parts.items()):
+            for raw in parts:
+                if name := _file_of(raw, [*source.files.names, *source.beside.names]):
+                    columns = _columns(raw, table, draft)
+                    self.tables[name].append((raw, columns))
+                    self.rows[name] += draft.count(raw.table)
+                    for title in columns.users:
+                        self._note_users(name, _values(raw, title, "user_id"))
+                    authors += [_values(raw, columns.titles[c], c) for c in AUTHOR_COLUMNS if c in columns.titles]
+        if "shares" in draft.queries:
+            self.dumps = [name for name in _dumps(source, draft.options) if name not in self.tables]
+            self._note_users("A dump", DUMP_USERS)
+            query = "SELECT id FROM dump_posts WHERE user_id IN (FROM erased)"
+            self.posts = {id_ for (id_,) in draft.db.execute(query).fetchall()}
+            self.posts |= {alias for alias, id_ in draft.aliases.items() if id_ in self.posts}
+        for query in authors:  # a column of authors holds ids, and no handles, if one of them is a user's id
+            draft.db.execute(f"INSERT INTO everyone FROM ({query}) WHERE EXISTS ({query} INTERSECT FROM everyone)")
+
+    def _note_users(self, place: str, query: str) -> None:
+        self.draft.db.execute(f"INSERT INTO everyone SELECT DISTINCT * FROM ({query})")
+        if self.draft.count(f"({query}) WHERE id IN (FROM erased)"):
+            self.holders.append(place)
+
+    @cached_property
+    def _by_name(self) -> tuple[pa.Array, pa.Array]:
+        query = "SELECT DISTINCT lower(id) AS name, id FROM everyone WHERE id NOTNULL ORDER BY ALL"
+        return tuple(arrow_batches(self.draft.db, query).read_all().columns)
+
+    def users_called(self, name: str) -> list[str]:
+        """The user ids that spell this name, in any case."""
+        names, ids = self._by_name
+        key = methodcaller("as_py")
+        return ids[bisect_left(names, name.lower(), key=key) : bisect_right(names, name.lower(), key=key)].to_pylist()
 
 
-def _rewrite_all(survey: Survey, swap: Swap, editor: Editor, draft: CorpusBuilder) -> dict[str, int]:
-    kinds = dict.fromkeys(survey.dumps, "dump") | {name: tables[0].kind for name, tables in survey.tables.items()}
+def _values(raw: StagedTable, title: str, column: str) -> str:
+    return f"SELECT {expression(raw, raw.header.index(title), column, is_user=True)} AS id FROM {raw.table}"
+
+
+def _file_of(raw: StagedTable, files: list[str]) -> str | None:
+    """A table is named after its file, and then perhaps after its sheet, or its place in a zip file."""
+    name = Path(raw.name.rsplit(', sheet "', 1)[0])
+    return next((path.as_posix() for path in (name, *name.parents) if path.as_posix() in files), None)
+
+
+def _columns(raw: StagedTable, table: str, draft: CorpusBuilder) -> Columns:
+    titles = {column: raw.header[position] for column, position in draft.locate(raw, table).items()}
+    users = [titles[column] for column in USER_COLUMNS.get(table, ())]
+    shared = [titles["id"]] if table == "labels" else [titles["article_id"]] if table == "shares" else []
+    if table == "articles" and (reposts := draft.columns.locate_reposts(raw)):
+        users = [raw.header[reposts.user_id]]
+        shared = [raw.header[position] for position in reposts.shared]
+    fixed = [part for column, title in titles.items() if column not in _FREE_TEXT for part in title.split(",")]
+    return Columns(table, titles, users, shared, list(map(plain, fixed + users + shared)), "id:" * was_sampled(raw))
+
+
+def _rewrite_all(survey: Survey, swap: Swap, editor: Editor) -> dict[str, int]:
+    kinds = dict.fromkeys(survey.dumps, "dump") | {name: tables[0][1].table for name, tables in survey.tables.items()}
     names = sorted(kinds, key=lambda name: _ORDER.index(kinds[name]))
-    knowledge: dict[str, int] = {}
+    knowledge: dict[str, list[int]] = {}
     removed: dict[str, int] = {}
     teaches = {}
-    while any(knowledge.get(name) != editor.knowledge for name in names):
-        for name in (name for name in names if knowledge.get(name) != editor.knowledge):
-            knowledge[name] = editor.knowledge
-            editor.start_file()
-            (swap.new / name).parent.mkdir(parents=True, exist_ok=True)
+    while name := next((name for name in names if knowledge.get(name) != editor.knowledge), None):
+        knowledge[name] = editor.knowledge
+        editor.start_file()
+        (swap.new / name).parent.mkdir(parents=True, exist_ok=True)
+        if _rewrite(swap.folder / name, swap.new / name, name, survey, editor):
+            removed[name] = editor.removed
+        else:
             removed.pop(name, None)
-            if _rewrite(swap.folder / name, swap.new / name, name, survey.tables.get(name, []), editor, draft):
-                removed[name] = editor.removed
-            else:
-                (swap.new / name).unlink(missing_ok=True)
-            teaches[name] = editor.lessons > 0 or (kinds[name] == "dump" and bool(survey.articles))
+            (swap.new / name).unlink(missing_ok=True)
+        teaches[name] = editor.lessons > 0 or (kinds[name] == "dump" and bool(survey.posts))
     # What shows an article or a handle to be theirs goes last, so that a run after a kill can learn it again.
-    for name in sorted(names, key=lambda name: (teaches[name], -_ORDER.index(kinds[name]))):
-        if name in removed:
-            swap.add(name)
+    for name in sorted(removed, key=lambda name: (teaches[name], -names.index(name))):
+        swap.add(name)
     return dict(sorted(removed.items()))
 
 
-def _rewrite(path: Path, new: Path, name: str, tables: list[Table], editor: Editor, draft: CorpusBuilder) -> bool:
-    """Write a file's successor, and say whether it differs. A dump has no `tables`."""
-    with reading(name):
-        kind = kind_of(path, name)
-        if kind == "workbook":
-            _require_absent(name, tables, editor)
-            return False
-        if kind == "zip":
-            member = unzip_one(path, name, draft.scratch / "unzipped")
-            changed = _rewrite(draft.scratch / "unzipped", draft.scratch / "edited", member, tables, editor, draft)
-            if changed:
-                with zipfile.ZipFile(path) as old, zipfile.ZipFile(new, "w", zipfile.ZIP_DEFLATED) as archive:
-                    for one in old.infolist():
-                        is_edited = one.filename == member
-                        archive.writestr(one, (draft.scratch / "edited").read_bytes() if is_edited else old.read(one))
-            return changed
-        try:
-            return _rewrite_table(path, new, name, tables[0], editor, draft) if tables else _dump(path, new, editor)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{name} cannot be rewritten safely ({error}). {_CONVERT}") from error
+def _rewrite(path: Path, new: Path, name: str, survey: Survey, editor: Editor) -> bool:
+    """Write a file's successor, and say whether it differs."""
+    try:
+        with reading(name):
+            if name in survey.dumps:
+                with open_bytes(path) as file:
+                    return rewrite_text(path, new, json.detect_encoding(file.read(4)), editor.dump_pieces)
+            for raw, columns in survey.tables[name]:
+                edit = Edit(editor.may_concern, partial(editor.row, columns))
+                if raw.is_workbook:
+                    _require_absent(name, raw, edit)
+                elif raw.first("true"):
+                    return rewrite_table(path, new, name, raw, edit, survey.draft.scratch)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{name} cannot be rewritten safely ({error}). {_CONVERT}") from error
+    return False
 
 
-def _dump(path: Path, new: Path, editor: Editor) -> bool:
-    with open_bytes(path) as file:
-        encoding = json.detect_encoding(file.read(4))
-    edit = partial(formats.edit_dump, editor=editor)
-    return formats.rewrite_text(path, new, encoding, lambda lines: formats.json_pieces(lines, editor, edit))
-
-
-def _rewrite_table(path: Path, new: Path, name: str, table: Table, editor: Editor, draft: CorpusBuilder) -> bool:
-    staged = table.staged
-    edit = partial(editor.row, columns=table.columns)
-    if not staged.first("true"):
-        return False
-    if kind_of(path, name) == "parquet":
-        return formats.rewrite_parquet(path, new, editor, edit)
-    copy = draft.scratch / new_table()
-    encoding = as_utf8(path, name, copy)
-    if staged.dialect:
-        pieces = partial(formats.csv_pieces, header=staged.header, dialect=staged.dialect, editor=editor, edit=edit)
-    elif is_json(head_of(copy, name)):
-        wanted = draft.columns.wanted(table.kind)
-        edit_value = partial(formats.edit_json_table, wanted=wanted, edit=edit, is_a_line=has_several_lines(copy))
-        pieces = partial(formats.json_pieces, editor=editor, edit=edit_value)
-    else:
-        pieces = partial(formats.edge_pieces, header=staged.header, editor=editor, edit=edit)
-    copy.unlink()
-    return formats.rewrite_text(path, new, encoding, pieces)
-
-
-def _require_absent(name: str, tables: list[Table], editor: Editor) -> None:
+def _require_absent(name: str, raw: StagedTable, edit: Edit) -> None:
     """A workbook's links, formulas and formats would not survive its rewriting."""
-    for table in tables:
-        for cells in table.staged.db.execute(f"FROM {table.staged.table}").fetchall():
-            row = dict(zip(table.staged.header, cells, strict=True))
-            if editor.may_concern(" ".join(map(str, cells))) and editor.row(row, table.columns) != row:
-                raise InputError(
-                    f"{name} holds the users, and a workbook cannot be rewritten safely. Save its tables as CSV, "
-                    "delete the workbook, and erase again."
-                )
+    for cells in raw.db.execute(f"FROM {raw.table}").fetchall():
+        row = dict(zip(raw.header, cells, strict=True))
+        if edit.may_concern(" ".join(map(str, cells))) and edit.row(row) != row:
+            raise InputError(
+                f"{name} holds the users, and a workbook cannot be rewritten safely. Save its tables as CSV, "
+                "delete the workbook, and erase again."
+            )
 
 
-class _Rewritten(Files):
-    """Some files as they will be after a swap."""
-
-    def __init__(self, files: Files, swap: Swap) -> None:
-        super().__init__(files.root, files.names)
-        self._swap = swap
-
-    def path(self, name: str) -> Path:
-        return self._swap.path(name)
-
-
-def _check(
-    source: sources.Source, swap: Swap, options: Options, names: Names, before: Survey, removed: dict[str, int]
-) -> None:
+def _check(source: sources.Source, swap: Swap, before: Survey, removed: dict[str, int]) -> None:
     """Read the result as a corpus. Whatever the rewriting missed or harmed is refused, and not passed off as clean."""
-    files = _Rewritten(source.files, swap)
-    if before.dumps and not any(readers.is_dump(files.path(name), options.columns) for name in before.dumps):
+    options = before.draft.options
+    for files in (source.files, source.beside):
+        files.elsewhere = {name: swap.path(name) for name in files.names}
+    if before.dumps and not _dumps(source, options):
         return  # they were all that the dumps held
-    result = sources.Source(files, source.name)
-    if isinstance(source, sources.File):
-        result = sources.File(files.path(source.name), source.name)
-        result.beside = source.beside and _Rewritten(source.beside, swap)
     try:
         with new_draft(options) as draft:
-            after = take_survey(result, draft, names)
+            after = Survey(source, draft, before.ids)
     except InputError as error:
         raise InputError(f"Without the users, the corpus could not be read: {error} Or else: {_CONVERT}") from error
     for name in after.holders:
@@ -289,59 +278,20 @@ def _check(
             raise InputError(f"{name} cannot be rewritten without harm to other rows. {_CONVERT}")
 
 
-def take_survey(source: sources.Source, draft: CorpusBuilder, names: Names) -> Survey:
-    survey = Survey()
-    source.read(draft)
-    files = {*source.files.names, *(source.beside.names if source.beside else ())}
-    for kind, parts in list(draft.parts.items()):
-        for staged in parts:
-            name = _file_of(staged, files)
-            if name is not None:
-                survey.tables.setdefault(name, []).append(Table(kind, staged, _columns(staged, kind, draft)))
-    for name, tables in survey.tables.items():
-        for table in tables:
-            staged = table.staged
-            survey.rows[name] += draft.db.execute(f"SELECT count(*) FROM {staged.table}").fetchall()[0][0]
-            users = [expression(staged, staged.header.index(title), "user_id", True) for title in table.columns.users]
-            if users and _their_rows(draft, staged.table, ", ".join(users), names, "1"):
-                survey.holders.append(name)
-    if ("dump_posts",) in draft.db.execute("SHOW TABLES").fetchall():
-        others = (name for name in source.files.names if name not in survey.tables)
-        survey.dumps = [name for name in others if readers.is_dump(source.files.path(name), draft.columns.given)]
-        if any(_their_rows(draft, f"dump_{table}", users, names, "1") for table, users in _IN_A_DUMP):
-            survey.holders.append("A dump")
-        survey.articles = _their_rows(draft, "dump_posts", "user_id", names, "id")
-        survey.articles |= {alias for alias, id_ in draft.aliases.items() if id_ in survey.articles}
-    return survey
+def _still_naming(editor: Editor, names: list[str], read: set[str], swap: Swap) -> list[Path]:
+    """The files that seem to name the users, or to hold their articles. They are only read, so a guess does no harm.
 
-
-def _file_of(staged: StagedTable, files: set[str]) -> str | None:
-    """A table is named after its file, and then perhaps after its sheet, or its place in a zip file."""
-    name = Path(staged.name.rsplit(', sheet "', 1)[0])
-    return next((path.as_posix() for path in (name, *name.parents) if path.as_posix() in files), None)
-
-
-def _columns(staged: StagedTable, kind: str, draft: CorpusBuilder) -> Columns:
-    is_articles = kind == "articles"
-    found = draft.locate(staged, kind)
-    titles = {column: staged.header[position] for column, position in found.items()}
-    users = [titles[column] for column in USER_COLUMNS.get(kind, ())]
-    shared = [titles["id"]] if kind == "labels" else [titles["article_id"]] if kind == "shares" else []
-    reposts = draft.columns.locate_reposts(staged) if is_articles else None
-    if reposts:
-        users = [staged.header[reposts.user_id]]
-        shared = [staged.header[position] for position in reposts.shared]
-    fixed = [part for column, title in titles.items() if column not in _FREE_TEXT for part in title.split(",")]
-    prefix = "id:" if was_sampled(staged) else ""
-    return Columns(users, shared, titles.get("id"), [*fixed, *users, *shared], is_articles, prefix)
-
-
-def _their_rows(draft: CorpusBuilder, table: str, users: str, names: Names, value: str) -> set[str]:
-    query = (
-        f"SELECT DISTINCT {value} FROM (SELECT *, unnest([{users}]) AS named FROM {table}) WHERE named IN (FROM ids)"
-    )
-    rows = draft.db.execute(f"WITH ids AS (SELECT unnest(?)) {query}", [list(names.ids)]).fetchall()
-    return {found for (found,) in rows}
+    In the corpus's own files, a small number that is left is known to be no user's id.
+    """
+    users = editor.names.ids | editor.names.handles | editor.names.shared
+    unmistakable = Search(filterfalse(COUNTED.fullmatch, users))
+    articles = (f"id:{id_}" if COUNTED.fullmatch(id_) else id_ for id_ in editor.articles)  # as `sample` writes it
+    anything = Search([*users, *articles, *filter(None, editor.phrases)])
+    return [
+        swap.folder / name
+        for name in names
+        if unmistakable.in_text(name) or (unmistakable if name in read else anything).may_be_in(swap.path(name))
+    ]
 
 
 def all_files(root: Path) -> list[str]:
@@ -355,9 +305,8 @@ def all_files(root: Path) -> list[str]:
         names.append(name)
 
     for top, folders, files in os.walk(root, onerror=cannot_list):
-        whole = [name for name in folders if name == ".git"]
-        folders[:] = [name for name in folders if name not in (WORK, ".git")]
-        names += [(Path(top) / name).relative_to(root).as_posix() for name in (*files, *whole)]
+        names += [Path(top, name).relative_to(root).as_posix() for name in (*files, *{".git"}.intersection(folders))]
+        folders[:] = set(folders) - {WORK, ".git"}
     return sorted(names)
 
 

@@ -53,59 +53,59 @@ def words(text: str) -> list[bytes]:
     return text.encode(errors="replace").translate(_WORD_BYTES).split()
 
 
-def _handle(name: str) -> str:
+def as_handle(name: str) -> str:
     """One spelling for each handle. On Mastodon it is NAME@SERVER, whichever of the account's addresses is given."""
     address = _IS_MASTODON_ACCOUNT(name)
-    return _named_in(address) if address else name.removeprefix("@").lower()
+    return (_named_in(address) if address else name.removeprefix("@")).lower()
 
 
 def _named_in(match: regex.Match[str]) -> str:
-    name = f"{match['name']}@{match['server']}" if match["server"] else match["name"]
-    return (name or "").lower()
+    return f"{match['name']}@{match['server']}" if match["server"] else match["name"] or ""
 
 
 class Names:
-    """Some users' ids and handles. `joined` has the "NAME" of each "NAME:" that a join may have put before ids."""
+    """Some users' ids, and the handles that stand for them alone.
+
+    `joined` has the "NAME" of each "NAME:" that a join may have put before ids.
+    """
 
     def __init__(self, ids: Iterable[str], joined: Iterable[str] = ()) -> None:
         self.ids = set(ids)
-        self.handles = set(map(_handle, self.ids))
-        self._learned: set[str] = set()
-        self._on_mastodon = {_handle(id_): id_ for id_ in self.ids if "@" in _handle(id_)}
+        self.handles = set(map(as_handle, self.ids))
+        self.learned: set[str] = set()  # the handles that their own records gave
+        self.shared: set[str] = set()  # those that someone else has too, which are no longer among the others
+        self._on_mastodon = {as_handle(id_): id_ for id_ in self.ids if "@" in as_handle(id_)}
         self._prefixes = re.compile("(?:{})*".format("|".join(re.escape(f"{name}:") for name in joined)))
-
-    def add_handle(self, handle: Any) -> None:
-        if isinstance(handle, str) and handle.strip("@ ") and handle != "handle.invalid":
-            self.handles.add(_handle(handle))
-            self._learned.add(_handle(handle))
 
     def id_in(self, value: Any) -> str | None:
         """Which of the ids this value is, if any."""
         id_ = as_id(value)
         if id_ in self.ids:
             return id_
-        if id_.startswith("http") and _handle(id_) in self._on_mastodon:
-            return self._on_mastodon[_handle(id_)]
+        if id_.startswith("http") and as_handle(id_) in self._on_mastodon:
+            return self._on_mastodon[as_handle(id_)]
         id_ = self._prefixes.sub("", id_, count=1)
         return id_ if id_ in self.ids and not COUNTED.fullmatch(id_) else None
 
     def has(self, value: Any) -> bool:
         """Whether this is one of their ids, or a handle that their records gave."""
-        return self.id_in(value) is not None or _handle(as_id(value)) in self._learned
+        return self.id_in(value) is not None or as_handle(as_id(value)) in self.learned
 
     def has_address(self, value: Any) -> bool:
         """Whether this is the address of their profile, or of something that they posted."""
         address = _IS_ADDRESS(self._prefixes.sub("", as_id(value), count=1))
-        return address is not None and _named_in(address) in self.handles
+        return address is not None and self._is_named(address)
 
     def without_mentions(self, text: str) -> str:
         text = _ANCHOR.sub(lambda anchor: f"@{MARK}" if self.has_address(anchor[1]) else anchor[0], text)
         return _MAY_MENTION.sub(lambda word: _MENTION.sub(self._without_name, word[0]), text)
 
+    def _is_named(self, match: regex.Match[str]) -> bool:
+        return _named_in(match).lower() in self.handles or _named_in(match) in self.ids
+
     def _without_name(self, match: regex.Match[str]) -> str:
-        if _named_in(match) not in self.handles:
-            return match[0]
-        return match.string[match.start() : match.start("name")] + MARK  # the name ends every pattern
+        # The name ends every pattern.
+        return match.string[match.start() : match.start("name")] + MARK if self._is_named(match) else match[0]
 
 
 def addressed_to(article_ids: pa.Array, user_ids: pa.Array) -> np.ndarray:

@@ -1,24 +1,28 @@
 """What becomes of one row of a table, or of one record of a platform."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-from audience_reg.data.erasing.names import MARK, Names, as_id, words
+from audience_reg.data.erasing.names import MARK, Names, as_handle, as_id, words
 from audience_reg.data.ingest.draft import NO_POST
-from audience_reg.data.ingest.json_text import GONE, edit_json
-from audience_reg.data.schema import plain
+from audience_reg.data.ingest.json_text import edit_json, spans_lines, without_gone
+from audience_reg.data.ingest.tables import GONE, Pieces
+from audience_reg.data.readers import platform_of
+from audience_reg.data.schema import AUTHOR, ID_ENDINGS, plain
 
 Record = dict[str, Any]
 
-# These match plain names. A field of the first kind says whose a record is, and one of the second refers to a user.
-_AUTHOR = re.compile(r"(author|user|account|poster|owner)(id|idstr|name|did|handle|screenname)?|screenname|did")
+# The plain names of the fields that refer to a user.
 _REFERENCE = re.compile(
     r"((in)?replyto|re(tweet|post)(ed)?|quoted?|mentioned|parent|link|original|source|target)?"
     r"(user(id|idstr|name)|author(id)?|accountid|screenname|handle)"
 )
 _LIST_OF_USERS = ("audienceids", "userids", "mentions")
-_HANDLES = ("handle", "username", "screen_name", "screenName")
+_HANDLES = ("handle", "username", "screenname")
+_PHRASE = re.compile(r"\w+(?: \w+){2,7}")  # every format spells such a run of words alike
+_FIRST_AUTHOR = re.compile(r'"(?:did|author|author_id)":\s*"([^"]+)"')
 _ACCOUNTS = ("author", "user", "account", "actor", "by")
 # A record goes with what stands under these keys: it wraps that, or only points at it.
 _WRAPPED = ("payload", "data", "post", "commit", "subject", "reblog", "retweeted_status", "_mastopy_data")
@@ -27,16 +31,15 @@ _POINTERS = ("root", "parent", "record")  # what makes a post on Bluesky a reply
 _NOT_FOUND = {"uri": f"at://{MARK}", "notFound": True}  # how Bluesky shows a gap in a thread
 
 
-@dataclass
-class Columns:
+class Columns(NamedTuple):
     """The titles of a table's columns, by what the readers make of them."""
 
+    table: str  # "articles", "shares" and so on
+    titles: dict[str, str]  # for each of our columns
     users: list[str]  # a row is theirs if one of these names them
     shared: list[str]  # the article that a row is about
-    own_id: str | None  # in a table of articles
-    fixed: list[str]  # ids, labels, times and splits, in which nothing is a mention
-    holds_articles: bool
-    prefix: str = ""  # what stands before the ids in `shared`
+    fixed: list[str]  # the plain titles of ids, labels, times and splits, in which nothing is a mention
+    prefix: str  # what stands before the ids in `shared`
 
 
 def cell(row: Record, title: str | None) -> Any:
@@ -50,27 +53,55 @@ def cell(row: Record, title: str | None) -> Any:
     return value if value is not None else next((row[key] for key in row if plain(key) == plain(title)), None)
 
 
-class Editor:
-    """Gives GONE for what is theirs, and anything else without their names. It learns their handles and articles."""
+def _authors_of(row: Record, columns: Columns) -> Record:
+    # Labelling tools keep an article's fields one level down.
+    holder, _, own_id = columns.titles.get("id", "").rpartition(".")
+    fields = cell(row, holder) if isinstance(cell(row, holder), dict) else row
+    authors = {plain(key): value for key, value in fields.items() if key != own_id and AUTHOR.fullmatch(plain(key))}
+    mapped = columns.titles.get("author", "")
+    authors.setdefault(plain(mapped), cell(row, mapped))
+    return {key: value for key, value in authors.items() if value or value == 0}
 
-    def __init__(self, names: Names) -> None:
+
+def _emptied(record: Record) -> Record:
+    return {key: None if value is GONE else value for key, value in record.items()}
+
+
+def _handles_in(account: Record) -> list[str]:
+    keys = ("uri", "url") if "acct" in account else _HANDLES
+    named = [value for key, value in account.items() if plain(key) in keys and isinstance(value, str)]
+    return [as_handle(name) for name in named if name.strip("@ ") and name != "handle.invalid"]
+
+
+class Editor:
+    """Gives GONE for what is theirs, and anything else without their names. It learns their handles and articles.
+
+    A name that someone else has too, as their id or their handle, is evidence of nothing.
+    """
+
+    def __init__(self, names: Names, posts: set[str], users_called: Callable[[str], list[str]]) -> None:
+        """`posts` are known to be theirs. `users_called` gives the corpus's user ids that spell a name, in any case."""
         self.names = names
-        self.articles: set[str] = set()
+        self.articles = set(posts)
+        self.phrases: set[str] = set()  # some words of each article that goes, by which a copy of it shows
         self.found: set[str] = set()
         self.removed = 0
         self.lessons = 0  # how often a handle or an article was learned, even if it was known
+        self._posts = posts
+        self._users_called = users_called
         self._also_by_others: set[str] = set()
         self._keys: set[bytes] | None = None
+        self._give_up(filter(self._is_another_id, list(names.handles)))
 
     @property
-    def knowledge(self) -> int:
-        """Grows with all that is learned. A file that was edited before then must be edited again."""
-        return len(self.names.handles) + len(self.articles) + len(self._also_by_others)
+    def knowledge(self) -> list[int]:
+        """Changes with all that is learned. A file that was edited before then must be edited again."""
+        return list(map(len, [self.names.shared, self.names.learned, self.articles, self._also_by_others]))
 
     def start_file(self) -> None:
         self.removed = 0
         self.lessons = 0
-        wanted = [*self.names.handles, *self.articles]
+        wanted = [*self.names.handles, *self.names.shared, *self.articles]
         is_searchable = all(name.isascii() and words(name) for name in wanted)
         self._keys = {max(words(name), key=len) for name in wanted} if is_searchable else None
 
@@ -84,11 +115,11 @@ class Editor:
             self.found.add(id_)
         return id_ is not None
 
-    def row(self, row: Record, columns: Columns) -> Any:
+    def row(self, columns: Columns, row: Record) -> Any:
         before = self.removed
-        edited = self._members(row, [plain(title) for title in columns.fixed])
+        edited = self._members(row, columns.fixed)
         # A row that was read by a field of their record, such as "retweeted.id", is nothing without it.
-        holders = [title.partition(".")[0] for title in (columns.own_id or "", *columns.shared) if "." in title]
+        holders = [title.partition(".")[0] for title in (columns.titles.get("id", ""), *columns.shared) if "." in title]
         if self._row_goes(row, columns) or any(edited.get(holder) is GONE for holder in holders):
             self.removed = before + 1
             return GONE
@@ -96,31 +127,39 @@ class Editor:
             pairs = zip(edited["audience_ids"], edited["audience_texts"], strict=False)
             edited["audience_texts"] = [GONE if user is GONE else text for user, text in pairs]
         self.removed = before
-        return {key: None if value is GONE else value for key, value in edited.items()}
+        return _emptied(edited)
 
     def _row_goes(self, row: Record, columns: Columns) -> bool:
-        by_them = [title for title in columns.users if self.is_user(cell(row, title))]
-        if by_them and len(columns.users) == 1:
-            self._learn_handles(row)
-        id_ = as_id(cell(row, columns.own_id))
+        users = [cell(row, title) for title in columns.users]
+        by_them = any([self.is_user(user) for user in users])  # noqa: C419 (each one is noted as found)
+        if len(users) == 1 and as_id(users[0]):
+            (self._learn if by_them else self._give_up)(_handles_in(row))
+        id_ = as_id(cell(row, columns.titles.get("id")))
         shared = [as_id(cell(row, title)).removeprefix(columns.prefix) for title in columns.shared]
-        if not columns.holds_articles:
-            return bool(by_them) or any(map(self._is_their_article, shared))
+        if columns.table != "articles":
+            return by_them or any(map(self._is_their_article, shared))
         for post in shared:
             if post not in ("", id_) and (post.lower() not in NO_POST or post in self.articles):
-                return bool(by_them) or self._is_their_article(post)
-        # Labelling tools keep an article's fields one level down.
-        holder, _, own_id = (columns.own_id or "").rpartition(".")
-        fields = cell(row, holder) if isinstance(cell(row, holder), dict) else row
-        authors = [value for key, value in fields.items() if value and key != own_id and _AUTHOR.fullmatch(plain(key))]
-        if by_them or any(map(self._is_author, authors)) or (authors and all(map(self.names.has, authors))):
-            self._learn_handles(row)
+                return by_them or self._is_their_article(post)
+        authors = _authors_of(row, columns)
+        if by_them or self._wrote(authors):
+            self._learn(_handles_in(row))
             self.articles.update([id_] if id_ else [])
+            self.phrases.add(max(_PHRASE.findall(str(cell(row, columns.titles["text"]))), key=len, default=""))
             self.lessons += 1
             return True
-        if id_ in self.articles and (authors or any(cell(row, title) for title in columns.users)):
+        if id_ in self.articles and (authors or any(users)):
             self._also_by_others.add(id_)
         return self._is_their_article(id_)
+
+    def _wrote(self, authors: Record) -> bool:
+        """Whether an article's authors, by the plain names of their fields, are one of the users."""
+        ids = [as_id(value) for key, value in authors.items() if key.endswith(ID_ENDINGS)]
+        if not any(map(self.is_user, ids)) and any(id_ in self._users_called(id_) for id_ in ids):
+            self._give_up(as_handle(as_id(value)) for value in authors.values())
+            return False
+        named = authors.values()
+        return any(map(self._is_author, named)) or (bool(named) and all(map(self.names.has, named)))
 
     def _is_their_article(self, id_: str) -> bool:
         return (id_ in self.articles and id_ not in self._also_by_others) or self.names.has_address(id_)
@@ -129,20 +168,34 @@ class Editor:
         """Whether an id, or the record of an account, is theirs."""
         if not isinstance(value, dict):
             return self.is_user(value)
-        if "acct" in value:  # Mastodon's `id` holds on one server only
-            addresses = [value.get("uri"), value.get("url")]
-            is_theirs = any(map(self.is_user, addresses)) or any(map(self.names.has_address, addresses))
-        else:
-            is_theirs = any(self.is_user(value.get(key)) for key in ("did", "id_str", "id"))
-        if is_theirs:
-            self._learn_handles(value)
-        return is_theirs
+        # Mastodon's `id` holds on one server only.
+        ids = [value.get(key) for key in (("uri", "url") if "acct" in value else ("did", "id_str", "id"))]
+        if any(map(self.is_user, ids)) or ("acct" in value and any(map(self.names.has_address, ids))):
+            self._learn(_handles_in(value))
+            return True
+        if any(ids):
+            self._give_up(_handles_in(value))
+        return False
 
-    def _learn_handles(self, account: Record) -> None:
-        for key in ("uri", "url") if "acct" in account else _HANDLES:
-            if account.get(key):
-                self.names.add_handle(account[key])
-                self.lessons += 1
+    def _is_another_id(self, handle: str) -> bool:
+        return not all(map(self.names.id_in, self._users_called(handle)))
+
+    def _learn(self, handles: list[str]) -> None:
+        self.lessons += len(handles)
+        for handle in set(handles) - self.names.shared:
+            self.names.handles.add(handle)
+            self.names.learned.add(handle)
+            if self._is_another_id(handle):
+                self._give_up([handle])
+
+    def _give_up(self, handles: Iterable[str]) -> None:
+        """Someone else has these. Forget any that seemed theirs alone, and the articles that were put down to it."""
+        for handle in self.names.handles.intersection(handles):
+            self.names.handles.remove(handle)
+            self.names.learned.discard(handle)
+            self.names.shared.add(handle)
+            self.articles = set(self._posts)
+            self.phrases.clear()
 
     def value(self, value: Any, key: str = "") -> Any:
         """Any JSON value. `key` is the plain name of the field that holds it."""
@@ -163,13 +216,14 @@ class Editor:
         except ValueError:
             return self.names.without_mentions(text)
 
-    def _members(self, record: Record, fixed: list[str]) -> Record:
-        keys = zip(record, map(plain, record), strict=True)
-        return {key: record[key] if name in fixed else self.value(record[key], name) for key, name in keys}
+    def _members(self, record: Record, fixed: Container[str] = ()) -> Record:
+        return {
+            key: value if (name := plain(key)) in fixed else self.value(value, name) for key, value in record.items()
+        }
 
     def _record(self, record: Record, key: str) -> Any:
         before = self.removed
-        edited = self._members(record, [])
+        edited = self._members(record)
         is_event = "collection" in record or cell(record, "record.collection") is not None
         leading = (*_ACCOUNTS, *_WRAPPED, "record") if is_event else (*_ACCOUNTS, *_WRAPPED)
         if self._is_theirs(record, key) or any(edited.get(name) is GONE for name in leading):
@@ -177,17 +231,17 @@ class Editor:
             if not any(isinstance(edited.get(name), dict | list) and edited[name] for name in _THREAD):
                 return GONE
             if "post" in record:
-                return {name: None if value is GONE else value for name, value in edited.items()} | {"post": _NOT_FOUND}
+                return _emptied(edited) | {"post": _NOT_FOUND}
             edited = {name: value if name in _THREAD else None for name, value in edited.items()}
-        return {name: None if value is GONE else value for name, value in edited.items()}
+        return _emptied(edited)
 
     def _is_theirs(self, record: Record, key: str) -> bool:
         is_post = "text" in record or "full_text" in record
-        is_account = key in _ACCOUNTS or (not is_post and any(name in record for name in (*_HANDLES, "acct")))
+        is_account = key in _ACCOUNTS or (not is_post and _handles_in(record))
         if is_account and self._is_author(record):
             return True
         # A bare "user" inside a record is whoever labelled it.
-        authors = [record[name] for name in record if name != "user" and _AUTHOR.fullmatch(plain(name))]
+        authors = [record[name] for name in record if name != "user" and AUTHOR.fullmatch(plain(name))]
         if any(map(self.is_user, [*authors, record.get("subject")])):
             return True
         retweeted = re.match(r"RT @(\w+):", str(record.get("text"))) if "referenced_tweets" in record else None
@@ -197,3 +251,26 @@ class Editor:
             return False
         request = record.get("__twarc")  # its address tells whose followers or likes the record lists
         return self.names.has_address(request.get("url") if isinstance(request, dict) else record.get("uri"))
+
+    def dump_pieces(self, lines: Iterator[str]) -> Pieces:
+        start = list(islice(lines, 100))
+        lines = chain(start, lines)
+        is_document = spans_lines("".join(start).encode(errors="replace"))
+        for text in ["".join(lines)] if is_document else lines:
+            try:
+                yield text, edit_json(text, self._edit_dump) if self.may_concern(text) else text
+            except ValueError:  # no reader takes a line that was cut off, but its start may still say whose it is
+                if is_document:
+                    raise
+                author = _FIRST_AUTHOR.search(text)
+                yield text, "" if author and self.is_user(author[1]) else text
+
+    def _edit_dump(self, value: Any) -> Any:
+        """A platform's record or page. One that is left as an empty shell goes too, since it would be no dump."""
+        if isinstance(value, list):
+            return list(map(self._edit_dump, value))
+        edited = self.value(value)
+        is_shell = (
+            edited is not GONE and edited != value and platform_of(value) and not platform_of(without_gone(edited))
+        )
+        return GONE if is_shell else edited

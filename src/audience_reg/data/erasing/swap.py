@@ -5,7 +5,6 @@ back. After a kill, a corpus is just erased again from what it then holds. A mod
 a plan lets the next run finish their swap, unless any of them has changed since.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -15,12 +14,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from filelock import FileLock, Timeout
 
 from audience_reg.data.loading import opening
 from audience_reg.errors import InputError
 from audience_reg.storage import clear_cache, writing_to
-from audience_reg.storage.writing import remove
+from audience_reg.storage.writing import file_digest, locked, remove, stamp
 
 WORK = ".erasing"  # inside the folder, so that it is on the same disk
 _PLAN = "plan.json"
@@ -35,11 +33,11 @@ class Swap:
         self.names: list[str] = []  # those that are replaced, in order
         self.together = False  # whether they only make sense together
         self.has_begun = False
-        self._stamps: dict[str, tuple[int, ...]] = {}
+        self._stamps: dict[str, list[int]] = {}
 
     def watch(self, names: Iterable[str]) -> None:
         """Call this before the files are read."""
-        self._stamps |= {name: _stamp(self.folder / name) for name in names}
+        self._stamps |= {name: stamp(self.folder / name) for name in names}
 
     def watch_only(self, names: Iterable[str]) -> None:
         self._stamps = {name: self._stamps[name] for name in names}
@@ -77,7 +75,7 @@ class Swap:
 
     def require_unchanged(self, names: Iterable[str] | None = None) -> None:
         for name in self._stamps if names is None else names:
-            if _stamp(self.folder / name) != self._stamps[name]:
+            if stamp(self.folder / name) != self._stamps[name]:
                 raise InputError(f"{self.folder / name} changed meanwhile. Stop what writes to it, and erase again.")
 
     def commit(self) -> None:
@@ -146,18 +144,12 @@ def _locked(folder: Path) -> Iterator[Path]:
     with writing_to(folder, "erase from a copy"):
         work.mkdir(mode=0o700, exist_ok=True)
         try:
-            lock = FileLock(work / "lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"Another erasure is at work in {folder}. Let it finish, then try again.") from None
-        try:
-            with lock:
+            with locked(work / "lock", f"Another erasure is at work in {folder}. Let it finish, then try again."):
                 _tidy(folder)
                 try:
                     yield work / "new"
                 finally:
                     _tidy(folder)
-                    with suppress(OSError):  # Windows removes it on release
-                        (work / "lock").unlink()
         finally:
             with suppress(OSError):
                 work.rmdir()
@@ -175,23 +167,12 @@ def _tidy(folder: Path) -> None:
         for name in waiting:
             (work / "new" / name).replace(folder / name)
     remove(work / _PLAN)
-    for entry in work.iterdir():
-        if entry.name != "lock":
-            remove(entry)
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    if not path.exists():
-        return ()
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+    for entry in set(work.iterdir()) - {work / "lock"}:
+        remove(entry)
 
 
 def _digest(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path) if path.is_file() else None
 
 
 def _require_no_writer(paths: set[str]) -> None:

@@ -2,16 +2,30 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
+from itertools import chain
 from typing import NamedTuple
+
+import pyarrow as pa
+from dateutil import parser
 
 from audience_reg.data.ingest.json_files import TASK_DATA
 from audience_reg.data.ingest.label_columns import add_marks, tool_label_column
 from audience_reg.data.ingest.samples import DRAW_COLUMNS, SAMPLE_ID, was_sampled
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable
-from audience_reg.data.ingest.times import time_expression
-from audience_reg.data.schema import ID_COLUMNS, LABEL_COLUMNS, MAX_CELL, READ, SCIENTIFIC, plain
-from audience_reg.errors import InputError
+from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable, first_row
+from audience_reg.data.schema import (
+    AUTHOR,
+    AUTHOR_COLUMNS,
+    ID_COLUMNS,
+    ID_ENDINGS,
+    LABEL_COLUMNS,
+    MAX_CELL,
+    READ,
+    SCIENTIFIC,
+    plain,
+)
+from audience_reg.errors import InputError, MissingColumn
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +36,17 @@ _OWN_ID = {
     "labels": ["article_id", "uri", "url", "link", "meta.id"],
 }
 # How databases, R and Reddit write an empty cell. "NA", "nan", "null" and "None" can be someone's name.
-_NOTHING = ("NULL", "\\N", "<NA>")
-NOBODY = (*_NOTHING, "(null)", "N/A", "#N/A", "#REF!", "#VALUE!", "#NAME?", "[deleted]", "[removed]")
+_NOTHING = r"'NULL', '\N', '<NA>'"
+_NOBODY = f"{_NOTHING}, '(null)', 'N/A', '#N/A', '#REF!', '#VALUE!', '#NAME?', '[deleted]', '[removed]'"
 _NAMES_A_POST = re.compile(r"(?i)(repost|retweet|reblog|reshare|forward|reply|parent).*(id|id_str|uri)$|subject\.cid$")
 _NAMES_NO_POST = re.compile(r"(?i)user|author|account|conversation|valid")
 _LOST_DIGITS = "has lost digits, as ids do when a spreadsheet saves them as numbers. Export the column as text."
+
+_NUMBER = r"-?\d+(\.\d*)?([eE]\+?\d+)?"
+_ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
+_DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d./-])")
+_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'nat', 'null', 'none', '-', '\\n', '<na>')"
+_FIX = "Write times as 2024-02-01 or 2024-02-01T13:30:00Z."
 
 
 class Reposts(NamedTuple):
@@ -45,7 +65,7 @@ class ColumnNames:
         self._unused = dict(self.given)
         for key, name in self.given.items():
             table, _, column = key.rpartition(".")
-            known = READ.get(table, []) if table else [c for names in READ.values() for c in names]
+            known = READ.get(table, []) if table else chain(*READ.values())
             if column not in known or not isinstance(name, str):
                 raise InputError(
                     f'columns: "{key}" is not a column of a corpus. Put our name first and yours second, '
@@ -53,7 +73,7 @@ class ColumnNames:
                 )
 
     def theirs(self, table: str, column: str) -> str:
-        return self.given.get(f"{table}.{column}") or self.given.get(column) or column
+        return self.given.get(self._key(table, column)) or column
 
     def is_mapped(self, table: str, column: str) -> bool:
         return self._key(table, column) in self.given
@@ -68,7 +88,7 @@ class ColumnNames:
         several = [name.strip() for names in theirs if "," in names for name in names.split(",")]
         return [*READ[table], *theirs, *several, *_OWN_ID.get(table, ())]
 
-    def _find(self, raw: StagedTable, name: str, mapped: bool) -> int | None:
+    def _find(self, raw: StagedTable, name: str, mapped: bool = False) -> int | None:
         """The column of this name. Case and punctuation count only where two columns differ in nothing else."""
         inside = f"{TASK_DATA}.{name}"
         if inside in raw.header:  # the id in a task's data is the article's, and the one beside it the tool's
@@ -109,24 +129,25 @@ class ColumnNames:
         """An id column under another name, or a pandas index."""
         own, *others = _OWN_ID[table]
         for name in (self.theirs("shares", own), own, *others):
-            position = self._find(raw, name, mapped=False)
+            position = self._find(raw, name)
             # A column that only some rows fill names the posts that they share.
-            if position is not None and not (name not in _OWN_ID[table] and _has_gaps(raw, position)):
+            gap = f"coalesce(c{position}::VARCHAR, '') = '' AND {raw.filled}"
+            if position is not None and (name in _OWN_ID[table] or not raw.first(gap)):
                 return position
         # Beside a column such as "news_id", the index may only count the rows.
         if NAMELESS in raw.header and not has_other_id(raw):
-            cell = f"c{raw.header.index(NAMELESS)}"
-            query = f"SELECT count(DISTINCT {cell}) = count(*) FROM {raw.table} WHERE {raw.filled}"
-            if raw.db.execute(query).fetchall()[0][0]:
-                return raw.header.index(NAMELESS)
+            position = raw.header.index(NAMELESS)
+            query = f"SELECT count(DISTINCT c{position}) = count(*) FROM {raw.table} WHERE {raw.filled}"
+            if first_row(raw.db, query)[0]:
+                return position
         return None
 
     def _find_id(self, raw: StagedTable, table: str) -> int | None:
+        position = self._find(raw, "id")
         if table not in _OWN_ID:
-            return self._find(raw, "id", mapped=False)
+            return position
         if was_sampled(raw):
             return raw.position(SAMPLE_ID)
-        position = self._find(raw, "id", mapped=False)
         is_the_tools = f"{TASK_DATA}.{_OWN_ID[table][0]}" in raw.header and f"{TASK_DATA}.id" not in raw.header
         return self._id(raw, table) if position is None or is_the_tools else position
 
@@ -141,8 +162,8 @@ class ColumnNames:
             if position is not None and not (key == "id" and position in found.values()):
                 self._unused.pop(key, None)
                 mapped.append(column)
-            else:
-                position = self._find_id(raw, table) if column == "id" else self._find(raw, column, mapped=False)
+            elif column != "author":
+                position = self._find_id(raw, table) if column == "id" else self._find(raw, column)
             if position is not None:
                 found[column] = position
             elif column in required:
@@ -153,14 +174,17 @@ class ColumnNames:
             found = _with_one_label_column(raw, found, mapped)
         if table == "labels" and found.keys().isdisjoint(LABEL_COLUMNS):
             raise self.missing(raw, table, "label")
+        if table == "articles" and "author" not in found:
+            found |= _authors(raw, found.values())
         for i, name in enumerate(raw.header if table == "articles" else []):
             if i not in found.values() and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
                 found[f"split_{name[6:].lower()}"] = i
-        ignored = [name for i, name in enumerate(raw.header) if name and i not in found.values()]
-        ignored = [name for name in ignored if name not in DRAW_COLUMNS]
+        ignored = [
+            name for i, name in enumerate(raw.header) if name not in ("", *DRAW_COLUMNS) and i not in found.values()
+        ]
         if ignored and not was_sampled(raw):
             logger.info("%s: not reading the columns %s", raw.name, _listed(ignored))
-        return dict(sorted(found.items(), key=lambda item: item[0] if item[0].startswith("split_") else ""))
+        return found
 
     def locate_reposts(self, raw: StagedTable) -> Reposts | None:
         """Where a table of articles has the columns that the shares' `article_id` is mapped to, beside its own id."""
@@ -191,20 +215,16 @@ class ColumnNames:
             has += f", and fields such as {_listed(likely_first[:5])}"
         has_no_shares = table == "articles" and not self.is_mapped("shares", "article_id")
         advice = repost_advice(raw) if has_no_shares else None
-        return InputError(
-            f'{raw.name} has no column "{self.theirs(table, column)}"; it has {has}. '
-            f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} (--columns {table}.{column}=NAME).'
-            + (f" {advice}." if advice else "")
-        )
+        cause = f'{raw.name} has no column "{self.theirs(table, column)}"; it has {has}. '
+        fix = f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} (--columns {table}.{column}=NAME).'
+        error = MissingColumn(cause + fix + (f" {advice}." if advice else ""))
+        error.cause = cause
+        return error
 
     def require_all_used(self) -> None:
         for key, name in self._unused.items():
-            fix = (
-                "Check its spelling. If it leads through a list, map that list."
-                if "." in name
-                else "Check its spelling."
-            )
-            raise InputError(f'columns: no table has a column "{name}" to read as "{key}". {fix}')
+            also = " If it leads through a list, map that list." if "." in name else ""
+            raise InputError(f'columns: no table has a column "{name}" to read as "{key}". Check its spelling.{also}')
 
 
 def _with_one_label_column(raw: StagedTable, found: dict[str, int], mapped: list[str]) -> dict[str, int]:
@@ -223,6 +243,15 @@ def _with_one_label_column(raw: StagedTable, found: dict[str, int], mapped: list
     return others | {column: found[column] for column in offered[:1]}
 
 
+def _authors(raw: StagedTable, taken: Collection[int]) -> dict[str, int]:
+    """Of the columns that name an author, "author" itself or else an id, and one more if that is an id."""
+    titles = {i: plain(title.removeprefix(f"{TASK_DATA}.")) for i, title in enumerate(raw.header) if i not in taken}
+    named = [i for i, title in titles.items() if AUTHOR.fullmatch(title)]
+    named.sort(key=lambda i: (titles[i] != "author", not titles[i].endswith(ID_ENDINGS)))
+    ids = [i for i in named[1:] if titles[i].endswith(ID_ENDINGS)]
+    return dict(zip(AUTHOR_COLUMNS, named[:1] + ids, strict=False))
+
+
 def repost_advice(raw: StagedTable) -> str | None:
     """How to map the reposts, if a column's name says that it holds the id of another post."""
 
@@ -235,10 +264,6 @@ def repost_advice(raw: StagedTable) -> str | None:
         return None
     name = min(names, key=lambda name: (bool(re.search("(?i)reply|parent", name)), len(name)))
     return f'If "{name}" names the post that a row shares, add --columns shares.article_id={name} shares.user_id=NAME'
-
-
-def _has_gaps(raw: StagedTable, position: int) -> bool:
-    return bool(raw.first(f"coalesce(c{position}::VARCHAR, '') = '' AND {raw.filled}"))
 
 
 def has_other_id(raw: StagedTable) -> bool:
@@ -254,22 +279,22 @@ def _trimmed(text: str) -> str:
     return f"nullif(trim({text}, ' \t\r\n\u00a0'), '')"
 
 
-def _quoted(values: tuple[str, ...]) -> str:
-    return "('" + "', '".join(values) + "')"
-
-
 def expression(raw: StagedTable, position: int, column: str, is_user: bool = False) -> str:
     """SQL for the clean values of one column; NULL where a cell is empty. Refuses values that cannot be trusted."""
     cell = f"c{position}"
     kind = raw.kind(position)
     title = raw.header[position]
+    if column in AUTHOR_COLUMNS:  # nothing is learned from it, so nothing in it is refused
+        if raw.is_nested(position) or plain(title) in raw.nested:
+            ids = f"try_cast({raw.as_text(position)} AS JSON) ->> ['did', 'id_str', 'uri', 'id']"
+            return f"if({raw.as_text(position)} LIKE '{{%', list_any_value({ids}), {raw.as_text(position)})"
+        return _trimmed(f"{cell}::VARCHAR")
     if title in raw.unreadable:
         raise InputError(f'{raw.name}: "{title}" has a type that we cannot read. Save it as text.')
-    if column in ("label", "labels"):
-        if raw.is_nested(position):
-            return raw.as_text(position)
-    else:
+    if column not in ("label", "labels"):
         _refuse_nested(raw, position, column)
+    elif raw.is_nested(position):
+        return raw.as_text(position)
     text = f"{cell}::VARCHAR"
     if kind == "BLOB" and column in ID_COLUMNS:
         text = f"if(regexp_full_match(try(decode({cell})), '\\PC*'), try(decode({cell})), lower(hex({cell})))"
@@ -283,7 +308,7 @@ def expression(raw: StagedTable, position: int, column: str, is_user: bool = Fal
         raise raw.error(bad[0], TOO_LONG)
     if column in ("text", "title", "description"):
         text = f"CASE WHEN regexp_matches({text}, '[^\\s\\p{{Z}}]') THEN {text} END"
-        return text if raw.stored else f"if({cell}::VARCHAR IN {_quoted(_NOTHING)}, NULL, {text})"
+        return text if raw.stored else f"if({cell}::VARCHAR IN ({_NOTHING}), NULL, {text})"
     if column == "time" and kind.startswith(("TIMESTAMP", "DATE")):
         return f"{cell}::TIMESTAMP"
     if "INT" not in kind:
@@ -296,9 +321,9 @@ def expression(raw: StagedTable, position: int, column: str, is_user: bool = Fal
         return text
     if was_sampled(raw) and position == raw.position(SAMPLE_ID):
         return f"regexp_replace({text}, '^id:', '')"
-    nothing = _quoted(NOBODY if is_user else _NOTHING)
-    if "INT" not in kind and not raw.stored and raw.first(f"{text} IN {nothing}"):
-        text = f"if({text} IN {nothing}, NULL, {text})"
+    nothing = _NOBODY if is_user else _NOTHING
+    if "INT" not in kind and not raw.stored and raw.first(f"{text} IN ({nothing})"):
+        text = f"if({text} IN ({nothing}), NULL, {text})"
     if column in ID_COLUMNS and "INT" not in kind:
         return _id(raw, text, column, 2**24 if kind == "FLOAT" else 2**53, is_user)
     return f"lower({text})" if column.startswith("split") else text
@@ -306,16 +331,15 @@ def expression(raw: StagedTable, position: int, column: str, is_user: bool = Fal
 
 def _refuse_nested(raw: StagedTable, position: int, column: str) -> None:
     title = raw.header[position]
-    if not raw.is_nested(position) and plain(title) not in raw.nested:
-        return
-    found = raw.first(f"left({raw.as_text(position)}, 1) IN ('[', '{{')", f"left({raw.as_text(position)}, 1)")
-    if found is None and not raw.is_nested(position):
-        return
-    row, opening = found or (0, "[")
-    fix = f'Map one of its fields, as in --columns {column}="{title}.NAME".'
-    if opening == "[":
-        fix = "Join its pieces into one text." if column in ("text", "title") else "Give one value a cell."
-    raise raw.error(row, f'"{title}" holds lists or records. {fix}')
+    found = None
+    if raw.is_nested(position) or plain(title) in raw.nested:
+        start = f"left({raw.as_text(position)}, 1)"
+        found = raw.first(f"{start} IN ('[', '{{')", start)
+    if found:
+        fix = f'Map one of its fields, as in --columns {column}="{title}.NAME".'
+        if found[1] == "[":
+            fix = "Join its pieces into one text." if column in ("text", "title") else "Give one value a cell."
+        raise raw.error(found[0], f'"{title}" holds lists or records. {fix}')
 
 
 def _id(raw: StagedTable, text: str, column: str, exact_below: int, is_user: bool) -> str:
@@ -330,3 +354,93 @@ def _id(raw: StagedTable, text: str, column: str, exact_below: int, is_user: boo
     if not raw.first(float_like) or ((raw.stored or not is_user) and raw.first(others)):
         return text
     return f"if({float_like}, split_part({text}, '.', 1), {text})"
+
+
+def time_expression(raw: StagedTable, text: str) -> str:
+    """SQL for the UTC TIMESTAMP that the SQL `text` spells. Times without a zone count as UTC."""
+    known = f"""CASE
+        WHEN regexp_full_match({text}, '{_ISO}(Z|\\+00(:?00)?)?') THEN try_cast({text} AS TIMESTAMP)
+        WHEN regexp_full_match({text}, '{_ISO}[+-]\\d\\d(:?\\d\\d)?') THEN try_cast({text} AS TIMESTAMPTZ)::TIMESTAMP
+        WHEN regexp_full_match({text}, '{_NUMBER}') THEN try({_from_number(raw, text)})
+        ELSE try_strptime({text}, '%a %b %d %H:%M:%S +0000 %Y') END"""
+    query = f"SELECT {text}, min(rowid) FROM {raw.table} WHERE ({known}) IS NULL AND lower({text}) NOT IN {_MISSING}"
+    others = dict(raw.db.execute(f"{query} GROUP BY 1 ORDER BY 2").fetchall())
+    if not others:
+        return known
+    day_first = _day_first(raw, others)
+    times = pa.array([_parse(raw, row, value, day_first) for value, row in others.items()], pa.timestamp("us"))
+    raw.db.register(f"{raw.table}_times", pa.table({"spelled": list(others), "parsed": times}))
+    return f"coalesce({known}, (SELECT parsed FROM {raw.table}_times WHERE spelled = {text}))"
+
+
+def _from_number(raw: StagedTable, text: str) -> str:
+    """The whole column decides what its numbers are, so that their order is kept."""
+    number = f"try_cast({text} AS DOUBLE)"
+    query = f"""SELECT min({number}), max({number}), bool_and({number} % 1 = 0) FROM {raw.table}
+        WHERE isfinite({number})"""
+    low, high, whole = raw.db.execute(query).fetchall()[0]
+    if low is None:
+        return "NULL::TIMESTAMP"
+    for digits, spelling in ((4, "%Y"), (8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
+        if whole and 19 * 10 ** (digits - 2) <= low <= high < 21 * 10 ** (digits - 2):
+            return f"strptime({number}::BIGINT::VARCHAR, '{spelling}')"
+    if 30_000 <= low <= high < 60_000:  # a spreadsheet's count of days, 1982 to 2064
+        return f"make_timestamp(round(({number} - 25569) * 86400)::BIGINT * 1000000)"
+    # Each number since 1973 tells its unit by its size. Smaller ones, such as delays, go by the largest.
+    size = f"if(abs({number}) < 1e8, {high}, {number})"
+    microseconds = (
+        f"CASE WHEN {size} < 1e11 THEN 1e6 WHEN {size} < 1e14 THEN 1e3 WHEN {size} < 1e17 THEN 1 ELSE 1e-3 END"
+    )
+    return f"make_timestamp(round({number} * {microseconds})::BIGINT)"
+
+
+def _refuse_year_first(raw: StagedTable, values: dict[str, int]) -> None:
+    """Refuse dates such as 24/02/13 if all of them can be read with the year first, too."""
+    dates = [match for value in values if (match := _DAY_AND_MONTH.search(value))]
+
+    def year_first(date: re.Match[str]) -> bool:
+        try:
+            datetime(2000 + int(date[1]), int(date[3]), int(date[4]))
+        except ValueError:
+            return False
+        return date[2] != "." and len(date[1]) == len(date[4]) == 2
+
+    if all(map(year_first, dates)):
+        for date in (date for date in dates if date[1] != date[4]):
+            raise raw.error(values[date.string], f'time "{date.string}" could have the year first or last. {_FIX}')
+
+
+def _day_first(raw: StagedTable, values: dict[str, int]) -> bool:
+    _refuse_year_first(raw, values)
+    dates = [(int(m[1]), int(m[3]), m[2], value) for value in values if (m := _DAY_AND_MONTH.search(value))]
+    day_first = next((value for first, _, _, value in dates if first > 12), None)
+    month_first = next((value for _, second, _, value in dates if second > 12), None)
+    if day_first and month_first:
+        problem = f'time "{month_first}" has the month first, but "{day_first}" has the day first.'
+        raise raw.error(values[month_first], f"{problem} {_FIX}")
+    # Dates with dots have the day first wherever they are written.
+    unclear = next((value for first, second, mark, value in dates if first != second and mark != "."), None)
+    if unclear and not (day_first or month_first):
+        raise raw.error(values[unclear], f'time "{unclear}" could have the day or the month first. {_FIX}')
+    return not month_first
+
+
+def _parse(raw: StagedTable, row: int, value: str, day_first: bool) -> datetime:
+    def zone(name: str | None, offset: int | None) -> int:
+        if name and offset is None:
+            raise raw.error(row, f'time "{value}" names its zone, and such names are ambiguous. {_FIX}')
+        return offset or 0
+
+    day_first = day_first and bool(_DAY_AND_MONTH.search(value))
+    spelled = re.sub(r"(?:GMT|UTC)(?=[+-]\d)", "", value)  # dateutil reads "GMT+2" as two hours behind
+    try:
+        # Two defaults show whether the year came from the text.
+        time, again = (
+            parser.parse(spelled, default=datetime(year, 1, 1), dayfirst=day_first, tzinfos=zone)
+            for year in (2000, 2004)
+        )
+        if time == again:
+            return time.astimezone(UTC).replace(tzinfo=None)
+    except (parser.ParserError, OverflowError):
+        pass
+    raise raw.error(row, f'time "{value[:80]}" is not a date. {_FIX}')

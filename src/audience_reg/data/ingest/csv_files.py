@@ -1,16 +1,30 @@
-"""Read CSV and TSV files as people really save them."""
+"""CSV files and edge lists as people really save them: read their rows, or edit them and keep every other byte."""
 
 import csv
 import os
+import re
 import uuid
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable, from_memory, new_table
+from audience_reg.data.ingest.tables import (
+    GONE,
+    NAMELESS,
+    TOO_LONG,
+    Edit,
+    Pieces,
+    StagedTable,
+    distinct_titles,
+    from_memory,
+    new_table,
+    no_rows,
+    nth_filled_line,
+)
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
@@ -22,6 +36,26 @@ _OFTEN_UNQUOTED = "\t|"  # files with these separators often give quotes no mean
 _OPEN_QUOTE = "a quote is not closed where its cell ends."
 _INVALID = "the rows differ in their number of cells, are not valid CSV, or one is longer than 32 MiB."
 _ADVICE = "Put quotes around cells that hold a separator or a line break, and double the quotes inside them."
+
+# What other programs call the start and the end of an edge.
+ENDS = [
+    ("follower", "followee"),
+    ("follower", "followed"),
+    ("follower", "following"),
+    ("source", "target"),
+    ("src", "dst"),
+    ("src", "dest"),
+    ("from", "to"),
+    ("fromnode", "tonode"),
+    ("node1", "node2"),
+    ("user1", "user2"),
+    ("id1", "id2"),
+    ("u", "v"),
+]
+_HEADING = re.compile(r"(?i)follow.*|friends?|users?|accounts?|nodes?|text|weight|id|.*[_ ]id")
+_NUMBERED = r"(?i)(user|node|id)_?\d+"
+_NO_EDGE = r"(^|\s)(#|%|//).*|\s*\{.*"  # a comment, or the dict of data with which NetworkX ends a line
+_COMMENT = ("#", "%", "//")
 
 
 def find_header(head: str, wanted: list[str]) -> tuple[int, str, list[str]]:
@@ -42,39 +76,27 @@ def find_header(head: str, wanted: list[str]) -> tuple[int, str, list[str]]:
     return max(options, key=merit, default=(1, ",", [""]))
 
 
-def from_csv(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> StagedTable:
-    """Read a scratch copy in UTF-8 with Unix line ends, which starts with `head`. The copy is changed."""
-    header_line, separator, header = find_header(head, wanted)
-    if len(header) > MAX_COLUMNS:
-        raise InputError(
-            f"{name}, line {header_line}: the header has more than {MAX_COLUMNS:,} columns, the limit. "
-            "Save only the columns that are needed."
-        )
-    raw = StagedTable(db, new_table(), name, [cell.strip() for cell in header])
-    file = _CsvFile(raw, path, header_line, separator, header)
-    file.load()
-    raw.dialect = header_line, separator, file.quote
-    raw.place = file.place
-    has_spaces = head.split("\n")[header_line - 1].count(f"{separator} ") == len(header) - 1
-    _tidy(raw, has_spaces)
-    return raw
+class CsvFile:
+    """A scratch copy in UTF-8 with Unix line ends, which starts with `head`. The copy is changed.
 
+    DuckDB does the loading. The csv module finds the line of a fault, and edits the original's rows.
+    """
 
-class _CsvFile:
-    """Loads a file's rows into `raw`. DuckDB does the loading, and the csv module finds the line of a fault."""
-
-    def __init__(self, raw: StagedTable, path: Path, header_line: int, separator: str, header: list[str]) -> None:
-        self.raw = raw
+    def __init__(self, db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> None:
         self.path = path
-        self.header_line = header_line
-        self.separator = separator
-        self.header = header
-        self.width = len(header)
+        self.header_line, self.separator, self.header = find_header(head, wanted)
+        self.width = len(self.header)
+        self.has_spaces = head.split("\n")[self.header_line - 1].count(f"{self.separator} ") == self.width - 1
         self.quote = _QUOTE
         # DuckDB lets an unclosed quote swallow the rest of the file in silence. A last row of ours shows it.
         self.end_mark = uuid.uuid4().hex
+        titles = [cell.strip() for cell in self.header]
+        self.raw = StagedTable(db, new_table(), name, titles, self.place, is_csv=True, pieces=self.pieces)
 
-    def load(self) -> None:
+    def load(self) -> StagedTable:
+        if self.width > MAX_COLUMNS:
+            problem = f"the header has more than {MAX_COLUMNS:,} columns, the limit."
+            raise self._error(self.header_line, f"{problem} Save only the columns that are needed.")
         self._mark_start_and_end()
         if not self._read(_QUOTE):
             self._recover()
@@ -84,6 +106,33 @@ class _CsvFile:
             self._refuse_swallowed_rows()
         if self.separator == NO_SEPARATOR:
             self._keep_blank_lines()
+        _tidy(self.raw, self.has_spaces)
+        return self.raw
+
+    def pieces(self, edit: Edit, lines: Iterator[str]) -> Pieces:
+        yield from ((line, line) for line in islice(lines, self.header_line))
+        lines, sources = tee(lines)
+        reader = self._reader(lines)
+        titles = distinct_titles(self.raw.header)
+        quoted = '(?: *"[^"]*(?:""[^"]*)*")?' if self.quote else ""
+        done = 0
+        for cells in reader:
+            text = "".join(islice(sources, reader.line_num - done))
+            done = reader.line_num
+            row = dict(zip(titles, cells, strict=False)) if edit.may_concern(text) else {}
+            edited = row and edit.row(row)
+            if edited is GONE or edited == row:
+                yield text, "" if edited is GONE else text
+                continue
+            written = re.findall(f"[{self.separator}]({quoted}[^{self.separator}]*)", self.separator + text)
+            for place, (old, new) in enumerate(zip(cells, edited.values(), strict=False)):
+                escape = '""' if self.quote and written[place].lstrip(" ").startswith('"') else '"'
+                written[place] = written[place].replace(old.replace('"', escape), (new or "").replace('"', escape), 1)
+            yield text, self.separator.join(written)
+
+    def _reader(self, lines: Iterable[str], strict: bool = False) -> Any:
+        quoting: Any = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=strict)
 
     def place(self, row: int) -> str:
         try:
@@ -101,16 +150,14 @@ class _CsvFile:
             above = sum(len(file.readline()) for _ in range(self.header_line))
             file.seek(0)
             file.write(b"x" * (above - 1) + b"\n")
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - 2**16, 0))
-            tail = file.read()
-            last_line_ends = len(tail) - len(tail.rstrip(b"\n"))
-            file.seek(size - last_line_ends)
+            tail = file.seek(max(file.seek(0, os.SEEK_END) - 2**16, 0))
+            file.seek(tail + len(file.read().rstrip(b"\n")))
             file.write(f"\n{self.end_mark}\n".encode())
             file.truncate()
 
     def _read(self, quote: str, width: int | None = None) -> bool:
         """Whether the file could be read to its end. Only absent cells become NULL, so that short rows show."""
+        self.quote = quote
         raw = self.raw
         width = width or self.width
         columns = {f"c{i}": "VARCHAR" for i in range(width + 1)}  # one to spare, so that long rows show
@@ -143,11 +190,11 @@ class _CsvFile:
     def _recover(self) -> None:
         """The file is not plain CSV. Read it in the one other way that fits it, or else name the fault."""
         line, problem = self._first_fault()
-        if self.separator in _OFTEN_UNQUOTED:
-            is_unquoted = self._read_unquoted() or (problem == _OPEN_QUOTE and self._read(_NO_QUOTE))
-            if is_unquoted:
-                self.quote = _NO_QUOTE
-                return
+        if self.separator in _OFTEN_UNQUOTED and (
+            self._read_unquoted() or (problem == _OPEN_QUOTE and self._read(_NO_QUOTE))
+        ):
+            return
+        self.quote = _QUOTE
         if problem == _INVALID and self._read_with_spare_separators():
             return
         raise self._error(line, problem if problem == TOO_LONG else f"{problem} {_ADVICE}")
@@ -166,34 +213,31 @@ class _CsvFile:
             return line, TOO_LONG if "limit" in cause else _OPEN_QUOTE
         return first_long_row or line, _INVALID
 
-    def _first_with_cell(self, condition: str) -> int | None:
+    def _first_with_cell(self, condition: str) -> tuple[int, Any] | None:
         """The first row in which a `cell` with a line break meets an SQL condition."""
         cells = ", ".join(f"c{i}" for i in range(self.width))
         matching = f"[1 FOR cell IN [{cells}] IF contains(cell, '\n') AND {condition}]"
-        found = self.raw.first(f"CASE WHEN contains(concat({cells}), '\n') THEN len({matching}) > 0 END")
-        return found[0] if found else None
+        return self.raw.first(f"CASE WHEN contains(concat({cells}), '\n') THEN len({matching}) > 0 END")
 
     def _free_swallowed_rows(self) -> None:
         """A text that starts with a quote swallows the rows up to one that ends with a quote."""
-        if self._first_with_cell(f"contains(cell, '{self.separator}')") is None:
-            return
-        if self._read_unquoted():
-            self.quote = _NO_QUOTE
-        else:
+        if self._first_with_cell(f"contains(cell, '{self.separator}')") and not self._read_unquoted():
             self._read(_QUOTE)
 
     def _refuse_swallowed_rows(self) -> None:
         """Here quotes are the rule. But if every line is a whole row without them, they were probably text."""
         inner_widths = f"[len(string_split(line, '{self.separator}')) FOR line IN string_split(cell, '\n')[2:-2]]"
-        row = self._first_with_cell(f"list_contains({inner_widths}, {self.width})")
-        if row is None:
+        found = self._first_with_cell(f"list_contains({inner_widths}, {self.width})")
+        if not found:
             return
-        if self._read_unquoted():
-            raise InputError(
-                f"{self.raw.name}, {self.place(row)}: a quote opens here and closes some rows later, so those rows "
-                f"would vanish. {_ADVICE} If they are meant as one cell, save the table as JSON Lines or Parquet."
-            )
+        is_unquoted = self._read_unquoted()
         self._read(_QUOTE)
+        if is_unquoted:
+            raise self.raw.error(
+                found[0],
+                f"a quote opens here and closes some rows later, so those rows would vanish. {_ADVICE} "
+                "If they are meant as one cell, save the table as JSON Lines or Parquet.",
+            )
 
     def _keep_blank_lines(self) -> None:
         """In a table of one column a blank line is a row, which DuckDB has dropped."""
@@ -204,10 +248,8 @@ class _CsvFile:
 
     def _records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each record with the line on which it starts. A csv.Error carries that line too."""
-        quoting: Any = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
         with self.path.open(encoding="utf-8", newline="") as file:
-            lines = islice(file, 1, None)  # the first stands for the title and header
-            reader = csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=strict)
+            reader = self._reader(islice(file, 1, None), strict)  # the first line stands for the title and header
             line = self.header_line + 1
             try:
                 for cells in reader:
@@ -251,3 +293,67 @@ def _drop_repeated_headers(raw: StagedTable, position: int) -> None:
             raw.db.execute(f"DELETE FROM {raw.table} WHERE rowid = {row}")
         elif len(set(found) & set(named)) >= max(2, len(keys) - 1):
             raise raw.error(row, "a second header with other columns. Keep the two tables in files of their own.")
+
+
+def name_ends(raw: StagedTable, wanted: list[str]) -> None:
+    """Give the two ends our names, unless the table has the columns that they are mapped to."""
+    keys = list(map(plain, raw.header))
+    pairs = (pair for start, end in ENDS for pair in ((start, end), (f"{start}id", f"{end}id")))
+    pair = next((pair for pair in pairs if set(pair) <= set(keys)), None)
+    if pair and not set(map(plain, wanted[2:4])) <= set(keys):
+        raw.header[keys.index(pair[0])] = "follower"
+        raw.header[keys.index(pair[1])] = "followee"
+
+
+def has_plain_header(head: str, wanted: list[str]) -> bool:
+    line, _, header = find_header(head, wanted)
+    named = sum(plain(cell) in map(plain, wanted) and not re.fullmatch(f"{_NUMBERED}|.", cell) for cell in header) >= 2
+    return named and not any(text.startswith(_COMMENT) for text in head.split("\n")[line - 1 :])
+
+
+def edges_from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head: str, wanted: list[str]) -> StagedTable:
+    lines = [line.strip() for line in head.split("\n") if line.strip() and not line.lstrip().startswith(_COMMENT)]
+    if not lines:
+        return no_rows(db, name)
+    mark = next((mark for mark in "\t,;|" if mark in lines[0].partition("{")[0]), None)
+    separator = rf"[ ]*[{mark}][ ]*" if mark else r"\s+"
+
+    def pieces(edit: Edit, lines: Iterator[str]) -> Pieces:
+        for line in lines:
+            ends = re.split(separator, re.sub(_NO_EDGE, "", line).strip()) if edit.may_concern(line) else []
+            row = {title: end.strip('"') for title, end in zip(raw.header, ends, strict=False)}
+            yield line, "" if row and edit.row(row) is GONE else line
+
+    place = partial(nth_filled_line, path, is_filled=lambda line: line != "\n")
+    raw = StagedTable(db, new_table(), name, ["follower", "followee"], place, pieces=pieces)
+    # Each line that is not empty is one cell.
+    source = """read_csv($path, columns={'line': 'VARCHAR'}, auto_detect=false, header=false, delim='\x1f', quote='',
+        escape='', new_line='\\n', nullstr='\x1e', parallel=false, hive_partitioning=false, compression='none')"""
+    cells = f"string_split_regex(regexp_replace(trim(line), '{_NO_EDGE}', ''), '{separator}')"
+    db.execute(
+        f"""CREATE TABLE {raw.table} AS SELECT trim(v[1], '"') AS c0, trim(v[2], '"') AS c1, len(v) AS cells
+        FROM (SELECT {cells} AS v FROM {source})""",
+        {"path": str(path)},
+    )
+    db.execute(f"DELETE FROM {raw.table} WHERE coalesce(c0, '') = '' AND coalesce(c1, '') = ''")
+    first = [cell.strip('"') for cell in re.split(separator, lines[0])[:2]]
+    (row, _) = raw.first("true") or (0, None)
+    is_matrix = head.startswith("%%MatrixMarket")  # its first line is the size of the matrix
+    if is_matrix or _is_header(raw, first, row, wanted):
+        raw.header = raw.header if is_matrix else first
+        db.execute(f"DELETE FROM {raw.table} WHERE rowid = {row}")
+    if bad := raw.first("cells NOT BETWEEN 2 AND 4", "cells"):
+        problem = f"an edge has two ids and perhaps a weight and a time, but this line has {bad[1]} cells."
+        raise raw.error(bad[0], f"{problem} Write one edge a line.")
+    return raw
+
+
+def _is_header(raw: StagedTable, cells: list[str], row: int, wanted: list[str]) -> bool:
+    if re.fullmatch(_NUMBERED, cells[0]) and raw.first(f"rowid > {row} AND regexp_full_match(c0, '{_NUMBERED}')"):
+        return False  # "user1 user2" above "user2 user3" is an edge
+    if {plain(cell).removesuffix("id") for cell in cells} <= {plain(name).removesuffix("id") for name in wanted}:
+        return True
+    if any(_HEADING.fullmatch(cell) and not re.search(r"\d", cell) for cell in cells):
+        return True
+    words_over_numbers = not any(cell.isdigit() for cell in cells) and raw.first(f"rowid > {row}")
+    return bool(words_over_numbers) and not raw.first(f"rowid > {row} AND NOT regexp_full_match(c0 || c1, '\\d+')")

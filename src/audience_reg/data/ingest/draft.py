@@ -2,30 +2,42 @@
 
 import hashlib
 import json
+import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest import samples, tables
+from audience_reg.data.ingest import samples
 from audience_reg.data.ingest.columns import ColumnNames, Reposts, expression, has_other_id, repost_advice
+from audience_reg.data.ingest.csv_files import ENDS, name_ends
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.labels import LIST, VOTE_COLUMNS, Labels
 from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row, new_table, write_table
+from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row, from_memory, new_table, write_table
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION
-from audience_reg.data.schema import COLUMNS, LABEL_COLUMNS, MANIFEST, REQUIRED, UNKNOWN_ARTICLE, USER_COLUMNS
+from audience_reg.data.schema import (
+    AUTHOR_COLUMNS,
+    COLUMNS,
+    LABEL_COLUMNS,
+    MANIFEST,
+    PARTS,
+    REQUIRED,
+    UNKNOWN_ARTICLE,
+    USER_COLUMNS,
+)
+from audience_reg.errors import InputError
 from audience_reg.parallel import progress
 
-_BATCH = 2**15
 _NUMERIC_ID = "try_cast(id AS HUGEINT)"
 
 REPOST_COLUMNS = {
     "shared": "VARCHAR",
-    "share_user_id": "VARCHAR",
     # Filled only where the shares' columns are mapped to others than the articles'.
     "share_id": "VARCHAR",
     "share_time": "TIMESTAMP",
@@ -33,94 +45,92 @@ REPOST_COLUMNS = {
 }
 # What a table holds besides its own columns while it is being read.
 _WORKING_COLUMNS = {
-    "articles": VOTE_COLUMNS | samples.DRAW_COLUMNS | REPOST_COLUMNS,
+    "articles": VOTE_COLUMNS | samples.DRAW_COLUMNS | REPOST_COLUMNS | dict.fromkeys(AUTHOR_COLUMNS, "VARCHAR"),
     "labels": VOTE_COLUMNS | samples.DRAW_COLUMNS,
 }
+_NO_CONTENT = [*VOTE_COLUMNS, *AUTHOR_COLUMNS]  # a row with nothing else is blank
 LABEL_OF_SHARE = "label on a row that is a share"
 # How tools write that a post names no other. A tuple prints as SQL's list.
 NO_POST = ("0", "-1", "na", "n/a", "nan", "null", "none", "false", "-")
-_MOST_ROUNDS = 20  # each halves the way to a thread's first post; the limit ends a circle
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to read. `Corpus.load` describes the first five."""
+
+    columns: Mapping[str, str] | None = None
+    articles: str = "posts"
+    labels: str | os.PathLike[str] | None = None
+    unlabelled: Sequence[str] = ()
+    classes: Sequence[str] = ()
+    reads_labels: bool = True  # prediction and graphs need none, so no fault in them is in their way
+    edges: bool = False  # whether a single table is an edge list
 
 
 class CorpusBuilder:
-    """A corpus being read. Give it whole tables with `put`, or rows with `add`; then `write` it."""
+    """A corpus being read. Give it tables, or parts of them, with `put` and its like; then `write` it."""
 
-    def __init__(
-        self,
-        db: duckdb.DuckDBPyConnection,
-        scratch: Path,
-        columns: Mapping[str, str] | None,
-        articles: str = "posts",
-        unlabelled: Sequence[str] = (),
-        classes: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, db: duckdb.DuckDBPyConnection, scratch: Path, options: Options) -> None:
         self.db = db
         self.scratch = scratch
-        self.columns = ColumnNames(columns)
-        self.articles = articles  # what a platform's dump gives as articles: "posts" or "links"
+        self.options = options
+        self.columns = ColumnNames(options.columns)
         self.skipped: Counter[str] = Counter()
         self.notes: list[str] = []  # warnings, which are shown each time that the corpus is loaded
         self.name: str | None = None
         self.twitter_ids = False  # whether a user id means the same account in other corpora
         self.joined: list[str] = []  # the names that a join put before ids
         self.aliases: dict[str, str] = {}  # other ids by which a labels table may name articles
-        self.reads_labels = True
-        self.edges = False  # whether a single table is an edge list
         self.parts: dict[str, Parts] = defaultdict(Parts)
-        self._labels = Labels(db, self.parts, self.skipped, self.notes, unlabelled, classes)
-        self._queries: dict[str, str] = {}
-        self._added: dict[str, StagedTable] = {}
-        self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        self._names = dict(COLUMNS)
-        self._ids: Counter[str] = Counter()
-        self._has_reposts = False
+        self.queries: dict[str, str] = {}  # of rows that need no cleaning: all columns, and an `n` that breaks ties
+        self._labels = Labels(db, self.parts, self.skipped, self.notes, options.unlabelled, options.classes)
+        self._names: dict[str, list[str]] = {}
 
-    def open(self, files: Files, name: str, wanted: list[str], sheet: str | None = None) -> StagedTable:
-        return from_file(self.db, files.path(name), name, wanted, self.scratch, sheet)
-
-    def fields(self, files: Files, name: str, count: int) -> Iterator[list[str]]:
-        """The first `count` fields of each line of a file without header or quotes. Shorter lines are counted."""
-        for line in filter(str.strip, files.lines(name)):
-            fields = [field.strip() for field in line.split("\t" if "\t" in line else None)]
-            if len(fields) >= count:
-                yield fields[:count]
-            else:
-                self.skipped[f"incomplete line in {name.rpartition('/')[2]}"] += 1
-
-    def unused_id(self, article_id: str) -> str:
-        """For public sets that list an id twice: the id itself, then "ID~2"."""
-        self._ids[article_id] += 1
-        return article_id if self._ids[article_id] == 1 else f"{article_id}~{self._ids[article_id]}"
+    def open(self, table: str, files: Files, name: str, sheet: str | None = None) -> StagedTable:
+        """A file that is a part of `table`."""
+        wanted = self.columns.wanted(table)
+        if table != "follows":
+            return from_file(self.db, files.path(name), name, wanted, self.scratch, sheet)
+        raw = from_file(self.db, files.path(name), name, [*wanted, *chain(*ENDS)], self.scratch, sheet, edges=True)
+        name_ends(raw, wanted)
+        return raw
 
     def put(self, table: str, raw: StagedTable) -> None:
         """Add a table, or one more part of it."""
         self.parts[table].append(raw)
 
-    def put_query(self, table: str, query: str) -> None:
-        """Add rows that need no cleaning: a SELECT of all the table's columns, and of an `n` that breaks ties."""
-        self._queries[table] = query
+    def put_data(self, table: str, data: Any, name: str | None = None) -> StagedTable:
+        """Add a table that a program holds."""
+        raw = from_memory(self.db, data, name or table, self.columns.wanted(table))
+        raw.optional = table == "articles"
+        self.put(table, raw)
+        return raw
 
-    def add(self, table: str, **row: Any) -> None:
-        rows = self._rows[table]
-        rows.append(row)
-        if table != "articles" and len(rows) >= _BATCH:
-            self._flush(table)
+    def name_splits(self, splits: list[str]) -> None:
+        """Say in a column which split each part of the articles is, if one is for testing."""
+        splits = [split.lower() for split in splits]
+        if set(splits) & set(PARTS["test"]) and len(set(splits)) > 1:
+            for split, raw in zip(splits, self.parts["articles"], strict=True):
+                if raw.position("split") is None:
+                    raw.add_column("split", split if split in chain(*PARTS.values()) else None)
 
-    def _flush(self, table: str) -> None:
-        rows = self._rows.pop(table)
-        names = COLUMNS[table]
-        if table == "articles":
-            # Public sets come sorted by label, in folders or in ids. No model should find that in the row order.
-            rows.sort(key=lambda row: hashlib.sha256(row["id"].encode(errors="replace")).digest())
-            names = list(dict.fromkeys([*names, *(key for row in rows for key in row)]))
-        raw = tables.from_memory(self.db, {name: [row.get(name) for row in rows] for name in names}, table)
-        if (first := self._added.setdefault(table, raw)) is raw:
-            self.parts[table].insert(0, raw)
-        else:
-            self.db.execute(f"INSERT INTO {first.table} FROM {raw.table}; DROP TABLE {raw.table}")
+    def refuse_links(self, source: object) -> None:
+        if self.options.articles == "links":
+            raise InputError(f"{source} is no platform's dump, so it has no links to read. Leave out --articles links.")
 
-    def _count(self, source: str) -> int:
-        return self.db.execute(f"SELECT count(*) FROM {source}").fetchall()[0][0]
+    def count(self, source: str) -> int:
+        return first_row(self.db, f"SELECT count(*) FROM {source}")[0]
+
+    def drop(self, table: str, condition: str, reason: str) -> None:
+        self.skipped[reason] += first_row(self.db, f"DELETE FROM {table} WHERE {condition}")[0]
+
+    def drop_repeats(self, table: str, key: str, order: str, reason: str) -> None:
+        """Of the rows with one `key`, keep the first in `order`. Those without its last column all stay."""
+        # Hashes find the few candidates; grouping ten million pairs of strings would not fit in memory.
+        repeated = f"SELECT hash({key}) FROM {table} GROUP BY 1 HAVING count(*) > 1"
+        later = f"""SELECT rowid FROM {table} WHERE hash({key}) IN ({repeated}) AND {key.split()[-1]} NOTNULL
+            QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY {order}) > 1"""
+        self.drop(table, f"rowid IN ({later})", reason)
 
     def locate(self, raw: StagedTable, table: str) -> dict[str, int]:
         """The position in `raw` of each of our columns that it has. Refuses a part that lacks a needed one."""
@@ -143,21 +153,21 @@ class CorpusBuilder:
         columns = ", ".join(f'"{name}" {kind}' for name, kind in kinds.items())
         self.db.execute(f"CREATE TABLE {table} (n BIGINT, {columns})")
         first = 0
-        if table in self._queries:
-            self.db.execute(f"INSERT INTO {table} BY NAME {self._queries[table]}")
-            first = self.db.execute(f"SELECT coalesce(max(n), 0) // {PART} + 1 FROM {table}").fetchall()[0][0]
+        if table in self.queries:
+            self.db.execute(f"INSERT INTO {table} BY NAME {self.queries[table]}")
+            (first,) = first_row(self.db, f"SELECT coalesce(max(n), 0) // {PART} + 1 FROM {table}")
         for part, (raw, found) in enumerate(zip(self.parts[table], located, strict=True), first):
             values = self._values(table, part, raw, found)
             if table == "articles":
-                self._take_audiences(raw, values.get("id") or f"({self._count(table)} + rowid)::VARCHAR")
+                self._take_audiences(raw, values.get("id") or f"({self.count(table)} + rowid)::VARCHAR")
                 values |= self._repost_values(raw)
             select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
             rows = f"FROM (SELECT {part * PART} + rowid AS n, {select} FROM {raw.table})"
             if table == "articles" and "id" not in found:
-                rows = f"SELECT *, ({self._count(table)} + row_number() OVER (ORDER BY n) - 1)::VARCHAR AS id {rows}"
+                rows = f"SELECT *, ({self.count(table)} + row_number() OVER (ORDER BY n) - 1)::VARCHAR AS id {rows}"
                 self.parts["labels"][:] = filter(samples.was_sampled, self.parts["labels"])
             else:
-                rows += " WHERE " + " OR ".join(f'"{name}" NOTNULL' for name in values if name not in VOTE_COLUMNS)
+                rows += " WHERE " + " OR ".join(f'"{name}" NOTNULL' for name in values if name not in _NO_CONTENT)
             self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
 
     def _values(self, table: str, part: int, raw: StagedTable, found: dict[str, int]) -> dict[str, str]:
@@ -166,9 +176,9 @@ class CorpusBuilder:
         for name, position in found.items():
             if name not in LABEL_COLUMNS:
                 values[name] = expression(raw, position, name, name in USER_COLUMNS.get(table, ()))
-            elif self.reads_labels:
+            elif self.options.reads_labels:
                 values |= self._labels.read(table, part, name, position, self.columns.has_mapped(raw, table, name))
-        if table in ("articles", "labels") and self.reads_labels:
+        if table in ("articles", "labels") and self.options.reads_labels:
             values |= samples.draw_values(raw)
         return values
 
@@ -178,37 +188,72 @@ class CorpusBuilder:
             return {}
         found = self.columns.locate_reposts(raw)
         if found:
-            self._has_reposts = True
             return repost_values(raw, found)
-        has_shares = self.parts["shares"] or "shares" in self._queries
-        advice = repost_advice(raw) if self.reads_labels and not has_shares else None
+        has_shares = self.parts["shares"] or "shares" in self.queries
+        advice = repost_advice(raw) if self.options.reads_labels and not has_shares else None
         if advice:
             self.notes.append(f"{raw.name}: every row is read as an article, and none as a share. {advice}")
         return {}
 
     def _take_audiences(self, raw: StagedTable, article_id: str) -> None:
         """Rows made for `AudienceTrainer` list their sharers in `audience_ids`."""
-        has_shares = "shares" in self._queries or any(not part.derived for part in self.parts["shares"])
+        has_shares = "shares" in self.queries or any(not part.derived for part in self.parts["shares"])
         if has_shares or "audience_ids" not in raw.header:
             return
         position = raw.header.index("audience_ids")
-        cell = f"c{position}" if raw.kind(position) == "VARCHAR" else f"to_json(c{position})::VARCHAR"
+        cell = raw.as_text(position)
         if bad := raw.first(f"{cell} <> '' AND NOT (json_valid({cell}) AND starts_with({cell}, '['))"):
             raise raw.error(bad[0], 'audience_ids is not a list such as ["ann", "bob"]. Or give a shares table.')
-        shares = StagedTable(self.db, tables.new_table(), "audience_ids", ["article_id", "user_id"], derived=True)
+        shares = StagedTable(self.db, new_table(), "audience_ids", ["article_id", "user_id"], derived=True)
         self.db.execute(
             f"""CREATE TABLE {shares.table} AS SELECT {article_id} AS c0,
                 nullif(unnest(json_extract_string(nullif({cell}, ''), '$[*]')), 'NaN') AS c1 FROM {raw.table}"""
         )
         self.put("shares", shares)
 
-    def _drop(self, table: str, condition: str, reason: str) -> None:
-        self.skipped[reason] += self.db.execute(f"DELETE FROM {table} WHERE {condition}").fetchall()[0][0]
+    def _split_off_reposts(self) -> None:
+        """Move the shares out of the DuckDB table `articles`, into a table of shares."""
+        is_placeholder = f"lower(shared) IN {NO_POST} AND shared NOT IN (SELECT id FROM articles WHERE id NOTNULL)"
+        self.db.execute(
+            f"""UPDATE articles SET shared = NULL WHERE shared = id OR ({is_placeholder});
+            CREATE TABLE reposts AS SELECT n, shared, author, label, id, coalesce(share_id, id) AS share_id,
+                coalesce(share_time, time) AS time, coalesce(share_text, text) AS text
+            FROM articles WHERE shared NOTNULL;
+            DELETE FROM articles WHERE shared NOTNULL"""
+        )
+        step = """UPDATE reposts SET shared = above.shared
+            FROM (SELECT id, min(shared) AS shared FROM reposts GROUP BY id) above WHERE reposts.shared = above.id"""
+        self.follow_chains(step)
+        labelled = self.count("reposts WHERE label NOTNULL")
+        if labelled:
+            self.skipped[LABEL_OF_SHARE] += labelled
+            self.notes.append(
+                f"{labelled:,} labels are on rows that share another post, and are not read. Label that post"
+            )
+
+        # A repost's text is the article's, whole or cut short, and so no comment.
+        shares = StagedTable(
+            self.db, new_table(), "reposts", ["article_id", "user_id", "id", "time", "text"], derived=True
+        )
+        self.db.execute(
+            f"""CREATE TABLE {shares.table} AS SELECT shared AS c0, author AS c1, share_id AS c2, time AS c3,
+                if(starts_with(text, 'RT @') OR text = original, NULL, text) AS c4
+            FROM reposts LEFT JOIN (SELECT id, min(text) AS original FROM articles GROUP BY id) post ON shared = post.id
+            ORDER BY n;
+            DROP TABLE reposts"""
+        )
+        self.put("shares", shares)
+
+    def follow_chains(self, step: str) -> None:
+        """Repeat an UPDATE that halves each reply's way to its thread's first post. The limit ends a circle."""
+        for _ in range(20):
+            if not first_row(self.db, step)[0]:
+                break
 
     def _rename_articles(self, table: str, column: str) -> None:
         """Let a table name an article as it was before a join put "NAME:" in front, or "7" for "7.0"."""
         prefixes = "|".join(map(re.escape, self.joined)) or "$^"
-        if self.joined or self._count("articles WHERE id LIKE '%.0'"):
+        if self.joined or self.count("articles WHERE id LIKE '%.0'"):
             self.db.execute(
                 f"""UPDATE {table} SET {column} = real_id FROM (
                     SELECT regexp_replace(id, $spare, '', 'g') AS other, min(id) AS real_id FROM articles
@@ -221,9 +266,9 @@ class CorpusBuilder:
         parts = self.parts["articles"]
         unsettled = [part for part, raw in enumerate(parts) if not raw.stored]
         total = "text ISNULL AND title ISNULL AND regexp_full_match(id, '(?i)(grand )?(total|sum|average):?')"
-        self._drop("articles", f"{total} AND list_contains({unsettled}::BIGINT[], n // {PART})", "row of totals")
-        if self._has_reposts:
-            self.put("shares", split_off(self.db, self.skipped, self.notes))
+        self.drop("articles", f"{total} AND list_contains({unsettled}::BIGINT[], n // {PART})", "row of totals")
+        if self.count("articles WHERE shared NOTNULL"):
+            self._split_off_reposts()
         missing = first_row(self.db, "SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1")
         if missing:
             raise parts.error(missing[0], "the article has no id. Give it one, or remove the row.")
@@ -231,10 +276,14 @@ class CorpusBuilder:
         self._rename_articles("labels", "id")
         self._require_one_text_an_id()
         task = self._labels.settle(self.aliases)
-        if samples.keep_draws(self.db, len(parts)):
-            self._names["articles"] += samples.DRAW_COLUMNS
-        spare = "SELECT n FROM articles QUALIFY row_number() OVER (PARTITION BY id ORDER BY n) > 1"
-        self._drop("articles", f"n IN ({spare})", "repeated article")
+        self._names["articles"] += samples.keep_draws(self.db, len(parts))
+        for name in AUTHOR_COLUMNS:
+            if self.count(f"articles WHERE {name} NOTNULL"):
+                self._names["articles"].append(name)
+                # What several users posted is not for one of them to erase.
+                shared = f"SELECT id FROM articles GROUP BY id HAVING min({name}) <> max({name})"
+                self.db.execute(f"UPDATE articles SET {name} = NULL WHERE id IN ({shared})")
+        self.drop_repeats("articles", "id", "n", "repeated article")
         # Until here, `label` has held the labels of any task as text.
         label = "label"
         if task in (MULTI_LABEL, REGRESSION):
@@ -245,19 +294,22 @@ class CorpusBuilder:
         return f"SELECT * EXCLUDE (label, text), {label}, coalesce(text, '') AS text FROM articles ORDER BY n"
 
     def _require_one_text_an_id(self) -> None:
-        parts = self.parts["articles"]
-        repeated = "id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1)"
-        rows = self.db.execute(f"SELECT n, id, title, text FROM articles WHERE {repeated} ORDER BY n").fetchall()
-        first: dict[str, tuple[int, tuple[str, str]]] = {}
-        for n, id_, title, text in rows:
-            first_n, content = first.setdefault(id_, (n, (title, text)))
-            if content != (title, text):
-                problem = f'id "{id_}" is also on {parts.place(first_n, seen_from=n)}, with different text.'
-                raise parts.error(n, f"{problem} Give each article an id of its own.")
+        clash = first_row(
+            self.db,
+            """WITH repeated AS (FROM articles WHERE id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1))
+            SELECT id, later.n, one.n FROM repeated later JOIN (SELECT DISTINCT ON (id) * FROM repeated ORDER BY n) one
+            USING (id) WHERE later.title IS DISTINCT FROM one.title OR later.text IS DISTINCT FROM one.text
+            ORDER BY later.n LIMIT 1""",
+        )
+        if clash:
+            id_, n, first = clash
+            parts = self.parts["articles"]
+            problem = f'id "{id_}" is also on {parts.place(first, seen_from=n)}, with different text.'
+            raise parts.error(n, f"{problem} Give each article an id of its own.")
 
     def _in_time_order(self, table: str, owner: str) -> str:
         """An SQL ordering of one owner's rows, earliest first: by time, then id as a number, then position."""
-        if not 0 < self._count(f"{table} WHERE time IS NULL") < self._count(table):
+        if not 0 < self.count(f"{table} WHERE time IS NULL") < self.count(table):
             return f"time, {_NUMERIC_ID}, n"
         # Where some times are missing and no id is, the ids know the order better.
         by_id = f"count(time) < count(*) AND count(*) = count({_NUMERIC_ID})"
@@ -265,21 +317,14 @@ class CorpusBuilder:
         return f"CASE WHEN {owner} NOT IN ({owners}) THEN time END, {_NUMERIC_ID}, n"
 
     def _shares(self) -> str:
-        self._drop("shares", "article_id IS NULL OR user_id IS NULL", "share without an article id or user id")
+        self.drop("shares", "article_id IS NULL OR user_id IS NULL", "share without an article id or user id")
         self._rename_articles("shares", "article_id")
-        self._drop("shares", "article_id NOT IN (SELECT id FROM articles)", UNKNOWN_ARTICLE)
+        self.drop("shares", "article_id NOT IN (SELECT id FROM articles)", UNKNOWN_ARTICLE)
         order = self._in_time_order("shares", "article_id")
         source = "shares JOIN (SELECT id AS article_id, n AS article FROM articles) USING (article_id)"
-        self.db.execute(
-            f"CREATE TABLE ordered AS SELECT {', '.join(COLUMNS['shares'])} FROM {source} ORDER BY article, {order}"
-        )
-        self.db.execute("DROP TABLE shares")
-        # Hashes find the few candidates; grouping ten million pairs of strings would not fit in memory.
-        pair = "hash(article_id, user_id)"
-        repeated = f"SELECT {pair} FROM ordered GROUP BY 1 HAVING count(*) > 1"
-        later = f"""SELECT rowid FROM ordered WHERE {pair} IN ({repeated})
-            QUALIFY row_number() OVER (PARTITION BY article_id, user_id ORDER BY rowid) > 1"""
-        self._drop("ordered", f"rowid IN ({later})", "later share of an article by the same user")
+        rows = f"SELECT * EXCLUDE (n, article) FROM {source} ORDER BY article, {order}"
+        self.db.execute(f"CREATE TABLE ordered AS {rows}; DROP TABLE shares")
+        self.drop_repeats("ordered", "article_id, user_id", "rowid", "later share of an article by the same user")
         return "FROM ordered"
 
     def shares_alone(self) -> str:
@@ -289,51 +334,45 @@ class CorpusBuilder:
         return self._shares()
 
     def _users(self) -> str:
-        self._drop("users", "id IS NULL", "user without an id")
-        spare = (
-            "SELECT n FROM users QUALIFY row_number() OVER (PARTITION BY id ORDER BY description IS NULL, n DESC) > 1"
-        )
-        self._drop("users", f"n IN ({spare})", "repeated user")
+        self.drop("users", "id IS NULL", "user without an id")
+        self.drop_repeats("users", "id", "description IS NULL, n DESC", "repeated user")
         return "FROM users ORDER BY n"
 
     def _posts(self) -> str:
-        self._drop("posts", "user_id IS NULL OR text IS NULL", "post without a user id or text")
-        spare = (
-            "SELECT n FROM posts WHERE id NOTNULL QUALIFY row_number() OVER (PARTITION BY user_id, id ORDER BY n) > 1"
-        )
-        self._drop("posts", f"n IN ({spare})", "repeated post")
+        self.drop("posts", "user_id IS NULL OR text IS NULL", "post without a user id or text")
+        self.drop_repeats("posts", "user_id, id", "n", "repeated post")
         return f"FROM posts ORDER BY user_id, {self._in_time_order('posts', 'user_id')}"
 
     def _follows(self) -> str:
-        self._drop("follows", "follower IS NULL OR followee IS NULL", "follow without both ids")
-        self._drop("follows", "follower = followee", "user who follows themselves")
-        self.db.execute("CREATE TABLE edges AS SELECT follower, followee, min(n) AS n FROM follows GROUP BY ALL")
-        self.skipped["repeated follow"] += self._count("follows") - self._count("edges")
-        return "FROM edges ORDER BY n"
+        self.drop("follows", "follower IS NULL OR followee IS NULL", "follow without both ids")
+        self.drop("follows", "follower = followee", "user who follows themselves")
+        self.drop_repeats("follows", "follower, followee", "n", "repeated follow")
+        return "FROM follows ORDER BY n"
 
-    def write(self, folder: Path, name: str) -> str:
-        """Write the five tables and a manifest. Returns the fingerprint of their content."""
-        for table in list(self._rows):
-            self._flush(table)
+    def write(self, name: str) -> tuple[Path, str]:
+        """Write the five tables and a manifest. Gives their folder, and a key for all that it holds."""
+        folder = self.scratch / "built"
+        folder.mkdir()
         steps = [self._articles, self._shares, self._users, self._posts, self._follows]
-        digest = hashlib.sha256()
-        tables = progress("Cleaning tables", COLUMNS)
-        for table, step in zip(tables, steps, strict=True):
+        digests = []
+        for table, step in zip(progress("Cleaning tables", COLUMNS), steps, strict=True):
             self.clean(table)
-            digest.update(write_table(self.db, step(), self._names[table], folder / f"{table}.arrow"))
+            digests += write_table(self.db, step(), self._names[table], folder / f"{table}.arrow").items()
         self.columns.require_all_used()
-        fingerprint = digest.hexdigest()[:32]
+        # Nothing is learned from the authors, and checkpoints from before they were kept must still fit.
+        learned = b"".join(digest for column, digest in digests if column not in AUTHOR_COLUMNS)
         manifest = {
             "name": self.name or name,
-            "fingerprint": fingerprint,
+            "fingerprint": hashlib.sha256(learned).hexdigest()[:32],
             "twitter_ids": self.twitter_ids,
             "joined": self.joined,
             "skipped": dict(sorted((+self.skipped).items())),
             "notes": self.notes,
-            "sizes": {path.name: path.stat().st_size for path in folder.glob("*.arrow")},
         }
+        content = repr([manifest, digests])
+        manifest["sizes"] = {path.name: path.stat().st_size for path in folder.iterdir()}
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
-        return fingerprint
+        return folder, content
 
 
 def repost_values(raw: StagedTable, found: Reposts) -> dict[str, str]:
@@ -341,37 +380,6 @@ def repost_values(raw: StagedTable, found: Reposts) -> dict[str, str]:
     ids = [expression(raw, position, "article_id") for position in found.shared]
     named = [f"if(lower({id_}) IN {NO_POST}, NULL, {id_})" for id_ in ids]
     values = {f"share_{column}": expression(raw, position, column) for column, position in found.others.items()}
-    values["share_user_id"] = expression(raw, found.user_id, "user_id", is_user=True)
+    values["author"] = expression(raw, found.user_id, "user_id", is_user=True)
     values["shared"] = f"coalesce({', '.join([*named, *ids])})"
     return values
-
-
-def split_off(db: duckdb.DuckDBPyConnection, skipped: Counter[str], notes: list[str]) -> StagedTable:
-    """Move the shares out of the DuckDB table `articles`, into a table of shares."""
-    is_placeholder = f"lower(shared) IN {NO_POST} AND shared NOT IN (SELECT id FROM articles WHERE id NOTNULL)"
-    db.execute(
-        f"""UPDATE articles SET shared = NULL WHERE shared = id OR ({is_placeholder});
-        CREATE TABLE reposts AS SELECT n, shared, share_user_id, label, id, coalesce(share_id, id) AS share_id,
-            coalesce(share_time, time) AS time, coalesce(share_text, text) AS text FROM articles WHERE shared NOTNULL;
-        DELETE FROM articles WHERE shared NOTNULL"""
-    )
-    step = """UPDATE reposts SET shared = above.shared
-        FROM (SELECT id, min(shared) AS shared FROM reposts GROUP BY id) above WHERE reposts.shared = above.id"""
-    for _ in range(_MOST_ROUNDS):
-        if not first_row(db, step)[0]:
-            break
-    (labelled,) = first_row(db, "SELECT count(label) FROM reposts")
-    if labelled:
-        skipped[LABEL_OF_SHARE] += labelled
-        notes.append(f"{labelled:,} labels are on rows that share another post, and are not read. Label that post")
-
-    # A repost's text is the article's, whole or cut short, and so no comment.
-    shares = StagedTable(db, new_table(), "reposts", ["article_id", "user_id", "id", "time", "text"], derived=True)
-    db.execute(
-        f"""CREATE TABLE {shares.table} AS SELECT shared AS c0, share_user_id AS c1, share_id AS c2, time AS c3,
-            if(starts_with(text, 'RT @') OR text = original, NULL, text) AS c4
-        FROM reposts LEFT JOIN (SELECT id, min(text) AS original FROM articles GROUP BY id) post ON shared = post.id
-        ORDER BY n;
-        DROP TABLE reposts"""
-    )
-    return shares

@@ -10,17 +10,25 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
+
+import duckdb
+import pyarrow as pa
 
 from audience_reg.errors import InputError
 from audience_reg.parallel import progress
 from audience_reg.storage import ZstdError, open_bytes
+from audience_reg.storage.formats import HIDDEN, only_file
 
 MAX_UNPACKED = 2**36
 MAX_RATIO = 200
 ALWAYS_ALLOWED = 2**29
+TOO_DEEP = "nested too deeply"
+_PAGE = re.compile(rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype html|html|head|body|script)\b")
 DAMAGED = (EOFError, OSError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, ZstdError)
 
 
@@ -34,47 +42,62 @@ def check_unpacked(path: Path, size: int) -> None:
 
 
 def is_workbook(path: Path) -> bool:
+    with suppress(*DAMAGED), zipfile.ZipFile(path) as archive:
+        return "xl/workbook.xml" in archive.namelist()
+    return False
+
+
+@contextmanager
+def reading(name: object, *also: type[Exception]) -> Iterator[None]:
+    """Say which file is damaged, whichever library finds it so."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return "xl/workbook.xml" in archive.namelist()
-    except DAMAGED:
-        return False
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except RecursionError as error:
+        raise InputError(f"{name} has a value that is {TOO_DEEP}. Save it without that field.") from error
+    except (*DAMAGED, pa.ArrowException, duckdb.InvalidInputException, *also) as error:
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"{name} could not be read; it may be cut off or damaged ({cause}). Download, copy or save it again."
+        ) from error
 
 
-def refuse_page(start: bytes, name: str) -> None:
-    """Refuse what a site sends in place of a file."""
-    if re.match(
-        rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype html|html|head|body|script)\b", start
-    ):
+def kind_of(path: Path, name: str) -> str:
+    """One of "parquet", "workbook", "zip", "tar" and "text". Refuses what a site sends in place of a file."""
+    with reading(name), open_bytes(path) as file:
+        start = file.read(1024)
+    if _PAGE.match(start):
         raise InputError(f"{name}: this is a web page, not data. Download the file itself; you may have to sign in.")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+    if start.startswith(b"PAR1") or name.lower().endswith((".parquet", ".pq")):
+        return "parquet"
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{name} is an old or password-protected workbook. Save it as .xlsx or as CSV UTF-8.")
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "workbook" if is_workbook(path) else "zip"
+    return "tar" if start[257:262] == b"ustar" else "text"
 
 
-def is_archive(path: Path) -> bool:
-    try:
-        with open_bytes(path) as file:
-            start = file.read(262)
-    except DAMAGED as error:
-        raise _damaged(path, error) from error
-    return (start.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not is_workbook(path)) or start[257:] == b"ustar"
-
-
-def _damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path} could not be read; it may be cut off or damaged ({error}). Download or copy it again.")
-
-
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def holds_several(path: Path) -> bool:
+    """Whether this is an archive, other than a zip of one table in a format that no platform's dump has."""
+    kind = kind_of(path, path.name)
+    if kind != "zip":
+        return kind == "tar"
+    with reading(path), zipfile.ZipFile(path) as archive:
+        member = only_file(archive)
+    return not (member and member.filename.lower().endswith((".csv", ".tsv", ".parquet", ".xlsx")))
 
 
 class Files:
-    """A folder. `names` are sorted, relative to it, and use forward slashes; hidden files are left out."""
+    """A folder. `names` are relative to it, and use forward slashes; hidden files are left out."""
 
-    def __init__(self, root: Path, names: list[str] | None = None) -> None:
+    def __init__(self, root: Path, names: Iterable[str] | None = None, elsewhere: Mapping[str, Path] = {}) -> None:
         self.root = root
+        self.elsewhere = elsewhere  # the files that do not lie where their names say
         self.empty_folders: list[str] = []
-        self.names = sorted(self._walk() if names is None else names)
+        self.names = sorted(self._walk()) if names is None else list(names)
 
     def _walk(self) -> Iterator[str]:
         seen = set()
@@ -84,9 +107,9 @@ class Files:
                 folders.clear()
                 continue
             seen.add((stat.st_dev, stat.st_ino))
-            folders[:] = sorted(name for name in folders if not _hidden(name))
+            folders[:] = sorted(name for name in folders if not HIDDEN.search(name))
             prefix = folder[len(str(self.root)) + 1 :].replace(os.sep, "/")
-            names = [name for name in names if not _hidden(name)]
+            names = [name for name in names if not HIDDEN.search(name)]
             if prefix and not names and not folders:
                 self.empty_folders.append(prefix)
             yield from (f"{prefix}/{name}" if prefix else name for name in names)
@@ -99,22 +122,23 @@ class Files:
 
     def folders(self) -> list[str]:
         """Every folder, empty ones too."""
-        found = {name.rpartition("/")[0] for name in self.names} | set(self.empty_folders)
-        return sorted(
-            {"/".join(parts[:n]) for parts in (f.split("/") for f in found) for n in range(1, len(parts) + 1)}
-        )
+        holders = {*map(posixpath.dirname, self.names), *self.empty_folders}
+        return sorted({folder for holder in holders for folder in accumulate(holder.split("/"), posixpath.join)})
 
     def read(self, name: str) -> bytes:
-        return (self.root / name).read_bytes()
+        return self.path(name).read_bytes()
 
     def path(self, name: str) -> Path:
         """A real file with this content."""
-        return self.root / name
+        return self.elsewhere.get(name) or self.root / name
 
     def find(self, pattern: str) -> list[re.Match[str]]:
         """The names that end in `pattern`, in any case and under any parent folders."""
         search = re.compile(f"(?:^|/)(?:{pattern})$", re.IGNORECASE).search
         return [match for name in self.names if (match := search(name))]
+
+    def named(self, pattern: str) -> list[str]:
+        return [match.string for match in self.find(pattern)]
 
     def json(self, name: str) -> Any:
         """The file's value, or None if it is not JSON: crawlers leave empty and half-written files."""
@@ -127,36 +151,24 @@ class Files:
         return [line.decode("utf-8-sig", "replace") for line in self.read(name).splitlines()]
 
 
-class OneFile(Files):
+def one_file(path: Path, name: str) -> Files:
     """A single file, under the name by which its owner knows it."""
-
-    def __init__(self, path: Path, name: str) -> None:
-        super().__init__(path, [name])
-
-    def read(self, name: str) -> bytes:
-        return self.root.read_bytes()
-
-    def path(self, name: str) -> Path:
-        return self.root
+    return Files(path, [name], {name: path})
 
 
 class Archive(Files):
     """A tar or zip file. Members are laid end to end in one scratch file, so their names never reach the disk."""
 
     def __init__(self, path: Path, spool: IO[bytes], scratch: Path) -> None:
-        self.root = path
+        super().__init__(path, [])
         self._spool = spool
         self._scratch = scratch
         self._spans: dict[str, tuple[int, int]] = {}
         self._size = 0
-        self.empty_folders = []  # or not empty: all that the archive lists
-        try:
-            with open_bytes(path) as file:
-                self._unzip() if file.read(2) == b"PK" else self._untar()
-        except (*DAMAGED, RuntimeError) as error:  # zipfile raises RuntimeError for passwords and unknown methods
-            raise _damaged(path, error) from error
-        self.names = sorted(name for name in self._spans if not any(map(_hidden, name.split("/"))))
-        self.empty_folders = [name for name in self.empty_folders if not any(map(_hidden, name.split("/")))]
+        with reading(path, RuntimeError):  # as zipfile raises for passwords and unknown methods
+            self._unzip() if kind_of(path, "") == "zip" else self._untar()
+        self.names = sorted(name for name in self._spans if not HIDDEN.search(name))
+        self.empty_folders = [name for name in self.empty_folders if not HIDDEN.search(name)]
 
     def _inside(self, name: str) -> str:
         clean = posixpath.normpath(name.replace("\\", "/"))
@@ -179,7 +191,7 @@ class Archive(Files):
             for member in archive.infolist():
                 name = self._inside(member.filename)
                 if member.is_dir():
-                    self.empty_folders.append(name)
+                    self.empty_folders.append(name)  # or not empty: all that the archive lists
                 else:
                     with archive.open(member) as content:
                         self._keep(name, content)
@@ -198,8 +210,7 @@ class Archive(Files):
                     folder = posixpath.dirname(name) if member.issym() else ""
                     links[name] = self._inside(posixpath.join(folder, member.linkname))
             # tarfile takes a missing header for the end, so look for the closing blocks, then reach the checksum.
-            rest = file.read(512)
-            if rest != bytes(512):
+            if file.read(512) != bytes(512):
                 raise EOFError("it has no end mark")
             while rest := file.read(2**20):
                 self._count(len(rest))

@@ -1,16 +1,30 @@
-"""Read JSON Lines, and the layouts in which a whole table is saved as one JSON value."""
+"""Tables in JSON Lines, or saved whole as one JSON value: read their rows, or edit them and keep every other byte."""
 
 import json
 import mmap
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice, tee
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from audience_reg.data.ingest.json_text import values_in
-from audience_reg.data.ingest.tables import NAMELESS, TOO_LONG, StagedTable, new_table, no_rows
+from audience_reg.data.ingest.json_text import edit_json, values_in
+from audience_reg.data.ingest.tables import (
+    GONE,
+    NAMELESS,
+    TOO_LONG,
+    Edit,
+    Pieces,
+    StagedTable,
+    json_pointer,
+    new_table,
+    no_rows,
+    nth_filled_line,
+)
 from audience_reg.data.schema import MAX_CELL, plain
 from audience_reg.errors import InputError
 
@@ -19,73 +33,87 @@ _MOST_SHAPES = 1000
 _WRAPPERS = ("data", "rows", "records", "items", "results")
 
 
-def decode_values(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
-    """Each value in a text that starts on `line`, and the line on which the value starts."""
-    counted = 0
-    for found in values_in(text):
-        if found.problem:
-            line += text.count("\n", counted, min(found.end, len(text.rstrip())))
-            raise InputError(f"{name}, line {line}: not JSON ({found.problem}). Write one object a line, and no more.")
-        line += text.count("\n", counted, found.start)
-        counted = found.start
-        yield line, found.value
+def _texts(lines: Iterator[str]) -> Iterator[tuple[int, str, bool]]:
+    """Each line of JSON Lines, which alone can be larger than memory, or else the whole text.
 
-
-def _json_values(path: Path, name: str) -> Iterator[tuple[int, Any]]:
-    """Each value at the top of a UTF-8 file, and the line on which it starts."""
-    with path.open(encoding="utf-8") as file:
-        first = next(filter(str.strip, file), "").strip(" \t\n,")
-        file.seek(0)
-        # Only JSON Lines can be larger than memory.
-        pieces = enumerate(file, 1) if first.startswith("{") and first.endswith("}") else [(1, file.read())]
-        for line, text in pieces:
-            yield from decode_values(text, name, line)
+    With each come its line number, and whether it is one line of several.
+    """
+    lines, ahead = tee(lines)
+    start = (line.strip(" \t\r\n,") for line in islice(filter(str.strip, ahead), 2))
+    whole = [line.startswith("{") and line.endswith("}") for line in start]
+    del start, ahead  # or `tee` would keep every line for it
+    for number, text in enumerate(lines if whole[0] else ["".join(lines)], 1):
+        yield number, text, sum(whole) == 2
 
 
 def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(row, dict) for row in value)
 
 
-def has_several_lines(path: Path) -> bool:
-    """Whether a UTF-8 file is JSON Lines with two objects or more."""
-    with path.open(encoding="utf-8") as file:
-        start = [line.strip(" \t\n,") for line in islice(filter(str.strip, file), 2)]
-    return sum(line.startswith("{") and line.endswith("}") for line in start) == 2
+def rows_of(value: Any, wanted: list[str], is_a_line: bool = False) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The rows of a JSON value, and the way from edited rows back to such a value.
 
-
-def rows_of(value: Any, wanted: list[str], *, is_a_line: bool = False) -> list[Any]:
-    """The rows of a JSON value: a list, one of pandas's layouts, a list in a wrapper, or else a single row.
-
-    A record of records is a table only if it is the whole file. If it `is_a_line` among others, it is a nested row.
+    The value is a list, one of pandas's layouts, a list in a wrapper, or else a single row. A record of records is a
+    table only if it is the whole file. If it `is_a_line` among others, it is a nested row.
     """
-    if not isinstance(value, dict) or not value:
-        return value if isinstance(value, list) else [value]
-    if isinstance(value.get("text"), str):  # whatever lists it holds, such as Prodigy's options and tokens
-        return [value]
-    names = {plain(name) for name in wanted} | {plain(name.partition(".")[0]) for name in wanted}
+    if isinstance(value, list):
+        return value, list
+    single = [value], itemgetter(0)
+    if not isinstance(value, dict) or isinstance(value.get("text"), str):  # whatever it holds, as Prodigy's options
+        return single
+    names = {plain(part) for name in wanted for part in (name, name.partition(".")[0])}
     ours = [key for key in value if plain(key) in names]
     kinds = set(map(type, value.values()))
     if kinds == {dict} and is_a_line:
-        return [value]
-    if isinstance(value.get("columns"), list) and isinstance(data := value.get("data"), list):
+        return single
+    titles: Any = value.get("columns")
+    data: Any = value.get("data")
+    is_split = isinstance(titles, list) and isinstance(data, list)
+    if is_split and all(isinstance(row, list) and len(row) == len(titles) for row in data):
         index = [{NAMELESS: key} for key in value.get("index") or ()] or [{}] * len(data)
-        if all(isinstance(row, list) and len(row) == len(value["columns"]) for row in data):
-            return [key | dict(zip(value["columns"], row, strict=True)) for key, row in zip(index, data, strict=False)]
+        rows = [key | dict(zip(titles, row, strict=True)) for key, row in zip(index, data, strict=False)]
+        return rows, partial(_as_split, value)
     if kinds == {dict} and ours and len({tuple(column) for column in value.values()}) == 1:
-        return [{NAMELESS: key} | {name: value[name][key] for name in value} for key in value[ours[0]]]
+        rows = [{NAMELESS: key} | {name: value[name][key] for name in value} for key in value[ours[0]]]
+        return rows, lambda new: {name: dict(zip(value[name], _column(new, name), strict=True)) for name in value}
     if kinds == {list} and ours and len(set(map(len, value.values()))) == 1 and not _is_rows(value[ours[0]]):
-        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+        rows = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+        return rows, lambda new: {name: _column(new, name) for name in value}
     if kinds == {dict} and not ours:
-        return [{NAMELESS: key} | row for key, row in value.items()]
+        return [{NAMELESS: key} | row for key, row in value.items()], partial(_as_indexed, value)
     lists = [key for key in value if _is_rows(value[key]) and (value[key] or key in _WRAPPERS)]
     if len(lists) > 1:
         lists = [key for key in lists if key in _WRAPPERS]
-    # A row may have a list of records in it, too. Then it is the row that has our columns.
-    if len(lists) == 1 and len(set(ours) - set(lists)) < max(
-        len(names & set(map(plain, [*value[lists[0]], {}][0]))), 1
-    ):
-        return value[lists[0]]
-    return [value]
+    if len(lists) == 1:
+        [wrapper] = lists
+        # A row may have a list of records in it, too. Then it is the row that has our columns.
+        inside = names & set(map(plain, next(iter(value[wrapper]), {})))
+        if len(set(ours) - {wrapper}) < max(len(inside), 1):
+            return value[wrapper], lambda new: value | {wrapper: new}
+    return single
+
+
+def _column(rows: list[Any], title: str) -> list[Any]:
+    return [GONE if row is GONE else row[title] for row in rows]
+
+
+def _as_split(value: dict[str, Any], rows: list[Any]) -> dict[str, Any]:
+    data = [GONE if row is GONE else [row[title] for title in value["columns"]] for row in rows]
+    return value | {"data": data} | ({"index": _column(rows, NAMELESS)} if value.get("index") else {})
+
+
+def _as_indexed(value: dict[str, Any], rows: list[Any]) -> dict[str, Any]:
+    pairs = zip(value, rows, strict=True)
+    return {key: GONE if row is GONE else {title: row[title] for title in value[key]} for key, row in pairs}
+
+
+def _pieces(wanted: list[str], edit: Edit, lines: Iterator[str]) -> Pieces:
+    def edited(is_a_line: bool, value: Any) -> Any:
+        rows, put_back = rows_of(value, wanted, is_a_line)
+        return put_back(list(map(edit.row, rows)))
+
+    for _, text, is_a_line in _texts(lines):
+        yield text, edit_json(text, partial(edited, is_a_line)) if edit.may_concern(text) else text
 
 
 def _as_lines(path: Path, name: str, wanted: list[str]) -> tuple[Path, bool]:
@@ -93,15 +121,23 @@ def _as_lines(path: Path, name: str, wanted: list[str]) -> tuple[Path, bool]:
     copy = path.with_suffix(".lines")
     written = 0
     in_place = True
-    is_a_line = has_several_lines(path)
-    with copy.open("w", encoding="utf-8", errors="replace") as file:  # half an emoji becomes a question mark
-        for line, value in _json_values(path, name):
-            for row in rows_of(value, wanted, is_a_line=is_a_line):
-                if len(text := json.dumps(row, ensure_ascii=False)) > 2 * MAX_CELL:
-                    raise InputError(f"{name}, line {line}: {TOO_LONG}")
-                in_place &= row is value and line > written
-                file.write("\n" * max(line - written - 1, 0) + text + "\n")
-                written = max(line, written + 1)
+    # Half an emoji becomes a question mark.
+    with path.open(encoding="utf-8") as source, copy.open("w", encoding="utf-8", errors="replace") as file:
+        for line, text, is_a_line in _texts(source):
+            counted = 0
+            for start, end, value, problem in values_in(text):
+                line += text.count("\n", counted, min(end, len(text.rstrip())) if problem else start)
+                counted = start
+                if problem:
+                    raise InputError(
+                        f"{name}, line {line}: not JSON ({problem}). Write one object a line, and no more."
+                    )
+                for row in rows_of(value, wanted, is_a_line)[0]:
+                    if len(plain_row := json.dumps(row, ensure_ascii=False)) > 2 * MAX_CELL:
+                        raise InputError(f"{name}, line {line}: {TOO_LONG}")
+                    in_place &= row is value and line > written
+                    file.write("\n" * (line - written - 1) + plain_row + "\n")
+                    written = max(line, written + 1)
     return copy, in_place
 
 
@@ -126,20 +162,11 @@ def _plain_shapes(db: duckdb.DuckDBPyConnection, path: Path, wanted: list[str]) 
     except duckdb.InvalidInputException:
         return None
     # A shape is a row whose values are the names of their types, so it shows a wrapper as the row would.
-    return shapes if all(rows_of(shape, wanted) == [shape] and not _all_lists(shape) for shape in shapes) else None
-
-
-def _all_lists(shape: Any) -> bool:
-    return isinstance(shape, dict) and not any(isinstance(kind, str) for kind in shape.values())
-
-
-def _at(shape: Any, path: list[str]) -> Any:
-    for key in path:
-        if isinstance(shape, list) and key.isdigit():
-            shape = next(iter(shape), None)  # the shape of a list has one item, which stands for all
-        else:
-            shape = shape.get(key) if isinstance(shape, dict) else None
-    return shape
+    for shape in shapes:
+        is_all_nested = isinstance(shape, dict) and str not in map(type, shape.values())
+        if is_all_nested or rows_of(shape, wanted)[0] != [shape]:
+            return None
+    return shapes
 
 
 def _fields(shape: dict[str, Any], depth: int = 6) -> Iterator[str]:
@@ -163,34 +190,22 @@ def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list
     if not keys:
         return no_rows(db, name)
     # Keys such as "userId" and "user_id" are one column, unless some row has both.
-    apart = {plain(key) for shape in shapes for key in _alike(shape)}
+    apart = {key for shape in shapes for key, count in Counter(map(plain, shape)).items() if count > 1}
     groups: dict[str, list[str]] = {}
     for key in keys:
         groups.setdefault(key if plain(key) in apart else plain(key), []).append(key)
-    columns = {spellings[-1]: [[key] for key in spellings] for spellings in groups.values()}
-    fields = sorted({field for shape in shapes[:_MOST_SHAPES] for field in _fields(shape) if field not in shape})
-    own = [] if "text" in groups else [field for field in fields if field.rpartition(".")[0] == TASK_DATA]
-    for field in dict.fromkeys([*wanted, *own]):
-        if "." in field and any(_at(shape, field.split(".")) for shape in shapes):
-            columns.setdefault(field, []).append(field.split("."))
-    paths = [path for found in columns.values() for path in found]
-    nested = (c for c in columns for p in columns[c] for shape in shapes if isinstance(_at(shape, p), list | dict))
-    raw = StagedTable(db, new_table(), name, list(columns), nested=frozenset(map(plain, nested)), fields=tuple(fields))
-
-    def place(row: int) -> str:
-        with path.open(encoding="utf-8") as file:
-            return f"line {next(islice((number for number, line in enumerate(file, 1) if line.strip()), row, None))}"
-
+    raw = StagedTable(db, new_table(), name, [spellings[-1] for spellings in groups.values()])
+    raw.nested = frozenset(plain(key) for shape in shapes for key in shape if not isinstance(shape[key], str))
+    raw.fields = sorted({field for shape in shapes[:_MOST_SHAPES] for field in _fields(shape) if field not in shape})
+    raw.pieces = partial(_pieces, wanted)
     if in_place:
-        raw.place = place
-    pointers = ["".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path) for path in paths]
-    choices = (", ".join(f"v[{paths.index(path) + 1}]" for path in found) for found in columns.values())
+        raw.place = partial(nth_filled_line, path)
+    choices = (", ".join(f"v[{keys.index(key) + 1}]" for key in spellings) for spellings in groups.values())
     values = ", ".join(f"coalesce({choice}) AS c{i}" for i, choice in enumerate(choices))
     rows = f"SELECT json_extract_string(json, $keys) v FROM {_source(path)}"
-    db.execute(f"CREATE TABLE {raw.table} AS SELECT {values} FROM ({rows})", {"path": str(path), "keys": pointers})
+    parameters = {"path": str(path), "keys": [json_pointer([key]) for key in keys]}
+    db.execute(f"CREATE TABLE {raw.table} AS SELECT {values} FROM ({rows})", parameters)
+    raw.add_fields(wanted)
+    if "text" not in groups:
+        raw.add_fields(field for field in raw.fields if field.rpartition(".")[0] == TASK_DATA)
     return raw
-
-
-def _alike(shape: dict[str, Any]) -> Iterator[str]:
-    seen: dict[str, str] = {}
-    return (key for key in shape if seen.setdefault(plain(key), key) != key)

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from audience_reg.data.ingest.files import DAMAGED, check_unpacked
+from audience_reg.data.ingest.files import DAMAGED, TOO_DEEP, check_unpacked
+from audience_reg.data.ingest.tables import GONE
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
-
-TOO_DEEP = "nested too deeply"
 
 _BETWEEN_VALUES = re.compile(r"[^\s,\ufeff]")
 _BETWEEN_ITEMS = re.compile(r"[^\s,\[\]\ufeff\0]")
@@ -30,7 +29,6 @@ _CHUNK = 2**18
 _UNDECODED = "\udcff"  # stands in for bytes that are not UTF-8
 codecs.register_error("audience_reg.mark", lambda error: (_UNDECODED, error.end))
 
-GONE: Any = object()  # in an edited value, stands where an item or a member is to be taken out
 
 _STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"'
 _TOKEN = re.compile(rf"{_STRING}|[\[\]{{}},]")
@@ -95,7 +93,7 @@ def json_objects(
     """Each object at the top of the file, or in a list there. `most` reads only about so many bytes, for a look."""
     blocks = _blocks(_chunks(path, name, skipped, progress, most), name)
     first = next((block for block in blocks if block.strip()), b"")
-    if _spans_lines(first):
+    if spans_lines(first):
         text = bytearray()
         for block in chain([first], blocks):
             text += block
@@ -119,7 +117,7 @@ def starts_like_json(path: Path, name: str) -> bool:
     return b"".join(_chunks(path, name, Counter(), int, most=1)).lstrip()[:1] in b"{["
 
 
-def _spans_lines(start: bytes) -> bool:
+def spans_lines(start: bytes) -> bool:
     """Whether the first line of JSON opens a value that later lines go on with, unlike one that was merely cut off."""
     opening = re.search(rb"(?m)^[ \t]*([\[{])", start)
     first, _, rest = start[opening.start(1) if opening else 0 :].partition(b"\n")

@@ -8,9 +8,9 @@ import posixpath
 import re
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
 from filelock import FileLock
@@ -25,11 +25,14 @@ from audience_reg.storage.writing import DiskError, whole, write_text
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 _FAILURES = (OSError, ValueError, http.client.HTTPException)
 
 _PREFIX = "hf://datasets/"
 _TABLES = ["*.parquet", "*.csv*", "*.tsv*", "*.json*", "*.ndjson*", "*.xlsx"]
+
+
+def _lease(address: str) -> Lease:
+    return Lease(cache_folder("downloads") / hashlib.sha256(address.encode()).hexdigest()[:32])
 
 
 def _request(url: str, method: str, timeout: float) -> http.client.HTTPResponse:
@@ -72,19 +75,16 @@ def _fetch(url: str, path: Path) -> str:
         raise InputError(f"Could not download {url}: {error}. Try again, or pass a local copy.") from error
 
 
-def download(url: str, read: Callable[[Path, Path], Result]) -> Result:
+def download(url: str, read: Callable[[Path, Path], Lease]) -> Lease:
     """Call `read` with a copy of `url` and its lasting place in the cache.
 
     It is fetched again only if the server says that it has changed, and the new copy replaces the old one only once
     it has been read: a server may answer with anything.
     """
-    path = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:32]
-    note = path.with_suffix(".version")
-    with Lease(path), FileLock(path.with_suffix(".lock")):
+    with _lease(url) as path, FileLock(path.with_suffix(".lock")):
+        note = path.with_suffix(".version")
         version, _, size = (note.read_text("utf-8", "replace") if note.exists() else "").partition("\n")
-        # Earlier releases noted no size, but the server's Content-Length is in the version.
-        found = str(path.stat().st_size) if path.exists() else None
-        is_whole = found == size or (not size and f"'{found}'" in version)
+        is_whole = path.exists() and size == str(path.stat().st_size)
         if is_whole and not _changed(url, version):
             return read(path, path)
         try:
@@ -100,9 +100,9 @@ def download(url: str, read: Callable[[Path, Path], Result]) -> Result:
         return result
 
 
-def hub_id(data: str) -> str | None:
+def hub_id(data: object) -> str | None:
     """The id in "owner/name", unless that is more likely a mistyped path: then the Hub is not asked."""
-    name = data.removeprefix(_PREFIX)
+    name = data.removeprefix(_PREFIX) if isinstance(data, str) else ""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         return None
     return name if name != data or not (Path(name).parent.exists() or stem(name) != name) else None
@@ -144,7 +144,6 @@ def _configuration(folder: Path, name: str) -> _Configuration:
 @contextmanager
 def fetched(name: str) -> Iterator[Path]:
     """The folder that holds the data set's tables. No code of its own is fetched, let alone run."""
-    entry = cache_folder("downloads") / hashlib.sha256(f"{_PREFIX}{name}".encode()).hexdigest()[:32]
 
     def fetch(patterns: list[str]) -> Path:
         try:
@@ -158,31 +157,21 @@ def fetched(name: str) -> Iterator[Path]:
                 f"({str(error).strip().partition(chr(10))[0]}). Check the path; for a private data set, log in first."
             ) from error
 
-    with Lease(entry):
+    with _lease(_PREFIX + name) as entry:
         yield fetch(_configuration(fetch(["README.md"]), name).wanted())
 
 
-def corpus_files(folder: Path, name: str) -> Files:
-    """The files that may make a corpus: those of the default configuration, unless it names other tables too."""
+def hub_files(folder: Path, name: str) -> tuple[Files, dict[str, str]]:
+    """The files that may make a corpus, and the split of each table file, as `datasets.load_dataset` finds them."""
     configuration = _configuration(folder, name)
+    base = folder / configuration.data_dir
+    splits = {}
+    with suppress(FileNotFoundError):
+        patterns = configuration.patterns or get_data_patterns(base.as_posix())
+        for split, files in DataFilesDict.from_patterns(patterns, base.as_posix()).items():
+            splits |= {
+                Path(os.path.relpath(file, folder)).as_posix(): str(split) for file in filter(is_table_file, files)
+            }
     if not configuration.patterns:
-        return Files(folder / configuration.data_dir)
-    names = sorted({file for files in split_files(folder, name).values() for file in files})
-    return Files(folder, names if all(map(table_by_name, names)) else [])
-
-
-def split_files(folder: Path, name: str) -> dict[str, list[str]]:
-    """The table files of each split, as `datasets.load_dataset` would find them."""
-    configuration = _configuration(folder, name)
-    base = (folder / configuration.data_dir).as_posix()
-    try:
-        found = DataFilesDict.from_patterns(configuration.patterns or get_data_patterns(base), base_path=base)
-    except FileNotFoundError:
-        found = {}
-    inside = {
-        str(split): [Path(os.path.relpath(file, folder)).as_posix() for file in files if is_table_file(file)]
-        for split, files in found.items()
-    }
-    if not any(inside.values()):
-        raise InputError(f"{name} has no table in Parquet, CSV or JSON. Load it yourself, and pass the result.")
-    return inside
+        return Files(base), splits
+    return Files(folder, sorted(splits) if all(map(table_by_name, splits)) else []), splits

@@ -1,28 +1,43 @@
-"""Read a table file of any format that we know, by its content."""
+"""A table file of any format that we know, told by its content: read it, or copy it with its rows edited."""
 
+import codecs
 import io
 import logging
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import chardet
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audience_reg.data.ingest.csv_files import from_csv
-from audience_reg.data.ingest.files import DAMAGED, check_unpacked, is_workbook, refuse_page
+from audience_reg.data.ingest.csv_files import CsvFile, edges_from_lines, find_header, has_plain_header
+from audience_reg.data.ingest.files import check_unpacked, kind_of, reading
 from audience_reg.data.ingest.json_files import from_json
-from audience_reg.data.ingest.json_text import TOO_DEEP
-from audience_reg.data.ingest.tables import StagedTable, from_batches, new_table, no_rows
+from audience_reg.data.ingest.json_text import without_gone
+from audience_reg.data.ingest.tables import (
+    GONE,
+    Edit,
+    Pieces,
+    StagedTable,
+    distinct_titles,
+    from_batches,
+    new_table,
+    no_rows,
+    titles_of,
+    with_index,
+)
 from audience_reg.data.ingest.workbooks import sheet_as_csv
+from audience_reg.data.schema import plain
 from audience_reg.errors import InputError
-from audience_reg.storage.formats import only_file, open_bytes
+from audience_reg.storage.formats import only_file, open_bytes, opener
 
 logger = logging.getLogger(__name__)
 
@@ -42,43 +57,30 @@ _CHUNK = 2**22
 _ENCRYPTED = 1  # among the flags of a zip's member
 _COMMENTS = r"(?:\s*+(?:(?:#|//).*+|/\*(?s:.*?)\*/))*+"
 
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, PermissionError):
-        raise
-    except RecursionError as error:
-        raise InputError(f"{name} has a value that is {TOO_DEEP}. Save it without that field.") from error
-    except (*DAMAGED, pa.ArrowException, duckdb.InvalidInputException) as error:
-        cause = (str(error) or type(error).__name__).splitlines()[0]
-        raise InputError(f"{name} could not be read; it may be cut off or damaged ({cause}). Save it again.") from error
-
-
-def kind_of(path: Path, name: str) -> str:
-    """One of "parquet", "workbook", "zip" and "text"."""
-    with reading(name), open_bytes(path) as file:
-        start = file.read(1024)
-    refuse_page(start, name)
-    if start.startswith(b"PAR1") or name.lower().endswith((".parquet", ".pq")):
-        return "parquet"
-    if start.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{name} is an old or password-protected workbook. Save it as .xlsx or as CSV UTF-8.")
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return "workbook" if is_workbook(path) else "zip"
-    return "text"
+_BYTE_ORDERS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 
 def from_file(
-    db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str], scratch: Path, sheet: str | None = None
+    db: duckdb.DuckDBPyConnection,
+    path: Path,
+    name: str,
+    wanted: list[str],
+    scratch: Path,
+    sheet: str | None = None,
+    edges: bool = False,
 ) -> StagedTable:
     """Read a table file. `wanted` are column names by which its header is told from a title above it."""
     kind = kind_of(path, name)
     copy = scratch / new_table()
     with reading(name):
         if kind == "zip":
-            return from_file(db, copy, f"{name}/{unzip_one(path, name, copy)}", wanted, scratch)
+            return from_file(db, copy, f"{name}/{unzip_one(path, name, copy)}", wanted, scratch, edges=edges)
         if kind == "parquet":
             with (
                 open_bytes(path) as file,
@@ -86,14 +88,35 @@ def from_file(
             ):
                 return from_batches(db, data.schema_arrow, data.iter_batches(8192), name, wanted)
         if kind == "workbook":
-            sheet = sheet_as_csv(path, name, wanted, copy, sheet)
-            name = f'{name}, sheet "{sheet}"'
-            return replace(from_csv(db, copy, name, head_of(copy, name), wanted), sheet=sheet)
-        as_utf8(path, name, copy)
-        if not copy.stat().st_size and re.search(r"(?i)\.(jsonl|ndjson)\b", name):
+            name = f'{name}, sheet "{sheet_as_csv(path, name, wanted, copy, sheet)}"'
+            return replace(CsvFile(db, copy, name, head_of(copy, name), wanted).load(), is_workbook=True)
+        encoding = as_utf8(path, name, copy)
+        if not copy.stat().st_size and (edges or re.search(r"(?i)\.(jsonl|ndjson)\b", name)):
             return no_rows(db, name)
         head = head_of(copy, name)
-        return from_json(db, copy, name, wanted) if is_json(head) else from_csv(db, copy, name, head, wanted)
+        if is_json(head):
+            raw = from_json(db, copy, name, wanted)
+        elif edges and not has_plain_header(head, wanted):
+            raw = edges_from_lines(db, copy, name, head, wanted)
+        else:
+            raw = CsvFile(db, copy, name, head, wanted).load()
+        raw.encoding = encoding
+        return raw
+
+
+def bare_lines(path: Path, titles: list[str], scratch: Path, header_within: int = 1) -> list[str] | None:
+    """The lines of a text file, unless it is a table: JSON, or with one of these `titles` in its first lines."""
+    if kind_of(path, path.name) != "text":
+        return None
+    with reading(path.name):
+        as_utf8(path, path.name, scratch / "lines")
+    with (scratch / "lines").open(encoding="utf-8") as file:
+        head = file.read(2**16)
+        header = find_header("\n".join(head.split("\n")[:header_within]), titles)[2]
+        if is_json(head) or set(map(plain, titles)) & set(map(plain, header)):
+            return None
+        file.seek(0)
+        return [line.removesuffix("\n") for line in file]
 
 
 def unzip_one(path: Path, name: str, copy: Path) -> str:
@@ -106,14 +129,6 @@ def unzip_one(path: Path, name: str, copy: Path) -> str:
         with archive.open(member) as source, copy.open("wb") as target:
             shutil.copyfileobj(source, target)
     return member.filename
-
-
-def is_zipped_table(path: Path) -> bool:
-    """Whether this is a zip of one table, in a format that no platform's dump has."""
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        member = only_file(archive)
-        return member is not None and member.filename.lower().endswith((".csv", ".tsv", ".parquet", ".xlsx"))
-    return False
 
 
 def is_json(head: str) -> bool:
@@ -151,3 +166,84 @@ def as_utf8(path: Path, name: str, copy: Path) -> str:
     except UnicodeError as error:
         raise InputError(f"{name} is not text in one encoding that we know ({error}). Save it as UTF-8.") from error
     return encoding
+
+
+def rewrite_table(path: Path, target: Path, name: str, raw: StagedTable, edit: Edit, scratch: Path) -> bool:
+    """Copy the file that `raw` was read from, with its rows edited. Says whether anything changed."""
+    if kind_of(path, name) == "zip":
+        member = unzip_one(path, name, scratch / "unzipped")
+        changed = rewrite_table(scratch / "unzipped", scratch / "edited", member, raw, edit, scratch)
+        if changed:
+            with zipfile.ZipFile(path) as old, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as new:
+                for one in old.infolist():
+                    new.writestr(one, (scratch / "edited").read_bytes() if one.filename == member else old.read(one))
+        return changed
+    if raw.pieces:
+        return rewrite_text(path, target, raw.encoding, partial(raw.pieces, edit))
+    return _rewrite_parquet(path, target, edit)
+
+
+def rewrite_text(path: Path, target: Path, encoding: str, edit: Callable[[Iterator[str]], Pieces]) -> bool:
+    """Every other byte stays, and so does the compression. Says whether anything changed."""
+    changed = False
+    with open_bytes(path) as file, opener(path)(target, "wb") as new:
+        start = file.read(4)
+        mark = next((mark for mark in _BYTE_ORDERS if start.startswith(mark)), b"")
+        encoding = _BYTE_ORDERS.get(mark, encoding)
+        file.seek(len(mark))
+        new.write(mark)
+        with io.TextIOWrapper(file, encoding, "surrogateescape", newline="") as lines:
+            for before, after in edit(iter(lines)):
+                changed |= after != before
+                new.write(after.encode(encoding, "surrogateescape"))
+    return changed
+
+
+def _rewrite_parquet(path: Path, target: Path, edit: Edit) -> bool:
+    changed = False
+    with open_bytes(path) as file, pq.ParquetFile(file) as old, opener(path)(target, "wb") as sink:
+        schema, batches = with_index(old.schema_arrow, old.iter_batches(2**17))
+        with pq.ParquetWriter(sink, schema, compression="zstd") as new:
+            for batch in batches:
+                # A dictionary would keep the values that no row uses any more.
+                columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
+                edited = _edit_columns(columns, distinct_titles(titles_of(schema)), edit)
+                changed |= edited is not columns
+                coded = zip(edited, map(pa.types.is_dictionary, schema.types), strict=True)
+                edited = [column.dictionary_encode() if is_coded else column for column, is_coded in coded]
+                new.write_table(pa.table(edited, schema.names).cast(schema))
+    return changed
+
+
+def _edit_columns(columns: list[pa.Array], titles: list[str], edit: Edit) -> list[pa.Array]:
+    """The same list, if nothing changes. Only cells that change go by way of Python, which would round some."""
+    read = {title: c for title, c in zip(titles, columns, strict=True) if not pa.types.is_temporal(c.type)}
+    numbers = np.flatnonzero(np.any([_may_concern(column, edit) for column in read.values()], axis=0))
+    kept = np.ones(len(columns[0]), bool)
+    cells: dict[str, dict[int, Any]] = {title: {} for title in titles}
+    for number, row in zip(numbers.tolist(), pa.table(read).take(numbers).to_pylist(), strict=True):
+        edited = edit.row(row)
+        kept[number] = edited is not GONE
+        for title in row if kept[number] else ():
+            if edited[title] is not row[title] and edited[title] != row[title]:
+                cells[title][number] = without_gone(edited[title])
+    if kept.all() and not any(cells.values()):
+        return columns
+    return [_with_cells(column, cells[title]).filter(kept) for title, column in zip(titles, columns, strict=True)]
+
+
+def _with_cells(column: pa.Array, cells: dict[int, Any]) -> pa.Array:
+    if not cells:
+        return column
+    places = np.arange(len(column))
+    places[list(cells)] = len(column) + np.arange(len(cells))
+    return pa.concat_arrays([column, pa.array(list(cells.values()), column.type)]).take(places)
+
+
+def _may_concern(column: pa.Array, edit: Edit) -> np.ndarray:
+    if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
+        return np.array([edit.may_concern(str(value).replace("\\n", " ")) for value in column.to_pylist()], bool)
+    coded = column.dictionary_encode(null_encoding="encode")
+    values = coded.dictionary.to_pylist()
+    distinct = [isinstance(value, bytes) or edit.may_concern(str(value)) for value in values]
+    return np.array(distinct, bool)[coded.indices.to_numpy()]

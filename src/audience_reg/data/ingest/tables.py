@@ -8,8 +8,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import duckdb
 import numpy as np
@@ -18,8 +19,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset, Features
 
-from audience_reg.data.ingest.json_text import TOO_DEEP
+from audience_reg.data.ingest.files import TOO_DEEP
 from audience_reg.data.schema import MAX_CELL, REQUIRED, arrow_schema, plain
+from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 
 PART = 2**40
@@ -27,11 +29,18 @@ NAMELESS = "Unnamed: 0"  # a pandas index without a name, as pandas calls it on 
 TOO_LONG = f"a cell is longer than the limit of {MAX_CELL // 2**20} MiB. Shorten it, or look for an unclosed quote."
 
 
-def _row_number(row: int) -> str:
-    return f"row {row + 1}"
+GONE: Any = object()  # in an edited value, stands where a row, an item or a member is to be taken out
+Pieces: TypeAlias = Iterator[tuple[str, str]]  # each stretch of a text, as it was and as it will be
 
 
-@dataclass
+class Edit(NamedTuple):
+    """How to change a table's rows."""
+
+    may_concern: Callable[[str], bool]  # a quick test of a row's source, which most rows fail
+    row: Callable[[dict[str, Any]], Any]  # the new row, or GONE
+
+
+@dataclass(eq=False)
 class StagedTable:
     """A DuckDB table with columns c0, c1, ... in the order of `header`, and rows in the order of the file."""
 
@@ -39,15 +48,17 @@ class StagedTable:
     table: str
     name: str
     header: list[str]
-    place: Callable[[int], str] = _row_number
+    place: Callable[[int], str] = lambda row: f"row {row + 1}"
     nested: frozenset[str] = frozenset()  # plain names of columns whose text is a JSON list or object
     unreadable: frozenset[str] = frozenset()  # columns of a type that DuckDB lacks, which are left empty
-    dialect: tuple[int, str, str] | None = None  # of a CSV file: the header's line, the separator and the quote
-    sheet: str = ""  # of a workbook
+    is_csv: bool = False  # or a sheet of a workbook
+    is_workbook: bool = False
+    encoding: str = "utf-8"
+    pieces: Callable[[Edit, Iterator[str]], Pieces] | None = None  # edits the lines of the text file that it came from
     stored: bool = False  # whether it was part of a corpus before, so that its values are settled
     optional: bool = False  # a labels table that may be meant for other articles, or articles that need no ids
     classes: frozenset[str] = frozenset()  # names that the table itself declares to be classes
-    fields: tuple[str, ...] = ()  # of a JSON file: what its records hold, such as "user.id", for messages
+    fields: Sequence[str] = ()  # of a JSON file: what its records hold, such as "user.id", for messages
     derived: bool = False  # whether we made it from another table, so that its columns have our names
 
     def position(self, *names: str) -> int | None:
@@ -64,12 +75,26 @@ class StagedTable:
         kind = self.kind(position)
         return kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
 
-    def add_column(self, name: str, value: str | None) -> None:
-        """Give every row one value, such as the split that the file's name tells."""
-        if plain(name) not in map(plain, self.header):
-            self.db.execute(f"ALTER TABLE {self.table} ADD COLUMN c{len(self.header)} VARCHAR")
-            self.db.execute(f"UPDATE {self.table} SET c{len(self.header)} = ?", [value])
-            self.header = [*self.header, name]
+    def add_column(self, name: str, value: str | None, expression: str = "?") -> None:
+        """Give every row one value, such as the split that the file's name tells, or what `expression` makes of it."""
+        cell = f"c{len(self.header)}"
+        self.db.execute(f"ALTER TABLE {self.table} ADD COLUMN {cell} VARCHAR")
+        self.db.execute(f"UPDATE {self.table} SET {cell} = {expression}", [value])
+        self.header = [*self.header, name]
+
+    def add_fields(self, wanted: Iterable[str]) -> None:
+        """Make a column of each wanted field, such as "user.id" or "links.0.url", that a column of JSON holds."""
+        for name in wanted:
+            holder, *keys = name.split(".")
+            if not keys or name in self.header or plain(holder) not in self.nested:
+                continue
+            record = f"try_cast(c{self.position(holder)} AS JSON)"
+            pointer = json_pointer(keys)
+            kinds = self.db.execute(f"SELECT DISTINCT json_type({record}, ?) FROM {self.table}", [pointer]).fetchall()
+            if set(kinds) - {(None,)}:
+                self.add_column(name, pointer, f"nullif(json_extract_string({record}, ?), 'NaN')")
+            if ("OBJECT",) in kinds or ("ARRAY",) in kinds:
+                self.nested |= {plain(name)}
 
     def kind(self, position: int) -> str:
         return str(self.db.sql(f"SELECT c{position} FROM {self.table}").types[0])
@@ -86,15 +111,6 @@ class StagedTable:
         """The first row that meets an SQL condition, and `value` there."""
         query = f"SELECT rowid, {value} FROM {self.table} WHERE {condition} ORDER BY rowid LIMIT 1"
         return first_row(self.db, query)
-
-    def rows(self, *required: str) -> Iterator[dict[str, str]]:
-        """Each row that is not blank, keyed by plain column names."""
-        keys = [plain(name) for name in self.header]
-        if missing := [name for name in required if plain(name) not in keys]:
-            raise InputError(f'{self.name} has no column "{missing[0]}". Use the file as it is published.')
-        result = self.db.cursor().execute(f"SELECT coalesce(COLUMNS(*)::VARCHAR, '') FROM {self.table}")
-        while batch := result.fetchmany(2048):
-            yield from (dict(zip(keys, row, strict=True)) for row in batch if any(map(str.strip, row)))
 
 
 class Parts(list[StagedTable]):
@@ -143,50 +159,67 @@ def arrow_batches(db: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchRe
     return (getattr(result, "to_arrow_reader", None) or result.fetch_arrow_reader)(2**15)  # renamed in DuckDB 1.5
 
 
+def nth_filled_line(path: Path, row: int, is_filled: Callable[[str], Any] = str.strip) -> str:
+    """The place of a row in a file that has one a line."""
+    with path.open(encoding="utf-8") as file:
+        return f"line {next(islice((number for number, line in enumerate(file, 1) if is_filled(line)), row, None))}"
+
+
+def distinct_titles(header: list[str]) -> list[str]:
+    return [f"{title} {place}" if title in header[:place] else title for place, title in enumerate(header)]
+
+
+def json_pointer(keys: list[str]) -> str:
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
+
+
 def new_table() -> str:
     return f"raw_{uuid.uuid4().hex}"
 
 
 def no_rows(db: duckdb.DuckDBPyConnection, name: str) -> StagedTable:
     """A table without rows in a format that then names no columns. It has all that any table needs."""
-    header = sorted({column for columns in REQUIRED.values() for column in columns} | {"label"})
-    return from_memory(db, {column: [] for column in header}, name)
-
-
-def text_array(values: list[Any]) -> pa.Array:
-    """Python values as text. Going by way of a number type would round long ids."""
-    texts = [value if isinstance(value, str) else None if pd.isna(value) is True else str(value) for value in values]
-    try:
-        return pa.array(texts, pa.large_string())
-    except UnicodeEncodeError:  # half an emoji, left where a tweet was cut short
-        return pa.array([text and text.encode(errors="replace") for text in texts], pa.large_string())
+    return from_memory(db, dict.fromkeys(chain(*REQUIRED.values(), ["label"]), ()), name)
 
 
 def is_table(data: Any) -> bool:
     return isinstance(data, Mapping | pd.DataFrame | pa.Table | Dataset)
 
 
+def _as_columns(data: Any) -> Any:
+    """Rows as a dict of columns, and bare texts as the column "text"."""
+    if isinstance(data, pd.Series):
+        return data.to_frame("text")
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return {"text": data}
+    rows = as_list(data)
+    if not rows or not all(isinstance(row, Mapping) for row in rows):
+        return {"text": rows}
+    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+
+
 def from_memory(db: duckdb.DuckDBPyConnection, data: Any, name: str, wanted: Sequence[str] = ()) -> StagedTable:
-    """Read a dict of lists, a list of dicts, a DataFrame, an Arrow table or a Dataset."""
+    """Read a dict of lists, a list of dicts or of texts, a DataFrame, an Arrow table or a Dataset."""
+    if not is_table(data):
+        if not isinstance(data, Iterable):
+            raise InputError(f"{name} is of type {type(data).__name__}. Pass a path, a DataFrame, a Dataset or a list.")
+        data = _as_columns(data)
+    nested = {}
     try:
         if isinstance(data, Dataset):
             data = data.with_format("arrow")[:].replace_schema_metadata(data.features.arrow_schema.metadata)
-        if isinstance(data, list):
-            data = {key: [row.get(key) for row in data] for key in dict.fromkeys(key for row in data for key in row)}
-        nested: dict[str, list[str | None]] = {}
-        if isinstance(data, Mapping | pd.DataFrame):
-            columns = [*_index(data), *((str(key), values) for key, values in data.items())]
-            columns = [(key, list(v.values()) if isinstance(v, Mapping) else v) for key, v in columns]
-            columns += _fields(dict(columns), wanted)
+        if not isinstance(data, pa.Table):
+            given = [*_index(data), *data.items()]
+            columns = [(str(key), list(v.values()) if isinstance(v, Mapping) else v) for key, v in given]
             nested = {key: _json(values) for key, values in columns if _is_nested(values)}
-            arrays = [_column(nested.get(key, values)) for key, values in columns]
-            data = pa.Table.from_arrays(arrays, [key for key, _ in columns])
+            data = pa.table([_column(nested.get(key, values)) for key, values in columns], [key for key, _ in columns])
         raw = from_batches(db, data.schema, data.to_batches(), name, wanted)
     except RecursionError as error:
         raise InputError(f"{name} has a value that is {TOO_DEEP}. Leave out that column.") from error
     except (pa.ArrowException, AttributeError, TypeError) as error:
         raise InputError(f"{name} is not a table ({error}). Pass a dict of equally long lists.") from error
-    raw.nested |= set(map(plain, nested))
+    raw.nested = frozenset(map(plain, nested))
+    raw.add_fields(wanted)
     return raw
 
 
@@ -195,19 +228,7 @@ def _index(data: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(data, pd.DataFrame) and (data.index.name or not data.index.equals(pd.RangeIndex(len(data)))):
         for level, name in enumerate(data.index.names):
             if name not in data.columns and (name is not None or data.index.nlevels == 1):
-                yield NAMELESS if name is None else str(name), data.index.get_level_values(level).to_series()
-
-
-def _fields(columns: dict[str, Any], wanted: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
-    """Wanted columns such as "user.id" that lie inside a column of dicts."""
-    for name in dict.fromkeys(wanted):
-        first, *path = name.split(".")
-        if path and name not in columns and _is_nested(columns.get(first, ())):
-            values = list(columns[first])
-            for key in path:
-                values = [value.get(key) if isinstance(value, Mapping) else None for value in values]
-            if any(value is not None for value in values):
-                yield name, values
+                yield NAMELESS if name is None else name, data.index.get_level_values(level).to_series()
 
 
 _NESTED = (list, tuple, set, frozenset, dict, np.ndarray)
@@ -221,10 +242,11 @@ def _is_nested(values: Any) -> bool:
 
 def _json(values: Any) -> list[str | None]:
     def simple(value: Any) -> Any:
-        return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+        if isinstance(value, set | frozenset):
+            return list(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
 
-    lists = (list(value) if isinstance(value, set | frozenset) else value for value in values)
-    return [json.dumps(v, default=simple, skipkeys=True) if isinstance(v, _NESTED) else v for v in lists]
+    return [json.dumps(v, default=simple, skipkeys=True) if isinstance(v, _NESTED) else v for v in values]
 
 
 def _column(values: Any) -> Any:
@@ -235,8 +257,14 @@ def _column(values: Any) -> Any:
     if getattr(values, "dtype", object) != object:  # noqa: E721
         return pa.array(values)
     values = list(values)
-    kinds = set(map(type, values)) - {type(None)}
-    return pa.array(values, pa.large_binary()) if kinds == {bytes} else text_array(values)
+    if set(map(type, values)) - {type(None)} == {bytes}:
+        return pa.array(values, pa.large_binary())
+    # Going by way of a number type would round long ids.
+    texts = [value if isinstance(value, str) else None if pd.isna(value) is True else str(value) for value in values]
+    try:
+        return pa.array(texts, pa.large_string())
+    except UnicodeEncodeError:  # half an emoji, left where a tweet was cut short
+        return pa.array([text and text.encode(errors="replace") for text in texts], pa.large_string())
 
 
 def _readable(db: duckdb.DuckDBPyConnection, kind: pa.DataType) -> bool:
@@ -250,21 +278,31 @@ def _readable(db: duckdb.DuckDBPyConnection, kind: pa.DataType) -> bool:
     return True
 
 
-def _paths(schema: pa.Schema, wanted: Sequence[str]) -> Iterator[tuple[str, int, list[int], pa.DataType]]:
-    """The name, column, way into its records and type of each column, and of wanted fields such as "user.id"."""
-    for i, field in enumerate(schema):
-        yield NAMELESS if field.name == "__index_level_0__" else field.name, i, [], field.type
-    for name in dict.fromkeys(wanted):
-        kind = pa.struct(list(schema))
-        path: list[int] = []
-        for key in name.split(".") if name not in schema.names else ():
-            if not pa.types.is_struct(kind) or (position := kind.get_field_index(key)) < 0:
-                path = []
-                break
-            kind = kind.field(position).type
-            path = [*path, position]
-        if path:
-            yield name, path[0], path[1:], kind
+def _with_fields(table: pa.Table, wanted: Sequence[str]) -> pa.Table:
+    """With a column for each wanted field of its records, such as "user.id"."""
+    flat = table
+    while any(map(pa.types.is_struct, flat.schema.types)):
+        flat = flat.flatten()
+        for name in wanted:
+            if name in flat.column_names and name not in table.column_names:
+                table = table.append_column(name, flat[name])
+    return table
+
+
+def with_index(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+    """pandas keeps an evenly spaced index in the metadata alone. Make it a column."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", []):
+        if isinstance(index, dict) and (index["name"] or (index["start"], index["step"]) != (0, 1)):
+            column = pa.field(str(index["name"] or NAMELESS), pa.int64())
+            numbers = count(index["start"], index["step"])
+            if column.name not in schema.names:
+                longer = (one.append_column(column, np.fromiter(numbers, np.int64, len(one))) for one in batches)
+                return schema.append(column).remove_metadata(), longer
+    return schema, batches
+
+
+def titles_of(schema: pa.Schema) -> list[str]:
+    return [NAMELESS if name == "__index_level_0__" else name for name in schema.names]
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
@@ -282,64 +320,62 @@ def from_batches(
 ) -> StagedTable:
     if not schema.names:
         raise InputError(f"{name} has no columns. Leave it out, or name its columns.")
-    paths = [(title, i, path, _plain_type(kind)) for title, i, path, kind in _paths(schema, wanted)]
-    odd = {title for title, _, _, kind in paths if not _readable(db, kind)}
-    raw = StagedTable(db, new_table(), name, [path[0] for path in paths], unreadable=frozenset(odd))
-    numbered = pa.schema([(f"c{i}", pa.string() if path[0] in odd else path[3]) for i, path in enumerate(paths)])
-
-    def columns(batch: pa.RecordBatch) -> Iterator[pa.Array]:
-        for title, column, path, kind in paths:
-            values = pc.struct_field(batch[column], path) if path else batch[column]
-            yield pa.nulls(len(batch), pa.string()) if title in odd else values.cast(kind)
-
-    renamed = (pa.record_batch(list(columns(batch)), schema=numbered) for batch in batches)
-    db.register("incoming", pa.RecordBatchReader.from_batches(numbered, renamed))
     features = Features.from_arrow_schema(schema) if b"huggingface" in (schema.metadata or {}) else {}
+    schema, batches = with_index(schema, batches)
+    shape = _with_fields(pa.Table.from_batches([], schema), wanted).schema
+    raw = StagedTable(db, new_table(), name, titles_of(shape))
+    kinds = {}
     values = []
-    parameters = []
+    class_names = []
     for i, title in enumerate(raw.header):
         value = f"c{i}"
+        kind = _plain_type(shape.types[i])
         feature = features.get(title)
         each = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
+        if _readable(db, kind):
+            kinds[value] = kind
+        else:
+            raw.unreadable |= {title}
+            value = "NULL::VARCHAR"
         if isinstance(each, ClassLabel):
-            # -1, unlabelled, finds nothing.
-            one = "(?::VARCHAR[])[greatest({}, -1) + 1]"
-            value = f"if({value} NOTNULL, {one.format(value)}, NULL)"
-            value = value if each is feature else f"[{one.format('k')} FOR k IN c{i}]"
-            parameters.append(each.names)
+            named = "if({0} NOTNULL, (?::VARCHAR[])[greatest({0}, -1) + 1], NULL)"  # -1, unlabelled, finds nothing
+            value = named.format(value) if each is feature else f"[{named.format('k')} FOR k IN {value}]"
+            class_names.append(each.names)
             raw.classes |= set(each.names)
         values.append(f"{value} AS c{i}")
-    for index in (schema.pandas_metadata or {}).get("index_columns", []):
-        # pandas keeps an evenly spaced index in the metadata alone.
-        if isinstance(index, dict) and (index["name"] or (index["start"], index["step"]) != (0, 1)):
-            title = NAMELESS if index["name"] is None else str(index["name"])
-            if title not in raw.header:
-                counted = f"{int(index['start'])} + {int(index['step'])} * (row_number() OVER () - 1)"
-                values.append(f"{counted} AS c{len(raw.header)}")
-                raw.header.append(title)
-    db.execute(f"CREATE TABLE {raw.table} AS SELECT {', '.join(values)} FROM incoming", parameters)
+
+    def numbered(batch: pa.RecordBatch) -> list[pa.RecordBatch]:
+        table = _with_fields(pa.table(batch), wanted).rename_columns([f"c{i}" for i in range(len(shape))])
+        return table.select(list(kinds)).cast(pa.schema(kinds)).to_batches()
+
+    incoming = chain.from_iterable(map(numbered, batches))
+    db.register("incoming", pa.RecordBatchReader.from_batches(pa.schema(kinds), incoming))
+    db.execute(f"CREATE TABLE {raw.table} AS SELECT {', '.join(values)} FROM incoming", class_names)
     db.unregister("incoming")
     return raw
 
 
-def write_table(db: duckdb.DuckDBPyConnection, query: str, names: list[str], path: Path) -> bytes:
-    """Returns a digest of the content. Checkpoints store it, so the same content must always give the same digest."""
+def write_table(db: duckdb.DuckDBPyConnection, query: str, names: list[str], path: Path) -> dict[str, bytes]:
+    """Write an Arrow file that can be memory-mapped, and give a digest of each column.
+
+    Checkpoints store those, so the same content must always give the same digests.
+    """
     schema = arrow_schema(names)
     # One digest for each column's sizes and one for its bytes, so that batch borders do not matter.
-    digests = [(hashlib.sha256(name.encode()), hashlib.sha256()) for name in names]
+    digests = {name: (hashlib.sha256(name.encode()), hashlib.sha256()) for name in names}
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for batch in arrow_batches(db, query):
             batch = batch.select(names).cast(schema)
             writer.write_batch(batch)
-            for column, (sizes, content) in zip(batch.columns, digests, strict=True):
+            for column, (sizes, content) in zip(batch.columns, digests.values(), strict=True):
                 if pa.types.is_list(column.type):
                     content.update("".join(map(json.dumps, column.to_pylist())).encode())
                 elif column.type == pa.float64():
-                    sizes.update(column.fill_null(float("inf")).to_numpy())
+                    sizes.update(column.fill_null(np.inf).to_numpy())
                 elif column.type == pa.string():
                     lengths = pc.binary_length(column).fill_null(-1).to_numpy()
                     sizes.update(lengths)
                     content.update(memoryview(column.buffers()[2] or b"")[: lengths.clip(0).sum()])
                 else:
                     sizes.update(column.cast(pa.int64()).fill_null(-(2**63)).to_numpy())
-    return b"".join(digest.digest() for pair in digests for digest in pair)
+    return {name: sizes.digest() + content.digest() for name, (sizes, content) in digests.items()}

@@ -8,8 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.tables import StagedTable
+from audience_reg.data.ingest.tables import StagedTable, first_row
 from audience_reg.data.ingest.urls import page_url
+from audience_reg.data.schema import LABEL_COLUMNS
 
 MALFORMED = "record that lacks a field or has one of the wrong type"
 OTHER_EVENT = "event of another kind"
@@ -49,41 +50,61 @@ OF_NO_LINK = "share of a post without such a link"
 NOT_PASSED_ON = "like or reply, which does not pass the link on"
 
 _RECORDS = ["dump_posts", "dump_reactions", "dump_follows"]
-_NAMING_POSTS = {"posts": ["thread", "quoted"], "reactions": ["post"], "deletions": ["key"], "notices": ["key"]}
-_NAMING_USERS = {
-    "posts": ["user_id"],
-    "reactions": ["user_id"],
-    "follows": ["user_id", "followee"],
-    "profiles": ["user_id"],
-    "accounts": ["user_id"],
-}
+_NAMING_POSTS = [
+    ("posts", "thread"),
+    ("posts", "quoted"),
+    ("reactions", "post"),
+    ("deletions", "key"),
+    ("notices", "key"),
+]
+_NAMING_USERS = [(table, name) for table, names in _TABLES.items() for name in names if name in ("user_id", "followee")]
+# Who did anything. To be named in a notice alone is not enough.
+DUMP_USERS = " UNION ".join(f"SELECT {c} AS id FROM dump_{table}" for table, c in _NAMING_USERS if table != "accounts")
 _TIME = "make_timestamp(round(time * 1e6)::BIGINT)"
 
 
-def moment(value: Any) -> float | None:
-    """Seconds since 1970, from ISO 8601 or from such a number. None for anything else: clients write what they like."""
+def in_seconds(number: Any, per_second: float = 1) -> float | None:
+    """A time since 1970, or None for anything else: clients write what they like."""
     try:
-        time = datetime.fromisoformat(value)
-        seconds = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
-    except (TypeError, ValueError):
-        try:
-            seconds = float(value)
-        except (TypeError, ValueError, OverflowError):
-            return None
+        seconds = float(number) / per_second
+    except (TypeError, ValueError, OverflowError):
+        return None
     return seconds if 0 < seconds < 1e10 else None
 
 
+def moment(value: Any) -> float | None:
+    """Seconds since 1970, from ISO 8601 or from such a number."""
+    try:
+        time = datetime.fromisoformat(value)
+        value = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
+    except (TypeError, ValueError):
+        pass
+    return in_seconds(value)
+
+
+def is_labelled(record: dict[str, Any]) -> bool:
+    """Whether someone has made a platform's record a row of a table of articles."""
+    return not record.keys().isdisjoint(LABEL_COLUMNS)
+
+
+def as_items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
 class Activity:
-    """Rows on their way into the DuckDB tables `dump_posts`, `dump_reactions` and so on.
+    """The base of each platform's reader, which notes rows for the DuckDB tables `dump_posts` and so on, in any order.
 
     Times are seconds since 1970. Of several rows about one thing, that with the highest `version` holds.
     Rows name each other by a `key`, the 64-bit hash of an id: long ids would be most of the time and memory.
     """
 
+    name: str
+
     def __init__(self, draft: CorpusBuilder) -> None:
+        self.file = ""  # the one that is being read
         self.db = draft.db
         self.skipped = draft.skipped
-        self.wants_links = draft.articles == "links"
+        self.wants_links = draft.options.articles == "links"
         self._rows: dict[str, list[tuple[Any, ...]]] = {table: [] for table in _TABLES}
         for table in _TABLES:
             self._insert(table, f"CREATE TABLE dump_{table} AS")
@@ -154,6 +175,9 @@ class Activity:
             if not number & 255:
                 self.flush(_BATCH)
 
+    def finish(self) -> None:
+        """Note what had to wait until every file was read."""
+
     def flush(self, at_least: int = 1) -> None:
         for table, rows in self._rows.items():
             if len(rows) >= at_least:
@@ -183,39 +207,38 @@ def put_tables(draft: CorpusBuilder, platform: str) -> None:
     """Make the draft's tables from those that an `Activity` filled."""
     _use_lasting_ids(draft)
     _drop_copies(draft)
-    _find_threads(draft)
-    _drop_detached_quotes(draft)
+    draft.follow_chains(
+        """UPDATE dump_posts reply SET thread = above.thread FROM dump_posts above
+        WHERE reply.thread = above.key AND above.thread <> reply.thread"""
+    )
+    detaching = """UPDATE dump_posts p SET quoted = NULL FROM (SELECT DISTINCT * FROM dump_detached) d
+        WHERE p.key = d.key AND p.quoted = d.quoted"""
+    draft.skipped[DETACHED] += first_row(draft.db, detaching)[0]
     _sort_out_notices(draft)
     _drop_deleted(draft)
-    (_links_as_articles if draft.articles == "links" else _posts_as_articles)(draft)
+    (_links_as_articles if draft.options.articles == "links" else _posts_as_articles)(draft)
     # Order by a hash: the corpus is then the same in whatever order the files came.
     draft.db.execute(
         f"""CREATE TABLE dump_sorted AS SELECT id AS c0, text AS c1, title AS c2, '{platform}' AS c3, forum AS c4,
-        {_TIME} AS c5 FROM dump_articles ORDER BY md5_number(id)"""
+        {_TIME} AS c5, user_id AS c6 FROM dump_articles ORDER BY md5_number(id)"""
     )
     draft.put(
-        "articles", StagedTable(draft.db, "dump_sorted", platform, ["id", "text", "title", "source", "group", "time"])
+        "articles",
+        StagedTable(draft.db, "dump_sorted", platform, ["id", "text", "title", "source", "group", "time", "author"]),
     )
     _put_shares(draft)
     _put_users(draft)
 
 
-def _change(draft: CorpusBuilder, statement: str) -> int:
-    return draft.db.execute(statement).fetchall()[0][0]
-
-
-def _drop(draft: CorpusBuilder, table: str, condition: str, reason: str) -> None:
-    draft.skipped[reason] += _change(draft, f"DELETE FROM {table} WHERE {condition}")
-
-
 def _use_lasting_ids(draft: CorpusBuilder) -> None:
     renames = "SELECT alias, alias_key, min(id) AS id, arg_min(key, id) AS key FROM dump_aliases GROUP BY ALL"
-    if not _change(draft, f"CREATE TABLE dump_renames AS {renames}"):
+    if not first_row(draft.db, f"CREATE TABLE dump_renames AS {renames}")[0]:
         return
     for places, old, new in ((_NAMING_POSTS, "alias_key", "key"), (_NAMING_USERS, "alias", "id")):
-        for table, column in ((table, column) for table, columns in places.items() for column in columns):
-            change = f"SET {column} = r.{new} FROM dump_renames r WHERE t.{column} = r.{old}"
-            draft.db.execute(f"UPDATE dump_{table} t {change}")
+        for table, column in places:
+            draft.db.execute(
+                f"UPDATE dump_{table} t SET {column} = r.{new} FROM dump_renames r WHERE t.{column} = r.{old}"
+            )
     query = "SELECT alias, id FROM dump_renames WHERE key IN (SELECT key FROM dump_posts)"
     draft.aliases.update(draft.db.execute(query).fetchall())
 
@@ -224,40 +247,17 @@ def _drop_copies(draft: CorpusBuilder) -> None:
     """Captures overlap, and a post comes again with every repost. Its latest and fullest version stays."""
     fullest = "version DESC, user_id NULLS FIRST, strlen(text) DESC, text, thread ISNULL, quoted ISNULL, time"
     for table, order in zip(_RECORDS, [fullest, "time", "followee"], strict=True):
-        repeated = f"SELECT key FROM {table} GROUP BY 1 HAVING count(*) > 1"
-        spare = f"""SELECT rowid FROM {table} WHERE key IN ({repeated})
-            QUALIFY row_number() OVER (PARTITION BY key ORDER BY {order}) > 1"""
-        _drop(draft, table, f"rowid IN ({spare})", REPEATED)
-
-
-def _find_threads(draft: CorpusBuilder) -> None:
-    """Point every reply at its thread's first post. Each round halves the way; the limit ends a circle of replies."""
-    step = """UPDATE dump_posts reply SET thread = above.thread FROM dump_posts above
-        WHERE reply.thread = above.key AND above.thread <> reply.thread"""
-    for _ in range(20):
-        if not _change(draft, step):
-            break
-
-
-def _drop_detached_quotes(draft: CorpusBuilder) -> None:
-    draft.skipped[DETACHED] += _change(
-        draft,
-        """UPDATE dump_posts p SET quoted = NULL FROM (SELECT DISTINCT * FROM dump_detached) d
-        WHERE p.key = d.key AND p.quoted = d.quoted""",
-    )
+        draft.drop_repeats(table, "key", order, REPEATED)
 
 
 def _sort_out_notices(draft: CorpusBuilder) -> None:
     """A notice that does not say what its id names is about a post if the dump has one, and else about a user."""
-    if not _change(draft, "SELECT count(*) FROM dump_notices"):
+    if not draft.count("dump_notices"):
         return
     posts = "SELECT key FROM dump_posts UNION SELECT key FROM dump_reactions"
-    users = " UNION ".join(
-        f"SELECT {column} AS id FROM dump_{table}" for table, columns in _NAMING_USERS.items() for column in columns
-    )
     draft.db.execute(
         f"""CREATE TABLE dump_of_users AS FROM dump_notices ANTI JOIN ({posts}) p USING (key)
-            SEMI JOIN ({users}) u USING (id);
+            SEMI JOIN ({DUMP_USERS} UNION SELECT user_id FROM dump_accounts) u USING (id);
         INSERT INTO dump_accounts SELECT id, false, version, cause FROM dump_of_users;
         INSERT INTO dump_deletions SELECT key, 'infinity' FROM dump_notices ANTI JOIN dump_of_users USING (key)"""
     )
@@ -274,19 +274,19 @@ def _drop_deleted(draft: CorpusBuilder) -> None:
             FROM dump_reactions WHERE {deleted} UNION ALL BY NAME FROM dump_follows WHERE {deleted}"""
     )
     stray = "dump_deleted ANTI JOIN dump_undone USING (key) ANTI JOIN dump_posts USING (key)"
-    draft.skipped[STRAY_DELETION] += _change(draft, f"SELECT count(*) FROM {stray}")
+    draft.skipped[STRAY_DELETION] += draft.count(stray)
     written_again = "SELECT key FROM dump_posts p JOIN dump_deleted d USING (key) WHERE p.version > d.version"
     draft.db.execute(f"DELETE FROM dump_deleted WHERE key IN ({written_again})")
     for table in _RECORDS:
-        _drop(draft, table, deleted, DELETED)
+        draft.drop(table, deleted, DELETED)
     # The API lists likes and follows without the id that their deletion names.
     for table, same in (("reactions", "user_id, post, is_repost"), ("follows", "user_id, followee")):
         listed = f"SELECT t.rowid FROM dump_{table} t SEMI JOIN dump_undone USING ({same}) WHERE t.key ISNULL"
-        _drop(draft, f"dump_{table}", f"rowid IN ({listed})", DELETED)
+        draft.drop(f"dump_{table}", f"rowid IN ({listed})", DELETED)
     draft.db.execute(f"INSERT INTO dump_deleted SELECT key, version FROM dump_posts WHERE {gone}")
     for table in _RECORDS:
-        _drop(draft, table, gone, GONE)
-    _drop(draft, "dump_follows", "followee IN (FROM dump_gone)", GONE)
+        draft.drop(table, gone, GONE)
+    draft.drop("dump_follows", "followee IN (FROM dump_gone)", GONE)
     draft.db.execute(f"DELETE FROM dump_profiles WHERE {gone}")
 
 
@@ -317,7 +317,7 @@ def _links_as_articles(draft: CorpusBuilder) -> None:
                 nullif(trim(l.text), '') AS text, p.time
             FROM dump_links l JOIN dump_posts p ON p.key = l.post AND p.version = l.version;
         CREATE TABLE dump_articles AS SELECT page AS id, title, text, regexp_extract(page, '//([^/?#]+)', 1) AS forum,
-                min(min(time)) OVER (PARTITION BY page) AS time
+                min(min(time)) OVER (PARTITION BY page) AS time, NULL::VARCHAR AS user_id
             FROM dump_linked GROUP BY page, title, text
             QUALIFY coalesce(title, text) NOTNULL AND 1 = row_number() OVER (PARTITION BY page
                 ORDER BY coalesce(title, text) ISNULL, count(*) DESC, text ISNULL, min(dump_linked.time), title, text);
@@ -325,12 +325,12 @@ def _links_as_articles(draft: CorpusBuilder) -> None:
             FROM dump_linked WHERE page IN (SELECT id FROM dump_articles)"""
     )
     linking = "key IN (SELECT post FROM dump_targets WHERE reason ISNULL)"
-    others = f"FROM dump_posts WHERE NOT {linking}"
-    _drop(draft, "dump_reactions", "NOT is_repost", NOT_PASSED_ON)
-    draft.skipped[NOT_PASSED_ON] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread NOTNULL")
-    draft.skipped[NO_LINK] += _change(draft, f"SELECT count(*) {others} AND quoted ISNULL AND thread ISNULL")
+    others = f"dump_posts WHERE NOT {linking}"
+    draft.drop("dump_reactions", "NOT is_repost", NOT_PASSED_ON)
+    draft.skipped[NOT_PASSED_ON] += draft.count(f"{others} AND quoted ISNULL AND thread NOTNULL")
+    draft.skipped[NO_LINK] += draft.count(f"{others} AND quoted ISNULL AND thread ISNULL")
     draft.db.execute(
-        f"""INSERT INTO dump_targets SELECT key, NULL, '{OF_NO_LINK}' {others}
+        f"""INSERT INTO dump_targets SELECT key, NULL, '{OF_NO_LINK}' FROM {others}
             UNION ALL SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
         CREATE VIEW dump_acts AS {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("key", linking)}"""
     )
@@ -349,11 +349,8 @@ def _put_shares(draft: CorpusBuilder) -> None:
             FROM dump_shares WHERE trim(text) <> '' GROUP BY ALL"""
     )
     order = "if(time ISNULL, -place, (hash(user_id) >> 2)::BIGINT)"
-    draft.put_query(
-        "shares",
-        f"""SELECT {order} AS n, article_id, user_id, id, {_TIME} AS time, comment AS text
-        FROM dump_shares LEFT JOIN dump_comments USING (article_id, user_id)""",
-    )
+    draft.queries["shares"] = f"""SELECT {order} AS n, article_id, user_id, id, {_TIME} AS time, comment AS text
+        FROM dump_shares LEFT JOIN dump_comments USING (article_id, user_id)"""
 
 
 def _put_users(draft: CorpusBuilder) -> None:
@@ -363,12 +360,8 @@ def _put_users(draft: CorpusBuilder) -> None:
             WHERE regexp_matches(description, '\\S');
         CREATE TABLE dump_users AS SELECT user_id FROM dump_shares UNION SELECT user_id FROM dump_bios"""
     )
-    draft.put_query(
-        "users",
-        """SELECT row_number() OVER (ORDER BY user_id) AS n, user_id AS id, description
-        FROM dump_users LEFT JOIN dump_bios USING (user_id)""",
-    )
-    draft.put_query(
-        "follows",
-        "SELECT row_number() OVER (ORDER BY user_id, followee) AS n, user_id AS follower, followee FROM dump_follows",
+    draft.queries["users"] = """SELECT row_number() OVER (ORDER BY user_id) AS n, user_id AS id, description
+        FROM dump_users LEFT JOIN dump_bios USING (user_id)"""
+    draft.queries["follows"] = (
+        "SELECT row_number() OVER (ORDER BY user_id, followee) AS n, user_id AS follower, followee FROM dump_follows"
     )

@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, moment
+from audience_reg.data.ingest.draft import CorpusBuilder
+from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, as_items, in_seconds, moment
 
 _POST = "app.bsky.feed.post"
 _REPOST = "app.bsky.feed.repost"
@@ -36,7 +37,7 @@ def _is_view(value: Any) -> bool:
     return has_post or _is_view(value.get("value")) or is_profile
 
 
-class Bluesky:
+class Bluesky(Activity):
     name = "bluesky"
 
     @staticmethod
@@ -48,31 +49,24 @@ class Bluesky:
             return "kind" in event or not _EVENTS.isdisjoint(event)
         value = in_camel_case(value)
         for key in _LISTS.intersection(value):
-            items = value[key] if isinstance(value[key], list) else [value[key]]
+            items = as_items(value[key])
             named = _starts(value, "uri", "at://") or _starts(value.get("subject"), "did", "did:")
-            if named or any(map(_is_view, items)) or (key == "feed" and not items):
+            if named or any(map(_is_view, items)) or (key == "feed" and value[key] == []):
                 return True
         return _is_view(value)
 
-    def __init__(self, activity: Activity) -> None:
-        self.activity = activity
+    def __init__(self, draft: CorpusBuilder) -> None:
+        super().__init__(draft)
         self._gates: dict[str, tuple[float, list[str]]] = {}  # for a post, the latest list of its detached quotes
-
-    def start(self, file: str) -> None:
-        pass
 
     def finish(self) -> None:
         for post, (_, quotes) in self._gates.items():
             for quote in quotes:
-                self.activity.detach(quote, post)
+                self.detach(quote, post)
 
     def read(self, value: dict[str, Any]) -> None:
         if "time_us" in value:
-            try:
-                seen = float(value["time_us"]) / 1e6
-            except (TypeError, ValueError):
-                seen = 0
-            self._event(value, value.get("commit"), seen if 0 < seen < 1e10 else None)
+            self._event(value, value.get("commit"), in_seconds(value["time_us"], 1e6))
         elif "payload" in value:
             self.read(value["payload"])
         elif "seq" in value:
@@ -81,34 +75,33 @@ class Bluesky:
             self._answer(in_camel_case(value))
 
     def _event(self, event: dict[str, Any], commit: dict[str, Any] | None, seen: float | None) -> None:
-        activity = self.activity
         did = event["did"]
         if commit is None:
             if account := event.get("account"):
-                activity.account(did, account["active"] or account.get("status") in _ONLY_UNREACHABLE, seen)
+                self.account(did, account["active"] or account.get("status") in _ONLY_UNREACHABLE, seen)
             else:
-                activity.skipped[OTHER_EVENT] += 1
+                self.skipped[OTHER_EVENT] += 1
         elif (collection := commit["collection"]) in _RECORDS:
             uri = "/".join(("at:/", did, collection, commit["rkey"]))
             if commit["operation"] == "delete":
-                activity.delete(uri, seen)
+                self.delete(uri, seen)
             elif collection == _POST:
                 self._post(uri, did, commit["record"], seen)
             elif collection == _FOLLOW:
-                activity.follow(uri, did, commit["record"]["subject"])
+                self.follow(uri, did, commit["record"]["subject"])
             else:
                 record = commit["record"]
-                activity.reaction(uri, did, record["subject"]["uri"], _time(record, seen), collection == _REPOST)
+                self.reaction(uri, did, record["subject"]["uri"], _time(record, seen), collection == _REPOST)
         elif collection == _PROFILE:
             deleted = commit["operation"] == "delete"
-            activity.profile(did, None if deleted else commit["record"].get("description"), seen)
+            self.profile(did, None if deleted else commit["record"].get("description"), seen)
         elif collection == _GATE:
             post = "/".join(("at:/", did, _POST, commit["rkey"]))
             quotes = (commit.get("record") or {}).get("detachedEmbeddingUris") or ()
             gate = (seen or 0, [str(quote) for quote in quotes])
             self._gates[post] = max(gate, self._gates.get(post, gate))
         else:
-            activity.skipped[OTHER_EVENT] += 1
+            self.skipped[OTHER_EVENT] += 1
 
     def _post(self, uri: str, did: str, record: dict[str, Any], seen: float | None) -> None:
         reply = record.get("reply")
@@ -117,47 +110,45 @@ class Bluesky:
         quoted = _quoted(embed).get("uri")
         if quoted and f"/{_POST}/" not in quoted:  # a feed or a list can be embedded too
             quoted = None
-        self.activity.post(uri, did, _time(record, seen), seen, record.get("text"), thread=thread, quoted=quoted)
-        if self.activity.wants_links:
+        self.post(uri, did, _time(record, seen), seen, record.get("text"), thread=thread, quoted=quoted)
+        if self.wants_links:
             card = (embed.get("media") or embed).get("external") or {}
             if not str(card.get("uri")).startswith(("https://media.tenor.com/", "https://static.klipy.com/")):  # a GIF
-                self.activity.link(uri, seen, card.get("uri"), card.get("title"), card.get("description"))
+                self.link(uri, seen, card.get("uri"), card.get("title"), card.get("description"))
             for facet in record.get("facets") or ():
                 for feature in facet["features"]:
-                    self.activity.link(uri, seen, feature.get("uri"))
+                    self.link(uri, seen, feature.get("uri"))
 
     def _answer(self, value: dict[str, Any]) -> None:
-        activity = self.activity
-        each = self.activity.each
         if "likes" in value:
-            each(value["likes"], lambda like: self._listed(like["actor"], value["uri"], _time(like), False))
+            self.each(value["likes"], lambda like: self._listed(like["actor"], value["uri"], _time(like), False))
         elif "repostedBy" in value:  # the times here are those of the accounts
-            each(value["repostedBy"], lambda actor: self._listed(actor, value["uri"], None, True))
+            self.each(value["repostedBy"], lambda actor: self._listed(actor, value["uri"], None, True))
         elif "follows" in value:
             subject = self._actor(value["subject"])
-            each(value["follows"], lambda actor: activity.follow(None, subject, self._actor(actor)))
+            self.each(value["follows"], lambda actor: self.follow(None, subject, self._actor(actor)))
         elif "followers" in value:
             subject = self._actor(value["subject"])
-            each(value["followers"], lambda actor: activity.follow(None, self._actor(actor), subject))
+            self.each(value["followers"], lambda actor: self.follow(None, self._actor(actor), subject))
         elif key := next(iter(_LISTS.intersection(value)), None):
-            self._walk(value[key] if isinstance(value[key], list) else [value[key]])
+            self._walk(as_items(value[key]))
         elif _is_view(value):
             self._walk([value])
         else:
-            activity.skipped[OTHER_EVENT] += 1
+            self.skipped[OTHER_EVENT] += 1
 
     def _listed(self, actor: dict[str, Any], post: str, time: float | None, is_repost: bool) -> None:
-        self.activity.reaction(None, self._actor(actor), post, time, is_repost)
+        self.reaction(None, self._actor(actor), post, time, is_repost)
 
     def _actor(self, actor: dict[str, Any]) -> str:
         # The short form of a profile never has a description. The full form lacks one if it was removed.
         if _ONLY_IN_FULL_PROFILES & actor.keys():
-            self.activity.profile(actor["did"], actor.get("description"), moment(actor.get("indexedAt")))
+            self.profile(actor["did"], actor.get("description"), moment(actor.get("indexedAt")))
         return actor["did"]
 
     def _walk(self, nodes: list[Any]) -> None:
         """Read views, and the views inside them. The list grows as it is read, since threads can be very deep."""
-        self.activity.each(nodes, lambda node: nodes.extend(filter(None, self._node(node))))
+        self.each(nodes, lambda node: nodes.extend(filter(None, self._node(node))))
 
     def _node(self, node: dict[str, Any]) -> list[Any]:
         if "post" in node:
@@ -166,12 +157,12 @@ class Bluesky:
             reply = node.get("reply") or {}
             if "by" in reason:  # otherwise the post is only pinned
                 by = self._actor(reason["by"])
-                self.activity.reaction(reason.get("uri"), by, post["uri"], moment(reason.get("indexedAt")), True)
+                self.reaction(reason.get("uri"), by, post["uri"], moment(reason.get("indexedAt")), True)
             return [post, reply.get("root"), reply.get("parent"), node.get("parent"), *(node.get("replies") or ())]
         if node.get("notFound") or node.get("blocked") or node.get("detached"):
-            self.activity.skipped[UNAVAILABLE] += 1
+            self.skipped[UNAVAILABLE] += 1
             if node.get("notFound"):
-                self.activity.delete(node["uri"])
+                self.delete(node["uri"])
         elif "handle" in node:
             self._actor(node)
         elif "author" in node:
@@ -180,7 +171,7 @@ class Bluesky:
             quoted = [_quoted(embed) for embed in (node.get("embed"), *(node.get("embeds") or ())) if embed]
             for view in quoted:
                 if view.get("detached"):
-                    self.activity.detach(node["uri"], view["uri"])
+                    self.detach(node["uri"], view["uri"])
             return [view for view in quoted if f"/{_POST}/" in view.get("uri", "")]
         else:
             return [node["value"]]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from selectolax.lexbor import LexborHTMLParser
 
-from audience_reg.data.readers.activity import OTHER_EVENT, Activity, moment
+from audience_reg.data.ingest.draft import CorpusBuilder
+from audience_reg.data.readers.activity import OTHER_EVENT, Activity, as_items, moment
 
 PRIVATE = "post that is not public"
 UNNAMED_LIST = "account in a list whose file name has no known status or account id"
@@ -69,7 +70,7 @@ class _Seen(NamedTuple):
     owner: str | None
 
 
-class Mastodon:
+class Mastodon(Activity):
     """Replies, deletions and lists name things by an `id` that holds on one server only, so they wait for `finish`."""
 
     name = "mastodon"
@@ -84,83 +85,75 @@ class Mastodon:
         is_context = isinstance(value.get("ancestors"), list) and "descendants" in value
         return is_context or any(_is_status(item) or _is_account(item) for item in [value, *found])
 
-    def __init__(self, activity: Activity) -> None:
-        self.activity = activity
-        self._file = ""
+    def __init__(self, draft: CorpusBuilder) -> None:
+        super().__init__(draft)
         self._servers: dict[str, set[str]] = defaultdict(set)  # the server that a file came from, where it shows
         self._statuses: dict[str, set[_Seen]] = defaultdict(set)
         self._accounts: dict[str, set[_Seen]] = defaultdict(set)
         self._listed: dict[str, list[str]] = defaultdict(list)
         self._waiting: list[Callable[[], None]] = []
 
-    def start(self, file: str) -> None:
-        self._file = file
-
     def read(self, value: dict[str, Any]) -> None:
-        each = self.activity.each
         if MASTODON_PY in value:
-            records = value[MASTODON_PY]
-            each(records if isinstance(records, list) else [records], self.read)
+            self.each(as_items(value[MASTODON_PY]), self.read)
         elif _is_status(value):
             self._status(value)
         elif _is_account(value):
-            self._listed[self._file].append(self._account(value))
+            self._listed[self.file].append(self._account(value))
         elif "descendants" in value:
             # A context leaves out the status that was asked about, but its first ancestor began the thread.
             above = value.get("ancestors") or []
             first = above[0]["uri"] if above else None
-            each(above, self._status)
-            each(value["descendants"], partial(self._status, first=first))
+            self.each(above, self._status)
+            self.each(value["descendants"], partial(self._status, first=first))
         elif "statuses" in value or "accounts" in value:
-            each(value.get("statuses"), self._status)
-            each(value.get("accounts"), self._account)
+            self.each(value.get("statuses"), self._status)
+            self.each(value.get("accounts"), self._account)
         elif value.get("event") == "delete":
-            self._waiting.append(partial(self._delete, str(value["payload"]), self._file))
+            self._waiting.append(partial(self._delete, str(value["payload"]), self.file))
         elif value.get("event") in ("update", "status.update"):
             self._status(_unwrapped(value["payload"]))
         else:
-            self.activity.skipped[OTHER_EVENT] += 1
+            self.skipped[OTHER_EVENT] += 1
 
     def _account(self, account: dict[str, Any]) -> str:
         user = account.get("uri") or account["url"]
         url = account.get("url")
-        known = self._accounts[str(account.get("id"))]
-        known.add(_Seen(user, self._file, None))
+        self._accounts[str(account.get("id"))].add(_Seen(user, self.file, None))
         if url and url != user:  # servers before version 4.2 give only the url
-            self.activity.alias(url, user)
+            self.alias(url, user)
         if "@" not in account.get("acct", "@"):
-            self._servers[self._file].add(user.split("/")[2])
+            self._servers[self.file].add(user.split("/")[2])
         if account.get("suspended"):
-            self.activity.account(user, False, None)
+            self.account(user, False, None)
         if account.get("note") is not None:
-            self.activity.profile(user, _plain(account["note"] or "")[0], moment(account.get("last_status_at")))
+            self.profile(user, _plain(account["note"] or "")[0], moment(account.get("last_status_at")))
         return user
 
     def _status(self, status: dict[str, Any], first: str | None = None) -> str:
-        activity = self.activity
         uri = status["uri"]
         if status.get("visibility") not in _PUBLIC:
-            activity.skipped[PRIVATE] += 1
+            self.skipped[PRIVATE] += 1
             return uri
         if _is_deleted(status):
-            activity.delete(uri)
+            self.delete(uri)
             return uri
         user = self._account(status["account"])
         time = moment(status.get("created_at"))
-        self._statuses[str(status.get("id"))].add(_Seen(uri, self._file, str(status["account"].get("id"))))
+        self._statuses[str(status.get("id"))].add(_Seen(uri, self.file, str(status["account"].get("id"))))
         if status.get("reblog"):
-            activity.reaction(uri, user, self._status(status["reblog"]), time, True)
+            self.reaction(uri, user, self._status(status["reblog"]), time, True)
             return uri
         text, links = _plain(status["content"] or "")
         version = moment(status.get("edited_at"))
         if status.get("url") and status["url"] != uri:
-            activity.alias(status["url"], uri)
-        if activity.wants_links:
+            self.alias(status["url"], uri)
+        if self.wants_links:
             card = status.get("card") or {}
-            activity.link(uri, version, card.get("url"), card.get("title"), card.get("description"))
+            self.link(uri, version, card.get("url"), card.get("title"), card.get("description"))
             for address in links:
-                activity.link(uri, version, address)
-        post = partial(activity.post, uri, user, time, version, text, title=status.get("spoiler_text") or None)
+                self.link(uri, version, address)
+        post = partial(self.post, uri, user, time, version, text, title=status.get("spoiler_text") or None)
         quote = status.get("quote") or {}
         if quote.get("state") not in _APPROVED_QUOTES:  # the author has not agreed to be quoted
             quote = {}
@@ -171,7 +164,7 @@ class Mastodon:
         if not parent and not quoted_id:
             post(quoted=quoted)
             return uri
-        file = self._file
+        file = self.file
         owner = status.get("in_reply_to_account_id")
 
         def later() -> None:
@@ -201,12 +194,12 @@ class Mastodon:
 
     def _delete(self, local_id: str, file: str) -> None:
         if uri := self._find(self._statuses, local_id, file):
-            self.activity.delete(uri)
+            self.delete(uri)
         else:
-            self.activity.skipped[UNCLEAR_DELETION] += 1
+            self.skipped[UNCLEAR_DELETION] += 1
 
     def finish(self) -> None:
-        self.activity.each(self._waiting, lambda step: step())
+        self.each(self._waiting, lambda step: step())
         for file, users in self._listed.items():
             self._list(file, users)
 
@@ -216,15 +209,15 @@ class Mastodon:
         known = self._accounts if kind in ("followers", "following") else self._statuses
         subject = next(filter(None, (self._find(known, local_id, file) for local_id in _ids_in(file))), None)
         if subject is None:
-            self.activity.skipped[UNNAMED_LIST] += len(users)
+            self.skipped[UNNAMED_LIST] += len(users)
             return
         for user in users:
             if kind == "followers":
-                self.activity.follow(None, user, subject)
+                self.follow(None, user, subject)
             elif kind == "following":
-                self.activity.follow(None, subject, user)
+                self.follow(None, subject, user)
             else:
-                self.activity.reaction(None, user, subject, None, not str(kind).startswith("fav"))
+                self.reaction(None, user, subject, None, not str(kind).startswith("fav"))
 
 
 def _unwrapped(payload: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from xml.sax.saxutils import unescape
 
-from audience_reg.data.readers.activity import OTHER_EVENT, Activity, moment
+from audience_reg.data.readers.activity import OTHER_EVENT, Activity, is_labelled, moment
 
 _NO_AUDIENCE = {"[deleted]", "[removed]", "AutoModerator"}
 _AFTER_ALL_TIMES = 1e10
@@ -53,35 +53,25 @@ def _full_name(id_: str, kind: str) -> str:
     return id_ if id_.startswith(kind) else kind + id_
 
 
-class Reddit:
+class Reddit(Activity):
     name = "reddit"
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
         thing = next(things(value), {})
-        if not {"id", "author", "created_utc"} <= thing.keys() or {"label", "labels", "target"} & thing.keys():
+        if not {"id", "author", "created_utc"} <= thing.keys() or is_labelled(thing):
             return False
         return "link_id" in thing or ("title" in thing and bool({"subreddit", "selftext", "permalink"} & thing.keys()))
-
-    def __init__(self, activity: Activity) -> None:
-        self.activity = activity
-
-    def start(self, file: str) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass
 
     def read(self, value: dict[str, Any]) -> None:
         if "link_id" in value and not value.get("replies"):
             self._thing(value)
         elif found := list(things(value)):
-            self.activity.each(found, self._thing)
+            self.each(found, self._thing)
         else:
-            self.activity.skipped[OTHER_EVENT] += 1
+            self.skipped[OTHER_EVENT] += 1
 
     def _thing(self, thing: dict[str, Any]) -> None:
-        activity = self.activity
         is_comment = "link_id" in thing
         user = author_of(thing)
         text = text_of(thing, "body" if is_comment else "selftext")
@@ -96,18 +86,16 @@ class Reddit:
             if thing.get("distinguished") and thing.get("stickied"):  # a moderator's notice, which may tell the label
                 user = None
             thread = _full_name(thing["link_id"], "t3_")
-            activity.post(f"{thread}/{_full_name(thing['id'], 't1_')}", user, time, version, text, thread=thread)
+            self.post(f"{thread}/{_full_name(thing['id'], 't1_')}", user, time, version, text, thread=thread)
             return
         id_ = _full_name(thing["id"], "t3_")
         title = text_of(thing, "title")
         quoted = thing.get("crosspost_parent")
         forum = thing.get("subreddit")
-        activity.post(id_, user, time, version, text, title=title, forum=forum, quoted=quoted)
-        activity.each(thing.get("crosspost_parent_list"), self._thing)
+        self.post(id_, user, time, version, text, title=title, forum=forum, quoted=quoted)
+        self.each(thing.get("crosspost_parent_list"), self._thing)
         address = thing.get("url_overridden_by_dest") or thing.get("url")
-        if activity.wants_links and address and not _OWN_SITE.match(address):
+        if self.wants_links and address and not _OWN_SITE.match(address):
             # Reddit makes a card for videos only. Otherwise the submission's title stands for the page's.
             card = (thing.get("media") or {}).get("oembed") or {}
-            activity.link(
-                id_, version, unescape(address), text_of(card, "title") or title, text_of(card, "description")
-            )
+            self.link(id_, version, unescape(address), text_of(card, "title") or title, text_of(card, "description"))

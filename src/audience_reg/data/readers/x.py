@@ -1,21 +1,21 @@
-"""X and Twitter: posts from versions 1.1 and 2 of the API, in public sets or as twarc2 saves them."""
+"""X: posts from version 2 of the API, as twarc2 saves them (pages, flattened or a stream), and from version 1.1."""
 
 import html
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.files import Files
-from audience_reg.data.ingest.json_text import json_objects
-from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, moment
-
-UNREADABLE = "tweet that is unreadable or names no user"
-_WRAPPERS = ("retweets", "recent_tweets", "statuses", "data")
+from audience_reg.data.readers.activity import (
+    OTHER_EVENT,
+    UNAVAILABLE,
+    Activity,
+    as_items,
+    in_seconds,
+    is_labelled,
+    moment,
+)
 
 NO_ORIGINAL = "retweet that does not name its original"
 
@@ -29,24 +29,10 @@ _ACCOUNT_EVENTS = {
     "user_protect": (False, "protected"),
     "user_unprotect": (True, "protected"),
 }
-_POST_EVENTS = {"delete", "drop", "undrop"}
 _OTHER_EVENTS = {"scrub_geo", "withheld", "status_withheld", "user_withheld", "tweet_edit", "user_profile_modification"}
+_EVENTS = {"delete", "drop", "undrop", *_ACCOUNT_EVENTS, *_OTHER_EVENTS}
 _OWN_SITE = re.compile(r"https?://([^/]+\.)?(twitter\.com|x\.com|t\.co)(/|$)", re.IGNORECASE)
 _ASKED = re.compile(r"/(?:tweets|users)/(\d+)/(retweeted_by|liking_users|liked_tweets|followers|following)\b")
-
-
-@dataclass(frozen=True, slots=True)
-class Tweet:
-    id: str
-    user_id: str
-    time: str | None
-    text: str
-    description: str | None
-    is_retweet: bool
-
-    @property
-    def order(self) -> tuple[int, str]:
-        return len(self.id), self.id  # ids rise with time
 
 
 def id_of(record: dict[str, Any]) -> str:
@@ -67,91 +53,19 @@ def iso_time(time: Any) -> Any:
         return time
 
 
-def _with_whole_original(record: dict[str, Any], included: dict[str, Any]) -> str:
-    """The text. A retweet's is "RT @name: " and only the start of the original, which may come with it."""
-    named: Any = next((one for one in record.get("referenced_tweets") or () if one.get("type") == "retweeted"), {})
-    original = full_text(record.get("retweeted_status") or included.get(id_of(named)) or named)
-    text = full_text(record)
-    start = re.match(r"RT @\w+: ", text)
-    return (start[0] if start else "") + original if original else text
-
-
-def _is_retweet(record: dict[str, Any]) -> bool:
-    kinds = [one.get("type") for one in record.get("referenced_tweets") or ()]
-    return bool(record.get("retweeted_status")) or "retweeted" in kinds
-
-
-def parse(record: Any, included: dict[str, dict[str, Any]], user_id: str | None) -> Tweet | None:
-    """`included` has the users and tweets that version 2 lists beside a page; `user_id` is the owner of a timeline."""
-    if not isinstance(record, dict):
-        return None
-    user_id = record.get("author_id") or user_id
-    user = record.get("user") or record.get("author") or included["users"].get(str(user_id), {"id": user_id})
-    if not isinstance(user, dict) or not id_of(user):
-        return None
-    text = _with_whole_original(record, included["tweets"])
-    is_retweet = _is_retweet(record) or text.startswith("RT @")
-    return Tweet(id_of(record), id_of(user), record.get("created_at"), text, user.get("description"), is_retweet)
-
-
-def read_tweets(files: Files, name: str, draft: CorpusBuilder, user_id: str | None = None) -> Iterator[Tweet]:
-    """The tweets in a file: one, a list, one a line, or under "retweets", "statuses" or "data"."""
-    damage: Counter[str] = Counter()
-    whole = files.json(name) if name.lower().endswith(".json") else None  # the quick way, for a file a tweet
-    found = False
-    for value in json_objects(files.path(name), name, damage) if whole is None else [whole]:
-        found = True
-        includes = (value.get("includes") if isinstance(value, dict) else None) or {}
-        if isinstance(value, dict):
-            value = next((value[key] or [] for key in _WRAPPERS if key in value), value)
-        included = {kind: {id_of(one): one for one in includes.get(kind) or ()} for kind in ("users", "tweets")}
-        for record in value if isinstance(value, list) else [value]:
-            if tweet := parse(record, included, user_id):
-                yield tweet
-            else:
-                draft.skipped[UNREADABLE] += 1
-    draft.skipped[UNREADABLE] += damage.total() or int(not found and not name.endswith("retweets.json"))
-
-
-class Sharers:
-    """Adds shares to a draft, and at the end their users, each with the latest description seen."""
-
-    def __init__(self, draft: CorpusBuilder) -> None:
-        self.draft = draft
-        self.users: dict[str, tuple[tuple[int, str], str | None]] = {}
-        draft.twitter_ids = True
-
-    def share(self, article_id: str, tweet: Tweet, is_retweet: bool = False) -> None:
-        # A retweet's text is someone else's, often the article itself, so it is no comment.
-        comment = None if is_retweet or tweet.is_retweet else tweet.text
-        self.draft.add(
-            "shares", article_id=article_id, user_id=tweet.user_id, id=tweet.id, time=tweet.time, text=comment
-        )
-        self.describe(tweet.user_id, tweet.description, tweet.order)
-
-    def describe(self, user_id: str, description: str | None, order: tuple[int, str]) -> None:
-        known = self.users.setdefault(user_id, ((-1, ""), None))
-        if isinstance(description, str) and description.strip() and order > known[0]:
-            self.users[user_id] = order, html.unescape(description)
-
-    def finish(self) -> None:
-        for user_id, (_, description) in sorted(self.users.items()):
-            self.draft.add("users", id=user_id, description=description)
+def _has_text(record: dict[str, Any]) -> bool:
+    return "text" in record or "full_text" in record
 
 
 def _is_post(value: Any) -> bool:
     """A table of one's own may have `id` and `text` too, so more is needed. With labels, it is such a table."""
-    if not isinstance(value, dict) or not id_of(value) or {"label", "labels", "target"} & value.keys():
+    if not isinstance(value, dict) or not id_of(value) or is_labelled(value):
         return False
     in_version_1 = "created_at" in value and isinstance(value.get("user"), dict) and "id_str" in value
     in_version_2 = "author_id" in value and (
         isinstance(value.get("author"), dict) or {"conversation_id", "created_at"} <= value.keys()
     )
-    return ("text" in value or "full_text" in value) and (in_version_1 or in_version_2 or bool(_MARKS & value.keys()))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    return _has_text(value) and (in_version_1 or in_version_2 or bool(_MARKS & value.keys()))
 
 
 def _is_job_result(value: dict[str, Any]) -> bool:
@@ -161,8 +75,7 @@ def _is_job_result(value: dict[str, Any]) -> bool:
 
 def _event_in(value: dict[str, Any]) -> str | None:
     """The kind of a compliance event, from the stream of either version."""
-    kinds = (key for key in value if key in _ACCOUNT_EVENTS or key in _POST_EVENTS or key in _OTHER_EVENTS)
-    kind = next(kinds, None)
+    kind = next((key for key in value if key in _EVENTS), None)
     if kind is None or id_of(value) or not isinstance(value[kind], dict):
         return None
     return kind if {"tweet", "status", "user", "id", "user_id"} & value[kind].keys() else None
@@ -172,28 +85,23 @@ def _is_notice(value: Any) -> bool:
     return isinstance(value, dict) and (_is_job_result(value) or _event_in(value) is not None)
 
 
-def _event_time(event: dict[str, Any]) -> float | None:
-    milliseconds = str(event.get("timestamp_ms"))
-    return moment(milliseconds[:-3] + "." + milliseconds[-3:]) or moment(event.get("event_at") or milliseconds)
-
-
-class X:
+class X(Activity):
     name = "x"
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
-        if "__twarc" in value and not {"label", "labels", "target"} & value.keys():
+        if "__twarc" in value and not is_labelled(value):
             return True
         is_page = "includes" in value or "matching_rules" in value
         if ("data" in value and is_page) or (isinstance(value.get("meta"), dict) and "result_count" in value["meta"]):
             return True
-        if any(isinstance(error, dict) and "resource_type" in error for error in _as_list(value.get("errors"))):
+        if any(isinstance(error, dict) and "resource_type" in error for error in as_items(value.get("errors"))):
             return True
-        items = [value, *_as_list(value.get("data"))[:1], *_as_list(value.get("statuses"))[:1]]
+        items = [value, *as_items(value.get("data"))[:1], *as_items(value.get("statuses"))[:1]]
         return any(_is_post(item) or _is_notice(item) for item in items)
 
-    def __init__(self, activity: Activity) -> None:
-        self.activity = activity
+    def __init__(self, draft: CorpusBuilder) -> None:
+        super().__init__(draft)
         # Of the page that is being read: the list that was asked for, when, and the profiles that came with it.
         self._asked: re.Match[str] | None = None
         self._seen: float | None = None
@@ -203,29 +111,25 @@ class X:
         self._suspended_names: list[tuple[str, float | None]] = []
         self._drops: dict[str, tuple[float, bool]] = {}  # a post's latest event, and whether that hides it
 
-    def start(self, file: str) -> None:
-        pass
-
     def finish(self) -> None:
         for name, seen in self._suspended_names:
             if name in self._ids_by_name:
-                self.activity.account(self._ids_by_name[name], False, seen, "suspended")
+                self.account(self._ids_by_name[name], False, seen, "suspended")
         for post, (_, is_dropped) in self._drops.items():
             if is_dropped:
-                self.activity.delete(post)
+                self.delete(post)
 
     def read(self, value: dict[str, Any]) -> None:
-        each = self.activity.each
         request = value.get("__twarc") or {}
         self._asked = _ASKED.search(request.get("url") or "")
         self._seen = moment(request.get("retrieved_at"))
         includes = value.get("includes") or {}
         self._authors = {id_of(user): user for user in includes.get("users") or ()}
-        each(value.get("errors"), self._error)
-        each([user for user in self._authors.values() if user.get("protected")], lambda user: self._user(user, None))
-        each(includes.get("tweets"), self._post)
+        self.each(value.get("errors"), self._error)
+        self.each([user for user in self._authors.values() if user.get("protected")], self._user)
+        self.each(includes.get("tweets"), self._post)
         if {"data", "statuses", "meta", "errors"} & value.keys() and not id_of(value):
-            each(_as_list(value.get("data") or value.get("statuses")), self._item)
+            self.each(as_items(value.get("data") or value.get("statuses")), self._item)
         else:
             self._item(value)
 
@@ -233,33 +137,33 @@ class X:
         is_missing = error.get("type", "").endswith("/resource-not-found")
         is_suspended = "been suspended" in error.get("detail", "")
         if error.get("resource_type") == "tweet":
-            self.activity.skipped[UNAVAILABLE] += 1
+            self.skipped[UNAVAILABLE] += 1
             if is_missing:
-                self.activity.delete(error.get("resource_id") or error["value"])
+                self.delete(error.get("resource_id") or error["value"])
         elif error.get("resource_type") == "user" and (is_missing or is_suspended):
             named = str(error.get("resource_id") or error["value"])
             if named.isdigit() and "username" not in error.get("parameter", ""):
-                self.activity.account(named, False, self._seen, "suspended" if is_suspended else "deleted")
+                self.account(named, False, self._seen, "suspended" if is_suspended else "deleted")
             elif is_suspended:  # a name that is only not found may have been changed
                 self._suspended_names.append((named.lower(), self._seen))
 
     def _job_result(self, line: dict[str, Any]) -> None:
         if line["reason"] in _OTHER_EVENTS:  # only its place, which we do not read, has to go
-            self.activity.skipped[OTHER_EVENT] += 1
+            self.skipped[OTHER_EVENT] += 1
         else:
             cause = line["reason"] if line["reason"] in ("suspended", "protected") else "deleted"
-            self.activity.remove(id_of(line), moment(line.get("redacted_at")) or math.inf, cause)
+            self.remove(id_of(line), moment(line.get("redacted_at")) or math.inf, cause)
 
     def _event(self, kind: str, event: dict[str, Any]) -> None:
-        time = _event_time(event)
+        time = in_seconds(event.get("timestamp_ms"), 1e3) or moment(event.get("event_at") or event.get("timestamp_ms"))
         if kind in _OTHER_EVENTS:
-            self.activity.skipped[OTHER_EVENT] += 1
+            self.skipped[OTHER_EVENT] += 1
         elif kind in _ACCOUNT_EVENTS:
             active, cause = _ACCOUNT_EVENTS[kind]
             undated = 0 if active else math.inf
-            self.activity.account(id_of(event.get("user") or event), active, time or undated, cause)
+            self.account(id_of(event.get("user") or event), active, time or undated, cause)
         elif kind == "delete":
-            self.activity.delete(id_of(event.get("tweet") or event["status"]))
+            self.delete(id_of(event.get("tweet") or event["status"]))
         else:
             post = id_of(event.get("tweet") or event["status"])
             state = (time or 0, kind == "drop")
@@ -267,10 +171,10 @@ class X:
 
     def _item(self, item: dict[str, Any]) -> None:
         subject, kind = self._asked.groups() if self._asked else ("", None)
-        if "text" in item or "full_text" in item:
+        if _has_text(item):
             self._post(item)
             if kind == "liked_tweets":
-                self.activity.reaction(None, subject, id_of(item), None, False)
+                self.reaction(None, subject, id_of(item), None, False)
             return
         event = _event_in(item)
         if event:
@@ -278,27 +182,26 @@ class X:
         elif _is_job_result(item):
             self._job_result(item)
         elif "username" in item:
-            user = self._user(item, None)
+            user = self._user(item)
             if kind in ("followers", "following"):
-                self.activity.follow(None, *((user, subject) if kind == "followers" else (subject, user)))
+                self.follow(None, *((user, subject) if kind == "followers" else (subject, user)))
             elif kind:
-                self.activity.reaction(None, user, subject, None, kind == "retweeted_by")
+                self.reaction(None, user, subject, None, kind == "retweeted_by")
         else:
-            self.activity.skipped[OTHER_EVENT] += 1
+            self.skipped[OTHER_EVENT] += 1
 
-    def _user(self, user: dict[str, Any], time: float | None) -> str:
+    def _user(self, user: dict[str, Any], time: float | None = None) -> str:
         id_ = id_of(user)
         if "description" in user:
-            self.activity.profile(id_, html.unescape(user["description"] or ""), self._seen or time)
+            self.profile(id_, html.unescape(user["description"] or ""), self._seen or time)
         if user.get("protected") is True or (user.get("protected") is False and self._seen):
-            self.activity.account(id_, not user["protected"], self._seen or time, "protected")
+            self.account(id_, not user["protected"], self._seen or time, "protected")
         name = user.get("username") or user.get("screen_name")
         if name:
             self._ids_by_name[name.lower()] = id_
         return id_
 
     def _post(self, post: dict[str, Any]) -> None:
-        activity = self.activity
         id_ = id_of(post)
         time = moment(iso_time(post.get("created_at")))
         author_id = str(post.get("author_id") or "")
@@ -306,11 +209,11 @@ class X:
         user = self._user(author, time) or author_id or None
         named = self._references(post)
         if "retweeted" in named:  # its own text is only the start of the original's
-            activity.reaction(id_, user, named["retweeted"], time, True)
+            self.reaction(id_, user, named["retweeted"], time, True)
             return
         text = full_text(post)
         if text.startswith("RT @") and "user" not in post and not named:
-            activity.skipped[NO_ORIGINAL] += 1
+            self.skipped[NO_ORIGINAL] += 1
             return
         # Each edit has an id of its own. The first lasts, and the last has the text.
         edits = [str(edit) for edit in post.get("edit_history_tweet_ids") or [id_]]
@@ -318,22 +221,22 @@ class X:
         if re.search(r"\d\.\d|\de\+\d", f"{edits[0]} {user}"):
             raise TypeError("an id has lost digits, as it does when it is saved as a decimal number")
         for edit in {*edits, id_} - {edits[0]}:
-            activity.alias(edit, edits[0])
+            self.alias(edit, edits[0])
         first = str(post.get("conversation_id") or id_)
         is_reply = "replied_to" in named or post.get("in_reply_to_user_id")
         thread = first if is_reply and first not in edits else named.get("replied_to")
-        activity.post(edits[0], user, time, version, text, thread=thread, quoted=named.get("quoted"))
-        for part in (post, post.get("note_tweet"), post.get("extended_tweet")) if activity.wants_links else ():
+        self.post(edits[0], user, time, version, text, thread=thread, quoted=named.get("quoted"))
+        for part in (post, post.get("note_tweet"), post.get("extended_tweet")) if self.wants_links else ():
             for link in ((part or {}).get("entities") or {}).get("urls") or ():
                 card = link.get("unwound") or link
                 address = link.get("unwound_url") or (link.get("unwound") or {}).get("url") or link.get("expanded_url")
                 if address and not _OWN_SITE.match(address):
-                    activity.link(edits[0], version, address, card.get("title"), card.get("description"))
+                    self.link(edits[0], version, address, card.get("title"), card.get("description"))
 
     def _references(self, post: dict[str, Any]) -> dict[str, str]:
         """The ids that a post retweets, quotes and replies to. Posts that come inside it are read too."""
         inside = [*(post.get("referenced_tweets") or ()), post.get("retweeted_status"), post.get("quoted_status")]
-        self.activity.each([one for one in inside if one and ("text" in one or "full_text" in one)], self._post)
+        self.each([one for one in inside if one and _has_text(one)], self._post)
         named = {
             "retweeted": id_of(post.get("retweeted_status") or {}),
             "quoted": post.get("quoted_status_id_str") or id_of(post.get("quoted_status") or {}),
