@@ -10,7 +10,7 @@ import pytest
 from audience_reg.data import Corpus
 from audience_reg.study.compare import compare
 from audience_reg.study.fit import train
-from audience_reg.study.fit.baselines import TfidfClassifier
+from audience_reg.study.predictor import load_predictor
 from audience_reg.study.setups import Run
 
 PLANTED = [
@@ -66,5 +66,5 @@ def test_the_report_holds_none(corpus, tmp_path):
 def test_a_tfidf_classifier_from_before_the_masks_predicts_as_it_did():
     stored = Path(__file__).parents[1] / "unmasked"
     expected = json.loads((stored / "expected.json").read_text())
-    found = TfidfClassifier.load(stored / "tfidf").probabilities(expected["texts"])
+    found = load_predictor(stored / "tfidf").outputs(expected["texts"]).scores
     np.testing.assert_allclose(found, expected["tfidf"])

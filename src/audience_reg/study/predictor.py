@@ -89,7 +89,7 @@ class TextModel(Predictor):
         self.batch_size = batch_size or recipe.eval_batch_size
         self.weighs_words = recipe.weighs_words
         self.has_prior = layer.has_prior(model)
-        self.has_bias = head and head.bias is not None
+        self.has_bias = None if head is None else head.bias is not None
 
     def logits(self, texts: Sequence[str]) -> np.ndarray:
         return self.logits_and_vectors(texts, None)[0]

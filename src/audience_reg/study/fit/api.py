@@ -261,13 +261,15 @@ def _finish(
 ) -> tuple[Predictions, str | None]:
     """Calibrate the classifier for good. Gives what it then predicts, and a sentence on the calibration."""
     shift = outcome.decision_shift
-    unchanged = [OutputMap(decision_shift=shift)] * (1 + len(out_of_fold))
+    unchanged = [OutputMap()] * (1 + len(out_of_fold))
     calibrated = _calibrate(corpus, plan, outcome, out_of_fold) if calibrates(run, plan.labels) else None
     [final, *by_other_folds], sentence = calibrated or (unchanged, None)
 
     def of_folds(maps: list[OutputMap]) -> Outputs:
         parts = [one.apply(fold.logits - shift, fold.reliance) for one, fold in zip(maps, out_of_fold, strict=True)]
-        return Outputs(np.concatenate(parts), corpus.task, final.decision_shift)
+        return Outputs(
+            np.concatenate(parts), corpus.task, shift if final.decision_shift is None else final.decision_shift
+        )
 
     fair = None
     if len(plan.split.test):

@@ -74,7 +74,7 @@ def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Pa
     train = split.train[is_labelled(labels)[split.train]]
     classifier = fit_tfidf(texts.take(train), labels[train], corpus.label_names)
     scores = classifier.outputs(texts.take(split.test)).scores
-    return Outcome(scores, classifier=classifier, save=lambda assessment: classifier.save(folder))
+    return Outcome(scores, classifier=classifier, save=(lambda _: classifier.save(folder)) if folder else None)
 
 
 def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:

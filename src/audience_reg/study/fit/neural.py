@@ -46,8 +46,7 @@ from audience_reg.study.scoring.assessment import Assessment, Scores
 from audience_reg.study.scoring.metrics import trainer_metrics
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.checkpoints import Resumed
-from audience_reg.training.joint import JointTraining
+from audience_reg.training.checkpoints import Resumed, trains_jointly
 from audience_reg.training.trainer import AudienceTrainer
 
 logger = logging.getLogger(__name__)
@@ -127,17 +126,18 @@ def _train(
     is_scratch = folder is None
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory() as place, quiet_library():
         checkpoints = RunCheckpoints(corpus, split, run, Path(place))
-        resume = checkpoints.start(folder and run.training.get("resume_from_checkpoint"))
+        named = checkpoints.start(run.training.get("resume_from_checkpoint") if folder else None)
+        resume = Path(named) if named else None
         new_trainer = partial(_new_trainer, corpus, split, labels, texts, checkpoints, resume, is_scratch)
         trainer = new_trainer(run)
-        if not _uses_unlabelled_rows(trainer, run, labels[split.train], resume):
+        if _drops_unlabelled_rows(trainer, run, labels[split.train], resume):
             if folder:
                 logger.info("So only the labelled articles are used.")
             trainer = new_trainer(replace(run, setup="base"))  # its vocabulary and length suit those alone
         with trainer.args.main_process_first(local=False):
             if trainer.args.should_save:
                 checkpoints.clear_cut_short()
-        trainer.train(resume)
+        trainer.train(named)
     return trainer, checkpoints
 
 
@@ -147,7 +147,7 @@ def _new_trainer(
     labels: np.ndarray,
     texts: Texts,
     checkpoints: RunCheckpoints,
-    resume: str | None,
+    resume: Path | None,
     is_scratch: bool,
     run: Run,
 ) -> AudienceTrainer:
@@ -195,7 +195,7 @@ def _new_trainer(
     return trainer
 
 
-def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, resume: str | None) -> Classifier:
+def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, resume: Path | None) -> Classifier:
     """One of our own models, with the vocabulary of `texts`.
 
     `articles` counts the unlabelled training articles too, so that every setup of a comparison reads as much of a text.
@@ -203,7 +203,7 @@ def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, r
     recipe = recipe_named(run.model)
     length = run.max_length
     if not length and not run.preset:  # a checkpoint's length decided its vocabulary
-        length = load_config(resume).max_tokens if resume and recipe.long_read else recipe.tokens_for(articles)
+        length = load_config(str(resume)).max_tokens if resume and recipe.long_read else recipe.tokens_for(articles)
     config = PAPER_CONFIG if run.preset and not run.word_vectors else {}
     return build_classifier(
         run.model,
@@ -216,7 +216,7 @@ def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, r
     )
 
 
-def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: str | None) -> Classifier:
+def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: Path | None) -> Classifier:
     """A saved model, with a head for these labels, or without labels its encoder. Ours learn the words of `texts`."""
     is_ours = recipe_named(run.model).is_ours
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
@@ -246,7 +246,7 @@ def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: st
             saved_names,
             names,
         )
-    if resume and Resumed(Path(resume)).is_before_version_2:  # vocabularies were not extended then
+    if resume and Resumed(resume).is_before_version_2:  # vocabularies were not extended then
         return model, tokenizer
     return with_new_words(model, tokenizer, texts.for_vocabulary().arrow())
 
@@ -276,7 +276,7 @@ def _user_length(run: Run, model: PreTrainedModel) -> int | None:
 
 
 def _audience_options(
-    corpus: Corpus, split: Split, run: Run, args: AudienceTrainingArguments, resume: str | None
+    corpus: Corpus, split: Split, run: Run, args: AudienceTrainingArguments, resume: Path | None
 ) -> dict[str, Any]:
     """The trainer's keyword arguments about users and encoders."""
     setup = get_setup(run.setup)
@@ -286,8 +286,7 @@ def _audience_options(
         options["shares"] = corpus
     if setup.cosine == "graph":
         is_chosen = (run.graph_method, run.relation) != (Run.graph_method, Run.relation)
-        is_joint = JointTraining.is_wanted(args, Path(resume) if resume else None)
-        if len(corpus.follows) or is_chosen or is_joint:  # otherwise the trainer places users by who shared what
+        if len(corpus.follows) or is_chosen or trains_jointly(args, resume):  # or else users are placed by their shares
             from audience_reg.study.fit.graphs import fit_user_encoder  # slow to import
 
             with hidden_progress(args.disable_tqdm):
@@ -295,14 +294,14 @@ def _audience_options(
     return options
 
 
-def _uses_unlabelled_rows(trainer: AudienceTrainer, run: Run, labels: np.ndarray, resume: str | None) -> bool:
-    """False where only the cosine losses could teach the unlabelled articles, and the audiences fail the test."""
-    relies_on_cosine = get_setup(run.setup).cosine and trainer.args.teacher_weight == 0
-    is_joint = JointTraining.is_wanted(trainer.args, Path(resume) if resume else None)
-    if not relies_on_cosine or is_joint or not np.ptp(is_labelled(labels).astype(int)):
-        return True
+def _drops_unlabelled_rows(trainer: AudienceTrainer, run: Run, labels: np.ndarray, resume: Path | None) -> bool:
+    """Whether the trainer finds nothing to teach them. Only its test of the audiences can leave them so."""
+    args = trainer.args
+    is_left_to_test = get_setup(run.setup).cosine and args.teacher_weight == 0 and args.article_user_weight is None
+    if not is_left_to_test or trains_jointly(args, resume) or len(np.unique(is_labelled(labels))) == 1:
+        return False
     trainer.prepare()
-    return trainer.loss_weights["article_user_weight"] > 0 or trainer.args.article_user_weight is not None
+    return not trainer.uses_unlabelled_rows
 
 
 class _BarAlone(ProgressCallback):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import PreTrainedConfig
 
 from audience_reg.models.classifier import PooledClassifier
 
@@ -29,13 +28,12 @@ def output_layer(model: nn.Module) -> nn.Linear | None:
 def _modules_in_use(module: nn.Module) -> Iterator[nn.Module]:
     """PEFT keeps the original head beside a copy for each adapter, and runs the active adapter's."""
     yield module
-    children: dict[str, Any] = dict(module.named_children())
-    if "original_module" in children:
+    children = list(module.children())
+    if "modules_to_save" in module._modules:
         wrapper: Any = module
-        copies = {} if wrapper.disable_adapters else dict(children.get("modules_to_save", {}))
-        children = {name: copies[name] for name in wrapper.active_adapters if name in copies}
-        children = children or {"original_module": wrapper.original_module}
-    for child in children.values():
+        copies = [copy for name, copy in wrapper.modules_to_save.items() if name in wrapper.active_adapters]
+        children = copies if copies and not wrapper.disable_adapters else [wrapper.original_module]
+    for child in children:
         yield from _modules_in_use(child)
 
 
@@ -51,11 +49,6 @@ def transform_outputs(model: nn.Module, factor: float, shift: float | np.ndarray
         if bias is not None:
             bias.mul_(factor)
             bias.add_(torch.as_tensor(shift).to(bias))
-
-
-def note_lean(model: nn.Module, shift: np.ndarray) -> None:
-    """Have the config say what to add to the logits before deciding."""
-    cast(PreTrainedConfig, model.config).decision_shift = shift.tolist()
 
 
 @contextmanager
@@ -181,7 +174,6 @@ def _transform_state(
     factor: float, shift: float, layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: object
 ) -> None:
     """As `transform_outputs`, in a state dict. Its tensors are the model's own, so they must be replaced."""
-    if f"{prefix}weight" in state:
-        state[f"{prefix}weight"] = state[f"{prefix}weight"].float() * factor
-    if f"{prefix}bias" in state:
-        state[f"{prefix}bias"] = state[f"{prefix}bias"].float() * factor + shift
+    for name, added in ((f"{prefix}weight", 0), (f"{prefix}bias", shift)):
+        if name in state:
+            state[name] = state[name].float() * factor + added

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize_scalar
 
-from audience_reg.data.class_shares import Measured
 from audience_reg.data.decision import decision_shift
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, is_labelled, strata, task_of, to_logits
-from audience_reg.data.probabilities import effective_count, matching_shift, truth_table
+from audience_reg.data.probabilities import Measured, effective_count, matching_shift, truth_table
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ MOST_LABELS = 5000  # more would not move one number
 LOG_FACTOR_BOUNDS = (-4, 4)
 PRIOR_SD = 1.0  # of the factor's logarithm. Without a prior it runs off when a few labels are all predicted right
 WIDEST_MARGIN = 8.0  # between the usual article's best two logits. The search for a factor starts from no wider one
+MILDER_POWERS = np.array([1, 0.5, 0.25, 0])  # of a factor, tried in turn where there is no bias
 SLIPS = 0.002  # the share of labels taken to be arbitrary, so that a few wrong ones cannot decide
 IMAGINED_LABELS = 0.25  # of each class, so that one without a label stays possible
 CLEAR_HARM = 3.0  # a loss of log-likelihood: the labels are 20 times less likely
@@ -87,9 +88,9 @@ class OutputMap:
         weights: np.ndarray | None = None,
         *,
         reliance: np.ndarray | None = None,
-        decision_shift: np.ndarray | None = None,
+        decision_shift: np.ndarray | float = 0.0,
         has_bias: bool = True,
-    ) -> "OutputMap":
+    ) -> Self:
         """The calibration of a model that gave these (n, C) logits for labelled articles which it did not train on.
 
         Args:
@@ -98,20 +99,54 @@ class OutputMap:
             decision_shift: The model's. It is carried over, so that the decisions stay as they were.
             has_bias: Without one, only the factor is fitted.
         """
+        task = task_of(labels)
         rows = slice(None, None, len(labels) // MOST_LABELS + 1)
-        sample = _Sample(labels[rows], logits[rows], None if weights is None else weights[rows])
-        fitted = sample.best_map(has_bias=has_bias)
+        is_random = weights is None
+        weights = (np.ones(len(labels)) if weights is None else weights)[rows]
+        logits = logits[rows].astype(np.float64)
+        truth = truth_table(labels[rows], logits.shape[1])
+        choices = 2 if task == MULTI_LABEL else logits.shape[1]
+        count = effective_count(weights)
+        weights = weights * count / weights.sum()
+        shares = (weights @ truth + IMAGINED_LABELS) / (count + choices * IMAGINED_LABELS)
+
+        def loss(mapped: np.ndarray) -> float:
+            scores = activate(mapped, task)
+            chances = np.where(truth, scores, 1 - scores) if task == MULTI_LABEL else scores[truth][:, None]
+            return -weights @ np.log((1 - SLIPS) * chances + SLIPS / choices).sum(axis=1)
+
+        def gaps(factor: float) -> np.ndarray:
+            return weights @ activate(factor * logits, task) / count - shares
+
+        def best_shift(factor: float) -> np.ndarray:
+            # Labels that need weights have also misled the model in training, so then its own mean counts for nothing.
+            aim = shares + is_random * _sampling_error_in(gaps(factor), activate(factor * logits, task), shares, task)
+            return matching_shift(factor * logits, aim, task, weights) if has_bias else 0 * shares
+
+        # Huge logits hide the slope of the loss, so the search starts from smaller ones.
+        margins = np.abs(logits) if task == MULTI_LABEL else np.diff(np.sort(logits)[:, -2:])
+        start = WIDEST_MARGIN / max(np.median(margins), WIDEST_MARGIN)
+
+        def cost(log_factor: float) -> float:
+            factor = start * np.exp(log_factor)
+            return (log_factor / PRIOR_SD) ** 2 / 2 + loss(factor * logits + best_shift(factor))
+
+        best = minimize_scalar(cost, bounds=LOG_FACTOR_BOUNDS, method="bounded", options={"xatol": 0.01})
+        factor = float(start * np.exp(best.x))
         if not has_bias:  # a factor also moves a rare class's mean score, and no shift can bring that back
-            milder = (OutputMap(fitted.factor**power) for power in (1, 0.5, 0.25, 0))
-            fitted = next(one for one in milder if not sample.is_further_from_shares(one))
-        prior = to_logits(sample.shares, sample.task) if has_bias else None
-        before = np.zeros(logits.shape[1]) if decision_shift is None else decision_shift
-        fitted = replace(fitted, decision_shift=fitted.factor * before - fitted.shift, prior=prior)
-        if reliance is not None:
-            for simpler in ({"shrinks_short_texts": False}, {"shrinks_short_texts": False, "prior": None}):
-                other = replace(fitted, **simpler)  # type: ignore[arg-type]
-                if sample.loss(other, reliance[rows]) + CLEAR_HARM < sample.loss(fitted, reliance[rows]):
-                    fitted = other
+            allowed = np.maximum(np.abs(gaps(1)), np.sqrt(shares * (1 - shares) / count))
+            factor = next(one for one in factor**MILDER_POWERS if (np.abs(gaps(one)) <= allowed).all())
+
+        shift = best_shift(factor)
+        fitted = cls(factor, shift, factor * decision_shift - shift, to_logits(shares, task) if has_bias else None)
+        if reliance is None:
+            return fitted
+        for simpler in (
+            replace(fitted, shrinks_short_texts=False),
+            replace(fitted, shrinks_short_texts=False, prior=None),
+        ):
+            if loss(simpler.apply(logits, reliance[rows])) + CLEAR_HARM < loss(fitted.apply(logits, reliance[rows])):
+                fitted = simpler
         return fitted
 
     def apply(self, logits: np.ndarray, reliance: np.ndarray | None = None) -> np.ndarray:
@@ -139,64 +174,14 @@ class OutputMap:
             config.short_tokens = 1
 
 
-class _Sample:
-    """Labels, the logits that a model gave for them, and weights that add up to what they are worth."""
+def _sampling_error_in(gaps: np.ndarray, scores: np.ndarray, shares: np.ndarray, task: str) -> np.ndarray:
+    """(C,): the part of the `gaps` between the mean (n, C) scores and the labels' shares that is put down to chance.
 
-    def __init__(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> None:
-        self.task = task_of(labels)
-        self.logits = logits
-        self.truth = truth_table(labels, logits.shape[1])
-        self.choices = 2 if self.task == MULTI_LABEL else logits.shape[1]
-        self.is_random = weights is None
-        weights = np.ones(len(labels)) if weights is None else weights
-        self.count = effective_count(weights)
-        self.weights = weights * self.count / weights.sum()
-        self.shares = (self.weights @ self.truth + IMAGINED_LABELS) / (self.count + self.choices * IMAGINED_LABELS)
-
-    def loss(self, output_map: OutputMap, reliance: np.ndarray | None = None) -> float:
-        """The negative log-likelihood of the labels."""
-        scores = activate(output_map.apply(self.logits, reliance), self.task)
-        is_multi = self.task == MULTI_LABEL
-        chances = np.where(self.truth, scores, 1 - scores) if is_multi else scores[self.truth][:, None]
-        return -self.weights @ np.log((1 - SLIPS) * chances + SLIPS / self.choices).sum(axis=1)
-
-    def best_map(self, *, has_bias: bool) -> OutputMap:
-        """That of the most probable factor. Huge logits hide the slope of the loss, so they are scaled down first."""
-        margins = np.abs(self.logits) if self.task == MULTI_LABEL else np.diff(np.sort(self.logits)[:, -2:])
-        start = WIDEST_MARGIN / max(float(np.median(margins)), WIDEST_MARGIN)
-
-        def with_factor(log_factor: float) -> OutputMap:
-            factor = start * float(np.exp(log_factor))
-            return OutputMap(factor, self._shift(OutputMap(factor).apply(self.logits)) if has_bias else 0.0)
-
-        def cost(log_factor: float) -> float:
-            return (log_factor / PRIOR_SD) ** 2 / 2 + self.loss(with_factor(log_factor))
-
-        best = minimize_scalar(cost, bounds=LOG_FACTOR_BOUNDS, method="bounded", options={"xatol": 0.01})
-        return with_factor(best.x)
-
-    def _shift(self, logits: np.ndarray) -> np.ndarray:
-        """What brings the mean scores to the labels' shares, except as far as sampling error explains the gap.
-
-        Labels that need weights have also misled the model in training, so then its own scores count for nothing.
-        """
-        shares = self.shares
-        if self.is_random:
-            scores = activate(logits, self.task)
-            gaps = scores.mean(axis=0) - shares
-            variances = np.minimum((scores * (1 - scores)).mean(axis=0), shares * (1 - shares)) / self.count
-            shares = shares + gaps * variances / (variances + gaps**2 + 1e-12)
-            if self.task != MULTI_LABEL:
-                shares /= shares.sum()
-        return matching_shift(logits, shares, self.task, self.weights)
-
-    def is_further_from_shares(self, output_map: OutputMap) -> bool:
-        """Whether it takes a label's mean score further from its share, and beyond that share's sampling error."""
-        before, after = (
-            np.abs(self.weights @ activate(one.apply(self.logits), self.task) / self.count - self.shares)
-            for one in (OutputMap(), output_map)
-        )
-        return bool((after > np.maximum(before, np.sqrt(self.shares * (1 - self.shares) / self.count))).any())
+    That is most of a gap within the shares' standard error, and little of one far beyond it.
+    """
+    variances = np.minimum((scores * (1 - scores)).mean(axis=0), shares * (1 - shares)) / len(scores)
+    errors = gaps * variances / (variances + gaps**2 + 1e-12)
+    return errors if task == MULTI_LABEL else errors - shares * errors.sum()
 
 
 def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:
@@ -241,7 +226,7 @@ def calibrate(model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], cha
     if head is None:
         raise InputError("Calibration is written into the model's last linear layer, and this model has none.")
     has_bias = head.bias is not None
-    if task_of(labels) == REGRESSION or model.config.problem_type == REGRESSION:
+    if REGRESSION in (task_of(labels), model.config.problem_type):
         raise InputError("A regression gives no probabilities, so there is nothing to calibrate.")
     weights = _inverse_chances(chances, is_labelled(labels))
     known = is_labelled(labels) if weights is None else weights > 0
@@ -270,18 +255,12 @@ def _inverse_chances(chances: Any, known: np.ndarray) -> np.ndarray | None:
     """(n,) weights for the labelled rows that `sample` drew, and 0 for all others. None if it drew none of them."""
     if chances is None:
         return None
-    advice = "`sample_chance` must hold numbers above 0 and up to 1, as `audience-reg sample` wrote them."
-    try:
-        chances = np.array([None if chance == "" else chance for chance in chances], np.float64)
-    except ValueError as error:
-        raise InputError(advice) from error
-    drawn = known & ~np.isnan(chances)
-    if not drawn.any():
-        return None
-    if (chances[drawn] <= 0).any() or (chances[drawn] > 1).any():
-        raise InputError(advice)
-    logger.info("Calibration takes the %d labels that have a `sample_chance`, and weights them by it.", drawn.sum())
-    return drawn / np.where(drawn, chances, 1)
+    written = pd.Series(chances).replace("", None)
+    drawn = known & written.notna().to_numpy()
+    numbers = pd.to_numeric(written, errors="coerce").to_numpy(np.float64)
+    if not ((numbers[drawn] > 0) & (numbers[drawn] <= 1)).all():
+        raise InputError("`sample_chance` must hold numbers above 0 and up to 1, as `audience-reg sample` wrote them.")
+    return drawn / np.where(drawn, numbers, 1) if drawn.any() else None
 
 
 def _class_weights(labels: np.ndarray, scores: np.ndarray) -> np.ndarray | None:
