@@ -1,1 +1,0 @@
-from audience_reg.data.probabilities import Measured as Measured
