@@ -121,6 +121,15 @@ def subsets(quick):
             yield f"{name}, {RARE:.0%} fake", corpus, np.sort(kept)
 
 
+def hidden_at_random(truth, seed):
+    """All but 64 articles. Labels of one class are refused, so those are drawn again."""
+    rng = np.random.default_rng(seed)
+    while True:
+        hidden = rng.permutation(len(truth)) >= 64
+        if len(set(truth[~hidden])) > 1:
+            return hidden
+
+
 def random(quick):
     for name, whole, rows in subsets(quick):
         truth = np.array(whole.label_names)[whole.labels()[rows]]
@@ -131,7 +140,7 @@ def random(quick):
         shares = shares.filter(pc.is_in(shares["article_id"], articles["id"]))
         found = []
         for seed in range(2 if quick else 10):
-            hidden = np.random.default_rng(seed).permutation(len(rows)) >= 64
+            hidden = hidden_at_random(truth, seed)
             corpus = Corpus.from_tables(articles.append_column("label", pa.array(truth, mask=hidden)), shares)
             lines = list(label(corpus, seed=seed))
             teacher = teach(corpus, np.arange(len(rows)), corpus.labels(), seed=seed)

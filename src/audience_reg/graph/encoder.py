@@ -7,22 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from safetensors.numpy import load_file
 from scipy.sparse import block_array, csr_array
 
 from audience_reg.errors import InputError
-from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
+from audience_reg.graph.files import Json, Saved
 from audience_reg.graph.fitting import embed, fit_nodes, fold_in, with_fold_in
 from audience_reg.graph.follow_graph import RELATIONS, TEXT, FollowGraph, as_text, places
 from audience_reg.graph.methods.networks import Tensors
-from audience_reg.graph.settings import (
-    OWN_NETWORK,
-    GraphSAGESettings,
-    NetworkSettings,
-    make_settings,
-    require_choice,
-    require_count,
-)
+from audience_reg.graph.settings import OWN_NETWORK, NetworkSettings, make_settings, require_choice, require_count
 from audience_reg.graph.sparse import degrees, induced, selection
 from audience_reg.parallel import blocks
 
@@ -51,6 +43,8 @@ class UserGraphEncoder(Saved):
     """
 
     config_name = "graph_config.json"
+    keys_name = "graph_ids.json"
+    tensors_name = "graph.safetensors"
 
     def __init__(
         self,
@@ -63,13 +57,13 @@ class UserGraphEncoder(Saved):
         **settings: Any,
     ) -> None:
         self._network = None
-        if not isinstance(method, str) and hasattr(method, "parameters"):
+        if hasattr(method, "parameters"):
             if dim is not None:
                 raise InputError("The network's last layer decides the vectors' width. Leave out dim.")
             self._network = method
             method = OWN_NETWORK
         self.method = str(method)
-        self.settings = make_settings(self.method, preset, settings)
+        self.settings: Any = make_settings(self.method, preset, settings)
         require_choice("relation", relation, ("auto", *RELATIONS))
         usual_dim = 100 if isinstance(self.settings, NetworkSettings) else 64
         self.dim = require_count("dim", usual_dim if dim is None else dim)
@@ -115,7 +109,6 @@ class UserGraphEncoder(Saved):
             raise InputError("A saved encoder holds no network's code. To fit again, pass the network as `method`.")
         from audience_reg.graph.methods.network_training import fit_own_network  # torch takes seconds to import
 
-        assert isinstance(self.settings, GraphSAGESettings)
         rng = np.random.default_rng(self.seed)
         vectors = fit_own_network(self._network, graph, self.settings, rng)
         self.dim = vectors.shape[1]
@@ -124,7 +117,7 @@ class UserGraphEncoder(Saved):
     def _fit_shares(self, graph: FollowGraph) -> None:
         # Most users shared one article. They link nothing and look alike, so one per article stands for them all.
         shares = graph.edges
-        count = degrees(graph.edges)
+        count = degrees(shares)
         once = np.flatnonzero(count == 1)
         stand_ins = once[np.unique(shares.indices[shares.indptr[once]], return_index=True)[1]]
         core = shares[np.union1d(np.flatnonzero(count > 1), stand_ins)]
@@ -146,9 +139,9 @@ class UserGraphEncoder(Saved):
         rows = self.rows(ids)
         table = self.tensors.get("users", self.tensors["vectors"])
         vectors = table[rows] if len(table) else np.empty((len(rows), self.dim), np.float32)  # all may be erased
-        vectors[rows < 0] = -1
-        if graph is not None and (rows < 0).any():
-            new = np.flatnonzero(rows < 0)
+        new = np.flatnonzero(rows < 0)
+        vectors[new] = -1
+        if graph is not None and len(new):
             vectors[new] = self.encode_links(self.links(ids.take(new), graph))
         return vectors
 
@@ -191,15 +184,14 @@ class UserGraphEncoder(Saved):
         if "hidden" not in self.tensors:
             raise InputError(f"{self.method} is not a network. Only graphsage and cluster_gcn have layers.")
         links = self.links(self.user_ids, graph)
+        shares = self.relation == "co-share"
+        data = FollowGraph(self.user_ids, links, self.article_ids if shares else None).to_data()
         inputs = self.tensors["inputs"]
-        if self.relation != "co-share":
-            data = FollowGraph(self.user_ids, links).to_data()
-            data.x = torch.tensor(inputs)
-            return restore(self.method, self.tensors), data
-        data = FollowGraph(self.user_ids, links, self.article_ids).to_data()
-        data.edge_index = data.edge_index.flip(0)  # messages go from articles to their sharers
-        data.x = torch.tensor(np.concatenate([fold_in(self.method, self.tensors, links), inputs]))
-        return restore(self.method, self.tensors, shares=True), data
+        if shares:
+            data.edge_index = data.edge_index.flip(0)  # messages go from articles to their sharers
+            inputs = np.vstack([fold_in(self.method, self.tensors, links), inputs])
+        data.x = torch.tensor(inputs)
+        return restore(self.method, self.tensors, shares), data
 
     def erase_users(self, user_ids: Any) -> dict[str, int]:
         """Forget these users' ids and vectors, and count what went. Everyone else's vector stays as it is."""
@@ -222,21 +214,17 @@ class UserGraphEncoder(Saved):
     def _write(self, folder: Path) -> None:
         self._require_fit()
         config = {name: getattr(self, name) for name in ("method", "relation", "dim", "seed")}
-        self._write_config(folder, **config, settings=asdict(self.settings))
+        config["settings"] = asdict(self.settings)
         ids = {"users": self.user_ids.to_pylist(), "articles": self.article_ids.to_pylist()}
-        write_json(folder / "graph_ids.json", ids)
-        write_tensors(folder / "graph.safetensors", self.tensors)
         summary = f"Vectors of width {self.dim} for social media users, by {self.method} on the {self.relation} graph."
-        self._write_card(folder, summary, len(self.user_ids))
+        self._write_files(folder, config, ids, self.tensors, summary=summary, users=len(self.user_ids), also="")
 
     @classmethod
-    def _read(cls, folder: Path, config: dict[str, Any]) -> Self:
+    def _read(cls, folder: Path, config: Json, keys: Json, tensors: Tensors) -> Self:
         encoder = cls(config["method"], config["relation"], config["dim"], config["seed"], **config["settings"])
-        ids = read_json(folder / "graph_ids.json")
-        tensors = load_file(folder / "graph.safetensors")
-        if tensors.get("users", tensors["vectors"]).shape != (len(ids["users"]), encoder.dim):
+        if tensors.get("users", tensors["vectors"]).shape != (len(keys["users"]), encoder.dim):
             raise ValueError("the ids and the vectors come from different encoders")
-        encoder._keep(pa.array(ids["users"], TEXT), pa.array(ids["articles"], TEXT), tensors)
+        encoder._keep(pa.array(keys["users"], TEXT), pa.array(keys["articles"], TEXT), tensors)
         return encoder
 
 
@@ -254,4 +242,4 @@ def require_edges(graph: FollowGraph, relation: str) -> csr_array:
 
 
 def _both_ways(edges: csr_array, relation: str) -> csr_array:
-    return edges + edges.T.tocsr() if relation == "followers" else edges
+    return edges + edges.T if relation == "followers" else edges

@@ -8,10 +8,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from audience_reg.errors import InputError
+from audience_reg.graph.methods.networks import Tensors
 from audience_reg.storage import check_version, new_folder
+
+Json = dict[str, Any]
 
 CARD = """---
 library_name: audience-reg
@@ -30,29 +33,34 @@ communities can be inferred. Keep it private unless you may publish that.
 from audience_reg import {name}
 
 model = {name}.from_pretrained("this folder or repository")
-```
-"""
+```"""
 
 
 class Saved:
-    """Saving, loading and uploading, for a class that can `_write` and `_read` a folder."""
+    """Saving, loading and uploading. A folder holds a config, the keys of its tables, the tensors, and a card."""
 
     config_name: ClassVar[str]
+    keys_name: ClassVar[str]
+    tensors_name: ClassVar[str]
     format_version: ClassVar[int] = 1
 
     def _write(self, folder: Path) -> None:
         raise NotImplementedError
 
     @classmethod
-    def _read(cls, folder: Path, config: dict[str, Any]) -> Self:
+    def _read(cls, folder: Path, config: Json, keys: Json, tensors: Tensors) -> Self:
         raise NotImplementedError
 
-    def _write_config(self, folder: Path, **config: Any) -> None:
-        write_json(folder / self.config_name, {"format_version": self.format_version, **config}, indent=1)
-
-    def _write_card(self, folder: Path, summary: str, users: int, also: str = "") -> None:
-        card = CARD.format(name=type(self).__name__, summary=summary, users=users, also=also)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+    def _write_files(self, folder: Path, config: Json, keys: Json, tensors: Tensors, **card: Any) -> None:
+        texts = {
+            self.config_name: json.dumps({"format_version": self.format_version, **config}, indent=1),
+            self.keys_name: json.dumps(keys),
+            "README.md": CARD.format(name=type(self).__name__, **card),
+        }
+        for name, text in texts.items():
+            (folder / name).write_text(text + "\n", encoding="utf-8")
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        save_file({name: np.ascontiguousarray(array) for name, array in tensors.items()}, folder / self.tensors_name)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write a new or empty folder, whole or not at all."""
@@ -73,9 +81,10 @@ class Saved:
                 "Name a folder that its save_pretrained wrote."
             )
         try:
-            config = read_json(folder / cls.config_name)
+            config = json.loads((folder / cls.config_name).read_bytes())
             check_version(name_or_path, config.pop("format_version"), cls.format_version)
-            return cls._read(folder, config)
+            keys = json.loads((folder / cls.keys_name).read_bytes())
+            return cls._read(folder, config, keys, load_file(folder / cls.tensors_name))
         except InputError:
             raise
         except (FileNotFoundError, KeyError, TypeError, ValueError, SafetensorError) as error:
@@ -107,16 +116,3 @@ def _download(name: str | os.PathLike[str], revision: str | None, token: str | N
         return Path(snapshot_download(name, revision=revision, token=token, allow_patterns=["*.json", "*.safetensors"]))
     except (OSError, ValueError) as error:
         raise InputError(f"{name} is neither a folder nor a Hub repository that you can read: {error}") from error
-
-
-def write_json(path: Path, value: Any, indent: int | None = None) -> None:
-    path.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
-
-
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
-
-
-def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    save_file({name: np.ascontiguousarray(array) for name, array in tensors.items()}, path)

@@ -74,7 +74,7 @@ class SharesNetwork(Network):
         return F.normalize(self.second(hidden, edge_index)[:users])
 
 
-def restore(method: str, tensors: Tensors, *, shares: bool = False) -> Network:
+def restore(method: str, tensors: Tensors, shares: bool) -> Network:
     hidden, features = tensors["first.own"].shape
     with torch.random.fork_rng(devices=[]):
         network = (SharesNetwork if shares else Network)(method, features, hidden, len(tensors["second.own"]))

@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from safetensors.numpy import load_file
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
 from audience_reg.errors import InputError
 from audience_reg.features import Tfidf
 from audience_reg.graph.encoder import UserGraphEncoder
-from audience_reg.graph.files import Saved, read_json, write_json, write_tensors
+from audience_reg.graph.files import Json, Saved
 from audience_reg.graph.follow_graph import TEXT, FollowGraph, as_text, places
+from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.settings import require_choice, require_count
 from audience_reg.graph.sparse import degrees, selection
 from audience_reg.graph.unes import views
@@ -63,6 +63,8 @@ class UNESClassifier(Saved):
     """
 
     config_name = "unes_config.json"
+    keys_name = "unes_keys.json"
+    tensors_name = "unes.safetensors"
     format_version = 3  # 1 and 2 have no masks
 
     def __init__(
@@ -206,8 +208,6 @@ class UNESClassifier(Saved):
         if self.reads_text != (texts is not None):
             how = ("with", "Pass") if self.reads_text else ("without", "Leave out")
             raise InputError(f"This UNESClassifier was fitted {how[0]} the articles' texts. {how[1]} `texts`.")
-        if not matrix.shape[0]:
-            return np.empty((0, len(self.label_names)))
         vectors = self.encoder.encode(user_ids, None if self.encoder.relation == "co-share" else graph)
         tensors = self._tensors
         history = None
@@ -224,25 +224,20 @@ class UNESClassifier(Saved):
                 shared,
             )
         evidence = views.audience_evidence(tensors, self._pool, matrix, vectors, history)
-        if self.reads_text:
-            parts = [self._text_evidence(texts, np.r_[part]) for part in blocks(len(known))]
-            evidence |= {view: np.vstack([part[view] for part in parts]) for view in self._vectorizers}
+        evidence |= {view: np.empty_like(evidence["vectors"]) for view in self._vectorizers}
+        for part in blocks(len(known)) if self.reads_text else ():
+            chosen = read_texts(texts, np.r_[part], self._characters, self._masks)
+            for view, vectorizer in self._vectorizers.items():
+                evidence[view][part] = views.dense_evidence(tensors, view, vectorizer.transform(chosen))
         if "stages.bias" in tensors:
             stage = stage_of(known, len(tensors["stages.bias"]))
-            weights = tensors["stages.weights"][stage]
+            weights: Any = tensors["stages.weights"][stage].T[:, :, None]
             bias = tensors["stages.bias"][stage]
         else:
-            weights = np.array([list(self.view_weights.values())])
+            weights = self.view_weights.values()
             bias = tensors["bias"]
-        stacked = np.stack([evidence[view] for view in self.view_weights], axis=1)
-        return softmax(bias + (weights[:, :, None] * stacked).sum(axis=1), axis=1)
-
-    def _text_evidence(self, texts: Any, rows: np.ndarray) -> dict[str, np.ndarray]:
-        chosen = read_texts(texts, rows, self._characters, self._masks)
-        return {
-            view: views.dense_evidence(self._tensors, view, vectorizer.transform(chosen))
-            for view, vectorizer in self._vectorizers.items()
-        }
+        pairs = zip(weights, self.view_weights, strict=True)
+        return softmax(bias + sum(weight * evidence[view] for weight, view in pairs), axis=1)
 
     def predict(self, audiences: Any, *, graph: FollowGraph | None = None, texts: Sequence[str] | None = None) -> list:
         """The likeliest label of each article."""
@@ -254,7 +249,7 @@ class UNESClassifier(Saved):
         ids = as_text(user_ids, "user_ids")
         self.encoder = self._given_encoder = copy.copy(self.encoder)  # the caller's own is left alone
         removed = self.encoder.erase_users(ids)
-        tensors = dict(self._tensors)
+        tensors = self._tensors = dict(self._tensors)
         if self.history:
             stay = places(self._history_ids, ids) < 0
             self._history_ids = self._history_ids.filter(stay)
@@ -269,7 +264,6 @@ class UNESClassifier(Saved):
             options = TEXT_VIEWS["words"] | {"token_pattern": words.token_pattern}
             self._vectorizers["words"] = Tfidf(terms[stay].tolist(), tensors["words.idf"], **options)
             removed["terms that name them"] = int((~stay).sum())
-        self._tensors = tensors
         return removed
 
     def _require_fit(self) -> None:
@@ -279,33 +273,36 @@ class UNESClassifier(Saved):
     def _write(self, folder: Path) -> None:
         self._require_fit()
         self.encoder.save_pretrained(folder / "encoder")
-        options = {name: getattr(self, name) for name in ("pooling", "history", "calibrate", "seed")}
-        tokens = {view: vectorizer.token_pattern for view, vectorizer in self._vectorizers.items()}
-        config = {"labels": self.label_names, "view_weights": self.view_weights, "characters": self._characters}
-        self._write_config(folder, options=options, tokens=tokens, masks=self._masks, **config)
+        config = {
+            "options": {name: getattr(self, name) for name in ("pooling", "history", "calibrate", "seed")},
+            "tokens": {view: vectorizer.token_pattern for view, vectorizer in self._vectorizers.items()},
+            "masks": self._masks,
+            "labels": self.label_names,
+            "view_weights": self.view_weights,
+            "characters": self._characters,
+        }
         terms = {view: vectorizer.terms for view, vectorizer in self._vectorizers.items()}
-        write_json(folder / "unes_keys.json", {"history": self._history_ids.to_pylist(), "terms": terms})
-        write_tensors(folder / "unes.safetensors", self._tensors)
+        keys = {"history": self._history_ids.to_pylist(), "terms": terms}
         summary = (
             f"Classifies an article from the users who shared it{' and its text' * self.reads_text}, "
             f"with {self.encoder.method} vectors from the {self.encoder.relation} graph."
         )
         also = "It also names training articles' users, with the labels that each tended to share.\n" * self.history
-        self._write_card(folder, summary, len(self.encoder.user_ids), also)
+        users = len(self.encoder.user_ids)
+        self._write_files(folder, config, keys, self._tensors, summary=summary, users=users, also=also)
 
     @classmethod
-    def _read(cls, folder: Path, config: dict[str, Any]) -> Self:
+    def _read(cls, folder: Path, config: Json, keys: Json, tensors: Tensors) -> Self:
         model = cls(UserGraphEncoder.from_pretrained(folder / "encoder"), **config["options"])
         model.label_names = config["labels"]
         model.view_weights = config["view_weights"]
-        model._tensors = load_file(folder / "unes.safetensors")
-        keys = read_json(folder / "unes_keys.json")
+        model._tensors = tensors
         model._history_ids = pa.array(keys["history"], TEXT)
         model._characters = config.get("characters")
         model._masks = config.get("masks", ())
         for view, terms in keys["terms"].items():
             options = TEXT_VIEWS[view] | {"token_pattern": config.get("tokens", VERSION_1_TOKENS)[view]}
-            model._vectorizers[view] = Tfidf(terms, model._tensors[f"{view}.idf"], **options)
+            model._vectorizers[view] = Tfidf(terms, tensors[f"{view}.idf"], **options)
         return model
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from audience_reg.data import Corpus, Split, apply_control, load_follows, select_audiences
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, hide
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.splits import PARTS
 from audience_reg.errors import InputError
@@ -77,8 +77,7 @@ def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
         teacher = _teacher(corpus, split, run, labels)
     model.fit(labels=labels[split.train], groups=_fold_groups(corpus, split), teacher=teacher, **inputs(split.train))
     probabilities = np.zeros((len(split.test), len(corpus.label_names)))
-    if len(split.test):
-        probabilities[:, model.label_names] = model.predict_proba(**inputs(split.test))
+    probabilities[:, model.label_names] = model.predict_proba(**inputs(split.test))
     model.label_names = [corpus.label_names[label] for label in model.label_names]
     if folder:
         model.save_pretrained(folder)
@@ -86,12 +85,11 @@ def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
 
 
 def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> Teacher:
-    """The teacher of the training articles, as a function of their labels. UNES numbers only the classes it has."""
+    """The teacher of the training articles, as a function of which labels UNES hides. It has only their classes."""
     classes = np.setdiff1d(labels[split.train], -1)
 
     def judge(numbers: np.ndarray) -> np.ndarray:
-        visible = np.full(len(labels), -1)
-        visible[split.train] = np.where(numbers >= 0, classes[numbers], -1)
+        visible = hide(labels, split.train[numbers < 0])
         return teach(corpus, split.train, visible, control=run.control, seed=run.seed).judged[:, classes]
 
     return judge
