@@ -34,7 +34,8 @@ def test_label_is_not_forced_to_the_shares_of_an_unlucky_draw(fakes):
     judged = teach(corpus, range(ARTICLES), corpus.labels(), seed=0).judged
     of_teacher = np.mean(np.take(corpus.label_names, judged.argmax(1)) == names)
     assert np.mean([line["scores"]["fake"] for line in lines]) == pytest.approx(0.4, abs=0.05)
-    assert np.mean([line["label"] for line in lines] == names) >= of_teacher - 0.015 > 0.89
+    assert np.mean([line["label"] for line in lines] == names) >= of_teacher - 0.015
+    assert of_teacher > 1 - abs(fakes / 64 - IS_FAKE.mean())  # decisions with the labels' shares could not be
 
 
 @pytest.mark.parametrize("several_labels", [False, True])
