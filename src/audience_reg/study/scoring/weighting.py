@@ -12,7 +12,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -39,6 +39,7 @@ FEWEST_IN_CLASS = 3  # fewer labels cannot be judged without themselves
 GROWTH = 1.1  # a corpus that has grown by less than this factor since a round counts as the same
 MOST_ERASED = 2  # rows that a sheet without its record may lack, if the corpus has lost as many unlabelled articles
 FIRST_ROUND = 0.5  # what a label of the first round counts for in the mix, since that draw has the least to go on
+TARGETED = 8  # times more of a targeted round lies among the top articles: two fifths of it, for 5% of them
 LEAST_WEIGHT = 0.01  # of a label that stands for nothing, since scores divide by weights
 ADVICE = "Label articles that `audience-reg sample` draws: their chances are known, so they both train and measure."
 NOT_RANDOM = "Caution: the labelled articles are not a random sample"
@@ -56,6 +57,7 @@ class Weighting:
         is_partial: The labels stand for only a part of the corpus, such as one period, so nothing may be promised.
         classes: (n,) numbers from 0, where the weights come from an estimate of how common each class is.
         factors: (draws, classes). Each row scales the classes' weights to another estimate that fits the data.
+        flagged: (n,) weights that are as right as `values`, and vary less among the articles with the highest scores.
     """
 
     values: np.ndarray
@@ -65,6 +67,7 @@ class Weighting:
     is_partial: bool = False
     classes: np.ndarray | None = None
     factors: np.ndarray | None = None
+    flagged: np.ndarray | None = None
 
     @classmethod
     def equal(cls, articles: int) -> Self:
@@ -75,7 +78,13 @@ class Weighting:
         return cls(np.ones(articles), caution, is_withheld=True)
 
     def take(self, rows: np.ndarray) -> Self:
-        return replace(self, values=self.values[rows], classes=None if self.classes is None else self.classes[rows])
+        arrays = {"values": self.values, "classes": self.classes, "flagged": self.flagged}
+        taken: dict[str, Any] = {name: array[rows] for name, array in arrays.items() if array is not None}
+        return replace(self, **taken)
+
+    def for_flagged(self) -> Self:
+        """The weighting by which to promise a precision."""
+        return self if self.flagged is None else replace(self, values=self.flagged)
 
     def alternatives(self, most: int | None = None) -> list[np.ndarray]:
         """Other weights that the data allows as well. None where the weights are known."""
@@ -195,11 +204,9 @@ def weigh_drawn(
     whole = [one for one in whole if one.is_recorded or GROWTH * one.covers.mean() >= largest]
 
     by_hand = known & (numbers == 0)
-    weights = mix_rounds(whole, known, rows)
-    if _look_random(corpus, labels, rows, by_hand, weights):
+    if _look_random(corpus, labels, rows, by_hand, mix_rounds(whole, known, rows)):
         own = whole[0]._replace(inverse=by_hand * 1.0, earlier=np.zeros(len(labels)))
-        later = [one._replace(earlier=np.maximum(one.earlier, by_hand)) for one in whole]
-        weights = mix_rounds([own, *later], known, rows)
+        whole = [own, *(one._replace(earlier=np.maximum(one.earlier, by_hand)) for one in whole)]
 
     is_outgrown = GROWTH * largest < 1
     if is_outgrown:
@@ -208,16 +215,18 @@ def weigh_drawn(
             f"{len(labels):,}. The figures hold for the earlier ones only. Draw and label another sheet."
         )
     note = "\n".join(["The labels are weighted by their chances in `sample`, as if drawn at random.", *notes])
-    return Weighting(weights, note, is_partial=bool(is_outgrown))
+    flagged = mix_rounds(whole, known, rows, for_flagged=True)
+    return Weighting(mix_rounds(whole, known, rows), note, is_partial=bool(is_outgrown), flagged=flagged)
 
 
-def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray, *, for_flagged: bool = False) -> np.ndarray:
     """(articles,): how many of `rows` each article stands for, given the labels of those that are `known`.
 
     Each round gives an estimate of any total: what was labelled before counts as itself, and the round's own articles
     by the inverse of their chances (Horvitz and Thompson 1952), scaled to allow for a sheet that was stopped early.
     The rounds are mixed by their numbers of labels. A mix that went by the chances would vary less, but later chances
-    depend on earlier labels, which makes it too low for a rare class.
+    depend on earlier labels, which makes it too low for a rare class. `for_flagged` favours the targeted rounds, which
+    say most about the articles with the highest scores.
     """
     weighted = np.zeros(len(known))
     total = np.zeros(len(known))
@@ -225,7 +234,10 @@ def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray) -> np.n
         inverse = one.inverse * known
         earlier = one.earlier * known
         left = one.covers[rows].sum() - earlier.sum()
-        say = np.count_nonzero(inverse) * (1 if place else FIRST_ROUND) * one.covers
+        worth = 1 if place else FIRST_ROUND
+        if for_flagged:
+            worth = TARGETED if np.ptp(inverse[inverse > 0]) else 1
+        say = worth * np.count_nonzero(inverse) * one.covers
         weighted += say * (earlier + inverse * left / inverse.sum())
         total += say
     return np.divide(weighted, total, out=np.ones(len(known)), where=total > 0).clip(min=LEAST_WEIGHT)
