@@ -38,16 +38,8 @@ EXPORTED = [("ngrams", ONE), ("cnn", SEVERAL), ("han", NUMBER), ("bert-pairs", O
 EXPORTED += [("lora-new-pad-token", NUMBER)]
 
 
-WAITING = pytest.mark.xfail(strict=True, reason="the trainer does not yet complete adapters or evaluate once more")
-
-
-def is_waiting(kind, task):
-    return kind == "lora-deberta" or (kind == "lora-two-adapters" and task != ONE)
-
-
 def every_case(kinds):
-    cases = [pytest.param(kind, task, marks=[WAITING] * is_waiting(kind, task)) for kind in kinds for task in TASKS]
-    return pytest.mark.parametrize(("kind", "task"), cases)
+    return pytest.mark.parametrize(("kind", "task"), [(kind, task) for kind in kinds for task in TASKS])
 
 
 def article(number, length):
@@ -99,9 +91,8 @@ def untrained(kind, task, texts, folder):
         tokenizer = tiny.tokenizer()
     if kind == "bert-pairs":
         tokenizer.backend_tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = [
-            *("input_ids", "token_type_ids", "attention_mask")
-        ]
+        tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+        tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names  # so that they are saved
         tokenizer.add_tokens(["[LINK]"], special_tokens=True)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     if kind in ADAPTERS:
@@ -228,15 +219,12 @@ def test_the_pipeline_of_the_cards_example_gives_the_trainers_scores(trained, ki
     assert_same(piped(example["classify"], NEW[-12:], task), case.scores(NEW[-12:]))
 
 
-@WAITING
-@pytest.mark.parametrize("task", TASKS)
-def test_the_cards_loss_is_that_of_the_saved_model(trained, task):
-    cases = [trained(kind, task) for kind in KINDS]
-    losses = [case.trainer.evaluate()["eval_loss"] for case in cases]
-    assert [on_card(card_of(case.folder), "eval_loss") for case in cases] == pytest.approx(losses, rel=1e-3)
+@every_case(KINDS)
+def test_the_cards_loss_is_that_of_the_saved_model(trained, kind, task):
+    case = trained(kind, task)
+    assert on_card(card_of(case.folder), "eval_loss") == pytest.approx(case.trainer.evaluate()["eval_loss"], rel=1e-3)
 
 
-@WAITING
 def test_the_card_gives_the_latest_evaluation_of_the_weights_that_were_kept(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     every_step = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
@@ -290,7 +278,8 @@ def test_the_onnx_export_gives_the_trainers_scores_and_the_decisions_of_predict(
 
 @every_case([*OURS, "bert", "gpt2"])
 def test_the_figures_of_train_are_those_of_the_saved_model_on_texts_shorter_than_it_learned_from(kind, task, tmp_path):
-    parts = ["train"] * 48 + ["validation"] * 104 + ["test"] * 160
+    validation = 24 if (kind, task) in [("ngrams", ONE), ("cnn", ONE)] else 104  # too few, so it calibrates on folds
+    parts = ["train"] * 48 + ["validation"] * validation + ["test"] * 160
     classes, texts = zip(*(article(n, 4 if part == "test" else 30) for n, part in enumerate(parts)), strict=True)
     column, values = {
         ONE: ("label", "abc"),
@@ -303,7 +292,7 @@ def test_the_figures_of_train_are_those_of_the_saved_model_on_texts_shorter_than
         (tiny.tokenizer() if kind == "bert" else decoder_tokenizer()).save_pretrained(tmp_path / "base")
     training = {"max_steps": 6, "learning_rate": 0.02 if kind in OURS else 0.002, "disable_tqdm": True}
     run = Run("base", kind if kind in OURS else str(tmp_path / "base"), training=training)
-    figures = train(Corpus.from_tables(table), run, tmp_path / "saved")
+    figures = train(Corpus.from_tables(table), run, tmp_path / "saved", folds=2)
 
     texts = list(texts[-160:])
     truth = np.array([LABELS[task][one] for one in classes[-160:]])

@@ -13,6 +13,7 @@ from mock_hub import card_errors, mock_hub
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load
 from transformers import (
+    AutoModel,
     AutoModelForSequenceClassification,
     BertConfig,
     BertForSequenceClassification,
@@ -410,3 +411,19 @@ def test_any_name_gives_a_valid_card_and_is_shown_as_it_is(idle_trainer, text):
     pieces = [piece for block in blocks for piece in block.children or ()]
     assert {piece.type for piece in pieces} <= {"text", "softbreak", "code_inline"}
     assert [piece.content for piece in pieces].count(" ".join(text.split())) >= 4
+
+
+def test_a_tuned_sentence_encoder_is_uploaded_with_its_pooling(hub, tmp_path):
+    settings = {
+        "modules.json": [{"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling")],
+        "1_Pooling/config.json": {"pooling_mode_cls_token": True},
+    }
+    (bert(tmp_path / "base") / "1_Pooling").mkdir()
+    for name, content in settings.items():
+        (tmp_path / "base" / name).write_text(json.dumps(content))
+    columns = {"labels": [None] * 8, "audience_ids": [["ann", "bo"], ["cy", "di"]] * 4}
+    trainer = make_trainer(tmp_path, AutoModel.from_pretrained(tmp_path / "base"), columns)
+    trainer.train()
+    trainer.push_to_hub()
+    assert {name: json.loads(hub.files[REPOSITORY][name]) for name in settings} == settings
+    assert b"feature-extraction" in hub.files[REPOSITORY]["README.md"]

@@ -8,6 +8,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import urlsplit
 
+from audience_reg.models import sentence_encoders
+
 logger = logging.getLogger(__name__)
 
 CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
@@ -15,6 +17,7 @@ WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "adapter_mod
 PUBLISHED = (
     *CONFIGS,
     *WEIGHTS,
+    *sentence_encoders.FILES,
     "labels.json",
     "thresholds.json",
     "generation_config.json",
@@ -50,7 +53,9 @@ def stage(saved: Path, staging: Path, vocabulary_files: list[str]) -> None:
     """Copy the publishable files of a folder that `save_model` has just written. Its only code is the model's."""
     for pattern in (*PUBLISHED, *vocabulary_files, "*.py"):
         for file in saved.glob(pattern):
-            copy = shutil.copyfile(file, staging / file.name)
+            copy = staging / file.relative_to(saved)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
             if file.name not in CONFIGS:
                 continue
             settings = json.loads(file.read_bytes())

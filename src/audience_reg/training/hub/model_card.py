@@ -59,7 +59,7 @@ def _as_hub_id(name: str) -> str:
 
 def _evaluation(trainer: Trainer) -> dict[str, Any]:
     """The latest evaluation of the weights as they are now. The first `outdated_logs` entries are of earlier ones."""
-    for entry in reversed(trainer.state.log_history[getattr(trainer, "outdated_logs", 0) :]):
+    for entry in reversed(trainer.state.log_history[trainer.outdated_logs :]):
         is_evaluation = any(key.endswith("_runtime") for key in entry.keys() - {"train_runtime"})
         if is_evaluation and entry["step"] == trainer.state.global_step:
             return entry
