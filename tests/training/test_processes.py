@@ -4,15 +4,26 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from training.families import FAMILIES
-from training.two_processes import CAN_SHARD, CASES, label_in_parts, predict_in_blocks, run, train_and_save
+from training.two_processes import (
+    CAN_SHARD,
+    CASES,
+    label_in_parts,
+    predict_in_blocks,
+    run,
+    started_from_a_probe,
+    train_and_save,
+)
 
+from audience_reg import InputError
 from audience_reg.data import synthetic_corpus
+from audience_reg.training import processes
 
 TESTS = Path(__file__).parents[1]
 
@@ -81,6 +92,20 @@ def test_a_lost_process_ends_the_job_with_one_line_and_no_file(launched):
 
 def test_the_first_process_alone_fits_the_teacher(ranks):
     assert [rank["teachers"] for rank in ranks] == [1, 0]
+
+
+def test_processes_whose_new_layers_differ_get_the_probe_of_one_process(ranks, tmp_path):
+    alone = started_from_a_probe(tmp_path, seed=0)
+    for rank in ranks:
+        assert_close(rank["probe"], alone, rtol=1e-3, atol=1e-3)
+
+
+def test_a_channel_that_cannot_be_opened_names_the_setting_that_helps(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "new_group", Mock(side_effect=RuntimeError("Gloo connectFullMesh failed")))
+    with pytest.raises(InputError, match="GLOO_SOCKET_IFNAME"), processes.together():
+        pass
 
 
 def test_two_processes_resume_exactly(ranks):

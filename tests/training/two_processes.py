@@ -12,6 +12,7 @@ from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from datasets import Dataset
 from training.families import FAMILIES, family_trainer
+from transformers import AutoModelForSequenceClassification
 
 from audience_reg.cli import main
 from audience_reg.training.head.output_map import OutputMap
@@ -56,6 +57,16 @@ def run(case, folder, **settings):
     logs["eval_loss"] = trained.evaluate(Dataset.from_list(tiny.rows()))["eval_loss"]
     logs["has a teacher"] = trained.teacher is not None
     return {"weights": tiny.weights(trained), "logs": logs, "processes": trained.accelerator.num_processes}
+
+
+def started_from_a_probe(folder, seed):
+    """The weights of a DistilBERT whose new layers are drawn from this seed, after a step that moves nothing."""
+    tiny.classifier("distilbert", initializer_range=0.5).base_model.save_pretrained(folder)
+    PartialState(cpu=True).wait_for_everyone()
+    torch.manual_seed(seed)
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    data, log = tiny.planted()
+    return tiny.weights(tiny.train(folder / "out", model, data, {"shares": log}, max_steps=1, learning_rate=0.0))
 
 
 def resumed(folder):
@@ -137,6 +148,7 @@ def lose_a_process(folder):
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     results = {"resume": resumed(out / "resume"), "teachers": count_ensembles(out)}
+    results["probe"] = started_from_a_probe(out / "probe", seed=torch.distributed.get_rank())
     for name in CASES:
         results[name] = [
             run(name, out, per_device_train_batch_size=4 // steps, gradient_accumulation_steps=steps)
