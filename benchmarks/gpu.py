@@ -35,7 +35,7 @@ from transformers import (
 from audience_reg import AudienceTrainer, AudienceTrainingArguments, FollowGraph, Run, UserGraphEncoder, predict, train
 from audience_reg.data import synthetic_corpus
 from audience_reg.models import PooledTransformerConfig, PooledTransformerForSequenceClassification, build_classifier
-from audience_reg.training.head.layer import transform_outputs
+from audience_reg.training.head.output_map import OutputMap
 
 OURS = ("ngrams", "cnn", "han")
 MODELS = (*OURS, "pooled", "DistilBERT")
@@ -219,7 +219,7 @@ def sharded_run(task, folder):
     trainer.train()
     assert isinstance(trainer.model, torch.distributed.fsdp.FSDPModule), "the model was not sharded"
     before = task.logits(trainer.model, trainer.args.device)
-    transform_outputs(trainer.model, 2.0, np.array([0.5, -0.5]))
+    OutputMap(2.0, np.array([0.5, -0.5])).write_into(trainer.model)
     trainer.save_model(str(folder))
     trainer.accelerator.wait_for_everyone()
     saved = task.logits(AutoModelForSequenceClassification.from_pretrained(folder))

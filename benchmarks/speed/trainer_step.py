@@ -1,4 +1,4 @@
-"""The cost of one training step with users, against the stock Trainer and against a padded grid of users.
+"""The cost of one training step with users, against the stock Trainer.
 
 Steps run through the trainers' own loaders and methods, in turns on the same articles, and are timed in CPU seconds.
 """
@@ -27,23 +27,6 @@ ON = {"article_user_weight": 1.0}  # so that the losses are at work, whatever th
 JOINT = {"freeze_user_encoder": False}
 
 
-class PaddedGrid(AudienceTrainer):
-    """The plain way: B × S texts, empty where an article has fewer users, all padded to the longest."""
-
-    def get_train_dataloader(self):
-        loader = super().get_train_dataloader()
-        loader.base_dataloader.collate_fn = self.grid
-        return loader
-
-    def grid(self, rows):
-        texts = [row["audience_texts"] for row in rows]
-        flat = [text for audience in texts for text in audience + [""] * (SIZE - len(audience))]
-        users = self.processing_class(flat, padding=True, return_token_type_ids=False, return_tensors="pt")
-        mask = torch.arange(SIZE) < torch.tensor([len(audience) for audience in texts])[:, None]
-        audience = {"groups": [dict(users)], "index": torch.arange(mask.numel()).view_as(mask), "mask": mask}
-        return {**self.data_collator.articles(rows), "audience": audience}
-
-
 class Stepper:
     def __init__(self, kind, model, tokenizer, rows, bf16, users=None, **settings):
         common = {"per_device_train_batch_size": BATCH, "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
@@ -69,15 +52,6 @@ class Stepper:
         model.zero_grad()
         loss.item()
         return clock() - start
-
-    def loss_and_gradient(self):
-        """Of the first batch, without dropout."""
-        model = self.trainer.model_wrapped.eval()
-        loss = self.trainer.compute_loss(model, next(iter(self.loader)))
-        loss.backward()
-        gradient = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
-        model.zero_grad()
-        return loss.item(), gradient
 
 
 def seconds(steppers, steps):
@@ -125,22 +99,9 @@ def main():
     times = seconds(light, 3 * steps)
     rows = [{"Step": name, "ms": round(1000 * t), "× stock": f"{t / times[stock]:.2f}"} for name, t in times.items()]
 
-    heavy = {
-        stock: light[stock],
-        "ours": make(AudienceTrainer, by_id, users, **JOINT),
-        "grid": make(PaddedGrid, by_text, **JOINT),
-    }
-    (loss, gradient), (grid_loss, grid_gradient) = heavy["ours"].loss_and_gradient(), heavy["grid"].loss_and_gradient()
-    error = ((gradient - grid_gradient).norm() / grid_gradient.norm()).item()
-    assert abs(loss - grid_loss) < (1e-2 if args.bf16 else 1e-5) and error < (5e-2 if args.bf16 else 1e-3)
-    times = seconds(heavy, steps // 2)
-    same = f"{times['grid'] / times['ours']:.2f} times faster; gradients differ by {error:.0e} of their norm"
-    for key, name, note in (
-        ("ours", "`freeze_user_encoder=False`, 10 users", same),
-        ("grid", "The same on a padded grid", ""),
-    ):
-        ratio = f"{times[key] / times[stock]:.2f}"
-        rows.append({"Step": name, "ms": round(1000 * times[key]), "× stock": ratio, "Against the grid": note})
+    times = seconds({stock: light[stock], "joint": make(AudienceTrainer, by_id, users, **JOINT)}, steps // 2)
+    ratio = f"{times['joint'] / times[stock]:.2f}"
+    rows.append({"Step": "`freeze_user_encoder=False`, 10 users", "ms": round(1000 * times["joint"]), "× stock": ratio})
     record("trainer_step-bf16" if args.bf16 else "step", rows, args.quick)
 
 

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, training_args
 
 ROWS, LOG = tiny.planted()
 YEARS = [row | {"labels": None if row["labels"] is None else 2000.0 + 3 * row["labels"]} for row in ROWS]
@@ -24,6 +24,7 @@ def train(folder, stage=None, *, is_regression=False):
     if is_regression:
         settings |= {"max_steps": 30, "bf16": True, "standardise_targets": True}
     if stage:
+        settings["use_cpu"] = False  # which would switch DeepSpeed off
         automatic = ("train_micro_batch_size_per_gpu", "train_batch_size", "gradient_accumulation_steps")
         config = dict.fromkeys([*automatic, "gradient_clipping"], "auto")
         settings["deepspeed"] = config | {"zero_optimization": {"stage": stage}, "bf16": {"enabled": "auto"}}
@@ -73,9 +74,9 @@ def allow_deepspeed_on_a_cpu():
     from accelerate import DistributedType
     from accelerate.state import PartialState
 
+    training_args.is_torch_bf16_gpu_available = lambda: True
     deepspeed.comm.torch.build_shm_op = lambda: None
-    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.DEEPSPEED)
-    torch.distributed.init_process_group("gloo")
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.NO)
 
 
 if __name__ == "__main__":

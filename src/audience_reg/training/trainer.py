@@ -265,9 +265,14 @@ class AudienceTrainer(Trainer):
         )
 
     def _inputs_of_prepare(self) -> list[object]:
-        names = (*OWN_FIELDS, "seed", "max_steps", "learning_rate", "warmup_steps", "label_smoothing_factor")
-        objects = (self.train_dataset, self.model, self.compute_loss_func)
-        return [*map(id, objects), self._resume_from, *(getattr(self.args, name) for name in names)]
+        settings = [getattr(self.args, name) for name in (*OWN_FIELDS, "seed", "max_steps", "label_smoothing_factor")]
+        changes = sum(weight._version for weight in self.model.parameters())  # torch counts those made in place
+        return [
+            *map(id, (self.train_dataset, self.model, self.compute_loss_func)),
+            self._resume_from,
+            settings,
+            changes,
+        ]
 
     def _copy_first_model(self) -> None:
         """Give every process the first one's weights, as training will. Without a seed, their new layers differ."""
@@ -325,7 +330,6 @@ class AudienceTrainer(Trainer):
             self.remove_callback(finish)
             self._restore_unit()  # also after an interruption
             self._resume_from = self._begin = None
-            self._was_trained = True
             if self._prepared:
                 self._prepared.made_for = None
         self.outdated_logs = len(self.state.log_history)
@@ -333,19 +337,20 @@ class AudienceTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader:
         """The loader of numbered rows. `Trainer.train` asks for it once the model is final, so it prepares here."""
-        if self.train_dataset is not None and (
-            not self._prepared or self._prepared.made_for != self._inputs_of_prepare()
-        ):
+        is_retry = self.is_in_train and self._begin is None  # `Trainer` starts again with a smaller batch
+        is_prepared = self._prepared and (is_retry or self._prepared.made_for == self._inputs_of_prepare())
+        if self.train_dataset is not None and not is_prepared:
             self.prepare()
-        if self._joint and self._begin:
+        if self._joint and self.is_in_train:
             self._joint.wrap()
-        if self._begin:  # and not again, where `Trainer` retries with a smaller batch
+        if self._begin:
             self._begin()
             self._begin = None
         return super().get_train_dataloader()
 
     def _before_first_step(self, *, is_new_run: bool) -> None:
         run = self._run
+        self._was_trained = True
         if is_new_run and self.args.save_strategy != "no":
             with self.args.main_process_first(local=self.args.save_on_each_node):
                 if self.args.should_save:

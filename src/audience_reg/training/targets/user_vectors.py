@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from scipy import linalg
 from scipy.sparse import csr_matrix, diags
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
+from audience_reg import losses
 from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.linalg import commonest, matmul, unit_rows
@@ -153,27 +155,22 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
 
 
 def _distances(means: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """The mean cosine distance between users of one article, and that between users of different articles.
-
-    Both follow from each audience's size and the mean of its unit vectors, as in `losses`.
-    """
-    cosines_inside = np.einsum("ij,ij->i", means, means, dtype=np.float64) * sizes**2.0  # each user with itself too
-    pairs_inside = sizes * (sizes - 1.0)
-    within = (1 - (cosines_inside - sizes) / pairs_inside.clip(min=1)) * (pairs_inside > 0)
-    everyone = np.einsum("i,ij->j", sizes, means, dtype=np.float64)
-    pairs_across = float(sizes.sum()) ** 2 - np.square(sizes.astype(np.float64)).sum()
-    across = 1 - (everyone @ everyone - cosines_inside.sum()) / max(pairs_across, 1)
-    return float(within.mean()), float(across)
+    """The mean cosine distance between users of one article, and that between users of different articles."""
+    size = torch.from_numpy(sizes).float()
+    total = torch.from_numpy(means) * size[:, None]
+    within = losses.user_user_loss_from_sums(losses.AudienceSums(total, size, squares=size))
+    across, pairs = losses.distance_between_audiences(total, size)
+    return float(within.mean()), float(across / pairs.clamp(min=1))
 
 
 def merge(parts: list[Pulled]) -> Pulled:
     """One target from several kinds. Its dimensions are in order of variance, so a narrow model can take the first."""
     targets = np.hstack([part.targets for part in parts])
-    losses, spreads = np.mean([part[1:] for part in parts], axis=0)
+    user_user_loss, user_spread = np.mean([part[1:] for part in parts], axis=0)
     targets = targets @ main_directions(targets)
     # Each dimension counts by its spread once more: the broad divisions carry over to new articles, the fine ones less.
     spread = targets.std(0)
-    return Pulled(_unit(targets * (spread / (spread.max() or 1))), float(losses), float(spreads))
+    return Pulled(_unit(targets * (spread / (spread.max() or 1))), float(user_user_loss), float(user_spread))
 
 
 def main_directions(vectors: np.ndarray) -> np.ndarray:
