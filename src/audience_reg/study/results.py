@@ -191,8 +191,9 @@ class Results:
 
     def is_same_model(self, arm: Arm, other: Arm) -> bool:
         """Whether an arm's teacher changed nothing."""
-        both = (self.probabilities(one, "all", arm, other) for one in (arm, other))
-        return bool(get_setup(arm.setup).teacher) and np.array_equal(*both)
+        ours = self.probabilities(arm, "all", other)
+        theirs = self.probabilities(other, "all", other, arm)
+        return bool(get_setup(arm.setup).teacher) and np.array_equal(ours, theirs)
 
     def classical(self, arm: Arm, other: Arm, source: str = "all") -> dict[int, dict[str, float]]:
         """The papers' tests between two arms, by seed."""

@@ -83,7 +83,7 @@ def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str
     `split` is a method, a `Split`, a list of either, or a dict of names to folds. Ready splits whose test sets
     do not overlap are the folds of one cross-validation; otherwise each stands alone.
     """
-    designs = {}
+    designs: dict[str, list[Split]] = {}
     for name, folds in _named_folds(corpus, split, options):
         designs[f"{name} ({len(designs) + 1})" if name in designs else name] = folds
     if not designs:

@@ -133,7 +133,7 @@ def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
     metric = MAIN_METRIC[sample.task]
     titles = {metric: f"Test {in_prose(metric)}"}
     if rare and "average_precision" in found:
-        of = f"of {rare[0]}" if np.size(sample.ranked) == 1 else "over the labels"
+        of = f"of {rare[0]}" if len(sample.ranked) == 1 else "over the labels"
         titles["average_precision"] = f"Average precision {of}"
 
     is_enough = len(sample.labels) >= FEWEST_TESTED and can_learn(sample.labels)

@@ -108,7 +108,7 @@ def jackknife(
             ranked = ranked_labels(labels, label_shares(labels, len(label_names), weights))
         scores |= _of_ranking(probabilities[:, ranked], truth[:, ranked], weights, units)
     scores |= _of_calibration(labels, probabilities, truth, sums)
-    for column in np.flatnonzero(truth.any(axis=0)):
+    for column in np.flatnonzero(truth.any(axis=0)).tolist():
         scores |= {f"{name}_{label_names[column]}": per_class[name][:, column] for name in PER_CLASS}
     return scores
 

@@ -125,9 +125,9 @@ class TestSet:
         return max(effective_count(np.bincount(self.independent, self.weights)) - 1, 1)
 
     @cached_property
-    def ranked(self) -> np.ndarray | None:
-        """The labels that average precision is about."""
-        return None if self.task == REGRESSION else ranked_labels(self.labels, self.shares)
+    def ranked(self) -> np.ndarray:
+        """The labels that average precision is about. A regression ignores them."""
+        return ranked_labels(self.labels, self.shares)
 
     def support(self, metric: str) -> float:
         """How many articles a metric rests on. A rare class weighs on a macro average as much as a common one."""

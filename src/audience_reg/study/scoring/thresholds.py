@@ -37,7 +37,7 @@ def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[st
             flagged = scores >= threshold
             rows.append(
                 {
-                    "label": sample.label_names[column],
+                    "label": sample.label_names[int(column)],
                     "share": share,
                     "threshold": float(threshold),
                     "articles": int(flagged.sum()),
