@@ -135,7 +135,7 @@ def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_pa
 
 
 def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, monkeypatch):
-    monkeypatch.setattr("audience_reg.training.teacher.judgement.is_informative", lambda *_, **__: True)
+    monkeypatch.setattr("audience_reg.training.teacher.ensemble._is_informative", lambda *_, **__: True)
     runs = [replace(RUN, control="shuffled"), replace(RUN, setup="self-training")]
     comparison = run_comparison(Corpus.from_tables(**tables), runs, "stratified", output_dir=tmp_path)
     control, rival = map(comparison.probabilities, comparison.arms)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,7 @@ def write_promises(folder: Path, sample: TestSet, scores: np.ndarray) -> None:
     # Precision follows the mix of classes, so an estimated mix is too unsure to promise one.
     if sample.weighting.is_withheld or sample.weighting.is_partial or sample.alternatives:
         return
+    sample = replace(sample, weighted_by=sample.weighting.for_flagged())
     columns = zip(sample.label_names, scores.T, sample.truth.T, strict=True)
     found = {name: promises(sample, own, truth) for name, own, truth in columns}
     write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION, "labels": found}) + "\n")
