@@ -37,7 +37,8 @@ def weighting_after_rounds(rng, is_bad, present, is_recorded):
     labels = np.where(columns[:, 0] > 0, is_bad, -1)
     corpus = SimpleNamespace(table=lambda name: pa.table(list(columns.T), names), labels=lambda: labels)
     weighting = find_weighting.__wrapped__(corpus, labels)
-    return weighting, np.average(is_bad[labels >= 0], weights=weighting.values[labels >= 0])
+    both = (weighting.values, weighting.for_flagged().values)
+    return weighting, [np.average(is_bad[labels >= 0], weights=weights[labels >= 0]) for weights in both]
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])
@@ -48,7 +49,7 @@ def test_the_weights_of_several_rounds_are_unbiased(is_recorded, grows):
     is_bad = rng.random(600) < np.where(is_old, 0.07, 0.3)
     rounds = [is_old, is_old, np.ones(600, bool)]
     estimates = [weighting_after_rounds(rng, is_bad, rounds, is_recorded)[1] for _ in range(100)]
-    assert np.mean(estimates) == pytest.approx(is_bad.mean(), abs=3 * np.std(estimates) / 10)
+    assert (abs(np.mean(estimates, axis=0) - is_bad.mean()) < 3 * np.std(estimates, axis=0) / 10).all()
 
     weighting, _ = weighting_after_rounds(rng, is_bad, [is_old], is_recorded)
     assert weighting.is_partial == grows == ("had 400 articles, and it now has 600" in weighting.note)
