@@ -171,7 +171,7 @@ def predicted(folder, texts, task):
 
 
 def piped(classify, texts, task):
-    answers = classify(texts, truncation=True, top_k=None)
+    answers = classify(texts, truncation=True, top_k=None, batch_size=4 + len(texts) // 4)
     return [[{one["label"]: one["score"] for one in answer}[name] for name in NAMES[task]] for answer in answers]
 
 
@@ -297,7 +297,8 @@ def test_the_figures_of_train_are_those_of_the_saved_model_on_texts_shorter_than
     texts = list(texts[-160:])
     truth = np.array([LABELS[task][one] for one in classes[-160:]])
     scores, decisions = predicted(tmp_path / "saved", texts, task)
-    assert_same(piped(pipeline("text-classification", str(tmp_path / "saved")), texts, task), scores)
+    unrounded = np.array(piped(pipeline("text-classification", str(tmp_path / "saved")), texts, task))
+    assert_same(unrounded, scores)
     card = card_of(tmp_path / "saved")
     if task == NUMBER:
         headline = "r2"
@@ -308,9 +309,9 @@ def test_the_figures_of_train_are_those_of_the_saved_model_on_texts_shorter_than
         expected = {
             "macro_f1": metrics.f1_score(truth, decisions, average="macro"),
             "recall_b": metrics.recall_score(truth, decisions, average=None)[1],
-            "average_precision": metrics.average_precision_score(table, scores),
+            "average_precision": metrics.average_precision_score(table, unrounded),
         }
-        np.testing.assert_array_equal(decisions, decided_by_card(card, scores, task))
+        np.testing.assert_array_equal(decisions, decided_by_card(card, unrounded, task))
     assert {name: figures[f"test_{name}"] for name in expected} == pytest.approx(expected, abs=1e-3)
     assert on_card(card, f"test_{headline}") == pytest.approx(expected[headline], abs=1e-3)
     assert f"{figures[f'test_{headline}']:.3f}" in figures.summary.splitlines()[0]
