@@ -184,7 +184,7 @@ def weigh_drawn(
     known = is_labelled(labels)
     numbers = draws["sample_round"].where(draws["sample_chance"] > 0, 0).to_numpy(np.int64)
     whole = []
-    notes = []
+    notes: list[str] = []
     for number in filter(None, np.unique(numbers[known])):
         one = _round(number, numbers, draws, has_label)
         # The articles that a round leaves out may be new ones, or those of an earlier sheet that has lost them.
