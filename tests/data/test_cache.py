@@ -16,7 +16,7 @@ import pytest
 from audience_reg.data import Corpus
 from audience_reg.data.ingest import draft, table_files
 from audience_reg.errors import InputError
-from audience_reg.storage import clear_cache, new_folder, open_bytes, prune_cache
+from audience_reg.storage import cache_entry, clear_cache, new_folder, open_bytes, prune_cache
 from audience_reg.storage.formats import zstd
 
 
@@ -50,6 +50,19 @@ def test_the_entries_used_longest_ago_go_when_the_cache_is_too_large(folder, cac
         Corpus.load(root)
     monkeypatch.setenv("AUDIENCE_REG_CACHE_GB", "0.00025")
     assert [text[0] for text in cached_texts(cache)] == ["a", "c"]
+
+
+def test_a_new_entry_of_any_kind_makes_room_but_spares_those_in_use(cache, monkeypatch):
+    class Owner:
+        pass
+
+    monkeypatch.setenv("AUDIENCE_REG_CACHE_GB", "0.000001")
+    owners = [Owner(), Owner()]
+    for number, owner in enumerate(owners):
+        cache_entry("user-vectors", f"{number:032}.sqlite", owner).write_bytes(bytes(2000))
+    del owner, owners[0]
+    cache_entry("user-vectors", f"{2:032}.sqlite", Owner())
+    assert [path.name for path in (cache / "user-vectors").iterdir()] == [f"{1:032}.sqlite"]
 
 
 def test_clearing_leaves_what_is_not_ours(folder, cache):

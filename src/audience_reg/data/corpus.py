@@ -21,8 +21,9 @@ from datasets.table import InMemoryTable, MemoryMappedTable
 
 from audience_reg.data import sources
 from audience_reg.data.duplicates import copy_groups
+from audience_reg.data.ingest.draft import Options
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
-from audience_reg.data.loading import Options, cached, cached_draft, is_path, local_path, new_draft, put_all
+from audience_reg.data.loading import cached, cached_draft, is_path, local_path, new_draft, put_all
 from audience_reg.data.schema import AUTHOR_COLUMNS, COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE, USER_COLUMNS
 from audience_reg.errors import InputError
 from audience_reg.storage import hold, new_folder

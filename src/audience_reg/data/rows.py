@@ -17,12 +17,12 @@ from audience_reg.data import sources
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.ingest import remote
 from audience_reg.data.ingest.columns import expression
-from audience_reg.data.ingest.draft import CorpusBuilder
+from audience_reg.data.ingest.draft import CorpusBuilder, Options
 from audience_reg.data.ingest.files import Files, holds_several, one_file
 from audience_reg.data.ingest.layout import find_tables, is_table_file
 from audience_reg.data.ingest.table_files import bare_lines
 from audience_reg.data.ingest.tables import PART, arrow_batches, write_table
-from audience_reg.data.loading import Options, cached, is_path, is_url, local_path, new_draft, put_all
+from audience_reg.data.loading import cached, is_path, is_url, local_path, new_draft, put_all
 from audience_reg.data.readers import is_dump
 from audience_reg.data.schema import COLUMNS, arrow_schema
 from audience_reg.storage import cache_entry, hold

@@ -354,7 +354,7 @@ class CorpusBuilder:
         folder = self.scratch / "built"
         folder.mkdir()
         steps = [self._articles, self._shares, self._users, self._posts, self._follows]
-        digests = []
+        digests: list[tuple[str, bytes]] = []
         for table, step in zip(progress("Cleaning tables", COLUMNS), steps, strict=True):
             self.clean(table)
             digests += write_table(self.db, step(), self._names[table], folder / f"{table}.arrow").items()

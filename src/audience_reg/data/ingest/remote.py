@@ -165,7 +165,7 @@ def hub_files(folder: Path, name: str) -> tuple[Files, dict[str, str]]:
     """The files that may make a corpus, and the split of each table file, as `datasets.load_dataset` finds them."""
     configuration = _configuration(folder, name)
     base = folder / configuration.data_dir
-    splits = {}
+    splits: dict[str, str] = {}
     with suppress(FileNotFoundError):
         patterns = configuration.patterns or get_data_patterns(base.as_posix())
         for split, files in DataFilesDict.from_patterns(patterns, base.as_posix()).items():

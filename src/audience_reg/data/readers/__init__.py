@@ -26,8 +26,8 @@ from audience_reg.parallel import progress
 
 logger = logging.getLogger(__name__)
 
-Platform: TypeAlias = Any  # one of `PLATFORMS`: an `Activity` with the methods `recognises` and `read`
-PLATFORMS = [Bluesky, Mastodon, Reddit, X]
+Platform: TypeAlias = type[Bluesky | Mastodon | Reddit | X]
+PLATFORMS: list[Platform] = [Bluesky, Mastodon, Reddit, X]
 # How each set is recognised, and how it is read.
 PUBLIC_SETS: dict[str, tuple[Callable[[Files], object], Callable[[Files, Rows], None]]] = {
     "pheme": (methodcaller("find", rumour_sets.PHEME), rumour_sets.read_pheme),
