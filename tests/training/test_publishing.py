@@ -421,7 +421,7 @@ def test_a_tuned_sentence_encoder_is_uploaded_with_its_pooling(hub, tmp_path):
     (bert(tmp_path / "base") / "1_Pooling").mkdir()
     for name, content in settings.items():
         (tmp_path / "base" / name).write_text(json.dumps(content))
-    columns = {"labels": [None] * 8, "audience_ids": [["ann"], ["bo"], ["cy"], ["di"]] * 2}
+    columns = {"id": list("abcdefgh"), "labels": [None] * 8, "audience_ids": [["ann"], ["bo"], ["cy"], ["di"]] * 2}
     trainer = make_trainer(tmp_path, AutoModel.from_pretrained(tmp_path / "base"), columns)
     trainer.train()
     trainer.push_to_hub()
