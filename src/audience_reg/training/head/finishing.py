@@ -7,7 +7,7 @@ from audience_reg.data.probabilities import matching_shift
 from audience_reg.models.ngrams import NgramsConfig
 from audience_reg.training.head.layer import StandardisedHead, TargetScale, output_layer
 from audience_reg.training.head.output_map import OutputMap, rare_class_shift
-from audience_reg.training.head.probe import HeadStart, checked_rows
+from audience_reg.training.head.probe import HeadStart, checked_rows, was_head_loaded
 from audience_reg.training.plan import Plan
 from audience_reg.training.rows import iterate_rows
 from audience_reg.training.targets.first_pass import RowReader
@@ -47,7 +47,9 @@ def begin_head(
 
     saves_standardised = plan.choices["saves_standardised"]
     is_in_callers_unit = is_resumed and not saves_standardised
-    if not (is_resumed or start.probe):
+    if plan.is_sharded and not is_resumed:  # it cannot be run yet
+        is_in_callers_unit = was_head_loaded(model, output_layer(model))
+    elif not (is_resumed or start.probe):
         numbers = np.flatnonzero(rows.labelled)[:SAMPLED_TARGETS]
         is_in_callers_unit = scale.is_unit_of(reader.logits(numbers)[:, 0], rows.labels[numbers])
     if is_in_callers_unit:

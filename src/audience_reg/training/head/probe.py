@@ -4,7 +4,7 @@ From a random head, the first few hundred steps go on finding it, and the encode
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -118,7 +118,7 @@ def checked_rows(rows: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
 
 def is_new_head(model: nn.Module, layer: nn.Linear, *, was_trained: bool) -> bool:
     """Whether this last layer is as it was initialised: not loaded, trained or frozen by the caller."""
-    if not layer.weight.requires_grad or _was_loaded(model, layer):
+    if not layer.weight.requires_grad or was_head_loaded(model, layer):
         return False
     if _has_zero_bias(layer):
         return True
@@ -133,7 +133,7 @@ def _has_zero_bias(layer: nn.Linear) -> bool:
     return layer.bias is not None and not layer.bias.any()
 
 
-def _was_loaded(model: nn.Module, layer: nn.Linear) -> bool:
+def was_head_loaded(model: nn.Module, layer: Any) -> bool:
     """transformers marks the weights that it loaded. A copy loses the marks, and then the saved class has to tell."""
 
     def is_marked(weight: torch.Tensor) -> bool:

@@ -18,7 +18,6 @@ from audience_reg.errors import InputError
 from audience_reg.models.pooling import run_and_pool
 from audience_reg.training import compat
 from audience_reg.training.arguments import audience_size
-from audience_reg.training.checkpoints import trains_jointly
 from audience_reg.training.joint.tower import UserTower
 from audience_reg.training.loss import AudienceLoss, RunningMeans
 from audience_reg.training.plan import Plan
@@ -43,7 +42,6 @@ class JointTraining(nn.Module):
     """
 
     tower: UserTower
-    is_wanted = staticmethod(trains_jointly)
 
     def __init__(self, trainer: Trainer, audience_loss: AudienceLoss | None) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from audience_reg import data  # its readers are imported when they are first used
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.audiences import USER_TEXTS, Audiences, group_shares, parse_audiences, select_audiences
-from audience_reg.errors import InputError
+from audience_reg.errors import InputError, MissingColumn
 from audience_reg.training.arguments import audience_size
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets.users import NEEDS_IDS, Users, UserTable, UserVectors
@@ -97,12 +97,9 @@ def _read_log(log: Shares) -> pa.Table:
     """The reader's advice on a missing column names its `columns=`, which the trainer does not take."""
     try:
         return data.read_shares(log)
-    except InputError as error:
-        cause, advice, _ = str(error).partition("Rename one, or map it")
-        if not advice:
-            raise
+    except MissingColumn as error:
         raise InputError(
-            f"{cause}Rename it, or read the log first and pass the result: `shares=audience_reg.data.read_shares(log, "
+            f"{error.cause}Rename it, or read the log first and pass the result: `shares=audience_reg.data.read_shares(log, "
             """columns={"article_id": "YOURS", "user_id": "YOURS"})`."""
         ) from error
 
