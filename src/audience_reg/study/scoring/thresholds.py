@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from audience_reg.storage import check_version, write_text
-from audience_reg.study.scoring.test_set import UNSEEN_ERRORS, TestSet, least_share, proportion
+from audience_reg.study.scoring.test_set import TestSet, least_share, proportion
 
 FILE = "thresholds.json"
 FORMAT_VERSION = 1
@@ -18,6 +18,7 @@ SHARES_FLAGGED = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 MOST_LABELS = 10  # on the card, the rarest first
 PROMISE = 0.9  # the chance that a threshold reaches the precision that it is given for
 MOST_CUTS = 60
+UNFORESEEN_MISSES = 6  # the highest scores are too sure, so the first cut is chosen as if it had so many more
 
 Promises = dict[str, list[list[float]]]  # for each label: thresholds, each with the least precision that it gives
 
@@ -60,7 +61,7 @@ def promises(sample: TestSet, scores: np.ndarray, truth: np.ndarray) -> list[lis
     weights = sample.weights[order]
     counts = weights.cumsum() ** 2 / (weights**2).cumsum()
     hits = counts * (weights * scores[order]).cumsum() / weights.cumsum()
-    first = special.betaincinv(hits + 1e-9, counts - hits + UNSEEN_ERRORS, 1 - PROMISE).argmax()
+    first = special.betaincinv(hits + 1e-9, counts - hits + UNFORESEEN_MISSES, 1 - PROMISE).argmax()
     cuts = scores[order[np.geomspace(first + 1, len(scores), MOST_CUTS).round().astype(int) - 1]]
 
     lowest = {}  # for each precision, the last cut that holds it
