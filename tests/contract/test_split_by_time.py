@@ -21,6 +21,6 @@ def test_shares_that_come_after_the_cut_change_nothing(tmp_path):
     scores = []
     for number, one in enumerate([plain, telling]):
         run = Run("teacher", training={"max_steps": 3})
-        train(one, run, tmp_path / str(number), split="time", test_size=0.3)
+        train(one, run, tmp_path / str(number), split="time", test_size=0.3, folds=2)
         scores.append([row["scores"] for row in predict(tmp_path / str(number), corpus.texts()[:10])])
     assert scores[0] == scores[1]
