@@ -56,7 +56,7 @@ class UserGraphEncoder(Saved):
         preset: str | None = None,
         **settings: Any,
     ) -> None:
-        self._network = None
+        self._network: Any = None
         if hasattr(method, "parameters"):
             if dim is not None:
                 raise InputError("The network's last layer decides the vectors' width. Leave out dim.")

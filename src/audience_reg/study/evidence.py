@@ -15,7 +15,6 @@ from audience_reg.data.near_copies import near_copies
 from audience_reg.features import TOKEN, rarity, weigh
 from audience_reg.linalg import compact, unit_rows
 from audience_reg.parallel import blocks
-from audience_reg.study.fit.texts import Texts
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.teacher.inputs import TEXT, TEXT_VECTORS
 from audience_reg.training.teacher.views import USER_ACTIVITY_POWER
@@ -29,7 +28,7 @@ def word_counts(corpus: Corpus) -> sparse.csr_matrix:
     """(articles, hashed words). Punctuation is no word."""
     pattern = TOKEN.removesuffix(r"|[^\w\s]")
     vectorizer = HashingVectorizer(token_pattern=pattern, n_features=2**26, alternate_sign=False, norm=None, dtype="f")
-    return compact(vectorizer.transform(text[:CHARACTERS_READ] for text in Texts(corpus.text_column())))[1]
+    return compact(vectorizer.transform(text.as_py()[:CHARACTERS_READ] for text in corpus.text_column()))[1]
 
 
 def share_matrix(corpus: Corpus) -> sparse.csr_matrix:
@@ -126,7 +125,7 @@ class Evidence:
         return found
 
 
-def _weightiest(support: np.ndarray) -> list[tuple[int, float]]:
+def _weightiest(support: np.ndarray) -> list[tuple[Any, float]]:
     """The places of the largest entries above 0, each with its share of all that are."""
     places = np.flatnonzero(support > 1e-9)
     total = support[places].sum()

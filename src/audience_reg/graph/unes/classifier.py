@@ -261,7 +261,7 @@ class UNESClassifier(Saved):
             names = _names_among(ids.to_pylist(), set(terms))
             stay = np.array([names.isdisjoint(term.split()) for term in terms])
             tensors |= {name: tensors[name][stay] for name in ("words.weight", "words.idf")}
-            options = TEXT_VIEWS["words"] | {"token_pattern": words.token_pattern}
+            options: Json = TEXT_VIEWS["words"] | {"token_pattern": words.token_pattern}
             self._vectorizers["words"] = Tfidf(terms[stay].tolist(), tensors["words.idf"], **options)
             removed["terms that name them"] = int((~stay).sum())
         return removed

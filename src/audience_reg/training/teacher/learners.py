@@ -106,7 +106,9 @@ def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
     labelled = features[folds.known[:MAX_RIDGE_LABELS]]
     used = np.flatnonzero(labelled.getnnz(axis=0))  # other columns get no weight
     weights = _dual_ridge(labelled[:, used], folds)
-    scores = np.vstack(by_blocks(features, lambda rows: matmul(rows[:, used], weights[:, 0]), "Judging texts"))
+    of_fit_0 = np.zeros((features.shape[1], weights.shape[2]), np.float32)
+    of_fit_0[used] = weights[:, 0]
+    scores = np.vstack(by_blocks(features, lambda rows: matmul(rows, of_fit_0), "Judging texts"))
     for block in blocks(len(folds.known), SAMPLE):
         rows = folds.known[block]
         scores[rows] = matmul(features[rows][:, used], weights)[np.arange(len(rows)), folds.fit_of[rows]]
