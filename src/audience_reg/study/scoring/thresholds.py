@@ -68,7 +68,7 @@ def promises(sample: TestSet, scores: np.ndarray, truth: np.ndarray) -> list[lis
     least = 1.0
     for cut in np.unique(cuts)[::-1].tolist():
         least = min(least, least_share(sample, truth, scores >= cut, 1 - PROMISE))
-        lowest[least] = cut
+        lowest[least] = scores[truth & (scores >= cut)].min(initial=1.0)  # below that, it would add only misses
     return sorted([cut, least] for least, cut in lowest.items())
 
 
