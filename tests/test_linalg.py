@@ -16,8 +16,7 @@ def test_products_in_blocks_are_those_of_numpy_on_any_number_of_threads(matrix, 
     monkeypatch.setattr(linalg, "BLOCK_PRODUCTS", 100)
     products = []
     for threads in (1, 3):
-        for module in (linalg, parallel):
-            monkeypatch.setattr(module, "thread_count", lambda threads=threads: threads)
+        monkeypatch.setattr(parallel, "thread_count", lambda threads=threads: threads)
         products.append(linalg.matmul(getattr(matrix, layout)(), values))
     np.testing.assert_array_equal(*products)
     np.testing.assert_allclose(products[0], np.tensordot(matrix.toarray(), values, 1), atol=1e-5)

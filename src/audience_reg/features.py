@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import normalize
 
-from audience_reg.linalg import unit_rows
 from audience_reg.masking import WORD_MASKS, Masks, mask
 
 # Thai, Lao, Myanmar, Khmer, kana and Han have no spaces: each character is a token, and bigrams do the rest.
@@ -33,7 +33,7 @@ def weigh(counts: csr_matrix, idf: np.ndarray, *, damp: bool = True) -> csr_matr
     if damp:
         counts.data = 1 + np.log(counts.data)
     counts.data *= idf.astype(counts.dtype)[counts.indices]
-    return unit_rows(counts)
+    return normalize(counts, copy=False) if all(counts.shape) else counts
 
 
 class Tfidf:

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.sparse import csr_matrix, issparse
 from sklearn.utils.sparsefuncs_fast import inplace_csr_row_normalize_l2
 
-from audience_reg.parallel import blocks, in_blocks, thread_count
+from audience_reg.parallel import blocks, in_blocks, kernel
 
-BLOCK_PRODUCTS = 2**24  # a smaller product is not worth a thread
+BLOCK_PRODUCTS = 2**23  # a smaller product is not worth a thread
 SPARE_DIMENSIONS = 16  # searching for more components than are wanted makes those more exact
 POWER_ITERATIONS = 3
 
@@ -18,15 +18,30 @@ def matmul(matrix: Any, values: np.ndarray) -> np.ndarray:
     rows = matrix.shape[0]
     other_axes = values.shape[1:]
     flat = np.ascontiguousarray(values.reshape(len(values), int(np.prod(other_axes))), np.float32)
-    block = max(32, rows * BLOCK_PRODUCTS // (matrix.size * flat.shape[1] + 1))
+    product = np.zeros((rows, flat.shape[1]), np.float32)
     if issparse(matrix):
         matrix = matrix.tocsr()
-        block = max(block, rows // thread_count() + 1)  # taking a block of it is a copy
-    if block >= rows:
-        product = matrix @ flat
-    else:
-        product = np.concatenate(list(in_blocks(lambda part: matrix[part] @ flat, rows, block)))
-    return product.astype(np.float32, copy=False).reshape(rows, *other_axes)
+
+    def multiply(part: slice) -> None:
+        if issparse(matrix):
+            _multiply(matrix.indptr[part.start :], matrix.indices, matrix.data, flat, product[part])
+        else:
+            product[part] = matrix[part] @ flat
+
+    list(in_blocks(multiply, rows, max(32, rows * BLOCK_PRODUCTS // (matrix.size * flat.shape[1] + 1))))
+    return product.reshape(rows, *other_axes)
+
+
+@kernel
+def _multiply(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, dense: np.ndarray, out: np.ndarray) -> None:
+    """SciPy's product is slower for wide `dense`, and needs a copy of each thread's rows."""
+    for row in range(len(out)):
+        total = out[row]  # by index, so that numba knows it to be contiguous
+        for entry in range(indptr[row], indptr[row + 1]):
+            weight = data[entry]
+            other = dense[indices[entry]]
+            for column in range(len(total)):
+                total[column] += weight * other[column]
 
 
 def unit_rows(vectors: Any, shortest: float = 0.0) -> Any:

@@ -155,7 +155,8 @@ def _offer(nearest: np.ndarray, products: np.ndarray, other: int, product: float
 @kernel
 def _best_of_dense(block: np.ndarray, start: int, first_other: int, nearest: np.ndarray, products: np.ndarray) -> None:
     """`block` has the products of some articles, numbered from `start`, with others, numbered from `first_other`."""
-    for row, totals in enumerate(block, start):
+    for row in range(start, start + len(block)):
+        totals = block[row - start]
         least = products[row, 0]
         itself = max(row - first_other, -1)
         # Each row starts its scan after itself, so that among many equals no few are everyone's choice.
