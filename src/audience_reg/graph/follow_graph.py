@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from audience_reg.errors import InputError
 from audience_reg.graph.settings import require_choice
-from audience_reg.graph.sparse import edge_counts, from_pairs, induced
+from audience_reg.graph.sparse import Lookup, edge_counts, from_lookups, from_pairs, induced, mutual
+from audience_reg.parallel import blocks
 
 if TYPE_CHECKING:
     from audience_reg.data import Corpus
@@ -44,9 +46,9 @@ class FollowGraph:
 
         Repeated edges and self-loops are dropped.
         """
-        ids, sources, targets = _numbered(*_columns(followers=followers, followees=followees))
-        edges = csr_array((sources != targets, (sources, targets)), (len(ids), len(ids)))
-        edges.eliminate_zeros()
+        followers, followees = _columns(followers=followers, followees=followees)
+        ids, sources, targets = _number_pairs(followers, followees)
+        edges = from_lookups(sources, targets, len(followers), len(ids))
         if not edges.nnz:
             raise InputError("The graph is empty: in every edge a user follows themselves. Pass two different columns.")
         return cls(ids, edges)
@@ -58,8 +60,8 @@ class FollowGraph:
         Articles are nodes of their own, so an audience of n costs n edges where a clique would cost n².
         """
         users, articles = _columns(user_ids=user_ids, article_ids=article_ids)
-        users, rows = _numbered(users)
-        articles, columns = _numbered(articles)
+        users, rows = _number(users)
+        articles, columns = _number(articles)
         return cls(users, from_pairs(rows, columns, (len(users), len(articles))), articles)
 
     @classmethod
@@ -126,7 +128,7 @@ class FollowGraph:
             raise InputError("co-share needs shares, but this graph holds follows. Use FollowGraph.from_shares.")
         if relation != "co-share" and self.article_ids is not None:
             raise InputError(f"{relation} needs follows, but this graph holds shares. Use the relation co-share.")
-        return self.edges.multiply(self.edges.T) if relation == "friends" else self.edges
+        return mutual(self.edges) if relation == "friends" else self.edges
 
     def prune(self, keep: Any = ()) -> Self:
         """Drop users with under two edges, as the UNES paper does, except those in `keep`: the training sharers.
@@ -162,16 +164,40 @@ def _columns(**named: Any) -> list[pa.ChunkedArray]:
     return [first, second]
 
 
-def _numbered(*columns: pa.ChunkedArray) -> tuple[Any, ...]:
-    """The distinct ids as sorted text, and then for each column its rows' places among them.
+def _number(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """The distinct ids as sorted text, and each row's place among them.
 
     Sorting as text makes the numbering, and so a fit, the same for any order of rows and either type of id.
     """
-    if columns[0].type != columns[-1].type:
-        columns = tuple(column.cast(TEXT) for column in columns)
-    distinct = pa.chunked_array([column.unique() for column in columns]).unique()
-    distinct = distinct.take(pc.sort_indices(distinct.cast(TEXT)))
-    return distinct.cast(TEXT), *(pc.index_in(column, distinct).to_numpy() for column in columns)
+    distinct = pc.unique(column)
+    text = distinct.cast(TEXT)
+    order = pc.sort_indices(text)
+    return text.take(order), pc.index_in(column, distinct.take(order)).to_numpy()
+
+
+def _number_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> tuple[pa.Array, Lookup, Lookup]:
+    """As `_number`, over two columns together. Each comes back as a function from a range of rows to their places.
+
+    Integers are looked up on demand, so that nothing as long as the columns is made.
+    """
+    if first.type != second.type:
+        first = first.cast(TEXT)
+        second = second.cast(TEXT)
+    if not pa.types.is_integer(first.type):
+        ids, codes = _number(pa.chunked_array(first.chunks + second.chunks))
+        return ids, codes[: len(first)].__getitem__, codes[len(first) :].__getitem__
+    distinct = first[:0].to_numpy()
+    for part in blocks(len(first), 2**21):
+        distinct = np.concatenate([distinct, first[part].to_numpy(), second[part].to_numpy()])
+        distinct.sort()
+        distinct = distinct[np.append(True, distinct[1:] != distinct[:-1])]
+    text = pa.array(distinct).cast(TEXT)
+    order = pc.sort_indices(text)
+    ids = text.take(order)
+    find = pd.Index(distinct[order.to_numpy()]).get_indexer
+    del text, order
+    pa.default_memory_pool().release_unused()  # Arrow keeps what it has freed, which NumPy cannot then use
+    return ids, lambda part: find(first[part].to_numpy()), lambda part: find(second[part].to_numpy())
 
 
 def places(wanted: pa.Array, ids: pa.Array) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Sums over neighbours on every core. A graph here is a boolean CSR matrix; only its pattern is read."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,66 @@ from scipy.sparse import csr_array
 
 from audience_reg.parallel import blocks, in_threads, kernel
 
+Lookup = Callable[[slice], np.ndarray]
+
 
 def from_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
     """The matrix of the distinct pairs."""
     return csr_array((np.ones(len(rows), bool), (np.asarray(rows, np.int32), np.asarray(columns, np.int32))), shape)
+
+
+@kernel
+def _scatter(rows: np.ndarray, columns: np.ndarray, free: np.ndarray, indices: np.ndarray, real: np.ndarray) -> None:
+    for edge in range(len(rows)):
+        slot = free[rows[edge]]
+        free[rows[edge]] += 1
+        indices[slot] = columns[edge]
+        if rows[edge] == columns[edge]:
+            real[slot] = False
+
+
+def from_lookups(rows: Lookup, columns: Lookup, count: int, size: int) -> csr_array:
+    """The square matrix of `count` pairs without repeats or self-loops, in little more memory than the result."""
+    parts = blocks(count, 2**20)
+    indptr = np.zeros(size + 1, np.int32 if count < 2**31 else np.int64)
+    for part in parts:
+        np.add.at(indptr[1:], rows(part), indptr.dtype.type(1))
+    np.cumsum(indptr, out=indptr)
+    free = indptr.copy()
+    indices = np.empty(count, np.int32)
+    real = np.ones(count, bool)
+    for part in parts:
+        _scatter(rows(part).astype(np.int32), columns(part).astype(np.int32), free, indices, real)
+    matrix = csr_array((real, indices, indptr), (size, size))
+    matrix.eliminate_zeros()
+    matrix.sum_duplicates()
+    return matrix
+
+
+@kernel
+def _mark_mutual(indptr: np.ndarray, indices: np.ndarray, marks: np.ndarray, counts: np.ndarray) -> None:
+    # Rows are sorted and i only grows, so each row is searched by one cursor that never goes back.
+    cursor = indptr.copy()
+    for i in range(len(counts)):
+        for edge in range(indptr[i], indptr[i + 1]):
+            j = indices[edge]
+            if j > i:
+                while cursor[j] < indptr[j + 1] and indices[cursor[j]] < i:
+                    cursor[j] += 1
+                if cursor[j] < indptr[j + 1] and indices[cursor[j]] == i:
+                    marks[edge] = marks[cursor[j]] = True
+                    counts[i] += 1
+                    counts[j] += 1
+
+
+def mutual(graph: csr_array) -> csr_array:
+    """The edges whose reverse is there too, without the memory of a transpose."""
+    graph.sort_indices()
+    marks = np.zeros(graph.nnz, bool)
+    indptr = np.zeros_like(graph.indptr)
+    _mark_mutual(graph.indptr, graph.indices, marks, indptr[1:])
+    indices = graph.indices[marks]
+    return csr_array((np.ones(len(indices), bool), indices, np.cumsum(indptr, out=indptr)), graph.shape)
 
 
 def selection(places: np.ndarray, width: int) -> csr_array:
