@@ -7,9 +7,9 @@ from sklearn import metrics
 
 from audience_reg.study.scoring.assessment import Predictions, figures
 from audience_reg.study.scoring.metrics import jackknife
-from audience_reg.study.scoring.significance import interval, measure
+from audience_reg.study.scoring.significance import gains, interval, measure
 from audience_reg.study.scoring.test_set import TestSet, proportion
-from audience_reg.study.scoring.thresholds import by_share_flagged
+from audience_reg.study.scoring.thresholds import by_share_flagged, top_share
 from audience_reg.study.scoring.weighting import Weighting
 
 
@@ -86,3 +86,41 @@ def test_the_interval_of_the_calibration_error_holds_0_only_for_a_calibrated_mod
         scores = np.column_stack([1 - said, said])
         lows.append(figures(sample, Predictions(scores, scores > 0.5))["ece"].low)
     assert sum((low == 0) == covers for low in lows) >= 19
+
+
+def outputs(said):
+    scores = np.column_stack([1 - said, said])
+    return scores, scores > 0.5
+
+
+def test_a_classifier_gains_nothing_over_itself_and_surely_so():
+    said = np.random.default_rng(0).random(60)
+    truth = np.arange(60) < 7
+    found = gains(sample_of(truth * 1), outputs(said), outputs(said), np.stack([truth, said > 0.9, said > 0.9]))
+    assert {"average_precision", "macro_f1", "precision", "recall"} <= set(found)
+    assert set(found.values()) == {(0, 0, 0)}
+
+
+def test_classifiers_that_happen_to_flag_the_same_labelled_articles_may_still_differ():
+    said = np.random.default_rng(0).random(60)
+    truth = np.arange(60) < 7
+    found = gains(sample_of(truth * 1), outputs(said), outputs(said**2), np.stack([truth, said > 0.9, said > 0.9]))
+    assert found["precision"].low < found["precision"].estimate == 0
+
+
+def test_the_gain_at_a_budget_covers_the_truth_and_labels_where_the_two_differ_find_it():
+    rng = np.random.default_rng(0)
+    truth = rng.random(2000) < 0.06
+    said = special.expit([[2.4], [1.7]] * truth + rng.normal(size=(2, 2000)))
+    flagged = np.stack([top_share(one, 0.05, np.ones(2000)) for one in said])
+    true_gain = truth[flagged[0]].mean() - truth[flagged[1]].mean()
+    chances = np.where(flagged.any(axis=0), 0.5, 0.01)
+    found = []
+    for _ in range(40):
+        drawn = rng.random(2000) < chances
+        flags = np.vstack([truth, flagged])[:, drawn]
+        sample = sample_of(truth[drawn] * 1, 1 / chances[drawn])
+        found.append(gains(sample, *map(outputs, said[:, drawn]), flags)["precision"])
+    assert 0.1 < true_gain < 0.3
+    assert sum(gain.low <= true_gain <= gain.high for gain in found) >= 38
+    assert sum(gain.low > 0 for gain in found) >= 20

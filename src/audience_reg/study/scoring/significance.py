@@ -10,7 +10,7 @@ from scipy import stats
 from audience_reg.data.labels import REGRESSION, task_of
 from audience_reg.data.probabilities import decisions, effective_count, truth_table
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, jackknife
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet, jackknife_variance
+from audience_reg.study.scoring.test_set import CROSS_VALIDATION, NO_GAIN, Interval, TestSet, jackknife_variance
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
@@ -18,6 +18,10 @@ ASSUMED_SEED_SD = 0.12
 ENOUGH_DF = 4  # five seeds, or five folds
 SCORED_ALTERNATIVES = 30
 CLASSICAL = ("only_setup_right", "only_other_right", "mcnemar_p", "t", "t_p", "kruskal_h", "kruskal_p")
+
+Outputs = tuple[
+    np.ndarray, np.ndarray | None
+]  # a classifier's (n, C) scores, and its decisions if it makes any
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,56 @@ def measure(sample: TestSet, probabilities: np.ndarray, chosen: np.ndarray | Non
     return measured
 
 
+def intervals(sample: TestSet, scores: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, Interval]:
+    """Every metric of one finished classifier, from its (n, C) scores and decisions."""
+    return {metric: _of_finished(sample, one) for metric, one in measure(sample, scores[None], chosen).items()}
+
+
+def gains(sample: TestSet, ours: Outputs, theirs: Outputs, flags: np.ndarray | None = None) -> dict[str, Interval]:
+    """Every metric of one finished classifier less that of another, on the same articles.
+
+    `flags` (3, n) bool adds "precision" and "recall". Its rows are what has a label, what we flag, and what they flag.
+    """
+    first, second = (measure(sample, scores[None], chosen) for scores, chosen in (ours, theirs))
+    found = {metric: _of_finished(sample, first[metric] - second[metric]) for metric in first}
+    if flags is not None:
+        truth, flagged = flags[[0, 0]], flags[1:]
+        found["precision"] = _gain_in_share(sample, truth, flagged)
+        found["recall"] = _gain_in_share(sample, flagged, truth)
+    return dict.fromkeys(found, NO_GAIN) if all(map(np.array_equal, ours, theirs)) else found
+
+
+def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Interval:
+    """One `proportion` less another, from (2, n) masks. What the two have in common cancels, so few labels can tell."""
+    weights = np.stack([sample.weights, *sample.alternatives])
+    totals = (weights @ among.T).clip(min=1e-12)
+    shares = weights @ (hits & among).T / totals
+    gaps = shares @ [1, -1]
+    influence = [1, -1] / totals[0] @ (among * (hits - shares[0, :, None]))
+    by_unit = np.bincount(sample.independent, sample.weights * influence)
+
+    # One more article on which they differ may have gone either way (Agresti and Min 2005).
+    differs = (hits[0] != hits[1]) | (among[0] != among[1])
+    differing = np.bincount(sample.independent, sample.weights * (differs if differs.any() else 1))
+    unseen = np.average(differing, weights=differing) / totals[0].max()
+    deviation = np.sqrt(by_unit @ by_unit + unseen**2 + gaps.var())
+    margin = stats.t.ppf(0.975, effective_count(differing)) * deviation if sample.degrees_of_freedom else np.inf
+    return Interval(float(gaps[0]), *np.clip([gaps[0] - margin, gaps[0] + margin], -1, 1).tolist())
+
+
+def _of_finished(sample: TestSet, scores: Scores) -> Interval:
+    freedom = sample.degrees_of_freedom
+    variance = sample.variance(scores.metric, scores.without, CROSS_VALIDATION if np.ptp(sample.folds) else 1)
+    return _around(sample, scores, stats.t.ppf(0.975, freedom) * np.sqrt(variance) if freedom else np.inf)
+
+
 def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
     """The mean over seeds, and the range in which it would lie with new seeds and new test articles."""
+    return _around(sample, scores, _margin(sample, scores, quantile=(1 + level) / 2))
+
+
+def _around(sample: TestSet, scores: Scores, margin: float) -> Interval:
     estimate = float(scores.by_seed.mean())
-    margin = _margin(sample, scores, quantile=(1 + level) / 2)
     if not scores.is_difference:
         return sample.interval(scores.metric, estimate, margin)
     low, high = sample.bounds(scores.metric)

@@ -30,6 +30,9 @@ class Interval(NamedTuple):
     high: float
 
 
+NO_GAIN = Interval(0.0, 0.0, 0.0)  # of a classifier over itself, on any test set
+
+
 @dataclass(frozen=True)
 class TestSet:
     """The test articles of all folds."""

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from audience_reg.storage import check_version, write_text
-from audience_reg.study.scoring.test_set import TestSet, least_share, proportion
+from audience_reg.study.scoring.test_set import Interval, TestSet, least_share, proportion
 
 FILE = "thresholds.json"
 FORMAT_VERSION = 1
@@ -23,6 +23,18 @@ UNFORESEEN_MISSES = 6  # the highest scores are too sure, so the first cut is ch
 Promises = dict[str, list[list[float]]]  # for each label: thresholds, each with the least precision that it gives
 
 
+def top_share(scores: np.ndarray, share: float, weights: np.ndarray) -> np.ndarray:
+    """(n,) bool: the articles with the highest scores that make up this share of the weights, and any that tie."""
+    order = np.argsort(-scores)
+    share_above = weights[order].cumsum() / weights.sum()
+    return scores >= scores[order[np.searchsorted(share_above, share - 1e-9)]]
+
+
+def of_flags(sample: TestSet, truth: np.ndarray, flagged: np.ndarray) -> dict[str, Interval]:
+    """What flagging these articles gives. Both are (n,) bool."""
+    return {"precision": proportion(sample, truth, flagged), "recall": proportion(sample, flagged, truth)}
+
+
 def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[str, Any]]:
     """The card's table: for the rare labels, or else for all, the precision and recall among the top articles."""
     is_shown = sample.rare if sample.rare.any() else sample.shares > 0
@@ -30,23 +42,12 @@ def by_share_flagged(sample: TestSet, probabilities: np.ndarray) -> list[dict[st
     for column in sorted(np.flatnonzero(is_shown), key=sample.shares.item)[:MOST_LABELS]:
         scores = probabilities[:, column]
         truth = sample.truth[:, column]
-        order = np.argsort(-scores)
-        share_above = sample.weights[order].cumsum() / sample.weights.sum()
         for share in SHARES_FLAGGED:
             if share > max(4 * sample.shares[column], 0.1):
                 break
-            threshold = scores[order[np.searchsorted(share_above, share - 1e-9)]]
-            flagged = scores >= threshold
-            rows.append(
-                {
-                    "label": sample.label_names[int(column)],
-                    "share": share,
-                    "threshold": float(threshold),
-                    "articles": int(flagged.sum()),
-                    "precision": proportion(sample, truth, flagged),
-                    "recall": proportion(sample, flagged, truth),
-                }
-            )
+            flagged = top_share(scores, share, sample.weights)
+            row = {"label": sample.label_names[int(column)], "share": share, "threshold": float(scores[flagged].min())}
+            rows.append(row | {"articles": int(flagged.sum())} | of_flags(sample, truth, flagged))
     return rows
 
 
