@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
-from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.preprocessing import normalize
 
 from audience_reg.masking import WORD_MASKS, Masks, mask
 
@@ -30,6 +28,8 @@ def rarity(counts: csr_matrix) -> np.ndarray:
 
 def weigh(counts: csr_matrix, idf: np.ndarray, *, damp: bool = True) -> csr_matrix:
     """From counts to rows of length 1 or 0, in place. With `damp`, a term that occurs n times counts 1 + log n."""
+    from sklearn.preprocessing import normalize  # slow to import
+
     if damp:
         counts.data = 1 + np.log(counts.data)
     counts.data *= idf.astype(counts.dtype)[counts.indices]
@@ -51,6 +51,8 @@ class Tfidf:
         token_pattern: str | None = TOKEN,
         **options: Any,
     ) -> None:
+        from sklearn.feature_extraction.text import CountVectorizer  # slow to import
+
         self._counter = CountVectorizer(vocabulary=terms, token_pattern=token_pattern, dtype=np.float64, **options)
         self.idf = idf
         self.masks = masks

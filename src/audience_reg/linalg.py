@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix, issparse
-from sklearn.utils.sparsefuncs_fast import inplace_csr_row_normalize_l2
 
 from audience_reg.parallel import blocks, in_blocks, kernel
 
@@ -47,6 +46,8 @@ def _multiply(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, dense: 
 def unit_rows(vectors: Any, shortest: float = 0.0) -> Any:
     """Scale rows to length 1, in place. A dense row no longer than `shortest` is taken for rounding, and becomes 0."""
     if issparse(vectors):
+        from sklearn.utils.sparsefuncs_fast import inplace_csr_row_normalize_l2  # slow to import
+
         inplace_csr_row_normalize_l2(vectors)
         return vectors
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))  # small squares vanish in float32

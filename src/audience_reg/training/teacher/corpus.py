@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage.memo import memoize
 from audience_reg.training.teacher import views
+from audience_reg.training.teacher.classes import describe_classes
 from audience_reg.training.teacher.fitting import AudienceTeacher
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def teach(
     seed: int = 0,
     user_vectors: Encoder | None = None,
     text_vectors: np.ndarray | None = None,
+    class_descriptions: Mapping[str, str] | None = None,
+    class_vectors: np.ndarray | None = None,
     judge: bool = True,
 ) -> AudienceTeacher:
     """Fit a teacher on some articles of a corpus, with their shares, their users' follows and their users' texts.
@@ -52,6 +55,8 @@ def teach(
         seed: Seeds the folds, the permutation test and the control.
         user_vectors: Anything with `encode(user_ids)`. By default the vectors are made from the corpus's follows.
         text_vectors: (len(rows), D) vectors of the articles from a pretrained model.
+        class_descriptions: A sentence for some classes, by their names. The others are described by their names.
+        class_vectors: (C, D) vectors of each class's sentence or name, from the model that gave `text_vectors`.
         judge: False stops after the test of the audiences.
 
     Returns:
@@ -79,6 +84,8 @@ def teach(
         user_vectors=audiences.encoder if user_vectors is None else user_vectors,
         num_labels=len(corpus.label_names),
         text_vectors=text_vectors,
+        class_descriptions=describe_classes(corpus.label_names, class_descriptions),
+        class_vectors=class_vectors,
         judge=judge,
     )
 

@@ -10,6 +10,7 @@ from scipy.sparse import csr_matrix
 from audience_reg.data.audience_data import AudienceData, Encoder
 from audience_reg.data.labels import is_labelled
 from audience_reg.training.teacher import inputs, parts
+from audience_reg.training.teacher.classes import Descriptions, checked_descriptions
 from audience_reg.training.teacher.inputs import UserLists
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ class AudienceTeacher:
         user_vectors: Encoder | None = None,
         num_labels: int | None = None,
         text_vectors: np.ndarray | None = None,
+        class_descriptions: Descriptions | None = None,
+        class_vectors: np.ndarray | None = None,
         copies: Sequence[int] | np.ndarray | None = None,
         judge: bool = True,
     ) -> Self:
@@ -74,6 +77,9 @@ class AudienceTeacher:
             user_vectors: Anything with `encode(user_ids)`, such as a fitted `UserGraphEncoder`.
             num_labels: The number of classes. Pass 1 for a regression whose targets are all whole numbers.
             text_vectors: (n, D) vectors of the articles from a pretrained model.
+            class_descriptions: What each class is: a name or a sentence. Give a list or `{name: sentence}` in the order
+                of the classes, or `{number: sentence}`. The labels decide how far the teacher relies on them.
+            class_vectors: (C, D) vectors of those texts, from the model that gave `text_vectors`.
             copies: Articles with the same number here are judged without each other's labels. By default those are
                 the copies of one text.
             judge: False stops after the test of the audiences: the arrays stay zero and `view_weights` empty.
@@ -85,6 +91,7 @@ class AudienceTeacher:
         labels, outputs = inputs.checked_labels(labels, len(texts), num_labels)
         if text_vectors is not None:
             text_vectors = inputs.checked_vectors(text_vectors, len(texts))
+        checked_descriptions(class_descriptions, outputs)
         copies = inputs.checked_copies(copies, texts, is_labelled(labels))
         users = AudienceData()
         if self.use_audience:
