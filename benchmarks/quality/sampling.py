@@ -13,7 +13,7 @@ from audience_reg import Corpus
 from audience_reg.data import Split
 from audience_reg.data.ingest.samples import DRAW_COLUMNS
 from audience_reg.data.labels import hide
-from audience_reg.study.sample import draw_round
+from audience_reg.study.sampling import draw_round
 from audience_reg.study.scoring.test_set import TestSet, prevalence
 from audience_reg.study.scoring.weighting import weigh_drawn
 

@@ -9,7 +9,7 @@ import pytest
 from study import rare
 
 from audience_reg import Corpus
-from audience_reg.study.sample import chances_for, draw
+from audience_reg.study.sampling import chances_for, draw
 from audience_reg.study.scoring.weighting import find_weighting
 
 

@@ -127,12 +127,14 @@ def draws_of(corpus: Corpus) -> pd.DataFrame:
     return articles.select(present).to_pandas().reindex(index=range(len(articles)), columns=DRAW_COLUMNS)
 
 
-def judge_quietly(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def judge_quietly(
+    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, vectors: np.ndarray | None = None
+) -> np.ndarray:
     """(rows, C): the teacher's judgements. A labelled article is judged without its own label."""
     from audience_reg.training.teacher import teach  # slow to import
 
     with quiet_package():
-        return teach(corpus, rows, labels, use_audience=len(corpus.shares) > 0).judged
+        return teach(corpus, rows, labels, use_audience=len(corpus.shares) > 0, text_vectors=vectors).judged
 
 
 class Round(NamedTuple):
