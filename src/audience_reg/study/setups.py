@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from audience_reg.errors import InputError
+
+if TYPE_CHECKING:
+    from audience_reg.models.recipes import Recipe
 
 USER_TEXTS = {
     "description": "users' descriptions",
@@ -94,6 +97,7 @@ SETUPS = {
             fit="graphs.fit_unes",
             reads=("graph", "text"),
         ),
+        Setup("trainer", "labels alone, by the plain `Trainer` of transformers", saves=False),
         Setup("svm", "an RBF SVM on the TF-IDF of the article and its comments", fit="baselines.svm", saves=False),
         Setup(
             "replies", "the text model, reading the comments in place of the article", reads=("comment",), saves=False
@@ -116,7 +120,8 @@ class Run:
 
     Attributes:
         setup: The way to train, such as "auto", "base" or "teacher".
-        model: "ngrams", "cnn", "han", a Hub id or a folder.
+        model: "ngrams", "cnn", "han", a Hub id or a folder. Or a function without arguments that returns a new model
+            and its tokenizer, such as a LoRA model.
         control: "shuffled" or "recomposed" breaks the link between articles and audiences.
         seed: Seeds the model, the order of training and the choice of labels to keep.
         label_fraction: The share of the training and validation labels to keep.
@@ -131,13 +136,15 @@ class Run:
         training: Fields of `AudienceTrainingArguments`, and `patience`. They override the model's recipe.
         text_encoder: A pretrained model, by Hub id or folder, as one more of the teacher's views.
         labels: How many labels to keep, in place of `label_fraction`.
+        class_descriptions: For the teacher, a sentence on each class: a dict by name, or a table of `label` and
+            `description`. It may name a class that has no label yet.
 
     Example:
         >>> run = Run("teacher", "cnn", labels=64, training={"num_train_epochs": 5})
     """
 
     setup: str = "auto"
-    model: str = ""  # ngrams; cnn under the papers' preset, and with word vectors
+    model: Any = ""  # ngrams; cnn under the papers' preset, and with word vectors
     control: str = "none"
     seed: int = 42
     label_fraction: float = 1.0
@@ -152,10 +159,28 @@ class Run:
     training: dict[str, Any] = field(default_factory=dict)
     text_encoder: str | None = None
     labels: int | None = None
+    class_descriptions: Any = None
 
     def __post_init__(self) -> None:
         if not self.model:
             object.__setattr__(self, "model", "cnn" if self.preset == "paper" or self.word_vectors else "ngrams")
+        if callable(self.model) and not isinstance(self.model, str):
+            from audience_reg.study.own_model import (
+                OwnModel,  # these imports are slow, and the command line's help waits
+            )
+
+            object.__setattr__(self, "model", OwnModel.of(self.model))
+        if self.class_descriptions is not None:
+            from audience_reg.study.descriptions import read_descriptions
+
+            object.__setattr__(self, "class_descriptions", read_descriptions(self.class_descriptions))
+
+    @property
+    def recipe(self) -> "Recipe":
+        """How its model is best trained."""
+        from audience_reg.models.recipes import recipe_named
+
+        return self.model.recipe if callable(self.model) else recipe_named(self.model)
 
     @property
     def variants(self) -> frozenset[str]:
@@ -180,7 +205,7 @@ class Run:
         if setup.cosine not in (*USER_TEXTS, "auto"):
             idle.add("user_encoder")
         if not setup.teacher:
-            idle.add("text_encoder")
+            idle |= {"text_encoder", "class_descriptions"}
         if not setup.uses_audience:
             idle.add("control")
 

@@ -22,6 +22,7 @@ from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress
 from audience_reg.storage import new_folder, require_unused
 from audience_reg.storage.writing import claimed
+from audience_reg.study.descriptions import with_classes
 from audience_reg.study.fit.checkpoints import RunCheckpoints, begun_in_version_1, checkpoint_to_resume
 from audience_reg.study.fit.checks import check
 from audience_reg.study.fit.common_work import CommonWork
@@ -37,7 +38,7 @@ from audience_reg.study.fit.evaluation_plan import (
     why_untestable,
     without_seen,
 )
-from audience_reg.study.fit.neural import tune_encoder
+from audience_reg.study.fit.neural import tune_encoder, with_equal_steps
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.fit.texts import Texts
 from audience_reg.study.scoring.assessment import Assessment, Predictions, Scores, findings_for
@@ -110,6 +111,7 @@ def train(
         corpus = Corpus.load(data, columns=columns)
         if not is_labelled(corpus.labels()).any():
             return tune_encoder(corpus, run, folder)
+        corpus = with_classes(corpus, run.class_descriptions)
         if resumes:
             run, plan = _plan_as_begun(corpus, run, options, folder)
         else:
@@ -123,11 +125,15 @@ def train(
 def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[str] | None = None) -> Outcome:
     """Train on a given split, and predict its test articles.
 
-    With an `output_dir`, the classifier is also calibrated, and saved there with its scores.
+    With an `output_dir`, the classifier is also calibrated, and saved there with its scores. A model that a function
+    makes takes the same steps in every setup, so that runs can be compared.
     """
     if not len(split.test):
         raise InputError("The split has no labelled test articles.")
+    corpus = with_classes(corpus, run.class_descriptions)
     labels = run_labels(corpus, split, run)
+    if callable(run.essential().model):
+        run = with_equal_steps(run, split, labels)
     with hidden_progress(bool(run.training.get("disable_tqdm"))):
         if output_dir is None:
             return _learn(corpus, split, run, labels, None)
@@ -166,7 +172,8 @@ def _check_destination(run: Run, folder: Path) -> None:
 
 def _learn(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
     fit_setup = pkgutil.resolve_name(f"{__package__}.{get_setup(run.setup).fit}")
-    return fit_setup(split.known(corpus), split, run, labels, folder)
+    known = with_classes(split.known(corpus), corpus.label_names, quiet=True)
+    return fit_setup(known, split, run, labels, folder)
 
 
 def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> tuple[Outcome, Assessment]:
@@ -177,7 +184,7 @@ def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) 
         RunCheckpoints(corpus, plan.split, run, folder).start(run.training.get("resume_from_checkpoint"))
     split = plan.split
     plan, sample = _test_set(corpus, plan, run)
-    out_of_fold = _cross_validate(split.known(corpus), plan, run)
+    out_of_fold = _cross_validate(with_classes(split.known(corpus), corpus.label_names, quiet=True), plan, run)
 
     # A text model writes its checkpoints into the folder as it goes.
     with new_folder(folder) if setup.own_model else nullcontext(folder) as place:
@@ -188,7 +195,7 @@ def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) 
         assessment = Assessment(sample, predictions, plan.labels_trained, method, calibration, findings)
         if setup.own_model:
             assessment.write(place)
-        elif processes.is_first():
+        if processes.is_first():
             record_seen(corpus, run, np.union1d(split.train, split.validation), place)
         if outcome.save:
             outcome.save(assessment)

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from safetensors import safe_open
-from safetensors.numpy import save_file
 
 from audience_reg.data import Corpus, Split, make_splits, visible_labels
 from audience_reg.data.labels import REGRESSION, can_learn, hide, is_labelled, task_of
@@ -18,11 +16,12 @@ from audience_reg.data.splits import VERSION, fold_tests
 from audience_reg.errors import InputError
 from audience_reg.models.loading import load_config
 from audience_reg.models.recipes import is_built_anew, recipe_named
-from audience_reg.storage import check_version, whole
 from audience_reg.study.fit.settings import MIN_VALIDATION, asks_to_evaluate
 from audience_reg.study.scoring.test_set import group_numbers, held_out_groups
+from audience_reg.study.seen import seen_by
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training import processes
+from audience_reg.training.hub.seen import Record
 
 HELD_OUT = 0.1  # the default share for testing, and for validation
 FEW_LABELS = 2000  # a tenth of fewer makes a poor test
@@ -30,9 +29,6 @@ ENOUGH_TO_CALIBRATE = 100
 MOST_UNLABELLED = 20_000  # in one fold
 NO_ROWS = np.empty(0, np.int64)
 
-FILE = "trained_on.safetensors"  # 64-bit hashes of texts. It is never uploaded
-FORMAT_VERSION = 1
-NO_TEXTS = np.empty(0, np.uint64)
 FEWEST_UNSEEN = 10  # test articles
 SOME_SEEN = "Articles that the starting model had trained on were not tested."
 ALL_SEEN = (
@@ -175,7 +171,7 @@ def is_cheap(corpus: Corpus, run: Run) -> bool:
     setup = get_setup(run.setup)
     if setup.uses_graph and run.graph_method != "prone":
         return False
-    return setup.own_model or len(corpus.articles) <= recipe_named(run.model).cheap_up_to
+    return setup.own_model or len(corpus.articles) <= run.recipe.cheap_up_to
 
 
 def _whole_corpus(corpus: Corpus, name: str = "auto") -> Split:
@@ -228,13 +224,10 @@ def _folds(corpus: Corpus, split: Split, labels: np.ndarray, options: SplitOptio
 
 def seen_by_start(corpus: Corpus, run: Run) -> np.ndarray | None:
     """(articles,) bool: those that the run's starting model trained on, with their copies. None if nobody can tell."""
-    keys = _keys_of_start(corpus, run)
-    if keys is None:
+    if not _record_of_start(corpus, run).is_complete:
         return None
-    if not len(keys):
-        return np.zeros(len(corpus.articles), bool)
-    copies = near_copies(corpus)
-    return np.isin(copies, copies[np.isin(corpus.text_keys, keys)])
+    start = _start(run)
+    return seen_by(start, corpus).articles if start else np.zeros(len(corpus.articles), bool)
 
 
 def without_seen(splits: Sequence[Split], seen: np.ndarray) -> list[Split]:
@@ -253,22 +246,23 @@ def why_untestable(splits: Sequence[Split], seen: np.ndarray | None) -> str | No
 
 def record_seen(corpus: Corpus, run: Run, rows: np.ndarray, folder: Path) -> None:
     """Note that the classifier in `folder` has seen these rows, and all that its starting model had."""
-    earlier = _keys_of_start(corpus, run)
-    if earlier is not None:
-        keys = np.union1d(earlier, corpus.text_keys[rows])
-        with whole(folder / FILE) as scratch:
-            save_file({"texts": keys}, scratch, metadata={"format_version": str(FORMAT_VERSION)})
+    record = _record_of_start(corpus, run)
+    record.add("texts", corpus.text_keys[rows])
+    record.save(folder)
 
 
-def _keys_of_start(corpus: Corpus, run: Run) -> np.ndarray | None:
+def _start(run: Run) -> str:
+    """The folder or Hub id that the run's weights come from, or ""."""
     if get_setup(run.setup).own_model or is_built_anew(run.model):
-        return NO_TEXTS
-    record = Path(run.model) / FILE
-    if record.is_file():
-        with safe_open(record, "numpy") as stored:
-            check_version(record, int(stored.metadata()["format_version"]), FORMAT_VERSION)
-            return stored.get_tensor("texts")
-    return None if _may_know_corpus(corpus, run.model) else NO_TEXTS
+        return ""
+    return run.model.start if callable(run.model) else run.model
+
+
+def _record_of_start(corpus: Corpus, run: Run) -> Record:
+    start = _start(run)
+    if not start:
+        return Record()
+    return Record.load(start) or Record(is_complete=not _may_know_corpus(corpus, start))
 
 
 def _may_know_corpus(corpus: Corpus, model: str) -> bool:

@@ -1,6 +1,7 @@
 """One run of a text model. It builds the model and the rows, and calls `AudienceTrainer` as any Python user would."""
 
 import logging
+import math
 import sys
 import tempfile
 import uuid
@@ -22,24 +23,27 @@ from transformers import (
     PreTrainedTokenizerBase,
     PrinterCallback,
     ProgressCallback,
+    Trainer,
     set_seed,
 )
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.decision import Outputs
+from audience_reg.data.ingest.label_columns import name_of
 from audience_reg.data.labels import PROBLEM_TYPES, REGRESSION, UNLABELLED, is_labelled, task_of
 from audience_reg.data.schema import PARTS
 from audience_reg.errors import InputError
 from audience_reg.models import IdCollator, PooledTransformerForSequenceClassification, build_classifier
 from audience_reg.models.extend import with_new_words
 from audience_reg.models.loading import length_limit, load_config, load_tokenizer, loading, padding_side, quiet_library
-from audience_reg.models.recipes import PAPER_CONFIG, TUNING_ARGUMENTS, is_built_anew, recipe_named
+from audience_reg.models.recipes import PAPER_CONFIG, TUNING_ARGUMENTS, is_built_anew
 from audience_reg.parallel import hidden_progress
 from audience_reg.study.fit.baselines import comments
 from audience_reg.study.fit.checkpoints import RunCheckpoints
 from audience_reg.study.fit.outcome import Outcome, teacher_details
 from audience_reg.study.fit.settings import training_arguments, training_rows
 from audience_reg.study.fit.texts import Texts, token_table
+from audience_reg.study.own_model import Classifier
 from audience_reg.study.predictor import TextModel
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.assessment import Assessment, Scores
@@ -47,11 +51,12 @@ from audience_reg.study.scoring.metrics import trainer_metrics
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.checkpoints import Resumed, trains_jointly
+from audience_reg.training.hub.seen import SeenRows
 from audience_reg.training.trainer import AudienceTrainer
 
 logger = logging.getLogger(__name__)
 
-Classifier = tuple[PreTrainedModel, PreTrainedTokenizerBase]
+EVALUATIONS = 4  # in a run of a fixed number of steps
 
 
 def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
@@ -62,7 +67,8 @@ def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folde
 
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
     classifier = TextModel(model, trainer.processing_class, trainer.args.eval_batch_size)
-    details = teacher_details(trainer.teacher) | {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
+    details = teacher_details(getattr(trainer, "teacher", None))
+    details |= {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
     outcome = Outcome(np.empty(0), None, trainer.state.log_history, details, classifier)
     if folder:
         return replace(outcome, save=partial(_save, trainer, checkpoints))
@@ -80,7 +86,7 @@ def tune_encoder(corpus: Corpus, run: Run, folder: Path) -> Scores:
     lack = f'{corpus.name} has no labels. Give some articles a "label"'
     if not len(corpus.shares):
         raise InputError(f"{lack}, with two classes or more.")
-    if not recipe_named(run.model).is_pretrained or not get_setup(run.setup).cosine:
+    if not run.recipe.is_pretrained or not get_setup(run.setup).cosine:
         raise InputError(
             f"{lack}, or tune a pretrained encoder on who shared what: leave out --setup, and add "
             "--model sentence-transformers/all-MiniLM-L6-v2."
@@ -103,7 +109,7 @@ def tune_encoder(corpus: Corpus, run: Run, folder: Path) -> Scores:
 
 def check_model(run: Run) -> None:
     """Refuse a model that cannot be found, and options that it has no use for."""
-    recipe = recipe_named(run.model)
+    recipe = run.recipe
     if run.preset and recipe.paper_arguments is None:
         raise InputError(f"The papers have no settings for {recipe.name}. Leave out the preset, or choose cnn or han.")
     if run.word_vectors and not (is_built_anew(run.model) and recipe.takes_word_vectors):
@@ -113,10 +119,21 @@ def check_model(run: Run) -> None:
         raise InputError(f"Activation checkpointing is for transformers. {run.model} has no layers to recompute.")
     if run.max_length is not None and run.max_length < 3:
         raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
-    if not is_built_anew(run.model):
+    if not is_built_anew(run.model) and not callable(run.model):
         load_config(run.model)
     if run.user_encoder:
         load_config(run.user_encoder)
+
+
+def with_equal_steps(run: Run, split: Split, labels: np.ndarray) -> Run:
+    """The run with the steps and the batch that suit all the training articles, whichever of them its setup reads."""
+    args, _ = training_arguments(split, replace(run, setup="auto"), labels, Path(tempfile.gettempdir()), scratch=True)
+    batches = math.ceil(len(split.train) / (args.train_batch_size * args.gradient_accumulation_steps))
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * batches)
+    equal = {"max_steps": steps, "per_device_train_batch_size": args.per_device_train_batch_size, "patience": 0}
+    if args.eval_strategy != "no" and not any(name.startswith(("eval_", "save_")) for name in run.training):
+        equal["eval_steps"] = math.ceil(steps / EVALUATIONS)  # an epoch of a few labels is only a step or two
+    return replace(run, training=equal | run.training)
 
 
 def _train(
@@ -161,11 +178,13 @@ def _new_trainer(
     set_seed(args.seed)
     if is_built_anew(run.model):
         model, tokenizer = _build(run, texts.take(train), corpus.label_names, task, len(split.train), resume)
+    elif callable(run.model):
+        model, tokenizer = _call(run, corpus.label_names, task)
     else:
         model, tokenizer = _load(run, texts.take(train), corpus.label_names if labelled.any() else None, task, resume)
     args.max_user_length = args.max_user_length or _user_length(run, model)
 
-    options = _audience_options(corpus, split, run, args, resume)
+    options: dict[str, Any] = {}
     if args.eval_strategy != "no":
         validation = split.validation[labelled[split.validation]]
         options["eval_dataset"] = _token_dataset(tokenizer, texts.take(validation), labels[validation], {})
@@ -174,23 +193,24 @@ def _new_trainer(
     if setup.cosine or setup.teacher:
         columns = {"id": corpus.table("articles")["id"].take(train), "text": texts.take(train).arrow()}
     stopping = [EarlyStoppingCallback(patience)] if args.load_best_model_at_end and patience else []
-    trainer = AudienceTrainer(
-        model=model,
-        args=args,
-        train_dataset=_token_dataset(tokenizer, texts.take(train), labels[train], columns),
-        processing_class=tokenizer,
-        data_collator=IdCollator(tokenizer),
-        callbacks=[checkpoints, *stopping],
-        quiet=is_scratch,
-        **options,
-    )
-    trainer.card_facts.update(
-        data=corpus.name,
-        setup=run.setup,
-        base_model=run.model,
-        label_fraction=run.label_fraction,
-        has_titles=corpus.table("articles")["title"].null_count < len(corpus.articles),
-    )
+    options |= {
+        "train_dataset": _token_dataset(tokenizer, texts.take(train), labels[train], columns),
+        "processing_class": tokenizer,
+        "data_collator": IdCollator(tokenizer),
+        "callbacks": [checkpoints, *stopping],
+    }
+    if run.setup == "trainer":
+        trainer = Trainer(model, args, **options)
+    else:
+        options |= _audience_options(corpus, split, run, args, resume)
+        trainer = AudienceTrainer(model, args, quiet=is_scratch, **options)
+        trainer.card_facts.update(
+            data=corpus.name,
+            setup=run.setup,
+            base_model=run.model.start if callable(run.model) else run.model,
+            label_fraction=run.label_fraction,
+            has_titles=corpus.table("articles")["title"].null_count < len(corpus.articles),
+        )
     _trim_log(trainer, run, is_scratch)
     return trainer
 
@@ -200,7 +220,7 @@ def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, r
 
     `articles` counts the unlabelled training articles too, so that every setup of a comparison reads as much of a text.
     """
-    recipe = recipe_named(run.model)
+    recipe = run.recipe
     length = run.max_length
     if not length and not run.preset:  # a checkpoint's length decided its vocabulary
         length = load_config(str(resume)).max_tokens if resume and recipe.long_read else recipe.tokens_for(articles)
@@ -218,13 +238,9 @@ def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, r
 
 def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: Path | None) -> Classifier:
     """A saved model, with a head for these labels, or without labels its encoder. Ours learn the words of `texts`."""
-    is_ours = recipe_named(run.model).is_ours
+    is_ours = run.recipe.is_ours
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
-    classes: dict[str, Any] = {
-        "id2label": dict(enumerate(names or ())),
-        "label2id": {name: index for index, name in enumerate(names or ())},
-        "problem_type": PROBLEM_TYPES[task],
-    }
+    classes = _classes(names or [], task)
     with loading(run.model):
         if names is None:
             model = AutoModel.from_pretrained(run.model, **options)
@@ -234,7 +250,7 @@ def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: Pa
             model = AutoModelForSequenceClassification.from_pretrained(
                 run.model, ignore_mismatched_sizes=True, **classes, **options
             )
-    tokenizer = _tokenizer_for(model, run)
+    tokenizer = _suited(load_tokenizer(run.model), model, run)
     if not is_ours:
         return model, tokenizer
 
@@ -251,26 +267,49 @@ def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: Pa
     return with_new_words(model, tokenizer, texts.for_vocabulary().arrow())
 
 
-def _tokenizer_for(model: PreTrainedModel, run: Run) -> PreTrainedTokenizerBase:
-    """The saved model's tokenizer, set to pad as that model needs and to read as much as the run asks."""
-    tokenizer = load_tokenizer(run.model)
+def _call(run: Run, names: list[str], task: str) -> Classifier:
+    """What the caller's function makes, told of the corpus's classes."""
+    model, tokenizer = run.model()
+    config = model.config
+    own = [name_of(name) for _, name in sorted(config.id2label.items())]
+    is_named = own != [f"label_{number}" for number in range(len(own))] and task != REGRESSION
+    if names and (len(own) != len(names) or (is_named and own != names)):
+        raise InputError(
+            f"{run.model} returns a model with the outputs {own}, and the corpus has {names}. "
+            f"Make it with id2label={dict(enumerate(names))}."
+        )
+    config.update(_classes(names, task) if names else {})
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model, _suited(tokenizer, model, run)
+
+
+def _classes(names: list[str], task: str) -> dict[str, Any]:
+    return {
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: index for index, name in enumerate(names)},
+        "problem_type": PROBLEM_TYPES[task],
+    }
+
+
+def _suited(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, run: Run) -> PreTrainedTokenizerBase:
+    """The model's tokenizer, set to pad as that model needs and to read as much as the run asks."""
     tokenizer.padding_side = padding_side(model, tokenizer)
     model.config.pad_token_id = tokenizer.pad_token_id
     if model.config.is_encoder_decoder:  # BART and T5 refuse a batch in which one article holds their end token
         tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = True
     if run.max_length and run.max_length > tokenizer.model_max_length:
         raise InputError(f"max_length is {run.max_length}, and {run.model} reads {tokenizer.model_max_length} tokens.")
-    if run.max_length or not recipe_named(run.model).is_ours:  # our own tokenizers know their limit
+    if run.max_length or not run.recipe.is_ours:  # our own tokenizers know their limit
         tokenizer.model_max_length = run.max_length or length_limit(model.base_model, tokenizer)
     return tokenizer
 
 
 def _user_length(run: Run, model: PreTrainedModel) -> int | None:
     """How many tokens of a user to read, where the tokenizer's limit was changed for the articles' sake."""
-    if run.user_encoder:
+    if run.user_encoder or callable(run.model):
         return None
     if is_built_anew(run.model):
-        was_lengthened = recipe_named(run.model).long_read and not run.max_length
+        was_lengthened = run.recipe.long_read and not run.max_length
         return type(model.config).max_tokens if was_lengthened else None
     return length_limit(model.base_model, load_tokenizer(run.model)) if run.max_length else None
 
@@ -282,6 +321,8 @@ def _audience_options(
     setup = get_setup(run.setup)
     essential = run.essential()
     options: dict[str, Any] = {"user_encoder": essential.user_encoder, "text_encoder": essential.text_encoder}
+    if essential.class_descriptions:
+        options["class_descriptions"] = essential.class_descriptions
     if setup.cosine or setup.teacher == "audience":
         options["shares"] = corpus
     if setup.cosine == "graph":
@@ -339,6 +380,7 @@ def _save(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Ass
     """Write the model, its card and its scores, then remove its checkpoints, and upload it if that was asked for."""
     if assessment:
         trainer.card_facts.update(assessment.card_facts())
+    trainer.seen = SeenRows()  # the record is made from the corpus, which knows more than the rows
     with quiet_library():
         trainer.save_model(_internal_call=True)  # which keeps it from uploading already
     trainer.create_model_card()
