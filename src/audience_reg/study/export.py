@@ -17,14 +17,18 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from audience_reg.data.decision import decide, decision_shift, task_in
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION
 from audience_reg.errors import InputError
 from audience_reg.models.loading import padding_side, quiet_library
-from audience_reg.storage import new_folder, require_unused
+from audience_reg.storage import new_folder, require_unused, write_text
 from audience_reg.study.loading import load_text_model
 from audience_reg.study.predictor import TextModel
+from audience_reg.study.scoring import thresholds
 from audience_reg.training.hub.files import write_config
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+OUTPUTS = ["logits", "decisions"]
 OTHER_KINDS = {"tfidf.json": "a tfidf classifier", "unes_config.json": "a UNES classifier, which reads users"}
 TOLERANCE = 1e-3  # between the export's logits and the model's, relative to the largest of those or to 1
 WAY_OUT = f"A newer torch than {torch.__version__} may export it. Otherwise serve the model with transformers."
@@ -33,9 +37,10 @@ WAY_OUT = f"A newer torch than {torch.__version__} may export it. Otherwise serv
 def export(model: str | os.PathLike[str], output_dir: str | os.PathLike[str]) -> None:
     """Write a text classifier as `model.onnx` and `tokenizer.json`, which need only onnxruntime and tokenizers.
 
-    The model takes `input_ids` and `attention_mask` in int64, of any batch size, and gives the calibrated `logits`.
-    For pairs of texts, a BERT also takes `token_type_ids`. The tokenizer truncates and pads by itself. `config.json`
-    names the labels. Before anything is kept, onnxruntime must give the logits that `predict` works from.
+    The model takes `input_ids` and `attention_mask` in int64, of any batch size, and gives the calibrated `logits`,
+    and the `decisions` that `decide` makes of them. For pairs of texts, a BERT also takes `token_type_ids`. The
+    tokenizer truncates and pads by itself. `config.json` names the labels, and `thresholds.json` has the thresholds of
+    `predict --precision`. Before anything is kept, onnxruntime must give the logits and decisions of `predict`.
 
     Args:
         model: A folder that `train` or `save_model` wrote, or a Hub id.
@@ -59,8 +64,12 @@ def export(model: str | os.PathLike[str], output_dir: str | os.PathLike[str]) ->
     tokenizer.padding_side = padding_side(classifier, tokenizer)
     settings = classifier.config.to_diff_dict() | {"id2label": classifier.config.id2label, "dtype": "float32"}
     settings.pop("auto_map", None)  # it names modelling files, which the export goes without
+    promises = thresholds.read_promises(model) or {name: [] for name in classifier.config.id2label.values()}
 
     with new_folder(output_dir) as folder:
+        write_text(
+            folder / thresholds.FILE, json.dumps({"format_version": thresholds.FORMAT_VERSION, "labels": promises})
+        )
         write_config(folder / "config.json", settings)
         tokenizer.save_pretrained(folder)  # for servers that load it through transformers
         _standalone(tokenizer).save(str(folder / "tokenizer.json"))
@@ -84,24 +93,33 @@ def _standalone(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
     return standalone
 
 
-class _Logits(nn.Module):
-    """A classifier with just the export's inputs and output."""
+class _Served(nn.Module):
+    """A classifier with just the export's inputs and outputs."""
 
-    def __init__(self, classifier: PreTrainedModel) -> None:
+    def __init__(self, classifier: nn.Module, config: Any) -> None:
         super().__init__()
         self.classifier = classifier
+        self.task = task_in(config)
+        self.shift = nn.Buffer(torch.from_numpy(decision_shift(config)).float())
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         is_first = torch.ones_like(attention_mask).cumsum(1) == 1
         is_empty = attention_mask.sum(1, keepdim=True) == 0
         mask = attention_mask + (is_first & is_empty).long()  # as in `predict`, an empty text is one pad token
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return self.classifier(input_ids=input_ids, attention_mask=mask, **types, return_dict=True).logits
+        logits = self.classifier(input_ids=input_ids, attention_mask=mask, **types, return_dict=True).logits
+        if self.task == REGRESSION:
+            return logits, logits.squeeze(1).clone()
+        shifted = logits + self.shift
+        return logits, (shifted > 0).long() if self.task == MULTI_LABEL else shifted.argmax(1)
 
 
 def _write_onnx(classifier: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path) -> None:
     classifier.config.use_cache = False
-    module = _Logits(classifier.for_serving() if hasattr(classifier, "for_serving") else classifier).eval()
+    served = classifier.for_serving() if hasattr(classifier, "for_serving") else classifier
+    module = _Served(served, classifier.config).eval()
     # Only these models take no token types for types of 0.
     names = INPUTS if hasattr(classifier.config.get_text_config(), "type_vocab_size") else INPUTS[:2]
     example = tokenizer(_sample_texts(tokenizer, [7, 3]), padding=True, truncation=True, return_token_type_ids=True)
@@ -110,7 +128,7 @@ def _write_onnx(classifier: PreTrainedModel, tokenizer: PreTrainedTokenizerBase,
     try:
         with _quiet_exporter():
             program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
-            onnx: Any = torch.onnx.export(program, output_names=["logits"], dynamo=True, verbose=False)
+            onnx: Any = torch.onnx.export(program, output_names=OUTPUTS, dynamo=True, verbose=False)
     except Exception as error:  # torch has many kinds, for the many things that it cannot trace
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch cannot export a {type(classifier).__name__}: {cause} {WAY_OUT}") from error
@@ -170,10 +188,12 @@ def _check_same_logits(classifier: PreTrainedModel, tokenizer: PreTrainedTokeniz
         encodings = standalone.encode_batch(texts)
         inputs = np.array([(one.ids, one.attention_mask) for one in encodings], np.int64)
         try:
-            [logits] = session.run(None, {"input_ids": inputs[:, 0], "attention_mask": inputs[:, 1]})
+            logits, decisions = session.run(OUTPUTS, {"input_ids": inputs[:, 0], "attention_mask": inputs[:, 1]})
             limit = TOLERANCE * np.abs(expected).max(initial=1)
             if logits.shape != expected.shape or not np.allclose(logits, expected, rtol=0, atol=limit):
                 raise ValueError("its logits differ from the model's")
+            if not np.array_equal(decisions, decide(logits, classifier.config)):
+                raise ValueError("its decisions differ from those of `predict`")
         except Exception as error:  # onnxruntime's errors share no narrower class
             raise InputError(
                 f"The export fails on {len(texts)} texts of up to {max(lengths)} words, so it was not kept: "
