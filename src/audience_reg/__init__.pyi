@@ -20,6 +20,7 @@ from .study.export import export as export
 from .study.fit import train as train
 from .study.label import label as label
 from .study.predict import predict as predict
+from .study.score import score as score
 from .study.setups import Run as Run
 from .training.arguments import AudienceTrainingArguments as AudienceTrainingArguments
 from .training.collator import AudienceCollator as AudienceCollator

@@ -161,6 +161,17 @@ def _train(options: Options) -> None:
         _say(f"{scores.summary}\n{saved} in {output_dir}.")
 
 
+def _score(options: Options) -> None:
+    from audience_reg.study.score import score
+
+    as_json = options.pop("json", False)
+    corpus = _load(options)
+    scores = score(data=corpus, **options)
+    print(printable(scores.summary), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        _say(json.dumps(scores, indent=2))
+
+
 def _predicted_lines(options: Options) -> Lines:
     from audience_reg.study.predict import predict
 
@@ -275,6 +286,10 @@ def _collecting_seldom() -> Iterator[None]:
 def _run(command: str, options: Options) -> None:
     from audience_reg.storage import writing_to
 
+    if "class_descriptions" in options:
+        from audience_reg.study.descriptions import read_descriptions
+
+        options["class_descriptions"] = read_descriptions(options["class_descriptions"])
     folder = options.get("output_dir")  # the libraries that write there report a full disk in many ways
     with _logging_to_terminal(), writing_to(Path(folder)) if folder else nullcontext():
         COMMANDS[command](options)
@@ -286,6 +301,7 @@ COMMANDS: dict[str, Callable[[Options], None]] = {
     "convert": _convert,
     "sample": _sample,
     "train": _train,
+    "score": _score,
     "predict": partial(_write_lines, _predicted_lines),
     "label": partial(_write_lines, _labelled_lines),
     "export": _export,

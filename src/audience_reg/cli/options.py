@@ -17,7 +17,8 @@ from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, SET_BY_RUN, SETU
 
 TRAINING_COMMANDS = ("train", "compare")
 DATA_HELP = "a corpus folder, a table, a platform's dump, or a public data set: its folder, archive, URL or Hub id"
-MODEL_HELP = "a folder that `train` wrote, or a Hub id"
+MODEL_HELP = "a folder that `train` or `save_model` wrote, or a Hub id"
+OUTPUT_HELP = "a file for the JSON lines; FILE.csv gives a table for reviewers"
 SETUP_HELP = ", ".join(SETUPS) + "; default: auto"
 RELATION_HELP = "auto: followers, or co-share without follows"
 ALSO = "Every field of transformers.TrainingArguments is an option too, such as --num_train_epochs, --bf16 or --seed."
@@ -135,6 +136,20 @@ def _add_reading_options(parser: Parser) -> None:
     group.add_argument("--classes", help="labels that are real classes, though they look like a missing value", **names)
 
 
+def _add_teacher_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--text_encoder", metavar="NAME", help="a pretrained model, by Hub id or folder, as one more view of the text")
+    add("--class_descriptions", metavar="FILE", help="a table of label and description: a sentence on each class")
+
+
+def _add_flag_options(parser: Parser, purpose: str, *, precision: bool = False) -> None:
+    add = parser.add_argument
+    add("--flag", metavar="LABEL", help=purpose)
+    add("--budget", type=float, metavar="SHARE", help="the share of the articles to flag")
+    if precision:
+        add("--precision", type=float, metavar="P", help="the share of the flagged ones that should have the label")
+
+
 def _add_run_options(parser: Parser, values: str | None = None) -> None:
     """What `train` and `compare` share. `values` is "+" where an option may list several, to be compared."""
     parser.usage = "%(prog)s DATA --output_dir DIR [options]"
@@ -153,7 +168,7 @@ def _add_run_options(parser: Parser, values: str | None = None) -> None:
     add("--relation", choices=RELATIONS, nargs=values, help=RELATION_HELP)
     add("--word_vectors", help="for cnn and han: a GloVe or word2vec text file, or a Hub repository")
     add("--user_encoder", help="a Hub id or folder to encode users' text with")
-    add("--text_encoder", help="a pretrained model, by Hub id or folder, as one more of the teacher's views")
+    _add_teacher_options(parser)
     add("--max_length", type=int, help="tokens read of each article")
     add("--patience", type=int, help="evaluations without a gain before training stops (3); 0 never stops")
     add("--split", nargs=values, help="auto, stratified, group, time, given, given:NAME, kfold or group-kfold")
@@ -192,6 +207,10 @@ def _sample(parser: Parser) -> None:
     add("--size", type=int, metavar="N", required=True, help="how many articles")
     add("--output", metavar="FILE", required=True, help="the sheet to write, such as sheet.csv")
     add("--seed", type=int)
+    add("--typical", action="store_true", help="the most typical articles: they train best, but cannot measure")
+    add("--models", nargs="+", metavar="MODEL", help="draw where labels say most about one classifier, or two")
+    _add_flag_options(parser, "with --models: the label that they look for")
+    _add_teacher_options(parser)
 
 
 def _train(parser: Parser) -> None:
@@ -205,22 +224,32 @@ def _predict(parser: Parser) -> None:
     add("model", help=MODEL_HELP)
     add("data", help="a table of articles, a corpus, or - for standard input")
     add("--explain", action="store_true", help="add the words that weighed most; for ngrams and tfidf")
-    add("--flag", metavar="LABEL", help="add `flagged`, for this label; with --precision or --budget")
-    add("--precision", type=float, metavar="P", help="the share of the flagged articles that should have the label")
-    add("--budget", type=float, metavar="SHARE", help="the share of the articles to flag")
+    _add_flag_options(parser, "add `flagged`, for this label; with --precision or --budget", precision=True)
     add("--per_device_eval_batch_size", type=int, dest="batch_size")
-    add("--output", metavar="FILE", help="write the lines there, whole or not at all")
+    add("--output", metavar="FILE", help=OUTPUT_HELP)
+
+
+def _score(parser: Parser) -> None:
+    add = parser.add_argument
+    add("model", help=MODEL_HELP)
+    add("data", help="a corpus or a table, with labels")
+    add("--against", metavar="OTHER", help="another classifier: say which of the two to keep")
+    _add_flag_options(parser, "also give the precision and recall of what is flagged for this label")
+    add("--save", action="store_true", help="store the figures and thresholds with the model, for predict --precision")
+    add("--json", action="store_true", help="print every figure, and the summary to standard error")
+    add("--per_device_eval_batch_size", type=int, dest="batch_size")
 
 
 def _label(parser: Parser) -> None:
     add = parser.add_argument
     add("data", help=DATA_HELP)
     add("--explain", action="store_true", help="add `evidence`: the labelled articles and accounts that weighed most")
-    add("--text_encoder", help="a pretrained model, by Hub id or folder, as one more view of the text")
+    _add_flag_options(parser, "add `flagged`, for this label; with --precision or --budget", precision=True)
+    _add_teacher_options(parser)
     add("--labels", type=int, metavar="N", help="keep so many labels, to see what a few would give")
     add("--label_fraction", type=float, help="the same, as a share")
     add("--seed", type=int)
-    add("--output", metavar="FILE", help="write the lines there, whole or not at all")
+    add("--output", metavar="FILE", help=OUTPUT_HELP)
 
 
 def _export(parser: Parser) -> None:
@@ -264,6 +293,7 @@ COMMANDS = {
     "convert": ("write one or several data sets as one corpus folder", _convert),
     "sample": ("choose the articles to label next, as a sheet to fill in", _sample),
     "train": ("train and save one classifier", _train),
+    "score": ("measure a saved classifier on new labels, or compare two", _score),
     "predict": ("label new articles with a saved classifier, one JSON line each", _predict),
     "label": ("judge every article of a corpus by its text and its audience, one JSON line each", _label),
     "export": ("write a classifier as ONNX, to be served without torch", _export),

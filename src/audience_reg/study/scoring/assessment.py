@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from audience_reg.data import Corpus, audit
 from audience_reg.data.labels import REGRESSION, can_learn
 from audience_reg.storage import write_text
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
-from audience_reg.study.scoring.significance import measure
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, Interval, TestSet, prevalence, proportion
+from audience_reg.study.scoring.significance import intervals
+from audience_reg.study.scoring.test_set import Interval, TestSet, prevalence, proportion
 
-QUANTILE = 0.975
+FILE = "test_results.json"
 MOST_RARE_NAMED = 5
 FEWEST_TESTED = 50  # articles, for a score to be printed
 WIDEST_INTERVAL = 0.9  # of the range from 0 to 1, likewise
@@ -34,6 +33,12 @@ class Scores(dict[str, Any]):
 
     summary = ""
 
+    def add(self, prefix: str, found: dict[str, Interval], *, is_withheld: bool) -> None:
+        """Each figure under its name, and the ends of its interval with `_low` and `_high`."""
+        for metric, figure in found.items():
+            for ending, value in zip(("", "_low", "_high"), figure, strict=True):
+                self[f"{prefix}_{metric}{ending}"] = None if is_withheld else _finite(value)
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -47,11 +52,11 @@ class Predictions:
 def figures(sample: TestSet, predictions: Predictions) -> dict[str, Interval]:
     """Every metric of any classifier on these labelled articles, and each label's prevalence."""
     chosen = predictions.chosen
-    found = _by_jackknife(sample, predictions.scores, chosen)
+    found = intervals(sample, predictions.scores, chosen)
     if chosen is None:
         return found
     if predictions.fair_scores is not None:
-        fair = _by_jackknife(sample, predictions.fair_scores, chosen)
+        fair = intervals(sample, predictions.fair_scores, chosen)
         found |= {metric: fair[metric] for metric in ("ece", "brier")}
     labelled = sample.labelled
     for column, name in enumerate(sample.label_names):
@@ -64,30 +69,19 @@ def figures(sample: TestSet, predictions: Predictions) -> dict[str, Interval]:
     return found
 
 
-def _by_jackknife(sample: TestSet, scores: np.ndarray, chosen: np.ndarray | None) -> dict[str, Interval]:
-    inflation = CROSS_VALIDATION if np.ptp(sample.folds) else 1
-    freedom = sample.degrees_of_freedom
-    found = {}
-    for metric, measured in measure(sample, scores[None], chosen).items():
-        deviation = np.sqrt(sample.variance(metric, measured.without, inflation))
-        margin = stats.t.ppf(QUANTILE, freedom) * deviation if freedom else np.inf
-        found[metric] = sample.interval(metric, measured.by_seed[0], margin)
-    return found
-
-
 @dataclass
 class Assessment:
     """All that is said of a classifier's quality: in the terminal, in test_results.json and on its card."""
 
     sample: TestSet
     predictions: Predictions
-    labels_trained: int
+    labels_trained: int | None
     method: str  # how the predictions were come by
     calibration: str | None = None
     findings: list[Finding] = field(default_factory=list)
 
     @cached_property
-    def _figures(self) -> dict[str, Interval]:
+    def figures(self) -> dict[str, Interval]:
         return figures(self.sample, self.predictions)
 
     def scores(self) -> Scores:
@@ -95,23 +89,21 @@ class Assessment:
         is_withheld = sample.weighting.is_withheld
         folds = len(np.unique(sample.folds))
         scores = Scores(test_articles=len(sample.labels), test_folds=folds, train_labels=self.labels_trained)
-        for metric, figure in self._figures.items():
-            for ending, value in zip(("", "_low", "_high"), figure, strict=True):
-                scores[f"test_{metric}{ending}"] = None if is_withheld else _finite(value)
-        lines = ["No test score can be given."] if is_withheld else _headlines(sample, self._figures)
+        scores.add("test", self.figures, is_withheld=is_withheld)
+        lines = ["No test score can be given."] if is_withheld else _headlines(sample, self.figures)
         lines += filter(None, [self.method, self.calibration, sample.weighting.note])
         lines += [f"Caution: {finding['message']}" for finding in self.findings if finding["kind"] in CAUTIONS]
         scores.summary = "\n".join(lines)
         return scores
 
     def write(self, folder: Path) -> None:
-        write_text(folder / "test_results.json", json.dumps(self.scores(), indent=2) + "\n")
+        write_text(folder / FILE, json.dumps(self.scores(), indent=2) + "\n")
         if self.sample.task != REGRESSION:
             thresholds.write_promises(folder, self.sample, self.predictions.scores)
 
     def card_facts(self) -> dict[str, Any]:
         sample = self.sample
-        shown = {} if sample.weighting.is_withheld else {f"test_{name}": one for name, one in self._figures.items()}
+        shown = {} if sample.weighting.is_withheld else {f"test_{name}": one for name, one in self.figures.items()}
         facts: dict[str, Any] = {
             "metrics": {name: figure.estimate for name, figure in shown.items()},
             "intervals": {name: tuple(map(_finite, figure[1:])) for name, figure in shown.items()},
@@ -138,13 +130,13 @@ def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
 
     is_enough = len(sample.labels) >= FEWEST_TESTED and can_learn(sample.labels)
     vague = [one for one in titles if not is_enough or np.ptp(np.clip(found[one], 0, 1)) > WIDEST_INTERVAL]
-    lines = [f"{title} {_in_words(found[one], '.3f')}." for one, title in titles.items() if one not in vague]
+    lines = [f"{title} {in_words(found[one], '.3f')}." for one, title in titles.items() if one not in vague]
     if vague:
         lines.append(f"The test is too small to give {' or '.join(map(in_prose, vague))}: {_how_small(sample)}")
 
     rare.sort(key=lambda name: found[f"prevalence_{name}"].estimate)
     for name in rare[:MOST_RARE_NAMED]:
-        lines.append(f"{name} is rare: {_in_words(found[f'prevalence_{name}'], '.1%')} of the articles.")
+        lines.append(f"{name} is rare: {in_words(found[f'prevalence_{name}'], '.1%')} of the articles.")
     if len(rare) > MOST_RARE_NAMED:
         lines.append(f"{len(rare)} labels are rare in all. test_results.json has each.")
     return lines
@@ -171,7 +163,7 @@ def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audi
     return [one for one in audit(corpus)["findings"] if "shortcut" not in one or is_open.get(one["shortcut"])]
 
 
-def _in_words(figure: Interval, form: str) -> str:
+def in_words(figure: Interval, form: str) -> str:
     return f"{figure.estimate:{form}} (95% interval {figure.low:{form}} to {figure.high:{form}})"
 
 

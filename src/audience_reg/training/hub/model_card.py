@@ -16,11 +16,13 @@ from scipy import special
 from transformers import Trainer
 
 from audience_reg.data.decision import decision_shift
+from audience_reg.errors import InputError
 from audience_reg.models.adapters import is_adapter
 from audience_reg.models.pooling import without_adapter
 from audience_reg.models.recipes import is_built_anew
 from audience_reg.training.hub.files import is_hub_id, public_name
 
+TAG = "audience-reg"
 NO_SCORE = re.compile(r"epoch|step|.*_(runtime|per_second|time)")  # what else `Trainer` logs with an evaluation
 
 
@@ -66,7 +68,7 @@ def _evaluation(trainer: Trainer) -> dict[str, Any]:
     return {}
 
 
-def _take_class_rows(scores: dict[str, str], labels: list[str]) -> dict[str, dict]:
+def _take_class_rows(scores: dict[str, str], labels: Sequence[str]) -> dict[str, dict]:
     """Take the scores of single classes out of `scores`. For each prefix such as "test", they give a row a class."""
     tables: dict[str, dict] = defaultdict(dict)
     for prefix, label in product(dict.fromkeys(key.partition("_")[0] for key in scores), labels):
@@ -74,6 +76,58 @@ def _take_class_rows(scores: dict[str, str], labels: list[str]) -> dict[str, dic
         if any(row):
             tables[prefix][label] = row
     return tables
+
+
+def _results(
+    facts: dict[str, Any], labels: Sequence[str], data: str, data_config: Any = None
+) -> tuple[str, list[EvalResult] | None]:
+    """The text of the card's section on results, and the same figures for its metadata."""
+    metrics = {
+        key: float(value)
+        for key, value in facts["metrics"].items()
+        if isinstance(value, Real) and math.isfinite(value) and not NO_SCORE.fullmatch(key)
+    }
+    spans = {key: _span(*ends) for key, ends in (facts.get("intervals") or {}).items() if ends}
+    scores = {key: _figure(value) + (f" ({spans[key]})" if key in spans else "") for key, value in metrics.items()}
+    per_class = _take_class_rows(scores, labels)
+    results = [
+        EvalResult(
+            task_type="text-classification",
+            dataset_type=_as_hub_id(data),
+            dataset_name=data,
+            dataset_config=next(iter(_listed(data_config)), None),
+            metric_type=key,
+            metric_value=round(metrics[key], 4),
+            metric_name=f"{key} (95% interval: {spans[key]})" if key in spans else None,
+        )
+        for key in scores
+        if data
+    ]
+    text = TEMPLATES.get_template("results.md.jinja").render(
+        facts=facts, spans=spans, overall=scores, per_class=per_class
+    )
+    return text, results or None
+
+
+def card_with_results(folder: Path, facts: dict[str, Any], labels: Sequence[str], data: str) -> str:
+    """The card of a saved classifier, with these results in place of ours so far. Another author's results stay."""
+    path = folder / "README.md"
+    name = folder.resolve().name
+    try:
+        card = ModelCard(path.read_text(encoding="utf-8") if path.exists() else f"---\ntags: [{TAG}]\n---\n")
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read as a model card, so nothing was saved: {error}") from error
+    section, results = _results(facts, labels, public_name(data))
+    heading = "## Results by audience-reg\n"
+    if TAG in _listed(card.data.tags):
+        heading = "## Results\n"
+        card.data.model_name = card.data.model_name or name
+        card.data.eval_results = results
+
+    before, _, earlier = (card.text or f"\n# {_as_text(name)}\n").partition(f"\n{heading}")
+    _, next_heading, after = earlier.partition("\n## ")
+    card.text = f"{before}\n{heading}\n{section.rstrip()}\n{next_heading}{after}"
+    return str(card)
 
 
 def model_card(
@@ -98,28 +152,8 @@ def model_card(
     base = "" if is_built_anew(base) else base  # our families' names are no repository
     labels = [str(label) for _, label in sorted(config.id2label.items())]
 
-    metrics = {
-        key: float(value)
-        for key, value in facts.get("metrics", _evaluation(trainer)).items()
-        if isinstance(value, Real) and math.isfinite(value) and not NO_SCORE.fullmatch(key)
-    }
-    spans = {key: _span(*ends) for key, ends in (facts.get("intervals") or {}).items() if ends}
-    scores = {key: _figure(value) + (f" ({spans[key]})" if key in spans else "") for key, value in metrics.items()}
-    per_class = _take_class_rows(scores, labels)
-    results = [
-        EvalResult(
-            task_type="text-classification",
-            dataset_type=_as_hub_id(data),
-            dataset_name=data,
-            dataset_config=next(iter(_listed(dataset_args)), None),
-            metric_type=key,
-            metric_value=round(metrics[key], 4),
-            metric_name=f"{key} (95% interval: {spans[key]})" if key in spans else None,
-        )
-        for key in scores
-        if data
-    ]
-    tags = ["audience-reg", *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
+    section, results = _results({"metrics": _evaluation(trainer)} | facts, labels, data, dataset_args)
+    tags = [TAG, *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
     metadata = ModelCardData(
         language=language,
         license=license,
@@ -129,7 +163,7 @@ def model_card(
         base_model=base if is_hub_id(base) else None,
         datasets=[_as_hub_id(public_name(tag)) for tag in _listed(dataset_tags)] or None,
         model_name=model_name or repository.rpartition("/")[2],
-        eval_results=results or None,
+        eval_results=results,
     )
 
     shift = decision_shift(config)
@@ -149,9 +183,7 @@ def model_card(
         data=data,
         base=public_name(base),
         decision=zip(labels, decision, strict=True) if shift.any() else None,
-        spans=spans,
-        overall=scores,
-        per_class=per_class,
+        results=section,
     )
     return ModelCard(text)
 

@@ -1,0 +1,270 @@
+"""How good a saved classifier is on labels that it has not seen, and whether it is better than another."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import special
+
+from audience_reg.data import Corpus
+from audience_reg.data.corpus import CorpusSource
+from audience_reg.data.decision import Outputs, task_in
+from audience_reg.data.ingest.label_columns import name_of
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled
+from audience_reg.data.near_copies import near_copies
+from audience_reg.data.probabilities import truth_table
+from audience_reg.errors import InputError
+from audience_reg.storage import write_text
+from audience_reg.study.flagging import Flagging
+from audience_reg.study.predictor import Predictor, Unes, load_predictor
+from audience_reg.study.scoring import thresholds
+from audience_reg.study.scoring.assessment import FILE, Assessment, Predictions, Scores, findings_for, in_words
+from audience_reg.study.scoring.metrics import MAIN_METRIC, NAMES, in_prose
+from audience_reg.study.scoring.significance import gains
+from audience_reg.study.scoring.test_set import Interval, TestSet
+from audience_reg.study.scoring.weighting import find_weighting
+from audience_reg.study.seen import seen_by
+from audience_reg.training.hub.model_card import card_with_results
+
+Model: TypeAlias = str | os.PathLike[str]
+
+KINDS = {SINGLE_LABEL: "one class", MULTI_LABEL: "several labels", REGRESSION: "a number"}
+UNKNOWN = Interval(np.nan, np.nan, np.nan)
+
+
+class Judged(NamedTuple):
+    """What one classifier says of the test articles."""
+
+    scores: np.ndarray  # (n, C)
+    chosen: np.ndarray | None  # (n, C) bool. A regression decides nothing
+    flagged: np.ndarray | None  # (n,) bool, if there is a label to flag
+
+
+def score(
+    model: Model,
+    data: CorpusSource,
+    *,
+    against: Model | None = None,
+    flag: str | None = None,
+    budget: float | None = None,
+    save: bool = False,
+    columns: dict[str, str] | None = None,
+    batch_size: int | None = None,
+) -> Scores:
+    """Score any saved classifier on the labels of a corpus or a table, as `audience-reg score` does.
+
+    Articles that a model is known to have seen, even without a label, are left out. The figures stand for all the
+    others, labelled or not: labels from `sample` are weighted by their chances.
+
+    Args:
+        model: A folder that `train` or `save_model` wrote, or a Hub id.
+        data: A `Corpus`, or anything that `Corpus.load` takes.
+        against: Another classifier. It adds the paired `gain_<metric>` of `model` over it, and says which to keep.
+        flag: A label to look for. It adds `test_precision` and `test_recall`, of what `predict` would flag.
+        budget: The share of the articles to flag.
+        save: Store the figures and thresholds in the model's folder and on its card, for `predict` with `precision`.
+        columns: As in `Corpus.load`.
+
+    Returns:
+        The figures of `test_results.json`, each with its 95% interval as `_low` and `_high`. `summary` has the words.
+
+    Example:
+        >>> scores = score("new-model", "corpus", against="old-model", flag="fake", budget=0.05)
+        >>> scores["gain_precision_low"], scores.summary
+    """
+    flagging = Flagging(flag, None, budget)
+    if save and not Path(model).is_dir():
+        raise InputError(f"{model} is not a folder, so the figures cannot be saved there. Download the model first.")
+    models = [model] if against is None else [model, against]
+    predictors = [load_predictor(one, batch_size) for one in models]
+    corpus = Corpus.load(data, columns=columns)
+    names = predictors[0].names
+    column = flagging.column(model, names)
+    if column is not None and corpus.task == REGRESSION:
+        raise InputError(f"{corpus.name} has no classes, so what is flagged has no precision. Leave out --flag.")
+
+    seen = [seen_by(one, corpus) for one in models]
+    unseen = np.flatnonzero(~np.any([one.articles for one in seen], axis=0))
+    tested = _labelled_among(unseen, corpus, models)
+    sample = _test_set(corpus, unseen, tested, predictors, models)
+    classes = _classes(predictors[0], corpus)
+    ours, *others = (_judge(one, corpus, unseen, tested, classes, column, budget) for one in predictors)
+
+    method = f"It was tested on {len(tested):,} labelled articles of {Path(corpus.name).name}."
+    if len(unseen) < len(corpus.articles):
+        method += f" The figures are for the {len(unseen):,} of {len(corpus.articles):,} articles that are new."
+    findings = findings_for(corpus, sample, "given", reads_audience=isinstance(predictors[0], Unes))
+    assessment = Assessment(sample, Predictions(*ours[:2]), _labels_trained(model), method, findings=findings)
+    if any(one.calibrated[tested].any() for one in seen):
+        assessment.figures.update(ece=UNKNOWN, brier=UNKNOWN)
+        assessment.method += " They calibrated the model, so they cannot measure its calibration."
+    scores = assessment.scores()
+
+    lines = [scores.summary]
+    lines += [
+        f"Caution: {one} has no full record of what it trained on, so these articles are taken as unseen. "
+        "If it has seen them, its figures are too good."
+        for one, own in zip(models, seen, strict=True)
+        if not own.is_known
+    ]
+    if column is not None:
+        lines.append(_add_flags(scores, sample, ours.flagged, column, budget))
+    if others:
+        lines.append(_add_gains(scores, assessment, ours, others[0], column, models))
+    if save:
+        lines.append(_save(assessment, Path(model), corpus.name))
+    scores.summary = "\n".join(filter(None, lines))
+    return scores
+
+
+def _labelled_among(unseen: np.ndarray, corpus: Corpus, models: Sequence[Model]) -> np.ndarray:
+    labelled = is_labelled(corpus.labels())
+    if not labelled.any():
+        raise InputError(f"{corpus.name} has no labels to score on. Draw articles to label with `audience-reg sample`.")
+    if not labelled[unseen].any():
+        names = list(map(str, models))
+        raise InputError(
+            f"{' or '.join(names)} has seen every labelled article of {corpus.name}, with its label or without. "
+            f"Add newer articles, and label some with `audience-reg sample --models {' '.join(names)}`."
+        )
+    return unseen[labelled[unseen]]
+
+
+def _classes(predictor: Predictor, corpus: Corpus) -> np.ndarray:
+    """Its outputs' names, as the corpus would spell them. Labels that are all numbers may be the outputs' numbers."""
+    if corpus.task == REGRESSION:
+        return np.array(corpus.label_names)
+    names = list(map(name_of, predictor.names))
+    are_numbers = all(map(str.isdecimal, corpus.label_names)) and not any(map(str.isdecimal, names))
+    return np.arange(len(names)).astype(str) if are_numbers else np.array(names)
+
+
+def _test_set(
+    corpus: Corpus, unseen: np.ndarray, tested: np.ndarray, predictors: Sequence[Predictor], models: Sequence[Model]
+) -> TestSet:
+    """The `tested` articles, with their labels in the first classifier's terms, and weighted to stand for `unseen`."""
+    task = task_in(predictors[0].config)
+    labels = corpus.labels()[tested]
+    truth = labels if corpus.task == REGRESSION else truth_table(labels, len(corpus.label_names))
+    used = np.array(corpus.label_names)[np.atleast_1d(truth.any(axis=0))]
+    # A label that applies alone on every article of a file reads as a class.
+    needed = MULTI_LABEL if (task, corpus.task) == (MULTI_LABEL, SINGLE_LABEL) else corpus.task
+    for predictor, model in zip(predictors, models, strict=True):
+        own_task = task_in(predictor.config)
+        if own_task != needed or (own_task == REGRESSION and len(predictor.names) > 1):
+            gives = "several numbers" if own_task == needed else KINDS[own_task]
+            raise InputError(f"{model} gives an article {gives}, and {corpus.name} gives it {KINDS[needed]}.")
+        unknown = np.setdiff1d(used, _classes(predictor, corpus))
+        if len(unknown) and (predictor is predictors[0] or len(unknown) == len(used)):  # an older one may lack a class
+            raise InputError(
+                f'{corpus.name} has the label "{unknown[0]}", and {model} knows only {", ".join(predictor.names)}. '
+                "Spell the labels as the model does, or name its classes in the `id2label` of its config."
+            )
+
+    if task != REGRESSION:
+        truth = truth @ (np.array(corpus.label_names)[:, None] == _classes(predictors[0], corpus))
+        labels = truth.argmax(axis=1) if task == SINGLE_LABEL else truth.astype(np.float32)
+    weighting = find_weighting(corpus, corpus.labels(), unseen).take(tested)
+    return TestSet(
+        labels, predictors[0].names, np.zeros(len(tested), int), near_copies(corpus)[tested], None, weighting
+    )
+
+
+def _judge(
+    predictor: Predictor,
+    corpus: Corpus,
+    unseen: np.ndarray,
+    tested: np.ndarray,
+    classes: np.ndarray,
+    column: int | None,
+    budget: float | None,
+) -> Judged:
+    """With a column for each of `classes`. A budget is spent on all the unseen articles, as `predict` spends it."""
+    rows = unseen if budget else tested
+    if isinstance(predictor, Unes) and len(corpus.shares):
+        outputs = Outputs.of(predictor.logits_with_shares(corpus)[rows], predictor.config)
+    else:
+        outputs = predictor.outputs(corpus.text_column(rows).to_pylist())
+    places = np.searchsorted(rows, tested)
+    is_class = _classes(predictor, corpus)[:, None] == classes
+    scores = outputs.scores[places] @ is_class
+    if outputs.task == REGRESSION:
+        return Judged(scores, None, None)
+
+    chosen = outputs.chosen[places] @ is_class
+    flagged = None if column is None else chosen[:, column]
+    if budget and is_class[:, column].any():
+        is_sought = is_class[:, column]
+        rivals = special.logsumexp(outputs.logits[:, ~is_sought], axis=1) if outputs.task == SINGLE_LABEL else 0
+        order = np.argsort(rivals - outputs.logits[:, is_sought][:, 0], kind="stable")  # scores may round to 1
+        flagged = np.isin(places, order[: math.floor(budget * len(rows) + 1e-9)])
+    return Judged(scores, chosen, flagged)
+
+
+def _for_flagged(sample: TestSet) -> TestSet:
+    return replace(sample, weighted_by=sample.weighting.for_flagged())
+
+
+def _add_flags(scores: Scores, sample: TestSet, flagged: np.ndarray, column: int, budget: float | None) -> str:
+    """Adds the precision and recall of what is flagged, and gives them in a sentence."""
+    found = thresholds.of_flags(_for_flagged(sample), sample.truth[:, column], flagged)
+    is_measured = flagged.any() and not sample.weighting.is_withheld
+    scores.add("test", found, is_withheld=not is_measured)
+    name = sample.label_names[column]
+    what = f"the top {100 * budget:g}% for {name}" if budget else f"what it calls {name}"
+    if not is_measured:
+        return f"The labels say nothing of {what}. Label some of those with `audience-reg sample --models`."
+    precision, recall = (in_words(found[metric], ".0%") for metric in ("precision", "recall"))
+    return f"In {what}, precision is {precision} and recall {recall}."
+
+
+def _add_gains(
+    scores: Scores, assessment: Assessment, ours: Judged, theirs: Judged, column: int | None, models: Sequence[Model]
+) -> str:
+    """Adds the paired gains, and says which model to keep."""
+    sample = assessment.sample
+    found = gains(sample, ours[:2], theirs[:2])
+    found |= {metric: UNKNOWN for metric in found if assessment.figures[metric] is UNKNOWN}
+    metric = "average_precision" if sample.rare.any() and "average_precision" in found else MAIN_METRIC[sample.task]
+    if column is not None:
+        flags = np.stack([sample.truth[:, column], ours.flagged, theirs.flagged])
+        of_flags = gains(_for_flagged(sample), ours[:2], theirs[:2], flags)
+        found |= {name: of_flags[name] for name in ("precision", "recall")}
+        metric = "precision"
+    scores.add("gain", found, is_withheld=sample.weighting.is_withheld)
+
+    model, other = models
+    gain = found[metric]
+    name = in_prose(metric) if metric in NAMES else "precision there"
+    said = f"Against {other}, the gain in {name} is {in_words(gain, '+.3f')}."
+    more = f"Label more with `audience-reg sample --models {model} {other}`."
+    if sample.weighting.is_withheld:
+        return f"These labels cannot compare the two. Keep the one in use. {more}"
+    if gain.low > 0 or gain.high < 0:
+        return f"{said}\nKeep {model if gain.low > 0 else other}: it is the better one on these labels."
+    if gain.low == gain.high:
+        return f"{said}\nKeep either: they say the same of every labelled article."
+    return f"{said}\nKeep the one in use, since the labels cannot tell them apart. {more}"
+
+
+def _labels_trained(model: Model) -> int | None:
+    """Only `train` records it."""
+    earlier = Path(model, FILE)
+    return json.loads(earlier.read_bytes()).get("train_labels") if earlier.is_file() else None
+
+
+def _save(assessment: Assessment, folder: Path, data: str) -> str:
+    sample = assessment.sample
+    if sample.weighting.is_withheld:
+        raise InputError(f"There are no figures to save, so {folder} is unchanged. {sample.weighting.note}")
+    card = card_with_results(folder, assessment.card_facts(), sample.label_names, data)
+    assessment.write(folder)
+    write_text(folder / "README.md", card)
+    can_promise = (folder / thresholds.FILE).exists()
+    then = "`predict --precision` can use it" if can_promise else "These labels can promise no precision"
+    return f"The figures are in {folder / FILE} and on the card. {then}."
