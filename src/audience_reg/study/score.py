@@ -29,7 +29,6 @@ from audience_reg.study.scoring.significance import gains
 from audience_reg.study.scoring.test_set import Interval, TestSet
 from audience_reg.study.scoring.weighting import find_weighting
 from audience_reg.study.seen import seen_by
-from audience_reg.training.hub.model_card import card_with_results
 
 Model: TypeAlias = str | os.PathLike[str]
 
@@ -175,6 +174,20 @@ def _test_set(
     )
 
 
+def outputs_for(predictor: Predictor, corpus: Corpus, rows: np.ndarray) -> Outputs:
+    """What `predict` says of these articles of a corpus."""
+    if isinstance(predictor, Unes) and len(corpus.shares):
+        return Outputs.of(predictor.logits_with_shares(corpus)[rows], predictor.config)
+    return predictor.outputs(corpus.text_column(rows).to_pylist())
+
+
+def log_odds(outputs: Outputs, column: int) -> np.ndarray:
+    """(n,): a label's, which keep their order where its scores round to 0 or 1."""
+    logits = outputs.logits
+    others = special.logsumexp(np.delete(logits, column, axis=1), axis=1) if outputs.task == SINGLE_LABEL else 0
+    return logits[:, column] - others
+
+
 def _judge(
     predictor: Predictor,
     corpus: Corpus,
@@ -186,10 +199,7 @@ def _judge(
 ) -> Judged:
     """With a column for each of `classes`. A budget is spent on all the unseen articles, as `predict` spends it."""
     rows = unseen if budget else tested
-    if isinstance(predictor, Unes) and len(corpus.shares):
-        outputs = Outputs.of(predictor.logits_with_shares(corpus)[rows], predictor.config)
-    else:
-        outputs = predictor.outputs(corpus.text_column(rows).to_pylist())
+    outputs = outputs_for(predictor, corpus, rows)
     places = np.searchsorted(rows, tested)
     is_class = _classes(predictor, corpus)[:, None] == classes
     scores = outputs.scores[places] @ is_class
@@ -199,9 +209,7 @@ def _judge(
     chosen = outputs.chosen[places] @ is_class
     flagged = None if column is None else chosen[:, column]
     if budget and is_class[:, column].any():
-        is_sought = is_class[:, column]
-        rivals = special.logsumexp(outputs.logits[:, ~is_sought], axis=1) if outputs.task == SINGLE_LABEL else 0
-        order = np.argsort(rivals - outputs.logits[:, is_sought][:, 0], kind="stable")  # scores may round to 1
+        order = np.argsort(-log_odds(outputs, int(is_class[:, column].argmax())), kind="stable")
         flagged = np.isin(places, order[: math.floor(budget * len(rows) + 1e-9)])
     return Judged(scores, chosen, flagged)
 
@@ -259,6 +267,8 @@ def _labels_trained(model: Model) -> int | None:
 
 
 def _save(assessment: Assessment, folder: Path, data: str) -> str:
+    from audience_reg.training.hub.model_card import card_with_results  # slow to import
+
     sample = assessment.sample
     if sample.weighting.is_withheld:
         raise InputError(f"There are no figures to save, so {folder} is unchanged. {sample.weighting.note}")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 from pathlib import Path, PureWindowsPath
@@ -89,4 +90,5 @@ def public_name(source: object) -> str:
     text = str(source)
     if is_hub_id(source):
         return text
-    return PureWindowsPath(urlsplit(text).path if "://" in text else text).name  # it splits at both kinds of slash
+    path = urlsplit(text).path if "://" in text else text and os.path.abspath(text)  # noqa: PTH100 (links stay)
+    return PureWindowsPath(path).name  # it splits at both kinds of slash
