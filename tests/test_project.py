@@ -19,6 +19,7 @@ ROWS = [
     ["errors", "masking", "parallel"],
     ["linalg", "storage"],
     ["data", "features", "losses"],
+    ["ngrams"],
     ["graph", "models"],
     ["training"],
     ["study"],

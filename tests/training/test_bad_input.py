@@ -54,7 +54,7 @@ def test_a_stream_without_audiences_is_refused(tmp_path):
 
 def test_a_few_unknown_ids_are_counted(tmp_path, caplog):
     tiny.train(tmp_path, data=changed(**IDS, audience_ids=["1", "8", "9"]), extra={"users": USERS})
-    assert "2 ids in `audience_ids` match no user" in caplog.text
+    assert "2 ids in the audiences match no user" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_a_faint_signal_in_many_users_text_reaches_the_audience_vectors(space):
 
     def accuracy(users):
         chosen = writers.first(users).compact()
-        vectors = user_vectors.merge([user_vectors.pull_together(user_vectors.from_words(chosen), chosen, 1.0)]).targets
+        vectors = user_vectors.merge([user_vectors.pull_together(user_vectors.from_words(chosen), chosen, 1.0)]).vectors
         return cross_val_score(LogisticRegression(), vectors, classes).mean()
 
     assert accuracy(100) > 0.9 > 0.8 > accuracy(10)

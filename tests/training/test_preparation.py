@@ -113,8 +113,8 @@ def ngrams_trainer(folder, labels, model=None, problem_type=None, **settings):
     return AudienceTrainer(model or built, args, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
 
 
-def test_the_lean_towards_rare_classes_is_in_the_config_and_a_second_train_does_not_add_to_it(tmp_path):
-    trainer = ngrams_trainer(tmp_path, [0] * 90 + [1] * 6, learning_rate=0.0)
+def test_the_decision_shift_is_in_the_config_and_a_second_train_does_not_add_to_it(tmp_path):
+    trainer = ngrams_trainer(tmp_path, [0] * 90 + [1] * 6, learning_rate=0.0, linear_probe=False)
     trainer.train()
     once = trainer.model.config.decision_shift
     trainer.train()

@@ -144,11 +144,11 @@ def loaded(folder):
     return AutoModelForSequenceClassification.from_pretrained(folder)
 
 
-@pytest.mark.parametrize(("pretrained", "teacher"), [(True, 2.5), (False, 0)])
-def test_the_default_pull_is_twice_the_share_of_unlabelled_rows(tmp_path, pretrained, teacher):
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_the_default_pull_is_twice_the_share_of_unlabelled_rows(tmp_path, pretrained):
     def trained(**settings):
         model = loaded(tmp_path / "model") if pretrained else tiny.classifier()
-        return train(tmp_path, model=model, extra={"text_encoder": False}, teacher_weight=teacher, **settings)
+        return train(tmp_path, model=model, extra={"text_encoder": False}, **settings)
 
     default = trained()
     assert default.loss_weights["article_user_weight"] == 1.5
@@ -205,7 +205,7 @@ def test_a_pretrained_classifier_lends_the_teacher_its_encoder(tmp_path, monkeyp
     tiny.classifier().save_pretrained(tmp_path / "pretrained")
     model, seen, fit = type(tiny.classifier()).from_pretrained(tmp_path / "pretrained").eval(), [], AudienceTeacher.fit
     expected = model.bert(torch.tensor([ROWS[5]["input_ids"]]))[0][0].mean(0).detach()
-    monkeypatch.setattr(AudienceTeacher, "fit", lambda *a, **k: seen.append(k["text_vectors"]) or fit(*a, **k))
+    monkeypatch.setattr(AudienceTeacher, "fit", lambda *a, **k: seen.append(k.get("text_vectors")) or fit(*a, **k))
     for classifier, extra in [(model, {}), (None, {}), (model, {"text_encoder": False})]:
         train(tmp_path / "out", model=classifier, extra=extra, max_steps=1)
     assert_close(torch.from_numpy(seen[0][5]), expected)

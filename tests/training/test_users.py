@@ -215,7 +215,7 @@ def test_the_logged_terms_of_fixed_users_are_those_of_the_losses(lists, seed):
     inside = [np.mean([1 - a @ b for a, b in itertools.permutations(units[users], 2)] or [0]) for users in members]
     across = [1 - a @ b for one, other in itertools.combinations(members, 2) for a in units[one] for b in units[other]]
     assert pulled[1:] == pytest.approx((np.mean(inside), np.mean(across)), abs=1e-4)
-    assert pulled.targets.any(1).tolist() == [len(users) > 0 for users in members]
+    assert pulled.vectors.any(1).tolist() == [len(users) > 0 for users in members]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -234,4 +234,4 @@ def test_users_are_pulled_together_as_in_a_plain_loop(seed):
         pulls = [centred[[user in audience for audience in members]].mean(0) for user in range(len(users))]
         users = normalize(start + 0.7 * np.array(pulls))
     expected = normalize(means(users) - means(users).mean(0))
-    np.testing.assert_allclose(user_vectors.pull_together(given, audiences, 0.7).targets, expected, atol=1e-5)
+    np.testing.assert_allclose(user_vectors.pull_together(given, audiences, 0.7).vectors, expected, atol=1e-5)

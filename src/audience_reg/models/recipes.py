@@ -32,6 +32,10 @@ class WholeUpdate(int):
         return max(round(self / batches), 1)
 
 
+class RecipeLength(int):
+    """A number of epochs or steps that a recipe chose. A model that starts from its direct solution needs none."""
+
+
 @dataclass(frozen=True)
 class WeightsByCount:
     """Loss weights beside a teacher, for a model that would memorise labels which recur in every batch.
@@ -95,9 +99,14 @@ class Recipe:
     def length_for(self, epochs: float, steps_per_epoch: int) -> dict[str, int]:
         """The argument that keeps training between `min_steps` and `max_steps`, if `epochs` would not."""
         if epochs * steps_per_epoch > self.max_steps:
-            return {"max_steps": int(self.max_steps)}
+            return {"max_steps": RecipeLength(self.max_steps)}
         needed = min(math.ceil(self.min_steps / steps_per_epoch), self.max_epochs)
-        return {"num_train_epochs": needed} if needed > epochs else {}
+        return {"num_train_epochs": RecipeLength(needed)} if needed > epochs else {}
+
+    def has_length_and_rate_of(self, args: Any) -> bool:
+        """Whether these `TrainingArguments` leave both to the recipe."""
+        length = args.max_steps if args.max_steps > 0 else args.num_train_epochs
+        return isinstance(length, RecipeLength) and args.learning_rate == self.arguments["learning_rate"]
 
     def labelled_share(self, *, is_taught: bool) -> float:
         """The default of `min_labelled_share`, which says how often labels recur and so goes with their weight."""
@@ -115,7 +124,7 @@ class NgramsRecipe(Recipe):
         batch_size = min(max(math.ceil(articles / 27), 32), 512)  # 27 steps in each of three epochs
         steps_per_epoch = math.ceil(max(articles, 1) / batch_size)
         epochs = max(3, math.ceil(40 / steps_per_epoch))
-        suited = {"per_device_train_batch_size": WholeUpdate(batch_size), "num_train_epochs": epochs}
+        suited = {"per_device_train_batch_size": WholeUpdate(batch_size), "num_train_epochs": RecipeLength(epochs)}
         return {**self.arguments, **suited, **self.length_for(epochs, steps_per_epoch)}
 
 

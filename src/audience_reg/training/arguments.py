@@ -58,8 +58,8 @@ class AudienceTrainingArguments(AudienceOptions, TrainingArguments):
             default they do, unless you pass `compute_loss_func`.
         standardise_targets: Whether a regression trains on targets of mean 0 and variance 1. The trained model
             predicts in your unit either way. By default our own models do.
-        linear_probe: Whether a pretrained model's new head starts from a linear probe. By default it does, except in
-            joint training. A head that was trained before is never overwritten.
+        linear_probe: Whether a pretrained model's new head starts from a linear probe, and a new n-gram model from its
+            direct solution. By default they do, except in joint training. Trained weights are never overwritten.
 
     Example:
         >>> args = AudienceTrainingArguments("out", learning_rate=1e-4, control="shuffled")

@@ -115,13 +115,14 @@ def save_targets(checkpoint: Path, targets: Targets, plan: Plan) -> None:
     save_file(present, checkpoint / FILE, {NOTES: json.dumps(notes)})
 
 
-def targets_key(rows: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
+def targets_key(training_set: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
     """A hash of what decides the targets. Checkpoints hold it, so the names and order here are part of their format."""
     args = plan.args
+    audiences = _of_rows(audiences, training_set)
     settings = {
         "outputs": 1 if plan.task.kind == REGRESSION else plan.task.outputs,
         "teach": plan.fits_teacher,
-        "pull": plan.places_users,
+        "pull": plan.makes_audience_vectors,
         "permutation_test": plan.tests_audiences,
         "only_kind": None,
         "user_user_weight": 1.0 if args.user_user_weight is None else args.user_user_weight,
@@ -139,8 +140,14 @@ def targets_key(rows: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
         args.max_user_length,
     ]
     members = [(part.indptr, part.indices.astype("int64")) for part in audiences.parts]
-    texts = rows.text_hash()
-    return content_hash(("TargetSettings", settings), reading, rows.labels, texts, audiences.describe(), members)
+    texts = training_set.text_hash()
+    return content_hash(
+        ("TargetSettings", settings), reading, training_set.labels, texts, audiences.describe(), members
+    )
+
+
+def _of_rows(audiences: AudienceData, training_set: TrainingSet) -> AudienceData:
+    return audiences.map(lambda part: part.take(training_set.articles.of_row))
 
 
 class Resumed:
@@ -150,18 +157,19 @@ class Resumed:
         self._path = path
         self._is_of_train = (path / RUN_RECORD).is_file()
         self._notes: dict[str, Any] = {}
-        self._had_teacher = False
+        self._arrays: list[str] = []
         if (path / FILE).is_file():
             with safe_open(path / FILE, "np") as file:
                 self._notes = json.loads(file.metadata()[NOTES])
-                self._had_teacher = "judgements" in list(file.keys())
+                self._arrays = list(file.keys())
             check_version(path, self._notes["format_version"], FORMAT_VERSION)
         self.is_before_version_2 = "choices" not in self._notes
 
-    def choices(self, args: AudienceTrainingArguments, recipe: Recipe, rows: TrainingSet) -> dict[str, Any]:
+    def choices(self, args: AudienceTrainingArguments, recipe: Recipe, training_set: TrainingSet) -> dict[str, Any]:
         """The values that the run gave the arguments that were left open."""
         if not self.is_before_version_2:
-            return {"saves_standardised": True} | self._notes["choices"]
+            pooling = {"article_pooling": "mean"} if "projection_matrix" in self._arrays else {}
+            return {"saves_standardised": True} | pooling | self._notes["choices"]
         choices: dict[str, Any] = {
             "min_labelled_share": 0.25,
             "standardise_targets": self._is_of_train,
@@ -169,47 +177,51 @@ class Resumed:
             "fits_projection": False,
         }
         if trains_jointly(args, self._path):
-            return choices | {"teacher_weight": recipe.teacher_weight * self._had_teacher}
-        is_taught = args.teacher_weight != 0 and not rows.labelled.all()
-        pull = 0 if recipe.is_pretrained and is_taught else 2 * float(1 - rows.labelled.mean())
+            return choices | {"teacher_weight": recipe.teacher_weight * ("judgements" in self._arrays)}
+        is_taught = args.teacher_weight != 0 and not training_set.labelled.all()
+        pull = 0 if recipe.is_pretrained and is_taught else 2 * float(1 - training_set.labelled.mean())
         choices |= {"prediction_weight": 1.0, "teacher_weight": 2.5, "article_user_weight": max(0.1, pull)}
         is_open = args.prediction_weight is None and args.teacher_weight is None
         if self._is_of_train and is_taught and is_open and recipe.by_count:
-            choices |= weights_by_count(11.0, 6, rows.labelled) | {"min_labelled_share": 0.1}
+            choices |= weights_by_count(11.0, 6, training_set.labelled) | {"min_labelled_share": 0.1}
         return choices
 
-    def targets(self, key: str, rows: TrainingSet, audiences: AudienceData, plan: Plan) -> Targets | None:
+    def targets(self, key: str, training_set: TrainingSet, audiences: AudienceData, plan: Plan) -> Targets | None:
         """What the run learned from, if it had these rows. They cannot be made again: its classifier has moved on."""
         notes = self._notes
         is_old_train = self.is_before_version_2 and self._is_of_train
         if not notes:
             return None
         if is_old_train:  # which has checked the corpus, the split and the settings itself
-            has_these_rows = notes["summary"][0].startswith(count_labels(rows.labels))
+            has_these_rows = notes["summary"][0].startswith(count_labels(training_set.labels))
         else:
             has_these_rows = notes["key"] == (
-                _key_of_version_1(rows, audiences, plan) if self.is_before_version_2 else key
+                _key_of_version_1(training_set, audiences, plan) if self.is_before_version_2 else key
             )
         if not has_these_rows:
+            logger.warning("%s was made for other rows, shares or settings, so its targets are made anew.", self._path)
             return None
 
         arrays = load_file(self._path / FILE)
-        targets = Targets(rows.pseudo_labels, arrays.get("targets"), None, notes["terms"], notes["summary"])
-        if self._had_teacher:
-            targets.pseudo_labels = without_blanks(arrays["judgements"], rows.labels, plan.task)
+        targets = Targets(training_set.pseudo_labels, arrays.get("targets"), None, notes["terms"], notes["summary"])
+        if "judgements" in arrays:
+            targets.pseudo_labels = without_blanks(arrays["judgements"], training_set.labels, plan.task)
             if is_old_train and plan.task.kind == REGRESSION:  # it stored standardised values
-                targets.pseudo_labels = targets.pseudo_labels * np.nanstd(rows.labels) + np.nanmean(rows.labels)
+                targets.pseudo_labels = targets.pseudo_labels * np.nanstd(training_set.labels) + np.nanmean(
+                    training_set.labels
+                )
         if "projection_matrix" in arrays:
             targets.projection = Projection(arrays["projection_matrix"], arrays["projection_offset"])
         return targets
 
 
-def _key_of_version_1(rows: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
+def _key_of_version_1(training_set: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
+    audiences = _of_rows(audiences, training_set)
     defaults = {"teacher_weight": 2.5, "min_labelled_share": 0.25}
     given = vars(plan.args)
     values = [defaults.get(name) if given[name] is None else given[name] for name in VERSION_1_ARGUMENTS]
-    described = repr([[plan.fits_teacher, plan.places_users, plan.args.seed, *values], audiences.describe()])
-    labels = rows.labels.astype(np.float32) if rows.labels.dtype.kind == "f" else rows.labels
+    described = repr([[plan.fits_teacher, plan.makes_audience_vectors, plan.args.seed, *values], audiences.describe()])
+    labels = training_set.labels.astype(np.float32) if training_set.labels.dtype.kind == "f" else training_set.labels
     digest = hashlib.sha256(described.encode() + labels.tobytes())
     for part in audiences.parts:
         digest.update(np.ascontiguousarray(part.indices, np.int64).data)

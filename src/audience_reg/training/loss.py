@@ -12,7 +12,7 @@ table. Every mean is over the whole update, and what it divides by is counted on
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -29,14 +29,13 @@ from audience_reg.training.plan import Plan
 from audience_reg.training.rows import HAS_LABEL, ROW_NUMBER, Batch
 from audience_reg.training.targets.table import Targets, random_projection
 
-if TYPE_CHECKING:
-    from audience_reg.training.joint import JointTraining
-
 AudienceLoss: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]  # with the signature of `losses.article_user_loss`
 
 
 class Loss:
     """The weighted sum of a run's terms. It also keeps their means for the log.
+
+    `joint` is the `JointTraining` of a run that trains a user encoder.
 
     Attributes:
         names: The terms that take part.
@@ -51,12 +50,12 @@ class Loss:
         label_loss: "LabelLoss",
         scale: TargetScale | None,
         audience_loss: AudienceLoss | None,
-        joint: "JointTraining | None",
+        joint: nn.Module | None,
     ) -> None:
         takes_part = {
             "prediction": True,
             "teacher": plan.weights["teacher_weight"] > 0,
-            "article_user": plan.places_users or plan.is_joint,
+            "article_user": plan.is_joint or (plan.makes_audience_vectors and plan.choices["pulls_in_steps"]),
             "user_user": plan.is_joint,
         }
         self.names = [name for name in takes_part if takes_part[name]]
@@ -89,13 +88,13 @@ class Loss:
         numbers = batch[ROW_NUMBER]
         counts_here = self.count(batch)
         if counts is None:
-            counts = _beside(counts_here * self._plan.args.world_size, self._weights)
+            counts = on_device_of(counts_here * self._plan.args.world_size, self._weights)
         inputs = self._label_loss.model_inputs(batch, batch[HAS_LABEL])
 
         sums = {}
         if self._joint:
             output, sums = (self._joint if wrapped is self._model else wrapped)(numbers=numbers, **inputs)
-        elif self._plan.places_users:
+        elif "article_user" in self.names:
             output, articles = run_and_pool(self._model, inputs, self._plan.choices["article_pooling"], wrapped)
             sums["article_user"] = self._distance_to_audiences(articles, numbers)
         else:
@@ -112,7 +111,7 @@ class Loss:
         pseudo_labels = self._targets.pseudo_labels_of(numbers)
         if self._scale:
             pseudo_labels = self._scale.standardise(pseudo_labels)
-        targets = _beside(np.nan_to_num(pseudo_labels), logits)
+        targets = on_device_of(np.nan_to_num(pseudo_labels), logits)
         return summed_loss(self._plan.task, logits, targets, self._targets.is_taught(numbers))
 
     def _distance_to_audiences(self, articles: Tensor, numbers: np.ndarray) -> Tensor:
@@ -122,23 +121,25 @@ class Loss:
             matrix, offset = self._targets.projection or random_projection(articles.shape[1], audiences.shape[1])
             # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
             matrix = np.pad(matrix, ((0, 0), (0, 1)))
-            self._projection = _beside(matrix, articles), _beside(np.append(offset, 1), articles)
+            self._projection = on_device_of(matrix, articles), on_device_of(np.append(offset, 1), articles)
         matrix, offset = self._projection
         with torch.autocast(articles.device.type, enabled=False):
             projected = torch.addmm(offset, articles, matrix)
 
         audiences = np.pad(unit_rows(audiences[:, : len(offset) - 1]), ((0, 0), (0, 1)))
         is_shared = audiences.any(1)
-        users = _beside(audiences, articles)
+        users = on_device_of(audiences, articles)
         if self._audience_loss:  # each audience counts as one user
             return per_article(self._audience_loss, projected, users[:, None], users.any(1, keepdim=True)).sum()
         cosines = (projected * users).sum(1) / torch.linalg.vector_norm(projected, dim=1)
         return int(is_shared.sum()) - cosines.sum()
 
 
-def _beside(values: np.ndarray, other: Tensor) -> Tensor:
-    """In float32 on the other's device. The host goes on meanwhile."""
-    return torch.from_numpy(values.astype(np.float32)).to(other.device, non_blocking=True)
+def on_device_of(values: np.ndarray, other: Tensor) -> Tensor:
+    """As a tensor, with floats in float32. The host goes on while it is copied."""
+    return torch.from_numpy(values.astype(np.float32) if values.dtype.kind == "f" else values).to(
+        other.device, non_blocking=True
+    )
 
 
 def per_article(loss: AudienceLoss, articles: Tensor, users: Tensor, mask: Tensor) -> Tensor:
@@ -159,7 +160,7 @@ def summed_loss(task: Task, logits: Tensor, targets: Tensor, known: np.ndarray) 
     if task.kind == SINGLE_LABEL:
         return cross_entropy(logits, targets, reduction="sum")
     loss = binary_cross_entropy_with_logits if task.kind == MULTI_LABEL else mse_loss
-    return (loss(logits, targets, reduction="none") * _beside(known[:, None] / logits.shape[1], logits)).sum()
+    return (loss(logits, targets, reduction="none") * on_device_of(known[:, None] / logits.shape[1], logits)).sum()
 
 
 @dataclass(frozen=True)

@@ -42,5 +42,5 @@ class AudienceOptions:
     favour_rare_classes: bool | None = _option(None, "Lean the model's decisions towards rare classes. Default: yes.")
     standardise_targets: bool | None = _option(None, "Train a regression on standardised targets.")
     linear_probe: bool | None = _option(
-        None, "Start a pretrained model's new head from a linear probe. Default: yes, but not in joint training."
+        None, "Start from a linear probe, or ngrams from its solution. Default: yes, but not in joint training."
     )

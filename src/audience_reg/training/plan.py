@@ -15,6 +15,7 @@ from torch import nn
 from audience_reg.data.labels import REGRESSION, Task
 from audience_reg.errors import InputError
 from audience_reg.models import sentence_encoders
+from audience_reg.models.ngrams import NgramsForSequenceClassification
 from audience_reg.models.pooling import backbone_of, is_bare_encoder
 from audience_reg.models.recipes import Recipe, recipe_for
 from audience_reg.training.arguments import WEIGHTS, AudienceTrainingArguments, wants_cosine_losses
@@ -37,10 +38,13 @@ class Plan:
         choices: The value of each argument that may be left open, by its name. A loss that takes no part weighs 0.
         is_joint: A user encoder is trained beside the classifier.
         fits_teacher: A teacher gives the unlabelled rows pseudo-labels.
-        places_users: Users get fixed vectors, for the cosine losses.
+        makes_audience_vectors: Users get fixed vectors, for the cosine losses.
         tests_audiences: Audiences must pass the permutation test to take part in those.
         reads_rows: The model is pretrained, and its vectors of the rows serve the teacher and the projection.
         fits_projection: The map from its vectors to the users' is fitted. Other models get a random one.
+        chooses_cosine_weight: The labels settle the cosine losses' weight: it is open, and there is no teacher.
+        solves: A new n-gram model starts from a direct solution.
+        takes_steps: False where that solution is all that the arguments ask for.
         fits_probe: A new head starts from a linear probe.
         refits_bias: The head's bias is fitted to the pseudo-labels again after training.
         is_sharded: The model's weights are spread over the processes, so that none can run it alone.
@@ -53,10 +57,13 @@ class Plan:
     choices: Mapping[str, Any]
     is_joint: bool
     fits_teacher: bool
-    places_users: bool
+    makes_audience_vectors: bool
     tests_audiences: bool
     reads_rows: bool
     fits_projection: bool
+    chooses_cosine_weight: bool
+    solves: bool
+    takes_steps: bool
     fits_probe: bool
     refits_bias: bool
     is_sharded: bool
@@ -78,20 +85,23 @@ class Plan:
     def uses_unlabelled_rows(self) -> bool:
         return self.is_joint or bool(self.choices["teacher_weight"] or self.choices["article_user_weight"])
 
-    def without_cosine_losses(self) -> "Plan":
-        """The plan for audiences that have failed the permutation test."""
-        return replace(self, places_users=False, choices={**self.choices, **WITHOUT_COSINE_LOSSES})
+    def with_cosine_weight(self, weight: float) -> "Plan":
+        """The plan once the audiences have been tested, or the labels have chosen that weight."""
+        if weight:
+            return replace(self, choices={**self.choices, "article_user_weight": weight})
+        return replace(self, makes_audience_vectors=False, choices={**self.choices, **WITHOUT_COSINE_LOSSES})
 
 
 def make_plan(
     args: AudienceTrainingArguments,
     model: nn.Module,
-    rows: TrainingSet,
+    training_set: TrainingSet,
     began_with: Mapping[str, Any],
     *,
     is_joint: bool,
     is_sharded: bool,
     has_own_loss: bool,
+    has_own_audience_loss: bool,
 ) -> Plan:
     """The caller's choices, or else those that a resumed run `began_with`, or else those of the model's recipe."""
     recipe = recipe_for(model)
@@ -104,21 +114,36 @@ def make_plan(
     wants_teacher = args.teacher_weight != 0 and (
         not is_joint or args.teacher_weight or began_with.get("teacher_weight")
     )
-    is_teachable = rows.task.kind != REGRESSION or rows.task.outputs == 1  # a teacher judges one number
-    lacks_targets = not (rows.labelled.all() or rows.pseudo_labels is not None or rows.is_label_free)
+    is_teachable = training_set.task.kind != REGRESSION or training_set.task.outputs == 1  # a teacher judges one number
+    lacks_targets = not (
+        training_set.labelled.all() or training_set.pseudo_labels is not None or training_set.is_label_free
+    )
     fits_teacher = bool(wants_teacher and is_teachable and lacks_targets)
-    is_taught = fits_teacher or (rows.pseudo_labels is not None and args.teacher_weight != 0)
+    is_taught = fits_teacher or (training_set.pseudo_labels is not None and args.teacher_weight != 0)
+
+    has_targets = is_taught or (training_set.labelled.any() and args.prediction_weight != 0)
+    may_start = (not is_joint if args.linear_probe is None else args.linear_probe) and not began_with
+    solves = bool(may_start and has_targets and _is_new_ngrams(model) and training_set.has_token_ids)
+    asks_for_steps = has_own_loss or has_own_audience_loss or is_joint or args.label_smoothing_factor > 0
+    takes_steps = not solves or asks_for_steps or not recipe.has_length_and_rate_of(args)
 
     tests_audiences = args.article_user_weight is None and not args.user_user_weight
-    places_users = rows.has_audiences and wants_cosine_losses(args) and not is_joint
-    if places_users and tests_audiences and not has_article_vector:
+    makes_audience_vectors = training_set.has_audiences and wants_cosine_losses(args) and not is_joint
+    if makes_audience_vectors and tests_audiences and not has_article_vector:
         logger.warning("The model has no `base_model` to take an article vector from, so the cosine losses are off.")
-        places_users = False
+        makes_audience_vectors = False
+
+    # Steps would undo what a direct solution holds of the audiences, so they pull only if the caller asks for it.
+    pulls_in_steps = began_with.get("pulls_in_steps", not (solves and tests_audiences) or has_own_audience_loss)
+    if is_taught and not pulls_in_steps and args.user_source == "auto":
+        makes_audience_vectors = False  # beside a teacher they add nothing to the solution
 
     choices: dict[str, Any] = {
         "prediction_weight": 1.0,
         "teacher_weight": recipe.teacher_weight,
-        "article_user_weight": max(LEAST_PULL, 2 * float(1 - rows.labelled.mean())),  # a label says more than a share
+        "article_user_weight": max(
+            LEAST_PULL, 2 * float(1 - training_set.labelled.mean())
+        ),  # a label says more than a share
         "user_user_weight": 1.0,
         "min_labelled_share": recipe.labelled_share(is_taught=False),
         "article_pooling": "mean" if fits_projection else None,  # None stands for what the model's own head reads
@@ -126,39 +151,57 @@ def make_plan(
         "favour_rare_classes": not has_own_loss,  # and may weigh the classes already
         "saves_standardised": False,
         "fits_projection": fits_projection,
+        "pulls_in_steps": pulls_in_steps,
     }
-    if rows.is_label_free and recipe.is_pretrained:
+    if training_set.is_label_free and recipe.is_pretrained:
         choices["article_pooling"] = sentence_encoders.pooling_to_tune(model) or choices["article_pooling"]
     if is_joint:
         choices |= JOINT
     elif recipe.by_count and is_taught and args.prediction_weight is None and args.teacher_weight is None:
-        choices |= weights_by_count(recipe.by_count.total, recipe.by_count.label_worth, rows.labelled)
+        choices |= weights_by_count(recipe.by_count.total, recipe.by_count.label_worth, training_set.labelled)
         choices["article_user_weight"] *= recipe.by_count.pull
         choices["min_labelled_share"] = recipe.labelled_share(is_taught=True)
-    choices |= {name: value for name, value in began_with.items() if value or name not in WEIGHTS}
+    choices |= began_with
     choices |= {name: getattr(args, name) for name in choices if getattr(args, name, None) is not None}
     if not is_taught:
         choices["teacher_weight"] = 0.0
-    if rows.is_label_free:
+    if training_set.is_label_free:
         choices["prediction_weight"] = 0.0
-    if not (places_users or is_joint):
+    if not (makes_audience_vectors or is_joint):
         choices |= WITHOUT_COSINE_LOSSES
 
     return Plan(
         args,
         recipe,
-        rows.task,
+        training_set.task,
         choices,
         is_joint=is_joint,
         fits_teacher=fits_teacher,
-        places_users=places_users,
+        makes_audience_vectors=makes_audience_vectors,
         tests_audiences=tests_audiences,
         reads_rows=reads_rows,
         fits_projection=fits_projection,
-        fits_probe=wants_probe and not rows.is_label_free and not began_with,
+        chooses_cosine_weight=tests_audiences and training_set.labelled.any() and not (is_taught or began_with),
+        solves=solves,
+        takes_steps=takes_steps,
+        fits_probe=wants_probe and not solves and not training_set.is_label_free and not began_with,
         refits_bias=wants_probe and not has_own_loss and not args.load_best_model_at_end,  # the best stays as measured
         is_sharded=is_sharded,
         has_own_loss=has_own_loss,
+    )
+
+
+def _is_new_ngrams(model: nn.Module) -> bool:
+    """Its vectors start at zero. One with an adapter is left to its steps, as is one that DeepSpeed has cut up."""
+    if not isinstance(model, NgramsForSequenceClassification):
+        return False
+    vectors, *others = model.parameters()
+    return (
+        vectors.requires_grad
+        and len(others) == 2
+        and others[0].requires_grad
+        and len(vectors) > 0
+        and not vectors.any()
     )
 
 

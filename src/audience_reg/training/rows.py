@@ -61,21 +61,8 @@ def as_dataset(dataset: RowSource | pd.DataFrame | pa.Table) -> RowSource:
     return datasets.Dataset(dataset) if isinstance(dataset, pa.Table) else dataset
 
 
-def first_row(dataset: RowSource) -> Row:
-    for row in _each_row(dataset, limit=1):
-        return row
-    raise InputError("The training set has no rows.")
-
-
-def _each_row(dataset: RowSource, limit: int) -> Iterator[Row]:
-    """Every row; of a stream, the first `limit`."""
-    if is_stream(dataset):
-        return islice(dataset, limit)
-    return (dataset[index] for index in range(len(dataset)))
-
-
-def read_columns(dataset: RowSource, names: Sequence[str], limit: int = STREAM_SAMPLE) -> dict[str, Any]:
-    """Those of these columns that a data set has, in one pass; of a stream, the first `limit` rows.
+def read_columns(dataset: RowSource, names: Sequence[str]) -> dict[str, Any]:
+    """Those of these columns that a data set has, in one pass; of a stream, the first rows.
 
     A `datasets.Dataset` gives Arrow arrays, also of the columns that its format hides.
     """
@@ -86,7 +73,9 @@ def read_columns(dataset: RowSource, names: Sequence[str], limit: int = STREAM_S
         columns = {name: table[name] for name in stored}
         if _is_arrow(dataset):
             return columns
-    rows = [{name: to_python(row[name]) for name in names if name in row} for row in _each_row(dataset, limit)]
+    dataset = in_fixed_order(dataset)
+    each_row = (dataset[number] for number in range(len(dataset)))
+    rows = [{name: to_python(row[name]) for name in names if name in row} for row in each_row]
     for name in names:
         if any(name in row for row in rows):
             columns[name] = [row.get(name) for row in rows]
@@ -111,12 +100,13 @@ def _take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
 
 
 def iterate_rows(dataset: RowSource, numbers: np.ndarray, size: int) -> Iterator[list[Row]]:
-    """The rows with these sorted numbers, `size` at a time. A stream is read only once."""
-    if is_stream(dataset):
-        wanted = set(numbers.tolist())
-        chosen = (row for number, row in enumerate(dataset) if number in wanted)
-        return (list(islice(chosen, block.stop - block.start)) for block in blocks(len(numbers), size))
+    """The rows with these numbers, `size` at a time."""
     return (_take_rows(dataset, numbers[block].tolist()) for block in blocks(len(numbers), size))
+
+
+def in_fixed_order(dataset: RowSource, limit: int = STREAM_SAMPLE) -> RowSource:
+    """Rows that can be taken by their numbers. A stream's first `limit` are kept, since it may change its order."""
+    return list(islice(dataset, limit)) if is_stream(dataset) else dataset
 
 
 # Collating

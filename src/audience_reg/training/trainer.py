@@ -9,7 +9,7 @@ import itertools
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from accelerate.utils import broadcast, recursively_apply
+from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
@@ -38,7 +39,7 @@ from audience_reg.training.arguments import OWN_FIELDS, AudienceTrainingArgument
 from audience_reg.training.collator import FROM_TRAINER, AudienceCollator
 from audience_reg.training.head import finishing, output_map
 from audience_reg.training.head.layer import StandardisedHead, TargetScale
-from audience_reg.training.head.probe import HeadStart, start_head
+from audience_reg.training.head.probe import HeadStart
 from audience_reg.training.hub.model_card import model_card
 from audience_reg.training.hub.publishing import Publisher
 from audience_reg.training.loss import AudienceLoss, LabelLoss, Loss
@@ -70,7 +71,7 @@ class Prepared:
         made_for: All that it depends on, to tell whether it still holds. None once it has been trained on.
     """
 
-    rows: TrainingSet
+    training_set: TrainingSet
     plan: Plan
     targets: Targets
     head_start: HeadStart
@@ -104,6 +105,8 @@ class AudienceTrainer(Trainer):
         user_tokenizer: The tokenizer for `user_encoder`, if it cannot be found from its name.
         text_encoder: Gives the teacher a pretrained view of the articles; of the same kinds as `user_encoder`. By
             default it is the classifier's own encoder, if that is pretrained. False goes without.
+        class_descriptions: A sentence for some or all classes, by their names in the model's `id2label`. It tells the
+            teacher what a class is, even one without a label. By default the name itself does.
         audience_loss: Your own article–user loss, with the signature of `losses.article_user_loss`. With fixed users,
             each audience reaches it as one user.
         quiet: Do not print `audience_summary`.
@@ -131,6 +134,7 @@ class AudienceTrainer(Trainer):
         user_encoder: EncoderSource | None = None,
         user_tokenizer: PreTrainedTokenizerBase | None = None,
         text_encoder: EncoderSource | bool | None = None,
+        class_descriptions: Mapping[str, str] | None = None,
         audience_loss: AudienceLoss | None = None,
         quiet: bool = False,
         **trainer_kwargs: Any,
@@ -166,7 +170,7 @@ class AudienceTrainer(Trainer):
         self._users = [
             as_users(one) for one in (users if isinstance(users, list | tuple) else [users]) if one is not None
         ]
-        self._encoders = Encoders(tokenizer, user_encoder, user_tokenizer, text_encoder)
+        self._encoders = Encoders(tokenizer, user_encoder, user_tokenizer, text_encoder, class_descriptions)
         self._audience_loss = audience_loss
 
     # What it found
@@ -194,7 +198,7 @@ class AudienceTrainer(Trainer):
     @property
     def is_label_free(self) -> bool:
         """Whether there was no label to learn from, so that the cosine losses alone tune an encoder."""
-        return self._prepared is not None and self._prepared.rows.is_label_free
+        return self._prepared is not None and self._prepared.training_set.is_label_free
 
     @property
     def uses_unlabelled_rows(self) -> bool:
@@ -225,10 +229,11 @@ class AudienceTrainer(Trainer):
             is_joint=self._joint is not None or checkpoints.trains_jointly(args, self._resume_from),
             is_sharded=compat.is_sharded(self),
             has_own_loss=self.compute_loss_func is not None,
+            has_own_audience_loss=self._audience_loss is not None,
         )
         if not plan.is_sharded:
             self._copy_first_model()
-        reader = self._reader(dataset, plan.task)
+        reader = self._reader(training_set.dataset, plan.task)
 
         with (
             hidden_progress(args.disable_tqdm),
@@ -237,21 +242,21 @@ class AudienceTrainer(Trainer):
             torch.random.fork_rng([args.device] if args.device.type == "cuda" else []),  # dropout stays as without
         ):
             targets = Targets(training_set.pseudo_labels)
-            if plan.fits_teacher or plan.places_users or plan.is_joint:
+            if plan.fits_teacher or plan.makes_audience_vectors or plan.is_joint:
                 audiences = gather_audiences(training_set, self._shares, self._users, plan)
-            if plan.fits_teacher or plan.places_users:
-                targets = self._find_targets(training_set, audiences, plan, reader, resumed)
-            if plan.places_users and targets.vectors is None:
-                plan = plan.without_cosine_losses()
+            if plan.fits_teacher or plan.makes_audience_vectors:
+                targets = self._reuse_or_build_targets(training_set, audiences, plan, reader, resumed)
+            if plan.makes_audience_vectors and targets.vectors is None:
+                plan = plan.with_cosine_weight(0)
             if plan.is_joint:
                 from audience_reg.training.joint import JointTraining
 
                 joint = self._joint or JointTraining(self, self._audience_loss)
                 joint.read(training_set, audiences, plan, self._encoders, reader, self._resume_from)
                 self._joint = joint
-            head_start = HeadStart()
-            if plan.fits_probe:
-                head_start = start_head(training_set, targets, plan, reader, was_trained=self._was_trained)
+            plan, head_start = finishing.choose_start(
+                training_set, targets, plan, reader, was_trained=self._was_trained
+            )
 
         summary = [*targets.summary, *filter(None, [head_start.remark])]
         if training_set.is_label_free:
@@ -265,14 +270,14 @@ class AudienceTrainer(Trainer):
         )
 
     def _inputs_of_prepare(self) -> list[object]:
-        settings = [getattr(self.args, name) for name in (*OWN_FIELDS, "seed", "max_steps", "label_smoothing_factor")]
-        changes = sum(weight._version for weight in self.model.parameters())  # torch counts those made in place
-        return [
-            *map(id, (self.train_dataset, self.model, self.compute_loss_func)),
-            self._resume_from,
-            settings,
-            changes,
-        ]
+        """Of the kinds of data set, only a `Dataset` cannot have been edited in place."""
+        dataset = self.train_dataset if isinstance(self.train_dataset, Dataset) else object()
+        names = (*OWN_FIELDS, "seed", "max_steps", "num_train_epochs", "learning_rate", "label_smoothing_factor")
+        weights = [
+            (weight._version, weight.requires_grad) for weight in self.model.parameters()
+        ]  # torch counts changes
+        settings = [getattr(self.args, name) for name in names]
+        return [dataset, self.model, self.compute_loss_func, self._resume_from, settings, weights]
 
     def _copy_first_model(self) -> None:
         """Give every process the first one's weights, as training will. Without a seed, their new layers differ."""
@@ -281,7 +286,7 @@ class AudienceTrainer(Trainer):
         if self.args.world_size > 1:
             broadcast([weight.data for weight in self.model.parameters()])
 
-    def _find_targets(
+    def _reuse_or_build_targets(
         self,
         training_set: TrainingSet,
         audiences: AudienceData,
@@ -291,7 +296,7 @@ class AudienceTrainer(Trainer):
     ) -> Targets:
         """Those of the previous run or of the checkpoint, if they were made for these rows. Otherwise new ones."""
         key = checkpoints.targets_key(training_set, audiences, plan)
-        if self._prepared and self._prepared.targets.key == key:
+        if self._prepared and self._prepared.targets.key == key and training_set.pseudo_labels is None:
             return self._prepared.targets
         # The checkpoint may be on one machine only.
         stored = resumed and processes.once(lambda: resumed.targets(key, training_set, audiences, plan))
@@ -320,6 +325,7 @@ class AudienceTrainer(Trainer):
         """As `Trainer.train`. A new run first moves earlier checkpoints in its `output_dir` into a subfolder."""
         self._resume_from = checkpoints.checkpoint_to_resume(self.args.output_dir, resume_from_checkpoint)
         self._begin = partial(self._before_first_step, is_new_run=self._resume_from is None and trial is None)
+        length = self.args.num_train_epochs, self.args.max_steps
         self.outdated_logs = 0
         self.card_facts.pop("calibration", None)
         finish = _AtTrainEnd(self._after_last_step)
@@ -330,6 +336,8 @@ class AudienceTrainer(Trainer):
             self.remove_callback(finish)
             self._restore_unit()  # also after an interruption
             self._resume_from = self._begin = None
+            if self._prepared and not self._prepared.plan.takes_steps:
+                self.args.num_train_epochs, self.args.max_steps = length
             if self._prepared:
                 self._prepared.made_for = None
         self.outdated_logs = len(self.state.log_history)
@@ -355,15 +363,17 @@ class AudienceTrainer(Trainer):
             with self.args.main_process_first(local=self.args.save_on_each_node):
                 if self.args.should_save:
                     checkpoints.set_aside_earlier_run(self.args.output_dir)
+        if not run.plan.takes_steps:
+            self.args.num_train_epochs, self.args.max_steps = 0, -1
         compat.leave_scaling_to_us(self)
         compat.shard_embeddings_once(self)
         compat.keep_names_of_layer_norms(self.model)
-        if hasattr(self.model, "config") and not run.rows.is_label_free:
+        if hasattr(self.model, "config") and not run.training_set.is_label_free:
             self.model.config.problem_type = PROBLEM_TYPES[run.plan.task.kind]
-        reader = self._reader(run.rows.dataset, run.plan.task)
+        reader = self._reader(run.training_set.dataset, run.plan.task)
         is_resumed = self._resume_from is not None
         self._standardised = finishing.begin_head(
-            run.rows, run.plan, reader, run.head_start, run.scale, is_resumed=is_resumed
+            run.training_set, run.plan, reader, run.head_start, run.scale, is_resumed=is_resumed
         )
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
@@ -401,7 +411,8 @@ class AudienceTrainer(Trainer):
     ) -> Tensor | tuple[Tensor, Any]:
         """This batch's part of the update's mean loss. In evaluation: the unweighted mean over its labels."""
         self._loss_was_ours = True
-        if rows.ROW_NUMBER in inputs:
+        is_training_batch = rows.ROW_NUMBER in inputs
+        if is_training_batch:
             loss, output = self._run.loss(model, inputs, num_items_in_batch)
         else:
             labels = inputs.get("labels")
@@ -435,8 +446,10 @@ class AudienceTrainer(Trainer):
         if self._joint and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             self._joint.tower.load(Path(self.state.best_model_checkpoint))
         self._restore_unit()
-        reader = self._reader(run.rows.dataset, run.plan.task)
-        caution = finishing.finish_head(run.rows, run.targets, run.plan, reader, run.head_start, self.state.global_step)
+        reader = self._reader(run.training_set.dataset, run.plan.task)
+        caution = finishing.finish_head(
+            run.training_set, run.targets, run.plan, reader, run.head_start, self.state.global_step
+        )
         if caution and self.is_world_process_zero():
             run.summary.append(caution)
             logger.warning(caution)
@@ -446,7 +459,7 @@ class AudienceTrainer(Trainer):
             self._standardised.restore(self.model)
         self._standardised = None
 
-    def calibrate(self, dataset: rows.RowSource) -> None:
+    def calibrate(self, dataset: rows.RowSource) -> dict[str, float]:
         """Make the classifier's probabilities true, from labelled rows that it did not train on.
 
         The result is in the weights, so call it between `train` and `save_model`. If the labelled rows have another mix
@@ -454,18 +467,23 @@ class AudienceTrainer(Trainer):
         weighted by their `sample_chance`. No decision changes, except
         by our own models on a text that is unusually short or has no known word.
 
+        Returns:
+            `log_loss_before`, `log_loss_after`, `brier_before` and `brier_after`, on these rows. Since those
+            calibrated it, the figures after are a little too good.
+
         Example:
             >>> trainer.train()
             >>> trainer.calibrate(validation)
         """
-        dataset = rows.as_dataset(dataset)
+        dataset = rows.in_fixed_order(rows.as_dataset(dataset))
         columns = rows.read_columns(dataset, [*rows.LABEL_COLUMNS, "sample_chance"])
         given = rows.labels_in(columns)
         task = task_of_model(self.model, given)
         logits = partial(self._reader(dataset, task).logits, np.arange(len(given)))
         chances = as_list(columns["sample_chance"]) if "sample_chance" in columns else None
-        self.card_facts["calibration"] = output_map.calibrate(self.model, task.read(given), logits, chances)
+        self.card_facts["calibration"], figures = output_map.calibrate(self.model, task.read(given), logits, chances)
         self.outdated_logs = len(self.state.log_history)
+        return figures
 
     # Evaluation
 
@@ -597,19 +615,19 @@ class AudienceTrainer(Trainer):
 
     def _training_rows(self) -> tuple[RowSource, Any]:
         """The rows and their collator. Those that no loss reads are left out, unless the caller picks the rows."""
-        training_set = self._run.rows
+        training_set = self._run.training_set
         batcher = replace(self._batcher(training_set.task, is_training=True), scale=self._run.scale)
         if training_set.is_label_free:
             batcher = replace(batcher, drop={*batcher.drop, *rows.LABEL_COLUMNS})
         elif training_set.hides_labels:
             batcher = replace(batcher, hidden_labels=training_set.labels)
         chosen = np.flatnonzero(training_set.labelled | self.uses_unlabelled_rows | self._has_own_sampler)
-        return rows.numbered(training_set.dataset, batcher, chosen, training_set.stream_numbers()), batcher.for_training
+        return rows.numbered(training_set.given, batcher, chosen, training_set.stream_numbers()), batcher.for_training
 
     def _training_sampler(self, stock: Callable[[RowSource], Sampler], chosen: RowSource) -> Sampler:
         """One that keeps labels in every batch, or else `Trainer`'s own."""
         args = self.args
-        training_set = self._run.rows
+        training_set = self._run.training_set
         labelled = training_set.labelled
         strategy = args.train_sampling_strategy
         has_all_rows = len(chosen) == len(labelled)

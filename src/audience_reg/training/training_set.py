@@ -17,7 +17,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from audience_reg.data.audiences import members
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, TASKS, Task, is_labelled
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, TASKS, Task, can_learn, is_labelled
 from audience_reg.data.values import as_list, is_missing
 from audience_reg.errors import InputError
 from audience_reg.models.pooling import is_bare_encoder
@@ -37,7 +37,7 @@ WITHOUT_USERS = "To train without users, set article_user_weight and user_user_w
 class Articles(NamedTuple):
     """The distinct articles among the training rows. Rows repeat where a caller has oversampled the labelled ones."""
 
-    rows: np.ndarray  # the sorted number of each article's first row, or of its first labelled row
+    first_row: np.ndarray  # the sorted number of each article's first row, or of its first labelled row
     of_row: np.ndarray  # each row's article
 
 
@@ -59,8 +59,9 @@ class TrainingSet:
     """What is known of the training rows.
 
     Attributes:
-        dataset: The rows as the caller gave them.
-        columns: Those that are not the model's input; of a stream, as many rows as training will draw.
+        given: The rows as the caller gave them.
+        dataset: The same, to be taken by their numbers; of a stream, as many rows as training will draw.
+        columns: Those that are not the model's input.
         task: The kind of labels.
         labels: In the form of `data.labels`.
         labelled: (n,) bool.
@@ -79,11 +80,14 @@ class TrainingSet:
         *,
         has_shares: bool,
     ) -> None:
-        self.dataset = dataset
+        self.given = dataset
+        self.dataset = _read_ahead(dataset, args, has_shares=has_shares)
+        if not len(self.dataset):
+            raise InputError("The training set has no rows.")
         self._tokenizer = tokenizer
         self._has_shares = has_shares
-        self._first_row = rows.first_row(dataset)
-        self.columns = _read_columns(dataset, args)
+        self._first_row = self.dataset[0]
+        self.columns = rows.read_columns(self.dataset, [*LABEL_COLUMNS, *NOT_FOR_THE_MODEL, *ID_COLUMNS, "text"])
         self.has_audiences = has_shares or any(name in self.columns for name in AUDIENCE_COLUMNS)
 
         labels = rows.labels_in(self.columns)
@@ -91,7 +95,7 @@ class TrainingSet:
         self.labels = self.task.read(labels or [None] * max(map(len, self.columns.values()), default=0))
         self.labelled = is_labelled(self.labels)
         self.hides_labels = bool(labels) and not any(name in self._first_row for name in LABEL_COLUMNS)
-        self.hides_labels &= not rows.is_stream(dataset)
+        self.has_token_ids = "input_ids" in self._first_row
         self.pseudo_labels = self._read_pseudo_labels()
 
         is_bare = is_bare_encoder(model)
@@ -152,11 +156,13 @@ class TrainingSet:
         """The text of each of `articles`."""
         if self.texts is None:
             raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
-        return self.texts if len(self.articles.rows) == len(self.texts) else self.texts.take(self.articles.rows)
+        return (
+            self.texts if len(self.articles.first_row) == len(self.texts) else self.texts.take(self.articles.first_row)
+        )
 
     def column(self, name: str) -> Any:
         """Any column of the rows, or None."""
-        return self.columns[name] if name in self.columns else rows.read_columns(self.dataset, [name]).get(name)
+        return rows.read_columns(self.dataset, [name]).get(name)
 
     def text_hash(self) -> str:
         """A hash of the texts, which is the same however the data set stores them."""
@@ -168,10 +174,9 @@ class TrainingSet:
 
     def stream_numbers(self) -> dict[bytes, int]:
         """A stream's row numbers by their `row_key`, since it may give its rows in another order next time."""
-        if not rows.is_stream(self.dataset):
-            return {}
-        values = zip(*self.columns.values(), strict=True)
-        return {rows.row_key(dict(zip(self.columns, row, strict=True))): number for number, row in enumerate(values)}
+        return (
+            {rows.row_key(row): number for number, row in enumerate(self.dataset)} if rows.is_stream(self.given) else {}
+        )
 
     def lengths(self, name: str) -> np.ndarray:
         """Each row's number of tokens: the column of this `name`, or else a count."""
@@ -272,14 +277,19 @@ def _check_class_names(dataset: RowSource, model: nn.Module) -> None:
             )
 
 
-def _read_columns(dataset: RowSource, args: AudienceTrainingArguments) -> dict[str, Any]:
-    """The columns that are not the model's input. A stream is read as far as training will draw it."""
-    names = [*LABEL_COLUMNS, *NOT_FOR_THE_MODEL, *ID_COLUMNS, "text"]
-    if not rows.is_stream(dataset):
-        return rows.read_columns(dataset, names)
+def _read_ahead(dataset: RowSource, args: AudienceTrainingArguments, *, has_shares: bool) -> RowSource:
+    """A stream as far as training will draw it. The start is enough if it shows that no row needs a target."""
+    start = rows.in_fixed_order(dataset)
+    if start is dataset or len(start) < rows.STREAM_SAMPLE:
+        return start
+    if hasattr(dataset, "__len__"):
+        return list(dataset)
+    columns = rows.read_columns(start, [*LABEL_COLUMNS, *NOT_FOR_THE_MODEL])
+    labels = Task.infer(rows.labels_in(columns)).read(rows.labels_in(columns))
+    if not has_shares and len(columns) == 1 and is_labelled(labels).all() and can_learn(labels):
+        return start
     update = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    drawn = len(dataset) if hasattr(dataset, "__len__") else args.max_steps * update
-    return rows.read_columns(dataset, [*names, "input_ids"], max(drawn, rows.STREAM_SAMPLE))
+    return rows.in_fixed_order(dataset, max(args.max_steps * update, len(start)))
 
 
 def _id_as_text(value: object, column: str) -> str:

@@ -12,7 +12,7 @@ import torch
 from audience_reg.data import Split
 from audience_reg.data.labels import is_labelled, task_of
 from audience_reg.errors import InputError
-from audience_reg.models.recipes import Recipe, WholeUpdate, recipe_named
+from audience_reg.models.recipes import Recipe, RecipeLength, WholeUpdate, recipe_named
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
@@ -32,6 +32,8 @@ EVERY_MODEL = {
 }
 LOWER_IS_BETTER = ("brier", "ece", *IN_TARGET_UNITS)
 ASKING_TO_EVALUATE = ("eval_steps", "eval_on_start", "load_best_model_at_end", "metric_for_best_model", "patience")
+# A run that sets one of these, by how their names start, takes its recipe's steps even after a direct solution.
+ABOUT_STEPS = ("save_", "eval_", "logging_", "patience", "load_best", "metric_for", "optim", "adam_", "resume_")
 MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
 
 
@@ -90,6 +92,8 @@ def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings
     if str(settings["metric_for_best_model"]).removeprefix("eval_") in LOWER_IS_BETTER:
         settings.setdefault("greater_is_better", False)
     settings |= _schedule(run, recipe, settings, counts)
+    if any(name in recipe.arguments or name.startswith(ABOUT_STEPS) for name in run.training):
+        settings |= {name: int(value) for name, value in settings.items() if isinstance(value, RecipeLength)}
     if not counts.validation and (settings["eval_strategy"] != "no" or settings.get("eval_on_start")):
         raise InputError("This split has no labelled validation articles, so there is nothing to evaluate on.")
     return _with_checkpoints(settings)

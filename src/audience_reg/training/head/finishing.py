@@ -5,9 +5,11 @@ import numpy as np
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
 from audience_reg.data.probabilities import matching_shift
 from audience_reg.models.ngrams import NgramsConfig
+from audience_reg.training import processes
 from audience_reg.training.head.layer import StandardisedHead, TargetScale, output_layer
 from audience_reg.training.head.output_map import OutputMap, rare_class_shift
-from audience_reg.training.head.probe import HeadStart, checked_rows, was_head_loaded
+from audience_reg.training.head.probe import HeadStart, checked_rows, start_head, was_head_loaded
+from audience_reg.training.head.solution import audiences_help, solve
 from audience_reg.training.plan import Plan
 from audience_reg.training.rows import iterate_rows
 from audience_reg.training.targets.first_pass import RowReader
@@ -21,20 +23,48 @@ SHIFT_PENALTY = 4.0  # on the refitted bias, so that a few rows of a rare class 
 FEWEST_ROWS = 30  # among fewer, a correlation is mostly luck
 FAR_LESS = 0.7  # of the probe's agreement
 NEXT_TO_NONE = 0.2
+NO_GAIN = "But the labels gain nothing from those vectors, so the cosine losses are off."
 HIGH_RATE = 1e-4  # for fine-tuning a transformer
 
 
-def target_scale(rows: TrainingSet, plan: Plan, reader: RowReader) -> TargetScale | None:
+def choose_start(
+    training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, *, was_trained: bool
+) -> tuple[Plan, HeadStart]:
+    """The weights to start from, and the plan once the labels have had their say on the cosine losses."""
+    labels_choose = plan.makes_audience_vectors and plan.chooses_cosine_weight
+    if plan.solves:
+        solved, weight = processes.once(lambda: solve(training_set, targets, plan, reader.model))
+        remark = "The model starts from a direct solution" if plan.takes_steps else "The model is solved without steps"
+        if labels_choose:
+            plan = plan.with_cosine_weight(weight)
+            remark += f", in which the labels give the audiences a weight of {weight:g}"
+        return plan, HeadStart(f"{remark}.", solved)
+
+    start = HeadStart()
+    if plan.fits_probe:
+        start = start_head(training_set, targets, plan, reader, was_trained=was_trained)
+    if labels_choose and not audiences_help(training_set, targets, plan, reader):
+        return plan.with_cosine_weight(0), start._replace(remark=f"{NO_GAIN} {start.remark}".strip())
+    return plan, start
+
+
+def target_scale(training_set: TrainingSet, plan: Plan, reader: RowReader) -> TargetScale | None:
     """That of a regression which trains on standardised targets."""
-    is_one_number = plan.task.kind == REGRESSION and rows.labels.ndim == 1
+    is_one_number = plan.task.kind == REGRESSION and training_set.labels.ndim == 1
     head = output_layer(reader.model)
-    if plan.choices["standardise_targets"] and is_one_number and rows.labelled.any() and head is not None:
-        return TargetScale.of(rows.labels, head)
+    if plan.choices["standardise_targets"] and is_one_number and training_set.labelled.any() and head is not None:
+        return TargetScale.of(training_set.labels, head)
     return None
 
 
 def begin_head(
-    rows: TrainingSet, plan: Plan, reader: RowReader, start: HeadStart, scale: TargetScale | None, *, is_resumed: bool
+    training_set: TrainingSet,
+    plan: Plan,
+    reader: RowReader,
+    start: HeadStart,
+    scale: TargetScale | None,
+    *,
+    is_resumed: bool,
 ) -> StandardisedHead | None:
     """Write the probe into the head. A regression that trains on standardised targets is brought to their scale."""
     model = reader.model
@@ -50,24 +80,26 @@ def begin_head(
     if plan.is_sharded and not is_resumed:  # it cannot be run yet
         is_in_callers_unit = was_head_loaded(model, output_layer(model))
     elif not (is_resumed or start.probe):
-        numbers = np.flatnonzero(rows.labelled)[:SAMPLED_TARGETS]
-        is_in_callers_unit = scale.is_unit_of(reader.logits(numbers)[:, 0], rows.labels[numbers])
+        numbers = np.flatnonzero(training_set.labelled)[:SAMPLED_TARGETS]
+        is_in_callers_unit = scale.is_unit_of(reader.logits(numbers)[:, 0], training_set.labels[numbers])
     if is_in_callers_unit:
         OutputMap(*scale.to_standard).write_into(model)
     return StandardisedHead(model, scale, saves_standardised=saves_standardised)
 
 
 def finish_head(
-    rows: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, start: HeadStart, steps: int
+    training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, start: HeadStart, steps: int
 ) -> str | None:
     """Refit the bias and set the decision shift. Gives a caution if the classifier has ended far from its teacher."""
     config = getattr(reader.model, "config", None)
     if isinstance(config, NgramsConfig):
-        config.short_tokens = _short_length(rows, config.max_tokens)
-    finished = OutputMap(decision_shift=None if config is None else _decision_shift(rows, plan, reader))
+        config.short_tokens = _short_length(training_set, config.max_tokens)
+    finished = OutputMap(
+        decision_shift=None if config is None else _decision_shift(training_set, targets, plan, reader)
+    )
 
     caution = None
-    numbers = checked_rows(rows, targets, plan) if plan.weights["teacher_weight"] and not plan.is_sharded else ()
+    numbers = checked_rows(training_set, targets, plan) if plan.takes_steps and not plan.is_sharded else ()
     if len(numbers) >= FEWEST_ROWS:
         logits = reader.logits(numbers)
         pseudo_labels = targets.pseudo_labels_of(numbers)
@@ -84,20 +116,26 @@ def finish_head(
     return caution
 
 
-def _decision_shift(rows: TrainingSet, plan: Plan, reader: RowReader) -> np.ndarray | None:
+def _decision_shift(training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader) -> np.ndarray | None:
     """What to add to the logits before deciding, so that rare classes are named often enough."""
-    if not plan.choices["favour_rare_classes"] or plan.task.kind == REGRESSION or not rows.labelled.any():
+    if not plan.choices["favour_rare_classes"] or plan.task.kind == REGRESSION or not training_set.labelled.any():
         return None
-    numbers = np.flatnonzero(rows.labelled | plan.uses_unlabelled_rows)
+    numbers = np.flatnonzero(training_set.labelled | plan.uses_unlabelled_rows)
+    labels = training_set.labels[numbers]
+    if (
+        plan.fits_teacher and plan.task.kind == SINGLE_LABEL
+    ):  # a class that only its name has taught counts as one label
+        taught = targets.pseudo_labels_of(numbers[targets.is_taught(numbers)]).argmax(1)
+        labels = np.append(labels, np.setdiff1d(taught, labels))
     mean_logits = None
-    if plan.recipe.memorises and plan.task.kind == SINGLE_LABEL:
+    if plan.recipe.memorises and not plan.solves and plan.task.kind == SINGLE_LABEL:
         mean_logits = reader.logits(_evenly(numbers)).mean(0)
-    return rare_class_shift(rows.labels[numbers], plan.task.outputs, mean_logits, plan.recipe.memorises)
+    return rare_class_shift(labels, plan.task.outputs, mean_logits, plan.recipe.memorises)
 
 
-def _short_length(rows: TrainingSet, max_tokens: int) -> int:
+def _short_length(training_set: TrainingSet, max_tokens: int) -> int:
     """The length under which a text is shorter than nearly all that an n-gram model learned from."""
-    blocks = iterate_rows(rows.dataset, _evenly(np.arange(len(rows.labels))), SAMPLED_ROWS)
+    blocks = iterate_rows(training_set.dataset, _evenly(np.arange(len(training_set.labels))), SAMPLED_ROWS)
     lengths = [np.count_nonzero(row["input_ids"]) for block in blocks for row in block if "input_ids" in row]
     return int(np.clip(np.quantile(lengths or [1], SHORT_SHARE), 1, max_tokens))
 

@@ -16,7 +16,7 @@ import pandas as pd
 from scipy.optimize import minimize_scalar
 
 from audience_reg.data.decision import decision_shift
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, is_labelled, strata, task_of, to_logits
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, Task, activate, is_labelled, strata, task_of, to_logits
 from audience_reg.data.probabilities import Measured, effective_count, matching_shift, truth_table
 from audience_reg.errors import InputError
 
@@ -57,10 +57,12 @@ class RawLogits(NamedTuple):
             return cls(logits, np.ones((len(logits), 1)))
         stored = getattr(config, "uninformed_logits", None)
         config.uninformed_logits = [FAR_PRIOR] * config.num_labels
-        pulled = run()[:, :1]
-        config.uninformed_logits = None
-        logits = run()
-        config.uninformed_logits = stored
+        try:
+            pulled = run()[:, :1]
+            config.uninformed_logits = None
+            logits = run()
+        finally:
+            config.uninformed_logits = stored
         return cls(logits, (FAR_PRIOR - pulled.astype(np.float64)) / (FAR_PRIOR - logits[:, :1].astype(np.float64)))
 
 
@@ -212,8 +214,10 @@ def shift_for_shares(shares: np.ndarray, task: str) -> np.ndarray:
     return -CLASS_POWER * (logits - logits.max()) * (shares > 0)
 
 
-def calibrate(model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], chances: Any = None) -> str:
-    """Calibrate a torch model on held-out rows, and say so in a sentence for its card.
+def calibrate(
+    model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], chances: Any = None
+) -> tuple[str, dict[str, float]]:
+    """Calibrate a torch model on held-out rows. Gives a sentence for its card, and its figures before and after.
 
     Args:
         labels: Of every row. Some may be unlabelled.
@@ -242,13 +246,28 @@ def calibrate(model: Any, labels: np.ndarray, run: Callable[[], np.ndarray], cha
     fitted = OutputMap.fit(
         labels[known], logits[known], weights, reliance=reliance[known], decision_shift=shift, has_bias=has_bias
     )
+    before = (
+        run()[known] if layer.has_prior(model) and getattr(model.config, "uninformed_logits", None) else logits[known]
+    )
+    after = fitted.apply(logits[known], reliance[known])
+    figures = _figures(labels[known], before, weights, "before") | _figures(labels[known], after, weights, "after")
     fitted.write_into(model)
     if not has_bias:
         logger.warning(NO_BIAS)
     if fitted.factor == 1:
         logger.warning(UNCALIBRATED)
-        return ""
-    return f"Its scores are calibrated on {known.sum():,} held-out labels."
+        return "", figures
+    return f"Its scores are calibrated on {known.sum():,} held-out labels.", figures
+
+
+def _figures(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None, when: str) -> dict[str, float]:
+    """The log loss and the Brier score. With two classes or several labels, the latter is a mean over the outputs."""
+    task = Task(task_of(labels), logits.shape[1])
+    truth = task.targets(labels)
+    shares = np.full((len(labels), 1), 1 / len(labels)) if weights is None else weights[:, None] / weights.sum()
+    outputs = task.outputs if task.kind == MULTI_LABEL else 1
+    brier = (shares * (task.activate(logits) - truth) ** 2).sum() / (2 if task.outputs == 2 else outputs)
+    return {f"log_loss_{when}": float(task.loss(logits, truth, shares)[0] / outputs), f"brier_{when}": float(brier)}
 
 
 def _inverse_chances(chances: Any, known: np.ndarray) -> np.ndarray | None:

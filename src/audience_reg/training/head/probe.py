@@ -43,7 +43,7 @@ class Probe:
     def logits(self, features: np.ndarray) -> np.ndarray:
         return features @ self.weight.T + self.bias
 
-    def write_into(self, model: nn.Module, factor: float = 1.0, shift: float = 0.0) -> None:
+    def write_into(self, model: Any, factor: float = 1.0, shift: float = 0.0) -> None:
         """Make it the model's last layer, with its outputs multiplied and shifted."""
         with editing_head(model) as (weight, bias):
             weight.copy_(torch.from_numpy(self.weight * factor))
@@ -59,7 +59,9 @@ class HeadStart(NamedTuple):
     logits: np.ndarray | None = None
 
 
-def start_head(rows: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, *, was_trained: bool) -> HeadStart:
+def start_head(
+    training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, *, was_trained: bool
+) -> HeadStart:
     """Fit a probe to the labels and pseudo-labels, if the head is new. `was_trained`: the model has met a `Trainer`."""
     layer = output_layer(reader.model)
     if plan.is_sharded:
@@ -71,14 +73,10 @@ def start_head(rows: TrainingSet, targets: Targets, plan: Plan, reader: RowReade
     if layer is None or not reader.example.head_inputs.size:
         return HeadStart(NO_PROBE.format("the model's logits do not come straight from a linear layer"))
 
-    rng = np.random.default_rng(plan.args.seed)
-    distinct = rows.articles.rows
-    labelled = distinct[rows.labelled[distinct]]
-    numbers = np.sort(
-        np.concatenate([rng.permutation(part)[:MOST_ROWS] for part in (labelled, taught_rows(rows, targets, plan))])
-    )
-    has_label = rows.labelled[numbers]
-    wanted = np.where(has_label[:, None], plan.task.targets(rows.labels[numbers]), targets.pseudo_labels_of(numbers))
+    labelled = training_set.articles.first_row[training_set.labelled[training_set.articles.first_row]]
+    numbers = chosen_rows(training_set, np.union1d(labelled, taught_rows(training_set, targets, plan)), plan, MOST_ROWS)
+    has_label = training_set.labelled[numbers]
+    wanted = targets.wanted(training_set, numbers)
     features = reader.readings(numbers).head_inputs
 
     # Unless its bias is still 0, a head that looks new may have been trained, and shows it only in what it predicts.
@@ -90,7 +88,7 @@ def start_head(rows: TrainingSet, targets: Targets, plan: Plan, reader: RowReade
 
     def fit() -> Probe:
         fitted = fit_probe(plan.task, features, wanted, has_label, has_bias=layer.bias is not None)
-        tried = np.sort(rng.permutation(len(numbers))[:TRIED_ROWS])
+        tried = np.arange(len(numbers))[:: len(numbers) // TRIED_ROWS + 1]
         noisy = reader.head_inputs_in_training(numbers[tried])
         if _relative_loss(plan.task, fitted.logits(noisy), wanted[tried]) < HARMFUL_LOSS:
             return fitted
@@ -101,19 +99,28 @@ def start_head(rows: TrainingSet, targets: Targets, plan: Plan, reader: RowReade
     remark = f"The head starts from a linear probe, fitted to {has_label.sum():,} labels"
     if has_label.all():
         return HeadStart(f"{remark}.", probe)
-    logits = probe.logits(reader.readings(checked_rows(rows, targets, plan)).head_inputs)
+    logits = probe.logits(reader.readings(checked_rows(training_set, targets, plan)).head_inputs)
     return HeadStart(f"{remark} and {(~has_label).sum():,} pseudo-labels.", probe, logits)
 
 
-def taught_rows(rows: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
+def chosen_rows(training_set: TrainingSet, numbers: np.ndarray, plan: Plan, most: int) -> np.ndarray:
+    """Of these rows, so many labelled ones at the `most`, and as many others, in order."""
+    rng = np.random.default_rng(plan.args.seed)
+    has_label = training_set.labelled[numbers]
+    return np.sort(np.concatenate([rng.permutation(numbers[kind])[:most] for kind in (has_label, ~has_label)]))
+
+
+def taught_rows(training_set: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
     """The numbers of the distinct rows that learn from a pseudo-label alone."""
-    distinct = rows.articles.rows
-    return distinct[targets.is_taught(distinct) & ~rows.labelled[distinct] & (plan.weights["teacher_weight"] > 0)]
+    distinct = training_set.articles.first_row
+    return distinct[
+        targets.is_taught(distinct) & ~training_set.labelled[distinct] & (plan.weights["teacher_weight"] > 0)
+    ]
 
 
-def checked_rows(rows: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
+def checked_rows(training_set: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
     """Some of those, on which the probe and the trained classifier are compared with the teacher."""
-    return np.sort(np.random.default_rng(0).permutation(taught_rows(rows, targets, plan))[:CHECKED_ROWS])
+    return np.sort(np.random.default_rng(0).permutation(taught_rows(training_set, targets, plan))[:CHECKED_ROWS])
 
 
 def is_new_head(model: nn.Module, layer: nn.Linear, *, was_trained: bool) -> bool:

@@ -23,7 +23,7 @@ from audience_reg.training import processes
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.checkpoints import JOINT_FOLDER
 from audience_reg.training.joint import vocabulary
-from audience_reg.training.loss import AudienceLoss, per_article
+from audience_reg.training.loss import AudienceLoss, on_device_of, per_article
 from audience_reg.training.targets import encoders as text_encoders
 from audience_reg.training.targets.encoders import TextEncoder, cached_encoder, predicting
 from audience_reg.training.targets.table import Encoders
@@ -122,7 +122,7 @@ class UserTower(nn.Module):
         if self.projection is not None:
             articles = self.projection(articles.to(self.projection.weight.dtype))
         if self._encode_fixed:
-            packed = _to_device(self.fixed_sums[numbers] * (numbers[:, None] >= 0), articles)
+            packed = on_device_of(self.fixed_sums[numbers] * (numbers[:, None] >= 0), articles)
             sums = losses.AudienceSums(total=packed[:, :-2], size=packed[:, -2], squares=packed[:, -1])
             users = sums.total[:, None]  # only each audience's sum is kept
             mask = sums.size[:, None] > 0
@@ -130,8 +130,8 @@ class UserTower(nn.Module):
             distinct, index, is_user = self.audiences.take(numbers).padded()
             vectors = self._encode(distinct) if len(distinct) else articles.new_zeros(articles.shape)
             # Unlike indexing, this adds up the gradients of a repeated user in a fixed order.
-            users = nn.functional.embedding(_to_device(index, vectors), vectors)
-            mask = _to_device(is_user, vectors)
+            users = nn.functional.embedding(on_device_of(index, vectors), vectors)
+            mask = on_device_of(is_user, vectors)
             sums = losses.sum_audiences(users, mask)
         if own_loss:
             return per_article(own_loss, articles, users, mask), sums
@@ -145,7 +145,7 @@ class UserTower(nn.Module):
         tokens = self._tokens.take(users).to_numpy(zero_copy_only=False)
         groups, places = text_encoders.pad_in_groups(tokens, self._tokenizer.pad_token_id or 0, self._call_cost)
         vectors = self.encoder(groups)
-        return vectors[_to_device(places, vectors)]
+        return vectors[on_device_of(places, vectors)]
 
     def _new_encoder(
         self,
@@ -218,10 +218,6 @@ def _read(checkpoint: Path) -> tuple[list[str], dict[str, Tensor]]:
     description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
     check_version(checkpoint, description["format_version"], FORMAT_VERSION)
     return description["words"], load_file(folder / WEIGHTS)
-
-
-def _to_device(values: np.ndarray, other: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(other.device, non_blocking=True)
 
 
 def _in_full_precision(encoder: TextEncoder) -> TextEncoder:

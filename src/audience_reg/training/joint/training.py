@@ -58,7 +58,7 @@ class JointTraining(nn.Module):
 
     def read(
         self,
-        rows: TrainingSet,
+        training_set: TrainingSet,
         known: AudienceData,
         plan: Plan,
         encoders: Encoders,
@@ -68,7 +68,7 @@ class JointTraining(nn.Module):
         """Choose each article's users. The first call also builds the tower, which later runs train further."""
         _check_devices(self._trainer, plan)
         self._pooling = plan.choices["article_pooling"]
-        self._article_of_row = np.append(rows.articles.of_row, -1)
+        self._article_of_row = np.append(training_set.articles.of_row, -1)
         audiences, vectors = _choose_users(known, plan)
         if hasattr(self, "tower"):
             self.tower.read(audiences)

@@ -28,33 +28,35 @@ logger = logging.getLogger(__name__)
 Shares: TypeAlias = Any  # a `Corpus`, or anything that `read_shares` takes
 
 
-def gather_audiences(rows: TrainingSet, shares: Shares, users: Sequence[Users], plan: Plan) -> AudienceData:
-    """The audience of each of `rows.articles`. Shares of other articles are never read.
+def gather_audiences(training_set: TrainingSet, shares: Shares, users: Sequence[Users], plan: Plan) -> AudienceData:
+    """The audience of each of `training_set.articles`. Shares of other articles are never read.
 
     With no source of audiences, the result is empty.
     """
     args = plan.args
-    if shares is not None and "audience_ids" in rows.columns:
+    if shares is not None and "audience_ids" in training_set.columns:
         raise InputError("The rows have `audience_ids`, and there is a log in `shares=` too. Give one of them.")
     is_corpus = shares is not None and isinstance(shares, data.Corpus)
     if is_corpus:
         has_vectors = any(isinstance(source, UserVectors) for source in users)
-        audiences = _from_corpus(rows.ids.take(rows.articles.rows), shares, plan, follows=not has_vectors)
+        audiences = _from_corpus(
+            training_set.ids.take(training_set.articles.first_row), shares, plan, follows=not has_vectors
+        )
     elif args.post_selection != "newest":
         raise InputError("post_selection chooses among a corpus's posts. Pass the `Corpus` as `shares=`.")
     elif shares is not None:
-        audiences = _from_log(rows.ids.take(rows.articles.rows), shares)
+        audiences = _from_log(training_set.ids.take(training_set.articles.first_row), shares)
     else:
-        audiences = AudienceData(_from_column(rows, "audience_ids"))
+        audiences = AudienceData(_from_column(training_set, "audience_ids"))
 
-    writers = _from_column(rows, "audience_texts")
+    writers = _from_column(training_set, "audience_texts")
     if writers is not None and len(writers.indices):
         audiences = replace(audiences, texts={**audiences.texts, "audience_texts": writers})
     if args.selection == "latest" and not is_corpus:
         audiences = audiences.map(Audiences.latest_first)
-    if shares is None and rows.has_audiences and not audiences:
+    if shares is None and training_set.has_audiences and not audiences:
         name = "audience_ids" if audiences.ids is not None else "audience_texts"
-        cause = f"`{name}` is empty in all {len(rows.labels)} training rows, or every user's text is empty"
+        cause = f"`{name}` is empty in all {len(training_set.labels)} training rows, or every user's text is empty"
         raise InputError(f"No training row has an audience: {cause}. {WITHOUT_USERS}")
     for source in users:
         audiences = _with_users(audiences, source)
@@ -76,19 +78,21 @@ def source_kind(audiences: AudienceData, user_source: str) -> str | None:
     return kind
 
 
-def _from_column(rows: TrainingSet, name: str) -> Audiences | None:
-    if name not in rows.columns:
+def _from_column(training_set: TrainingSet, name: str) -> Audiences | None:
+    if name not in training_set.columns:
         return None
-    return parse_audiences(rows.columns[name], f"`{name}`", texts=name == "audience_texts").take(rows.articles.rows)
+    return parse_audiences(training_set.columns[name], f"`{name}`", texts=name == "audience_texts").take(
+        training_set.articles.first_row
+    )
 
 
 def _from_log(ids: pa.Array, log: Shares) -> AudienceData:
     shares = _read_log(log)
-    places = pc.index_in(shares["article_id"], ids)
-    if places.null_count == len(places):
+    articles = pc.index_in(shares["article_id"], ids)
+    if articles.null_count == len(articles):
         raise _no_match("No share is of a training row: the log's `article_id`s", shares["article_id"], ids)
-    shares = shares.append_column("place", places).filter(places.is_valid())
-    sharers = group_shares(shares["place"].to_numpy(), shares["user_id"], len(ids), "`shares`")
+    shares = shares.append_column("article", articles).filter(articles.is_valid())
+    sharers = group_shares(shares["article"].to_numpy(), shares["user_id"], len(ids), "`shares`")
     comments = _comments(shares, len(ids))
     return AudienceData(sharers, {"comment": comments} if len(comments.indices) else {})
 
@@ -99,8 +103,8 @@ def _read_log(log: Shares) -> pa.Table:
         return data.read_shares(log)
     except MissingColumn as error:
         raise InputError(
-            f"{error.cause}Rename it, or read the log first and pass the result: `shares=audience_reg.data.read_shares(log, "
-            """columns={"article_id": "YOURS", "user_id": "YOURS"})`."""
+            f"{error.cause}Rename it, or read the log first and pass the result: "
+            """`shares=audience_reg.data.read_shares(log, columns={"article_id": "YOURS", "user_id": "YOURS"})`."""
         ) from error
 
 
@@ -108,7 +112,7 @@ def _comments(shares: pa.Table, articles: int) -> Audiences:
     """What users wrote when sharing. A comment belongs to one share, so two people who wrote the same stay apart."""
     written = shares.filter(pc.not_equal(pc.utf8_trim_whitespace(shares["text"]), ""))
     keys = pc.binary_join_element_wise(written["user_id"], written["article_id"], "\t").cast(pa.large_string())
-    found = group_shares(written["place"].to_numpy(), keys, articles, "`shares`")
+    found = group_shares(written["article"].to_numpy(), keys, articles, "`shares`")
     texts = written["text"].cast(pa.large_string()).take(pc.index_in(found.user_ids, keys))
     return replace(found, texts=texts.combine_chunks())
 
@@ -185,5 +189,5 @@ def _with_table_texts(ids: Audiences, table: UserTable) -> Audiences:
         cause = unknown if is_unknown.all() else "every user's text is empty"
         raise InputError(f"`users=` adds nothing: {cause}. Correct it, or leave it out.")
     if is_unknown.any():
-        logger.warning("%d ids in `audience_ids` match no user in `users`, so they have no text.", is_unknown.sum())
+        logger.warning("%d ids in the audiences match no user in `users`, so they have no text.", is_unknown.sum())
     return writers

@@ -35,9 +35,11 @@ MAX_GROUP_TOKENS = 4096  # bounds the memory of one call of an encoder, however 
 PLAIN_ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
 
 
-def encode_texts(encoder: EncoderSource, texts: pa.Array | list[str]) -> np.ndarray:
+def encode_texts(
+    encoder: Any, texts: pa.Array | list[str], tokenizer: PreTrainedTokenizerBase | None = None
+) -> np.ndarray:
     """(n, D) vectors of the start of each text, for `AudienceTeacher.fit(text_vectors=...)`."""
-    encode = cached_encoder(encoder, at_most=VIEW_TOKENS)
+    encode = cached_encoder(encoder, tokenizer, at_most=VIEW_TOKENS)
 
     def encode_block(block: slice) -> np.ndarray:
         starts = [(text or ".")[: CHARACTERS_PER_TOKEN * VIEW_TOKENS] for text in as_list(texts[block])]

@@ -36,7 +36,7 @@ class Readings(NamedTuple):
 
 @dataclass
 class RowReader:
-    """Reads rows by their sorted numbers.
+    """Reads rows by their numbers.
 
     Attributes:
         collate: Makes a batch of rows as the caller has them.
@@ -74,7 +74,7 @@ class RowReader:
     @cached_property
     def example(self) -> Readings:
         """The first row's, which shows the widths."""
-        return self._run([rows.first_row(self.dataset)])
+        return self._run([self.dataset[0]])
 
     def _read(self, numbers: np.ndarray) -> Iterable[np.ndarray]:
         """Both kinds of vector side by side, block by block. Several processes take the blocks in turn."""

@@ -5,9 +5,10 @@ vectors of the article's users. Both are made once, before the first step. Nothi
 weight to wrap, shard or save with the model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from audience_reg.training.targets.audiences import source_kind
 from audience_reg.training.targets.encoders import EncoderSource, cached_encoder, encode_texts
 from audience_reg.training.targets.first_pass import RowReader
 from audience_reg.training.targets.vector_cache import Encode
-from audience_reg.training.teacher import AudienceTeacher, views
+from audience_reg.training.teacher import AudienceTeacher, describe_classes, views
 from audience_reg.training.training_set import TrainingSet, without_blanks
 
 COMBINED_TEXT = "description+posts"  # the teacher reads its two parts apart
@@ -59,6 +60,7 @@ class Encoders(NamedTuple):
     user_encoder: EncoderSource | None = None
     user_tokenizer: PreTrainedTokenizerBase | None = None
     text_encoder: EncoderSource | bool | None = None
+    class_descriptions: Mapping[str, str] | None = None
 
     def tokenizer_for_users(self, classifier: torch.nn.Module) -> PreTrainedTokenizerBase | None:
         """None leaves it to the user encoder's name. One that has none, or the classifier's, shares its tokenizer."""
@@ -97,7 +99,7 @@ class Targets:
     key: str = ""
 
     def pseudo_labels_of(self, numbers: np.ndarray) -> np.ndarray:
-        """The number -1 stands for a row that the table lacks, as in the next two methods."""
+        """The number -1 stands for a row that the table lacks, here and below."""
         if self.pseudo_labels is None:
             return np.full((len(numbers), 1), np.nan)
         return np.where(numbers[:, None] < 0, np.nan, self.pseudo_labels[numbers])
@@ -105,28 +107,33 @@ class Targets:
     def is_taught(self, numbers: np.ndarray) -> np.ndarray:
         return ~np.isnan(self.pseudo_labels_of(numbers)[:, 0])
 
+    def wanted(self, training_set: TrainingSet, numbers: np.ndarray) -> np.ndarray:
+        """(n, outputs): each row's label in the form of a prediction, or else its pseudo-label."""
+        labels = training_set.task.targets(training_set.labels[numbers])
+        return np.where(training_set.labelled[numbers, None], labels, self.pseudo_labels_of(numbers))
+
     def vectors_of(self, numbers: np.ndarray) -> np.ndarray:
         assert self.vectors is not None
         return self.vectors[numbers] * (numbers[:, None] >= 0)
 
 
 def build_targets(
-    rows: TrainingSet, audiences: AudienceData, plan: Plan, encoders: Encoders, reader: RowReader
+    training_set: TrainingSet, audiences: AudienceData, plan: Plan, encoders: Encoders, reader: RowReader
 ) -> Targets:
-    """Fit the teacher and place the users, as far as the plan has those. `audiences` are those of `rows.articles`."""
-    labels = rows.labels[rows.articles.rows]
+    """Fit the teacher and place the users, as far as the plan has those. `audiences` has a row for each article."""
+    labels = training_set.labels[training_set.articles.first_row]
     found = f"{count_labels(labels)}, with {audiences.describe()}." if audiences else f"{count_labels(labels)}."
-    targets = Targets(rows.pseudo_labels, summary=[found])
+    targets = Targets(training_set.pseudo_labels, summary=[found])
     if plan.args.control in CONTROL_REMARKS:
         targets.summary.append(CONTROL_REMARKS[plan.args.control])
     if plan.fits_teacher:
-        _add_pseudo_labels(targets, rows, audiences, plan, encoders, reader)
-    elif rows.labelled.all():
+        _add_pseudo_labels(targets, training_set, audiences, plan, encoders, reader)
+    elif training_set.labelled.all():
         targets.summary.append("Every article has a label, so there is nothing for a teacher to judge.")
-    if plan.places_users and audiences:
-        _add_vectors(targets, rows, audiences, plan, _user_encoder(encoders, reader.model, audiences, plan))
+    if plan.makes_audience_vectors and audiences:
+        _add_vectors(targets, training_set, audiences, plan, _user_encoder(encoders, reader.model, audiences, plan))
     if plan.fits_projection and targets.vectors is not None:
-        targets.projection = _projection_for(targets.vectors, rows, plan, reader)
+        targets.projection = _projection_for(targets.vectors, training_set, plan, reader)
     return targets
 
 
@@ -146,17 +153,29 @@ def _in_words(kinds: Sequence[str], *first: str) -> str:
 
 
 def _add_pseudo_labels(
-    targets: Targets, rows: TrainingSet, audiences: AudienceData, plan: Plan, encoders: Encoders, reader: RowReader
+    targets: Targets,
+    training_set: TrainingSet,
+    audiences: AudienceData,
+    plan: Plan,
+    encoders: Encoders,
+    reader: RowReader,
 ) -> None:
-    articles = rows.articles
-    text_vectors = None
+    articles = training_set.articles
+    names = getattr(getattr(reader.model, "config", None), "id2label", None) or dict.fromkeys(range(plan.task.outputs))
+    descriptions = describe_classes([names[number] or number for number in sorted(names)], encoders.class_descriptions)
+    known: dict[str, Any] = {"class_descriptions": descriptions}
+    encode = None
     if encoders.text_encoder in (None, True) and plan.reads_rows:
-        text_vectors = reader.article_vectors(articles.rows)
+        known["text_vectors"] = reader.article_vectors(articles.first_row)
+        encode = encoders.tokenizer and partial(encode_texts, backbone_of(reader.model), tokenizer=encoders.tokenizer)
     elif encoders.text_encoder not in (None, True, False):
-        text_vectors = encode_texts(encoders.text_encoder, rows.article_texts)  # type: ignore[arg-type]
+        encode = partial(encode_texts, encoders.text_encoder)
+        known["text_vectors"] = encode(training_set.article_texts)
+    if encode and any(descriptions):
+        known["class_vectors"] = encode(descriptions)
     apart = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
-    teacher = targets.teacher = _fit_teacher(rows, replace(audiences, texts=apart), plan, text_vectors=text_vectors)
-    targets.pseudo_labels = without_blanks(teacher.probabilities, rows.labels[articles.rows], plan.task)[
+    teacher = targets.teacher = _fit_teacher(training_set, replace(audiences, texts=apart), plan, **known)
+    targets.pseudo_labels = without_blanks(teacher.probabilities, training_set.labels[articles.first_row], plan.task)[
         articles.of_row
     ]
 
@@ -168,26 +187,18 @@ def _add_pseudo_labels(
     targets.summary.append(f"{sentence}.")
 
 
-def _fit_teacher(
-    rows: TrainingSet,
-    audiences: AudienceData,
-    plan: Plan,
-    *,
-    text_vectors: np.ndarray | None = None,
-    judge: bool = True,
-) -> AudienceTeacher:
-    """Without `judge`, it stops after the permutation test."""
-    labels = rows.labels[rows.articles.rows]
+def _fit_teacher(training_set: TrainingSet, audiences: AudienceData, plan: Plan, **options: Any) -> AudienceTeacher:
+    """The `options` are those of `AudienceTeacher.fit`."""
+    labels = training_set.labels[training_set.articles.first_row]
     is_regression = plan.task.kind == REGRESSION
     return AudienceTeacher(use_audience=bool(audiences), seed=plan.args.seed).fit(
-        rows.article_texts,
+        training_set.article_texts,
         labels[:, 0] if is_regression and labels.ndim == 2 else labels,  # the test goes by one number
         audiences=audiences.ids,
         user_texts=audiences.texts,
         user_vectors=audiences.encoder,
         num_labels=1 if is_regression else plan.task.outputs,
-        text_vectors=text_vectors,
-        judge=judge,
+        **options,
     )
 
 
@@ -195,22 +206,24 @@ def _fit_teacher(
 
 
 def _add_vectors(
-    targets: Targets, rows: TrainingSet, audiences: AudienceData, plan: Plan, encode: Encode | None
+    targets: Targets, training_set: TrainingSet, audiences: AudienceData, plan: Plan, encode: Encode | None
 ) -> None:
     only_kind = source_kind(audiences, plan.args.user_source)
     kinds = [only_kind] if only_kind else audiences.kinds
     teacher = targets.teacher
     # Without labels, as where the rows bring another teacher's pseudo-labels, there is nothing to test against.
-    if plan.tests_audiences and rows.labelled.any():
+    if plan.tests_audiences and training_set.labelled.any():
         if teacher is None or not set(kinds) <= set(teacher.view_weights):
-            teacher = _fit_teacher(rows, audiences.only(only_kind) if only_kind else audiences, plan, judge=False)
+            teacher = _fit_teacher(
+                training_set, audiences.only(only_kind) if only_kind else audiences, plan, judge=False
+            )
         kinds = [kind for kind in kinds if kind in teacher.informative_views]
     if not kinds:
         targets.summary.append(
             "The audiences agree with the labels no more than by chance, so the cosine losses are off."
         )
         return
-    if rows.is_label_free and kinds == [USER_IDS]:
+    if training_set.is_label_free and kinds == [USER_IDS]:
         _require_overlap(audiences.parts[0])
 
     def of_kind(kind: str) -> user_vectors.Pulled:
@@ -219,10 +232,10 @@ def _add_vectors(
         return user_vectors.pull_together(users, members, plan.weights["user_user_weight"])
 
     merged = processes.once(lambda: user_vectors.merge([of_kind(kind) for kind in kinds]))
-    targets.vectors = merged.targets[rows.articles.of_row]
+    targets.vectors = merged.vectors[training_set.articles.of_row]
     targets.terms = {"user_user_loss": merged.user_user_loss, "user_spread": merged.user_spread}
     targets.summary.append(
-        f"The cosine losses pull {merged.targets.any(1).sum():,} articles towards fixed user vectors, "
+        f"The cosine losses pull {merged.vectors.any(1).sum():,} articles towards fixed user vectors, "
         f"made from {_in_words(kinds)}."
     )
 
@@ -279,14 +292,14 @@ def _place_users(
 # The projection
 
 
-def _projection_for(vectors: np.ndarray, rows: TrainingSet, plan: Plan, reader: RowReader) -> Projection | None:
-    shared = rows.articles.rows[vectors.any(1)[rows.articles.rows]]
+def _projection_for(vectors: np.ndarray, training_set: TrainingSet, plan: Plan, reader: RowReader) -> Projection | None:
+    shared = training_set.articles.first_row[vectors.any(1)[training_set.articles.first_row]]
     if len(shared) < 2:
         return None
     numbers = np.sort(np.random.default_rng(plan.args.seed).permutation(shared)[:PROJECTED_ROWS])
     pooling = plan.choices["article_pooling"]
     articles = (reader if pooling == reader.pooling else replace(reader, pooling=pooling)).article_vectors(numbers)
-    return fit_projection(articles, vectors[numbers], TUNING_LENGTH if rows.is_label_free else LENGTH)
+    return fit_projection(articles, vectors[numbers], TUNING_LENGTH if training_set.is_label_free else LENGTH)
 
 
 def fit_projection(articles: np.ndarray, audiences: np.ndarray, length: float = LENGTH) -> Projection:

@@ -34,7 +34,7 @@ MAX_CHARACTERS = 2000
 class Pulled(NamedTuple):
     """What became of one kind of users' vectors."""
 
-    targets: np.ndarray  # (articles, D): rows of length 1, or 0 without an audience
+    vectors: np.ndarray  # (articles, D): rows of length 1, or 0 without an audience
     user_user_loss: float
     user_spread: float
 
@@ -165,7 +165,7 @@ def _distances(means: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
 
 def merge(parts: list[Pulled]) -> Pulled:
     """One target from several kinds. Its dimensions are in order of variance, so a narrow model can take the first."""
-    targets = np.hstack([part.targets for part in parts])
+    targets = np.hstack([part.vectors for part in parts])
     user_user_loss, user_spread = np.mean([part[1:] for part in parts], axis=0)
     targets = targets @ main_directions(targets)
     # Each dimension counts by its spread once more: the broad divisions carry over to new articles, the fine ones less.
