@@ -14,7 +14,8 @@ from typing import Any
 import duckdb
 
 from audience_reg.data.ingest import samples
-from audience_reg.data.ingest.columns import ColumnNames, Reposts, expression, has_other_id, repost_advice
+from audience_reg.data.ingest.column_names import ColumnNames, Reposts, has_other_id, repost_advice
+from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.csv_files import ENDS, name_ends
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.labels import LIST, VOTE_COLUMNS, Labels
