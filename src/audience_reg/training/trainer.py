@@ -42,6 +42,7 @@ from audience_reg.training.head.layer import StandardisedHead, TargetScale
 from audience_reg.training.head.probe import HeadStart
 from audience_reg.training.hub.model_card import model_card
 from audience_reg.training.hub.publishing import Publisher
+from audience_reg.training.hub.seen import SeenRows
 from audience_reg.training.loss import AudienceLoss, LabelLoss, Loss
 from audience_reg.training.plan import Plan, make_plan
 from audience_reg.training.rows import Batch, Batcher, Collate, RowSource
@@ -140,6 +141,7 @@ class AudienceTrainer(Trainer):
         **trainer_kwargs: Any,
     ) -> None:
         self.card_facts: dict[str, Any] = {}  # what the card says beyond what the trainer knows, such as `data`
+        self.seen = SeenRows()  # so that `score` can leave out what the model has seen
         self._publisher = Publisher(self)
         self._prepared: Prepared | None = None
         self._joint: JointTraining | None = None
@@ -315,6 +317,7 @@ class AudienceTrainer(Trainer):
         self._joint = None
         self._prepared = None
         self._was_trained = False
+        self.seen = SeenRows()
         return super().call_model_init(trial)
 
     # Training
@@ -359,6 +362,10 @@ class AudienceTrainer(Trainer):
     def _before_first_step(self, *, is_new_run: bool) -> None:
         run = self._run
         self._was_trained = True
+        self.seen.note_start(self.model)
+        self.seen.note(run.training_set.column)
+        if self.args.load_best_model_at_end:
+            self.seen.note_dataset(self.eval_dataset)
         if is_new_run and self.args.save_strategy != "no":
             with self.args.main_process_first(local=self.args.save_on_each_node):
                 if self.args.should_save:
@@ -483,6 +490,7 @@ class AudienceTrainer(Trainer):
         chances = as_list(columns["sample_chance"]) if "sample_chance" in columns else None
         self.card_facts["calibration"], figures = output_map.calibrate(self.model, task.read(given), logits, chances)
         self.outdated_logs = len(self.state.log_history)
+        self.seen.note_dataset(dataset, is_calibration=True)
         return figures
 
     # Evaluation
@@ -538,6 +546,8 @@ class AudienceTrainer(Trainer):
             complete_adapter(self, folder, is_checkpoint=is_checkpoint)
             if is_encoder:
                 sentence_encoders.copy_settings(self.model, folder)
+            elif not is_checkpoint:
+                self.seen.write(folder, self._encoders.tokenizer)
             if is_checkpoint and self._prepared:
                 checkpoints.save_targets(folder, self._prepared.targets, self._prepared.plan)
             if is_checkpoint and self._joint:

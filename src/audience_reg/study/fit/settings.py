@@ -12,7 +12,7 @@ import torch
 from audience_reg.data import Split
 from audience_reg.data.labels import is_labelled, task_of
 from audience_reg.errors import InputError
-from audience_reg.models.recipes import Recipe, RecipeLength, WholeUpdate, recipe_named
+from audience_reg.models.recipes import Recipe, RecipeLength, WholeUpdate
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
@@ -74,7 +74,7 @@ def training_arguments(
 def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings:
     """The recipe's settings, overridden by the preset's and then by the run's own `training`."""
     _check_names(run.training)
-    recipe = recipe_named(run.model)
+    recipe = run.recipe
     settings = EVERY_MODEL | recipe.arguments_for(counts.labelled + counts.unlabelled)
     settings["per_device_eval_batch_size"] = recipe.eval_batch_size
     settings["metric_for_best_model"] = "loss" if run.training.get("prediction_loss_only") else metric
