@@ -1,41 +1,54 @@
-"""How many articles a second does `ngrams` classify in bulk, beside scikit-learn and fastText with the same features?
+"""How many articles does `predict` classify in a CPU second, beside fastText with the same features?
 
-From texts to probabilities, in CPU time on one thread. fastText is measured if it is installed. The last two
-columns show what limits ours: the speed of the tokenizer alone, which masks handles and spells unknown words.
+Both go from a saved model and a list of texts to each text's probabilities, on one thread. fastText is measured if it
+is installed (`pip install fasttext-wheel`).
 """
 
+import random
+import re
+import string
 import sys
 import time
+from collections import Counter, deque
 from importlib.util import find_spec
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline, make_union
 from tokenizers import Tokenizer
 
 from audience_reg import predict
 from audience_reg.data import synthetic_corpus
-from audience_reg.features import CHARACTERS, TOKEN, WORDS
-from audience_reg.models import build_classifier, token_column
+from audience_reg.models import build_classifier
 from audience_reg.study.export import export
-from audience_reg.study.predict import BLOCK
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import held_out
 from _lib.common import parser, record
 from _lib.studies import scratch
 
-TRAINING = 1000  # articles; a model's speed does not depend on how well it was trained
-SLOW_SAMPLE = 500  # articles for the ways whose speed does not depend on the number
+CORPORA = ("pheme", "reddit-college", "gossipcop")
+COLD = 5000  # texts, none of which the model was built from; it is built from up to as many others
+STREAM = 100_000
+SLOW_SAMPLE = 500  # texts for the export, whose speed does not depend on their number
+TRIES = 3
 
 
-def scikit_learn(texts, labels, config):
-    words = TfidfVectorizer(token_pattern=TOKEN, max_features=config.vocab_size + config.num_pairs, **WORDS)
-    runs = TfidfVectorizer(max_features=config.num_runs, **CHARACTERS)
-    peer = make_pipeline(make_union(words, runs), LogisticRegression(max_iter=20, tol=0.05))
-    return peer.fit(texts, labels).predict_proba
+def stream(texts):
+    """The texts over and over, without end. What occurs once between spaces is spelled anew each time.
+
+    The share of such stretches is the chance that the next one is new (Good and Turing). So new words keep coming as
+    often as they do at the end of the corpus, where in a real stream they would become rarer.
+    """
+    stretches = [re.split(r"(\s+)", text) for text in texts]
+    counts = Counter(one for text in stretches for one in text)
+    yield from texts
+    for turn in count():
+        rng = random.Random(turn)
+        letters, digits = ("".join(rng.sample(kind, len(kind))) for kind in (string.ascii_lowercase, string.digits))
+        cipher = str.maketrans(string.ascii_letters + string.digits, letters + letters.upper() + digits)
+        respelled = {one: one.translate(cipher) for one, times in counts.items() if times == 1}
+        yield from ("".join(map(respelled.get, text, text)) for text in stretches)
 
 
 def fast_text(texts, labels, config):
@@ -50,7 +63,9 @@ def fast_text(texts, labels, config):
     features = {"wordNgrams": 2, "minn": 2, "maxn": 5, "bucket": config.num_pairs + config.num_runs}
     # With few threads, fastText can fail with NaN. Its training is not timed, and it predicts on one thread anyway.
     peer = fasttext.train_supervised(str(file), dim=config.hidden_size - 1, epoch=1, thread=12, verbose=0, **features)
-    return lambda unseen: peer.predict([line(text) for text in unseen], k=-1)
+    saved = str(file.with_suffix(".bin"))
+    peer.save_model(saved)
+    return lambda unseen: fasttext.load_model(saved).predict([line(text) for text in unseen], k=-1)
 
 
 def exported(folder):
@@ -72,52 +87,51 @@ def exported(folder):
     return classify
 
 
-def rate(classify, texts):
-    classify(texts[:2])
-    start = time.process_time()
-    classify(texts)
-    return len(texts) / (time.process_time() - start + 1e-9)
+def rates(ways, texts, tries=1):
+    """Each way's best. They take turns, so that all meet the same load. No call remembers anything of another."""
+    seconds = {name: [] for name in ways}
+    for _ in range(tries):
+        for name, classify in ways.items():
+            classify(texts[:2])  # imports, and compiled code
+            start = time.process_time()
+            classify(texts)
+            seconds[name].append(time.process_time() - start + 1e-9)
+    return {name: len(texts) / min(taken) for name, taken in seconds.items()}
 
 
-def row(name, corpus, quick):
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(corpus.labels() >= 0))
-    texts = corpus.text_column(rows).to_pylist()
-    size = min(TRAINING, len(texts) // 2)
-    training = texts[:size], corpus.labels()[rows[:size]]
-    unseen = texts[size:]
-
+def contest(name, corpus, quick):
+    """The ways to classify, the saved model, and the texts that it was not built from."""
+    labelled = dict(zip(corpus.text_column().to_pylist(), corpus.labels(), strict=True))  # without copies
+    texts = random.Random(0).sample(list(labelled), len(labelled))
+    size = len(texts) // 2 if quick else min(len(texts) - COLD, COLD)
     model, tokenizer = build_classifier("ngrams", texts[:size], corpus.label_names)
     folder = scratch() / name
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-
-    peers = {"scikit-learn": rate(scikit_learn(*training, model.config), unseen[:SLOW_SAMPLE])}
+    ways = {"`predict`": lambda texts: deque(predict(folder, texts), maxlen=0)}
     if find_spec("fasttext"):
-        peers["fastText"] = rate(fast_text(*training, model.config), unseen)
-    ours = {"`predict`": rate(lambda texts: list(predict(folder, texts)), unseen)}
-    standalone = tokenizer.backend_tokenizer
-    limits = {
-        "Tokenizing alone, in `predict`": rate(lambda texts: token_column(tokenizer, texts), unseen[:BLOCK]),
-        "Tokenizing alone, for the export": rate(standalone.encode_batch_fast, unseen[:SLOW_SAMPLE]),
-    }
+        ways["fastText"] = fast_text(texts[:size], map(labelled.get, texts[:size]), model.config)
+    return ways, folder, texts[size:]
+
+
+def rows_of(name, corpus, quick):
+    ways, folder, unseen = contest(name, corpus, quick)
+    cold = rates(ways, unseen[:COLD], TRIES)
     if not quick:
-        ours["The export"] = rate(exported(folder), unseen[:SLOW_SAMPLE])
-    return {
-        "Corpus": name,
-        "Articles": f"{len(unseen):,}",
-        "Characters per article": round(sum(map(len, unseen)) / len(unseen)),
-        **{way: f"{speed:,.0f}" for way, speed in peers.items()},
-        **{way: f"{speed:,.0f} ({speed / max(peers.values()):.1f}× the faster peer)" for way, speed in ours.items()},
-        **{way: f"{speed:,.0f}" for way, speed in limits.items()},
-    }
+        cold |= rates({"The export": exported(folder)}, unseen[:SLOW_SAMPLE])
+    streamed = list(islice(stream(unseen), 200 if quick else STREAM))
+    for texts, speeds in [(unseen[:COLD], cold), (streamed, rates(ways, streamed))]:
+        row = {"Corpus": name, "Characters per text": sum(map(len, texts)) // len(texts), "Texts": f"{len(texts):,}"}
+        row |= {way: f"{speed:,.0f}" for way, speed in speeds.items()}
+        if "fastText" in speeds:
+            row["`predict` over fastText"] = f"{speeds['`predict`'] / speeds['fastText']:.2f}"
+        yield row
 
 
 def main():
     quick = parser(__doc__).parse_args().quick
-    if quick:
-        rows = [row("invented", synthetic_corpus(120), quick)]
-    else:
-        rows = [row(name, held_out.load(name), quick) for name in ("reddit-college", "gossipcop")]
+    corpora = {"invented": synthetic_corpus(120)} if quick else {name: held_out.load(name) for name in CORPORA}
+    rows = [row for name, corpus in corpora.items() for row in rows_of(name, corpus, quick)]
     record("ngrams_speed", rows, quick)
 
 

@@ -2,6 +2,7 @@
 
 A mask is a pattern and its replacement, for lower-case text in Unicode's form NFKC. `tokenizers` and `regex` read the
 patterns alike. Every model stores the masks that it was trained with, so a change here leaves saved models as they are.
+`ngrams/tokens.py` must know where a mask may apply: by an @, a slash, a word after a dot or a colon, or many digits.
 """
 
 import unicodedata
@@ -37,12 +38,12 @@ _USER = "|".join(
 )
 
 # Seven digits or more, however they are grouped, unless they are a date or two years. Only this looks past a space.
-_GAP = r"[ ()./_*·−\p{Pd}]{0,3}"
+FEWEST_DIGITS = 7
+GAP_SIGNS = r" ()./_*·−\p{Pd}"
+_GAP = f"[{GAP_SIGNS}]{{0,3}}"
 _YEAR = r"(?:19|20)\d\d"
 _DATE = rf"{_YEAR}[./-]\d\d?[./-]\d\d?|\d\d?[./-]\d\d?[./-]{_YEAR}|{_YEAR}{_GAP}(?<!\d){_YEAR}"
-_NUMBER = rf"\+?(?<!\d)(?=\d)(?!(?:{_DATE})(?!{_GAP}\d))\d(?:{_GAP}\d){{6,}}"
-# For Arrow's engine, and for text as it came: finds at least every text in which that mask applies.
-MAY_HOLD_NUMBER = r"(?:\p{N}[^\p{L}\p{N},]*){7}|\p{No}"
+_NUMBER = rf"\+?(?<!\d)(?=\d)(?!(?:{_DATE})(?!{_GAP}\d))\d(?:{_GAP}\d){{{FEWEST_DIGITS - 1},}}"
 
 
 def masks(link: str, user: str, number: str) -> Masks:

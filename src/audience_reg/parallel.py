@@ -39,6 +39,9 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(**options)(function)
 
 
+compiled = cache(kernel)  # `compiled(loop)(...)` leaves the import of numba to the first call
+
+
 def thread_count() -> int:
     """The cores that this process may use, or OMP_NUM_THREADS if that is less.
 

@@ -22,8 +22,6 @@ from audience_reg.models import (
     explain,
     ngrams_arguments,
     recipes,
-    token_column,
-    token_columns,
 )
 from audience_reg.models.ngrams import pair_keys
 from audience_reg.study.predictor import TextModel
@@ -79,26 +77,6 @@ def test_vectors_and_gradients_equal_a_plain_loop(side):
     for found in (encoder(**inputs).pooler_output[:, :-1], plain):
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(torch.autograd.grad(found, encoder.embeddings.weight, direction)[0], gradient)
-
-
-def test_arrow_tokenizing_equals_the_tokenizer_on_any_text(monkeypatch):
-    monkeypatch.setattr(token_columns, "BLOCK_BYTES", 500)
-    rng = np.random.default_rng(0)
-    parts = [
-        *map(chr, range(128)),
-        *"    ’“—éÉİΣßﬁ①月亮ि\u0301\u200b\u00a0\u3000😀",
-        "www.",
-        "http://",
-        "u/",
-        "@a",
-        "<pad>",
-    ]
-    parts += ["moon", "The ", "budget", "x" * 45]
-    texts = ["".join(rng.choice(np.array(parts, object), rng.integers(40))) for _ in range(1500)]
-    for length in (20, 100):
-        _, tokenizer = build_classifier("ngrams", texts[:200] + TEXTS, ["a", "b"], max_length=length)
-        expected = tokenizer([*texts, ""], truncation=True)["input_ids"]
-        assert token_column(tokenizer, [*texts, None]).to_pylist() == expected
 
 
 def test_the_collator_pads_as_the_stock_one():

@@ -57,15 +57,16 @@ class Outputs:
     def lines(self, ids: list[str], names: list[str]) -> list[Line]:
         """What `predict` and `label` give for each article."""
         scores = self.scores if self.task == REGRESSION else self.scores.round(6)  # a target may be of any size
-        lines = []
-        for article, best, chosen, values in zip(ids, self.best, self.chosen, scores.tolist(), strict=True):
-            by_name = dict(zip(names, values, strict=True))
-            line = {"id": article, "label": names[best], "score": values[best], "scores": by_name}
-            if self.task == MULTI_LABEL:
+        lines: list[Line] = [
+            {"id": article, "label": names[best], "score": row[best], "scores": dict(zip(names, row, strict=True))}
+            for article, best, row in zip(ids, self.best.tolist(), scores.tolist(), strict=True)
+        ]
+        if self.task == MULTI_LABEL:
+            for line, chosen in zip(lines, self.chosen.tolist(), strict=True):
                 line["labels"] = list(compress(names, chosen))
-            elif self.task == REGRESSION and len(names) == 1:
-                line["target"] = values[0]
-            lines.append(line)
+        elif self.task == REGRESSION and len(names) == 1:
+            for line in lines:
+                line["target"] = line["score"]
         return lines
 
 

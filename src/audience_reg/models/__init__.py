@@ -6,7 +6,7 @@ from audience_reg.models.build import CLASSIFIERS, build_classifier
 from audience_reg.models.cnn import CNNConfig, CNNForSequenceClassification, CNNModel
 from audience_reg.models.han import HANConfig, HANForSequenceClassification, HANModel
 from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification, NgramsModel
-from audience_reg.models.ngrams_explain import explain
+from audience_reg.models.ngrams_sparse import explain
 from audience_reg.models.pooled_transformer import (
     PooledTransformerConfig,
     PooledTransformerForSequenceClassification,

@@ -4,6 +4,7 @@ import difflib
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,21 +21,23 @@ from audience_reg.models.cnn import CNNForSequenceClassification
 from audience_reg.models.han import HANForSequenceClassification
 from audience_reg.models.ngrams import NgramsConfig, NgramsForSequenceClassification, pair_keys
 from audience_reg.models.recipes import FEW_ARTICLES
-from audience_reg.models.token_columns import Texts, blocks, in_one_piece, text_column
-from audience_reg.models.tokenizer import (
+from audience_reg.models.tokenizer import RESERVED_WORDS, clip_words, frequent_words, ngram_tokenizer, word_tokenizer
+from audience_reg.models.word_vectors import read_word_vectors
+from audience_reg.ngrams.tokens import (
     INSIDE,
     LONGEST_WORD,
     OPENING_ID,
-    RESERVED_NGRAMS,
-    RESERVED_WORDS,
-    clip_words,
-    encode,
-    frequent_words,
-    ngram_tokenizer,
-    split_words,
-    word_tokenizer,
+    RESERVED,
+    Parts,
+    Texts,
+    TokenReader,
+    blocks,
+    cut,
+    in_one_piece,
+    ngram_backend,
+    text_column,
+    words_in,
 )
-from audience_reg.models.word_vectors import read_word_vectors
 from audience_reg.storage.memo import memoize
 
 logger = logging.getLogger(__name__)
@@ -161,16 +164,16 @@ def _ngrams(texts: pa.ChunkedArray, config: dict[str, Any]) -> tuple[PreTrainedM
 def _features(texts: pa.Array, limits: dict[str, int]) -> tuple[list[str], dict[str, int], dict[str, np.ndarray]]:
     """Choose and weigh the features of these texts: the tokens, the `limits` cut to what there is, and the buffers."""
     config = NgramsConfig(**limits)
-    words = split_words(texts)
-    spellings = dict.fromkeys(RESERVED_NGRAMS, "") | _vocabulary(words.words, config.vocab_size - len(RESERVED_NGRAMS))
+    parts = cut(texts)
+    spellings = dict.fromkeys(RESERVED, "") | _vocabulary(parts, config.vocab_size - len(RESERVED))
     size = config.vocab_size = len(spellings)
-    encoded = encode(ngram_tokenizer(spellings, config.max_tokens), words)
+    encoded = TokenReader(ngram_backend(spellings), config.max_tokens).ids(parts)
     ids = np.int64(encoded.values)
 
     counts = csr_matrix((np.ones(len(ids), np.float32), ids, encoded.offsets), (len(texts), size), copy=True)
     counts.sum_duplicates()
     articles = counts.getnnz(0)
-    articles[: len(RESERVED_NGRAMS)] = 0
+    articles[: len(RESERVED)] = 0
     if not articles.any():
         raise InputError(NO_WORDS)
     damped = np.bincount(counts.indices, 1 + np.log(counts.data), size)
@@ -189,13 +192,15 @@ def _top(counts: np.ndarray, limit: int) -> np.ndarray:
     return np.argsort(-counts, kind="stable")[:limit]
 
 
-def _vocabulary(words: pa.DictionaryArray, room: int) -> dict[str, str]:
+def _vocabulary(parts: Parts, room: int) -> dict[str, str]:
     """The tokens, and how each is spelled, with a space where a word starts or ends."""
-    short = pc.utf8_length(words.dictionary).to_numpy() <= LONGEST_WORD
-    counts = np.bincount(words.indices, minlength=len(short))[short]
+    counts: Counter[str] = Counter()
+    for part, count in zip(parts.distinct, np.bincount(parts.numbers).tolist(), strict=True):
+        for word in words_in(part):
+            if len(word) <= LONGEST_WORD:
+                counts[word] += count
     pieces = int(PIECE_SHARE * room)
-    frequent = words.dictionary.filter(short).take(_top(counts, room - pieces))
-    chosen = {word: f" {word} " for word in frequent.to_pylist()}
+    chosen = {word: f" {word} " for word, _ in counts.most_common()[: room - pieces]}
     holders, runs = _runs_of(list(chosen.values()), (1, *RUN_LENGTHS))
     common = runs.dictionary.take(_top(holders.getnnz(0), pieces)).to_pylist()
     letters = [letter for run in common if len(letter := run.strip()) == 1]

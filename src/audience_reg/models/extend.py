@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from audience_reg.models.build import build_classifier
 from audience_reg.models.ngrams import NgramsConfig, pair_keys
 from audience_reg.models.recipes import recipe_for
-from audience_reg.models.token_columns import Texts
 from audience_reg.models.tokenizer import ngram_tokenizer, word_tokenizer
+from audience_reg.ngrams.tokens import Texts
 
 MOST_TOKENS = 200_000  # a model that is trained further week after week forgets its rarest old words beyond this
 

@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.utils import logging as hf_logging
 
 from audience_reg.errors import InputError
+from audience_reg.ngrams.tokens import NO_LIMIT
 
 ModelName = str | os.PathLike[str]
 
 DEFAULT_TOKENS = 512  # what a transformer reads of a text, unless it is told otherwise
-NO_LIMIT = 1e6  # a tokenizer's `model_max_length` above this is the library's way of saying that it is not set
 
 
 @contextmanager

@@ -1,39 +1,67 @@
-"""The n-gram model's features as sparse matrices: an article vector is `terms @ features @ embeddings`."""
+"""From the n-gram model in torch to its compiled form in `audience_reg.ngrams`."""
+
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from scipy.sparse import csr_matrix, diags
+import torch
+from scipy.sparse import csr_matrix
+from torch import Tensor, nn
 
-from audience_reg.models.ngrams import NgramsModel, pair_keys
+from audience_reg.errors import InputError
+from audience_reg.models.ngrams import NgramsForSequenceClassification, NgramsModel
+from audience_reg.models.token_columns import token_reader
+from audience_reg.ngrams.classifier import SparseClassifier
+from audience_reg.ngrams.terms import Features
+from audience_reg.ngrams.tokens import Texts
 
 
 def term_matrix(encoder: NgramsModel, input_ids: pa.Array | pa.ChunkedArray) -> csr_matrix:
     """(texts, terms): how much each token and pair counts in each text, from a list of token ids for each."""
-    config = encoder.config
-    slots, keys, lengths = (buffer.cpu().numpy() for buffer in (encoder.slots, encoder.keys, encoder.lengths.float()))
-    ids = pc.list_flatten(input_ids).to_numpy().astype(np.int64)
-    texts = pc.list_parent_indices(input_ids).to_numpy()
-    texts = texts[ids != config.pad_token_id]
-    ids = ids[ids != config.pad_token_id]
-    places = np.arange(len(ids)) - np.searchsorted(texts, np.arange(len(input_ids)))[texts]
-    ids *= (ids < config.vocab_size) & (places < config.max_tokens)
-
-    wanted = pair_keys(np.roll(ids, 1) * (places > 0), ids)
-    pairs = slots[wanted % config.pair_slots]
-    terms = np.concatenate([ids, (pairs + config.vocab_size) * (keys[pairs] == wanted)])
-    is_read = terms > 0
-    entries = np.ones(is_read.sum(), np.float32), (np.tile(texts, 2)[is_read], terms[is_read])
-    counts = csr_matrix(entries, (len(input_ids), len(lengths)))
-    counts.data = 1 + np.log(counts.data)
-    return diags(1 / np.sqrt(counts.power(2) @ lengths**2).clip(min=1e-6)) @ counts
+    return _features(encoder).terms(input_ids).matrix
 
 
 def feature_matrix(encoder: NgramsModel) -> csr_matrix:
-    """(terms, features): the weight of each feature in each term. A token also has its runs of characters."""
-    weights = encoder.weights.float().cpu().numpy()
-    runs = encoder.runs.cpu().numpy()
-    own = np.arange(1, len(encoder.lengths))
-    tokens, places = runs.nonzero()
-    features = np.concatenate([own, runs[tokens, places]])
-    return csr_matrix((weights[features], (np.concatenate([own, tokens]), features)), (len(own) + 1, len(weights)))
+    """(terms, features). An article vector is `term_matrix @ feature_matrix @ embeddings`, and then a constant 1."""
+    return _features(encoder).matrix()
+
+
+def _features(encoder: NgramsModel) -> Features:
+    return Features(_arrays(dict(encoder.named_buffers())), encoder.config.max_tokens)
+
+
+def _arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: (one.float() if one.is_floating_point() else one).numpy(force=True) for name, one in tensors.items()}
+
+
+def has_sparse_form(model: nn.Module) -> bool:
+    """Whether this is an n-gram model, in no wrapper and not sharded."""
+    is_ours = type(model) is NgramsForSequenceClassification
+    return is_ours and type(model.classifier) is nn.Linear and model.classifier.weight.dim() == 2
+
+
+@torch.no_grad()
+def sparse_form(model: Any, tokenizer: Any, kind: Any = SparseClassifier) -> Any:
+    """The model as it is now, as a `SparseClassifier` or a `kind` of one."""
+    features = torch.arange(len(model.model.weights), device=model.device)
+    state = dict(model.named_buffers()) | {
+        "embeddings.weight": model.model.embeddings(features),  # with what an adapter adds
+        "classifier.weight": model.classifier.weight,
+        "classifier.bias": model.classifier.bias,
+    }
+    return kind(model.config, _arrays(state), token_reader(tokenizer), tokenizer.convert_ids_to_tokens)
+
+
+def explain(
+    model: Any, tokenizer: Any, texts: Texts, top: int | None = 10, label: int | None = None
+) -> list[list[tuple[str, float]]]:
+    """For each text, the `top` words that weighed most for the predicted class, as (word, weight).
+
+    A weight is what the word adds to that class's logit over the mean of the other classes'. With several labels it is
+    what it adds to the likeliest label's logit. For regression it is what it adds to the value, and the largest in size
+    come first. A pair's weight is halved between its words. A text's result is the sum of its weights and a part
+    that no word adds. `label` is the number of a class to explain in place of the predicted one.
+    """
+    if not isinstance(model, NgramsForSequenceClassification):
+        raise InputError(f"Only ngrams can list its words' weights, and this is a {type(model).__name__}. Use Captum.")
+    return sparse_form(model, tokenizer).explain(texts, label, top)

@@ -1,53 +1,32 @@
 """Texts to token ids to padded batches, in Arrow and NumPy, so that a large corpus never becomes Python lists."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from transformers import default_data_collator
 
-from audience_reg.errors import InputError
 from audience_reg.models.loading import reads_words
-from audience_reg.models.tokenizer import clip_words, encode, is_ngram_tokenizer, split_words
-
-Texts: TypeAlias = Iterable[str] | pa.Array | pa.ChunkedArray
-IDS = pa.list_(pa.int32())
-BLOCK_BYTES = 2**24
-
-
-def text_column(texts: Texts) -> pa.ChunkedArray:
-    if isinstance(texts, str):
-        raise InputError("texts is one string. Give a list with a text for each article.")
-    if not isinstance(texts, pa.Array | pa.ChunkedArray):
-        try:
-            texts = pa.array(list(texts), pa.large_string(), from_pandas=True)
-        except (pa.ArrowException, UnicodeError) as error:
-            raise InputError(f"Give each article's text as a string of valid Unicode. {error}") from error
-    return texts if isinstance(texts, pa.ChunkedArray) else pa.chunked_array([texts])
-
-
-def in_one_piece(texts: pa.ChunkedArray) -> pa.Array:
-    """A missing text is an empty one."""
-    return texts.cast(pa.large_string()).combine_chunks().fill_null("")
-
-
-def blocks(texts: pa.ChunkedArray, most: int) -> Iterator[pa.Array]:
-    ends = pc.binary_length(texts).fill_null(0).to_numpy().cumsum(dtype=np.int64)
-    start = 0
-    while start < len(texts):
-        stop = min(start + most, int(np.searchsorted(ends, ends[start] + BLOCK_BYTES, "right")))
-        yield in_one_piece(texts[start:stop])
-        start = stop
+from audience_reg.models.tokenizer import clip_words
+from audience_reg.ngrams.tokens import IDS, Texts, TokenReader, blocks, can_be_cut
 
 
 def token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     """Each text's ids, truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
-    texts = text_column(texts)
-    if is_ngram_tokenizer(tokenizer):
-        return pa.chunked_array([encode(tokenizer, split_words(one)) for one in blocks(texts, len(texts))], IDS)
+    return token_reader(tokenizer)(texts)
+
+
+def token_reader(tokenizer: Any) -> Callable[[Texts], pa.ChunkedArray]:
+    """`token_column` for several calls. That of an n-gram model remembers the words of earlier ones."""
+    if can_be_cut(getattr(tokenizer, "backend_tokenizer", None), vars(tokenizer)):
+        return TokenReader(tokenizer.backend_tokenizer, tokenizer.model_max_length)
+    return partial(_by_tokenizer, tokenizer)
+
+
+def _by_tokenizer(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     parts = []
     for block in map(pa.Array.to_pylist, blocks(texts, 512)):
         if reads_words(tokenizer):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from audience_reg.data import Corpus, article_texts, read_articles
+from audience_reg.data import Corpus, read_articles
+from audience_reg.data.corpus import _joined_texts
 from audience_reg.data.decision import Line, Outputs, task_in
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
@@ -32,6 +33,7 @@ def predict(
     flag: str | None = None,
     precision: float | None = None,
     budget: float | None = None,
+    with_text: bool = False,
     **reading: Any,
 ) -> Iterator[Line]:
     """For each article, in order: `id`, the chosen `label`, its `score`, and every label's in `scores`.
@@ -48,6 +50,7 @@ def predict(
         precision: Flag from the lowest score at which, with 90% confidence, this share of the flagged articles have the
             label. It is refused if the classifier's test labels vouch for no such score.
         budget: Flag this share of the articles, the highest scores first.
+        with_text: Add the article's `text`, as the table of `--output FILE.csv` has it.
         reading: Other options of `Corpus.load`, such as `articles="links"`.
 
     Example:
@@ -68,29 +71,34 @@ def predict(
     flagged = flagging.column(model, names)
 
     def judge(articles: pa.Table) -> Block:
-        texts = article_texts(articles)
+        texts = _joined_texts(articles)
         outputs = predictor.outputs(texts)
         lines = outputs.lines(articles["id"].to_pylist(), names)
         if explain:
             for line, pairs in zip(lines, predictor.explain(texts, flagged), strict=True):
                 line["words"] = _heaviest(pairs)
-        return lines, outputs.logits
+        return _with_texts(lines, texts) if with_text else lines, outputs.logits
 
     judged = processes.share(judge, _articles(data, columns, reading))
     if isinstance(predictor, Unes):
         corpus = _with_shares(data, columns=columns, **reading)
         if corpus:
-            judged = _judge_with_shares(predictor, corpus)
+            judged = _judge_with_shares(predictor, corpus, with_text)
         else:
             predictor.warn_of_no_shares()
     yield from flagging.flag(judged, model, names, task_in(predictor.config))
 
 
-def _judge_with_shares(predictor: Unes, corpus: Corpus) -> Iterator[Block]:
+def _judge_with_shares(predictor: Unes, corpus: Corpus, with_text: bool) -> Iterator[Block]:
     logits = predictor.logits_with_shares(corpus)
     for block in blocks(len(logits), BLOCK):
-        ids = corpus.table("articles")["id"][block].to_pylist()
-        yield Outputs.of(logits[block], predictor.config).lines(ids, predictor.names), logits[block]
+        articles = corpus.table("articles")[block]
+        lines = Outputs.of(logits[block], predictor.config).lines(articles["id"].to_pylist(), predictor.names)
+        yield _with_texts(lines, _joined_texts(articles)) if with_text else lines, logits[block]
+
+
+def _with_texts(lines: list[Line], texts: pa.Array) -> list[Line]:
+    return [line | {"text": text} for line, text in zip(lines, texts.to_pylist(), strict=True)]
 
 
 def _articles(data: Any, columns: dict[str, str] | None, reading: dict[str, Any]) -> Iterator[pa.Table]:

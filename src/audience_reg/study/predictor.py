@@ -1,4 +1,7 @@
-"""The one way from a classifier and texts to its logits, whatever its kind, and whether it is saved or just trained."""
+"""The one way from a classifier and texts to its logits, whatever its kind, and whether it is saved or just trained.
+
+torch and transformers take seconds to import, and a saved n-gram model needs neither. So only `TextModel` imports them.
+"""
 
 import json
 import logging
@@ -7,35 +10,33 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 from safetensors.numpy import load_file, save_file
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from audience_reg import models
 from audience_reg.data import Corpus, select_audiences
 from audience_reg.data.decision import Outputs, decision_shift
 from audience_reg.data.labels import PROBLEM_TYPES, SINGLE_LABEL, TASKS, to_logits
 from audience_reg.errors import InputError
 from audience_reg.features import WORDS, Tfidf
-from audience_reg.models.loading import padding_side, quiet_library
-from audience_reg.models.pooling import classify_and_pool
-from audience_reg.models.recipes import recipe_for
-from audience_reg.models.token_columns import pad_ids, token_column
+from audience_reg.ngrams.classifier import DIVERGED, SparseClassifier, Words
+from audience_reg.ngrams.tokens import text_column
 from audience_reg.parallel import blocks, progress
 from audience_reg.storage import check_version
-from audience_reg.study.loading import load_text_model
-from audience_reg.training.head import layer
-from audience_reg.training.head.output_map import OutputMap
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from audience_reg.training.head.output_map import OutputMap
 
 logger = logging.getLogger(__name__)
 
 TFIDF_VERSION = 3  # version 1 has no task, and 1 and 2 have neither masks nor a decision shift
 
-Words = list[list[tuple[str, float]]]  # for each text, its words and their weights
+Texts: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
 
 
 class Predictor(ABC):
@@ -50,19 +51,19 @@ class Predictor(ABC):
     def names(self) -> list[str]:
         return [self.config.id2label[number] for number in range(self.config.num_labels)]
 
-    def outputs(self, texts: Sequence[str]) -> Outputs:
+    def outputs(self, texts: Texts) -> Outputs:
         logits = self.logits(texts) if len(texts) else np.empty((0, self.config.num_labels))
         return Outputs.of(logits, self.config)
 
     @abstractmethod
-    def logits(self, texts: Sequence[str]) -> np.ndarray:
+    def logits(self, texts: Texts) -> np.ndarray:
         """(n, C), for one text or more."""
 
-    def explain(self, texts: Sequence[str], label: int | None) -> Words:
+    def explain(self, texts: Texts, label: int | None) -> Words:
         """What each word adds for this label, or else for the one that its text is given."""
         raise NotImplementedError
 
-    def calibrate(self, calibration: OutputMap) -> None:
+    def calibrate(self, calibration: "OutputMap") -> None:
         raise NotImplementedError
 
 
@@ -73,30 +74,55 @@ def load_predictor(model: str | os.PathLike[str], batch_size: int | None = None)
         return Unes(folder)
     if (folder / "tfidf.json").is_file():
         return TfidfClassifier.load(folder)
+    return Ngrams.load(folder) or _load_by_transformers(str(model), batch_size)
+
+
+def _load_by_transformers(name: str, batch_size: int | None) -> Predictor:
+    from audience_reg.models.loading import quiet_library
+    from audience_reg.models.ngrams_sparse import has_sparse_form, sparse_form
+    from audience_reg.study.loading import load_text_model
+
     with quiet_library():
-        return TextModel(*load_text_model(str(model)), batch_size)
+        model, tokenizer = load_text_model(name)
+    return sparse_form(model, tokenizer, Ngrams) if has_sparse_form(model) else TextModel(model, tokenizer, batch_size)
+
+
+class Ngrams(SparseClassifier, Predictor):
+    """A saved n-gram model."""
+
+    weighs_words = True
 
 
 class TextModel(Predictor):
-    """A Hugging Face sequence classifier."""
+    """A Hugging Face sequence classifier, which may still change."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int | None = None):
-        recipe = recipe_for(model)
+    def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", batch_size: int | None = None):
+        from audience_reg.models.recipes import recipe_for
+        from audience_reg.training.head import layer
+
         head = layer.output_layer(model)
         self.model = model
         self.tokenizer = tokenizer
         self.config = model.config
-        self.batch_size = batch_size or recipe.eval_batch_size
-        self.weighs_words = recipe.weighs_words
+        self.batch_size = batch_size or recipe_for(model).eval_batch_size
         self.has_prior = layer.has_prior(model)
         self.has_bias = None if head is None else head.bias is not None
 
-    def logits(self, texts: Sequence[str]) -> np.ndarray:
+    def logits(self, texts: Texts) -> np.ndarray:
         return self.logits_and_vectors(texts, None)[0]
 
-    @torch.no_grad()
-    def logits_and_vectors(self, texts: Sequence[str], pooling: str | None) -> tuple[np.ndarray, np.ndarray]:
+    def logits_and_vectors(self, texts: Texts, pooling: str | None) -> tuple[np.ndarray, np.ndarray]:
         """(n, C) logits and (n, D) article vectors. Texts of like length share a batch."""
+        import torch
+
+        from audience_reg.models.loading import padding_side
+        from audience_reg.models.ngrams_sparse import has_sparse_form, sparse_form
+        from audience_reg.models.pooling import classify_and_pool
+        from audience_reg.models.token_columns import pad_ids, token_column
+
+        self.model.eval()
+        if has_sparse_form(self.model):
+            return sparse_form(self.model, self.tokenizer).logits_and_vectors(texts)
         ids = token_column(self.tokenizer, texts)
         longest_first = np.argsort(-pc.list_value_length(ids).to_numpy(), kind="stable")
         rows = ids.to_numpy()[longest_first]  # a view for each text
@@ -107,22 +133,19 @@ class TextModel(Predictor):
 
         logits = []
         vectors = []
-        self.model.eval()
         for block in progress("Predicting", blocks(len(rows), size)):
             batch = pad_ids(rows[block], self.tokenizer.pad_token_id, side)
             inputs = {name: one.to(self.model.device) for name, one in batch.items()}
-            output, pooled = classify_and_pool(self.model, inputs, pooling)
+            with torch.no_grad():
+                output, pooled = classify_and_pool(self.model, inputs, pooling)
             if not output.logits.isfinite().all():
-                raise InputError("The model's predictions are not numbers: its training diverged. Lower learning_rate.")
+                raise InputError(DIVERGED)
             logits.append(output.logits.float().cpu())
             vectors.append(pooled.float().cpu())
         places = np.argsort(longest_first)
         return torch.cat(logits).numpy()[places], torch.cat(vectors).numpy()[places]
 
-    def explain(self, texts: Sequence[str], label: int | None) -> Words:
-        return models.explain(self.model, self.tokenizer, texts, label=label)
-
-    def calibrate(self, calibration: OutputMap) -> None:
+    def calibrate(self, calibration: "OutputMap") -> None:
         calibration.write_into(self.model)
 
 
@@ -137,14 +160,17 @@ class TfidfClassifier(Predictor):
         self.weight = weight
         self.bias = bias
 
-    def logits(self, texts: Sequence[str]) -> np.ndarray:
-        features = self.vectorizer.transform(texts)
+    def _features(self, texts: Texts) -> Any:
+        return self.vectorizer.transform(text_column(texts).to_pylist())
+
+    def logits(self, texts: Texts) -> np.ndarray:
+        features = self._features(texts)
         logits = features @ self.weight + self.bias
         if self.config.uninformed_logits is not None:
             logits[features.getnnz(axis=1) == 0] = self.config.uninformed_logits
         return logits
 
-    def explain(self, texts: Sequence[str], label: int | None) -> Words:
+    def explain(self, texts: Texts, label: int | None) -> Words:
         """With one label an article, a term's weight is what it adds to the logit beyond the classes' mean."""
         outputs = self.outputs(texts)
         weight = self.weight - self.weight.mean(axis=1, keepdims=True) if outputs.task == SINGLE_LABEL else self.weight
@@ -152,10 +178,10 @@ class TfidfClassifier(Predictor):
         labels = outputs.best if label is None else [label] * len(texts)
         return [
             [(terms[term], value * weight[term, column]) for term, value in zip(row.indices, row.data, strict=True)]
-            for row, column in zip(self.vectorizer.transform(texts), labels, strict=True)
+            for row, column in zip(self._features(texts), labels, strict=True)
         ]
 
-    def calibrate(self, calibration: OutputMap) -> None:
+    def calibrate(self, calibration: "OutputMap") -> None:
         self.weight = calibration.factor * self.weight
         self.bias = calibration.apply(self.bias)
         self.config.decision_shift = calibration.decision_shift
@@ -203,8 +229,9 @@ class Unes(Predictor):
         self.model = UNESClassifier.from_pretrained(folder)
         self.config = _config(self.model.label_names, SINGLE_LABEL)
 
-    def logits(self, texts: Sequence[str]) -> np.ndarray:
-        scores = self.model.predict_proba([[]] * len(texts), texts=texts if self.model.reads_text else None)
+    def logits(self, texts: Texts) -> np.ndarray:
+        read = text_column(texts) if self.model.reads_text else None
+        scores = self.model.predict_proba([[]] * len(texts), texts=read)
         return to_logits(scores, SINGLE_LABEL)
 
     def logits_with_shares(self, corpus: Corpus) -> np.ndarray:

@@ -1,0 +1,242 @@
+"""The n-gram model's tokenizer, and a quick way to its ids for many texts.
+
+A known word is one token, and any other is spelled in pieces. `tokenizers` spends nearly all its time on looking for
+what to mask. So a compiled loop cuts texts into *parts* that can be tokenized alone, most of them one word or one sign,
+and only a part that is new goes to the tokenizer.
+"""
+
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import regex
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+
+from audience_reg.errors import InputError
+from audience_reg.features import TOKEN
+from audience_reg.masking import FEWEST_DIGITS, GAP_SIGNS, WORD_MASKS, masking_steps
+from audience_reg.parallel import compiled
+
+Texts: TypeAlias = Iterable[str] | pa.Array | pa.ChunkedArray
+
+PAD = "<pad>"
+UNKNOWN = "<unk>"
+# The first ids. The last of them opens every text, so that an empty one has a token, and cutting ids truncates text.
+RESERVED = (PAD, UNKNOWN, "<s>")
+OPENING_ID = 2
+INSIDE = "##"  # marks a piece that goes on with a word
+LONGEST_WORD = 40
+
+IDS = pa.list_(pa.int32())
+NO_LIMIT = 1e6  # a tokenizer's `model_max_length` above this is the library's way of saying that it is not set
+BLOCK_BYTES = 2**24
+MEMORY_BYTES = 2**26  # for the parts that a reader remembers
+_PART_BYTES = 200  # what Python needs for one, beside its characters and ids
+
+# What a character means for cutting. One without a kind is safe: it stays with its neighbours.
+_SPACE = 1
+_ALONE = 2  # a token by itself, which Unicode's normal form joins to no neighbour
+_DOT = 4  # if a word follows in the same stretch, they may be a link
+_GAP = 8  # may stand between the digits of a masked number
+_DIGIT = 16
+_SIGN = 32  # of a handle or a link; or a character that may become one, or a digit, in the normal form
+_KINDS = {  # a later line overrules an earlier one
+    rf"{GAP_SIGNS}\p{{Cf}}\ufe0e\ufe0f": _GAP,
+    r"\d": _DIGIT,
+    r"@/\p{NFKC_QC=N}\p{Cn}": _SIGN,
+    r"!-'+,;?\[-^`{-~‘’“”。、，！？\u4e00-\u9fff": _ALONE,
+    r"()*\-–—": _ALONE | _GAP,
+    ".:": _ALONE | _GAP | _DOT,
+    r" \t-\r": _SPACE | _GAP,
+}
+_LAST_CODE = 0xFFFF  # is no character, and stands for all after it
+
+
+def backend_of(model: models.Model, steps: list[normalizers.Normalizer], token: str, opening: str) -> Tokenizer:
+    """A tokenizer that normalizes by `steps`, finds words by the pattern `token`, and starts a text with `opening`."""
+    backend = Tokenizer(model)
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(token), behavior="removed", invert=True)
+    special = {"id": "opening", "ids": [OPENING_ID], "tokens": [opening]}
+    backend.post_processor = processors.TemplateProcessing("opening $A", "opening $A opening $B", [special])
+    return backend
+
+
+def numbered(tokens: Iterable[str]) -> dict[str, int]:
+    return {token: number for number, token in enumerate(dict.fromkeys(tokens))}
+
+
+def ngram_backend(tokens: Iterable[str]) -> Tokenizer:
+    model = models.WordPiece(
+        numbered([*RESERVED, *tokens]),
+        unk_token=UNKNOWN,
+        continuing_subword_prefix=INSIDE,
+        max_input_chars_per_word=LONGEST_WORD,
+    )
+    return backend_of(model, masking_steps(WORD_MASKS), TOKEN, RESERVED[OPENING_ID])
+
+
+_RULES = ngram_backend([])
+
+
+def split(backend: Tokenizer, text: str) -> list[str]:
+    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(text))]
+
+
+def can_be_cut(backend: Tokenizer | None, settings: Mapping[str, Any]) -> bool:
+    """Whether a `TokenReader` gives this tokenizer's ids: it is today's, unchanged. `settings` are transformers'."""
+    return (
+        backend is not None
+        and _rules(backend) == _rules(_RULES)
+        and {token.content for token in backend.get_added_tokens_decoder().values()} == {PAD, UNKNOWN}
+        and settings["split_special_tokens"]
+        and settings.get("truncation_side") != "left"
+        and settings["model_max_length"] <= NO_LIMIT
+    )
+
+
+def _rules(backend: Tokenizer) -> str:
+    return repr([backend.normalizer, backend.pre_tokenizer, backend.post_processor])
+
+
+# Columns of texts
+
+
+def text_column(texts: Texts) -> pa.ChunkedArray:
+    if isinstance(texts, str):
+        raise InputError("texts is one string. Give a list with a text for each article.")
+    if not isinstance(texts, pa.Array | pa.ChunkedArray):
+        try:
+            texts = pa.array(list(texts), pa.large_string(), from_pandas=True)
+        except (pa.ArrowException, UnicodeError) as error:
+            raise InputError(f"Give each article's text as a string of valid Unicode. {error}") from error
+    return texts if isinstance(texts, pa.ChunkedArray) else pa.chunked_array([texts])
+
+
+def in_one_piece(texts: pa.ChunkedArray) -> pa.Array:
+    """A missing text is an empty one."""
+    return texts.cast(pa.large_string()).combine_chunks().fill_null("")
+
+
+def blocks(texts: Texts, most: int) -> Iterator[pa.Array]:
+    texts = text_column(texts)
+    ends = pc.binary_length(texts).fill_null(0).to_numpy().cumsum(dtype=np.int64)
+    start = 0
+    while start < len(texts):
+        stop = min(start + most, int(np.searchsorted(ends, ends[start] + BLOCK_BYTES, "right")))
+        yield in_one_piece(texts[start:stop])
+        start = stop
+
+
+# Parts
+
+
+class Parts(NamedTuple):
+    distinct: list[str]  # in the order of their first use
+    numbers: pa.Array  # of all texts' parts in a row. Each text starts with the empty part, which is nowhere else
+    starts: np.ndarray  # (n + 1,): where each text starts among them
+
+
+def cut(texts: pa.Array) -> Parts:
+    """`texts` are large strings, and none is null."""
+    _, offsets, data = pc.ascii_lower(texts).buffers()
+    offsets = np.frombuffer(offsets, np.int64, len(texts) + 1)
+    cuts, starts = compiled(_cut)(np.frombuffer(data, np.uint8), offsets, _kinds())
+    parts = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), data).dictionary_encode()
+    return Parts(parts.dictionary.to_numpy(zero_copy_only=False).tolist(), parts.indices, starts)
+
+
+@cache
+def _kinds() -> np.ndarray:
+    characters = "".join(map(chr, range(_LAST_CODE + 1)))
+    kinds = np.zeros(len(characters), np.uint8)
+    for members, kind in _KINDS.items():
+        for found in regex.finditer(f"[{members}]+", characters):
+            kinds[found.start() : found.end()] = kind
+    return kinds
+
+
+def _cut(data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each part starts in the UTF-8 `data`, and where each text starts among the parts.
+
+    It cuts before every space, and around what stands alone. Where a mask may apply, it takes back the cuts of the
+    whole stretch between two spaces, and those of earlier stretches over which a number may reach.
+    """
+    cuts = np.empty(len(data) + len(offsets), np.int64)
+    starts = np.zeros_like(offsets)
+    count = 0
+    for text in range(len(offsets) - 1):
+        cuts[count] = offsets[text]
+        count += 1
+        stretch = number = count  # the first part of each
+        digits = seen = 0  # of the number so far, and the kinds in the stretch so far
+        previous = _ALONE
+        for place in range(offsets[text], offsets[text + 1]):
+            code = np.int64(data[place])
+            if code >= 0xC0:
+                code = (code & 0x1F) << 6 | data[place + 1] & 0x3F
+                if data[place] >= 0xE0:
+                    code = min(code << 6 | data[place + 2] & 0x3F, _LAST_CODE)
+            elif code >= 0x80:
+                continue
+            kind = kinds[code]
+            if kind & _SPACE:
+                stretch = count
+                seen = 0
+            cuts[count] = place
+            count += (kind & _SPACE | (kind | previous) & _ALONE) > 0
+            previous = kind
+            seen |= kind
+
+            if not digits:
+                number = stretch
+            if kind & _SIGN or (seen & _DOT and not kind & _ALONE):
+                digits = FEWEST_DIGITS
+            elif kind & _DIGIT:
+                digits += 1
+            elif not kind & _GAP:
+                digits = 0
+            if digits >= FEWEST_DIGITS and not kind & (_SPACE | _ALONE):
+                stretch = number
+                seen |= _SIGN
+            if seen & _SIGN:
+                count = stretch + 1
+        starts[text + 1] = count
+    cuts[count] = offsets[-1]
+    return cuts[: count + 1], starts
+
+
+def words_in(part: str) -> list[str]:
+    word = part.lstrip(" \n")
+    return [word] if word.isascii() and word.isalpha() else split(_RULES, part)
+
+
+class TokenReader(dict[str, array]):
+    """Gives the ids of `tokenizer(texts, truncation=True)`. It maps each part that it has read to its ids."""
+
+    def __init__(self, backend: Tokenizer, max_length: int) -> None:
+        self.spell = backend.model.tokenize
+        self.max_length = max_length
+        self.size = 0
+
+    def __call__(self, texts: Texts) -> pa.ChunkedArray:
+        return pa.chunked_array([self.ids(cut(block)) for block in blocks(texts, BLOCK_BYTES)], IDS)
+
+    def ids(self, parts: Parts) -> pa.ListArray:
+        spelled = list(map(self.__getitem__, parts.distinct))
+        offsets = np.cumsum([0, *map(len, spelled)])
+        pieces = pa.ListArray.from_arrays(offsets, np.frombuffer(b"".join(spelled), np.int32)).take(parts.numbers)
+        by_text = pa.ListArray.from_arrays(pieces.offsets.take(parts.starts), pieces.values)
+        return pc.list_slice(by_text, 0, self.max_length)
+
+    def __missing__(self, part: str) -> array:
+        if self.size > MEMORY_BYTES:  # what is common is soon read again
+            self.clear()
+            self.size = 0
+        self.size += _PART_BYTES + 8 * len(part)
+        ids = [piece.id for word in words_in(part) for piece in self.spell(word)] if part else [OPENING_ID]
+        return self.setdefault(part, array("i", ids))
