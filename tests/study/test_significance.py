@@ -54,15 +54,19 @@ def test_when_seeds_agree_the_interval_is_the_binomial_one():
     assert accuracy(right) == pytest.approx((0.75, *expected), abs=1e-3)
 
 
-def test_when_seeds_are_all_that_varies_the_interval_is_students():
+def test_when_seeds_are_all_that_varies_the_interval_of_a_gain_is_students():
     shares = np.array([0.5, 0.6, 0.65, 0.7, 0.8])
     right = np.arange(20_000) < 20_000 * shares[:, None]
     expected = stats.ttest_1samp(shares, 0).confidence_interval()
-    assert accuracy(right)[1:] == pytest.approx(expected, abs=2e-3)
+    labels = np.arange(20_000) % 2
+    sample = TestSet(labels, ["a", "b"], 0 * labels, np.arange(20_000))
+    ours, never_right = (measure(sample, answers(labels, one))["accuracy"] for one in (right, right & False))
+    assert interval(sample, ours - never_right)[1:] == pytest.approx(expected, abs=2e-3)
 
 
 def test_a_perfect_score_on_few_articles_is_not_certain():
-    assert accuracy(np.ones((3, 50), bool)).low == pytest.approx(1 - 3 / 50, abs=0.01)
+    wilson = stats.binomtest(50, 50).proportion_ci(method="wilson")
+    assert accuracy(np.ones((3, 50), bool)).low == pytest.approx(wilson.low, abs=0.005)
 
 
 def test_copies_of_an_article_count_once():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from audience_reg.data.labels import REGRESSION, is_labelled
 from audience_reg.data.probabilities import decisions
+from audience_reg.study.label_figures import LabelFigures
 from audience_reg.study.results import LEVEL, Arm, Results
 from audience_reg.study.scoring.significance import ASSUMED_SEED_SD, ENOUGH_DF
 from audience_reg.study.scoring.test_set import Interval
@@ -40,10 +41,13 @@ class Finding(NamedTuple):
 class Verdicts(Results):
     """Finished runs, and what they say of each setup."""
 
+    shared: LabelFigures | None = None  # what the shares add for articles that have been shared
+
     @cached_property
     def tested(self) -> list[Arm]:
-        """The arms that get a verdict."""
-        return [arm for arm in self.arms if arm.control == "none" and "base" in self.opponents(arm)]
+        """The arms that get a verdict. The plain `Trainer` is a reference, as base is."""
+        arms = [arm for arm in self.arms if arm.control == "none" and arm.setup != "trainer"]
+        return [arm for arm in arms if "base" in self.opponents(arm)]
 
     def level(self, against: str = "base") -> float:
         """Bonferroni's level, at which the verdicts of every setup in every condition hold together.
@@ -67,6 +71,30 @@ class Verdicts(Results):
     def headlines(self) -> list[Finding]:
         """For each setup, the finding that decides its verdict."""
         return list(map(deciding, self.by_setup.values()))
+
+    @property
+    def answer(self) -> str:
+        """Whether the share log is worth keeping for new texts, which the trained classifiers judge."""
+        found = [one for one in self.headlines if get_setup(one.arm.setup).uses_audience]
+        if self.is_withheld:
+            return "These labels cannot tell."
+        helped = [one.arm.setup for one in found if one.verdict == "helps"]
+        if helped:
+            return f"Yes, with {' and '.join(helped)}."
+        if not found:
+            return "No setup in this comparison uses audiences."
+        if not len(self.corpus.shares):
+            return "This corpus has no shares."
+        if all(self.has_nothing_to_judge(one.arm) and not any(one.differences["base"]) for one in found):
+            return "No. Every article has a label, so the teacher had nothing to judge."
+        said = {one.verdict for one in found}
+        if "helps-without-audience" in said:
+            return "There is a gain, but it cannot be traced to who shared."
+        if said == {"hurts"}:
+            return "No. It made the model worse."
+        if "inconclusive" in said:
+            return "This comparison is too small to tell."
+        return "No, or too little to matter."
 
     def has_nothing_to_judge(self, arm: Arm) -> bool:
         """Whether it has a teacher, and a label for every training article."""

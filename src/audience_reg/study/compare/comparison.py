@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +15,15 @@ import pandas as pd
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
-from audience_reg.study.compare.jobs import RunStore, train_runs
+from audience_reg.study.compare.jobs import RunStore, judge_shared, train_runs
 from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds, plan_runs, plan_splits
+from audience_reg.study.descriptions import with_classes
 from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn, seen_by_start, why_untestable, without_seen
 from audience_reg.study.results import CONDITIONS, CONTROLS, LEVEL, Arm, model_names
 from audience_reg.study.scoring.metrics import in_prose
 from audience_reg.study.scoring.test_set import Interval, TestSet
 from audience_reg.study.scoring.weighting import Weighting, weigh_test_articles
-from audience_reg.study.setups import Run
+from audience_reg.study.setups import Run, get_setup
 from audience_reg.study.spreadsheets import spreadsheet_csv
 from audience_reg.study.verdicts import WORDS, Verdicts, points
 from audience_reg.training import processes
@@ -119,6 +120,13 @@ class Comparison(Verdicts):
             if not self.is_withheld:
                 gaps = ", ".join(f"against {other} {points(gap)}" for other, gap in finding.differences.items())
                 lines.append(f"  {in_prose(self.metric)} points {gaps}")
+        if self.shared:
+            lines += [
+                "Is the share log worth keeping?",
+                f"  For new texts: {self.answer}",
+                f"  For articles that have been shared, as `label` judges them: {self.shared.on_shares}",
+                f"  {self.shared.on_quality}",
+            ]
         return "\n".join(lines + self.remarks)
 
     def find(self, setup: str, control: str = "none", **where: Any) -> Arm:
@@ -146,7 +154,7 @@ def compare(
     setups: str | Sequence[str] = "auto",
     *,
     output_dir: str | os.PathLike[str],
-    model: str | None = None,
+    model: str | Callable[[], Any] | None = None,
     seeds: int | Sequence[int] | None = None,
     split: str | Split | Sequence[str | Split] | Mapping[str, Sequence[Split]] = "auto",
     folds: int = 5,
@@ -168,10 +176,14 @@ def compare(
     `base`, `tfidf`, each setup's rival and the shuffled controls are added unasked. Finished runs in
     `output_dir` are reused, so a comparison can be interrupted, extended, or shared between processes.
 
+    The verdicts are about new texts. For articles that have been shared, the result also says what the shares add to
+    the judgements of `label`.
+
     Scores are for all of the corpus's articles, as in `train`. Where a class is rare, verdicts go by average precision.
 
     Args:
         data: A `Corpus`, or anything that `Corpus.load` takes.
+        model: As in `Run`. A function adds the setup "trainer": its model under the plain `Trainer`.
         seeds: How many, counted from `seed` (42), or the seeds themselves. By default 5.
         split: One or several methods of `make_splits`, or ready splits. With under 1,000 labels and a quick
             model, the default is five folds and two seeds, unless `seeds` or `test_size` is given.
@@ -219,6 +231,9 @@ def compare(
     methods = split if isinstance(split, list | tuple) else [split]
     spare = validation_size is None and all(is_drawn(corpus, method) for method in methods)
     comparison = run_comparison(corpus, runs, splits, output_dir=output_dir, spare_validation=spare)
+    with_audience = [run for run in runs if get_setup(run.setup).uses_audience]
+    if with_audience and len(corpus.shares) and not comparison.is_withheld:
+        comparison.shared = judge_shared(comparison.corpus, with_audience[0], RunStore(output_dir))
     if report:
         comparison.write_report(show_user_text=show_user_text, map_articles=map_articles)
     return comparison
@@ -246,6 +261,7 @@ def run_comparison(
     if any(run.training.get("push_to_hub") or run.training.get("resume_from_checkpoint") for run in runs):
         raise InputError("compare keeps no model, so it cannot upload or resume one. Use train for that.")
     store = RunStore(output_dir)
+    corpus = with_classes(corpus, runs[0].class_descriptions)
     splits = plan_splits(corpus, split)
     store.require_own(corpus)
     seen = _seen_by_any(corpus, runs)

@@ -14,7 +14,7 @@ from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -22,25 +22,29 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from audience_reg.data import Corpus, Split
-from audience_reg.data.labels import is_labelled
+from audience_reg.data.decision import Outputs
+from audience_reg.data.labels import is_labelled, to_logits
 from audience_reg.errors import InputError
-from audience_reg.models.recipes import is_built_anew, recipe_named
+from audience_reg.models.recipes import is_built_anew
 from audience_reg.storage import check_version, whole, write_text
 from audience_reg.study import fit
 from audience_reg.study.compare.plan import SEED_STEP
 from audience_reg.study.fit import checks
-from audience_reg.study.fit.evaluation_plan import without_idle_validation
+from audience_reg.study.fit.evaluation_plan import NO_ROWS, without_idle_validation
 from audience_reg.study.fit.outcome import teacher_details
 from audience_reg.study.fit.texts import Texts
+from audience_reg.study.label_figures import LabelFigures
 from audience_reg.study.results import Arm, StoredRun, mapped_positions, model_names
 from audience_reg.study.setups import COSINE_FIELDS, Run, get_setup
 from audience_reg.study.terminal import each_warning_once, quiet_package
-from audience_reg.training.teacher import teach
+from audience_reg.training.targets.encoders import encode_texts
+from audience_reg.training.teacher import AudienceTeacher, teach
 
 FORMAT_VERSION = 1
 MARKER = "audience-reg-comparison.json"
 CORPUS = "runs/corpus.json"
 KEPT_HASHES = 64
+OF_THE_TEACHER = ("seed", "labels", "label_fraction", "text_encoder", "class_descriptions")
 
 
 def _article_hashes(corpus: Corpus) -> np.ndarray:
@@ -103,6 +107,8 @@ class RunStore:
         for name in ("model", "word_vectors", "user_encoder", "text_encoder"):
             if settings[name] and not is_built_anew(settings[name]) and Path(settings[name]).exists():
                 settings[name] = self._digest(Path(settings[name]))
+        if callable(run.essential().model):
+            settings["model"] = run.model.digest  # type: ignore[attr-defined]
         settings["label_fraction"] = float(settings["label_fraction"])
         rows = [np.asarray(part).tolist() for part in (split.train, split.validation, split.test)]
         identity = json.dumps(
@@ -163,7 +169,7 @@ def likely_twin(run: Run) -> Run | None:
         return None
     if setup.cosine and set(run.training) & {*COSINE_FIELDS, "teacher_weight"}:  # these hold whatever it finds
         return None
-    if run.text_encoder or not recipe_named(run.model).is_ours:  # `_train` asks a teacher without a pretrained view
+    if run.text_encoder or not run.recipe.is_ours:  # `_train` asks a teacher without a pretrained view
         return None
     return replace(run, setup=setup.rival, control="none")
 
@@ -249,7 +255,7 @@ def _train(corpus: Corpus, job: Job, twin: StoredRun | None) -> StoredRun:
     if twin:
         labels = fit.run_labels(corpus, split, run)
         with quiet_package():  # what it says of shuffled audiences would read as a verdict on the real ones
-            teacher = teach(split.known(corpus), split.train, labels, control=run.control, seed=run.seed)
+            teacher = _teach(split.known(corpus), split, run, labels, control=run.control)
         if not teacher.informative_views:
             return replace(twin, details=twin.details | teacher_details(teacher), seconds=time.monotonic() - start)
 
@@ -262,6 +268,33 @@ def _train(corpus: Corpus, job: Job, twin: StoredRun | None) -> StoredRun:
     details = outcome.details | {"unlabelled": _unlabelled(corpus, split, run)}
     seconds = time.monotonic() - start
     return StoredRun(outcome.probabilities.astype(float), vectors.astype(np.float32), outcome.history, details, seconds)
+
+
+def _teach(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, **options: Any) -> AudienceTeacher:
+    if run.text_encoder:
+        options["text_vectors"] = encode_texts(run.text_encoder, corpus.text_column(split.train))
+    return teach(corpus, split.train, labels, seed=run.seed, class_descriptions=run.class_descriptions, **options)
+
+
+def judge_shared(corpus: Corpus, run: Run, store: RunStore) -> LabelFigures | None:
+    """How good `label` is with this run's labels, with shares and without. Labels that the run hides test it too.
+
+    It reads every article's shares, so it is kept apart from the runs, of which none learns from it.
+    """
+    every_row = Split(np.arange(len(corpus.articles)), NO_ROWS, NO_ROWS)
+    run = Run("teacher", **{name: getattr(run, name) for name in OF_THE_TEACHER})
+    labels = fit.run_labels(corpus, every_row, run)
+    key = store.key(corpus, every_row, run)
+    with quiet_package():
+        if not store.load(key):
+            teachers = (_teach(corpus, every_row, run, labels, use_audience=shares) for shares in (True, False))
+            both = [teacher.judged[is_labelled(corpus.labels())] for teacher in teachers]
+            store.save(key, StoredRun(np.stack(both), np.empty((0, 0)), [], {}, 0))
+        stored = store.load(key)
+        assert stored
+        outputs = (Outputs(to_logits(one, corpus.task), corpus.task) for one in stored.probabilities)
+        figures = LabelFigures.of(corpus, corpus.labels(), *outputs)
+    return None if figures.sample.weighting.is_withheld else figures
 
 
 def time_left(jobs: Mapping[str, Job], finished: Mapping[str, StoredRun]) -> str:

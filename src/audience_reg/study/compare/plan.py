@@ -57,6 +57,9 @@ def plan_runs(
         options["labels"] = [int(count) if isinstance(count, Integral) else count for count in options["labels"]]
 
     chosen = several(setups)
+    if callable(settings.get("model")):
+        settings["model"] = Run(model=settings["model"]).model  # once for all runs, since naming it builds a model
+        chosen.append("trainer")
     names = several(["base", "tfidf", *chosen, *(rival for name in chosen if (rival := get_setup(name).rival))])
     asked = [
         Run(setup=name, control=control, seed=int(seed), **dict(zip(options, values, strict=True)), **settings)

@@ -52,7 +52,6 @@ def render(comparison: Verdicts, show_user_text: bool, map_articles: Sequence[st
     page = environment.get_template("report.html.jinja").render(
         comparison=comparison,
         corpus=comparison.corpus,
-        answer=_answer(comparison),
         words=WORDS,
         metric=in_prose(comparison.metric),
         get_setup=get_setup,
@@ -61,7 +60,7 @@ def render(comparison: Verdicts, show_user_text: bool, map_articles: Sequence[st
         panels=panels,
         condition=comparison.name(shown[0], omit=["setup", *VARIANTS]),
         scores=tables.score_tables(comparison),
-        classical=tables.classical_table(comparison),
+        classical=tables.classical_table(comparison) if comparison.runs[0].preset == "paper" else None,
         teacher=tables.teacher_table(comparison),
         disagreements=list(tables.disagreements(comparison, shown, show_user_text)),
         findings=_findings(comparison),
@@ -103,29 +102,6 @@ def _shown(comparison: Verdicts) -> list[Arm]:
         if arm.matches(wanted) and (arm in deciding or arm.setup not in chosen):
             chosen[arm.setup] = arm
     return list(chosen.values())
-
-
-def _answer(comparison: Verdicts) -> str:
-    found = [one for one in comparison.headlines if get_setup(one.arm.setup).uses_audience]
-    if comparison.is_withheld:
-        return "These labels cannot tell."
-    helped = [one.arm.setup for one in found if one.verdict == "helps"]
-    if helped:
-        return f"Yes, with {' and '.join(helped)}."
-    if not found:
-        return "No setup in this comparison uses audiences."
-    if not len(comparison.corpus.shares):
-        return "This corpus has no shares."
-    if all(comparison.has_nothing_to_judge(one.arm) and not any(one.differences["base"]) for one in found):
-        return "No. Every article has a label, so the teacher had nothing to judge."
-    said = {one.verdict for one in found}
-    if "helps-without-audience" in said:
-        return "There is a gain, but it cannot be traced to who shared."
-    if said == {"hurts"}:
-        return "No. It made the model worse."
-    if "inconclusive" in said:
-        return "This comparison is too small to tell."
-    return "No, or too little to matter."
 
 
 def _settings(comparison: Verdicts) -> dict[str, Any]:

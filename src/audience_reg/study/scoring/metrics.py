@@ -28,6 +28,7 @@ NAMES = {
 }
 OVERALL = (*NAMES, "macro_precision", "macro_recall")
 PER_CLASS = ("precision", "recall", "f1")
+OF_RANKING = ("average_precision", "auc")
 IN_TARGET_UNITS = ("rmse", "mae")
 CALIBRATION_BINS = 10
 MOST_BLOCKS = 200
@@ -103,9 +104,9 @@ def jackknife(
     truth = truth_table(labels, len(label_names))
     chosen = decisions(probabilities, task) if chosen is None else chosen
     scores, per_class = _of_decisions(truth, chosen, task, sums)
-    if (truth != truth[0]).any():
-        if ranked is None:
-            ranked = ranked_labels(labels, label_shares(labels, len(label_names), weights))
+    if ranked is None:
+        ranked = ranked_labels(labels, label_shares(labels, len(label_names), weights))
+    if len(ranked) and (truth != truth[0]).any():
         scores |= _of_ranking(probabilities[:, ranked], truth[:, ranked], weights, units)
     scores |= _of_calibration(labels, probabilities, truth, sums)
     for column in np.flatnonzero(truth.any(axis=0)).tolist():

@@ -5,12 +5,12 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from audience_reg.data.labels import REGRESSION, task_of
 from audience_reg.data.probabilities import decisions, effective_count, truth_table
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, jackknife
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, NO_GAIN, Interval, TestSet, jackknife_variance
+from audience_reg.study.scoring.test_set import CROSS_VALIDATION, NO_GAIN, Interval, TestSet
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
@@ -19,9 +19,7 @@ ENOUGH_DF = 4  # five seeds, or five folds
 SCORED_ALTERNATIVES = 30
 CLASSICAL = ("only_setup_right", "only_other_right", "mcnemar_p", "t", "t_p", "kruskal_h", "kruskal_p")
 
-Outputs = tuple[
-    np.ndarray, np.ndarray | None
-]  # a classifier's (n, C) scores, and its decisions if it makes any
+Outputs = tuple[np.ndarray, np.ndarray | None]  # a classifier's (n, C) scores, and its decisions if it makes any
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,26 @@ class Scores:
     def __sub__(self, other: "Scores") -> "Scores":
         without = {name: values - other.without[name] for name, values in self.without.items()}
         return Scores(self.metric, self.by_seed - other.by_seed, self.without_fold - other.without_fold, without, True)
+
+    @property
+    def variance_of_articles(self) -> float:
+        """A few groups may agree by chance, but they are never surer than their articles."""
+        return max(_jackknife_variance(self.without[name]) for name in ("units", "groups") if name in self.without)
+
+    @property
+    def variance_of_runs(self) -> float:
+        """What training adds to the variance of the mean. Every run has its own seed."""
+        seeds, folds = self.without_fold.shape
+        if seeds == 1:  # folds differ by the luck of their articles too, which is counted already
+            return max(_jackknife_variance(self.without_fold[0]) - self.variance_of_articles, 0)
+        # Each fold's part of its seed's score; the parts add up to the score.
+        influence = self.without_fold.mean(axis=1, keepdims=True) - self.without_fold
+        parts = (self.by_seed[:, None] + (folds - 1) * influence) / folds
+        return float(parts.var(axis=0, ddof=1).sum() / seeds)
+
+
+def _jackknife_variance(without: np.ndarray) -> float:
+    return float((len(without) - 1) * without.var())
 
 
 def measure(sample: TestSet, probabilities: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, Scores]:
@@ -63,7 +81,7 @@ def measure(sample: TestSet, probabilities: np.ndarray, chosen: np.ndarray | Non
 
 def intervals(sample: TestSet, scores: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, Interval]:
     """Every metric of one finished classifier, from its (n, C) scores and decisions."""
-    return {metric: _of_finished(sample, one) for metric, one in measure(sample, scores[None], chosen).items()}
+    return {metric: of_finished(sample, one) for metric, one in measure(sample, scores[None], chosen).items()}
 
 
 def gains(sample: TestSet, ours: Outputs, theirs: Outputs, flags: np.ndarray | None = None) -> dict[str, Interval]:
@@ -72,7 +90,7 @@ def gains(sample: TestSet, ours: Outputs, theirs: Outputs, flags: np.ndarray | N
     `flags` (3, n) bool adds "precision" and "recall". Its rows are what has a label, what we flag, and what they flag.
     """
     first, second = (measure(sample, scores[None], chosen) for scores, chosen in (ours, theirs))
-    found = {metric: _of_finished(sample, first[metric] - second[metric]) for metric in first}
+    found = {metric: of_finished(sample, first[metric] - second[metric]) for metric in first}
     if flags is not None:
         truth, flagged = flags[[0, 0]], flags[1:]
         found["precision"] = _gain_in_share(sample, truth, flagged)
@@ -94,14 +112,13 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
     differing = np.bincount(sample.independent, sample.weights * (differs if differs.any() else 1))
     unseen = np.average(differing, weights=differing) / totals[0].max()
     deviation = np.sqrt(by_unit @ by_unit + unseen**2 + gaps.var())
-    margin = stats.t.ppf(0.975, effective_count(differing)) * deviation if sample.degrees_of_freedom else np.inf
+    margin = special.stdtrit(effective_count(differing), 0.975) * deviation if sample.degrees_of_freedom else np.inf
     return Interval(float(gaps[0]), *np.clip([gaps[0] - margin, gaps[0] + margin], -1, 1).tolist())
 
 
-def _of_finished(sample: TestSet, scores: Scores) -> Interval:
-    freedom = sample.degrees_of_freedom
-    variance = sample.variance(scores.metric, scores.without, CROSS_VALIDATION if np.ptp(sample.folds) else 1)
-    return _around(sample, scores, stats.t.ppf(0.975, freedom) * np.sqrt(variance) if freedom else np.inf)
+def of_finished(sample: TestSet, scores: Scores) -> Interval:
+    """The 95% interval of a score or a gain of classifiers that are not to be trained again, so no seed matters."""
+    return _around(sample, scores, math.sqrt(_squared_margin_of_test(sample, scores, 0.975)))
 
 
 def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
@@ -117,40 +134,34 @@ def _around(sample: TestSet, scores: Scores, margin: float) -> Interval:
     return Interval(estimate, max(estimate - margin, low - high), min(estimate + margin, high - low))
 
 
+def _squared_margin_of_test(sample: TestSet, scores: Scores, quantile: float) -> float:
+    """For test sets like this one, and other weights that the data allows."""
+    if not sample.degrees_of_freedom:
+        return np.inf
+    variance = scores.variance_of_articles * (CROSS_VALIDATION if np.ptp(sample.folds) else 1)
+    variance += np.var(scores.without.get("weights", 0))
+    variance += sample.unseen_variance(scores.metric, is_gain=scores.is_difference)
+    return special.stdtrit(sample.degrees_of_freedom, quantile) ** 2 * variance
+
+
 def _margin(sample: TestSet, scores: Scores, quantile: float) -> float:
     seeds, folds = scores.without_fold.shape
-    test_df = sample.degrees_of_freedom
-    if not test_df:
-        return np.inf
-    # With one seed, what cross-validation adds comes from the spread between folds.
-    test = sample.variance(scores.metric, scores.without, CROSS_VALIDATION if folds > 1 and seeds > 1 else 1)
-    runs = _variance_of_runs(scores)
+    of_test = _squared_margin_of_test(sample, scores, quantile)
     fold_sizes = np.bincount(sample.folds)
     runs_df = folds - 1 if seeds == 1 else (seeds - 1) * effective_count(fold_sizes**2)
 
     def banerjee(runs_df: float, runs_quantile: float = quantile) -> float:
         """The squared margin. Unlike Satterthwaite's, it holds its level whatever the ratio of the variances."""
-        return stats.t.ppf(quantile, test_df) ** 2 * test + stats.t.ppf(runs_quantile, runs_df) ** 2 * runs
+        return of_test + special.stdtrit(runs_df, runs_quantile) ** 2 * scores.variance_of_runs
 
     if runs_df >= ENOUGH_DF:
         return math.sqrt(banerjee(runs_df))
     # With fewer runs, Student's factor (13 for two seeds) hides even large gains. The margin is capped by what
     # the assumed spread of runs allows; the uncapped one may be taken at half the error rate, since it is a second try.
     spread = ASSUMED_SEED_SD * (sample.labels.std() if scores.metric in IN_TARGET_UNITS else 1)
-    assumed = stats.norm.ppf(quantile) ** 2 * spread**2 / (1 + runs_df) / (seeds * folds)
+    assumed = special.ndtri(quantile) ** 2 * spread**2 / (1 + runs_df) / (seeds * folds)
     uncapped = banerjee(runs_df, (1 + quantile) / 2) if runs_df else np.inf
     return math.sqrt(min(uncapped, banerjee(ENOUGH_DF) + assumed))
-
-
-def _variance_of_runs(scores: Scores) -> float:
-    """What training adds to the variance of the mean. Every run has its own seed."""
-    seeds, folds = scores.without_fold.shape
-    if seeds == 1:
-        return jackknife_variance(scores.without_fold[0])
-    # Each fold's part of its seed's score; the parts add up to the score.
-    influence = scores.without_fold.mean(axis=1, keepdims=True) - scores.without_fold
-    parts = (scores.by_seed[:, None] + (folds - 1) * influence) / folds
-    return float(parts.var(axis=0, ddof=1).sum() / seeds)
 
 
 def classical_tests(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Test articles, what each stands for, how they depend on each other, and how much a score on them owes to luck."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,11 +13,16 @@ from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.probabilities import are_rare, effective_count, label_shares, truth_table
-from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS, OVERALL, ranked_labels
+from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS, OF_RANKING, OVERALL, ranked_labels
 from audience_reg.study.scoring.weighting import Weighting
 
-# Each article is tested once and trains the other folds' models, which up to doubles the variance of a score.
-CROSS_VALIDATION = 2
+# Each article is tested once and trains the other folds' models, which adds to the variance of a score. This factor
+# and the next three numbers were chosen on development draws of the rare-class corpora.
+CROSS_VALIDATION = 1.5
+# No error among n articles does not make the error rate 0. So a variance gets so many imagined articles' worth:
+IMAGINED = 2
+IMAGINED_IN_GAIN = 1  # on which two classifiers differ (Agresti and Min 2005)
+IMAGINED_IN_RANKING_GAIN = 0.25  # every article's rank differs a little, so the sample hides less
 UNSEEN_ERRORS = 3  # so many may be missing from a sample that shows none
 FEWEST_IN_RARE_CLASS = 2  # a lone label is a slip as often as a class
 
@@ -28,6 +33,9 @@ class Interval(NamedTuple):
     estimate: float
     low: float
     high: float
+
+    def in_words(self, form: str) -> str:
+        return f"{self.estimate:{form}} (95% interval {self.low:{form}} to {self.high:{form}})"
 
 
 NO_GAIN = Interval(0.0, 0.0, 0.0)  # of a classifier over itself, on any test set
@@ -132,18 +140,22 @@ class TestSet:
         """The labels that average precision is about. A regression ignores them."""
         return ranked_labels(self.labels, self.shares)
 
+    @cached_property
+    def _effective_counts(self) -> np.ndarray:
+        return np.array([effective_count(self.weights[has_label]) for has_label in self.truth.T])
+
     def support(self, metric: str) -> float:
         """How many articles a metric rests on. A rare class weighs on a macro average as much as a common one."""
         if self.task == REGRESSION or metric in ("accuracy", "micro_f1", "ece", "brier"):
             return effective_count(self.weights)
-        counts = np.array([effective_count(self.weights[has_label]) for has_label in self.truth.T])
+        counts = self._effective_counts
         if self.alternatives and "recall" not in metric and metric != "auc":
             # Each labelled article of a common class stands for many, any of which may be taken for the rare class.
             counts = np.minimum(counts, self.weights @ self.truth / self.weights.max() + UNSEEN_ERRORS) * (counts > 0)
         if metric not in OVERALL:
             return counts[list(self.label_names).index(metric.split("_", 1)[1])]
-        present = counts[self.ranked] if metric == "average_precision" else counts[counts > 0]
-        return len(present) ** 2 / (1 / present).sum() if len(present) else 1
+        present = counts[self.ranked] if metric in OF_RANKING else counts[counts > 0]
+        return len(present) / np.sqrt(np.mean(present**-2)) if len(present) else 1
 
     def bounds(self, metric: str) -> tuple[float, float]:
         """The least and the most that a metric can be."""
@@ -154,20 +166,27 @@ class TestSet:
         return {"r2": -np.inf, "pearson": -1.0}.get(metric, 0.0), 1.0
 
     def interval(self, metric: str, estimate: float, margin: float) -> Interval:
-        """The estimate with this margin on each side, as far as the metric can go."""
-        low = estimate - margin
+        """The estimate with this margin, as far as the metric can go.
+
+        A share that came out near 0 or 1 also looks surer than it is. So it gets Wilson's interval, for as many
+        articles as would give that margin (Korn and Graubard 1998).
+        """
+        middle = estimate
+        if self.task != REGRESSION and metric not in ("ece", "brier"):
+            spread = max(estimate * (1 - estimate), 0)
+            pull = 1 / (1 + (spread + IMAGINED / self.support(metric)) / margin**2)
+            middle += pull * (0.5 - estimate)
+            margin = np.sqrt(pull * (1 - pull) * spread + pull**2 / 4)
+        low = min(middle - margin, estimate)
         if metric == "ece":  # noise adds to the gap in every bin: a calibrated model shows up to this much on average
             low -= np.sqrt(CALIBRATION_BINS / (2 * np.pi * (self.degrees_of_freedom + 1)))
-        return Interval(float(estimate), *np.clip([low, estimate + margin], *self.bounds(metric)).tolist())
+        return Interval(float(estimate), *np.clip([low, max(middle + margin, estimate)], *self.bounds(metric)).tolist())
 
-    def variance(self, metric: str, without: Mapping[str, np.ndarray], inflation: float = 1) -> float:
-        """Of a score over test sets like this one, from its values without each part, and with other weights."""
-        # A few groups may agree by chance, but they are never surer than their articles.
-        of_articles = max(jackknife_variance(without[name]) for name in ("units", "groups") if name in without)
-        of_weights = without["weights"].var() if "weights" in without else 0.0
-        # No error among n articles does not make the error rate 0: this keeps a margin of about 3 / n.
+    def unseen_variance(self, metric: str, *, is_gain: bool) -> float:
+        """What a score may owe to kinds of article that this sample happens to lack."""
+        in_gain = IMAGINED_IN_RANKING_GAIN if metric in OF_RANKING else IMAGINED_IN_GAIN
         unit = self.labels.var() if metric in IN_TARGET_UNITS else 1
-        return inflation * of_articles + of_weights + 2 * unit / self.support(metric) ** 2
+        return (in_gain if is_gain else IMAGINED) * unit / self.support(metric) ** 2
 
 
 def proportion(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Interval:
@@ -229,7 +248,3 @@ def held_out_groups(corpus: Corpus, folds: Sequence[Split]) -> np.ndarray | None
     groups = np.where(groups < 0, len(groups) + np.arange(len(groups)), groups)  # without a group: a group of one
     shared = any(np.isin(groups[fold.test], groups[fold.train[labelled[fold.train]]]).any() for fold in folds)
     return None if shared else groups
-
-
-def jackknife_variance(without: np.ndarray) -> float:
-    return float((len(without) - 1) * without.var())
