@@ -35,20 +35,21 @@ TRIES = 3
 
 
 def stream(texts):
-    """The texts over and over, without end. What occurs once between spaces is spelled anew each time.
+    """The texts over and over, without end. A word, number or link that they hold once is spelled anew each time.
 
-    The share of such stretches is the chance that the next one is new (Good and Turing). So new words keep coming as
-    often as they do at the end of the corpus, where in a real stream they would become rarer.
+    The share of those is the chance that the next word is new (Good and Turing). So new words keep coming as often as
+    they do at the end of the corpus, where in a real stream they would become rarer.
     """
-    stretches = [re.split(r"(\s+)", text) for text in texts]
-    counts = Counter(one for text in stretches for one in text)
+    split = [re.split(r"(\w+(?:[^\w\s]+\w+)*)", text) for text in texts]
+    counts = Counter(word.lower() for text in split for word in text[1::2])
+    rare = [word for text in split for word in text[1::2] if counts[word.lower()] == 1]
     yield from texts
     for turn in count():
         rng = random.Random(turn)
         letters, digits = ("".join(rng.sample(kind, len(kind))) for kind in (string.ascii_lowercase, string.digits))
         cipher = str.maketrans(string.ascii_letters + string.digits, letters + letters.upper() + digits)
-        respelled = {one: one.translate(cipher) for one, times in counts.items() if times == 1}
-        yield from ("".join(map(respelled.get, text, text)) for text in stretches)
+        respelled = {word: word.translate(cipher) for word in rare}
+        yield from ("".join(map(respelled.get, text, text)) for text in split)
 
 
 def fast_text(texts, labels, config):

@@ -59,7 +59,7 @@ def test_the_ids_are_the_tokenizers_also_when_the_memory_overflows(length, monke
     _, tokenizer = drawn(max_length=length)
     read = token_reader(tokenizer)
     assert read([*TEXTS, None]).to_pylist() == tokenizer([*TEXTS, ""], truncation=True)["input_ids"]
-    assert 0 < len(read) < 300
+    assert 0 < len(read.known) < 1000
     assert read(pa.array(["moon", "", ""])[1:]).to_pylist() == [[2], [2]]
 
 
@@ -123,9 +123,8 @@ def test_the_matrices_multiply_to_the_article_vectors_however_ids_are_padded(sid
 def test_a_words_weight_is_what_its_tokens_and_half_of_its_pairs_add_in_torch():
     model, tokenizer = drawn(problem_type="multi_label_classification")
     ids = tokenizer(["moon budget moon the"], return_tensors="pt")["input_ids"]
-    own, paired = (
-        part[0] @ model.classifier.weight[1, :-1] for part in model.model.by_position(model.model.terms(ids))
-    )
+    vectors = model.model.by_position(model.model.terms(ids))
+    own, paired = (part[0] @ model.classifier.weight[1, :-1] for part in vectors)
     assert paired[2:].abs().min() > 0
     [words] = explain(model, tokenizer, ["moon budget moon the"], label=1)
     assert dict(words)["budget"] == pytest.approx((own[2] + (paired[2] + paired[3]) / 2).item(), abs=1e-5)

@@ -141,7 +141,7 @@ def _ngrams(texts: pa.ChunkedArray, config: dict[str, Any]) -> tuple[PreTrainedM
         count = max(1, len(texts) * VOCABULARY_BYTES // size)
         texts = texts.filter(np.random.default_rng(0).permutation(len(texts)) < count)
     labels = len(config["id2label"])
-    config.setdefault("hidden_size", min(max(labels + 1, NgramsConfig.hidden_size), 65))  # a number for each class
+    config.setdefault("hidden_size", min(max(labels + 1, NgramsConfig.hidden_size), 129))  # a number for each class
     settings = NgramsConfig(**config)
     for field, least in (LIMITS | {"hidden_size": 2}).items():
         if getattr(settings, field) < least:

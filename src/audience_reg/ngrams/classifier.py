@@ -19,7 +19,7 @@ from audience_reg.ngrams.terms import Features, Terms
 from audience_reg.ngrams.tokens import INSIDE, RESERVED, Texts, TokenReader, blocks, can_be_cut
 from audience_reg.parallel import progress
 
-BLOCK = 4096  # texts
+BLOCK = 8192  # texts
 DIVERGED = "The model's predictions are not numbers: its training diverged. Lower learning_rate."
 _FORMAT = ("audience_reg_ngrams", 1)
 

@@ -61,7 +61,7 @@ def _look_up(
             read += ids[place] > 0  # padding does not count
             token = ids[place] * (0 < ids[place] < vocab_size and read <= max_tokens)
             key = previous * _PAIR_FACTOR + token
-            pair = slots[key % len(slots)]
+            pair = slots[np.uint64(key) % np.uint64(len(slots))]
             terms[place, 0] = token
             terms[place, 1] = (vocab_size + pair) * (keys[pair] == key)
             previous = token

@@ -5,6 +5,7 @@ what to mask. So a compiled loop cuts texts into *parts* that can be tokenized a
 and only a part that is new goes to the tokenizer.
 """
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
@@ -33,9 +34,9 @@ LONGEST_WORD = 40
 
 IDS = pa.list_(pa.int32())
 NO_LIMIT = 1e6  # a tokenizer's `model_max_length` above this is the library's way of saying that it is not set
-BLOCK_BYTES = 2**24
+BLOCK_BYTES = 2**23
 MEMORY_BYTES = 2**26  # for the parts that a reader remembers
-_PART_BYTES = 200  # what Python needs for one, beside its characters and ids
+_PART_BYTES = 150  # what Python needs for one, beside its characters and ids
 
 # What a character means for cutting. One without a kind is safe: it stays with its neighbours.
 _SPACE = 1
@@ -81,6 +82,8 @@ def ngram_backend(tokens: Iterable[str]) -> Tokenizer:
 
 
 _RULES = ngram_backend([])
+_normalize = _RULES.normalizer.normalize_str
+_ascii_words = re.compile(r"\w+|\S", re.ASCII).findall
 
 
 def split(backend: Tokenizer, text: str) -> list[str]:
@@ -184,6 +187,8 @@ def _cut(data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray) -> tuple[np.n
             elif code >= 0x80:
                 continue
             kind = kinds[code]
+            if not (kind or previous or seen & _DOT):  # the inside of a word, which is most of a text
+                continue
             if kind & _SPACE:
                 stretch = count
                 seen = 0
@@ -211,32 +216,43 @@ def _cut(data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray) -> tuple[np.n
 
 
 def words_in(part: str) -> list[str]:
+    """As `split`, in a fraction of the time where the part is ASCII."""
     word = part.lstrip(" \n")
-    return [word] if word.isascii() and word.isalpha() else split(_RULES, part)
+    if not word.isascii():
+        return split(_RULES, word)
+    return [word] if word.isalpha() else _ascii_words(_normalize(word))
 
 
-class TokenReader(dict[str, array]):
-    """Gives the ids of `tokenizer(texts, truncation=True)`. It maps each part that it has read to its ids."""
+class TokenReader:
+    """Gives the ids of `tokenizer(texts, truncation=True)`, and remembers those of each part, up to `MEMORY_BYTES`."""
 
     def __init__(self, backend: Tokenizer, max_length: int) -> None:
         self.spell = backend.model.tokenize
         self.max_length = max_length
+        self._forget()
+
+    def _forget(self) -> None:
+        self.known = {"": 0}  # each part's number
+        self.pieces = array("i", [OPENING_ID])  # the ids of all, in a row
+        self.bounds = array("i", [0, 1])
         self.size = 0
 
     def __call__(self, texts: Texts) -> pa.ChunkedArray:
         return pa.chunked_array([self.ids(cut(block)) for block in blocks(texts, BLOCK_BYTES)], IDS)
 
     def ids(self, parts: Parts) -> pa.ListArray:
-        spelled = list(map(self.__getitem__, parts.distinct))
-        offsets = np.cumsum([0, *map(len, spelled)])
-        pieces = pa.ListArray.from_arrays(offsets, np.frombuffer(b"".join(spelled), np.int32)).take(parts.numbers)
-        by_text = pa.ListArray.from_arrays(pieces.offsets.take(parts.starts), pieces.values)
+        if self.size > MEMORY_BYTES:  # what is common is soon read again
+            self._forget()
+        numbers = [self.known[part] if part in self.known else self._learn(part) for part in parts.distinct]
+        remembered = pa.ListArray.from_arrays(np.array(self.bounds), np.array(self.pieces))
+        by_part = remembered.take(np.array(numbers)).take(parts.numbers)
+        by_text = pa.ListArray.from_arrays(by_part.offsets.take(parts.starts), by_part.values)
         return pc.list_slice(by_text, 0, self.max_length)
 
-    def __missing__(self, part: str) -> array:
-        if self.size > MEMORY_BYTES:  # what is common is soon read again
-            self.clear()
-            self.size = 0
+    def _learn(self, part: str) -> int:
+        for word in words_in(part):
+            for piece in self.spell(word):
+                self.pieces.append(piece.id)
+        self.bounds.append(len(self.pieces))
         self.size += _PART_BYTES + 8 * len(part)
-        ids = [piece.id for word in words_in(part) for piece in self.spell(word)] if part else [OPENING_ID]
-        return self.setdefault(part, array("i", ids))
+        return self.known.setdefault(part, len(self.known))

@@ -16,7 +16,6 @@ from scipy import special
 from audience_reg.data.decision import Line
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, activate
 from audience_reg.errors import InputError
-from audience_reg.study.scoring.thresholds import PROMISE, read_promises
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +72,8 @@ class Flagging:
 
 def threshold_for(model: str | os.PathLike[str], label: str, precision: float) -> float:
     """The lowest score from which a saved classifier may be promised to reach this precision."""
+    from audience_reg.study.scoring.thresholds import PROMISE, read_promises  # slow to import
+
     promises = read_promises(model)
     if promises is None:
         raise InputError(
@@ -104,7 +105,7 @@ def _within_budget(blocks: Blocks, column: int, task: str, budget: float) -> Ite
         for lines, logits in blocks:
             others = special.logsumexp(np.delete(logits, column, axis=1), axis=1) if task == SINGLE_LABEL else 0
             odds.extend(logits[:, column] - others)
-            waiting.writelines(json.dumps(line) + "\n" for line in lines)
+            waiting.write(json.dumps(lines) + "\n")
 
         count = math.floor(budget * len(odds) + 1e-9)
         if odds and not count:
@@ -112,5 +113,5 @@ def _within_budget(blocks: Blocks, column: int, task: str, budget: float) -> Ite
         flagged = np.zeros(len(odds), bool)
         flagged[np.argsort(-np.array(odds), kind="stable")[:count]] = True
         waiting.seek(0)
-        for text, is_flagged in zip(waiting, flagged.tolist(), strict=True):
-            yield json.loads(text) | {"flagged": is_flagged}
+        for line, is_flagged in zip(chain.from_iterable(map(json.loads, waiting)), flagged.tolist(), strict=True):
+            yield line | {"flagged": is_flagged}

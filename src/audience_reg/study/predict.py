@@ -12,12 +12,12 @@ from audience_reg.data import Corpus, read_articles
 from audience_reg.data.corpus import _joined_texts
 from audience_reg.data.decision import Line, Outputs, task_in
 from audience_reg.errors import InputError
-from audience_reg.parallel import blocks
+from audience_reg.parallel import blocks, progress
 from audience_reg.study.flagging import Flagging
 from audience_reg.study.predictor import Unes, load_predictor
 from audience_reg.training import processes
 
-BLOCK = 4096  # articles held in memory at a time
+BLOCK = 8192  # articles held in memory at a time
 SHOWN_WORDS = 10
 
 Block = tuple[list[Line], np.ndarray]  # lines, and their logits
@@ -107,7 +107,8 @@ def _articles(data: Any, columns: dict[str, str] | None, reading: dict[str, Any]
         data = Corpus.load(data, columns=columns, **reading)
         columns = None
     articles = read_articles(data, columns=columns, articles=reading.get("articles", "posts"))
-    yield from articles.with_format("arrow").iter(BLOCK)
+    table = articles.with_format("arrow")
+    yield from (table[block] for block in progress("Predicting", blocks(len(table), BLOCK)))
 
 
 def _with_shares(data: Any, **options: Any) -> Corpus | None:
