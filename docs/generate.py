@@ -31,6 +31,7 @@ SECTIONS = {
     "The commands, from Python": [
         "train",
         "Run",
+        "score",
         "predict",
         "label",
         "study.sample.sample",

@@ -1,11 +1,14 @@
 """`Run(model=function)` takes a model of the caller's, and class descriptions come from a file."""
 
+import json
+
 import pytest
 import tiny
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 from audience_reg import Corpus, InputError, Run, predict, score, train
+from audience_reg.data import synthetic_corpus
 
 SHORT = {"max_steps": 3, "disable_tqdm": True}
 
@@ -57,3 +60,9 @@ def test_descriptions_are_read_as_people_save_them(tmp_path):
         path.write_text(text)
         with pytest.raises(InputError, match=message):
             Run(class_descriptions=path)
+
+
+def test_a_described_class_without_a_label_is_one_of_the_models(tmp_path):
+    run = Run(labels=20, class_descriptions={"Satire": "A joke that looks like news"})
+    train(synthetic_corpus(120), run, tmp_path, split="stratified")
+    assert list(json.loads((tmp_path / "config.json").read_text())["id2label"].values()) == ["fake", "real", "satire"]

@@ -135,3 +135,29 @@ def test_saved_thresholds_keep_their_promise(models, tmp_path):
     score(folder, articles(200, 600), save=True)
     flagged = [line["flagged"] for line in predict(folder, later, flag="scam", precision=0.7)]
     assert sum(flagged) > 30 and (later["label"][flagged] == "scam").mean() >= 0.7
+
+
+@pytest.mark.parametrize("columns", [["text"], []])
+def test_a_model_from_python_is_not_scored_on_its_rows_even_the_unlabelled_ones(tmp_path, columns):
+    trained_in_python(tmp_path / "run", columns).save_model(tmp_path / "model")
+    scores = score(tmp_path / "model", articles(0, 160))
+    assert scores["test_articles"] == 60 and "taken as unseen" not in scores.summary
+    assert scores["test_recall_Scam"] is not None
+    as_numbers = articles(0, 160).replace({"fine": "0", "scam": "1"})
+    assert score(tmp_path / "model", as_numbers) == scores
+
+
+def test_new_weights_lose_the_thresholds_of_the_old_and_calibration_is_not_its_own_test(tmp_path):
+    trainer = trained_in_python(tmp_path / "run", ["text"])
+    held_out = articles(100, 200)
+    trainer.save_model(tmp_path / "model")
+    assert score(tmp_path / "model", held_out, save=True)["test_brier"] > 0
+    trainer.save_model(tmp_path / "model")
+    assert (tmp_path / "model" / "thresholds.json").exists()
+
+    tokens = tiny.tokenizer()(held_out["text"].tolist())["input_ids"]
+    trainer.calibrate(held_out.assign(input_ids=tokens, label=(held_out["label"] == "scam").astype(int)))
+    trainer.save_model(tmp_path / "model")
+    assert not (tmp_path / "model" / "thresholds.json").exists()
+    scores = score(tmp_path / "model", held_out)
+    assert scores["test_articles"] == 100 and scores["test_auc"] and scores["test_brier"] is None
