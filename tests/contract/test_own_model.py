@@ -1,13 +1,16 @@
 """`Run(model=function)` takes a model of the caller's, and class descriptions come from a file."""
 
 import json
+import math
+from functools import partial
 
+import numpy as np
 import pytest
 import tiny
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
-from audience_reg import Corpus, InputError, Run, predict, score, train
+from audience_reg import Corpus, InputError, Run, compare, predict, score, train
 from audience_reg.data import synthetic_corpus
 
 SHORT = {"max_steps": 3, "disable_tqdm": True}
@@ -66,3 +69,23 @@ def test_a_described_class_without_a_label_is_one_of_the_models(tmp_path):
     run = Run(labels=20, class_descriptions={"Satire": "A joke that looks like news"})
     train(synthetic_corpus(120), run, tmp_path, split="stratified")
     assert list(json.loads((tmp_path / "config.json").read_text())["id2label"].values()) == ["fake", "real", "satire"]
+
+
+def test_a_comparison_has_a_plain_trainer_and_equal_steps_and_notices_another_model(corpus, tmp_path, capsys):
+    def make(width):
+        model = tiny.classifier(intermediate_size=width)
+        return model, tiny.tokenizer()
+
+    options = {"seeds": 1, "split": "stratified", "test_size": 0.3, "report": False, "output_dir": tmp_path}
+    training = {"num_train_epochs": 1, "disable_tqdm": True}
+    comparison = compare(corpus, "self-training", model=partial(make, 8), training=training, **options)
+    assert set(comparison.results["setup"]) == {"base", "tfidf", "self-training", "trainer"}
+    assert "trainer" not in comparison.verdicts
+    assert np.isfinite(comparison.difference("self-training", "trainer").estimate)
+    taken = [run.details["steps"] for arm in comparison.arms if arm.setup != "tfidf" for run in comparison.stored(arm)]
+    assert taken == [math.ceil((120 - 18) / 16)] * 3
+
+    for width, reused in ((8, 4), (12, 1)):
+        capsys.readouterr()
+        compare(corpus, "self-training", model=partial(make, width), training=training, **options)
+        assert f"Reusing {reused} of 4 runs" in capsys.readouterr().err

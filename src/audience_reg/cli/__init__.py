@@ -17,7 +17,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from audience_reg.cli.options import parse
 from audience_reg.errors import InputError
@@ -40,7 +40,7 @@ READING = {
     "unlabelled": "unlabelled",
     "classes": "classes",
 }
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zst", ".zip")
+OTHER_FORMATS = (".tsv", ".xlsx", ".parquet", ".gz", ".zst", ".zip")
 OBJECTS_BETWEEN_COLLECTIONS = 100_000
 STOPPED_BY = {
     signal.SIGINT: "interrupted.",
@@ -57,45 +57,39 @@ def _say(text: object) -> None:
 
 
 def _write_lines(make_lines: Callable[[Options], Lines], options: Options) -> None:
-    """Write JSON lines to standard output, or to the file of `--output`. Launched processes share the work."""
+    """To standard output, or to the file of `--output`. Launched processes share the work."""
+    from audience_reg.study.lines import is_table, write_lines
     from audience_reg.training import processes
 
     output = options.pop("output", None)
     if output is not None:
         _check_output(Path(output), options)
+    if is_table(output):
+        options["with_text"] = True
     if options["data"] == "-" and processes.launched() > 1:
         raise InputError("Several processes cannot share standard input. Give them a file.")
-    if not processes.is_first():
-        logging.getLogger("audience_reg").setLevel(logging.ERROR)  # the first gives the same account
-        with processes.together():
+    with processes.together():
+        if processes.is_first():
+            write_lines(make_lines(options), output)
+        else:
+            logging.getLogger("audience_reg").setLevel(logging.ERROR)  # the first gives the same account
             deque(make_lines(options), maxlen=0)  # making the lines is its part of the work
-        return
-    with _destination(output) as file, processes.together():
-        for line in make_lines(options):
-            file.write(json.dumps(line) + "\n")  # which escapes all but ASCII
-
-
-@contextmanager
-def _destination(output: str | None) -> Iterator[TextIO]:
-    from audience_reg.storage import whole
-
-    if output is None:
-        yield sys.stdout
-        return
-    with whole(output) as scratch, scratch.open("w", encoding="ascii", newline="\n") as file:
-        yield file
 
 
 def _check_output(output: Path, options: Options) -> None:
-    if output.suffix.lower() in TABLE_SUFFIXES:
-        raise InputError(f"--output writes plain JSON lines, and {output} is named as another format. Use .jsonl.")
-    if not output.exists():
-        return
-    if not output.is_file():
+    suffix = output.suffix.lower()
+    if suffix in OTHER_FORMATS:
+        raise InputError(
+            f"--output writes JSON lines or CSV, and {output} is named as another format. Use .jsonl or .csv."
+        )
+    if output.exists() and not output.is_file():
         raise InputError(f"--output is {output}, which is not a plain file. Give a file's name, such as lines.jsonl.")
     for name in ("data", "model", "labels_file"):
         if name in options and output.resolve().is_relative_to(Path(options[name]).resolve()):
-            raise InputError(f"--output would replace {output}, which this command may read. Choose another file.")
+            if output.exists():
+                raise InputError(f"--output would replace {output}, which this command may read. Choose another file.")
+            if suffix == ".csv" and name == "data":
+                raise InputError(f"{output} is in the corpus, where it could be read as labels. Write it elsewhere.")
 
 
 def _reading(options: Options) -> Options:

@@ -312,7 +312,10 @@ def _calibrate(
     shift = outcome.decision_shift
     logits, reliance = map(np.concatenate, zip(*out_of_fold, _raw_logits(corpus, outcome, parts[-1]), strict=True))
     untested = np.union1d(split.train, split.validation)
-    weighting = find_weighting(corpus, plan.labels, untested if len(split.test) else None)
+    if len(split.test):
+        weighting = find_weighting(corpus, plan.labels, untested)
+    else:  # the call that the test set made, whose result is remembered
+        weighting = find_weighting(corpus, plan.labels)
     if plan.seen[untested].any():
         articles = np.arange(len(plan.labels))
         labels = hide(plan.labels, ~np.isin(articles, untested))
