@@ -84,7 +84,8 @@ def test_output_holds_what_would_be_printed_and_never_replaces_the_input(tmp_pat
     printed = capsys.readouterr().out
     cli.main(["label", "corpus", "--output", "lines.jsonl"])
     assert (tmp_path / "lines.jsonl").read_text() == printed and not capsys.readouterr().out
-    for output, message in [("corpus/corpus.json", "would replace"), ("lines.csv", "JSON lines"), (".", "plain file")]:
+    refused = {"corpus/corpus.json": "would replace", "corpus/a.csv": "as labels", "a.xlsx": "JSON", ".": "plain file"}
+    for output, message in refused.items():
         with pytest.raises(SystemExit, match=message):
             cli.main(["label", "corpus", "--output", output])
 

@@ -36,7 +36,7 @@ def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
 
     yield "\n2. Train one classifier, and predict from text alone."
     corpus.save(folder / "corpus")
-    run = Run(labels=LABELS, training={"logging_strategy": "no", "disable_tqdm": True})
+    run = Run(labels=LABELS, training={"disable_tqdm": True})
     with quiet_library():
         scores = train(corpus, run, folder / "classifier", test_size=TEST_SIZE)
         first = list(itertools.islice(predict(folder / "classifier", folder / "corpus"), 3))

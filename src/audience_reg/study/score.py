@@ -178,7 +178,7 @@ def outputs_for(predictor: Predictor, corpus: Corpus, rows: np.ndarray) -> Outpu
     """What `predict` says of these articles of a corpus."""
     if isinstance(predictor, Unes) and len(corpus.shares):
         return Outputs.of(predictor.logits_with_shares(corpus)[rows], predictor.config)
-    return predictor.outputs(corpus.text_column(rows).to_pylist())
+    return predictor.outputs(corpus.text_column(rows))
 
 
 def log_odds(outputs: Outputs, column: int) -> np.ndarray:
