@@ -26,6 +26,7 @@ DRAW_COLUMNS = {
     "sample_pool": "BIGINT",  # how many articles could have been drawn
     "sample_first": "BIGINT",  # the first and the last round whose record has the article
     "sample_last": "BIGINT",
+    "sample_among": "VARCHAR",  # as "4 7": the rounds that kept to what some classifiers had not seen, and had it
 }
 RECORD_FORMAT = "sample_format"  # the column of a record that holds its version
 RECORD_VERSION = 1
@@ -82,6 +83,9 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
         if position is None:
             continue
         text = f"nullif(nullif(trim(c{position}::VARCHAR), ''), 'nan')"
+        if name == "sample_among":
+            values[name] = text
+            continue
         # A spreadsheet may group the thousands.
         number = f"regexp_replace({text}, '[,. \u00a0](\\d{{3}})', '\\1', 'g')" if name == "sample_pool" else text
         value = values[name] = f"try_cast(replace({number}, ',', '.') AS DOUBLE)"
@@ -164,9 +168,11 @@ def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> list[str]:
     db.execute(
         f"""CREATE TABLE draws AS FROM (
             {rows} AS file FROM articles UNION ALL {rows} + {article_parts} FROM labels
-        ) WHERE sample_chance NOTNULL OR sample_last NOTNULL;
-        UPDATE articles SET sample_first = earliest, sample_last = latest FROM (
-            SELECT id, min(sample_first) AS earliest, max(sample_last) AS latest FROM draws GROUP BY id
+        ) WHERE sample_chance NOTNULL OR sample_last NOTNULL OR sample_among NOTNULL;
+        UPDATE articles SET sample_first = earliest, sample_last = latest, sample_among = among FROM (
+            SELECT id, min(sample_first) AS earliest, max(sample_last) AS latest,
+                string_agg(DISTINCT sample_among, ' ' ORDER BY sample_among) AS among
+            FROM draws GROUP BY id
         ) pools WHERE articles.id = pools.id;
         UPDATE articles SET sample_round = one.sample_round, sample_chance = one.sample_chance,
             sample_row = one.sample_row, sample_pool = one.sample_pool
@@ -181,5 +187,6 @@ def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> list[str]:
             )
         ) one WHERE articles.id = one.id"""
     )
-    drawn, recorded = first_row(db, "SELECT count(sample_chance), count(sample_last) FROM articles")
-    return list(DRAW_COLUMNS)[: 6 if recorded else 4 if drawn else 0]
+    counts = "count(sample_chance), count(sample_last), count(sample_among)"
+    drawn, recorded, among = first_row(db, f"SELECT {counts} FROM articles")
+    return list(DRAW_COLUMNS)[: 7 if among else 6 if recorded else 4 if drawn else 0]

@@ -4,6 +4,7 @@
 |---|---|---|
 | At random | No difference from the rest | Equal |
 | By `sample` | Their chances | The inverse of those |
+| By `sample --typical` | Chances of 1 | Each stands only for itself |
 | By class, such as equally many of each | A teacher judges them otherwise | The classes' estimated shares |
 | By how widely they were shared | Their audiences' sizes | Each range of sizes gets its share |
 | By their date | Their times | None, but the figures are said to be for that period |
@@ -38,10 +39,15 @@ FEWEST_IN_RANGE = 4
 FEWEST_IN_CLASS = 3  # fewer labels cannot be judged without themselves
 GROWTH = 1.1  # a corpus that has grown by less than this factor since a round counts as the same
 MOST_ERASED = 2  # rows that a sheet without its record may lack, if the corpus has lost as many unlabelled articles
+SKIPPABLE = 0.0  # the share of a round's rows that may be left blank. More would make the intervals useless
 FIRST_ROUND = 0.5  # what a label of the first round counts for in the mix, since that draw has the least to go on
 TARGETED = 8  # times more of a targeted round lies among the top articles: two fifths of it, for 5% of them
 LEAST_WEIGHT = 0.01  # of a label that stands for nothing, since scores divide by weights
 ADVICE = "Label articles that `audience-reg sample` draws: their chances are known, so they both train and measure."
+ONLY_TYPICAL = (
+    "Caution: the labels are of typical articles, which stand only for themselves. So figures for the corpus are "
+    "withheld. To measure, label a sheet that `audience-reg sample` draws without --typical."
+)
 NOT_RANDOM = "Caution: the labelled articles are not a random sample"
 
 
@@ -58,6 +64,7 @@ class Weighting:
         classes: (n,) numbers from 0, where the weights come from an estimate of how common each class is.
         factors: (draws, classes). Each row scales the classes' weights to another estimate that fits the data.
         flagged: (n,) weights that are as right as `values`, and vary less among the articles with the highest scores.
+        skipped: How many drawn articles were left without a label. Intervals allow for any label that they may have.
     """
 
     values: np.ndarray
@@ -68,6 +75,7 @@ class Weighting:
     classes: np.ndarray | None = None
     factors: np.ndarray | None = None
     flagged: np.ndarray | None = None
+    skipped: int = 0
 
     @classmethod
     def equal(cls, articles: int) -> Self:
@@ -115,9 +123,17 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
     if has_label[rows].all() or not is_labelled(labels).any():  # hiding labels is random
         return Weighting.equal(len(labels))
     draws = draws_of(corpus)
-    if draws["sample_chance"][is_labelled(labels)].any():
+    is_typical = are_typical(draws) & is_labelled(labels)
+    if draws["sample_chance"][is_labelled(labels) & ~is_typical].any():
         return weigh_drawn(corpus, labels, rows, draws, has_label)
-    return _weigh_hand_picked(corpus, labels, rows)
+    if not is_typical.any():
+        return _weigh_hand_picked(corpus, labels, rows)
+    by_hand = is_labelled(labels) & ~is_typical
+    if by_hand.sum() < FEWEST_ARTICLES:
+        return Weighting.withheld(len(labels), ONLY_TYPICAL)
+    others = _weigh_hand_picked(corpus, hide(labels, is_typical), rows)
+    values = others.values * (len(rows) - is_typical.sum()) / others.values[by_hand].sum()
+    return replace(others, values=np.where(is_typical, 1, values), is_equal=False)
 
 
 def draws_of(corpus: Corpus) -> pd.DataFrame:
@@ -125,6 +141,13 @@ def draws_of(corpus: Corpus) -> pd.DataFrame:
     articles = corpus.table("articles")
     present = [name for name in articles.column_names if name in DRAW_COLUMNS]
     return articles.select(present).to_pandas().reindex(index=range(len(articles)), columns=DRAW_COLUMNS)
+
+
+def are_typical(draws: pd.DataFrame) -> np.ndarray:
+    """(articles,) bool: those of a round that left nothing to chance, and yet did not take its whole pool."""
+    chances = draws.groupby("sample_round")["sample_chance"]
+    is_certain = chances.transform("min") == 1
+    return (is_certain & (GROWTH * chances.transform("count") < draws["sample_pool"])).to_numpy()
 
 
 def judge_quietly(
@@ -144,7 +167,9 @@ class Round(NamedTuple):
     earlier: np.ndarray  # 1 for an article that had a label already, and so stands for itself
     covers: np.ndarray  # 1 for an article of which its estimate speaks. Without a record, the share that it speaks of
     is_recorded: bool = True
-    has_gaps: bool = False  # rows were skipped or deleted, perhaps for what they say
+    has_gaps: bool = False  # labels or rows were lost, perhaps for what they say, and too many to allow for
+    skipped: int = 0  # rows without a label, above the last that has one
+    is_among_unseen: bool = False  # its record names every article that it speaks of, labelled or not
 
 
 def _round(number: int, numbers: np.ndarray, draws: pd.DataFrame, has_label: np.ndarray) -> Round:
@@ -153,16 +178,20 @@ def _round(number: int, numbers: np.ndarray, draws: pd.DataFrame, has_label: np.
     # The order of the draw is random, so the rows up to any point are a fair sample, if all of them have a label.
     reached = draws["sample_row"][inverse > 0].max()
     due = drawn[~(drawn["sample_row"] > reached)]
-    has_gaps = not inverse[due.index].all()
+    skipped = int((inverse[due.index] == 0).sum())
+    has_gaps = skipped > SKIPPABLE * len(due)
 
     first = draws["sample_first"].fillna(draws["sample_round"]).to_numpy()
     last = draws["sample_last"].to_numpy()
-    in_pool = (first <= number) & (number <= last)
-    if in_pool[drawn.index].all() and (number in last or number in first[numbers != number]):
-        covers = in_pool | (has_label & ~(first > number))
+    among = draws["sample_among"].astype("string").str.contains(rf"\b{number}\b", na=False).to_numpy(bool)
+    scope = among | ~among.any()
+    in_pool = (first <= number) & (number <= last) & scope
+    if in_pool[drawn.index].all() and (among.any() or number in last or number in first[numbers != number]):
+        covers = in_pool | (has_label & ~(first > number) & scope)
         earlier = has_label & covers & ~(in_pool & ((numbers == 0) | (numbers >= number)))
-        has_gaps |= (~covers & (first < number)).any()  # it had a label when this round was drawn, and has lost it
-        return Round(inverse, earlier, covers, has_gaps=has_gaps)
+        # Such an article had a label when this round was drawn, and has lost it.
+        has_gaps |= (scope & ~covers & (among | (first < number))).any()
+        return Round(inverse, earlier, covers, True, has_gaps, skipped, among.any())
 
     # Without its record, a sheet says at most how many articles had no label, and not which.
     earlier = has_label & (numbers < number)
@@ -176,7 +205,7 @@ def _round(number: int, numbers: np.ndarray, draws: pd.DataFrame, has_label: np.
     by_hand = earlier & (numbers == 0)
     earlier = earlier - by_hand * min(lost / max(by_hand.sum(), 1), 1.0)
     covers = np.full(len(draws), (pool + earlier.sum()) / len(draws))
-    return Round(inverse, earlier, covers, is_recorded=False, has_gaps=has_gaps)
+    return Round(inverse, earlier, covers, False, has_gaps, skipped)
 
 
 def weigh_drawn(
@@ -187,11 +216,11 @@ def weigh_drawn(
     numbers = draws["sample_round"].where(draws["sample_chance"] > 0, 0).to_numpy(np.int64)
     whole = []
     notes: list[str] = []
-    for number in filter(None, np.unique(numbers[known])):
+    for number in filter(None, np.unique(numbers[known & ~are_typical(draws)])):
         one = _round(number, numbers, draws, has_label)
         # The articles that a round leaves out may be new ones, or those of an earlier sheet that has lost them.
         follows_loss = len(set(numbers[numbers < number]) | {0}) < number or (notes and not one.is_recorded)
-        if one.has_gaps or (follows_loss and round(one.covers.sum()) < len(labels)):
+        if one.has_gaps or (follows_loss and not one.is_among_unseen and round(one.covers.sum()) < len(labels)):
             notes.append(
                 f"Caution: round {number} of `sample`, or one before it, lacks labels or rows, and people skip rows "
                 "for what they say. So its labels train, but do not measure. Put back any row or sheet that was "
@@ -202,23 +231,30 @@ def weigh_drawn(
             whole.append(one)
     if not whole:
         return Weighting.withheld(len(labels), " ".join([*notes, "Until then, figures for the corpus are withheld."]))
-    largest = max(one.covers.mean() for one in whole)
-    whole = [one for one in whole if one.is_recorded or GROWTH * one.covers.mean() >= largest]
+    largest = np.max([one.covers[rows] for one in whole], axis=0).mean()
+    whole = [one for one in whole if one.is_recorded or GROWTH * one.covers[rows].mean() >= largest]
 
     by_hand = known & (numbers == 0)
     if _look_random(corpus, labels, rows, by_hand, mix_rounds(whole, known, rows)):
-        own = whole[0]._replace(inverse=by_hand * 1.0, earlier=np.zeros(len(labels)))
+        own = whole[0]._replace(inverse=by_hand * 1.0, earlier=np.zeros(len(labels)), skipped=0)
         whole = [own, *(one._replace(earlier=np.maximum(one.earlier, by_hand)) for one in whole)]
 
     is_outgrown = GROWTH * largest < 1
     if is_outgrown:
         notes.append(
-            f"Caution: the sheets were drawn when the corpus had {largest * len(labels):,.0f} articles, and it now has "
-            f"{len(labels):,}. The figures hold for the earlier ones only. Draw and label another sheet."
+            f"Caution: the sheets stand for {largest * len(rows):,.0f} of the {len(rows):,} articles. The others came "
+            "later, or `sample --models` left them out, and the figures do not hold for them. Label another sheet."
+        )
+    skipped = sum(one.skipped for one in whole)
+    if skipped:
+        notes.append(
+            f"Caution: the sheets lack the labels of {skipped} of their rows. The intervals are widened to allow for "
+            "any label there. Fill them in to narrow the intervals again."
         )
     note = "\n".join(["The labels are weighted by their chances in `sample`, as if drawn at random.", *notes])
     flagged = mix_rounds(whole, known, rows, for_flagged=True)
-    return Weighting(mix_rounds(whole, known, rows), note, is_partial=bool(is_outgrown), flagged=flagged)
+    values = mix_rounds(whole, known, rows)
+    return Weighting(values, note, is_partial=bool(is_outgrown), flagged=flagged, skipped=skipped)
 
 
 def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray, *, for_flagged: bool = False) -> np.ndarray:
