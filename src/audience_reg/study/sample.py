@@ -1,8 +1,11 @@
 """Write a sheet of the articles to label next, and the record of how they were drawn."""
 
+import logging
 import os
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,14 +13,17 @@ import pandas as pd
 from audience_reg.data import Corpus
 from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.ingest.samples import RECORD_FORMAT, RECORD_VERSION
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled
+from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import whole, write_text
-from audience_reg.study.sampling import chances_for, draw, draw_round  # noqa: F401
+from audience_reg.study.sampling import TOP_SHARE, chances_for, draw, draw_flagged, draw_round  # noqa: F401
 from audience_reg.study.scoring.weighting import draws_of
 from audience_reg.study.spreadsheets import spreadsheet_csv
 
-LABEL_COLUMNS = {SINGLE_LABEL: "label", MULTI_LABEL: "labels", REGRESSION: "target"}
+logger = logging.getLogger(__name__)
+
+Model: TypeAlias = str | os.PathLike[str]
+
 LONGEST_CELL = 30_000  # a spreadsheet holds little more
 BYTE_ORDER_MARK = "\ufeff"  # without it, Excel does not read the file as UTF-8
 
@@ -28,14 +34,19 @@ def sample(
     size: int,
     output: str | os.PathLike[str],
     seed: int = 42,
+    typical: bool = False,
+    text_encoder: Any = None,
+    models: Model | Sequence[Model] = (),
+    flag: str | None = None,
+    budget: float | None = None,
     columns: dict[str, str] | None = None,
     **reading: Any,
 ) -> str:
     """Write a sheet of the articles to label next, as `audience-reg sample` does.
 
-    Where a class is rare, articles that are likely to have it get a higher chance, and every other keeps some. The
-    sheet records the chances, so that `train`, `compare` and `label` can weight its labels to stand for the corpus.
-    Without labels, or without a rare class, the draw is at random. Fill in the sheet, put it into the corpus's folder
+    The draw is spread over the corpus's topics and audiences. Later rounds favour what still lacks labels, new
+    articles, and those that are likely to have a rare class. Every article keeps some chance, and the sheet records
+    it, so that its labels can be weighted to stand for the corpus. Fill in the sheet, put it into the corpus's folder
     and call this again: a few rounds of about 50 find more than one large round.
 
     Args:
@@ -43,6 +54,12 @@ def sample(
         size: How many unlabelled articles to draw.
         output: A new CSV file. The record of the draw goes beside it, as `NAME.round-N.parquet`. Keep the two together.
         seed: Seeds the draw, together with the number of the round.
+        typical: Take the most typical articles. They train best, but stand only for themselves in a figure.
+        text_encoder: A pretrained model (Hub id, folder, or object with `encode`) as one more view of the text.
+        models: One or two saved classifiers, for `score`. The draw is among the articles that neither has seen, and
+            mostly where they flag or differ.
+        flag: The label that `models` look for. By default it is the one that the first of them gives least.
+        budget: The share of those articles that each flags: 0.05 by default.
         columns: As in `Corpus.load`.
         reading: Other options of `Corpus.load`, such as `articles="links"`.
 
@@ -53,6 +70,7 @@ def sample(
         >>> print(sample("corpus", size=50, output="corpus/labels-2.csv"))
     """
     output = Path(output)
+    models = [models] if isinstance(models, str | os.PathLike) else list(models or ())
     if size < 1:
         raise InputError(f"--size is {size}. It must be 1 or more.")
     if seed < 0:
@@ -61,37 +79,104 @@ def sample(
         raise InputError(f"The sheet is a CSV file, so {output} must end in .csv.")
     if output.exists():
         raise InputError(f"{output} already exists, and may hold labels. Choose a new name for each round.")
+    if models and (typical or text_encoder is not None):
+        raise InputError("With --models, their scores decide the draw. Leave out --typical and --text_encoder.")
+    if not models and (flag is not None or budget is not None):
+        raise InputError("--flag and --budget say what classifiers flag. Name one or two with --models.")
+    if budget is not None and not 0 < budget <= 1:
+        raise InputError(f"--budget is {budget:g}. Give a share above 0 and up to 1, such as 0.05 for 5%.")
+
     corpus = Corpus.load(data, columns=columns, **reading)
     labels = corpus.labels()
-    pool = np.flatnonzero(~is_labelled(labels))
+    among, odds, flag = _judge_unseen(corpus, models, flag)
+    known = is_labelled(labels)[among]
+    pool = among[~known]
+    kind = "unlabelled articles that no classifier here has seen" if models else "unlabelled articles"
     if size > len(pool):
-        raise InputError(f"{corpus.name} has only {len(pool):,} unlabelled articles, so --size is too large.")
+        raise InputError(f"{corpus.name} has only {len(pool):,} {kind}, so --size is too large.")
 
     number = int(draws_of(corpus)["sample_round"].fillna(0).max()) + 1
-    drawn, how = draw_round(corpus, labels, pool, size, np.random.default_rng([seed, number]))
+    rng = np.random.default_rng([seed, number])
+    if models:
+        budget = budget or TOP_SHARE
+        drawn = draw_flagged(np.stack(odds), known, budget, size, rng)
+        drawn.index = among[drawn.index]
+        how = f"drawn with higher chances for the top {100 * budget:g}% for {flag}"
+    else:
+        encode = None if text_encoder is None else partial(_encode, text_encoder, corpus)
+        drawn, how = draw_round(corpus, labels, pool, size, rng, typical=typical, encode=encode)
     drawn.insert(0, "sample_round", number)
     record = output.with_suffix(f".round-{number}.parquet")
-    _write(corpus, drawn, pool, output, record)
+    _write(corpus, drawn, among, pool, output, record)
     return (
-        f"Round {number}: {size:,} of {len(pool):,} unlabelled articles, {how}.\n"
-        f"Fill in the column `{LABEL_COLUMNS[corpus.task]}` of {output} from the top, skip no row, and keep the other "
+        f"Round {number}: {size:,} of {len(pool):,} {kind}, {how}.\n"
+        f"Fill in the column `{_label_column(corpus)}` of {output} from the top, skip no row, and keep the other "
         f"columns. Its labels count once it is saved in the corpus's folder. Keep {record.name} beside it."
     )
 
 
-def _write(corpus: Corpus, drawn: pd.DataFrame, pool: np.ndarray, sheet_path: Path, record_path: Path) -> None:
-    """Write the sheet and its record, or neither. The sheet shows no guess, which would sway whoever fills it in."""
+def _encode(encoder: Any, corpus: Corpus, rows: np.ndarray) -> np.ndarray:
+    from audience_reg.training.targets.encoders import encode_texts  # slow to import
+
+    return encode_texts(encoder, corpus.text_column(rows))
+
+
+def _judge_unseen(
+    corpus: Corpus, models: Sequence[Model], flag: str | None
+) -> tuple[np.ndarray, list[np.ndarray], str | None]:
+    """The rows that none of the models has seen, each model's log-odds for them, and the label that those are of."""
+    unseen = np.arange(len(corpus.articles))
+    if not models:
+        return unseen, [], flag
+    # Slow to import.
+    from audience_reg.study.flagging import Flagging
+    from audience_reg.study.predictor import load_predictor
+    from audience_reg.study.score import log_odds, outputs_for
+    from audience_reg.study.seen import seen_by
+
+    predictors = list(map(load_predictor, models))
+    for model in models:
+        seen = seen_by(model, corpus)
+        unseen = unseen[~seen.articles[unseen]]
+        if not seen.is_known:
+            logger.warning("%s has no full record of what it trained on, so the articles are taken as unseen.", model)
+    if not len(unseen):
+        raise InputError(
+            f"{' or '.join(map(str, models))} has seen every article of {corpus.name}, with its label or without. "
+            "Add newer articles, and draw from those before you train on them."
+        )
+    odds = []
+    for model, predictor in zip(models, predictors, strict=True):
+        outputs = outputs_for(predictor, corpus, unseen)
+        flag = predictor.names[outputs.scores.mean(axis=0).argmin()] if flag is None else flag
+        odds.append(log_odds(outputs, Flagging(flag).column(model, predictor.names) or 0))
+    return unseen, odds, flag
+
+
+def _label_column(corpus: Corpus) -> str:
+    """The one that the corpus has, even if it is empty."""
+    return next(name for name in ("labels", "target", "label") if name in corpus.articles.column_names)
+
+
+def _write(
+    corpus: Corpus, drawn: pd.DataFrame, among: np.ndarray, pool: np.ndarray, sheet_path: Path, record_path: Path
+) -> None:
+    """Write the sheet and its record, or neither. The sheet shows no guess, which would sway whoever fills it in.
+
+    The round stands for the rows `among`, of which those in `pool` had no label.
+    """
     articles = corpus.table("articles")
     ids = "id:" + articles["id"].to_pandas()  # a spreadsheet would round a long id, or drop its leading zeros
     number = drawn["sample_round"].max()
-    record = drawn.reindex(pool).assign(
-        sample_id=ids, label=None, sample_round=number, sample_first=number, sample_last=number
-    )
+    record = drawn.reindex(pool).assign(sample_first=number, sample_last=number)
+    if len(among) < len(articles):
+        record = record.reindex(among).assign(sample_among=str(number))
+    record = record.assign(sample_id=ids, label=None, sample_round=number)
     record[RECORD_FORMAT] = RECORD_VERSION
 
     sheet = articles.select(["id", "title", "text"]).take(drawn.index.to_numpy()).to_pandas().fillna("")
     sheet = sheet.set_axis(drawn.index).map(lambda cell: cell[:LONGEST_CELL])
-    sheet.insert(1, LABEL_COLUMNS[corpus.task], "")
+    sheet.insert(1, _label_column(corpus), "")
     with whole(record_path) as scratch:
         record.to_parquet(scratch, index=False)
         write_text(sheet_path, BYTE_ORDER_MARK + spreadsheet_csv(sheet.join(drawn).assign(sample_id=ids)))

@@ -2,7 +2,7 @@
 
 | Way | Higher chances for | Its labels |
 |---|---|---|
-| Spread, the default | Clusters that lack labels, new articles, and those that may have a rare class | Train and measure |
+| Spread, the default | Regions that lack labels, new articles, and a rare class | Train and measure |
 | By classifiers | What they flag, above all where they differ | Measure those classifiers best |
 | Typical | Nothing is left to chance | Train best, and measure nothing |
 
@@ -33,7 +33,8 @@ from audience_reg.linalg import commonest, compact, leading_axes, matmul, unit_r
 from audience_reg.study.scoring.weighting import draws_of, judge_quietly
 from audience_reg.training.teacher.terms import Terms
 
-MOST_CANDIDATES = 50_000  # in a larger corpus, so many are drawn at random first
+MOST_JUDGEMENTS = 100_000  # articles times classes. Of a larger corpus, a random part is read
+FEWEST_CANDIDATES = 20  # for each row of the sheet, however many classes there are
 CHARACTERS_READ = 1000
 
 # The space in which articles are clustered.
@@ -49,6 +50,10 @@ EVEN = 0.2  # keeps every article's chance above 0, and its weight bounded
 LIKELY = 0.4  # by the teacher's probability, which finds a rare class
 FLAGGED = 0.4  # by the text alone. A classifier's precision is measured on what it would flag
 TOP_SHARE = 0.05  # of the articles count as flagged, or as many as are rare
+
+# For classifiers, an article's chance beside that of one which some flag and some do not.
+FLAGGED_BY_ALL = 0.7  # it counts for each one's precision, but not for their difference
+NOT_FLAGGED = 0.15  # what all of those get together, beside all the flagged. They count for recall
 
 Encode = Callable[[np.ndarray], np.ndarray]  # from rows of the corpus to a pretrained model's vectors
 
@@ -67,8 +72,9 @@ def draw_round(
 
     Only the pool and the articles that have one of `labels` are read.
     """
-    candidates = np.sort(rng.permutation(pool)[: max(MOST_CANDIDATES, size)])
-    labelled = rng.permutation(np.flatnonzero(is_labelled(labels)))[:MOST_CANDIDATES]
+    most = max(MOST_JUDGEMENTS // max(len(corpus.label_names), 2), FEWEST_CANDIDATES * size)
+    labelled = rng.permutation(np.flatnonzero(is_labelled(labels)))[: most // 3]
+    candidates = np.sort(rng.permutation(pool)[: most - len(labelled)])
     rows = np.union1d(candidates, labelled)
     known = is_labelled(labels)[rows]
     texts = pc.utf8_slice_codeunits(corpus.text_column(rows), 0, CHARACTERS_READ)
@@ -91,6 +97,28 @@ def draw_round(
     chances = chances_for((priority * _newness(corpus, size)[rows])[~known], size)
     drawn = rng.permutation(draw(chances, rng, places[~known]))
     return sheet_columns(candidates[drawn], chances[drawn] * len(candidates) / len(pool), len(pool)), how
+
+
+def draw_flagged(
+    odds: np.ndarray, known: np.ndarray, budget: float, size: int, rng: np.random.Generator
+) -> pd.DataFrame:
+    """As `draw_round`, for classifiers that each flag this share of some articles, which are numbered from 0.
+
+    `odds` (classifiers, articles) ranks them, and `known` marks those that have a label.
+    """
+    ranks = 1 + np.argsort(np.argsort(-odds, kind="stable"))
+    flags = ranks <= max(budget * len(known) + 1e-9, 1)
+    flagged = np.where(flags.all(axis=0), FLAGGED_BY_ALL, flags.any(axis=0))
+    # What the classifiers miss lies mostly just below their thresholds, and may lie anywhere.
+    near = 1 / ranks.min(axis=0).clip(min=flags[0].sum())
+    others = near / near.sum() + 1 / len(near)
+    priority = np.where(flagged > 0, flagged, NOT_FLAGGED * flagged.sum() * others / 2)
+
+    pool = np.flatnonzero(~known)
+    chances = chances_for(priority[pool], size)
+    places = np.argsort(np.lexsort([ranks.min(axis=0), *flags]))  # by who flags it, and then by its rank
+    drawn = rng.permutation(draw(chances, rng, places[pool]))
+    return sheet_columns(pool[drawn], chances[drawn], len(pool))
 
 
 def sheet_columns(rows: np.ndarray, chances: np.ndarray, pool: int) -> pd.DataFrame:
@@ -211,8 +239,8 @@ def _rare_priorities(
     from_text = likely
     if words.nnz:
         folds = KFold(5, shuffle=True, random_state=0)
-        from_text = cross_val_predict(Ridge(alpha=3.0), words, judged[:, rare], cv=folds).reshape(len(rows), -1)
-    ranks = stats.rankdata(-from_text, axis=0) / len(rows)
+        from_text = cross_val_predict(Ridge(alpha=3.0, tol=0.01), words, judged[:, rare], cv=folds)
+    ranks = stats.rankdata(-from_text.reshape(len(rows), -1), axis=0) / len(rows)
     flagged = 1 / (1 + (ranks / shares[rare].clip(min=TOP_SHARE)) ** 3)
     flagged /= flagged.mean(axis=0)
     return LIKELY * likely.mean(axis=1) + FLAGGED * flagged.mean(axis=1)
