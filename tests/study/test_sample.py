@@ -52,7 +52,7 @@ def test_the_weights_of_several_rounds_are_unbiased(is_recorded, grows):
     assert (abs(np.mean(estimates, axis=0) - is_bad.mean()) < 3 * np.std(estimates, axis=0) / 10).all()
 
     weighting, _ = weighting_after_rounds(rng, is_bad, [is_old], is_recorded)
-    assert weighting.is_partial == grows == ("had 400 articles, and it now has 600" in weighting.note)
+    assert weighting.is_partial == grows == ("400 of the 600 articles" in weighting.note)
 
 
 def with_sheet(by_hand, drawn, filled, afterwards=()):

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +16,7 @@ from audience_reg.data.ingest.samples import RECORD_FORMAT, RECORD_VERSION
 from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import whole, write_text
+from audience_reg.study.descriptions import read_descriptions, with_classes
 from audience_reg.study.sampling import TOP_SHARE, chances_for, draw, draw_flagged, draw_round  # noqa: F401
 from audience_reg.study.scoring.weighting import draws_of
 from audience_reg.study.spreadsheets import spreadsheet_csv
@@ -36,6 +37,7 @@ def sample(
     seed: int = 42,
     typical: bool = False,
     text_encoder: Any = None,
+    class_descriptions: Mapping[str, str] | str | os.PathLike[str] | None = None,
     models: Model | Sequence[Model] = (),
     flag: str | None = None,
     budget: float | None = None,
@@ -56,7 +58,9 @@ def sample(
         seed: Seeds the draw, together with the number of the round.
         typical: Take the most typical articles. They train best, but stand only for themselves in a figure.
         text_encoder: A pretrained model (Hub id, folder, or object with `encode`) as one more view of the text.
-        models: One or two saved classifiers, for `score`. The draw is among the articles that neither has seen, and
+        class_descriptions: A sentence for some classes, by their names, or a table of them. They help to find a rare
+            class, even one that has no label yet.
+        models: Saved classifiers, for `score` to measure. The draw is among the articles that none has seen, and
             mostly where they flag or differ.
         flag: The label that `models` look for. By default it is the one that the first of them gives least.
         budget: The share of those articles that each flags: 0.05 by default.
@@ -86,12 +90,13 @@ def sample(
     if budget is not None and not 0 < budget <= 1:
         raise InputError(f"--budget is {budget:g}. Give a share above 0 and up to 1, such as 0.05 for 5%.")
 
-    corpus = Corpus.load(data, columns=columns, **reading)
+    descriptions = read_descriptions(class_descriptions or {})
+    corpus = with_classes(Corpus.load(data, columns=columns, **reading), descriptions)
     labels = corpus.labels()
     among, odds, flag = _judge_unseen(corpus, models, flag)
     known = is_labelled(labels)[among]
     pool = among[~known]
-    kind = "unlabelled articles that no classifier here has seen" if models else "unlabelled articles"
+    kind = "unseen, unlabelled articles" if models else "unlabelled articles"
     if size > len(pool):
         raise InputError(f"{corpus.name} has only {len(pool):,} {kind}, so --size is too large.")
 
@@ -104,7 +109,9 @@ def sample(
         how = f"drawn with higher chances for the top {100 * budget:g}% for {flag}"
     else:
         encode = None if text_encoder is None else partial(_encode, text_encoder, corpus)
-        drawn, how = draw_round(corpus, labels, pool, size, rng, typical=typical, encode=encode)
+        drawn, how = draw_round(
+            corpus, labels, pool, size, rng, typical=typical, encode=encode, descriptions=descriptions
+        )
     drawn.insert(0, "sample_round", number)
     record = output.with_suffix(f".round-{number}.parquet")
     _write(corpus, drawn, among, pool, output, record)

@@ -12,6 +12,7 @@ labels teach, and how wide the intervals are.
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,6 +31,7 @@ from audience_reg.data.labels import REGRESSION, can_learn, is_labelled
 from audience_reg.data.probabilities import are_rare
 from audience_reg.features import weigh
 from audience_reg.linalg import commonest, compact, leading_axes, matmul, unit_rows
+from audience_reg.storage.memo import memoize
 from audience_reg.study.scoring.weighting import draws_of, judge_quietly
 from audience_reg.training.teacher.terms import Terms
 
@@ -67,6 +69,7 @@ def draw_round(
     *,
     typical: bool = False,
     encode: Encode | None = None,
+    descriptions: dict[str, str] | None = None,
 ) -> tuple[pd.DataFrame, str]:
     """The draw's columns for `size` of the rows in `pool`, indexed by row, and how they were chosen, in words.
 
@@ -77,16 +80,14 @@ def draw_round(
     candidates = np.sort(rng.permutation(pool)[: most - len(labelled)])
     rows = np.union1d(candidates, labelled)
     known = is_labelled(labels)[rows]
-    texts = pc.utf8_slice_codeunits(corpus.text_column(rows), 0, CHARACTERS_READ)
-    words = Terms(texts, runs=(4, 4))[:]
     vectors = encode(rows) if encode else None
-    points = _points(words, vectors, _shares(corpus, rows), rng)
+    words, points = _words_and_points(corpus, rows, vectors)
     if typical:
         chosen = rng.permutation(rows[_typical(points, known, size, rng)])
         return sheet_columns(chosen, np.ones(size), len(pool)), "each the most typical of a cluster"
 
     places, lack = _regions(points, known, size, rng)
-    rare = _rare_priorities(corpus, labels, rows, words, vectors)
+    rare = _rare_priorities(corpus, labels, rows, words, text_vectors=vectors, class_descriptions=descriptions)
     if rare is None:
         priority = EVEN + (1 - EVEN) * lack
         how = "drawn from all over the corpus"
@@ -159,8 +160,11 @@ def _shares(corpus: Corpus, rows: np.ndarray) -> csr_matrix:
     return weigh(shares, shares.getnnz(axis=0) ** -0.5, damp=False)
 
 
-def _points(words: csr_matrix, vectors: np.ndarray | None, shares: csr_matrix, rng: np.random.Generator) -> np.ndarray:
-    """(n, D): articles lie close if their texts are alike, and so are the others that their users shared."""
+@memoize
+def _words_and_points(corpus: Corpus, rows: np.ndarray, vectors: np.ndarray | None) -> tuple[csr_matrix, np.ndarray]:
+    """Each article's TF-IDF, and its point. Points lie close if the texts are alike, and those of the same sharers."""
+    rng = np.random.default_rng(0)
+    words = Terms(pc.utf8_slice_codeunits(corpus.text_column(rows), 0, CHARACTERS_READ), runs=(4, 4))[:]
     views = [words[:, commonest(words.getnnz(axis=0), MOST_TERMS)]]
     if vectors is not None:
         views.append(csr_matrix(vectors - vectors.mean(axis=0)))
@@ -170,8 +174,9 @@ def _points(words: csr_matrix, vectors: np.ndarray | None, shares: csr_matrix, r
         directions = unit_rows(matmul(view, axes))
         parts.append(unit_rows(directions - directions.mean(axis=0), 1e-4))
     own = unit_rows(np.hstack(parts))
+    shares = _shares(corpus, rows)
     others = matmul(shares, matmul(shares.T, own)) - own * (shares.getnnz(axis=1) > 0)[:, None]
-    return unit_rows(own + AUDIENCE * unit_rows(others, 1e-4))
+    return words, unit_rows(own + AUDIENCE * unit_rows(others, 1e-4))
 
 
 def _cluster(points: np.ndarray, count: int, rng: np.random.Generator) -> KMeans:
@@ -222,13 +227,13 @@ def _typical(points: np.ndarray, known: np.ndarray, size: int, rng: np.random.Ge
 
 
 def _rare_priorities(
-    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, words: csr_matrix, vectors: np.ndarray | None
+    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, words: csr_matrix, **teaching: Any
 ) -> np.ndarray | None:
     """(rows,): how much each article may add to what is known of the rare classes. None if no class is rare."""
     unlabelled = ~is_labelled(labels)[rows]
     if corpus.task == REGRESSION or not can_learn(labels[rows]) or unlabelled.sum() < 20:
         return None
-    judged = judge_quietly(corpus, labels, rows, vectors)
+    judged = judge_quietly(corpus, labels, rows, **teaching)
     shares = judged[unlabelled].mean(axis=0)
     rare = are_rare(shares, corpus.task)
     if not rare.any():

@@ -120,9 +120,10 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
     rows = np.arange(len(labels)) if rows is None else rows
     labels = hide(labels, np.setdiff1d(np.arange(len(labels)), rows))
     has_label = is_labelled(corpus.labels())
-    if has_label[rows].all() or not is_labelled(labels).any():  # hiding labels is random
-        return Weighting.equal(len(labels))
     draws = draws_of(corpus)
+    is_excerpt = draws["sample_pool"].max() > GROWTH * len(labels)  # such as a sheet without its corpus
+    if (has_label[rows].all() and not is_excerpt) or not is_labelled(labels).any():  # hiding labels is random
+        return Weighting.equal(len(labels))
     is_typical = are_typical(draws) & is_labelled(labels)
     if draws["sample_chance"][is_labelled(labels) & ~is_typical].any():
         return weigh_drawn(corpus, labels, rows, draws, has_label)
@@ -150,14 +151,12 @@ def are_typical(draws: pd.DataFrame) -> np.ndarray:
     return (is_certain & (GROWTH * chances.transform("count") < draws["sample_pool"])).to_numpy()
 
 
-def judge_quietly(
-    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, vectors: np.ndarray | None = None
-) -> np.ndarray:
+def judge_quietly(corpus: Corpus, labels: np.ndarray, rows: np.ndarray, **options: Any) -> np.ndarray:
     """(rows, C): the teacher's judgements. A labelled article is judged without its own label."""
     from audience_reg.training.teacher import teach  # slow to import
 
     with quiet_package():
-        return teach(corpus, rows, labels, use_audience=len(corpus.shares) > 0, text_vectors=vectors).judged
+        return teach(corpus, rows, labels, use_audience=len(corpus.shares) > 0, **options).judged
 
 
 class Round(NamedTuple):
