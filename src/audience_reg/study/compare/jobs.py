@@ -30,6 +30,7 @@ from audience_reg.storage import check_version, whole, write_text
 from audience_reg.study import fit
 from audience_reg.study.compare.plan import SEED_STEP
 from audience_reg.study.fit import checks
+from audience_reg.study.fit.common_work import CommonWork
 from audience_reg.study.fit.evaluation_plan import NO_ROWS, without_idle_validation
 from audience_reg.study.fit.outcome import teacher_details
 from audience_reg.study.fit.texts import Texts
@@ -153,6 +154,7 @@ class Job(NamedTuple):
     run: Run
     split: Split
     name: str
+    common: CommonWork  # of its split's folds
     twin: str | None = None  # the key of its `likely_twin`
     turn: tuple[int, ...] = ()  # split, fold and seed: jobs that share views and graph embeddings follow each other
 
@@ -182,6 +184,7 @@ def train_runs(
     jobs: dict[str, Job] = {}  # by the store's key, which runs that would learn the same share
     keys: dict[Arm, dict[int, list[str]]] = {}
     unchecked = {}
+    common = {name: CommonWork(corpus, folds) for name, folds in splits.items()}
     for (number, (name, folds)), run in product(enumerate(splits.items()), runs):
         own_keys = []
         for fold, part in enumerate(folds):
@@ -190,7 +193,8 @@ def train_runs(
             trained = _as_trained(corpus, split, asked)
             twin = likely_twin(trained)
             twin_key = store.key(corpus, split, twin) if twin else None
-            job = Job(trained, split, _name(run, fold, len(folds)), twin_key, (number, fold, run.seed, bool(twin)))
+            turn = (number, fold, run.seed, bool(twin))
+            job = Job(trained, split, _name(run, fold, len(folds)), common[name], twin_key, turn)
             key = store.key(corpus, split, trained)
             jobs.setdefault(key, job)
             own_keys.append(key)
@@ -240,7 +244,8 @@ def _finish(corpus: Corpus, jobs: dict[str, Job], store: RunStore) -> dict[str, 
             if not store.load(key):
                 progress = f"Run {len(finished) + 1} of {len(jobs)}: {job.name}.{time_left(jobs, finished)}"
                 tqdm.write(progress, file=sys.stderr)
-                store.save(key, _train(corpus, job, twin))
+                with job.common.shared_by(job.split):
+                    store.save(key, _train(corpus, job, twin))
             stored = store.load(key)  # so that a fresh run and a reused one give the same bytes
             assert stored
             finished[key] = stored
