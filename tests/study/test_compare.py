@@ -19,6 +19,7 @@ from audience_reg.errors import InputError
 from audience_reg.study import fit
 from audience_reg.study.compare import compare, run_comparison
 from audience_reg.study.compare.jobs import MARKER, Job, RunStore, time_left
+from audience_reg.study.results import model_names
 from audience_reg.study.scoring.test_set import Interval
 from audience_reg.study.setups import Run
 from audience_reg.study.verdicts import growth, verdict
@@ -283,7 +284,16 @@ def test_each_task_gets_verdicts_and_a_report(tmp_path, monkeypatch, task, metri
 
 
 def test_time_left_goes_by_the_finished_runs_of_each_kind():
-    jobs = {f"{setup}{seed}": Job(Run(setup, seed=seed), None, "") for setup in ("base", "posts") for seed in range(3)}
+    jobs = {
+        f"{setup}{seed}": Job(Run(setup, seed=seed), None, "", None) for setup in ("base", "posts") for seed in range(3)
+    }
     finished = {"base0": SimpleNamespace(seconds=60)}
     assert time_left(jobs, finished) == " At least 05:00 left."
     assert time_left(jobs, finished | {"posts0": SimpleNamespace(seconds=300)}) == " About 12:00 left."
+
+
+@pytest.mark.parametrize("spelling", [".", "./", "inner/.."])
+def test_a_model_goes_by_its_folders_name_however_that_is_spelled(tmp_path, monkeypatch, spelling):
+    (tmp_path / "mine/inner").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "mine")
+    assert model_names([Run(model=spelling)]) == {spelling: "mine"}

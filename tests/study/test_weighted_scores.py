@@ -1,5 +1,7 @@
 """Weighted metrics and their intervals, against scikit-learn, SciPy and simulation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -124,3 +126,17 @@ def test_the_gain_at_a_budget_covers_the_truth_and_labels_where_the_two_differ_f
     assert 0.1 < true_gain < 0.3
     assert sum(gain.low <= true_gain <= gain.high for gain in found) >= 38
     assert sum(gain.low > 0 for gain in found) >= 20
+
+
+@pytest.mark.parametrize("skipped_are", [0, 1])
+def test_an_interval_allows_for_either_label_of_the_rows_that_were_skipped(skipped_are):
+    rng = np.random.default_rng(0)
+    labels = np.append(np.arange(100) < 10, [skipped_are] * 4)
+    said = np.append(special.expit(3 * labels[:100] - 2 + rng.normal(size=100)), [1 - skipped_are] * 4)
+    whole = figures(sample_of(labels), Predictions(*outputs(said)))
+    sample = replace(sample_of(labels[:100]), weighted_by=Weighting(np.ones(100), skipped=4))
+    found = figures(sample, Predictions(*outputs(said[:100])))
+    for name in ("prevalence_b", "precision_b", "recall_b"):
+        assert found[name].low <= whole[name].low + 1e-9 and whole[name].high <= found[name].high + 1e-9
+    for name in ("average_precision", "macro_f1", "accuracy"):
+        assert found[name].low < whole[name].estimate < found[name].high

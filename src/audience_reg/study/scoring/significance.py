@@ -9,13 +9,15 @@ from scipy import special, stats
 
 from audience_reg.data.labels import REGRESSION, task_of
 from audience_reg.data.probabilities import decisions, effective_count, truth_table
-from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, jackknife
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, NO_GAIN, Interval, TestSet
+from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, OF_RANKING, jackknife
+from audience_reg.study.scoring.test_set import CROSS_VALIDATION, IMAGINED, NO_GAIN, Interval, TestSet
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
 ASSUMED_SEED_SD = 0.12
 ENOUGH_DF = 4  # five seeds, or five folds
+IMAGINED_IN_GAIN = 1  # article on which two classifiers differ (Agresti and Min 2005)
+IMAGINED_IN_RANKING_GAIN = 0.25  # every article's rank differs a little, so the sample hides less
 SCORED_ALTERNATIVES = 30
 CLASSICAL = ("only_setup_right", "only_other_right", "mcnemar_p", "t", "t_p", "kruskal_h", "kruskal_p")
 
@@ -113,6 +115,7 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
     unseen = np.average(differing, weights=differing) / totals[0].max()
     deviation = np.sqrt(by_unit @ by_unit + unseen**2 + gaps.var())
     margin = special.stdtrit(effective_count(differing), 0.975) * deviation if sample.degrees_of_freedom else np.inf
+    margin += sample.weighting.skipped * unseen
     return Interval(float(gaps[0]), *np.clip([gaps[0] - margin, gaps[0] + margin], -1, 1).tolist())
 
 
@@ -128,6 +131,7 @@ def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
 
 def _around(sample: TestSet, scores: Scores, margin: float) -> Interval:
     estimate = float(scores.by_seed.mean())
+    margin += sample.weighting.skipped * sample.step(scores.metric)
     if not scores.is_difference:
         return sample.interval(scores.metric, estimate, margin)
     low, high = sample.bounds(scores.metric)
@@ -140,7 +144,8 @@ def _squared_margin_of_test(sample: TestSet, scores: Scores, quantile: float) ->
         return np.inf
     variance = scores.variance_of_articles * (CROSS_VALIDATION if np.ptp(sample.folds) else 1)
     variance += np.var(scores.without.get("weights", 0))
-    variance += sample.unseen_variance(scores.metric, is_gain=scores.is_difference)
+    in_gain = IMAGINED_IN_RANKING_GAIN if scores.metric in OF_RANKING else IMAGINED_IN_GAIN
+    variance += (in_gain if scores.is_difference else IMAGINED) * sample.step(scores.metric) ** 2
     return special.stdtrit(sample.degrees_of_freedom, quantile) ** 2 * variance
 
 

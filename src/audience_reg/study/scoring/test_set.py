@@ -17,12 +17,10 @@ from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS
 from audience_reg.study.scoring.weighting import Weighting
 
 # Each article is tested once and trains the other folds' models, which adds to the variance of a score. This factor
-# and the next three numbers were chosen on development draws of the rare-class corpora.
+# and the numbers of imagined articles were chosen on development draws of the rare-class corpora.
 CROSS_VALIDATION = 1.5
-# No error among n articles does not make the error rate 0. So a variance gets so many imagined articles' worth:
+# No error among n articles does not make the error rate 0. So a variance gets so many imagined articles' worth.
 IMAGINED = 2
-IMAGINED_IN_GAIN = 1  # on which two classifiers differ (Agresti and Min 2005)
-IMAGINED_IN_RANKING_GAIN = 0.25  # every article's rank differs a little, so the sample hides less
 UNSEEN_ERRORS = 3  # so many may be missing from a sample that shows none
 FEWEST_IN_RARE_CLASS = 2  # a lone label is a slip as often as a class
 
@@ -157,6 +155,10 @@ class TestSet:
         present = counts[self.ranked] if metric in OF_RANKING else counts[counts > 0]
         return len(present) / np.sqrt(np.mean(present**-2)) if len(present) else 1
 
+    def step(self, metric: str) -> float:
+        """About how far one article can move a metric."""
+        return (self.labels.std() if metric in IN_TARGET_UNITS else 1) / self.support(metric)
+
     def bounds(self, metric: str) -> tuple[float, float]:
         """The least and the most that a metric can be."""
         if metric == "brier" and self.task == SINGLE_LABEL and len(self.label_names) > 2:
@@ -174,19 +176,13 @@ class TestSet:
         middle = estimate
         if self.task != REGRESSION and metric not in ("ece", "brier"):
             spread = max(estimate * (1 - estimate), 0)
-            pull = 1 / (1 + (spread + IMAGINED / self.support(metric)) / margin**2)
+            pull = 1 / (1 + (spread + IMAGINED * self.step(metric)) / margin**2)
             middle += pull * (0.5 - estimate)
             margin = np.sqrt(pull * (1 - pull) * spread + pull**2 / 4)
         low = min(middle - margin, estimate)
         if metric == "ece":  # noise adds to the gap in every bin: a calibrated model shows up to this much on average
             low -= np.sqrt(CALIBRATION_BINS / (2 * np.pi * (self.degrees_of_freedom + 1)))
         return Interval(float(estimate), *np.clip([low, max(middle + margin, estimate)], *self.bounds(metric)).tolist())
-
-    def unseen_variance(self, metric: str, *, is_gain: bool) -> float:
-        """What a score may owe to kinds of article that this sample happens to lack."""
-        in_gain = IMAGINED_IN_RANKING_GAIN if metric in OF_RANKING else IMAGINED_IN_GAIN
-        unit = self.labels.var() if metric in IN_TARGET_UNITS else 1
-        return (in_gain if is_gain else IMAGINED) * unit / self.support(metric) ** 2
 
 
 def proportion(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Interval:
@@ -214,7 +210,8 @@ def least_share(sample: TestSet, hits: np.ndarray, among: np.ndarray, chance: fl
     # The weight that one more miss would have, had it turned up among these.
     like_it = totals(~hits if sample.alternatives and (~hits & ~among).any() else among)
     own = totals(right)
-    other = np.append(totals(wrong), like_it @ like_it / like_it.sum())
+    misses = 1 + sample.weighting.skipped  # an article that was drawn and left without a label may be one too
+    other = np.append(totals(wrong), np.full(misses, like_it @ like_it / like_it.sum()))
     # Where a class's weight is an estimate, so is the ratio of the two totals.
     ratios = [weights[right].sum() / weights[wrong].sum() for weights in sample.alternatives if wrong.any()]
     doubt = np.log(np.clip(ratios, 1e-9, 1e9)).var() if ratios else 0.0
