@@ -72,3 +72,10 @@ def test_ids_that_a_spreadsheet_rounded_are_noticed():
     ids = ["1034180558460720000", "1145717263157000000", "991681086207004000"]
     corpus = Corpus.from_tables({"id": [1], "text": ["t"]}, {"article_id": [1] * 3, "user_id": ids})
     assert [finding["kind"] for finding in audit(corpus)["findings"]] == ["rounded_ids"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_target_has_no_figures():
+    report = audit(Corpus.from_tables({"id": range(12), "text": list("abcdefghijkl"), "target": [None] * 12}))
+    assert (report["task"], report["target"], report["unlabelled"]) == ("regression", {}, 12)
+    json.dumps(report, allow_nan=False)

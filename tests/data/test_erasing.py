@@ -401,3 +401,9 @@ def test_nothing_changes_while_another_process_uses_the_cache(folder, cache):
         other.kill()
     assert snapshot(root) == before
     assert erase_users(root, [GONE]) == {"shares.csv": 1}
+
+
+def test_a_zip_of_one_table_is_cleaned_when_it_is_named_itself(folder, cache):
+    path = folder({"export.zip": zipped("posts.csv", f"id,text,author\na,mine,{GONE}\nb,his,bob\n")}) / "export.zip"
+    assert erase_users(path, [GONE]) == {"export.zip": 1}
+    assert content(path) == b"id,text,author\nb,his,bob\n"

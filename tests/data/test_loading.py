@@ -138,7 +138,8 @@ def test_two_processes_load_at_once_without_importing_torch(folder, cache):
 
 def test_a_saved_corpus_is_the_same_corpus_and_is_never_overwritten(invented, tmp_path):
     invented.save(tmp_path / "saved")
-    for again in (Corpus.load(tmp_path / "saved"), pickle.loads(pickle.dumps(invented))):
+    loaded = Corpus.load(tmp_path / "saved")  # a pickle needs the cache, which an earlier test may have emptied
+    for again in (loaded, pickle.loads(pickle.dumps(loaded))):
         assert all(again.table(name).equals(invented.table(name)) for name in COLUMNS)
         assert again.fingerprint == invented.fingerprint
     with pytest.raises(InputError, match="already exists"):

@@ -71,6 +71,8 @@ def test_tables_in_memory_are_corpora():
     articles = Corpus.load(parts).articles
     assert (articles["id"][:], articles["split"][:]) == (["0", "1", "2"], ["train", "test", None])
     assert read_articles(parts)["text"][:] == ["train", "test", "rest"]
+    with pytest.raises(InputError, match="from_tables"):
+        Corpus.load({"articles": frame, "shares": frame})
 
 
 TEXTS = ["one, or two", "", "three", ""]

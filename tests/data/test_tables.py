@@ -243,9 +243,11 @@ def test_half_an_emoji_and_nan_in_json_are_read(folder):
 
 def test_the_exact_name_maps_and_reaches_into_records(folder):
     row = {"article_id": "a", "author_id": "flat", "author.id": "dotted", "user": {"id_str": "nested"}}
+    row["by"] = [{"name": "listed"}]
+    expected = {"author_id": "flat", "author.id": "dotted", "user.id_str": "nested", "by.0.name": "listed"}
     for files in ({"shares.jsonl": row}, {"shares.parquet": pd.DataFrame([row]).to_parquet()}):
         root = folder({"articles.csv": TWO} | files)
-        for name, user in (("author_id", "flat"), ("author.id", "dotted"), ("user.id_str", "nested")):
+        for name, user in expected.items():
             assert Corpus.load(root, {"user_id": name}).shares["user_id"][:] == [user]
 
 

@@ -19,7 +19,6 @@ from audience_reg.data.schema import COLUMNS, PARTS, UNKNOWN_ARTICLE
 
 BOILERPLATE_TITLES = 5
 _EXAMPLES = 5
-_SPREAD = ["min", "median", "mean", "max"]
 
 _Finding = dict[str, Any]
 
@@ -51,14 +50,15 @@ def audit(corpus: Corpus) -> dict[str, Any]:
     sizes = np.diff(corpus.share_offsets)
     shortcuts = score_shortcuts(corpus)
     labels = corpus.labels()
+    known = labels[is_labelled(labels)]
     source = articles["source"].to_pandas()
     return {
         "name": corpus.name,
         "articles": articles.num_rows,
         "task": corpus.task,
         "labels": _label_counts(corpus, labels),
-        "unlabelled": int((~is_labelled(labels)).sum()),
-        **({"target": pd.Series(labels).agg(_SPREAD).to_dict()} if corpus.task == REGRESSION else {}),
+        "unlabelled": len(labels) - len(known),
+        **({"target": _spread(known)} if corpus.task == REGRESSION else {}),
         "sources": {name: _label_counts(corpus, labels[rows]) for name, rows in source.groupby(source).indices.items()},
         "groups": pc.count_distinct(articles["group"]).as_py(),
         "shares": shares.num_rows,
@@ -70,12 +70,7 @@ def audit(corpus: Corpus) -> dict[str, Any]:
         "follows": follows.num_rows,
         "users_in_follows": len(corpus.user_ids(["follows"])),
         "articles_without_audience": int((sizes == 0).sum()),
-        "audience_sizes": {
-            "min": int(sizes.min()),
-            "median": float(np.median(sizes)),
-            "mean": round(float(sizes.mean()), 1),
-            "max": int(sizes.max()),
-        },
+        "audience_sizes": _spread(sizes) | {"mean": round(float(sizes.mean()), 1)},
         "skipped": corpus.skipped,
         "shortcuts": shortcuts,
         "findings": [
@@ -84,6 +79,11 @@ def audit(corpus: Corpus) -> dict[str, Any]:
             *(_shortcut_finding(**score) for score in shortcuts if score["counts"]),
         ],
     }
+
+
+def _spread(values: np.ndarray) -> dict[str, float]:
+    """Empty, if there are no values."""
+    return {name: getattr(np, name)(values).item() for name in ("min", "median", "mean", "max") if len(values)}
 
 
 def _label_counts(corpus: Corpus, labels: np.ndarray) -> dict[str, int]:
@@ -215,11 +215,8 @@ def _shortcuts(corpus: Corpus) -> Iterator[tuple[str, np.ndarray, bool]]:
     articles = corpus.table("articles")
     for name in ("group", "source"):
         yield name, pd.factorize(articles[name].to_pandas())[0], True
-    yield (
-        "id",
-        pc.rank(pc.utf8_lpad(articles["id"], 40, "0")).to_numpy(),
-        False,
-    )  # padded, so that numbers sort as numbers
+    # Padded, so that numbers sort as numbers.
+    yield "id", pc.rank(pc.utf8_lpad(articles["id"], 40, "0")).to_numpy(), False
     yield "time", pc.rank(articles["time"], tiebreaker="dense").to_numpy(), False
     offsets = corpus.share_offsets
     sizes = np.diff(offsets)

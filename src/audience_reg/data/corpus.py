@@ -79,7 +79,8 @@ class Corpus:
         articles = self.table("articles")
         self.task = SINGLE_LABEL
         names = articles["label"]
-        if "labels" in articles.column_names:
+        # An empty column only says how to head the sheets of `sample`.
+        if "labels" in articles.column_names and articles["labels"].null_count < len(articles):
             self.task = MULTI_LABEL
             names = pc.list_flatten(articles["labels"])
         elif "target" in articles.column_names:
@@ -262,9 +263,9 @@ class Corpus:
 
     def before(self, cut: pd.Timestamp) -> "Corpus":
         """The corpus without the posts from `cut` on, or the shares that older articles got from then on."""
-        if cut not in self._earlier:
+        if cut != self._cut and cut not in self._earlier:
             self._earlier[cut] = Corpus(self._folder, cut)
-        return self if cut == self._cut else self._earlier[cut]
+        return self._earlier.get(cut, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Corpus, (self._folder, self._cut)

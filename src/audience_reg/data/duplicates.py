@@ -35,15 +35,13 @@ def text_key(text: str) -> np.uint64:
 
 def copies_among(texts: pa.Array) -> np.ndarray:
     """`copy_groups` for bare texts. Where a text has several lines, the first counts as its title."""
-    titles = []
-    bodies = []
-    for text in texts.to_pylist():
-        title, _, body = text.partition("\n")
-        titles.append(title if body else None)
-        bodies.append(body or title)
-    ids = [str(row) for row in range(len(texts))]
-    schema = pa.schema({"id": pa.string(), "title": pa.large_string(), "text": pa.large_string()})
-    return copy_groups(pa.table([ids, titles, bodies], schema=schema))[0]
+    parts = [text.partition("\n") for text in texts.to_pylist()]
+    articles = {
+        "id": list(map(str, range(len(texts)))),
+        "title": [title if body else "" for title, _, body in parts],
+        "text": [body or title for title, _, body in parts],
+    }
+    return copy_groups(pa.table(articles))[0]
 
 
 def copy_groups(articles: pa.Table) -> tuple[np.ndarray, np.ndarray]:

@@ -10,8 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from datasets import IterableDataset
+import pandas as pd
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
 from filelock import FileLock
 
 from audience_reg.data import sources
@@ -19,12 +20,13 @@ from audience_reg.data.ingest import remote, tables
 from audience_reg.data.ingest.draft import CorpusBuilder, Options
 from audience_reg.data.ingest.files import Files, one_file
 from audience_reg.data.ingest.layout import stem
-from audience_reg.data.schema import MANIFEST, READ
+from audience_reg.data.schema import MANIFEST
 from audience_reg.errors import InputError
 from audience_reg.storage.cache import Lease, cache_folder, note_source, prune_cache, writing_to_cache
 from audience_reg.storage.writing import discard, file_digest, remove, stamp
 
 _READING = {"corpus", "loading", "schema", "sources"}
+_WHOLE_TABLES = (pd.DataFrame, pa.Table, Dataset, IterableDataset)
 
 
 @cache
@@ -60,24 +62,15 @@ def new_draft(options: Options = Options()) -> Iterator[CorpusBuilder]:  # noqa:
 
 
 def put_all(draft: CorpusBuilder, data: Any) -> None:
-    """One table of articles, or a dict of tables: either ours by their names, or the splits of the articles."""
-    if not (isinstance(data, Mapping) and data and all(map(_is_whole_table, data.values()))):
+    """One table of articles, or a dict of its splits."""
+    if not (isinstance(data, Mapping) and data and all(isinstance(one, _WHOLE_TABLES) for one in data.values())):
         draft.put_data("articles", data)
-    elif "articles" in data:
-        for name in data.keys() - READ.keys():
-            raise InputError(f'A corpus has no table "{name}". Choose from {", ".join(READ)}.')
-        for table, one in data.items():
-            draft.put_data(table, one)
-    else:
-        for split, one in data.items():
-            draft.put_data("articles", one, str(split))
-        draft.name_splits(list(map(str, data)))
-
-
-def _is_whole_table(data: Any) -> bool:
-    if isinstance(data, Mapping):  # unless it is a column as `DataFrame.to_dict` gives it
-        return not any(np.isscalar(values) or values is None for values in data.values())
-    return tables.is_table(data) or isinstance(data, IterableDataset)
+        return
+    if "articles" in data:
+        raise InputError("A dict of tables is read as splits of the articles. Pass these to Corpus.from_tables.")
+    for split, one in data.items():
+        draft.put_data("articles", one, str(split))
+    draft.name_splits(list(map(str, data)))
 
 
 def is_path(data: Any) -> bool:
@@ -90,7 +83,7 @@ def is_url(data: str | os.PathLike[str]) -> bool:
 
 def _state(files: Files) -> str:
     tell = file_digest if len(files.names) <= 1000 else stamp  # reading a crawl would cost what the cache saves
-    state = [files.empty_folders, files.names, [tell(files.path(name)) for name in files.names]]
+    state = [files.listed_folders, files.names, [tell(files.path(name)) for name in files.names]]
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
@@ -135,7 +128,6 @@ def cached(data: str | os.PathLike[str], options: Options) -> Lease:
 
 def _read(source: sources.Source, origin: Path, options: Options) -> Lease:
     named = sources.labels_at(local_path(options.labels)) if options.labels else Files(origin, [])
-    read = [source.files, source.beside, named]
     state = _state(source.files) + repr(source.notes)
 
     def build(folder: Path) -> None:
@@ -147,7 +139,7 @@ def _read(source: sources.Source, origin: Path, options: Options) -> Lease:
 
     settings = vars(options) | {"columns": dict(options.columns or {})}
     lease = _entry(build, origin, source.name, state, _state(source.beside), _state(named), settings)
-    paths = [files.path(name) for files in read for name in files.names[:200]]
+    paths = [files.path(name) for files in (source.files, source.beside, named) for name in files.names[:200]]
     note_source(lease.entry, origin, [] if source.url else paths, state)
     prune_cache(origin, state)
     return lease

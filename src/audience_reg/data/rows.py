@@ -46,8 +46,7 @@ def read_articles(data: Any, columns: Mapping[str, str] | None = None, *, articl
         with new_draft(options) as draft:
             if isinstance(data, str) and data == "-":
                 with (data := draft.scratch / "standard input").open("wb") as file:
-                    stream = getattr(sys.stdin, "buffer", None)
-                    shutil.copyfileobj(stream, file) if stream else file.write(sys.stdin.read().encode())
+                    shutil.copyfileobj(sys.stdin.buffer, file)
             _put_articles(data, draft)
             if draft.parts["articles"]:
                 return _every_row(draft)

@@ -29,6 +29,7 @@ from audience_reg.errors import InputError
 from audience_reg.storage import check_version
 
 _MOST_SNIFFED = 200
+_PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")  # Spark and pandas keep columns in paths
 
 
 @dataclass
@@ -68,11 +69,10 @@ class File(Source):
 
     def _read(self, path: Path, draft: CorpusBuilder) -> None:
         if kind_of(path, self.url or self.name) in ("zip", "tar"):
-            with (draft.scratch / "members").open("w+b") as spool:
-                archive = Archive(path, spool, draft.scratch)
-                if self.url:  # which may end in a bare number
-                    draft.name = _home(archive).partition("/")[0]
-                _read_folder(archive, draft, one_will_do=True)
+            archive = Archive(path, draft.scratch)
+            if self.url:  # which may end in a bare number
+                draft.name = _home(archive).partition("/")[0]
+            _read_folder(archive, draft)
         elif self.url and not (is_table_file(self.name) or is_dump(path, draft.options)):
             problem = f"{self.url} did not give a tar or zip archive, a table or a dump."
             raise InputError(f"{problem} Use the link to the file, not to a web page about it.")
@@ -207,11 +207,11 @@ def homes(files: Files) -> list[str]:
     return [home for home in folders if {"articles", "follows"} & set(find_tables(files.names, home).parts)]
 
 
-def _read_folder(files: Files, draft: CorpusBuilder, one_will_do: bool = False) -> None:
+def _read_folder(files: Files, draft: CorpusBuilder) -> None:
     options = draft.options
     home = _home(files)
     sheets = sample_sheets(files, home) if len(files.names) > 1 else []
-    for name in sheets if options.reads_labels else ():  # first, so that a plain labels table corrects them
+    for name in sheets:  # first, so that a plain labels table corrects them
         put_part("labels", files, name, draft)
     files = files.without(sheets)
     layout = find_tables(files.names, home)
@@ -225,10 +225,7 @@ def _read_folder(files: Files, draft: CorpusBuilder, one_will_do: bool = False) 
         if table == "labels" or (is_dump_with_tables and table != "articles"):
             extra.parts[table] = [name for name in names if not is_dump(files.path(name), options)]
     rest = files.without(extra.names())
-    edges = rest.named(r"[^/]*edge[^/]*") if options.edges else []
-    if len(edges) == 1 and not homes(rest):
-        put_part("follows", files, edges[0], draft)
-    elif one_will_do and len(rest.names) == 1:
+    if isinstance(files, Archive) and len(rest.names) == 1:
         _read_one_file(files.path(rest.names[0]), posixpath.basename(rest.names[0]), draft)
     else:
         _read_any_layout(rest, draft)
@@ -315,18 +312,18 @@ def put_part(table: str, files: Files, name: str, draft: CorpusBuilder) -> list[
     path = files.path(name)
     titles = sheet_names(path, name) if table == "articles" and is_workbook(path) else []
     sheets = find_tables(f"{title}.csv" for title in titles if len(titles) > 1).parts
+    sheets.setdefault(table, [""])  # no sheet in particular
+    if not draft.options.reads_labels:
+        sheets.pop("labels", None)
     added = []
     for other, names in sheets.items():
-        for title in names if other != "labels" or draft.options.reads_labels else ():
-            added.append(draft.open(other, files, name, title.removesuffix(".csv")))
-            draft.put(other, added[-1])
-    if table not in sheets:
-        raw = draft.open(table, files, name)
-        for key, value in re.findall(r"(?<=/)([^/=]+)=([^/]*)(?=/)", name):  # Spark and pandas keep columns in paths
-            if raw.position(key) is None:
-                raw.add_column(key, None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
-        draft.put(table, raw)
-        added.append(raw)
+        for title in names:
+            raw = draft.open(other, files, name, title.removesuffix(".csv") or None)
+            for key, value in _PARTITION.findall(name):
+                if raw.position(key) is None:
+                    raw.add_column(key, None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
+            draft.put(other, raw)
+            added.append(raw)
     return added
 
 

@@ -150,9 +150,11 @@ class Survey:
         draft.db.execute("CREATE TABLE erased AS SELECT unnest(?) AS id", [list(ids)])
         draft.db.execute("CREATE TABLE everyone AS FROM erased")
         authors = []
+        files = {*source.files.names, *source.beside.names}
         for table, parts in list(draft.parts.items()):
             for raw in parts:
-                if name := _file_of(raw, [*source.files.names, *source.beside.names]):
+                if raw.file:
+                    name = raw.file if raw.file in files else source.name  # else it is the table in a zip file
                     columns = _columns(raw, table, draft)
                     self.tables[name].append((raw, columns))
                     self.rows[name] += draft.count(raw.table)
@@ -187,12 +189,6 @@ class Survey:
 
 def _values(raw: StagedTable, title: str, column: str) -> str:
     return f"SELECT {expression(raw, raw.header.index(title), column, is_user=True)} AS id FROM {raw.table}"
-
-
-def _file_of(raw: StagedTable, files: list[str]) -> str | None:
-    """A table is named after its file, and then perhaps after its sheet, or its place in a zip file."""
-    name = Path(raw.name.rsplit(', sheet "', 1)[0])
-    return next((path.as_posix() for path in (name, *name.parents) if path.as_posix() in files), None)
 
 
 def _columns(raw: StagedTable, table: str, draft: CorpusBuilder) -> Columns:

@@ -28,8 +28,10 @@ _OWN_ID = {
     "users": ["user_id"],
     "labels": ["article_id", "uri", "url", "link", "meta.id"],
 }
-_NAMES_A_POST = re.compile(r"(?i)(repost|retweet|reblog|reshare|forward|reply|parent).*(id|id_str|uri)$|subject\.cid$")
-_NAMES_NO_POST = re.compile(r"(?i)user|author|account|conversation|valid")
+_NAMES_A_POST = re.compile(
+    r"(?i)(?!.*(user|author|account|conversation|valid))"
+    r".*((repost|retweet|reblog|reshare|forward|reply|parent).*(id|id_str|uri)|subject\.cid)$"
+).match
 
 
 class Reposts(NamedTuple):
@@ -65,10 +67,11 @@ class ColumnNames:
         return f"{table}.{column}" if f"{table}.{column}" in self.given else column
 
     def wanted(self, table: str) -> list[str]:
+        """The names that a table's columns may have: ours, then the user's for each of those, then others."""
         theirs = [self.theirs(table, column) for column in READ[table]]
         if table == "articles" and self.is_mapped("shares", "article_id"):
             theirs += [self.theirs("shares", column) for column in READ["shares"]]
-        several = [name.strip() for names in theirs if "," in names for name in names.split(",")]
+        several = re.split(r"\s*,\s*", ",".join(theirs))
         return [*READ[table], *theirs, *several, *_OWN_ID.get(table, ())]
 
     def _find(self, raw: StagedTable, name: str, mapped: bool = False) -> int | None:
@@ -76,13 +79,9 @@ class ColumnNames:
         inside = f"{TASK_DATA}.{name}"
         if inside in raw.header:  # the id in a task's data is the article's, and the one beside it the tool's
             return raw.header.index(inside)
-        found = [i for i, title in enumerate(raw.header) if plain(title) == plain(name)]
-        if not found and mapped and plain(name) in ("", "index") and NAMELESS in raw.header:
-            return raw.header.index(NAMELESS)
-        if len(found) > 1:
-            found = [i for i in found if raw.header[i].casefold() == name.casefold()] or found
-        if len(found) > 1 and mapped:
-            found = [i for i in found if raw.header[i] == name] or found
+        alike = [i for i, title in enumerate(raw.header) if plain(title) == plain(name)]
+        spelling = str if mapped else str.casefold
+        found = [i for i in alike if spelling(raw.header[i]) == spelling(name)] or alike
         if len(found) > 1:
             raise InputError(f'{raw.name} has two columns named "{name}". Rename or remove one.')
         return found[0] if found else None
@@ -118,12 +117,11 @@ class ColumnNames:
             if position is not None and (name in _OWN_ID[table] or not raw.first(gap)):
                 return position
         # Beside a column such as "news_id", the index may only count the rows.
-        if NAMELESS in raw.header and not has_other_id(raw):
-            position = raw.header.index(NAMELESS)
-            query = f"SELECT count(DISTINCT c{position}) = count(*) FROM {raw.table} WHERE {raw.filled}"
-            if first_row(raw.db, query)[0]:
-                return position
-        return None
+        position = raw.position(NAMELESS)
+        if position is None or has_other_id(raw):
+            return None
+        query = f"SELECT count(DISTINCT c{position}) = count(*) FROM {raw.table} WHERE {raw.filled}"
+        return position if first_row(raw.db, query)[0] else None
 
     def _find_id(self, raw: StagedTable, table: str) -> int | None:
         position = self._find(raw, "id")
@@ -159,12 +157,14 @@ class ColumnNames:
             raise self.missing(raw, table, "label")
         if table == "articles" and "author" not in found:
             found |= _authors(raw, found.values())
-        for i, name in enumerate(raw.header if table == "articles" else []):
-            if i not in found.values() and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
+        ignored = []
+        for i, name in enumerate(raw.header):
+            if i in found.values() or name in ("", *DRAW_COLUMNS):
+                continue
+            if table == "articles" and re.fullmatch(r"split[_ -][a-z0-9_]+", name.lower()):
                 found[f"split_{name[6:].lower()}"] = i
-        ignored = [
-            name for i, name in enumerate(raw.header) if name not in ("", *DRAW_COLUMNS) and i not in found.values()
-        ]
+            else:
+                ignored.append(name)
         if ignored and not was_sampled(raw):
             logger.info("%s: not reading the columns %s", raw.name, _listed(ignored))
         return found
@@ -212,7 +212,7 @@ class ColumnNames:
 
 def _with_one_label_column(raw: StagedTable, found: dict[str, int], mapped: list[str]) -> dict[str, int]:
     """Keep the label column that is mapped, or else the first that is filled, or else that of a labelling tool."""
-    taken = {found[column] for column in mapped if column in found}
+    taken = set(map(found.get, mapped))
     offered = [
         column for column in LABEL_COLUMNS if column in found and (column in mapped or found[column] not in taken)
     ]
@@ -237,12 +237,8 @@ def _authors(raw: StagedTable, taken: Collection[int]) -> dict[str, int]:
 
 def repost_advice(raw: StagedTable) -> str | None:
     """How to map the reposts, if a column's name says that it holds the id of another post."""
-
-    def names_a_post(name: str) -> bool:
-        return bool(_NAMES_A_POST.search(name)) and not _NAMES_NO_POST.search(name)
-
-    names = [name for i, name in enumerate(raw.header) if names_a_post(name) and raw.first(f"c{i}::VARCHAR <> ''")]
-    names += filter(names_a_post, raw.fields)
+    names = [name for i, name in enumerate(raw.header) if _NAMES_A_POST(name) and raw.first(f"c{i}::VARCHAR <> ''")]
+    names += filter(_NAMES_A_POST, raw.fields)
     if not names:
         return None
     name = min(names, key=lambda name: (bool(re.search("(?i)reply|parent", name)), len(name)))

@@ -28,58 +28,50 @@ def expression(raw: StagedTable, position: int, column: str, is_user: bool = Fal
     cell = f"c{position}"
     kind = raw.kind(position)
     title = raw.header[position]
+    text = raw.as_text(position)
+    is_nested = plain(title) in raw.nested
     if column in AUTHOR_COLUMNS:  # nothing is learned from it, so nothing in it is refused
-        if raw.is_nested(position) or plain(title) in raw.nested:
-            ids = f"try_cast({raw.as_text(position)} AS JSON) ->> ['did', 'id_str', 'uri', 'id']"
-            return f"if({raw.as_text(position)} LIKE '{{%', list_any_value({ids}), {raw.as_text(position)})"
-        return _trimmed(f"{cell}::VARCHAR")
+        ids = f"try_cast({text} AS JSON) ->> ['did', 'id_str', 'uri', 'id']"
+        return f"if({text} LIKE '{{%', list_any_value({ids}), {text})" if is_nested else _trimmed(text)
     if title in raw.unreadable:
         raise InputError(f'{raw.name}: "{title}" has a type that we cannot read. Save it as text.')
-    if column not in ("label", "labels"):
-        _refuse_nested(raw, position, column)
-    elif raw.is_nested(position):
-        return raw.as_text(position)
-    text = f"{cell}::VARCHAR"
-    if kind == "BLOB" and column in ID_COLUMNS:
-        text = f"if(regexp_full_match(try(decode({cell})), '\\PC*'), try(decode({cell})), lower(hex({cell})))"
-    elif kind == "BLOB":
+    if is_nested and column not in ("label", "labels"):
+        _refuse_nested(raw, text, title, column)
+    if kind == "BLOB":
         text = f"try(decode({cell}))"
-        if bad := raw.first(f"{cell} NOTNULL AND {text} IS NULL"):
-            raise raw.error(bad[0], f'"{title}" holds bytes that are not UTF-8. Save it as text.')
+        if column in ID_COLUMNS:
+            text = f"if(regexp_full_match({text}, '\\PC*'), {text}, lower(hex({cell})))"
+        raw.refuse(f"{cell} NOTNULL AND {text} IS NULL", f'"{title}" holds bytes that are not UTF-8. Save it as text.')
     if kind in ("FLOAT", "DOUBLE"):
         text = f"nullif(nullif({text}, 'nan'), '-nan')"
-    if kind in ("VARCHAR", "BLOB") and (bad := raw.first(f"strlen({text}) > {MAX_CELL}")):
-        raise raw.error(bad[0], TOO_LONG)
+    if kind in ("VARCHAR", "BLOB"):
+        raw.refuse(f"strlen({text}) > {MAX_CELL}", TOO_LONG)
     if column in ("text", "title", "description"):
         text = f"CASE WHEN regexp_matches({text}, '[^\\s\\p{{Z}}]') THEN {text} END"
         return text if raw.stored else f"if({cell}::VARCHAR IN ({_NOTHING}), NULL, {text})"
     if column == "time" and kind.startswith(("TIMESTAMP", "DATE")):
         return f"{cell}::TIMESTAMP"
-    if "INT" not in kind:
-        # Trimming is the costly step on ten million rows, and few tables need it.
-        padded = raw.first(f"regexp_matches({text}, '^[\\s\u00a0]|[\\s\u00a0]$')")
-        text = _trimmed(text) if padded else f"nullif({text}, '')"
+    if "INT" in kind:
+        return time_expression(raw, text) if column == "time" else text
+    # Trimming is the costly step on ten million rows, and few tables need it.
+    padded = raw.first(f"regexp_matches({text}, '^[\\s\u00a0]|[\\s\u00a0]$')")
+    text = _trimmed(text) if padded else f"nullif({text}, '')"
     if column == "time":
         return time_expression(raw, text)
     if column in LABEL_COLUMNS:
         return text
     if was_sampled(raw) and position == raw.position(SAMPLE_ID):
         return f"regexp_replace({text}, '^id:', '')"
-    nothing = _NOBODY if is_user else _NOTHING
-    if "INT" not in kind and not raw.stored and raw.first(f"{text} IN ({nothing})"):
-        text = f"if({text} IN ({nothing}), NULL, {text})"
-    if column in ID_COLUMNS and "INT" not in kind:
+    is_nothing = f"{text} IN ({_NOBODY if is_user else _NOTHING})"
+    if not raw.stored and raw.first(is_nothing):
+        text = f"if({is_nothing}, NULL, {text})"
+    if column in ID_COLUMNS:
         return _id(raw, text, column, 2**24 if kind == "FLOAT" else 2**53, is_user)
     return f"lower({text})" if column.startswith("split") else text
 
 
-def _refuse_nested(raw: StagedTable, position: int, column: str) -> None:
-    title = raw.header[position]
-    found = None
-    if raw.is_nested(position) or plain(title) in raw.nested:
-        start = f"left({raw.as_text(position)}, 1)"
-        found = raw.first(f"{start} IN ('[', '{{')", start)
-    if found:
+def _refuse_nested(raw: StagedTable, text: str, title: str, column: str) -> None:
+    if found := raw.first(f"left({text}, 1) IN ('[', '{{')", f"left({text}, 1)"):
         fix = f'Map one of its fields, as in --columns {column}="{title}.NAME".'
         if found[1] == "[":
             fix = "Join its pieces into one text." if column in ("text", "title") else "Give one value a cell."

@@ -21,7 +21,6 @@ from audience_reg.data.ingest.tables import (
     StagedTable,
     distinct_titles,
     from_memory,
-    new_table,
     no_rows,
     nth_filled_line,
 )
@@ -61,7 +60,7 @@ _COMMENT = ("#", "%", "//")
 def find_header(head: str, wanted: list[str]) -> tuple[int, str, list[str]]:
     """The line number, separator and cells of the first line that names the most wanted columns."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    names = {plain(name) for name in wanted}
+    names = set(map(plain, wanted))
     options = [
         (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for number, line in enumerate(head.split("\n")[:30], 1)
@@ -71,7 +70,7 @@ def find_header(head: str, wanted: list[str]) -> tuple[int, str, list[str]]:
 
     def merit(option: tuple[int, str, list[str]]) -> tuple[int, int, int]:
         number, _, cells = option
-        return len(names & {plain(cell) for cell in cells}), -number, len(cells)
+        return len(names.intersection(map(plain, cells))), -number, len(cells)
 
     return max(options, key=merit, default=(1, ",", [""]))
 
@@ -91,12 +90,12 @@ class CsvFile:
         # DuckDB lets an unclosed quote swallow the rest of the file in silence. A last row of ours shows it.
         self.end_mark = uuid.uuid4().hex
         titles = [cell.strip() for cell in self.header]
-        self.raw = StagedTable(db, new_table(), name, titles, self.place, is_csv=True, pieces=self.pieces)
+        self.raw = StagedTable(db, name, titles, self.place, is_csv=True, pieces=self.pieces)
 
     def load(self) -> StagedTable:
         if self.width > MAX_COLUMNS:
-            problem = f"the header has more than {MAX_COLUMNS:,} columns, the limit."
-            raise self._error(self.header_line, f"{problem} Save only the columns that are needed.")
+            problem = f"the header has more than {MAX_COLUMNS:,} columns, the limit. Save only those that are needed."
+            raise self._error(self.header_line, problem)
         self._mark_start_and_end()
         if not self._read(_QUOTE):
             self._recover()
@@ -135,10 +134,7 @@ class CsvFile:
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=strict)
 
     def place(self, row: int) -> str:
-        try:
-            line, _ = next(islice(self._records(), row, None))
-        except csv.Error as error:  # a cell too long for the csv module, at or before this row
-            raise self._error(error.args[1], TOO_LONG) from error
+        line, _ = next(islice(self._records(), row, None))
         return f"line {line}"
 
     def _error(self, line: int, problem: str) -> InputError:
@@ -189,15 +185,16 @@ class CsvFile:
 
     def _recover(self) -> None:
         """The file is not plain CSV. Read it in the one other way that fits it, or else name the fault."""
-        line, problem = self._first_fault()
-        if self.separator in _OFTEN_UNQUOTED and (
-            self._read_unquoted() or (problem == _OPEN_QUOTE and self._read(_NO_QUOTE))
-        ):
+        may_be_unquoted = self.separator in _OFTEN_UNQUOTED
+        if may_be_unquoted and self._read_unquoted():
             return
         self.quote = _QUOTE
+        line, problem = self._first_fault()
+        if problem == _OPEN_QUOTE and may_be_unquoted and self._read(_NO_QUOTE):
+            return
         if problem == _INVALID and self._read_with_spare_separators():
             return
-        raise self._error(line, problem if problem == TOO_LONG else f"{problem} {_ADVICE}")
+        raise self._error(line, f"{problem} {_ADVICE}")
 
     def _first_fault(self) -> tuple[int, str]:
         line = self.header_line + 1
@@ -209,8 +206,7 @@ class CsvFile:
                 if len(cells) > self.width and first_long_row is None:
                     first_long_row = line
         except csv.Error as error:
-            cause, line = error.args
-            return line, TOO_LONG if "limit" in cause else _OPEN_QUOTE
+            return error.args[0], _OPEN_QUOTE
         return first_long_row or line, _INVALID
 
     def _first_with_cell(self, condition: str) -> tuple[int, Any] | None:
@@ -247,7 +243,7 @@ class CsvFile:
         raw.table = from_memory(raw.db, {"c0": column}, raw.name).table
 
     def _records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-        """Each record with the line on which it starts. A csv.Error carries that line too."""
+        """Each record with the line on which it starts. A csv.Error holds that line."""
         with self.path.open(encoding="utf-8", newline="") as file:
             reader = self._reader(islice(file, 1, None), strict)  # the first line stands for the title and header
             line = self.header_line + 1
@@ -257,17 +253,19 @@ class CsvFile:
                         yield line, cells
                     line = self.header_line + reader.line_num + 1
             except csv.Error as error:
-                raise csv.Error(str(error), line) from error
+                if "limit" in str(error):
+                    raise self._error(line, TOO_LONG) from error
+                raise csv.Error(line) from error
 
 
 def _tidy(raw: StagedTable, has_spaces: bool) -> None:
     """Refuse short rows, and take out what is no data. `has_spaces` says that the header reads "id, text"."""
     width = len(raw.header)
     last_named = max((i for i, cell in enumerate(raw.header) if cell), default=0)
-    short = raw.first(f"c{last_named} IS NULL AND {raw.filled}")
-    if short:
-        problem = f"fewer cells than the header's {width}. Is the file cut off? Empty cells need separators too."
-        raise raw.error(short[0], f"{problem} {_ADVICE}")
+    raw.refuse(
+        f"c{last_named} IS NULL AND {raw.filled}",
+        f"fewer cells than the header's {width}. Is the file cut off? Empty cells need separators too. {_ADVICE}",
+    )
     if width == 1:
         return
     if has_spaces:
@@ -280,15 +278,14 @@ def _tidy(raw: StagedTable, has_spaces: bool) -> None:
 
 def _drop_repeated_headers(raw: StagedTable, position: int) -> None:
     """Files that were strung together each bring their header."""
-    keys = [plain(name) for name in raw.header]
-    named = [key for key in keys if key]
+    keys = list(map(plain, raw.header))
+    named = list(filter(None, keys))
     if len(named) < 2:
         return
     spellings = "|".join(r"[\W_]*".join(["", *key, ""]) for key in named[-100:])
-    cells = ", ".join(f"coalesce(c{i}, '')" for i in range(len(keys)))
-    query = f"SELECT rowid, [{cells}] FROM {raw.table} WHERE regexp_full_match(c{position}, '(?i){spellings}')"
-    for row, values in raw.db.execute(query).fetchall():
-        found = [plain(value) for value in values]
+    query = f"SELECT rowid, * FROM {raw.table} WHERE regexp_full_match(c{position}, '(?i){spellings}')"
+    for row, *cells in raw.db.execute(query).fetchall():
+        found = [plain(cell or "") for cell in cells]
         if found == keys:
             raw.db.execute(f"DELETE FROM {raw.table} WHERE rowid = {row}")
         elif len(set(found) & set(named)) >= max(2, len(keys) - 1):
@@ -325,7 +322,7 @@ def edges_from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head:
             yield line, "" if row and edit.row(row) is GONE else line
 
     place = partial(nth_filled_line, path, is_filled=lambda line: line != "\n")
-    raw = StagedTable(db, new_table(), name, ["follower", "followee"], place, pieces=pieces)
+    raw = StagedTable(db, name, ["follower", "followee"], place, pieces=pieces)
     # Each line that is not empty is one cell.
     source = """read_csv($path, columns={'line': 'VARCHAR'}, auto_detect=false, header=false, delim='\x1f', quote='',
         escape='', new_line='\\n', nullstr='\x1e', parallel=false, hive_partitioning=false, compression='none')"""
@@ -338,9 +335,8 @@ def edges_from_lines(db: duckdb.DuckDBPyConnection, path: Path, name: str, head:
     db.execute(f"DELETE FROM {raw.table} WHERE coalesce(c0, '') = '' AND coalesce(c1, '') = ''")
     first = [cell.strip('"') for cell in re.split(separator, lines[0])[:2]]
     (row, _) = raw.first("true") or (0, None)
-    is_matrix = head.startswith("%%MatrixMarket")  # its first line is the size of the matrix
-    if is_matrix or _is_header(raw, first, row, wanted):
-        raw.header = raw.header if is_matrix else first
+    if _is_header(raw, first, row, wanted):
+        raw.header = first
         db.execute(f"DELETE FROM {raw.table} WHERE rowid = {row}")
     if bad := raw.first("cells NOT BETWEEN 2 AND 4", "cells"):
         problem = f"an edge has two ids and perhaps a weight and a time, but this line has {bad[1]} cells."

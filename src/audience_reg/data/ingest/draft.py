@@ -20,7 +20,7 @@ from audience_reg.data.ingest.csv_files import ENDS, name_ends
 from audience_reg.data.ingest.files import Files
 from audience_reg.data.ingest.labels import LIST, VOTE_COLUMNS, Labels
 from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row, from_memory, new_table, write_table
+from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row, from_memory, write_table
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION
 from audience_reg.data.schema import (
     AUTHOR_COLUMNS,
@@ -90,10 +90,13 @@ class CorpusBuilder:
     def open(self, table: str, files: Files, name: str, sheet: str | None = None) -> StagedTable:
         """A file that is a part of `table`."""
         wanted = self.columns.wanted(table)
-        if table != "follows":
-            return from_file(self.db, files.path(name), name, wanted, self.scratch, sheet)
-        raw = from_file(self.db, files.path(name), name, [*wanted, *chain(*ENDS)], self.scratch, sheet, edges=True)
-        name_ends(raw, wanted)
+        edges = table == "follows"
+        raw = from_file(
+            self.db, files.path(name), name, [*wanted, *chain(*ENDS)] if edges else wanted, self.scratch, sheet, edges
+        )
+        raw.file = name
+        if edges:
+            name_ends(raw, wanted)
         return raw
 
     def put(self, table: str, raw: StagedTable) -> None:
@@ -160,15 +163,14 @@ class CorpusBuilder:
         for part, (raw, found) in enumerate(zip(self.parts[table], located, strict=True), first):
             values = self._values(table, part, raw, found)
             if table == "articles":
-                self._take_audiences(raw, values.get("id") or f"({self.count(table)} + rowid)::VARCHAR")
+                if "id" not in found:
+                    values["id"] = f"({self.count(table)} + row_number() OVER (ORDER BY rowid) - 1)::VARCHAR"
+                    self.parts["labels"][:] = filter(samples.was_sampled, self.parts["labels"])
+                self._take_audiences(raw, values["id"])
                 values |= self._repost_values(raw)
             select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
-            rows = f"FROM (SELECT {part * PART} + rowid AS n, {select} FROM {raw.table})"
-            if table == "articles" and "id" not in found:
-                rows = f"SELECT *, ({self.count(table)} + row_number() OVER (ORDER BY n) - 1)::VARCHAR AS id {rows}"
-                self.parts["labels"][:] = filter(samples.was_sampled, self.parts["labels"])
-            else:
-                rows += " WHERE " + " OR ".join(f'"{name}" NOTNULL' for name in values if name not in _NO_CONTENT)
+            filled = " OR ".join(f'"{name}" NOTNULL' for name in values if name not in _NO_CONTENT)
+            rows = f"FROM (SELECT {part * PART} + rowid AS n, {select} FROM {raw.table}) WHERE {filled}"
             self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
 
     def _values(self, table: str, part: int, raw: StagedTable, found: dict[str, int]) -> dict[str, str]:
@@ -201,11 +203,12 @@ class CorpusBuilder:
         has_shares = "shares" in self.queries or any(not part.derived for part in self.parts["shares"])
         if has_shares or "audience_ids" not in raw.header:
             return
-        position = raw.header.index("audience_ids")
-        cell = raw.as_text(position)
-        if bad := raw.first(f"{cell} <> '' AND NOT (json_valid({cell}) AND starts_with({cell}, '['))"):
-            raise raw.error(bad[0], 'audience_ids is not a list such as ["ann", "bob"]. Or give a shares table.')
-        shares = StagedTable(self.db, new_table(), "audience_ids", ["article_id", "user_id"], derived=True)
+        cell = raw.as_text(raw.header.index("audience_ids"))
+        raw.refuse(
+            f"{cell} <> '' AND NOT (json_valid({cell}) AND starts_with({cell}, '['))",
+            'audience_ids is not a list such as ["ann", "bob"]. Or give a shares table.',
+        )
+        shares = StagedTable(self.db, "audience_ids", ["article_id", "user_id"], derived=True)
         self.db.execute(
             f"""CREATE TABLE {shares.table} AS SELECT {article_id} AS c0,
                 nullif(unnest(json_extract_string(nullif({cell}, ''), '$[*]')), 'NaN') AS c1 FROM {raw.table}"""
@@ -222,9 +225,10 @@ class CorpusBuilder:
             FROM articles WHERE shared NOTNULL;
             DELETE FROM articles WHERE shared NOTNULL"""
         )
-        step = """UPDATE reposts SET shared = above.shared
+        self.follow_chains(
+            """UPDATE reposts SET shared = above.shared
             FROM (SELECT id, min(shared) AS shared FROM reposts GROUP BY id) above WHERE reposts.shared = above.id"""
-        self.follow_chains(step)
+        )
         labelled = self.count("reposts WHERE label NOTNULL")
         if labelled:
             self.skipped[LABEL_OF_SHARE] += labelled
@@ -233,9 +237,7 @@ class CorpusBuilder:
             )
 
         # A repost's text is the article's, whole or cut short, and so no comment.
-        shares = StagedTable(
-            self.db, new_table(), "reposts", ["article_id", "user_id", "id", "time", "text"], derived=True
-        )
+        shares = StagedTable(self.db, "reposts", ["article_id", "user_id", "id", "time", "text"], derived=True)
         self.db.execute(
             f"""CREATE TABLE {shares.table} AS SELECT shared AS c0, author AS c1, share_id AS c2, time AS c3,
                 if(starts_with(text, 'RT @') OR text = original, NULL, text) AS c4

@@ -8,13 +8,14 @@ import posixpath
 import re
 import shutil
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -96,23 +97,23 @@ class Files:
     def __init__(self, root: Path, names: Iterable[str] | None = None, elsewhere: Mapping[str, Path] = {}) -> None:
         self.root = root
         self.elsewhere = elsewhere  # the files that do not lie where their names say
-        self.empty_folders: list[str] = []
+        self.listed_folders: list[str] = []  # an empty one shows only here
         self.names = sorted(self._walk()) if names is None else list(names)
 
     def _walk(self) -> Iterator[str]:
         seen = set()
         for folder, folders, names in os.walk(self.root, followlinks=True):
             stat = Path(folder).stat()
-            if stat.st_ino and (stat.st_dev, stat.st_ino) in seen:  # a link back to a folder already listed
+            identity = stat.st_dev, stat.st_ino or folder
+            if identity in seen:  # a link back to a folder already listed
                 folders.clear()
                 continue
-            seen.add((stat.st_dev, stat.st_ino))
-            folders[:] = sorted(name for name in folders if not HIDDEN.search(name))
+            seen.add(identity)
+            folders[:] = sorted(filterfalse(HIDDEN.search, folders))
             prefix = folder[len(str(self.root)) + 1 :].replace(os.sep, "/")
-            names = [name for name in names if not HIDDEN.search(name)]
-            if prefix and not names and not folders:
-                self.empty_folders.append(prefix)
-            yield from (f"{prefix}/{name}" if prefix else name for name in names)
+            self.listed_folders.append(prefix)
+            for name in filterfalse(HIDDEN.search, names):
+                yield posixpath.join(prefix, name)
 
     def without(self, names: Iterable[str]) -> "Files":
         rest = copy.copy(self)
@@ -122,7 +123,7 @@ class Files:
 
     def folders(self) -> list[str]:
         """Every folder, empty ones too."""
-        holders = {*map(posixpath.dirname, self.names), *self.empty_folders}
+        holders = {*map(posixpath.dirname, self.names), *filterfalse(HIDDEN.search, self.listed_folders)}
         return sorted({folder for holder in holders for folder in accumulate(holder.split("/"), posixpath.join)})
 
     def read(self, name: str) -> bytes:
@@ -159,16 +160,19 @@ def one_file(path: Path, name: str) -> Files:
 class Archive(Files):
     """A tar or zip file. Members are laid end to end in one scratch file, so their names never reach the disk."""
 
-    def __init__(self, path: Path, spool: IO[bytes], scratch: Path) -> None:
+    def __init__(self, path: Path, scratch: Path) -> None:
         super().__init__(path, [])
-        self._spool = spool
-        self._scratch = scratch
+        self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._spans: dict[str, tuple[int, int]] = {}
-        self._size = 0
-        with reading(path, RuntimeError):  # as zipfile raises for passwords and unknown methods
-            self._unzip() if kind_of(path, "") == "zip" else self._untar()
-        self.names = sorted(name for name in self._spans if not HIDDEN.search(name))
-        self.empty_folders = [name for name in self.empty_folders if not HIDDEN.search(name)]
+        members = self._unzip() if kind_of(path, "") == "zip" else self._untar()
+        # zipfile raises a RuntimeError for passwords and unknown methods.
+        with reading(path, RuntimeError), (self._scratch / "members").open("wb") as spool:
+            for name, content in members:
+                start = spool.tell()
+                shutil.copyfileobj(content, spool)
+                self._spans[name] = start, spool.tell() - start
+        self._spool = pa.OSFile(spool.name)
+        self.names = sorted(filterfalse(HIDDEN.search, self._spans))
 
     def _inside(self, name: str) -> str:
         clean = posixpath.normpath(name.replace("\\", "/"))
@@ -176,56 +180,45 @@ class Archive(Files):
             raise InputError(f'{self.root} holds the path "{name}", which leaves its folder. Get a clean copy.')
         return clean
 
-    def _count(self, size: int) -> None:
-        self._size += size + 512
-        check_unpacked(self.root, self._size)
-
-    def _keep(self, name: str, content: Any) -> None:
-        start = self._spool.tell()
-        shutil.copyfileobj(content, self._spool)
-        self._spans[name] = start, self._spool.tell() - start
-
-    def _unzip(self) -> None:
+    def _unzip(self) -> Iterator[tuple[str, Any]]:
         with zipfile.ZipFile(self.root) as archive:
-            self._count(sum(member.file_size + 512 for member in archive.infolist()))
+            check_unpacked(self.root, sum(member.file_size + 512 for member in archive.infolist()))
             for member in archive.infolist():
                 name = self._inside(member.filename)
                 if member.is_dir():
-                    self.empty_folders.append(name)  # or not empty: all that the archive lists
+                    self.listed_folders.append(name)
                 else:
-                    with archive.open(member) as content:
-                        self._keep(name, content)
+                    yield name, archive.open(member)
 
-    def _untar(self) -> None:
+    def _untar(self) -> Iterator[tuple[str, Any]]:
         links = {}
+        size = 0
         with open_bytes(self.root) as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in progress("Unpacking", archive, unit=" files"):
                 name = self._inside(member.name)
-                self._count(member.size)
+                size += member.size + 512
+                check_unpacked(self.root, size)
                 if member.isfile():
-                    self._keep(name, archive.extractfile(member))
+                    yield name, archive.extractfile(member)
                 elif member.isdir():
-                    self.empty_folders.append(name)
+                    self.listed_folders.append(name)
                 elif member.islnk() or member.issym():
                     folder = posixpath.dirname(name) if member.issym() else ""
                     links[name] = self._inside(posixpath.join(folder, member.linkname))
             # tarfile takes a missing header for the end, so look for the closing blocks, then reach the checksum.
             if file.read(512) != bytes(512):
                 raise EOFError("it has no end mark")
-            while rest := file.read(2**20):
-                self._count(len(rest))
+            while file.read(2**20):
+                check_unpacked(self.root, file.tell())
         self._spans |= {name: self._spans[target] for name, target in links.items() if target in self._spans}
 
     def read(self, name: str) -> bytes:
         start, size = self._spans[name]
-        self._spool.seek(start)
-        return self._spool.read(size)
+        return self._spool.read_at(size, start)
 
     def path(self, name: str) -> Path:
         start, size = self._spans[name]
-        path = self._scratch / f"member-{start}"
-        self._spool.seek(start)
+        path = self._scratch / str(start)
         with path.open("wb") as file:
-            for done in range(0, size, 2**24):
-                file.write(self._spool.read(min(2**24, size - done)))
+            shutil.copyfileobj(self._spool.get_stream(start, size), file)
         return path

@@ -21,7 +21,6 @@ from audience_reg.data.ingest.tables import (
     Pieces,
     StagedTable,
     json_pointer,
-    new_table,
     no_rows,
     nth_filled_line,
 )
@@ -194,7 +193,7 @@ def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list
     groups: dict[str, list[str]] = {}
     for key in keys:
         groups.setdefault(key if plain(key) in apart else plain(key), []).append(key)
-    raw = StagedTable(db, new_table(), name, [spellings[-1] for spellings in groups.values()])
+    raw = StagedTable(db, name, [spellings[-1] for spellings in groups.values()])
     raw.nested = frozenset(plain(key) for shape in shapes for key in shape if not isinstance(shape[key], str))
     raw.fields = sorted({field for shape in shapes[:_MOST_SHAPES] for field in _fields(shape) if field not in shape})
     raw.pieces = partial(_pieces, wanted)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from audience_reg.data.ingest.files import DAMAGED, TOO_DEEP, check_unpacked
+from audience_reg.data.ingest.files import TOO_DEEP, check_unpacked, reading
 from audience_reg.data.ingest.tables import GONE
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
@@ -134,8 +134,8 @@ def _chunks(
     size = 0
     packed = path.stat().st_size
     decoder = None
-    try:
-        with open_bytes(path) as file:
+    with reading(name), open_bytes(path) as file:
+        try:
             # `read` would lose what it has unpacked when it meets the cut.
             while (most is None or size < most) and (chunk := file.read1(_CHUNK)):  # type: ignore[attr-defined]
                 if not size and (encoding := json.detect_encoding(chunk)) != "utf-8":
@@ -145,12 +145,8 @@ def _chunks(
                     check_unpacked(path, size)
                 progress(len(chunk))
                 yield decoder.decode(chunk).encode(errors="surrogateescape") if decoder else chunk
-    except EOFError:
-        skipped[CUT_OFF] += 1
-    except DAMAGED as error:
-        if isinstance(error, PermissionError | FileNotFoundError):
-            raise
-        raise InputError(f"{name} is damaged ({error}). Download or copy it again.") from error
+        except EOFError:
+            skipped[CUT_OFF] += 1
 
 
 def _blocks(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:

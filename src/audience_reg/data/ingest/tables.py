@@ -4,12 +4,14 @@ import errno
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count, islice
 from pathlib import Path
+from types import NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import duckdb
@@ -25,12 +27,17 @@ from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 
 PART = 2**40
+_NESTED = (list, tuple, set, frozenset, dict, np.ndarray)
 NAMELESS = "Unnamed: 0"  # a pandas index without a name, as pandas calls it on reading a CSV file
 TOO_LONG = f"a cell is longer than the limit of {MAX_CELL // 2**20} MiB. Shorten it, or look for an unclosed quote."
 
 
 GONE: Any = object()  # in an edited value, stands where a row, an item or a member is to be taken out
 Pieces: TypeAlias = Iterator[tuple[str, str]]  # each stretch of a text, as it was and as it will be
+
+
+def new_table() -> str:
+    return f"raw_{uuid.uuid4().hex}"
 
 
 class Edit(NamedTuple):
@@ -45,11 +52,12 @@ class StagedTable:
     """A DuckDB table with columns c0, c1, ... in the order of `header`, and rows in the order of the file."""
 
     db: duckdb.DuckDBPyConnection
-    table: str
     name: str
     header: list[str]
     place: Callable[[int], str] = lambda row: f"row {row + 1}"
-    nested: frozenset[str] = frozenset()  # plain names of columns whose text is a JSON list or object
+    table: str = field(default_factory=new_table)
+    file: str = ""  # the name of the file that it was read from, if any
+    nested: frozenset[str] = frozenset()  # plain names of the columns that hold lists or records, perhaps as JSON
     unreadable: frozenset[str] = frozenset()  # columns of a type that DuckDB lacks, which are left empty
     is_csv: bool = False  # or a sheet of a workbook
     is_workbook: bool = False
@@ -68,12 +76,8 @@ class StagedTable:
 
     def as_text(self, position: int) -> str:
         """SQL for a column as text, with its lists and records in JSON."""
-        return f"to_json(c{position})::VARCHAR" if self.is_nested(position) else f"c{position}::VARCHAR"
-
-    def is_nested(self, position: int) -> bool:
-        """Whether a column's type is a list or a record."""
-        kind = self.kind(position)
-        return kind.endswith("]") or kind.startswith(("STRUCT", "MAP"))
+        is_typed = re.search(r"^(STRUCT|MAP)|\]$", self.kind(position))
+        return f"to_json(c{position})::VARCHAR" if is_typed else f"c{position}::VARCHAR"
 
     def add_column(self, name: str, value: str | None, expression: str = "?") -> None:
         """Give every row one value, such as the split that the file's name tells, or what `expression` makes of it."""
@@ -111,6 +115,11 @@ class StagedTable:
         """The first row that meets an SQL condition, and `value` there."""
         query = f"SELECT rowid, {value} FROM {self.table} WHERE {condition} ORDER BY rowid LIMIT 1"
         return first_row(self.db, query)
+
+    def refuse(self, condition: str, problem: str) -> None:
+        """Raise an error at the first row that meets an SQL condition, if one does."""
+        if bad := self.first(condition):
+            raise self.error(bad[0], problem)
 
 
 class Parts(list[StagedTable]):
@@ -173,103 +182,81 @@ def json_pointer(keys: list[str]) -> str:
     return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
 
 
-def new_table() -> str:
-    return f"raw_{uuid.uuid4().hex}"
-
-
 def no_rows(db: duckdb.DuckDBPyConnection, name: str) -> StagedTable:
     """A table without rows in a format that then names no columns. It has all that any table needs."""
     return from_memory(db, dict.fromkeys(chain(*REQUIRED.values(), ["label"]), ()), name)
 
 
-def is_table(data: Any) -> bool:
-    return isinstance(data, Mapping | pd.DataFrame | pa.Table | Dataset)
-
-
-def _as_columns(data: Any) -> Any:
-    """Rows as a dict of columns, and bare texts as the column "text"."""
+def _columns_of(data: Any) -> Iterable[tuple[Any, Any]]:
+    """The name and values of each column. Bare texts are the column "text"."""
     if isinstance(data, pd.Series):
-        return data.to_frame("text")
-    if isinstance(data, pa.Array | pa.ChunkedArray):
-        return {"text": data}
+        data = data.to_frame("text")
+    if isinstance(data, pd.DataFrame) and (data.index.name or not data.index.equals(pd.RangeIndex(len(data)))):
+        index = data.index.to_frame().rename(columns={0: NAMELESS})  # it may well hold the ids
+        return chain(index.drop(columns=data.columns, errors="ignore").items(), data.items())
+    if isinstance(data, Mapping | pd.DataFrame):
+        return data.items()
     rows = as_list(data)
     if not rows or not all(isinstance(row, Mapping) for row in rows):
-        return {"text": rows}
-    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+        return [("text", rows)]
+    return [(key, [row.get(key) for row in rows]) for key in dict.fromkeys(chain.from_iterable(rows))]
 
 
 def from_memory(db: duckdb.DuckDBPyConnection, data: Any, name: str, wanted: Sequence[str] = ()) -> StagedTable:
     """Read a dict of lists, a list of dicts or of texts, a DataFrame, an Arrow table or a Dataset."""
-    if not is_table(data):
-        if not isinstance(data, Iterable):
-            raise InputError(f"{name} is of type {type(data).__name__}. Pass a path, a DataFrame, a Dataset or a list.")
-        data = _as_columns(data)
-    nested = {}
+    in_json = []
     try:
         if isinstance(data, Dataset):
             data = data.with_format("arrow")[:].replace_schema_metadata(data.features.arrow_schema.metadata)
-        if not isinstance(data, pa.Table):
-            given = [*_index(data), *data.items()]
-            columns = [(str(key), list(v.values()) if isinstance(v, Mapping) else v) for key, v in given]
-            nested = {key: _json(values) for key, values in columns if _is_nested(values)}
-            data = pa.table([_column(nested.get(key, values)) for key, values in columns], [key for key, _ in columns])
-        raw = from_batches(db, data.schema, data.to_batches(), name, wanted)
+        elif not isinstance(data, pa.Table):
+            columns = [(str(key), *_column(values)) for key, values in _columns_of(data)]
+            in_json = [key for key, _, is_json in columns if is_json]
+            data = pa.table([array for _, array, _ in columns], [key for key, _, _ in columns])
+        return from_batches(db, data.schema, data.to_batches(), name, wanted, in_json)
     except RecursionError as error:
         raise InputError(f"{name} has a value that is {TOO_DEEP}. Leave out that column.") from error
     except (pa.ArrowException, AttributeError, TypeError) as error:
-        raise InputError(f"{name} is not a table ({error}). Pass a dict of equally long lists.") from error
-    raw.nested = frozenset(map(plain, nested))
-    raw.add_fields(wanted)
-    return raw
+        raise InputError(
+            f"{name} is not a table ({error}). Pass a path, a DataFrame, a Dataset or a dict of equally long lists."
+        ) from error
 
 
-def _index(data: Any) -> Iterator[tuple[str, Any]]:
-    """The levels of a DataFrame's index, which may well hold the ids."""
-    if isinstance(data, pd.DataFrame) and (data.index.name or not data.index.equals(pd.RangeIndex(len(data)))):
-        for level, name in enumerate(data.index.names):
-            if name not in data.columns and (name is not None or data.index.nlevels == 1):
-                yield NAMELESS if name is None else name, data.index.get_level_values(level).to_series()
-
-
-_NESTED = (list, tuple, set, frozenset, dict, np.ndarray)
-
-
-def _is_nested(values: Any) -> bool:
-    if isinstance(values, str | pa.Array | pa.ChunkedArray) or getattr(values, "dtype", object) != object:  # noqa: E721
-        return getattr(values, "ndim", 1) > 1
-    return any(issubclass(kind, _NESTED) for kind in set(map(type, values)))
-
-
-def _json(values: Any) -> list[str | None]:
-    def simple(value: Any) -> Any:
-        if isinstance(value, set | frozenset):
-            return list(value)
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    return [json.dumps(v, default=simple, skipkeys=True) if isinstance(v, _NESTED) else v for v in values]
-
-
-def _column(values: Any) -> Any:
+def _column(values: Any) -> tuple[Any, bool]:
+    """The values in Arrow, and whether lists or records among them have become JSON."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
+        return values, False
     if isinstance(values, str):
         raise TypeError("a column is one string")
-    if getattr(values, "dtype", object) != object:  # noqa: E721
-        return pa.array(values)
-    values = list(values)
-    if set(map(type, values)) - {type(None)} == {bytes}:
-        return pa.array(values, pa.large_binary())
+    if getattr(values, "dtype", object) != object and values.ndim == 1:  # noqa: E721
+        return pa.array(values), False
+    values = list(values.values() if isinstance(values, Mapping) else values)
+    kinds = set(map(type, values)) - {NoneType}
+    if kinds == {bytes}:
+        return pa.array(values, pa.large_binary()), False
     # Going by way of a number type would round long ids.
-    texts = [value if isinstance(value, str) else None if pd.isna(value) is True else str(value) for value in values]
+    texts = [value if value is None or isinstance(value, str) else _as_text(value) for value in values]
     try:
-        return pa.array(texts, pa.large_string())
+        array = pa.array(texts, pa.large_string())
     except UnicodeEncodeError:  # half an emoji, left where a tweet was cut short
-        return pa.array([text and text.encode(errors="replace") for text in texts], pa.large_string())
+        array = pa.array([text and text.encode(errors="replace") for text in texts], pa.large_string())
+    return array, any(issubclass(kind, _NESTED) for kind in kinds)
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, _NESTED):
+        return json.dumps(value, default=_for_json, skipkeys=True)
+    return None if pd.isna(value) is True else str(value)
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _readable(db: duckdb.DuckDBPyConnection, kind: pa.DataType) -> bool:
     """Whether DuckDB takes this type. A column that we do not even use must not stop the table."""
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind):
+    if kind in (pa.string(), pa.large_string()) or pa.types.is_integer(kind):
         return True
     try:
         db.from_arrow(pa.table({"c": pa.nulls(0, kind)})).fetchall()
@@ -305,31 +292,31 @@ def titles_of(schema: pa.Schema) -> list[str]:
     return [NAMELESS if name == "__index_level_0__" else name for name in schema.names]
 
 
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return pa.list_(pa.float32()) if pa.types.is_float16(kind.value_type) else kind
-    return pa.float32() if pa.types.is_float16(kind) else pa.string() if pa.types.is_null(kind) else kind
-
-
 def from_batches(
     db: duckdb.DuckDBPyConnection,
     schema: pa.Schema,
     batches: Iterable[pa.RecordBatch],
     name: str,
-    wanted: Sequence[str] = (),
+    wanted: Sequence[str],
+    in_json: Sequence[str] = (),
 ) -> StagedTable:
+    """Read Arrow's batches. The columns `in_json` hold lists or records as text."""
     if not schema.names:
         raise InputError(f"{name} has no columns. Leave it out, or name its columns.")
     features = Features.from_arrow_schema(schema) if b"huggingface" in (schema.metadata or {}) else {}
     schema, batches = with_index(schema, batches)
     shape = _with_fields(pa.Table.from_batches([], schema), wanted).schema
-    raw = StagedTable(db, new_table(), name, titles_of(shape))
+    raw = StagedTable(db, name, titles_of(shape))
     kinds = {}
     values = []
     class_names = []
     for i, title in enumerate(raw.header):
         value = f"c{i}"
-        kind = _plain_type(shape.types[i])
+        kind = shape.field(i).type
+        if kind == pa.float16():  # which DuckDB lacks
+            kind = pa.float32()
+        if title in in_json or pa.types.is_nested(kind):
+            raw.nested |= {plain(title)}
         feature = features.get(title)
         each = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
         if _readable(db, kind):
@@ -352,6 +339,7 @@ def from_batches(
     db.register("incoming", pa.RecordBatchReader.from_batches(pa.schema(kinds), incoming))
     db.execute(f"CREATE TABLE {raw.table} AS SELECT {', '.join(values)} FROM incoming", class_names)
     db.unregister("incoming")
+    raw.add_fields(wanted)
     return raw
 
 

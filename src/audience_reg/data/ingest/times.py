@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 import pyarrow as pa
 from dateutil import parser
 
-from audience_reg.data.ingest.tables import StagedTable
+from audience_reg.data.ingest.tables import StagedTable, first_row
+from audience_reg.errors import InputError
 
 _NUMBER = r"-?\d+(\.\d*)?([eE]\+?\d+)?"
 _ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d./-])")
+_YEAR_FIRST = re.compile(r"\d\d[/-] ?(0?[1-9]|1[0-2])[/-] ?(0[1-9]|[12]\d|3[01])")  # as 24/02/13 may be read
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'nat', 'null', 'none', '-', '\\n', '<na>')"
 _FIX = "Write times as 2024-02-01 or 2024-02-01T13:30:00Z."
 
@@ -37,11 +39,11 @@ def _from_number(raw: StagedTable, text: str) -> str:
     number = f"try_cast({text} AS DOUBLE)"
     query = f"""SELECT min({number}), max({number}), bool_and({number} % 1 = 0) FROM {raw.table}
         WHERE isfinite({number})"""
-    low, high, whole = raw.db.execute(query).fetchall()[0]
+    low, high, whole = first_row(raw.db, query)
     if low is None:
         return "NULL::TIMESTAMP"
-    for digits, spelling in ((4, "%Y"), (8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
-        if whole and 19 * 10 ** (digits - 2) <= low <= high < 21 * 10 ** (digits - 2):
+    for year, spelling in ((1, "%Y"), (1e4, "%Y%m%d"), (1e10, "%Y%m%d%H%M%S")):
+        if whole and 1900 * year <= low <= high < 2100 * year:
             return f"strptime({number}::BIGINT::VARCHAR, '{spelling}')"
     if 30_000 <= low <= high < 60_000:  # a spreadsheet's count of days, 1982 to 2064
         return f"make_timestamp(round(({number} - 25569) * 86400)::BIGINT * 1000000)"
@@ -53,34 +55,24 @@ def _from_number(raw: StagedTable, text: str) -> str:
     return f"make_timestamp(round({number} * {microseconds})::BIGINT)"
 
 
-def _refuse_year_first(raw: StagedTable, values: dict[str, int]) -> None:
-    """Refuse dates such as 24/02/13 if all of them can be read with the year first, too."""
-    dates = [match for value in values if (match := _DAY_AND_MONTH.search(value))]
-
-    def year_first(date: re.Match[str]) -> bool:
-        try:
-            datetime(2000 + int(date[1]), int(date[3]), int(date[4]))
-        except ValueError:
-            return False
-        return date[2] != "." and len(date[1]) == len(date[4]) == 2
-
-    if all(map(year_first, dates)):
-        for date in (date for date in dates if date[1] != date[4]):
-            raise raw.error(values[date.string], f'time "{date.string}" could have the year first or last. {_FIX}')
-
-
 def _day_first(raw: StagedTable, values: dict[str, int]) -> bool:
-    _refuse_year_first(raw, values)
-    dates = [(int(m[1]), int(m[3]), m[2], value) for value in values if (m := _DAY_AND_MONTH.search(value))]
-    day_first = next((value for first, _, _, value in dates if first > 12), None)
-    month_first = next((value for _, second, _, value in dates if second > 12), None)
+    """Whether dates such as 01/02/2024 have the day first. `values` has the row of each spelling."""
+
+    def refuse(value: str, problem: str) -> InputError:
+        return raw.error(values[value], f'time "{value}" {problem}. {_FIX}')
+
+    dates = list(filter(None, map(_DAY_AND_MONTH.search, values)))
+    unclear = [date.string for date in dates if date[1] != date[4]]
+    if unclear and all(_YEAR_FIRST.fullmatch(date[0]) for date in dates):
+        raise refuse(unclear[0], "could have the year first or last")
+    day_first = [date.string for date in dates if int(date[1]) > 12]
+    month_first = [date.string for date in dates if int(date[3]) > 12]
     if day_first and month_first:
-        problem = f'time "{month_first}" has the month first, but "{day_first}" has the day first.'
-        raise raw.error(values[month_first], f"{problem} {_FIX}")
+        raise refuse(month_first[0], f'has the month first, but "{day_first[0]}" has the day first')
     # Dates with dots have the day first wherever they are written.
-    unclear = next((value for first, second, mark, value in dates if first != second and mark != "."), None)
+    unclear = [date.string for date in dates if int(date[1]) != int(date[3]) and date[2] != "."]
     if unclear and not (day_first or month_first):
-        raise raw.error(values[unclear], f'time "{unclear}" could have the day or the month first. {_FIX}')
+        raise refuse(unclear[0], "could have the day or the month first")
     return not month_first
 
 

@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -37,7 +38,7 @@ def sheet_names(path: Path, name: str) -> list[str]:
 def cell_text(value: Any) -> str:
     if isinstance(value, int | float) and abs(value) >= 1e15:
         return f"{value:.14E}"  # a spreadsheet keeps 15 digits of a number; written so, it is refused as an id
-    return "" if value is None else str(value)
+    return "" if value is None else str(value).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sheet_as_csv(path: Path, name: str, wanted: list[str], copy: Path, title: str | None) -> str:
@@ -51,15 +52,14 @@ def sheet_as_csv(path: Path, name: str, wanted: list[str], copy: Path, title: st
 
     with open_workbook(path, name, read_only=True, data_only=True) as book:
         merits = {sheet.title: merit(sheet) for sheet in book.worksheets if title in (None, sheet.title)}
-        best = [title for title in merits if merits[title] == max(merits.values())]
-        if len(best) > 1 and merits[best[0]] > 0:
+        best, *others = (title for title in merits if merits[title] == max(merits.values()))
+        if others and merits[best] > 0:
             raise InputError(
-                f'{name} has the same columns on the sheets "{best[0]}" and "{best[1]}". '
+                f'{name} has the same columns on the sheets "{best}" and "{others[0]}". '
                 "Keep one, or save each as a file of its own."
             )
-        rows = [[cell_text(cell) for cell in row] for row in book[best[0]].iter_rows(values_only=True)]
-    width = max(map(len, rows), default=0)
+        rows = [list(map(cell_text, row)) for row in book[best].values]
+    columns = zip_longest(*rows, fillvalue="")  # rows end at their last filled cell
     with copy.open("w", encoding="utf-8", newline="") as file:
-        padded = ([cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row] + [""] * width for row in rows)
-        csv.writer(file, lineterminator="\n").writerows(row[:width] for row in padded)
-    return best[0]
+        csv.writer(file, lineterminator="\n").writerows(zip(*columns, strict=True))
+    return best

@@ -142,6 +142,15 @@ class Activity:
     def follow(self, id_: str | None, user: str, followee: str) -> None:
         self._rows["follows"].append((hash(id_) if id_ else None, user, followee))
 
+    def listed(self, kind: str, subject: str, user: str, time: float | None = None) -> None:
+        """A user in one of an API's lists: of an account's followers or follows, or of a post's likes or reposts."""
+        if kind == "followers":
+            self.follow(None, user, subject)
+        elif kind in ("following", "follows"):
+            self.follow(None, subject, user)
+        else:
+            self.reaction(None, user, subject, time, not kind.startswith(("lik", "fav")))
+
     def profile(self, user: str, description: str | None, version: float | None) -> None:
         self._rows["profiles"].append((user, description, version or 0))
 
@@ -218,14 +227,12 @@ def put_tables(draft: CorpusBuilder, platform: str) -> None:
     _drop_deleted(draft)
     (_links_as_articles if draft.options.articles == "links" else _posts_as_articles)(draft)
     # Order by a hash: the corpus is then the same in whatever order the files came.
+    articles = StagedTable(draft.db, platform, ["id", "text", "title", "source", "group", "time", "author"])
     draft.db.execute(
-        f"""CREATE TABLE dump_sorted AS SELECT id AS c0, text AS c1, title AS c2, '{platform}' AS c3, forum AS c4,
+        f"""CREATE TABLE {articles.table} AS SELECT id AS c0, text AS c1, title AS c2, '{platform}' AS c3, forum AS c4,
         {_TIME} AS c5, user_id AS c6 FROM dump_articles ORDER BY md5_number(id)"""
     )
-    draft.put(
-        "articles",
-        StagedTable(draft.db, "dump_sorted", platform, ["id", "text", "title", "source", "group", "time", "author"]),
-    )
+    draft.put("articles", articles)
     _put_shares(draft)
     _put_users(draft)
 

@@ -15,7 +15,7 @@ _PROFILE = "app.bsky.actor.profile"
 _GATE = "app.bsky.feed.postgate"  # has the key of the post that it guards, and lists the quotes detached from it
 _RECORDS = {_POST, _REPOST, _LIKE, _FOLLOW}
 _EVENTS = {"commit", "collection", "identity", "account", "sync"}
-_LISTS = {"feed", "posts", "thread", "likes", "repostedBy", "follows", "followers", "profiles", "actors"}
+_LISTS = ("likes", "repostedBy", "follows", "followers", "feed", "posts", "thread", "profiles", "actors")
 _OF_A_TABLE = {"id", "text", "user_id", "userId"}
 _ONLY_IN_FULL_PROFILES = {"description", "indexedAt", "followersCount", "postsCount"}
 _ONLY_UNREACHABLE = ("desynchronized", "throttled")  # the account's server has trouble; nobody removed anything
@@ -48,10 +48,9 @@ class Bluesky(Activity):
         if _starts(event, "did", "did:") and ("time_us" in event or "seq" in event):
             return "kind" in event or not _EVENTS.isdisjoint(event)
         value = in_camel_case(value)
-        for key in _LISTS.intersection(value):
-            items = as_items(value[key])
-            named = _starts(value, "uri", "at://") or _starts(value.get("subject"), "did", "did:")
-            if named or any(map(_is_view, items)) or (key == "feed" and value[key] == []):
+        named = _starts(value, "uri", "at://") or _starts(value.get("subject"), "did", "did:")
+        for key in value.keys() & _LISTS:
+            if named or any(map(_is_view, as_items(value[key]))) or (key == "feed" and value[key] == []):
                 return True
         return _is_view(value)
 
@@ -120,25 +119,18 @@ class Bluesky(Activity):
                     self.link(uri, seen, feature.get("uri"))
 
     def _answer(self, value: dict[str, Any]) -> None:
-        if "likes" in value:
-            self.each(value["likes"], lambda like: self._listed(like["actor"], value["uri"], _time(like), False))
-        elif "repostedBy" in value:  # the times here are those of the accounts
-            self.each(value["repostedBy"], lambda actor: self._listed(actor, value["uri"], None, True))
-        elif "follows" in value:
-            subject = self._actor(value["subject"])
-            self.each(value["follows"], lambda actor: self.follow(None, subject, self._actor(actor)))
-        elif "followers" in value:
-            subject = self._actor(value["subject"])
-            self.each(value["followers"], lambda actor: self.follow(None, self._actor(actor), subject))
-        elif key := next(iter(_LISTS.intersection(value)), None):
-            self._walk(as_items(value[key]))
-        elif _is_view(value):
-            self._walk([value])
+        kind = next((key for key in _LISTS if key in value), "")
+        if kind == "likes":
+            self.each(
+                value[kind], lambda like: self.listed(kind, value["uri"], self._actor(like["actor"]), _time(like))
+            )
+        elif kind in ("repostedBy", "follows", "followers"):  # the times here are those of the accounts
+            subject = value["uri"] if kind == "repostedBy" else self._actor(value["subject"])
+            self.each(value[kind], lambda actor: self.listed(kind, subject, self._actor(actor)))
+        elif kind or _is_view(value):
+            self._walk(as_items(value.get(kind, value)))
         else:
             self.skipped[OTHER_EVENT] += 1
-
-    def _listed(self, actor: dict[str, Any], post: str, time: float | None, is_repost: bool) -> None:
-        self.reaction(None, self._actor(actor), post, time, is_repost)
 
     def _actor(self, actor: dict[str, Any]) -> str:
         # The short form of a profile never has a description. The full form lacks one if it was removed.

@@ -168,10 +168,9 @@ class Mastodon(Activity):
         owner = status.get("in_reply_to_account_id")
 
         def later() -> None:
-            thread = (first or self._find(self._statuses, parent, file, owner) or "unknown") if parent else None
-            post(
-                thread=thread, quoted=self._find(self._statuses, quoted_id, file) or "unknown" if quoted_id else quoted
-            )
+            thread = parent and (first or self._find(self._statuses, parent, file, owner) or "unknown")
+            named = quoted_id and (self._find(self._statuses, quoted_id, file) or "unknown")
+            post(thread=thread, quoted=quoted or named)
 
         self._waiting.append(later)
         return uri
@@ -205,19 +204,14 @@ class Mastodon(Activity):
 
     def _list(self, file: str, users: list[str]) -> None:
         """A list of accounts does not say what it lists. Its file's name must, as in "1234/reblogged_by.json"."""
-        kind = [None, *re.findall("followers|following|reblog|boost|favou?rite", file.lower())][-1]
+        kind = ["reblog", *re.findall("followers|following|reblog|boost|favou?rite", file.lower())][-1]
         known = self._accounts if kind in ("followers", "following") else self._statuses
         subject = next(filter(None, (self._find(known, local_id, file) for local_id in _ids_in(file))), None)
         if subject is None:
             self.skipped[UNNAMED_LIST] += len(users)
             return
         for user in users:
-            if kind == "followers":
-                self.follow(None, user, subject)
-            elif kind == "following":
-                self.follow(None, subject, user)
-            else:
-                self.reaction(None, user, subject, None, not str(kind).startswith("fav"))
+            self.listed(kind, subject, user)
 
 
 def _unwrapped(payload: Any) -> Any:

@@ -5,10 +5,8 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from datetime import UTC, datetime
-from pathlib import Path
-from tempfile import TemporaryFile, mkdtemp
+from itertools import chain
 from typing import Any
 
 from audience_reg.data.ingest.files import Archive, Files
@@ -103,25 +101,21 @@ def is_rumoureval(files: Files) -> bool:
 
 
 def read_rumoureval(files: Files, out: Rows) -> None:
-    with ExitStack() as stack:
-        # The published archive holds two more. Whoever has unpacked those may have kept them too.
-        places = [files]
-        for name in files.named(_ZIP):
-            spool = stack.enter_context(TemporaryFile(dir=out.draft.scratch))
-            places.append(Archive(files.path(name), spool, Path(mkdtemp(dir=out.draft.scratch))))
-        answers = {id_: answer for place in places for id_, answer in _answers(place)}
-        done = set()
-        for place in places:
-            for folder, parts in by_folder(place, _THREAD_PART).items():
-                event, id_ = f"{place.root.name}/{folder}".split("/")[-2:]
-                if id_ in done:
-                    continue
-                done.add(id_)
-                answer = answers.get(id_, {})
-                if submission := next(reddit.things(list(map(place.json, parts["source-tweet"]))), None):
-                    _add_reddit_thread(map(place.json, parts["replies"]), out, id_, submission, **answer)
-                elif first := _source_tweet(place, parts, out):
-                    _add_thread(place, parts, out, id_, first, source="twitter", group=event, **answer)
+    # The published archive holds two more. Whoever has unpacked those may have kept them too.
+    places = [files, *(Archive(files.path(name), out.draft.scratch) for name in files.named(_ZIP))]
+    answers = dict(chain.from_iterable(map(_answers, places)))
+    done = set()
+    for place in places:
+        for folder, parts in by_folder(place, _THREAD_PART).items():
+            event, id_ = f"{place.root.name}/{folder}".split("/")[-2:]
+            if id_ in done:
+                continue
+            done.add(id_)
+            answer = answers.get(id_, {})
+            if submission := next(reddit.things(list(map(place.json, parts["source-tweet"]))), None):
+                _add_reddit_thread(map(place.json, parts["replies"]), out, id_, submission, **answer)
+            elif first := _source_tweet(place, parts, out):
+                _add_thread(place, parts, out, id_, first, source="twitter", group=event, **answer)
     out.skipped["id in a key that names no thread"] += len(answers.keys() - done)
 
 

@@ -183,10 +183,8 @@ class X(Activity):
             self._job_result(item)
         elif "username" in item:
             user = self._user(item)
-            if kind in ("followers", "following"):
-                self.follow(None, *((user, subject) if kind == "followers" else (subject, user)))
-            elif kind:
-                self.reaction(None, user, subject, None, kind == "retweeted_by")
+            if kind:
+                self.listed(kind, subject, user)
         else:
             self.skipped[OTHER_EVENT] += 1
 
