@@ -16,7 +16,7 @@ from datasets import ClassLabel, Dataset
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from audience_reg.data import Corpus, article_texts, join_corpora, load_follows, read_articles
+from audience_reg.data import Corpus, join_corpora, load_follows, read_articles
 from audience_reg.errors import InputError
 
 ROWS = [
@@ -356,8 +356,8 @@ def test_unclear_times_are_refused(spelled, message):
 def test_articles_to_predict_need_no_id_and_keep_their_places(folder):
     root = folder({"new.csv": "Title,text,time\nBig,news,whenever\n,,later\n,more,\n", "one.csv": "text\na, b; c\nd\n"})
     articles = read_articles(root / "new.csv")
-    assert (articles["id"][:], article_texts(articles)) == (["0", "1", "2"], ["Big\nnews", "", "more"])
-    assert article_texts(read_articles(root / "one.csv")) == ["a, b; c", "d"]
+    assert values(articles, "id", "title", "text") == [("0", "Big", "news"), ("1", None, ""), ("2", None, "more")]
+    assert read_articles(root / "one.csv")["text"][:] == ["a, b; c", "d"]
 
 
 def test_follows_alone_are_distinct_edges_without_loops(folder):

@@ -9,7 +9,6 @@ from .audiences import select_audiences as select_audiences
 from .audiences import shuffle_audiences as shuffle_audiences
 from .auditing import audit as audit
 from .corpus import Corpus as Corpus
-from .corpus import article_texts as article_texts
 from .corpus import join_corpora as join_corpora
 from .erasing.folder import erase_users as erase_users
 from .rows import load_follows as load_follows

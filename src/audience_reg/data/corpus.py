@@ -218,7 +218,7 @@ class Corpus:
         """`texts()`, or those of some `rows`, as an Arrow array, which takes far less memory."""
         column = self._text_column()
         if column is None:
-            column = _joined_texts(self.table("articles"))
+            column = joined_texts(self.table("articles"))
             self._text_column = weakref.ref(column)  # callers share it for as long as one holds it
         return column if rows is None or np.array_equal(rows, np.arange(len(column))) else column.take(rows)
 
@@ -274,17 +274,13 @@ class Corpus:
         return f"Corpus({self.name!r}, {', '.join(f'{name}={self.table(name).num_rows}' for name in COLUMNS)})"
 
 
-def _joined_texts(articles: pa.Table) -> pa.Array:
+def joined_texts(articles: pa.Table) -> pa.Array:
+    """Each row's title, if it has one, then its text on a new line."""
     title, text = (articles[name].cast(pa.large_string()) for name in ("title", "text"))
     if title.null_count < len(title):
         both = pc.binary_join_element_wise(title, text, pa.scalar("\n", pa.large_string()))
         text = pc.if_else(title.is_null(), text, pc.if_else(pc.equal(text, ""), title, both))
     return text.combine_chunks()
-
-
-def article_texts(articles: Dataset | pa.Table) -> list[str]:
-    """Each row's title, if it has one, then its text on a new line."""
-    return _joined_texts(articles.with_format("arrow")[:] if isinstance(articles, Dataset) else articles).to_pylist()
 
 
 def join_corpora(corpora: Sequence[Corpus], users: str | None = None) -> Corpus:

@@ -96,7 +96,7 @@ def _every_row(draft: CorpusBuilder) -> Dataset:
     query = f"""SELECT coalesce(id, (row_number() OVER (ORDER BY n) - 1)::VARCHAR) AS id, title,
         coalesce(text, '') AS text FROM ({" UNION ALL ".join(selects)}) ORDER BY n"""
     path = cache_entry("scratch", f"{uuid.uuid4().hex}.arrow", draft)
-    write_table(draft.db, query, _ARTICLE, path)
+    write_table(draft.db, query, _ARTICLE, path, digest=False)
     dataset = Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=path.stem)
     hold(path, dataset)
     finalize(dataset, _discard, path, os.getpid())

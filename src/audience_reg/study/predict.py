@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from audience_reg.data import Corpus, read_articles
-from audience_reg.data.corpus import _joined_texts
+from audience_reg.data.corpus import joined_texts
 from audience_reg.data.decision import Line, Outputs, task_in
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks, progress
@@ -71,7 +71,7 @@ def predict(
     flagged = flagging.column(model, names)
 
     def judge(articles: pa.Table) -> Block:
-        texts = _joined_texts(articles)
+        texts = joined_texts(articles)
         outputs = predictor.outputs(texts)
         lines = outputs.lines(articles["id"].to_pylist(), names)
         if explain:
@@ -94,7 +94,7 @@ def _judge_with_shares(predictor: Unes, corpus: Corpus, with_text: bool) -> Iter
     for block in blocks(len(logits), BLOCK):
         articles = corpus.table("articles")[block]
         lines = Outputs.of(logits[block], predictor.config).lines(articles["id"].to_pylist(), predictor.names)
-        yield _with_texts(lines, _joined_texts(articles)) if with_text else lines, logits[block]
+        yield _with_texts(lines, joined_texts(articles)) if with_text else lines, logits[block]
 
 
 def _with_texts(lines: list[Line], texts: pa.Array) -> list[Line]:

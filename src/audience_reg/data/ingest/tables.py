@@ -343,19 +343,22 @@ def from_batches(
     return raw
 
 
-def write_table(db: duckdb.DuckDBPyConnection, query: str, names: list[str], path: Path) -> dict[str, bytes]:
-    """Write an Arrow file that can be memory-mapped, and give a digest of each column.
+def write_table(
+    db: duckdb.DuckDBPyConnection, query: str, names: list[str], path: Path, digest: bool = True
+) -> dict[str, bytes]:
+    """Write an Arrow file that can be memory-mapped, and give a `digest` of each column.
 
     Checkpoints store those, so the same content must always give the same digests.
     """
     schema = arrow_schema(names)
     # One digest for each column's sizes and one for its bytes, so that batch borders do not matter.
-    digests = {name: (hashlib.sha256(name.encode()), hashlib.sha256()) for name in names}
+    digests = {name: (hashlib.sha256(name.encode()), hashlib.sha256()) for name in names if digest}
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for batch in arrow_batches(db, query):
             batch = batch.select(names).cast(schema)
             writer.write_batch(batch)
-            for column, (sizes, content) in zip(batch.columns, digests.values(), strict=True):
+            for name, (sizes, content) in digests.items():
+                column = batch[name]
                 if pa.types.is_list(column.type):
                     content.update("".join(map(json.dumps, column.to_pylist())).encode())
                 elif column.type == pa.float64():
