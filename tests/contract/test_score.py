@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 import tiny
 from huggingface_hub import ModelCard
+from scipy.special import softmax
 from sklearn import metrics
+from tokenizers import Tokenizer
 
-from audience_reg import InputError, Run, predict, score, train
+from audience_reg import InputError, Run, export, predict, score, train
 from audience_reg.cli import main
 
 NAMES = {0: "Fine", 1: "Scam"}
@@ -161,3 +163,21 @@ def test_new_weights_lose_the_thresholds_of_the_old_and_calibration_is_not_its_o
     assert not (tmp_path / "model" / "thresholds.json").exists()
     scores = score(tmp_path / "model", held_out)
     assert scores["test_articles"] == 100 and scores["test_auc"] and scores["test_brier"] is None
+
+
+def test_an_export_decides_and_flags_as_predict_does(models, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    folder = shutil.copytree(models / "good", tmp_path / "copy")
+    score(folder, articles(200, 500), save=True)
+    export(folder, tmp_path / "served")
+    new = articles(600, 800)
+    encodings = Tokenizer.from_file(str(tmp_path / "served" / "tokenizer.json")).encode_batch(new["text"].tolist())
+    inputs = {"input_ids": [one.ids for one in encodings], "attention_mask": [one.attention_mask for one in encodings]}
+    session = onnxruntime.InferenceSession(tmp_path / "served" / "model.onnx")
+    logits, decisions = session.run(["logits", "decisions"], {name: np.int64(rows) for name, rows in inputs.items()})
+
+    lines = pd.DataFrame(predict(folder, new, flag="scam", precision=0.7))
+    assert decisions.tolist() == (lines["label"] == "scam").tolist() != logits.argmax(axis=1).tolist()
+    promises = json.loads((tmp_path / "served" / "thresholds.json").read_text())["labels"]["scam"]
+    threshold = next(cut for cut, precision in promises if precision >= 0.7)
+    assert (softmax(logits, axis=1)[:, 1] >= threshold).tolist() == lines["flagged"].tolist()
