@@ -92,11 +92,11 @@ def score(
     tested = _labelled_among(unseen, corpus, models)
     sample = _test_set(corpus, unseen, tested, predictors, models)
     classes = _classes(predictors[0], corpus)
-    ours, *others = (_judge(one, corpus, unseen, tested, classes, column, budget) for one in predictors)
+    ours, *others = (_judge(one, corpus, unseen, tested, sample, classes, column, budget) for one in predictors)
 
     method = f"It was tested on {len(tested):,} labelled articles of {Path(corpus.name).name}."
     if len(unseen) < len(corpus.articles):
-        method += f" The figures are for the {len(unseen):,} of {len(corpus.articles):,} articles that are new."
+        method += f" The figures are for the {len(unseen):,} articles that are neither seen nor a copy of a seen one."
     findings = findings_for(corpus, sample, "given", reads_audience=isinstance(predictors[0], Unes))
     assessment = Assessment(sample, Predictions(*ours[:2]), _labels_trained(model), method, findings=findings)
     if any(one.calibrated[tested].any() for one in seen):
@@ -193,6 +193,7 @@ def _judge(
     corpus: Corpus,
     unseen: np.ndarray,
     tested: np.ndarray,
+    sample: TestSet,
     classes: np.ndarray,
     column: int | None,
     budget: float | None,
@@ -209,8 +210,10 @@ def _judge(
     chosen = outputs.chosen[places] @ is_class
     flagged = None if column is None else chosen[:, column]
     if budget and is_class[:, column].any():
-        order = np.argsort(-log_odds(outputs, int(is_class[:, column].argmax())), kind="stable")
-        flagged = np.isin(places, order[: math.floor(budget * len(rows) + 1e-9)])
+        odds = log_odds(outputs, int(is_class[:, column].argmax()))
+        flagged = np.isin(places, np.argsort(-odds, kind="stable")[: math.floor(budget * len(rows) + 1e-9)])
+        if len(rows) == len(tested) and not sample.weighting.is_equal:  # a sheet, without the articles it stands for
+            flagged = thresholds.top_share(odds, budget, sample.weights)
     return Judged(scores, chosen, flagged)
 
 
