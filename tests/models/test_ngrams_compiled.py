@@ -138,7 +138,11 @@ def saved(tmp_path_factory):
     return folder
 
 
-def test_a_usual_model_is_opened_without_transformers(saved, monkeypatch):
+@pytest.mark.parametrize("opening", ['"opening"', '"<s>"'])  # as releases name it
+def test_a_usual_model_is_opened_without_transformers(saved, opening, monkeypatch, tmp_path):
+    saved = shutil.copytree(saved, tmp_path / "model")
+    file = saved / "tokenizer.json"
+    file.write_bytes(file.read_bytes().replace(b'"opening"', opening.encode()))
     monkeypatch.delattr(predictor, "_load_by_transformers")
     assert len(list(predict(saved, TEXTS[:3], explain=True))) == 3
 

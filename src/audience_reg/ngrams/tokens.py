@@ -103,7 +103,10 @@ def can_be_cut(backend: Tokenizer | None, settings: Mapping[str, Any]) -> bool:
 
 
 def _rules(backend: Tokenizer) -> str:
-    return repr([backend.normalizer, backend.pre_tokenizer, backend.post_processor])
+    """The last step is judged by what it adds to a word, since releases name its pieces differently."""
+    word = _RULES.encode("a", add_special_tokens=False)
+    opened = backend.post_processor and backend.post_processor.process(word).ids
+    return repr([backend.normalizer, backend.pre_tokenizer, opened])
 
 
 # Columns of texts
