@@ -1,17 +1,15 @@
 """How long do people wait for each command? CPU seconds of a new process on one thread, imports included.
 
 help     every `--help`, against `import torch`
-train    the default `train` on gossipcop with 64 labels, folds included, against release 0.4.1
-serving  from a cold start to the first answer: the export of the default model, against `predict` of release 0.4.1
+train    the default `train` on gossipcop with 64 labels, folds included
+serving  from a cold start to the first answer of that model: by `predict`, by `pipeline` and by its export
 every    each command on a small and a large corpus
-
-`train` and `serving` need a checkout of release 0.4.1, named by AUDIENCE_REG_BASELINE.
 """
 
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -22,6 +20,13 @@ from audience_reg import Corpus
 from audience_reg.cli.options import COMMANDS
 
 CLI = "from audience_reg.cli import main; main()"
+PIPELINE = """
+import sys
+import audience_reg
+from transformers import pipeline
+
+print(pipeline("text-classification", sys.argv[1])("Aliens have bought the moon"))
+"""
 SERVER = """
 import sys
 import numpy as np
@@ -34,13 +39,9 @@ print(InferenceSession(f"{sys.argv[1]}/model.onnx").run(None, inputs)[0])
 """
 
 
-def seconds(code, *arguments, baseline=False):
+def seconds(code, *arguments):
     """The CPU time of a Python process."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    if baseline:
-        if "AUDIENCE_REG_BASELINE" not in os.environ:
-            sys.exit("Set AUDIENCE_REG_BASELINE to a checkout of release 0.4.1: git worktree add FOLDER 461ed92")
-        environment["PYTHONPATH"] = str(Path(os.environ["AUDIENCE_REG_BASELINE"]) / "src")
     command = [sys.executable, "-c", code, *map(str, arguments)]
     process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -57,44 +58,35 @@ def helps(quick=False):
         yield {"Command": f"`{name}`", "CPU seconds": f"{taken:.2f}", "Share of `import torch`": f"{taken / torch:.2f}"}
 
 
-def training_seconds(baseline):
+@cache
+def default_model():
+    """Its folder, and the seconds that it took."""
     corpus = data("gossipcop")
-    seconds(CLI, "label", data("twitter15"), "--labels", 64, baseline=baseline)  # compiles the teacher's loops
-    seconds("import sys, audience_reg; audience_reg.Corpus.load(sys.argv[1])", corpus, baseline=baseline)  # caches it
-    folder = scratch() / f"train-{baseline}"
-    return seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", folder, baseline=baseline)
+    seconds(CLI, "train", data("twitter15"), "--labels", 64, "--output_dir", scratch() / "first")  # compiles the loops
+    seconds("import sys, audience_reg; audience_reg.Corpus.load(sys.argv[1])", corpus)  # caches it
+    folder = scratch() / "default"
+    return folder, seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", folder)
 
 
 def train():
-    scratch()
-    with ThreadPoolExecutor(2) as pool:  # side by side, so that both meet the same load
-        before, now = pool.map(training_seconds, [True, False])
-    times = {"Release 0.4.1 (CPU s)": f"{before:.1f}", "Now (CPU s)": f"{now:.1f}"}
-    yield {"Corpus": "gossipcop", **times, "Ratio": f"{now / before:.2f}"}
-
-
-def default_model():
-    """That of `train` above, if it has run."""
-    folder = scratch() / "train-False"
-    if not folder.exists():
-        seconds(CLI, "train", data("gossipcop"), "--labels", 64, "--output_dir", folder)
-    return folder
+    _, taken = default_model()
+    imports = seconds("from transformers import Trainer")
+    yield {"Corpus": "gossipcop", "CPU seconds": f"{taken:.1f}", "Of these, importing `Trainer`": f"{imports:.1f}"}
 
 
 def serving():
-    model = default_model()
+    model, _ = default_model()
     served = scratch() / "served"
     seconds(CLI, "export", model, "--output_dir", served)
     article = scratch() / "article.csv"
     article.write_text("id,text\n1,Aliens have bought the moon\n")
     ways = {
-        "`predict` of release 0.4.1": seconds(CLI, "predict", model, article, baseline=True),
+        "`pipeline`": seconds(PIPELINE, model),
         "`predict`": seconds(CLI, "predict", model, article),
         "The export, with onnxruntime and tokenizers": seconds(SERVER, served),
     }
-    before = next(iter(ways.values()))
     for way, taken in ways.items():
-        yield {"First answer by": way, "CPU seconds": f"{taken:.2f}", "Times sooner": f"{before / taken:.1f}"}
+        yield {"First answer by": way, "CPU seconds": f"{taken:.2f}"}
 
 
 def some_user(name):
