@@ -59,6 +59,6 @@ def _csv(rows: list[list[Any]]) -> str:
 
     from audience_reg.study.spreadsheets import spreadsheet_csv
 
-    frame = pd.DataFrame(rows)
+    frame = pd.DataFrame(rows).rename(columns=str)
     frame = frame.fillna(dict.fromkeys(frame.select_dtypes(exclude="number"), ""))
     return spreadsheet_csv(frame).partition("\n")[2]
