@@ -140,3 +140,12 @@ def test_an_interval_allows_for_either_label_of_the_rows_that_were_skipped(skipp
         assert found[name].low <= whole[name].low + 1e-9 and whole[name].high <= found[name].high + 1e-9
     for name in ("average_precision", "macro_f1", "accuracy"):
         assert found[name].low < whole[name].estimate < found[name].high
+
+
+def test_no_gain_is_claimed_where_nothing_that_only_the_other_flags_was_drawn():
+    rows = np.arange(100)
+    truth = rows < 30
+    sample = sample_of(truth * 1, np.where(rows < 80, 1.25, 95.0))
+    said = np.linspace(1, 0, 100)
+    found = gains(sample, outputs(said), outputs(said**2), np.stack([truth, rows < 80, rows < 30]))["precision"]
+    assert found.estimate < -0.5 and found.high > 0

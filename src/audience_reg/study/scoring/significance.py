@@ -110,9 +110,12 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
     by_unit = np.bincount(sample.independent, sample.weights * influence)
 
     # One more article on which they differ may have gone either way (Agresti and Min 2005).
-    differs = (hits[0] != hits[1]) | (among[0] != among[1])
+    alone = (hits > hits[::-1]) | (among > among[::-1])  # (2, n): what only that one flags
+    differs = alone.any(axis=0)
     differing = np.bincount(sample.independent, sample.weights * (differs if differs.any() else 1))
-    unseen = np.average(differing, weights=differing) / totals[0].max()
+    # If nothing was drawn of what only one of them flags, such articles may have had any chance.
+    like_it = differing if alone.any(axis=1).all() else np.bincount(sample.independent, sample.weights)
+    unseen = np.average(like_it, weights=like_it) / totals[0].max()
     deviation = np.sqrt(by_unit @ by_unit + unseen**2 + gaps.var())
     margin = special.stdtrit(effective_count(differing), 0.975) * deviation if sample.degrees_of_freedom else np.inf
     margin += sample.weighting.skipped * unseen
