@@ -64,11 +64,14 @@ def both_answers(draw, steps):
 
 
 def main():
-    quick = parser(__doc__).parse_args().quick
+    options = parser(__doc__)
+    options.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(CORPORA)}; default: both")
+    args = options.parse_args()
+    quick = args.quick
     table = []
-    for model, names in CORPORA.items():
+    for model in args.models or CORPORA:
         kind = CNNDraw if model == "cnn" else SmallDraw
-        for name in ["invented"] if quick else names:
+        for name in ["invented"] if quick else CORPORA[model]:
             draws = [kind.quick()] if quick else [kind(name, number) for number in range(DRAWS)]
             jobs = {
                 f"{model}-{name}-{one.number}": partial(both_answers, one, 1 if quick else STEPS[model])

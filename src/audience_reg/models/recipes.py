@@ -71,7 +71,6 @@ class Recipe:
         is_pretrained: Its encoder knows more than the training articles, so the teacher reads them with it.
         is_ours: It is built from the training articles, and ends in one linear layer.
         takes_word_vectors: It can start from pretrained word vectors.
-        weighs_words: Each word adds a weight of its own to the logits, which `explain` lists.
         memorises: A number of articles. It fits about so many perfectly, which leaves its bias to chance.
     """
 
@@ -89,7 +88,6 @@ class Recipe:
     is_pretrained: bool = False
     is_ours: bool = False
     takes_word_vectors: bool = False
-    weighs_words: bool = False
     memorises: int = 0
 
     def arguments_for(self, articles: int) -> dict[str, Any]:
@@ -173,7 +171,6 @@ NGRAMS = NgramsRecipe(
     cheap_up_to=math.inf,
     by_count=WeightsByCount(total=2.75, label_worth=6, labelled_share=0.1, pull=0.25),
     is_ours=True,
-    weighs_words=True,
     memorises=256,
 )
 CNN = Recipe(
