@@ -171,6 +171,30 @@ DATA_SETS = {
         convert.as_published("dataset"),
         {"articles": 2031, "labelled": 2031},
     ),
+    "cora": DataSet(
+        "McCallum, Nigam, Rennie and Seymore 2000, in the selection of Sen et al. 2008. No terms are stated.",
+        [
+            Repository(
+                "mikhmakarov/graph_text",
+                "b5d9d89398115f1a8e43895b390e0d8146efbd6c",
+                tuple(f"/data/cora/cora.{part}" for part in ("text", "labels", "cites")),
+            )
+        ],
+        convert.cora,
+        {"articles": 2708, "labelled": 2708, "shares": 13_264},
+    ),
+    "ag-news": DataSet(
+        "Zhang, Zhao and LeCun 2015: for non-commercial research.",
+        [
+            Repository(
+                "HenryPengZou/JointMatch",
+                "e976613f55776ce597a2fa06c30ef02512bef82d",
+                ("/data/ag_news/dev.csv", "/data/ag_news/test.csv"),
+            )
+        ],
+        convert.ag_news,
+        {"articles": 15_600, "labelled": 15_600},
+    ),
     "blogcatalog": DataSet(
         "Tang and Liu 2009, from the repository of DeepWalk (Perozzi, Al-Rfou and Skiena 2014).",
         [

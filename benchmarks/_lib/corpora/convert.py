@@ -337,3 +337,29 @@ def congress_bills(download):
     articles["label"] = articles["label"].where(articles["label"].map(articles["label"].value_counts()) >= FEWEST_BILLS)
     shares = pd.DataFrame(shares, columns=["article_id", "user_id", "time"])
     return {"articles": articles, "shares": _first_shares(shares.assign(time=_dates(shares["time"])))}
+
+
+def cora(download):
+    """A paper's users are itself, the papers that it cites and those that cite it."""
+
+    def read(part, *names):
+        return pd.read_csv(download / f"data/cora/cora.{part}", sep="\t", names=names, dtype=str)
+
+    articles = read("text", "id", "text").merge(read("labels", "id", "label"))
+    articles["text"] = articles["text"].str.strip()
+    articles["label"] = articles["label"].str.replace("_", " ").str.lower()
+    cites = read("cites", "cited", "citing").to_numpy()
+    links = np.vstack([articles[["id", "id"]], np.hstack([cites, cites[:, ::-1]]).reshape(-1, 2)])
+    return {"articles": articles, "shares": pd.DataFrame(links, columns=["article_id", "user_id"]).drop_duplicates()}
+
+
+def ag_news(download):
+    """The official test set, and 8,000 articles of the training set. This copy has no titles."""
+    topics = {1: "world", 2: "sports", 3: "business", 4: "science and technology"}
+    parts = []
+    for split, file in (("train", "dev.csv"), ("test", "test.csv")):
+        rows = pd.read_csv(download / "data/ag_news" / file)
+        texts = rows["content"].str.replace("\\", " ")  # a backslash stands for a line break
+        ids = [f"{split}{row}" for row in rows.index]
+        parts.append(pd.DataFrame({"id": ids, "text": texts, "label": rows["label"].map(topics), "split": split}))
+    return {"articles": pd.concat(parts, ignore_index=True)}
