@@ -36,7 +36,15 @@ def _multiply(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, dense: 
     """SciPy's product is slower for wide `dense`, and needs a copy of each thread's rows."""
     for row in range(len(out)):
         total = out[row]  # by index, so that numba knows it to be contiguous
-        for entry in range(indptr[row], indptr[row + 1]):
+        start = indptr[row]
+        rest = start + (indptr[row + 1] - start) // 4 * 4
+        for entry in range(start, rest, 4):  # four at a time, so that the total is read and written less often
+            w0, w1, w2, w3 = data[entry], data[entry + 1], data[entry + 2], data[entry + 3]
+            i0, i1, i2, i3 = indices[entry], indices[entry + 1], indices[entry + 2], indices[entry + 3]
+            row0, row1, row2, row3 = dense[i0], dense[i1], dense[i2], dense[i3]
+            for column in range(len(total)):
+                total[column] += w0 * row0[column] + w1 * row1[column] + w2 * row2[column] + w3 * row3[column]
+        for entry in range(rest, indptr[row + 1]):
             weight = data[entry]
             other = dense[indices[entry]]
             for column in range(len(total)):

@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import normalize
 
 from audience_reg.data.labels import SINGLE_LABEL, Task
+from audience_reg.data.user_records import pooled, user_records
 from audience_reg.errors import InputError
 from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.sparse import degrees
@@ -47,9 +48,7 @@ def audience_evidence(
     """`vectors` and `history` have a row for each column of `audiences`."""
     evidence = {"vectors": dense_evidence(tensors, "vectors", pool(audiences, vectors))}
     if history is not None:
-        # The total is divided by the root of the number of users who have a history: they are far from independent.
-        voters = audiences @ history.any(axis=1, keepdims=True)
-        evidence["history"] = 2 * (audiences @ history) / np.sqrt(voters.clip(min=1))
+        evidence["history"] = pooled(audiences @ history, audiences @ history.any(axis=1, keepdims=True))
     return evidence
 
 
@@ -74,10 +73,10 @@ class Views:
         for fold in np.unique(folds):
             users, audiences = compact(self.audiences[self.rows[folds == fold]])
             parts.append(self.pool(audiences, self.vectors_for(fold, users)))
-        pooled = np.concatenate(parts)[np.argsort(np.argsort(folds, kind="stable"))]
+        vectors = np.concatenate(parts)[np.argsort(np.argsort(folds, kind="stable"))]
         # The penalties are for inputs of length 1, and a sum can be thousands long.
-        self.scale = np.sqrt(np.square(pooled).sum(axis=1).mean()) or 1.0
-        self.inputs = {"vectors": pooled / self.scale, **self.texts}
+        self.scale = np.sqrt(np.square(vectors).sum(axis=1).mean()) or 1.0
+        self.inputs = {"vectors": vectors / self.scale, **self.texts}
 
     def fit_plain(self) -> tuple[Tensors, np.ndarray]:
         """Logistic layers, as in the paper, and equal weights for the views."""
@@ -126,10 +125,10 @@ class Views:
         for view, layer in zip(self.inputs, layers, strict=True):
             tensors[f"{view}.weight"], tensors[f"{view}.bias"] = layer
         tensors["vectors.weight"] /= self.scale
-        if self.history:  # how much more than usual each user shared each class, shrunk as if by two usual shares
+        if self.history:
             taught = targets.any(axis=1, keepdims=True)
             surprise = targets - taught * (targets.sum(axis=0) / taught.sum())
-            tensors["history"] = (self.audiences.T @ surprise) / (self.audiences.T @ taught + 2)
+            tensors["history"] = user_records(self.audiences, surprise, taught)
         return tensors
 
     def _ridge(self, targets: np.ndarray) -> Tensors:

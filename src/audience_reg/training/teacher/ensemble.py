@@ -4,24 +4,36 @@ The numbers here were chosen on development folds of the public corpora.
 """
 
 import zlib
+from copy import copy
+from dataclasses import replace
+from audience_reg.storage.memo import memoize
+from audience_reg.data.audience_data import AudienceData
+from audience_reg.training.teacher.views import CommonTexts, common_texts
 from collections.abc import Callable
-from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import minimize
 from scipy.sparse import csr_matrix
-from scipy.special import softmax
 
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS
+from audience_reg.data.user_records import records_of_audiences
 from audience_reg.linalg import matmul
 from audience_reg.parallel import single_threaded_blas
+from audience_reg.training.teacher.classes import description_evidence
 from audience_reg.training.teacher.inputs import TEXT, TEXT_VECTORS, Articles
-from audience_reg.training.teacher.learners import Folds, propagate, retrain, ridge, sparse_ridge
-from audience_reg.training.teacher.likelihoods import Likelihood
+from audience_reg.training.teacher.learners import (
+    Folds,
+    graph_smoother,
+    propagate,
+    retrain,
+    ridge,
+    ridge_smoother,
+    sparse_ridge,
+)
 from audience_reg.training.teacher.neighbours import normalised
+from audience_reg.training.teacher.stacking import Stack
 from audience_reg.training.teacher.views import View, audience_views, dense_view, text_view
 
 # The permutation test of a view
@@ -31,15 +43,17 @@ CLEAR_AFTER = 20  # after so many shuffles,
 CLEAR_DEVIATIONS = 25  # a result so far above them ends the test, since the rest cannot come near
 SVD_LINK_GAIN = 4  # the weight of the SVD view's similarities among labelled articles, beside 1 for direct links
 MAX_TESTED_LABELS = 500
+MAX_TESTED_CLASSES = 32
 
 # Priors on the learners' weights in the stack. Each is one way that a corpus can be.
 TEXT_PRIOR = (0.2, 0.3, 0.5)  # only the text tells: its ridge, its propagation, its retraining
 AUDIENCE_PRIOR = (0.15, 0.3, 0.55)  # one view of the audience tells: the text, that view's ridge, its retraining
 ONE_GRAPH_PRIOR = (0.2, 0.8)  # one of several audience graphs tells: the text, propagation on both together
 JOINT_PRIORS = ((0.8, 0.2), (0.2, 0.8))  # text and audience tell together: propagation, retraining
-WEIGHT_SPREAD = 0.15  # prior standard deviation of a learner's weight: 30 labels barely move it, 500 decide it
-LOG_SCALE_BOUNDS = (-5, 3)
-MAX_WEIGHING_LABELS = 5000
+# In the last stack: the first one, what it teaches a model of the text, and the users' records.
+LAST_PRIORS = ((0.6, 0.4, 0), (0.3, 0.7, 0), (0.5, 0, 0.5), (0.3, 0.35, 0.35))
+LAST_ROUNDS = 2
+NEIGHBOUR_GAIN = 0.6  # in that model of the text, the weight of the neighbours' votes beside 1 for the ridge
 
 JOINT_PROPAGATION_GAIN = 3  # where text and audience are retrained together: the weight of propagation in the start,
 AUDIENCE_LINK_GAIN = 3  # and that of the audience's own links in the vote
@@ -50,15 +64,15 @@ class Judgement(NamedTuple):
 
     Attributes:
         informative_views: The views of the audience that beat chance.
-        view_weights: Each view's share of the decision.
         audience_graph: Links articles that the same users shared.
+        view_weights: Each view's share of the decision.
         logits: (n, C). A labelled article's come from learners that did not see its label, but weights that did.
         cross_fitted: Gives the logits by weights that did not see it either, which takes more fits.
     """
 
     informative_views: list[str]
+    audience_graph: csr_matrix | None
     view_weights: dict[str, float]
-    audience_graph: csr_matrix | None = None
     logits: np.ndarray | None = None
     cross_fitted: Callable[[], np.ndarray] | None = None
 
@@ -71,14 +85,20 @@ def judge_whole(articles: Articles, seed: int, only_test: bool) -> Judgement:
         graph = views[USER_IDS].graph if USER_IDS in views else None
         beliefs = likelihood.values
         if not only_test or (views and not likelihood.known.all()):  # else the test needs no guesses from the text
-            ensemble = Ensemble(articles, random_stream(seed, "folds"))
-            beliefs = likelihood.beliefs(ensemble.logits)
+            ensemble = copy(_text_ensemble(replace(articles, audiences=AudienceData()), common_texts.get(), seed))
+            beliefs = likelihood.beliefs(ensemble.stack.logits)
         informative = [name for name in views if _is_informative(name, views[name], beliefs, likelihood.known, seed)]
         if only_test:
-            return Judgement(informative, {}, graph)
+            return Judgement(informative, graph, {})
         if informative:
             ensemble.add_audience({name: views[name] for name in informative})
-        return Judgement(informative, ensemble.view_weights(list(views)), graph, ensemble.logits, ensemble.cross_fitted)
+        return Judgement(informative, graph, *ensemble.finish(list(views)))
+
+
+@memoize
+def _text_ensemble(articles: Articles, common: CommonTexts | None, seed: int) -> "Ensemble":
+    """A teacher, its control and self-training all start from this."""
+    return Ensemble(articles, text_view(articles.texts, common), random_stream(seed, "folds"))
 
 
 def random_stream(seed: int, purpose: str) -> np.random.Generator:
@@ -112,6 +132,8 @@ def _is_informative(name: str, view: View, beliefs: np.ndarray, known: np.ndarra
 def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Generator, losses: int = 0) -> bool:
     """Whether linked articles agree more than under all but `losses` of the shuffles."""
     centred = (beliefs - beliefs.mean(0)).astype(np.float32)
+    if centred.shape[1] > MAX_TESTED_CLASSES:  # a random projection keeps the articles' agreements, at a bounded cost
+        centred = centred @ rng.standard_normal((centred.shape[1], MAX_TESTED_CLASSES), np.float32)
     shuffles_at_once = np.clip(2**24 // centred.size, 1, CLEAR_AFTER)
 
     def agreement(values: np.ndarray) -> np.ndarray:
@@ -133,40 +155,47 @@ def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Gener
 
 
 class Ensemble:
-    """Base learners, and several priors on their weights. `logits` (n, C) is their sum, with weights from the labels.
+    """Base learners, and several priors on their weights. `stack` is their sum, with weights from the labels.
 
     Each prior is one way that a corpus can be: only the words tell, or the pretrained vectors too, or the audience
     alone, or audience and text together. A few labels can choose among these, though not set every weight.
     """
 
-    def __init__(self, articles: Articles, rng: np.random.Generator) -> None:
+    def __init__(self, articles: Articles, text: View, rng: np.random.Generator) -> None:
         self._folds = folds = Folds(articles.likelihood, articles.copies, rng)
-        self._scores: list[np.ndarray] = []  # (n, C) for each learner
-        self._views: list[list[str]] = []  # what each learner reads
-        self._priors: list[np.ndarray] = []  # a weight for each learner that there was at the time
+        # Tuples, so that a shallow copy can take more learners.
+        self._scores: tuple[np.ndarray, ...] = ()  # for each learner (n, fits, C), or (n, C) out of fold
+        self._views: tuple[list[str], ...] = ()  # what each learner reads
+        self._priors: tuple[np.ndarray, ...] = ()  # a weight for each learner that there was at the time
         # Each way to read the text, by words or with a pretrained model: its views, graph, vectors and ridge's scores.
-        self._readings: list[tuple[list[str], csr_matrix, list[np.ndarray], np.ndarray]] = []
+        self._readings: tuple[tuple[list[str], csr_matrix, list[np.ndarray], np.ndarray], ...] = ()
+        self._members: csr_matrix | None = None
 
-        text = text_view(articles.texts)
         assert text.svd_view
         graph = normalised(text.graph + text.svd_view.graph)
         vectors = text.svd_view.features
+        self._named = description_evidence(articles, text, [graph_smoother(graph), ridge_smoother(vectors)], folds)
         self._add_reading([TEXT], graph, [vectors], sparse_ridge(text.features, folds))
+        self._near = text.graph
         if articles.text_vectors is not None:
             pretrained = dense_view(articles.text_vectors)
             graph = normalised(graph + pretrained.graph)
-            linear = ridge(pretrained.features, folds)
-            self._add_reading([TEXT, TEXT_VECTORS], graph, [vectors, pretrained.features], linear)
-        self._stack()
+            self._add_reading([TEXT, TEXT_VECTORS], graph, [vectors, pretrained.features])
+            self._near = text.graph + pretrained.graph
+        self._restack()
 
-    def _add_reading(self, names: list[str], graph: csr_matrix, vectors: list[np.ndarray], linear: np.ndarray) -> None:
-        ridged = ridge(vectors[-1], self._folds)
-        propagated = propagate(graph, self._folds)
-        retrained = retrain(propagated + ridged, np.hstack(vectors), None, self._folds)
+    def _add_reading(
+        self, names: list[str], graph: csr_matrix, vectors: list[np.ndarray], linear: np.ndarray | None = None
+    ) -> None:
+        folds = self._folds
+        ridged = folds.standardise(ridge(vectors[-1], folds) + self._named)
+        linear = ridged if linear is None else linear + folds.out_of_fold(self._named)
+        propagated = propagate(graph, folds, self._named)
+        retrained = retrain(propagated + ridged, np.hstack(vectors), None, folds)
         self._blend(
             TEXT_PRIOR, self._add(names[-1:], linear), self._add(names, propagated), self._add(names, retrained)
         )
-        self._readings.append((names, graph, vectors, ridged))
+        self._readings += ((names, graph, vectors, ridged),)
 
     def add_audience(self, views: dict[str, View]) -> None:
         """Add learners for these views of the audience, alone and together with each way to read the text."""
@@ -181,54 +210,80 @@ class Ensemble:
                 dense = view.svd_view
             if dense:
                 scores = ridge(dense.features, folds)
+                scores += self._named * ~scores.any(0)  # only its description can start a class without a label
                 retrained = retrain(scores.copy(), dense.features, dense.graph, folds)
                 self._blend(AUDIENCE_PRIOR, words, self._add([name], scores), self._add([name], retrained))
                 vectors.append(dense.features)
                 ridged.append(scores)
             if len(views) > 1:  # one of them may follow only the topic, so each also gets a say of its own
-                scores = propagate(_joint_graph(self._readings[0][1], view.graph), folds)
+                scores = propagate(_joint_graph(self._readings[0][1], view.graph), folds, self._named)
                 self._blend(ONE_GRAPH_PRIOR, words, self._add([TEXT, name], scores))
 
         # On one graph a label can reach a retelling of its story through the text, then go on through the users.
         graph = normalised(sum(view.graph for view in views.values()))
         for text_names, text_graph, text_vectors, text_ridged in self._readings:
             joint = _joint_graph(text_graph, graph)
-            scores = propagate(joint, folds)
+            scores = propagate(joint, folds, self._named)
             start = JOINT_PROPAGATION_GAIN * scores + text_ridged + sum(ridged)
             retrained = retrain(start, np.hstack(text_vectors + vectors), joint + AUDIENCE_LINK_GAIN * graph, folds)
             learners = [self._add([*text_names, *views], found) for found in (scores, retrained)]
             for shares in JOINT_PRIORS:
                 self._blend(shares, *learners)
-        self._stack()
+        self._members = views[USER_IDS].members if USER_IDS in views else None
+        self._restack()
 
-    def view_weights(self, of_audience: list[str]) -> dict[str, float]:
-        """Each view's share of the decision. The views that a learner reads divide its weight equally."""
-        weights = self._weights if self._weights.any() else np.ones(1)
-        found = dict.fromkeys(self._readings[-1][0] + of_audience, 0.0)
-        for share, names in zip(weights / weights.sum(), self._views, strict=False):
-            for name in names:
-                found[name] += float(share / len(names))
-        return found
+    def finish(self, of_audience: list[str]) -> tuple[dict[str, float], np.ndarray, Callable[[], np.ndarray]]:
+        """Stack the stack with what its guesses teach: to a model of the text, and as the records of the users.
+
+        Returns the last three fields of a `Judgement`.
+        """
+        folds = self._folds
+        first = self.stack
+        names, _, vectors, _ = self._readings[-1]
+        smooth = ridge_smoother(np.hstack(vectors))
+        near = graph_smoother(self._near)
+        start = np.zeros_like(self._scores[1])
+        for weight, scores in zip(first.weights.tolist(), self._scores, strict=True):
+            if scores.ndim == 3:
+                start += weight * scores
+        guesses = folds.standardise(start)
+        scale = (first.logits - first.logits.mean(0)).std() or 1.0
+
+        def stack_with(logits: np.ndarray) -> Stack:
+            return Stack([(logits - folds.likelihood.offset) / scale, *taught], priors, folds, np.log(scale))
+
+        priors = np.array(LAST_PRIORS)[:2, :2] if self._members is None else np.array(LAST_PRIORS)
+            :, : 2 + (self._members is not None)
+        ]
+        for _ in range(1 if folds.has_many_classes else LAST_ROUNDS):
+            votes = folds.votes(guesses)
+            taught = [folds.standardise(smooth(votes)) + NEIGHBOUR_GAIN * folds.standardise(near(votes))]
+            if self._members is not None:
+                taught.append(records_of_audiences(self._members, votes))
+            taught = [folds.standardise(scores) for scores in taught]
+            last = stack_with(first.logits)
+            parts = zip(last.weights.tolist(), [start, *taught], strict=True)
+            guesses = folds.standardise(sum(weight * scores for weight, scores in parts))
+
+        found = dict.fromkeys(names + of_audience, 0.0)
+        shares = [*last.shares[0] * first.shares, *last.shares[1:]]
+        for share, views in zip(shares, [*self._views, names, [USER_IDS]], strict=False):
+            for name in views:  # the views that a learner reads divide its weight equally
+                found[name] += float(share / len(views))
+        return found, last.logits, lambda: stack_with(first.cross_fitted()).cross_fitted()
 
     def _add(self, names: list[str], scores: np.ndarray) -> np.ndarray:
         """Add a learner of these views. Returns the weights under which it alone decides."""
-        self._scores.append(self._folds.out_of_fold(scores) if scores.ndim == 3 else scores)
-        self._views.append(names)
+        self._scores += (scores,)
+        self._views += (names,)
         return np.eye(len(self._views))[-1]
 
     def _blend(self, shares: tuple[float, ...], *weights: np.ndarray) -> None:
         """Add the prior that mixes these weights."""
-        self._priors.append(_columns(*weights) @ shares)
+        self._priors += (_columns(*weights) @ shares,)
 
-    def _stack(self) -> None:
-        folds = self._folds
-        scores = np.stack(self._scores, axis=2)
-        if folds.covers_every_class:
-            scores -= scores[folds.held_out].mean(0)  # the offset describes the labelled articles, not always the rest
-        priors = _columns(*self._priors).T
-        self._weights = _fit_weights(scores[folds.held_out], folds.held_out, folds.likelihood, priors)
-        self.logits = scores @ self._weights + folds.likelihood.offset
-        self.cross_fitted = partial(_cross_fitted, self.logits, scores[folds.known], folds, priors)
+    def _restack(self) -> None:
+        self.stack = Stack(self._scores, _columns(*self._priors).T, self._folds, self._folds.likelihood.log_scale)
 
 
 def _columns(*vectors: np.ndarray) -> np.ndarray:
@@ -239,44 +294,3 @@ def _columns(*vectors: np.ndarray) -> np.ndarray:
 def _joint_graph(first: csr_matrix, second: csr_matrix) -> csr_matrix:
     """A third of the weight for each graph's links, and a third for the links on which both agree."""
     return first + (second + normalised(first.multiply(second).sqrt()))
-
-
-def _cross_fitted(logits: np.ndarray, scores: np.ndarray, folds: Folds, priors: np.ndarray) -> np.ndarray:
-    """`logits`, with those of the labelled articles, whose `scores` these are, by weights from the other folds.
-
-    Weights fitted on all would favour whichever learner happens to agree with a wrong label.
-    """
-    logits = logits.copy()
-    fold_of = folds.fit_of[folds.known]
-    counted = np.isin(folds.known, folds.held_out)
-    for fold in np.unique(fold_of):
-        inside = fold_of == fold
-        others = counted & ~inside
-        weights = _fit_weights(scores[others], folds.known[others], folds.likelihood, priors)
-        logits[folds.known[inside]] = scores[inside] @ weights + folds.likelihood.offset
-    return logits
-
-
-def _fit_weights(scores: np.ndarray, rows: np.ndarray, likelihood: Likelihood, priors: np.ndarray) -> np.ndarray:
-    """A weight of 0 or more for each learner, such that `scores @ weights + likelihood.offset` are calibrated logits.
-
-    `scores` (len(rows), C, learners) are cross-fitted. Each row of `priors` is a hypothesis on the weights before any
-    label is seen. The labels of `rows` refine each one, and the results are averaged by how well they explain them.
-    """
-    scores = scores[:MAX_WEIGHING_LABELS].astype(np.float64)
-    values = likelihood.values[rows[:MAX_WEIGHING_LABELS]]
-
-    def cost(point: np.ndarray, prior: np.ndarray) -> tuple[float, np.ndarray]:
-        """The negative log posterior and its gradient, at the log of a common scale and then the weights."""
-        scale = np.exp(point[0])
-        weights = point[1:]
-        loss, gradient = likelihood.loss(scale * (scores @ weights) + likelihood.offset, values)
-        slope = scale * np.tensordot(gradient, scores, 2)
-        scale_excess = point[0] - likelihood.log_scale
-        pull = (weights - prior) / WEIGHT_SPREAD**2
-        penalty = (scale_excess**2 + pull @ (weights - prior)) / 2
-        return loss + penalty, np.append(slope @ weights + scale_excess, slope + pull)
-
-    bounds = [LOG_SCALE_BOUNDS] + [(0, None)] * priors.shape[1]
-    fits = [minimize(cost, np.append(likelihood.log_scale, prior), prior, jac=True, bounds=bounds) for prior in priors]
-    return softmax([-fit.fun for fit in fits]) @ [np.exp(fit.x[0]) * fit.x[1:] for fit in fits]

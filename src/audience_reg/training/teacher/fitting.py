@@ -8,7 +8,8 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from audience_reg.data.audience_data import AudienceData, Encoder
-from audience_reg.data.labels import is_labelled
+from audience_reg.data.labels import REGRESSION, is_labelled, task_of
+from audience_reg.errors import InputError
 from audience_reg.training.teacher import inputs, parts
 from audience_reg.training.teacher.classes import Descriptions, checked_descriptions
 from audience_reg.training.teacher.inputs import UserLists
@@ -89,19 +90,21 @@ class AudienceTeacher:
         """
         texts = inputs.checked_texts(texts)
         labels, outputs = inputs.checked_labels(labels, len(texts), num_labels)
-        if text_vectors is not None:
-            text_vectors = inputs.checked_vectors(text_vectors, len(texts))
-        checked_descriptions(class_descriptions, outputs)
+        text_vectors = inputs.checked_vectors(text_vectors, "text_vectors", len(texts))
+        descriptions = [""] if task_of(labels) == REGRESSION else checked_descriptions(class_descriptions, outputs)
+        class_vectors = inputs.checked_vectors(class_vectors, "class_vectors", outputs)
+        if class_vectors is not None and np.shape(text_vectors)[1:] != class_vectors.shape[1:]:
+            raise InputError("class_vectors needs `text_vectors` of the same width, from the same model.")
         copies = inputs.checked_copies(copies, texts, is_labelled(labels))
         users = AudienceData()
         if self.use_audience:
             users = inputs.checked_audiences(len(texts), audiences, user_texts, user_vectors)
             if not users.kinds:
                 logger.warning("The teacher was given no audiences, so it judges by the text alone.")
-        articles = inputs.Articles(texts, labels, outputs, copies, text_vectors, users)
+        articles = inputs.Articles(texts, labels, outputs, copies, text_vectors, users, descriptions, class_vectors)
 
         found = parts.judge(articles, self.seed, only_test=not judge)
-        self.informative_views, self.view_weights, self.audience_graph, logits, self._cross_fitted = found
+        self.informative_views, self.audience_graph, self.view_weights, logits, self._cross_fitted = found
         if users.kinds and not self.informative_views:
             logger.info("The audiences agree with the labels and texts no more than by chance, so they are not used.")
 

@@ -1,7 +1,7 @@
 """Check what the teacher is given, and bring it into one form."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -24,6 +24,8 @@ UserLists = Audiences | Sequence[Sequence[str]]  # for each article, its users' 
 TEXT = "text"
 TEXT_VECTORS = "text_vectors"
 
+MAX_CLASSES = 5000  # every article has a score for each, from every learner
+
 NOTHING_TO_LEARN = {
     SINGLE_LABEL: "labels of two classes or more",
     MULTI_LABEL: "two articles whose labels differ",
@@ -40,6 +42,8 @@ class Articles:
         outputs: The width of a prediction.
         copies: A number for each article, shared by labelled copies of one text.
         text_vectors: From a pretrained model.
+        descriptions: A text for each output, which may be empty.
+        class_vectors: Of those texts, from the same model.
     """
 
     texts: pa.Array
@@ -48,6 +52,8 @@ class Articles:
     copies: np.ndarray
     text_vectors: np.ndarray | None
     audiences: AudienceData
+    descriptions: list[str]
+    class_vectors: np.ndarray | None
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -55,11 +61,12 @@ class Articles:
     def take(self, rows: np.ndarray) -> "Articles":
         vectors = None if self.text_vectors is None else self.text_vectors[rows]
         audiences = self.audiences.map(lambda users: users.take(rows))
-        return Articles(self.texts.take(rows), self.labels[rows], self.outputs, self.copies[rows], vectors, audiences)
+        own = {"texts": self.texts.take(rows), "labels": self.labels[rows], "copies": self.copies[rows]}
+        return replace(self, **own, text_vectors=vectors, audiences=audiences)
 
     @cached_property
     def likelihood(self) -> Likelihood:
-        return LIKELIHOODS[task_of(self.labels)](self.labels, self.outputs)
+        return LIKELIHOODS[task_of(self.labels)](self.labels, self.outputs, np.flatnonzero(self.descriptions))
 
 
 def checked_texts(texts: Texts) -> pa.Array:
@@ -83,12 +90,21 @@ def checked_labels(labels: Labels, articles: int, num_labels: int | None) -> tup
         raise InputError(f"labels has {len(labels)} entries for {articles} texts. Give one each, -1 if unknown.")
     labels, kind = _without_lone_column(labels)
     task = Task.infer(labels, num_labels, kind)
+    require_few_classes(task.outputs)
     values = task.read(labels)
     if task.kind == REGRESSION and isinstance(labels, np.ndarray) and labels.dtype.kind == "f":
         values[labels == UNLABELLED] = UNLABELLED  # in an array of floats only NaN is unlabelled, as in a corpus
     if not can_learn(values):
         raise InputError(f"The teacher needs {NOTHING_TO_LEARN[task.kind]}. Label more articles.")
     return values, task.outputs
+
+
+def require_few_classes(classes: int) -> None:
+    if classes > MAX_CLASSES:
+        raise InputError(
+            f"There are {classes:,} classes, and the teacher takes {MAX_CLASSES:,} at most. Check that the labels are "
+            "classes, not ids or free text, and merge the rarest ones."
+        )
 
 
 def _without_lone_column(labels: Labels) -> tuple[Labels, str | None]:
@@ -102,13 +118,15 @@ def _without_lone_column(labels: Labels) -> tuple[Labels, str | None]:
     return values, None
 
 
-def checked_vectors(vectors: Any, articles: int) -> np.ndarray:
-    """(articles, D) finite floats."""
+def checked_vectors(vectors: Any, name: str, texts: int) -> np.ndarray | None:
+    """(texts, D) finite floats."""
+    if vectors is None:
+        return None
     vectors = np.asarray(vectors)
-    if vectors.ndim != 2 or len(vectors) != articles or vectors.dtype.kind not in "iuf" or not vectors.shape[1]:
-        raise InputError(f"text_vectors has the shape {vectors.shape}. Give {articles} rows of numbers, one per text.")
+    if vectors.ndim != 2 or len(vectors) != texts or vectors.dtype.kind not in "iuf" or not vectors.shape[1]:
+        raise InputError(f"{name} has the shape {vectors.shape}. Give {texts} rows of numbers, one per text.")
     if not np.isfinite(vectors).all():
-        raise InputError("text_vectors holds NaN or infinity. Give a row of zeros for a text that has no vector.")
+        raise InputError(f"{name} holds NaN or infinity. Give a row of zeros for a text that has no vector.")
     return vectors.astype(np.float32, copy=False)
 
 

@@ -5,11 +5,15 @@ The numbers were chosen on development folds of the public corpora.
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import cho_factor, cho_solve
 from scipy.sparse import csr_matrix
 from sklearn.linear_model import ridge_regression
+from sklearn.preprocessing import KernelCenterer
 
 from audience_reg.linalg import matmul
 from audience_reg.parallel import blocks, in_blocks, progress
@@ -24,8 +28,14 @@ ARTICLES_PER_PENALTY = 200  # when retraining, the ridge penalty grows by 1 for 
 LONE_LINK_DAMPING = 0.1  # this share of the mean degree is added to every degree, so a lone weak link stays weak
 MAX_ITERATIONS = 30
 MAX_RIDGE_LABELS = 10_000
-MAX_KERNEL_LABELS = 300  # up to here the labelled articles' products are worth working out once
-SAMPLE = 2000  # articles from which the mean and the spread of a learner's scores are taken
+MAX_KERNEL_LABELS = 300  # up to here the labelled articles' products are worth working out once,
+KERNEL_LABELS_PER_CLASS = 20  # or up to so many for each class
+MAX_WEIGHTS = 2**26  # of a ridge regression on a wide matrix, that are held at once
+SAMPLE = 800  # articles from which the mean and the spread of a learner's scores are taken,
+SAMPLE_PER_CLASS = 10  # or so many for each class
+MANY_CLASSES = 200  # beyond these there are fewer folds and rounds, since each costs a pass over every class
+
+Smoother = Callable[[np.ndarray], np.ndarray]
 
 
 class Folds:
@@ -47,8 +57,10 @@ class Folds:
         sizes = groups.transform("size").to_numpy()
         is_placeholder = sizes > len(known) / 2  # a text that most articles have
         group, leaders = pd.factorize(np.where(is_placeholder, known, groups.transform("first")))
-        is_small = len(known) < 500 and likelihood.values.size < 10**5
-        folds = min(len(leaders), 10 if is_small else 5)
+        classes = likelihood.values.shape[1]
+        self.has_many_classes = classes > MANY_CLASSES
+        is_small = len(known) < 500 and likelihood.values.size < 10**4
+        folds = min(len(leaders), 10 if is_small else 3 if self.has_many_classes else 5)
         turn_of_group = likelihood.strata[leaders].argsort(kind="stable").argsort()
         self.fit_of = np.zeros(articles, np.int64)  # the fit that goes without each article's label
         self.fit_of[known] = 1 + turn_of_group[group] % folds
@@ -66,7 +78,7 @@ class Folds:
         self.covers_every_class = is_predictable.all()
         self.held_out = known[is_predictable & (is_placeholder | (groups.cumcount().to_numpy() ** 2 < sizes))]
 
-        self.sample = np.sort(rng.permutation(articles)[:SAMPLE])
+        self.sample = np.sort(rng.permutation(articles)[: max(SAMPLE, SAMPLE_PER_CLASS * classes)])
         fit_of_sample = self.fit_of[self.sample, None]
         self._unseen = ((fit_of_sample == 0) | (fit_of_sample == fits)).astype(np.float32)
 
@@ -93,9 +105,9 @@ class Folds:
         votes -= votes.mean(0, dtype=np.float64)
         return votes
 
-    def out_of_fold(self, scores: np.ndarray) -> np.ndarray:
-        """(articles, classes): each article as scored by the fullest fit that lacks its label."""
-        return scores[np.arange(len(scores)), self.fit_of]
+    def out_of_fold(self, scores: Any) -> np.ndarray:
+        """(articles, classes): each article as scored by the fullest fit that lacks its label, unless it is already."""
+        return scores[np.arange(len(scores)), self.fit_of] if np.ndim(scores) == 3 else scores
 
 
 def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
@@ -105,34 +117,45 @@ def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
     """
     labelled = features[folds.known[:MAX_RIDGE_LABELS]]
     used = np.flatnonzero(labelled.getnnz(axis=0))  # other columns get no weight
-    weights = _dual_ridge(labelled[:, used], folds)
-    of_fit_0 = np.zeros((features.shape[1], weights.shape[2]), np.float32)
-    of_fit_0[used] = weights[:, 0]
-    scores = np.vstack(by_blocks(features, lambda rows: matmul(rows, of_fit_0), "Judging texts"))
-    for block in blocks(len(folds.known), SAMPLE):
-        rows = folds.known[block]
-        scores[rows] = matmul(features[rows][:, used], weights)[np.arange(len(rows)), folds.fit_of[rows]]
-    mean, scale = folds.moments(matmul(features[folds.sample][:, used], weights))
+    transposed = labelled[:, used].T.tocsr()
+    coefficients = _dual_ridge(transposed, folds)
+    fits, classes = coefficients.shape[1:]
+    rows = np.union1d(folds.known, folds.sample)  # that every fit scores
+    chosen = features[rows][:, used]
+    by_fit = np.empty((len(rows), fits, classes), np.float32)
+    scores = np.empty((features.shape[0], classes), np.float32)
+    for block in progress("Weighing terms", blocks(classes, 1 + MAX_WEIGHTS // (fits * features.shape[1] + 1))):
+        weights = matmul(transposed, coefficients[:, :, block])
+        by_fit[:, :, block] = matmul(chosen, weights)
+        if len(rows) < len(scores):
+            of_fit_0 = np.zeros((features.shape[1], weights.shape[2]), np.float32)
+            of_fit_0[used] = weights[:, 0]
+            scores[:, block] = np.vstack(by_blocks(features, partial(matmul, values=of_fit_0), "Judging texts"))
+    scores[rows] = by_fit[np.arange(len(rows)), folds.fit_of[rows]]
+    mean, scale = folds.moments(by_fit[np.searchsorted(rows, folds.sample)])
     return (scores - mean[folds.fit_of]) * scale
 
 
-def _dual_ridge(labelled: csr_matrix, folds: Folds) -> np.ndarray:
-    """(columns, fits, classes): the weights, from the features of the first of `folds.known`."""
+def _dual_ridge(transposed: csr_matrix, folds: Folds) -> np.ndarray:
+    """(labels, fits, classes): the coefficients of the first of `folds.known`, from their transposed features."""
+    labelled = transposed.T.tocsr()
     labels = labelled.shape[0]
     seen = folds.seen[:labels]
-    transposed = labelled.T.tocsr()
-    gram = (labelled @ transposed).toarray() if labels <= MAX_KERNEL_LABELS else None
 
     def centred(values: np.ndarray) -> np.ndarray:
         """Among the labels that each fit sees, which stands in for an intercept."""
         mean = (values * seen).sum(0) / seen.sum(0, dtype=np.float32).clip(min=1)
         return (values - mean) * seen
 
-    def times_gram(values: np.ndarray) -> np.ndarray:
-        return matmul(labelled, matmul(transposed, values)) if gram is None else matmul(gram, values)
-
-    coefficients = _solve(lambda x: x + centred(times_gram(centred(x))), centred(folds.targets[:labels]))
-    return matmul(transposed, coefficients)
+    targets = centred(folds.targets[:labels])
+    if labels > max(MAX_KERNEL_LABELS, KERNEL_LABELS_PER_CLASS * targets.shape[2]):
+        return _solve(lambda x: x + centred(matmul(labelled, matmul(transposed, centred(x)))), targets)
+    gram = np.vstack(list(in_blocks(lambda rows: (labelled[rows] @ transposed).toarray(), labels, 512)))
+    for fit, rows in enumerate(seen[:, :, 0].T):
+        kernel = KernelCenterer().fit_transform(gram[np.ix_(rows, rows)])
+        kernel[np.diag_indices_from(kernel)] += 1
+        targets[rows, fit] = cho_solve(cho_factor(kernel, overwrite_a=True), targets[rows, fit])
+    return targets
 
 
 def ridge(vectors: np.ndarray, folds: Folds) -> np.ndarray:
@@ -145,15 +168,18 @@ def ridge(vectors: np.ndarray, folds: Folds) -> np.ndarray:
     return folds.standardise(matmul(vectors, weights))
 
 
-def propagate(graph: csr_matrix, folds: Folds) -> np.ndarray:
-    """Spread the labels along the graph (Zhou et al. 2004), then let each article's neighbours vote on it."""
+def propagate(graph: csr_matrix, folds: Folds, named: np.ndarray | float = 0.0) -> np.ndarray:
+    """Spread the labels along the graph (Zhou et al. 2004), then let each article's neighbours vote on it.
+
+    `named` is what the classes' descriptions add before the vote.
+    """
     links = _links(graph)
     targets = np.zeros((graph.shape[0], *folds.targets.shape[1:]), np.float32)
     targets[folds.known] = folds.targets
     spread = folds.standardise(_solve(lambda x: x - REACH * matmul(links, x), targets))
     spread = folds.standardise(np.arcsinh(spread))  # copies of a labelled article would dwarf the rest
-    scores = spread
-    for _ in range(VOTING_ROUNDS):
+    scores = spread = folds.standardise(spread + named)
+    for _ in range(1 if folds.has_many_classes else VOTING_ROUNDS):
         scores = folds.standardise(spread + folds.standardise(matmul(links, folds.votes(scores))))
     return scores
 
@@ -164,22 +190,40 @@ def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, fo
     Thousands of fair guesses teach more than a few labels. No article's own guess counts for it, so none is
     merely confirmed.
     """
+    smooth = ridge_smoother(vectors)
+    near = None if graph is None else graph_smoother(graph)
+    start = folds.standardise(start)
+    scores = start
+    for _ in progress("Retraining", range(1 if folds.has_many_classes else RETRAINING_ROUNDS)):
+        votes = folds.votes(scores)
+        scores = folds.standardise(smooth(votes))
+        scores *= RETRAINING_GAIN
+        scores += start
+        if near:
+            scores += folds.standardise(near(votes))
+        folds.standardise(scores)
+    return scores
+
+
+def ridge_smoother(vectors: np.ndarray) -> Smoother:
+    """Predicts each article's values by a ridge regression on those of all the others."""
     penalty = max(1, len(vectors) / ARTICLES_PER_PENALTY)
     inverse = np.linalg.inv(vectors.T @ vectors + penalty * np.eye(vectors.shape[1])).astype(np.float32)
     leverages = in_blocks(lambda rows: (vectors[rows] @ inverse * vectors[rows]).sum(1), len(vectors), 2**12)
     own = np.concatenate(list(leverages))[:, None, None]  # how far each article's guess moves its own fitted value
-    links = None if graph is None else _links(graph)
-    start = folds.standardise(start)
-    scores = start
-    for _ in progress("Retraining", range(RETRAINING_ROUNDS)):
-        votes = folds.votes(scores)
-        fitted = matmul(vectors, matmul(inverse, matmul(vectors.T, votes)))
-        leave_one_out = (fitted - own * votes) / (1 - own)
-        scores = start + RETRAINING_GAIN * folds.standardise(leave_one_out)
-        if links is not None:
-            scores += folds.standardise(matmul(links, votes))
-        folds.standardise(scores)
-    return scores
+
+    def smooth(values: np.ndarray) -> np.ndarray:
+        fitted = matmul(vectors, matmul(inverse, matmul(vectors.T, values)))
+        fitted -= own * values
+        fitted /= 1 - own
+        return fitted
+
+    return smooth
+
+
+def graph_smoother(graph: csr_matrix) -> Smoother:
+    """Sums the values of each article's neighbours."""
+    return partial(matmul, _links(graph))
 
 
 def _links(graph: csr_matrix) -> csr_matrix:

@@ -1,5 +1,7 @@
 """The likelihood of the labels, which is all that differs between one label, several labels and a number."""
 
+from typing import Any
+
 import numpy as np
 from scipy.special import softmax
 
@@ -12,6 +14,9 @@ REGRESSION_VOTE = 0.7  # from standardised scores to a vote on a number
 SHIFT_PENALTY = 0.3  # the precision of the prior on a shift of the logits
 ALIGNED_ROWS = 5000  # from which the shift to given shares is found
 HAND_PICKED_LEVEL = 0.005  # of the test that the labelled articles have another mix of classes than the rest
+MOST_ESTIMATED_SHARES = 100  # classes. With more, each one's share is too small to estimate from scores
+IMAGINED_LABELS = 0.5  # of a class that has only a description
+EXCESS_ERRORS = 2  # standard errors by which its lookalikes must be commoner among the unlabelled articles
 FEWEST_IN_CLASS = 3  # labels, for that test
 LEAST_OF_PRIOR = 0.1  # a class's estimated share is at least this part of its share of the labels,
 LEAST_OF_PREDICTED = 0.4  # and this part of its mean prediction
@@ -22,13 +27,16 @@ class Likelihood:
 
     Attributes:
         values: (n, C), the labels, and 0 where not `known`.
+        columns: The class or label of each column of `values`.
         strata: A number for each article; folds get equally many of each.
         log_scale: The prior mean of the log of the factor between standardised scores and logits.
     """
 
     log_scale = 0.0
 
-    def __init__(self, labels: np.ndarray, outputs: int) -> None:
+    def __init__(self, labels: np.ndarray, outputs: int, described: Any = ()) -> None:
+        self.columns = np.arange(outputs)
+        self._described = np.array(described, int)
         self.known = is_labelled(labels)
         self.task = Task(task_of(labels), outputs)
         self._read(labels)
@@ -77,15 +85,16 @@ class Likelihood:
 
 
 class SingleLabel(Likelihood):
-    """Its columns are the classes that have a label. The others are not taught."""
+    """Its columns are the classes that have a label or a description. The others are not taught."""
 
     log_scale = 0.3
 
     def _read(self, labels: np.ndarray) -> None:
-        self._present = np.unique(labels[self.known])
-        self.values = (labels[:, None] == self._present).astype(np.float32)
+        self.columns = np.union1d(labels[self.known], self._described)
+        self.values = (labels[:, None] == self.columns).astype(np.float32)
         self.strata = self.values.argmax(1)
-        self._prior = self.values[self.known].mean(0, dtype=np.float64)
+        self._counts = self.values.sum(0, dtype=np.float64)
+        self._prior = self._counts.clip(min=IMAGINED_LABELS) / self._counts.clip(min=IMAGINED_LABELS).sum()
         self.offset = np.log(self._prior)
 
     def expect(self, logits: np.ndarray) -> np.ndarray:
@@ -98,9 +107,13 @@ class SingleLabel(Likelihood):
     def shift(self, logits: np.ndarray) -> np.ndarray:
         """People often label equally many of each class. If that shows, the shares are estimated under label shift."""
         known = self.known
+        if not known.all() and not self._counts.all():
+            return self._shift_for_unlabelled_classes(logits)
+        if known.all() or self._counts.min() < FEWEST_IN_CLASS or len(self.columns) > MOST_ESTIMATED_SHARES:
+            return super().shift(logits)
         predicted = self.expect(logits)
         measured = Measured(predicted[known], predicted[~known], unlabelled_share=1.0)
-        if known.all() or self.values.sum(0).min() < FEWEST_IN_CLASS or not measured.differ(HAND_PICKED_LEVEL):
+        if not measured.differ(HAND_PICKED_LEVEL):
             return super().shift(logits)
         # Where people labelled the likeliest articles, the other class's labelled ones resemble the rare class too,
         # and the mixture leaves it no share at all. A student suffers more from too small a share than too large a one.
@@ -108,8 +121,20 @@ class SingleLabel(Likelihood):
         shares = measured.class_shares(self.strata[known]).mean(0).clip(min=least)
         return self._aligning(logits[~known], shares / shares.sum())
 
+    def _shift_for_unlabelled_classes(self, logits: np.ndarray) -> np.ndarray:
+        """Such a class is rare, unless clearly more of the unlabelled articles resemble it than of the labelled."""
+        known = self.known
+        even = self.expect(logits - self.offset)
+        error = even.std(0) / np.sqrt(known.sum())
+        excess = even[~known].mean(0) - even[known].mean(0) - EXCESS_ERRORS * error
+        shares = self.expect(logits[~known] + super().shift(logits)).mean(0)
+        shares = np.maximum(shares, excess * (self._counts == 0))
+        return self._aligning(logits[~known], shares / shares.sum())
+
     def judged(self, logits: np.ndarray) -> np.ndarray:
-        return self.expect(logits) @ self.task.targets(self._present)
+        judged = np.zeros((len(logits), self.task.outputs))
+        judged[:, self.columns] = self.expect(logits)
+        return judged
 
 
 class Regression(Likelihood):

@@ -13,18 +13,17 @@ import numpy as np
 import pandas as pd
 import psutil
 import pyarrow.compute as pc
-from scipy.sparse import csr_matrix
 
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
+from audience_reg.data.user_records import records_of_audiences
 from audience_reg.errors import InputError
-from audience_reg.linalg import compact, matmul
 from audience_reg.parallel import hidden_progress, processes_on_this_machine, progress
 from audience_reg.storage.memo import content_hash, remembering_nothing
 from audience_reg.training import processes
 from audience_reg.training.teacher.ensemble import Judgement, judge_whole, random_stream
 from audience_reg.training.teacher.inputs import Articles
-from audience_reg.training.teacher.views import USER_ACTIVITY_POWER, reading_limits
+from audience_reg.training.teacher.views import memberships, reading_limits
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +43,9 @@ _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
 
 RECORD_ROUNDS = 3  # in which each user's judgements are summed over the parts
-RECORD_GAIN = 3.5  # the weight of the users' mean record, beside 1 for the logits of the article's own part
-REGRESSION_RECORD_GAIN = 1.5  # the same for a number
-IMAGINED_SHARES = 2  # of average articles, which keep a user with one other share from deciding
+RECORD_GAIN = 1.6  # of the users' mean record in standard deviations, beside 1 for the logits of the article's own part
+REGRESSION_RECORD_GAIN = 0.75  # the same for a number
+LEAST_SPREAD = 0.15  # of a class's labels, or a rare class's records would decide alone
 RECORD_DEVIATIONS = 6  # above chance, for records to count. Each link is counted from both ends, so this is about 4
 
 
@@ -74,7 +73,7 @@ def judge(articles: Articles, seed: int, only_test: bool) -> Judgement:
             found = judge_whole(part, seed, only_test)
         # Its labels may be another mix than the corpus's, so it leaves out their offset.
         logits = found.cross_fitted() - part.likelihood.offset if found.cross_fitted else None
-        return rows, Judgement(found.informative_views, found.view_weights, None, logits)
+        return rows, Judgement(found.informative_views, None, found.view_weights, logits)
 
     passes = []
     weights = []
@@ -87,15 +86,15 @@ def judge(articles: Articles, seed: int, only_test: bool) -> Judgement:
                 logits[rows] += found.logits
     informative = [name for name in dict.fromkeys(passes) if 2 * passes.count(name) >= count]
     if only_test:
-        return Judgement(informative, {})
+        return Judgement(informative, None, {})
 
     logits[part_of < 0] /= count
     logits += articles.likelihood.offset
-    corrected = processes.once(lambda: _with_records(articles, part_of, logits, USER_IDS in informative))
+    corrected = processes.once(lambda: _with_records(articles, logits, USER_IDS in informative))
     if corrected is not None:
         informative = list(dict.fromkeys([*informative, USER_IDS]))
         logits = corrected
-    return Judgement(informative, pd.DataFrame(weights).mean().to_dict(), None, logits, logits.copy)
+    return Judgement(informative, None, pd.DataFrame(weights).mean().to_dict(), logits, logits.copy)
 
 
 def _count_parts(articles: Articles) -> int:
@@ -171,37 +170,22 @@ def deal(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray
     return part_of
 
 
-def _with_records(articles: Articles, part_of: np.ndarray, logits: np.ndarray, passed: bool) -> np.ndarray | None:
+def _with_records(articles: Articles, logits: np.ndarray, passed: bool) -> np.ndarray | None:
     """The parts' `logits` (n, C), moved by the records of each article's users. None if those tell nothing.
 
-    A user's *record* is the mean judgement of their articles in other parts, against that of all articles. Unless the
-    sharers have `passed` their test already, the records must agree with the articles' own parts more than by chance.
+    Unless the sharers have `passed` their test already, the records must agree with the logits more than by chance.
     """
-    audiences = articles.audiences.ids
-    if audiences is None:
+    if articles.audiences.ids is None:
         return None
     likelihood = articles.likelihood
-    link = likelihood.task.link
-    parts: list[tuple[np.ndarray, np.ndarray, csr_matrix]] = []  # its own rows, its users, and the one by the other
-    for part in range(part_of.max() + 1):
-        rows = np.flatnonzero(part_of == part)
-        parts.append((rows, *compact(audiences.take(rows).matrix())))
+    members = memberships(articles.audiences.ids)
+    voters = members[:, members.getnnz(axis=0) > 1].getnnz(axis=1)[:, None]
+    labels = likelihood.values[likelihood.known]
+    gain = REGRESSION_RECORD_GAIN if likelihood.task.kind == REGRESSION else RECORD_GAIN
+    scale = gain / np.sqrt(voters.clip(min=1)) / labels.std(0).clip(min=LEAST_SPREAD)  # to the audience's mean record
 
     def records(beliefs: np.ndarray) -> np.ndarray:
-        """(n, C), on the scale of logits: the mean record of each article's users."""
-        average = beliefs.mean(0)
-        counted = np.column_stack([beliefs, np.ones(len(beliefs))])  # the last column counts a user's articles
-        totals = np.zeros((len(audiences.user_ids), counted.shape[1]), np.float32)
-        for rows, users, members in parts:
-            totals[users] += matmul(members.T, counted[rows])
-        found = np.zeros(beliefs.shape)
-        for rows, users, members in parts:
-            here = matmul(members.T, counted[rows])
-            elsewhere = totals[users] - here
-            means = (elsewhere[:, :-1] + IMAGINED_SHARES * average) / (elsewhere[:, -1:] + IMAGINED_SHARES)
-            damping = here[:, -1:] ** USER_ACTIVITY_POWER  # the part has heard much of a busy user already
-            linking_users = matmul(members, totals[users, -1:] > 1)
-            found[rows] = matmul(members, damping * (link(means) - link(average))) / linking_users.clip(min=1)
+        found = scale * records_of_audiences(members, beliefs - beliefs.mean(0))
         return found - found.mean(0)  # or each round would tilt the corpus further one way
 
     if not passed:
@@ -210,13 +194,12 @@ def _with_records(articles: Articles, part_of: np.ndarray, logits: np.ndarray, p
         if agreement.sum() <= RECORD_DEVIATIONS * np.linalg.norm(agreement):
             return None
 
-    # After the first round the records echo each article's own label, so a labelled one keeps that round's. A label
-    # that other parts saw too, or that of a copy, is in them from the start, and its article gets none.
-    has_copy = pd.Series(articles.copies).duplicated(keep=False).to_numpy()
-    changing = ~likelihood.known | ((part_of >= 0) & ~has_copy)
-    gain = REGRESSION_RECORD_GAIN if likelihood.task.kind == REGRESSION else RECORD_GAIN
     corrected = logits
     for _ in range(RECORD_ROUNDS):
-        corrected = np.where(changing[:, None], logits + gain * records(likelihood.beliefs(corrected)), corrected)
-        changing = ~likelihood.known
-    return corrected
+        corrected = logits + records(likelihood.beliefs(corrected))
+
+    # The guesses echo each labelled article's own label, so only the other labels count for it, and no copy's.
+    known = likelihood.known[:, None]
+    has_copy = pd.Series(articles.copies).duplicated(keep=False).to_numpy()[:, None]
+    by_labels = records(np.where(known, likelihood.values, labels.mean(0)))
+    return np.where(known, logits + by_labels * ~has_copy, corrected)

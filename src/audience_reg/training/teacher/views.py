@@ -19,7 +19,7 @@ from audience_reg.errors import InputError
 from audience_reg.features import smooth_idf, weigh
 from audience_reg.linalg import commonest, compact, leading_axes, matmul, unit_rows
 from audience_reg.parallel import blocks, in_blocks
-from audience_reg.storage.memo import memoize
+from audience_reg.storage.memo import content_hash, memoize
 from audience_reg.training.teacher.neighbours import find_neighbours, is_large, searchable
 from audience_reg.training.teacher.terms import WORD_COLUMNS, Terms, by_blocks, word_sets
 
@@ -38,12 +38,20 @@ class View(NamedTuple):
     """`features` (n, D) has rows of length 1 or 0. `graph` (n, n) is symmetric, and its weights sum to 1 or 0.
 
     In a sparse view, rare words or users make the links. Its `svd_view` is the view through the matrix's leading
-    components, where the common ones count.
+    components, where the common ones count. The view of the words has their `terms`, and that of who shared has
+    the `members`: a 0/1 matrix of articles by users.
     """
 
     features: Any  # an array, a sparse matrix, or `Terms`
     graph: csr_matrix
     svd_view: "View | None" = None
+    terms: Terms | None = None
+    members: csr_matrix | None = None
+
+    def take(self, rows: np.ndarray) -> "View":
+        """With its articles in this order."""
+        svd_view = self.svd_view and self.svd_view.take(rows)
+        return View(self.features[rows], self.graph[rows][:, rows], svd_view)
 
 
 # The words
@@ -64,7 +72,8 @@ class TextSpace:
         self._centre = _mean_direction(vectors)
         self._directions = _centred_directions(vectors, self._centre)
         self._svd_neighbours = find_neighbours(self._directions)
-        self.view = View(features, self._neighbours.graph(), View(self._directions, self._svd_neighbours.graph()))
+        svd_view = View(self._directions, self._svd_neighbours.graph())
+        self.view = View(features, self._neighbours.graph(), svd_view, self._terms)
 
     def view_among(self, texts: pa.Array, own_rows: list[int]) -> View:
         """Of `texts`, which hold its own at `own_rows`. The others are linked like those, but change no weight."""
@@ -78,7 +87,7 @@ class TextSpace:
         neighbours = self._neighbours.extended(vstack([self._rare, added[:, self._rare_columns]]))
         directions = np.vstack([self._directions, _centred_directions(self._project(added), self._centre)])
         svd_view = View(directions[order], self._svd_neighbours.extended(directions).renumbered(rows).graph())
-        return View(features, neighbours.renumbered(rows).graph(), svd_view)
+        return View(features, neighbours.renumbered(rows).graph(), svd_view, self._terms)
 
 
 class CommonTexts:
@@ -86,28 +95,31 @@ class CommonTexts:
 
     def __init__(self, texts: pa.Array) -> None:
         self.texts = texts
+        self.fingerprint = content_hash(texts)
+        self._latest: tuple[pa.Array, View] | None = None
 
     @cached_property
     def space(self) -> TextSpace:
         return TextSpace(self.texts)
+
+    def view_of(self, texts: pa.Array) -> View | None:
+        """None if they lack even one of the common texts, so that nothing reaches a teacher but what it was given."""
+        if not self._latest or not self._latest[0].equals(texts):
+            remaining = enumerate(texts)
+            rows = [next((row for row, text in remaining if text == wanted), -1) for wanted in self.texts]
+            if -1 in rows or len(rows) == len(texts):
+                return None
+            self._latest = texts, self.space.view_among(texts, rows)
+        return self._latest[1]
 
 
 # The teachers of a cross-validation are fitted inside trainers, whose arguments cannot carry this.
 common_texts: ContextVar[CommonTexts | None] = ContextVar("common_texts", default=None)
 
 
-def text_view(texts: pa.Array) -> View:
-    """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words.
-
-    A teacher that lacks even one of the `common_texts` starts afresh, so nothing reaches it but what it was given.
-    """
-    common = common_texts.get()
-    if common and len(texts) > len(common.texts):
-        remaining = enumerate(texts)
-        rows = [next((row for row, text in remaining if text == wanted), -1) for wanted in common.texts]
-        if -1 not in rows:
-            return common.space.view_among(texts, rows)
-    return _own_view(texts)
+def text_view(texts: pa.Array, common: CommonTexts | None = None) -> View:
+    """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words."""
+    return (common and common.view_of(texts)) or _own_view(texts)
 
 
 @memoize
@@ -123,22 +135,29 @@ def audience_views(audiences: AudienceData) -> dict[str, View]:
     found = {}
     if audiences.ids is not None:
         ids = audiences.ids.compact()
-        shares = _memberships(ids)
-        found[USER_IDS] = _share_view(shares)
+        shares = memberships(ids)
+        in_order, places = _in_fixed_order(shares)
+        found[USER_IDS] = _share_view(in_order).take(places)._replace(members=shares)
         if audiences.encoder is not None:
             found[USER_VECTORS] = _user_vector_view(shares, ids.user_ids, audiences.encoder)
     for name, writers in audiences.texts.items():
         read = writers.first(reading_limits(len(writers)).users).compact()
-        found[name] = user_text_view(_memberships(read), read.texts)
+        found[name] = user_text_view(memberships(read), read.texts)
     return found
 
 
-def _memberships(audiences: Audiences) -> csr_matrix:
+def memberships(audiences: Audiences) -> csr_matrix:
     """The 0/1 matrix of articles by users."""
     matrix = audiences.matrix()
     matrix.sum_duplicates()
     matrix.data[:] = 1
     return matrix
+
+
+def _in_fixed_order(shares: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
+    """The audiences, sorted by who is in them, and each one's place. A shuffled control then has the same view."""
+    order = np.argsort(shares @ np.random.default_rng(0).random(shares.shape[1]), kind="stable")
+    return shares[order], np.argsort(order)
 
 
 @memoize
@@ -153,8 +172,9 @@ def _share_view(shares: csr_matrix) -> View:
 
 def share_graph(audiences: Audiences) -> csr_matrix:
     """The graph of the view of who shared, alone."""
-    weighted, _ = _weighted_shares(_memberships(audiences))
-    return find_neighbours(weighted, SHARE_NEIGHBOURS).graph(power=1)
+    in_order, places = _in_fixed_order(memberships(audiences.compact()))
+    weighted, _ = _weighted_shares(in_order)
+    return find_neighbours(weighted, SHARE_NEIGHBOURS).graph(power=1)[places][:, places]
 
 
 def _weighted_shares(shares: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
