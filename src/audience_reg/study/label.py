@@ -1,7 +1,10 @@
 """Judge every article of a corpus by its text and its audience, and doubt the labels that look wrong."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +14,35 @@ from audience_reg.data import Corpus, Split, visible_labels
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.decision import Line, Outputs
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, activate, is_labelled, task_of, to_logits
+from audience_reg.data.labels import (
+    MULTI_LABEL,
+    REGRESSION,
+    SINGLE_LABEL,
+    activate,
+    can_learn,
+    is_labelled,
+    task_of,
+    to_logits,
+)
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
+from audience_reg.study.descriptions import read_descriptions, with_classes
 from audience_reg.study.evidence import Evidence, out_of_reach, shown_label
-from audience_reg.study.scoring.weighting import find_weighting
+from audience_reg.study.flagging import Blocks, Flagging
+from audience_reg.study.label_figures import LabelFigures
+from audience_reg.study.scoring.test_set import TestSet
+from audience_reg.study.scoring.thresholds import PROMISE, promises
+from audience_reg.study.scoring.weighting import Weighting, find_weighting
 from audience_reg.training import processes
 from audience_reg.training.head.output_map import OutputMap, shift_for_shares
-from audience_reg.training.teacher import AudienceTeacher, teach
-from audience_reg.training.teacher.inputs import TEXT
+from audience_reg.training.teacher import AudienceTeacher, describe_classes, teach
+from audience_reg.training.teacher.inputs import TEXT, require_few_classes
 
 logger = logging.getLogger(__name__)
 
-BLOCK = 4096  # lines held in memory at a time
+BLOCK = 4096  # lines held in memory at a time,
+BLOCK_SCORES = 2**18  # and the most scores in them
+MOST_UNLABELLED_BY_TEXT = 30_000  # that the teacher without shares reads, which serves only to measure
 
 
 def label(
@@ -33,7 +52,12 @@ def label(
     label_fraction: float = 1.0,
     seed: int = 42,
     text_encoder: Any = None,
+    class_descriptions: Any = None,
     explain: bool = False,
+    flag: str | None = None,
+    precision: float | None = None,
+    budget: float | None = None,
+    with_text: bool = False,
     columns: dict[str, str] | None = None,
     **reading: Any,
 ) -> Iterator[Line]:
@@ -46,15 +70,23 @@ def label(
     several labels per article, `labels` lists those that apply, and `doubt` is that of the likeliest mistake. A
     regression's value is `target`, and `doubt` is the probability that a right target would lie closer to it.
 
-    The teacher is fitted by this call, on every article of the corpus. The lines are made as they are taken.
+    The teacher is fitted by this call, on every article of the corpus. The lines are made as they are taken. How good
+    they are, with and without the shares, is logged.
 
     Args:
         data: A `Corpus`, or anything that `Corpus.load` takes.
         labels: Keep so many labels and hide the rest, to see what a few would give.
         label_fraction: The same with a share of the labels.
         text_encoder: A pretrained model (Hub id, folder, or object with `encode`) as one more view of the text.
+        class_descriptions: A sentence on each class: a dict by name, or a table of `label` and `description`. It may
+            name a class that has no label yet. The other classes are described by their names.
         explain: Add `evidence`: the labelled `articles` and the `accounts` that weighed most for the judgement. It
             names users, so keep it as private as the shares.
+        flag: A label to look for. It adds `flagged`, where that label is chosen unless one of the next two is given.
+        precision: Flag from the lowest score at which, with 90% confidence, this share of the flagged articles have the
+            label. It is refused if the labels vouch for no such score.
+        budget: Flag this share of the articles, the highest scores first.
+        with_text: For a table that people read: add `text`, and give every line `given` and `doubt`, even if None.
         reading: Other options of `Corpus.load`, such as `articles="links"`.
 
     Example:
@@ -65,51 +97,120 @@ def label(
         raise InputError("`labels` is how many labels to keep. Give a table of labels to `Corpus.load(data, labels=)`.")
     if seed < 0:
         raise InputError(f"The seed is {seed}. It must be 0 or more.")
-    corpus = Corpus.load(data, columns=columns, **reading)
-    rows = np.arange(len(corpus.articles))
-    given = corpus.labels()
-    if not is_labelled(given).any() or (corpus.task == SINGLE_LABEL and len(corpus.label_names) < 2):
-        found = f'only the label "{corpus.label_names[0]}"' if is_labelled(given).any() else "no labels"
-        raise InputError(f"{corpus.name} has {found}. Label a few articles of each class: the others go by them.")
-    if labels is not None or label_fraction != 1:
-        given = visible_labels(corpus, Split(rows, rows[:0], rows[:0]), label_fraction, seed, labels)
-    vectors = None
+    flagging = Flagging(flag, precision, budget)
+    descriptions = None if class_descriptions is None else read_descriptions(class_descriptions)
+    corpus = with_classes(Corpus.load(data, columns=columns, **reading), descriptions)
+    names = corpus.label_names
+    require_few_classes(len(names))
+    Flagging(flag, budget=budget).flag([], corpus.name, names, corpus.task)  # refuses before any work is done
+    given = _labels_to_go_by(corpus, labels, label_fraction, seed)
+    known = is_labelled(given)
+
+    vectors = class_vectors = None
     if text_encoder is not None:
         from audience_reg.training.targets.encoders import encode_texts  # torch takes a while to import
 
         vectors = encode_texts(text_encoder, corpus.text_column())
-    teacher = teach(corpus, rows, given, use_audience=len(corpus.shares) > 0, seed=seed, text_vectors=vectors)
+        class_texts = describe_classes(names, descriptions)
+        if any(class_texts) and corpus.task != REGRESSION:
+            class_vectors = encode_texts(text_encoder, class_texts)
+    fit = partial(teach, corpus, labels=given, seed=seed, class_descriptions=descriptions, class_vectors=class_vectors)
+    teacher = fit(np.arange(len(given)), use_audience=len(corpus.shares) > 0, text_vectors=vectors)
     views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
-    logger.info(
-        "Judged %s articles by their %s, from %s labels.", f"{len(rows):,}", views, f"{is_labelled(given).sum():,}"
-    )
-    judged = _for_the_corpus(corpus, given, teacher)
-    lines = _lines(corpus, given, judged)
+    logger.info("Judged %s articles by their %s, from %s labels.", f"{len(given):,}", views, f"{known.sum():,}")
+    with processes.together(False):
+        weighting = find_weighting(corpus, given)
+    if weighting.note:
+        logger.warning("%s", weighting.note)
+    judged = _calibrated(teacher.judged, given, weighting)
+    _average_those_out_of_reach(judged, corpus, known, teacher)
+
+    # With several labels an article, a rare one seldom reaches a probability of a half.
+    shift = shift_for_shares(judged.mean(axis=0), MULTI_LABEL) if corpus.task == MULTI_LABEL else 0.0
+
+    def outputs(scores: np.ndarray) -> Outputs:
+        return Outputs(to_logits(scores, corpus.task), corpus.task, shift)
+
+    by_text = judged[known]
+    if teacher.informative_views:
+        others = np.random.default_rng(seed).permutation(np.flatnonzero(~known))[:MOST_UNLABELLED_BY_TEXT]
+        rows = np.union1d(np.flatnonzero(known), others)
+        rival = fit(rows, use_audience=False, text_vectors=None if vectors is None else vectors[rows])
+        by_text = _calibrated(rival.judged, given[rows], weighting.take(rows))[known[rows]]
+    with processes.together(False):
+        figures = LabelFigures.of(
+            corpus, given, outputs(judged[known]), outputs(by_text) if len(corpus.shares) else None
+        )
+    logger.info("%s", figures)
+
+    found = _blocks(corpus, given, judged, outputs, with_text)
+    column = flagging.column(corpus.name, names)
+    if precision is None or column is None:
+        lines = flagging.flag(found, corpus.name, names, corpus.task)
+    else:
+        is_flagged = judged[:, column] >= _threshold(figures.sample, judged[known, column], column, precision)
+        plain = (line for block, _ in found for line in block)
+        lines = (line | {"flagged": bool(own)} for line, own in zip(plain, is_flagged, strict=True))
     if not explain:
         return lines
     evidence = Evidence(corpus, given, judged, teacher)
     return (line | {"evidence": own} for line, own in zip(lines, evidence, strict=True))
 
 
-def _for_the_corpus(corpus: Corpus, given: np.ndarray, teacher: AudienceTeacher) -> np.ndarray:
-    """The teacher's judgements, calibrated anew if the labels are no random sample, and none without grounds."""
-    known = is_labelled(given)
-    judged = teacher.judged.copy()
-    with processes.together(False):
-        weighting = find_weighting(corpus, given)
-    if weighting.note:
-        logger.warning("%s", weighting.note)
-    if corpus.task != REGRESSION and not weighting.is_equal and not weighting.is_withheld:
-        logits = to_logits(judged, corpus.task)
-        judged = activate(
-            OutputMap.fit(given[known], logits[known], weighting.values[known]).apply(logits), corpus.task
-        )
+def _labels_to_go_by(corpus: Corpus, count: int | None, fraction: float, seed: int) -> np.ndarray:
+    given = corpus.labels()
+    known = given[is_labelled(given)]
+    if not len(known) or (corpus.task == SINGLE_LABEL and not can_learn(known)):
+        found = f'only the label "{corpus.label_names[known[0]]}"' if len(known) else "no labels"
+        raise InputError(f"{corpus.name} has {found}. Label a few articles of each class: the others go by them.")
+    if count is None and fraction == 1:
+        return given
+    rows = np.arange(len(given))
+    return visible_labels(corpus, Split(rows, rows[:0], rows[:0]), fraction, seed, count)
 
+
+def _calibrated(judged: np.ndarray, given: np.ndarray, weighting: Weighting) -> np.ndarray:
+    """A copy of the teacher's judgements, calibrated anew if the labels are no random sample."""
+    task = task_of(given)
+    if task == REGRESSION or weighting.is_equal or weighting.is_withheld:
+        return judged.copy()
+    known = is_labelled(given)
+    logits = to_logits(judged, task)
+    return activate(OutputMap.fit(given[known], logits[known], weighting.values[known]).apply(logits), task)
+
+
+def _average_those_out_of_reach(
+    judged: np.ndarray, corpus: Corpus, known: np.ndarray, teacher: AudienceTeacher
+) -> None:
+    """So that no judgement is without grounds. Words may also join an article to a class that has no label."""
     has_other_views = any(weight for view, weight in teacher.view_weights.items() if view not in (TEXT, USER_IDS))
     if not has_other_views and not known.all():
-        unreached = out_of_reach(corpus, known, by_users=USER_IDS in teacher.informative_views)
+        is_named = known.copy()
+        if corpus.task == SINGLE_LABEL:
+            is_named |= ~np.isin(judged.argmax(axis=1), corpus.labels())
+        unreached = out_of_reach(corpus, is_named, by_users=USER_IDS in teacher.informative_views)
         judged[unreached] = judged[~unreached].mean(axis=0)
-    return judged
+
+
+def _threshold(sample: TestSet, scores: np.ndarray, column: int, precision: float) -> float:
+    """The lowest score from which this precision may be promised, going by the labelled articles' `scores`."""
+    if sample.weighting.is_withheld or sample.weighting.is_partial or sample.alternatives:
+        raise InputError(
+            "No precision can be promised: the labels were picked by hand, or stand for only a part of the corpus. "
+            "Use --budget, or label articles from `audience-reg sample`."
+        )
+    found = promises(replace(sample, weighted_by=sample.weighting.for_flagged()), scores, sample.truth[:, column])
+    threshold = next((cut for cut, promised in found if promised >= precision), None)
+    if threshold is None:
+        most = math.floor(100 * max((promised for _, promised in found), default=0)) / 100
+        raise InputError(
+            f"No threshold can promise a precision of {precision:g}: the labels vouch for {most:g} at most. "
+            "Ask for less, use --budget, or label more articles from `audience-reg sample`."
+        )
+    logger.info(
+        "Flagging from a score of %.3g, which gives that precision with %g%% confidence.", threshold, 100 * PROMISE
+    )
+    return threshold
 
 
 def doubts(given: np.ndarray, judged: np.ndarray, shares: np.ndarray | None = None) -> np.ndarray:
@@ -132,17 +233,19 @@ def doubts(given: np.ndarray, judged: np.ndarray, shares: np.ndarray | None = No
     return erf(errors / (spread * np.sqrt(2)))
 
 
-def _lines(corpus: Corpus, given: np.ndarray, judged: np.ndarray) -> Iterator[Line]:
+def _blocks(
+    corpus: Corpus, given: np.ndarray, judged: np.ndarray, outputs: Callable[[np.ndarray], Outputs], with_text: bool
+) -> Blocks:
     known = is_labelled(given)
-    shares = judged.mean(axis=0)
     doubt = np.zeros(len(given))
-    doubt[known] = doubts(given[known], judged[known], shares)
-    # With several labels an article, a rare one seldom reaches a probability of a half.
-    shift = shift_for_shares(shares, MULTI_LABEL) if corpus.task == MULTI_LABEL else 0.0
-    for block in blocks(len(given), BLOCK):
-        outputs = Outputs(to_logits(judged[block], corpus.task), corpus.task, shift)
-        lines = outputs.lines(corpus.table("articles")["id"][block].to_pylist(), corpus.label_names)
+    doubt[known] = doubts(given[known], judged[known], judged.mean(axis=0))
+    for block in blocks(len(given), min(BLOCK, BLOCK_SCORES // judged.shape[1])):
+        found = outputs(judged[block])
+        lines = found.lines(corpus.table("articles")["id"][block].to_pylist(), corpus.label_names)
+        if with_text:
+            for line, text in zip(lines, corpus.text_column(np.r_[block]).to_pylist(), strict=True):
+                line |= {"given": None, "doubt": None, "text": text}
         for row, line in enumerate(lines, block.start):
             if known[row]:
                 line |= {"given": shown_label(given[row], corpus), "doubt": round(float(doubt[row]), 6)}
-            yield line
+        yield lines, found.logits

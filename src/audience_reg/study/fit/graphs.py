@@ -90,7 +90,10 @@ def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> Teac
 
     def judge(numbers: np.ndarray) -> np.ndarray:
         visible = hide(labels, split.train[numbers < 0])
-        return teach(corpus, split.train, visible, control=run.control, seed=run.seed).judged[:, classes]
+        teacher = teach(
+            corpus, split.train, visible, control=run.control, seed=run.seed, class_descriptions=run.class_descriptions
+        )
+        return teacher.judged[:, classes]
 
     return judge
 

@@ -4,12 +4,9 @@ The numbers here were chosen on development folds of the public corpora.
 """
 
 import zlib
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from audience_reg.storage.memo import memoize
-from audience_reg.data.audience_data import AudienceData
-from audience_reg.training.teacher.views import CommonTexts, common_texts
-from collections.abc import Callable
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -17,10 +14,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
-from audience_reg.data.audience_data import USER_IDS, USER_VECTORS
+from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.user_records import records_of_audiences
 from audience_reg.linalg import matmul
 from audience_reg.parallel import single_threaded_blas
+from audience_reg.storage.memo import memoize
 from audience_reg.training.teacher.classes import description_evidence
 from audience_reg.training.teacher.inputs import TEXT, TEXT_VECTORS, Articles
 from audience_reg.training.teacher.learners import (
@@ -34,7 +32,7 @@ from audience_reg.training.teacher.learners import (
 )
 from audience_reg.training.teacher.neighbours import normalised
 from audience_reg.training.teacher.stacking import Stack
-from audience_reg.training.teacher.views import View, audience_views, dense_view, text_view
+from audience_reg.training.teacher.views import CommonTexts, View, audience_views, common_texts, dense_view, text_view
 
 # The permutation test of a view
 PERMUTATIONS = 300
@@ -253,8 +251,6 @@ class Ensemble:
             return Stack([(logits - folds.likelihood.offset) / scale, *taught], priors, folds, np.log(scale))
 
         priors = np.array(LAST_PRIORS)[:2, :2] if self._members is None else np.array(LAST_PRIORS)
-            :, : 2 + (self._members is not None)
-        ]
         for _ in range(1 if folds.has_many_classes else LAST_ROUNDS):
             votes = folds.votes(guesses)
             taught = [folds.standardise(smooth(votes)) + NEIGHBOUR_GAIN * folds.standardise(near(votes))]

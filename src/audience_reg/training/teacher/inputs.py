@@ -24,7 +24,7 @@ UserLists = Audiences | Sequence[Sequence[str]]  # for each article, its users' 
 TEXT = "text"
 TEXT_VECTORS = "text_vectors"
 
-MAX_CLASSES = 5000  # every article has a score for each, from every learner
+MAX_CLASSES = 2000  # every article has a score for each, from every learner
 
 NOTHING_TO_LEARN = {
     SINGLE_LABEL: "labels of two classes or more",
