@@ -255,7 +255,8 @@ def test_audiences_teach_the_other_tasks_too(task):
     assert teacher.probabilities.any(1).tolist() == (ROWS >= 40).tolist()
     np.testing.assert_array_equal(teach(corpus, ROWS, visible, control="shuffled").probabilities, rival.probabilities)
     listed = [*truth[:40].tolist(), *[None] * 200]
-    same = AudienceTeacher(False).fit(corpus.texts(), listed, num_labels=len(corpus.label_names))
+    names = corpus.label_names
+    same = AudienceTeacher(False).fit(corpus.texts(), listed, num_labels=len(names), class_descriptions=names)
     np.testing.assert_allclose(same.probabilities, rival.probabilities, atol=1e-3)
 
 

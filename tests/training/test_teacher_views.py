@@ -1,4 +1,3 @@
-from contextvars import copy_context
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from audience_reg.data.labels import hide
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
 from audience_reg.storage import memo
 from audience_reg.training.teacher import neighbours, parts, teach, terms, views
-from audience_reg.training.teacher.views import CommonTexts, common_texts, text_view
+from audience_reg.training.teacher.views import CommonTexts, text_view
 
 
 @pytest.fixture(autouse=True)
@@ -135,9 +134,7 @@ def test_added_articles_get_the_neighbours_of_a_full_search(monkeypatch):
 
 
 def view_with_common(texts, common):
-    context = copy_context()
-    context.run(common_texts.set, CommonTexts(common))
-    return context.run(text_view, texts)
+    return text_view(texts, CommonTexts(common))
 
 
 def test_a_view_from_common_texts_is_nearly_the_texts_own():

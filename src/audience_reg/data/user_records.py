@@ -22,11 +22,14 @@ def pooled(totals: np.ndarray, voters: np.ndarray) -> np.ndarray:
     return 2 * totals / np.sqrt(voters.clip(min=1))
 
 
-def records_of_audiences(members: Any, surprises: np.ndarray) -> np.ndarray:
-    """Shaped like `surprises`: the evidence of each article's users, whose records leave that article out."""
+def records_of_audiences(members: Any, surprises: np.ndarray, weights: Any = 1.0) -> np.ndarray:
+    """Shaped like `surprises`: the evidence of each article's users, whose records leave that article out.
+
+    `weights` says how much each user counts.
+    """
     others = members.getnnz(axis=0) - 1
     members = members[:, others > 0]
-    shrunk = members.multiply(1 / (others[others > 0] + IMAGINED_SHARES)).astype(np.float32).tocsr()
+    shrunk = members.multiply((weights / (others + IMAGINED_SHARES))[others > 0]).astype(np.float32).tocsr()
     flat = surprises.reshape(len(surprises), -1)
     totals = matmul(shrunk, matmul(members.T, flat)) - np.asarray(shrunk.sum(axis=1)) * flat
     return pooled(totals, members.getnnz(axis=1)[:, None].astype(np.float32)).reshape(surprises.shape)

@@ -35,7 +35,7 @@ from audience_reg.study.scoring.thresholds import PROMISE, promises
 from audience_reg.study.scoring.weighting import Weighting, find_weighting
 from audience_reg.training import processes
 from audience_reg.training.head.output_map import OutputMap, shift_for_shares
-from audience_reg.training.teacher import AudienceTeacher, describe_classes, teach
+from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, teach
 from audience_reg.training.teacher.inputs import TEXT, require_few_classes
 
 logger = logging.getLogger(__name__)
@@ -111,9 +111,10 @@ def label(
         from audience_reg.training.targets.encoders import encode_texts  # torch takes a while to import
 
         vectors = encode_texts(text_encoder, corpus.text_column())
-        class_texts = describe_classes(names, descriptions)
-        if any(class_texts) and corpus.task != REGRESSION:
-            class_vectors = encode_texts(text_encoder, class_texts)
+        if corpus.task != REGRESSION:
+            class_vectors = encode_descriptions(
+                partial(encode_texts, text_encoder), describe_classes(names, descriptions)
+            )
     fit = partial(teach, corpus, labels=given, seed=seed, class_descriptions=descriptions, class_vectors=class_vectors)
     teacher = fit(np.arange(len(given)), use_audience=len(corpus.shares) > 0, text_vectors=vectors)
     views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)

@@ -1,7 +1,8 @@
 """What the classes are called is evidence: an article that resembles a class's description may belong to it."""
 
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from audience_reg.training.teacher.inputs import Articles, checked_texts
 from audience_reg.training.teacher.learners import Folds, Smoother
 from audience_reg.training.teacher.terms import by_blocks
 from audience_reg.training.teacher.views import View
+
+logger = logging.getLogger(__name__)
 
 Descriptions = Mapping[Any, str | None] | Sequence[str | None]
 
@@ -58,6 +61,17 @@ def checked_descriptions(descriptions: Descriptions | None, classes: int) -> lis
     if isinstance(descriptions, Mapping):
         return describe_classes(list(descriptions), descriptions)
     return describe_classes(range(classes), dict(enumerate(descriptions)))
+
+
+def encode_descriptions(encode: Callable[[list[str]], np.ndarray], descriptions: list[str]) -> np.ndarray | None:
+    """Their `class_vectors`. None if all are empty, or if the encoder only looks up the articles that it knows."""
+    if not any(descriptions):
+        return None
+    try:
+        return encode(descriptions)
+    except (LookupError, ValueError) as error:
+        logger.warning("The text encoder cannot read the classes' names (%r), so only their words count.", error)
+        return None
 
 
 def description_evidence(articles: Articles, text: View, smoothers: list[Smoother], folds: Folds) -> np.ndarray | float:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -51,6 +51,7 @@ JOINT_PRIORS = ((0.8, 0.2), (0.2, 0.8))  # text and audience tell together: prop
 # In the last stack: the first one, what it teaches a model of the text, and the users' records.
 LAST_PRIORS = ((0.6, 0.4, 0), (0.3, 0.7, 0), (0.5, 0, 0.5), (0.3, 0.35, 0.35))
 LAST_ROUNDS = 2
+LEAST_PRETRAINED_SHARE = 0.25  # of the first stack, for that model of the text to read the pretrained vectors too
 NEIGHBOUR_GAIN = 0.6  # in that model of the text, the weight of the neighbours' votes beside 1 for the ridge
 
 JOINT_PROPAGATION_GAIN = 3  # where text and audience are retrained together: the weight of propagation in the start,
@@ -152,6 +153,16 @@ def _beats_shuffles(graph: csr_matrix, beliefs: np.ndarray, rng: np.random.Gener
     return True
 
 
+class Reading(NamedTuple):
+    """One way to read the text: by its words, or with a pretrained model too."""
+
+    names: list[str]  # of its views
+    graph: csr_matrix
+    closest: csr_matrix  # the same without the links of the SVD view
+    vectors: list[np.ndarray]
+    ridged: Any = None  # the scores of a ridge regression on the last of those
+
+
 class Ensemble:
     """Base learners, and several priors on their weights. `stack` is their sum, with weights from the labels.
 
@@ -165,35 +176,31 @@ class Ensemble:
         self._scores: tuple[np.ndarray, ...] = ()  # for each learner (n, fits, C), or (n, C) out of fold
         self._views: tuple[list[str], ...] = ()  # what each learner reads
         self._priors: tuple[np.ndarray, ...] = ()  # a weight for each learner that there was at the time
-        # Each way to read the text, by words or with a pretrained model: its views, graph, vectors and ridge's scores.
-        self._readings: tuple[tuple[list[str], csr_matrix, list[np.ndarray], np.ndarray], ...] = ()
+        self._readings: tuple[Reading, ...] = ()
         self._members: csr_matrix | None = None
 
         assert text.svd_view
         graph = normalised(text.graph + text.svd_view.graph)
         vectors = text.svd_view.features
         self._named = description_evidence(articles, text, [graph_smoother(graph), ridge_smoother(vectors)], folds)
-        self._add_reading([TEXT], graph, [vectors], sparse_ridge(text.features, folds))
-        self._near = text.graph
+        self._add_reading(Reading([TEXT], graph, text.graph, [vectors]), sparse_ridge(text.features, folds))
         if articles.text_vectors is not None:
             pretrained = dense_view(articles.text_vectors)
-            graph = normalised(graph + pretrained.graph)
-            self._add_reading([TEXT, TEXT_VECTORS], graph, [vectors, pretrained.features])
-            self._near = text.graph + pretrained.graph
+            graphs = normalised(graph + pretrained.graph), text.graph + pretrained.graph
+            self._add_reading(Reading([TEXT, TEXT_VECTORS], *graphs, [vectors, pretrained.features]))
         self._restack()
 
-    def _add_reading(
-        self, names: list[str], graph: csr_matrix, vectors: list[np.ndarray], linear: np.ndarray | None = None
-    ) -> None:
+    def _add_reading(self, reading: Reading, linear: np.ndarray | None = None) -> None:
         folds = self._folds
-        ridged = folds.standardise(ridge(vectors[-1], folds) + self._named)
+        names = reading.names
+        ridged = folds.standardise(ridge(reading.vectors[-1], folds) + self._named)
         linear = ridged if linear is None else linear + folds.out_of_fold(self._named)
-        propagated = propagate(graph, folds, self._named)
-        retrained = retrain(propagated + ridged, np.hstack(vectors), None, folds)
+        propagated = propagate(reading.graph, folds, self._named)
+        retrained = retrain(propagated + ridged, np.hstack(reading.vectors), None, folds)
         self._blend(
             TEXT_PRIOR, self._add(names[-1:], linear), self._add(names, propagated), self._add(names, retrained)
         )
-        self._readings += ((names, graph, vectors, ridged),)
+        self._readings += (reading._replace(ridged=ridged),)
 
     def add_audience(self, views: dict[str, View]) -> None:
         """Add learners for these views of the audience, alone and together with each way to read the text."""
@@ -214,12 +221,12 @@ class Ensemble:
                 vectors.append(dense.features)
                 ridged.append(scores)
             if len(views) > 1:  # one of them may follow only the topic, so each also gets a say of its own
-                scores = propagate(_joint_graph(self._readings[0][1], view.graph), folds, self._named)
+                scores = propagate(_joint_graph(self._readings[0].graph, view.graph), folds, self._named)
                 self._blend(ONE_GRAPH_PRIOR, words, self._add([TEXT, name], scores))
 
         # On one graph a label can reach a retelling of its story through the text, then go on through the users.
         graph = normalised(sum(view.graph for view in views.values()))
-        for text_names, text_graph, text_vectors, text_ridged in self._readings:
+        for text_names, text_graph, _, text_vectors, text_ridged in self._readings:
             joint = _joint_graph(text_graph, graph)
             scores = propagate(joint, folds, self._named)
             start = JOINT_PROPAGATION_GAIN * scores + text_ridged + sum(ridged)
@@ -237,9 +244,10 @@ class Ensemble:
         """
         folds = self._folds
         first = self.stack
-        names, _, vectors, _ = self._readings[-1]
-        smooth = ridge_smoother(np.hstack(vectors))
-        near = graph_smoother(self._near)
+        pretrained_share = first.shares @ [TEXT_VECTORS in names for names in self._views]
+        reading = self._readings[-1 if pretrained_share > LEAST_PRETRAINED_SHARE else 0]
+        smooth = ridge_smoother(np.hstack(reading.vectors))
+        near = graph_smoother(reading.closest)
         start = np.zeros_like(self._scores[1])
         for weight, scores in zip(first.weights.tolist(), self._scores, strict=True):
             if scores.ndim == 3:
@@ -261,9 +269,9 @@ class Ensemble:
             parts = zip(last.weights.tolist(), [start, *taught], strict=True)
             guesses = folds.standardise(sum(weight * scores for weight, scores in parts))
 
-        found = dict.fromkeys(names + of_audience, 0.0)
+        found = dict.fromkeys(self._readings[-1].names + of_audience, 0.0)
         shares = [*last.shares[0] * first.shares, *last.shares[1:]]
-        for share, views in zip(shares, [*self._views, names, [USER_IDS]], strict=False):
+        for share, views in zip(shares, [*self._views, reading.names, [USER_IDS]], strict=False):
             for name in views:  # the views that a learner reads divide its weight equally
                 found[name] += float(share / len(views))
         return found, last.logits, lambda: stack_with(first.cross_fitted()).cross_fitted()

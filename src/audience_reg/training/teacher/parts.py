@@ -23,7 +23,7 @@ from audience_reg.storage.memo import content_hash, remembering_nothing
 from audience_reg.training import processes
 from audience_reg.training.teacher.ensemble import Judgement, judge_whole, random_stream
 from audience_reg.training.teacher.inputs import Articles
-from audience_reg.training.teacher.views import memberships, reading_limits
+from audience_reg.training.teacher.views import USER_ACTIVITY_POWER, memberships, reading_limits
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def judge(articles: Articles, seed: int, only_test: bool) -> Judgement:
 
     logits[part_of < 0] /= count
     logits += articles.likelihood.offset
-    corrected = processes.once(lambda: _with_records(articles, logits, USER_IDS in informative))
+    corrected = processes.once(lambda: _with_records(articles, count, logits, USER_IDS in informative))
     if corrected is not None:
         informative = list(dict.fromkeys([*informative, USER_IDS]))
         logits = corrected
@@ -170,7 +170,7 @@ def deal(labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray
     return part_of
 
 
-def _with_records(articles: Articles, logits: np.ndarray, passed: bool) -> np.ndarray | None:
+def _with_records(articles: Articles, parts: int, logits: np.ndarray, passed: bool) -> np.ndarray | None:
     """The parts' `logits` (n, C), moved by the records of each article's users. None if those tell nothing.
 
     Unless the sharers have `passed` their test already, the records must agree with the logits more than by chance.
@@ -179,13 +179,15 @@ def _with_records(articles: Articles, logits: np.ndarray, passed: bool) -> np.nd
         return None
     likelihood = articles.likelihood
     members = memberships(articles.audiences.ids)
-    voters = members[:, members.getnnz(axis=0) > 1].getnnz(axis=1)[:, None]
+    activity = members.getnnz(axis=0)
+    damping = (activity / parts).clip(min=1) ** USER_ACTIVITY_POWER  # each part has heard much of a busy user already
+    voters = members[:, activity > 1].getnnz(axis=1)[:, None]
     labels = likelihood.values[likelihood.known]
     gain = REGRESSION_RECORD_GAIN if likelihood.task.kind == REGRESSION else RECORD_GAIN
     scale = gain / np.sqrt(voters.clip(min=1)) / labels.std(0).clip(min=LEAST_SPREAD)  # to the audience's mean record
 
     def records(beliefs: np.ndarray) -> np.ndarray:
-        found = scale * records_of_audiences(members, beliefs - beliefs.mean(0))
+        found = scale * records_of_audiences(members, beliefs - beliefs.mean(0), damping)
         return found - found.mean(0)  # or each round would tilt the corpus further one way
 
     if not passed:
