@@ -57,8 +57,8 @@ def test_convert_joins_and_inspect_counts(run):
 
 
 def test_train_needs_no_option_and_predict_explains_standard_input(run, monkeypatch):
-    printed = run("train corpus --labels 30 --folds 2 --max_steps 2 --output_dir out")
-    assert re.search(r"macro-F1 [\d.]+ \(95% interval [\d.]+ to [\d.]+\)", printed) and "30 labels" in printed
+    printed = run("train corpus --labels 60 --folds 2 --output_dir out")
+    assert re.search(r"macro-F1 [\d.]+ \(95% interval [\d.]+ to [\d.]+\)", printed) and "60 labels" in printed
     text = Corpus.load("corpus").texts()[0]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps({"text": text}).encode())))
     row = json.loads(run("predict out - --explain"))

@@ -23,7 +23,7 @@ from audience_reg.storage import write_text
 from audience_reg.study.flagging import Flagging
 from audience_reg.study.predictor import Predictor, Unes, load_predictor
 from audience_reg.study.scoring import thresholds
-from audience_reg.study.scoring.assessment import FILE, Assessment, Predictions, Scores, findings_for, in_words
+from audience_reg.study.scoring.assessment import FILE, Assessment, Predictions, Scores, findings_for
 from audience_reg.study.scoring.metrics import MAIN_METRIC, NAMES, in_prose
 from audience_reg.study.scoring.significance import gains
 from audience_reg.study.scoring.test_set import Interval, TestSet
@@ -223,14 +223,19 @@ def _for_flagged(sample: TestSet) -> TestSet:
 
 def _add_flags(scores: Scores, sample: TestSet, flagged: np.ndarray, column: int, budget: float | None) -> str:
     """Adds the precision and recall of what is flagged, and gives them in a sentence."""
-    found = thresholds.of_flags(_for_flagged(sample), sample.truth[:, column], flagged)
+    sample = _for_flagged(sample)
+    found = thresholds.of_flags(sample, sample.truth[:, column], flagged)
+    if budget and not sample.weighting.is_equal:  # a sheet for another model may have missed what only this one flags
+        covered = min(np.average(flagged, weights=sample.weights) / budget, 1)
+        estimate, low, high = found["precision"]
+        found["precision"] = Interval(estimate, min(low, estimate * covered), max(high, 1 - (1 - estimate) * covered))
     is_measured = flagged.any() and not sample.weighting.is_withheld
     scores.add("test", found, is_withheld=not is_measured)
     name = sample.label_names[column]
     what = f"the top {100 * budget:g}% for {name}" if budget else f"what it calls {name}"
     if not is_measured:
         return f"The labels say nothing of {what}. Label some of those with `audience-reg sample --models`."
-    precision, recall = (in_words(found[metric], ".0%") for metric in ("precision", "recall"))
+    precision, recall = (found[metric].in_words(".0%") for metric in ("precision", "recall"))
     return f"In {what}, precision is {precision} and recall {recall}."
 
 
@@ -252,7 +257,7 @@ def _add_gains(
     model, other = models
     gain = found[metric]
     name = in_prose(metric) if metric in NAMES else "precision there"
-    said = f"Against {other}, the gain in {name} is {in_words(gain, '+.3f')}."
+    said = f"Against {other}, the gain in {name} is {gain.in_words('+.3f')}."
     more = f"Label more with `audience-reg sample --models {model} {other}`."
     if sample.weighting.is_withheld:
         return f"These labels cannot compare the two. Keep the one in use. {more}"

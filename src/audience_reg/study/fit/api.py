@@ -183,13 +183,16 @@ def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) 
     if not setup.own_model:  # refuse now what only the last fit would find, after the folds were paid for
         RunCheckpoints(corpus, plan.split, run, folder).start(run.training.get("resume_from_checkpoint"))
     split = plan.split
-    plan, sample = _test_set(corpus, plan, run)
-    out_of_fold = _cross_validate(with_classes(split.known(corpus), corpus.label_names, quiet=True), plan, run)
+    common = CommonWork(split.known(corpus), plan.folds)
+    with common.shared_by(split):  # the test of how the labels were picked asks a teacher too
+        plan, sample = _test_set(corpus, plan, run)
+    out_of_fold = _cross_validate(corpus, plan, run, common)
 
     # A text model writes its checkpoints into the folder as it goes.
     with new_folder(folder) if setup.own_model else nullcontext(folder) as place:
-        outcome = _learn(corpus, split, run, plan.labels, place)
-        predictions, calibration = _finish(corpus, plan, run, outcome, out_of_fold)
+        with common.shared_by(split):
+            outcome = _learn(corpus, split, run, plan.labels, place)
+            predictions, calibration = _finish(corpus, plan, run, outcome, out_of_fold)
         findings = findings_for(corpus, sample, split.name, reads_audience=setup.reads_audience)
         method = plan.describe(is_scored=not sample.weighting.is_withheld)
         assessment = Assessment(sample, predictions, plan.labels_trained, method, calibration, findings)
@@ -232,11 +235,11 @@ def _standing_for_all(weighting: Weighting, labels: np.ndarray, part: np.ndarray
     return replace(weighting, values=weighting.values * scales[classes], is_equal=False)
 
 
-def _cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run) -> list[RawLogits]:
+def _cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run, common: CommonWork) -> list[RawLogits]:
     """For each fold's test articles, the logits of a model that never saw them."""
     parts = []
     unwatched = replace(run, training=run.training | {"report_to": "none"})
-    common = CommonWork(corpus, plan.folds)
+    corpus = with_classes(plan.split.known(corpus), corpus.label_names, quiet=True)
     for number, fold in enumerate(plan.folds, start=1):
         logger.info("Cross-validation: fold %d of %d", number, len(plan.folds))
         with quiet_package(), common.shared_by(fold):

@@ -175,13 +175,15 @@ def _new_trainer(
     args, patience = training_arguments(split, with_defaults, labels, checkpoints.folder, scratch=is_scratch)
     train = training_rows(split, run, labels)
 
+    # A kept model has words of all its texts, as it has from Python, and as its checkpoints expect.
+    words = texts.take(train).for_vocabulary() if is_scratch else texts.take(train)
     set_seed(args.seed)
     if is_built_anew(run.model):
-        model, tokenizer = _build(run, texts.take(train), corpus.label_names, task, len(split.train), resume)
+        model, tokenizer = _build(run, words, corpus.label_names, task, len(split.train), resume)
     elif callable(run.model):
         model, tokenizer = _call(run, corpus.label_names, task)
     else:
-        model, tokenizer = _load(run, texts.take(train), corpus.label_names if labelled.any() else None, task, resume)
+        model, tokenizer = _load(run, words, corpus.label_names if labelled.any() else None, task, resume)
     args.max_user_length = args.max_user_length or _user_length(run, model)
 
     options: dict[str, Any] = {}
@@ -227,7 +229,7 @@ def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, r
     config = PAPER_CONFIG if run.preset and not run.word_vectors else {}
     return build_classifier(
         run.model,
-        texts.for_vocabulary().arrow(),
+        texts.arrow(),
         names,
         word_vectors=run.word_vectors,
         max_length=length,
@@ -264,7 +266,7 @@ def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: Pa
         )
     if resume and Resumed(resume).is_before_version_2:  # vocabularies were not extended then
         return model, tokenizer
-    return with_new_words(model, tokenizer, texts.for_vocabulary().arrow())
+    return with_new_words(model, tokenizer, texts.arrow())
 
 
 def _call(run: Run, names: list[str], task: str) -> Classifier:

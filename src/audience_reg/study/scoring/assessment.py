@@ -130,13 +130,13 @@ def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
 
     is_enough = len(sample.labels) >= FEWEST_TESTED and can_learn(sample.labels)
     vague = [one for one in titles if not is_enough or np.ptp(np.clip(found[one], 0, 1)) > WIDEST_INTERVAL]
-    lines = [f"{title} {in_words(found[one], '.3f')}." for one, title in titles.items() if one not in vague]
+    lines = [f"{title} {found[one].in_words('.3f')}." for one, title in titles.items() if one not in vague]
     if vague:
         lines.append(f"The test is too small to give {' or '.join(map(in_prose, vague))}: {_how_small(sample)}")
 
     rare.sort(key=lambda name: found[f"prevalence_{name}"].estimate)
     for name in rare[:MOST_RARE_NAMED]:
-        lines.append(f"{name} is rare: {in_words(found[f'prevalence_{name}'], '.1%')} of the articles.")
+        lines.append(f"{name} is rare: {found[f'prevalence_{name}'].in_words('.1%')} of the articles.")
     if len(rare) > MOST_RARE_NAMED:
         lines.append(f"{len(rare)} labels are rare in all. test_results.json has each.")
     return lines
@@ -163,9 +163,5 @@ def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audi
     return [one for one in audit(corpus)["findings"] if "shortcut" not in one or is_open.get(one["shortcut"])]
 
 
-def in_words(figure: Interval, form: str) -> str:
-    return f"{figure.estimate:{form}} (95% interval {figure.low:{form}} to {figure.high:{form}})"
-
-
 def _finite(value: float) -> float | None:
-    return value if np.isfinite(value) else None
+    return float(value) if np.isfinite(value) else None
