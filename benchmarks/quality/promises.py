@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 from audience_reg import Corpus, InputError, Run, predict, train
 from audience_reg.study.flagging import threshold_for
-from audience_reg.study.sample import chances_for, draw
+from audience_reg.study.sampling import chances_for, draw
 from audience_reg.study.scoring.test_set import TestSet
 from audience_reg.study.scoring.thresholds import write_promises
 from audience_reg.study.scoring.weighting import Weighting

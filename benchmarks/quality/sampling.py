@@ -66,7 +66,7 @@ def estimates(corpus, size, seed):
 def rounds(quick):
     draw = rare_corpora.invented() if quick else rare_corpora.draw_corpus(CORPUS, 0)
     corpus = Corpus.from_tables(draw.articles, draw.shares)
-    draws, size = (2, 20) if quick else (100, SIZE)
+    draws, size = (2, 20) if quick else (80, SIZE)
     results = 100 * np.array([list(estimates(corpus, size, seed)) for seed in range(draws)])
     truth = 100 * draw.is_rare.mean()
     rows = [

@@ -173,6 +173,18 @@ def test_stopping_early_does_no_harm(tmp_path, form):
     assert figures(blank)["test_prevalence_bad"] == pytest.approx(0.1, abs=0.04)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_skipped_row_widens_the_intervals_to_cover_either_label(tmp_path, form):
+    sheet = stored(form)
+    heaviest = sheet[:-1].query("label == 'bad'")["sample_chance"].idxmin()
+    skipped = sheet.assign(label=sheet["label"].mask(sheet.index == heaviest))
+    scores = figures(corpus_folder(tmp_path, form, {"sheet.csv": skipped}))
+    whole = intact(form)[1]
+    assert "intervals are widened" in scores.summary
+    assert scores["test_prevalence_bad_low"] <= whole["test_prevalence_bad_low"]
+    assert scores["test_prevalence_bad_high"] >= whole["test_prevalence_bad_high"] - 0.005
+
+
 def test_rounds_are_mixed_by_their_sizes_whatever_was_found_and_wherever_new_articles_lie(tmp_path):
     is_old = ARTICLES.index % 3 > 0
     articles = ARTICLES.drop(columns="label")
@@ -269,11 +281,18 @@ def test_an_empty_target_column_gives_a_sheet_of_targets(tmp_path, is_saved):
         assert sorted(filter(None, Corpus.load(folder).articles["target"])) == [0.5, 1.5]
 
 
-def test_a_sheet_for_an_empty_labels_column_takes_several_labels(tmp_path):
-    corpus_folder(tmp_path, articles=ARTICLES.drop(columns="label").assign(labels=None))
-    sample(tmp_path, size=2, output=tmp_path / "sheet.csv")
-    pd.read_csv(tmp_path / "sheet.csv").assign(label=["a|b", "c"]).to_csv(tmp_path / "sheet.csv", index=False)
-    assert Corpus.load(tmp_path).label_names == ["a", "b", "c"]
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_an_empty_labels_column_gives_a_sheet_that_takes_several_labels(tmp_path, is_saved):
+    folder = corpus_folder(tmp_path / "corpus", articles=ARTICLES.drop(columns="label").assign(labels=None))
+    if is_saved:
+        Corpus.load(folder).save(tmp_path / "saved")
+        folder = tmp_path / "saved"
+    assert "column `labels`" in sample(folder, size=2, output=folder / "sheet.csv")
+    sheet = pd.read_csv(folder / "sheet.csv")
+    assert "labels" in sheet and "label" not in sheet
+    for column in ("labels", "label"):  # earlier releases wrote the second
+        sheet.assign(labels=["a|b", "c"]).rename(columns={"labels": column}).to_csv(folder / "sheet.csv", index=False)
+        assert Corpus.load(folder).label_names == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("separator", ",;\t|")

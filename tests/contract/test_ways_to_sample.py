@@ -132,8 +132,8 @@ def test_a_sheet_for_classifiers_is_of_unseen_articles_and_mostly_of_what_they_f
     good, poor = (flags(model, new) for model in models)
     assert sheet["id"].isin(new["id"]).all()
     assert (good | poor)[sheet["id"]].mean() > 0.75 > 0.2 > (good | poor).mean()
-    chances = sheet.groupby((good.astype(int) + poor)[sheet["id"]].to_numpy())["chance"]
-    assert chances.min()[1] == sheet["chance"].max() > chances.max()[0]
+    chances = sheet.groupby(np.maximum(2 * good, poor)[sheet["id"]].to_numpy())["chance"]
+    assert chances.min()[2] > chances.max()[1] == chances.min()[1] > chances.max()[0]
 
 
 def test_score_weighs_such_a_sheet_and_tells_the_classifiers_apart(next_week):

@@ -17,7 +17,7 @@ from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import whole, write_text
 from audience_reg.study.descriptions import read_descriptions, with_classes
-from audience_reg.study.sampling import TOP_SHARE, chances_for, draw, draw_flagged, draw_round  # noqa: F401
+from audience_reg.study.sampling import TOP_SHARE, draw_flagged, draw_round
 from audience_reg.study.scoring.weighting import draws_of
 from audience_reg.study.spreadsheets import spreadsheet_csv
 
@@ -61,7 +61,7 @@ def sample(
         class_descriptions: A sentence for some classes, by their names, or a table of them. They help to find a rare
             class, even one that has no label yet.
         models: Saved classifiers, for `score` to measure. The draw is among the articles that none has seen, and
-            mostly where they flag or differ.
+            mostly where they flag or differ. The first is measured best.
         flag: The label that `models` look for. By default it is the one that the first of them gives least.
         budget: The share of those articles that each flags: 0.05 by default.
         columns: As in `Corpus.load`.

@@ -3,7 +3,7 @@
 | Way | Higher chances for | Its labels |
 |---|---|---|
 | Spread, the default | Regions that lack labels, new articles, and a rare class | Train and measure |
-| By classifiers | What they flag, above all where they differ | Measure those classifiers best |
+| By classifiers | What any of them flags, above all the first | Measure those classifiers best |
 | Typical | Nothing is left to chance | Train best, and measure nothing |
 
 Any chances give unbiased figures, as long as they are recorded and above 0. The choices here only decide how much the
@@ -53,9 +53,9 @@ LIKELY = 0.4  # by the teacher's probability, which finds a rare class
 FLAGGED = 0.4  # by the text alone. A classifier's precision is measured on what it would flag
 TOP_SHARE = 0.05  # of the articles count as flagged, or as many as are rare
 
-# For classifiers, an article's chance beside that of one which some flag and some do not.
-FLAGGED_BY_ALL = 0.7  # it counts for each one's precision, but not for their difference
-NOT_FLAGGED = 0.15  # what all of those get together, beside all the flagged. They count for recall
+# For classifiers: an article's chance, beside that of one which the first of them flags.
+FLAGGED_BY_OTHER = 0.5  # it counts for their difference, but not for the first one's precision
+NOT_FLAGGED = 0.1  # for all of those together, beside all the flagged. They count for recall
 
 Encode = Callable[[np.ndarray], np.ndarray]  # from rows of the corpus to a pretrained model's vectors
 
@@ -109,7 +109,7 @@ def draw_flagged(
     """
     ranks = 1 + np.argsort(np.argsort(-odds, kind="stable"))
     flags = ranks <= max(budget * len(known) + 1e-9, 1)
-    flagged = np.where(flags.all(axis=0), FLAGGED_BY_ALL, flags.any(axis=0))
+    flagged = np.where(flags[0], 1, FLAGGED_BY_OTHER * flags.any(axis=0))
     # What the classifiers miss lies mostly just below their thresholds, and may lie anywhere.
     near = 1 / ranks.min(axis=0).clip(min=flags[0].sum())
     others = near / near.sum() + 1 / len(near)

@@ -73,7 +73,7 @@ class Labels:
         if raw.stored and "target" in raw.header:  # also where it is empty
             name, position = "target", raw.header.index("target")
         title = raw.header[position]
-        holds_lists = raw.kind(position).endswith("]") or plain(title) in raw.nested
+        holds_lists = plain(title) in raw.nested
         file = part if table == "articles" else len(self.parts["articles"]) + part
         values = {
             "label": expression(raw, position, name),
@@ -125,8 +125,13 @@ class Labels:
         if meanings.is_multi_label or any(len(vote.names) > 1 for votes in contested.values() for vote in votes):
             task = MULTI_LABEL
         self._write(self._elect(contested, task), task)
-        has_labels = first_row(self.db, "SELECT 1 FROM articles WHERE label NOTNULL LIMIT 1")
-        return task if has_labels or is_regression else SINGLE_LABEL
+        if is_regression or first_row(self.db, "SELECT 1 FROM articles WHERE label NOTNULL LIMIT 1"):
+            return task
+        # An empty column `labels` is kept, so that the sheets of `sample` ask for several labels.
+        has_column = (
+            one.name == "labels" or (one.raw.stored and "labels" in one.raw.header) for one in self._columns.values()
+        )
+        return MULTI_LABEL if any(has_column) else SINGLE_LABEL
 
     def _match(self, aliases: Mapping[str, str]) -> None:
         """Find the article that each row of the labels tables names, and drop the rows that name none."""
