@@ -93,7 +93,7 @@ class Labels:
         raw = column.raw
         samples.require_whole_rows(raw)
         column.rank = self._first_sheets.setdefault(raw.name.lower().startswith("labels"), column.file)
-        if column.name == "label" and 0 in self._columns and self._columns[0].name == "labels":
+        if column.name == "label" and 0 in self._columns and _takes_several(self._columns[0]):
             column.name = "labels"
         is_blank = not raw.first(f"{label} NOTNULL")
         for position, title in enumerate(raw.header):
@@ -128,10 +128,7 @@ class Labels:
         if is_regression or first_row(self.db, "SELECT 1 FROM articles WHERE label NOTNULL LIMIT 1"):
             return task
         # An empty column `labels` is kept, so that the sheets of `sample` ask for several labels.
-        has_column = (
-            one.name == "labels" or (one.raw.stored and "labels" in one.raw.header) for one in self._columns.values()
-        )
-        return MULTI_LABEL if any(has_column) else SINGLE_LABEL
+        return MULTI_LABEL if any(map(_takes_several, self._columns.values())) else SINGLE_LABEL
 
     def _match(self, aliases: Mapping[str, str]) -> None:
         """Find the article that each row of the labels tables names, and drop the rows that name none."""
@@ -337,3 +334,8 @@ def majority(answers: list[Names], task: str) -> Names | None:
         return None if half in counts.values() else tuple(sorted(name for name in counts if counts[name] > half))
     leader, *others = multimode(answers)
     return None if others else leader
+
+
+def _takes_several(column: Column) -> bool:
+    """Whether its table has a column `labels`. A saved corpus has `label` beside it, and both may be empty."""
+    return column.name == "labels" or (column.raw.stored and "labels" in column.raw.header)
