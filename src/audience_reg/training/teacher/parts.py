@@ -44,7 +44,7 @@ _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in
 
 RECORD_ROUNDS = 3  # in which each user's judgements are summed over the parts
 RECORD_GAIN = 1.6  # of the users' mean record in standard deviations, beside 1 for the logits of the article's own part
-REGRESSION_RECORD_GAIN = 0.75  # the same for a number
+REGRESSION_RECORD_GAIN = 0.4  # the same for a number
 LEAST_SPREAD = 0.15  # of a class's labels, or a rare class's records would decide alone
 RECORD_DEVIATIONS = 6  # above chance, for records to count. Each link is counted from both ends, so this is about 4
 
