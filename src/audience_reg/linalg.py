@@ -9,7 +9,7 @@ from audience_reg.parallel import blocks, in_blocks, kernel
 
 BLOCK_PRODUCTS = 2**23  # a smaller product is not worth a thread
 SPARE_DIMENSIONS = 16  # searching for more components than are wanted makes those more exact
-POWER_ITERATIONS = 3
+POWER_ITERATIONS = 2
 
 
 def matmul(matrix: Any, values: np.ndarray) -> np.ndarray:

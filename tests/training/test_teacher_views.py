@@ -51,7 +51,7 @@ def test_components_span_what_a_full_svd_finds(monkeypatch):
     matrix = (rng.random((200, 4)) @ rng.random((4, 60)) + rng.normal(0, 0.01, (200, 60))).astype(np.float32)
     left, values, _ = np.linalg.svd(matrix)
     for entries in (10**6, 6000):
-        monkeypatch.setattr(views, "MAX_SVD_ENTRIES", entries)
+        monkeypatch.setattr(views, "SVD_ENTRIES", (entries, entries))
         found = views._projection(sparse.csr_matrix(matrix), np.full(60, 200), 4)(matrix)
         np.testing.assert_allclose(found @ found.T, left[:, :4] * values[:4] ** 2 @ left[:, :4].T, atol=0.01)
 
@@ -68,7 +68,7 @@ def test_neighbours_found_in_blocks_are_those_of_a_full_search(layout, monkeypat
 
 def test_a_large_search_drops_the_commonest_features_first(monkeypatch):
     monkeypatch.setattr(neighbours, "MAX_PRODUCTS", 20)
-    monkeypatch.setattr(neighbours, "PRODUCTS_PER_ARTICLE", 1)
+    monkeypatch.setattr(neighbours, "PRODUCTS_PER_ARTICLE", (1, 100))
     features = sparse.csr_matrix(np.c_[np.ones(6), np.repeat(np.eye(3), 2, axis=0)])
     assert neighbours.find_neighbours(features, 5).graph(power=1).tolil().rows.tolist() == [
         [1],

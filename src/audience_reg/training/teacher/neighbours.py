@@ -15,7 +15,7 @@ SIMILARITY_POWER = 3  # such a link weighs its similarity to this power, so that
 MAX_EXACT = 30_000  # articles; among more, vectors are searched through an index, and each has half the links
 MAX_INDEXED = 65_536  # articles in one index
 MAX_PRODUCTS = 2e8  # multiplications that the search of a sparse matrix may take,
-PRODUCTS_PER_ARTICLE = 5000  # or this many for each article if that is more
+PRODUCTS_PER_ARTICLE = (5000, 20_000)  # but for each article at least and at most so many
 INDEX: dict[str, Any] = {"connectivity": 8, "expansion_add": 24, "expansion_search": 16}
 BLOCK = 2**21  # similarities held at once
 
@@ -83,7 +83,9 @@ def normalised(graph: csr_matrix) -> csr_matrix:
 def searchable(counts: np.ndarray, articles: int) -> np.ndarray:
     """The columns to search. One that is in k articles costs k² products, and the commonest say the least."""
     order = np.argsort(counts, kind="stable")
-    is_affordable = np.cumsum(counts[order] ** 2.0) <= max(MAX_PRODUCTS, PRODUCTS_PER_ARTICLE * articles)
+    is_affordable = np.cumsum(counts[order] ** 2.0) <= np.clip(
+        MAX_PRODUCTS, *np.multiply(PRODUCTS_PER_ARTICLE, articles)
+    )
     return np.sort(order[is_affordable])
 
 

@@ -28,8 +28,8 @@ AUDIENCE_SIZE_POWER = -0.35  # a large audience meets many others by chance
 USER_ACTIVITY_POWER = -0.5  # a user who shares much says less about each pair of articles
 TEXT_COMPONENTS = 96  # dimensions of the SVD view of the words
 SHARE_COMPONENTS = 32  # and of that of the shares
-MAX_SVD_ENTRIES = 6_000_000  # the most of a matrix from which its components are found,
-MAX_SVD_COLUMNS = 2**16  # and the most of its columns
+SVD_ENTRIES = (4_000_000, 6_000_000)  # from which the components are found: 1,000 an article, within these bounds,
+MAX_SVD_COLUMNS = 2**16  # and from so many columns at most
 ENCODED = 65_536  # users whose vectors are asked for at once
 WRITERS = 8192  # users whose texts are read at once
 
@@ -269,7 +269,9 @@ def _projection(features: csr_matrix | Terms, counts: np.ndarray, size: int) -> 
     articles = features.shape[0]
     columns = commonest(counts, MAX_SVD_COLUMNS)
     rng = np.random.default_rng(0)
-    sample = rng.permutation(articles)[: 1 + MAX_SVD_ENTRIES * articles // (int(counts.sum()) + 1)]
+    sample = rng.permutation(articles)[
+        : 1 + np.clip(1000 * articles, *SVD_ENTRIES) * articles // (int(counts.sum()) + 1)
+    ]
     axes = leading_axes(features[np.sort(sample)][:, columns], size, rng)
 
     def project(matrix: csr_matrix | Terms) -> np.ndarray:
