@@ -10,6 +10,7 @@ from audience_reg.parallel import blocks, in_blocks, kernel
 BLOCK_PRODUCTS = 2**23  # a smaller product is not worth a thread
 SPARE_DIMENSIONS = 16  # searching for more components than are wanted makes those more exact
 POWER_ITERATIONS = 2
+FEW_ROWS = 1000  # fewer get one more iteration, which costs next to nothing
 
 
 def matmul(matrix: Any, values: np.ndarray) -> np.ndarray:
@@ -91,7 +92,7 @@ def leading_axes(matrix: csr_matrix, size: int, rng: np.random.Generator) -> np.
     """
     transposed = matrix.T.tocsr()
     basis = rng.standard_normal((matrix.shape[0], size + SPARE_DIMENSIONS), np.float32)
-    for _ in range(POWER_ITERATIONS):
+    for _ in range(POWER_ITERATIONS + (matrix.shape[0] < FEW_ROWS)):
         basis = whiten(matmul(matrix, matmul(transposed, basis)))
     return np.ascontiguousarray(whiten(matmul(transposed, basis))[:, :size])
 
