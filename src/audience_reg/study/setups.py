@@ -205,7 +205,9 @@ class Run:
         if setup.cosine not in (*USER_TEXTS, "auto"):
             idle.add("user_encoder")
         if not setup.teacher:
-            idle |= {"text_encoder", "class_descriptions"}
+            idle.add("text_encoder")
+        if not setup.teacher and "graph" not in setup.reads:
+            idle.add("class_descriptions")
         if not setup.uses_audience:
             idle.add("control")
 
