@@ -2,14 +2,13 @@
 
 help     every `--help`, against `import torch`
 train    the default `train` on gossipcop with 64 labels, folds included
-serving  from a cold start to the first answer of that model: by `predict`, by `pipeline` and by its export
+serving  from a cold start to the first answer of the default model: by `predict`, by `pipeline` and by its export
 every    each command on a small and a large corpus
 """
 
 import os
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -58,24 +57,24 @@ def helps(quick=False):
         yield {"Command": f"`{name}`", "CPU seconds": f"{taken:.2f}", "Share of `import torch`": f"{taken / torch:.2f}"}
 
 
-@cache
-def default_model():
-    """Its folder, and the seconds that it took."""
+def train():
     corpus = data("gossipcop")
     seconds(CLI, "train", data("twitter15"), "--labels", 64, "--output_dir", scratch() / "first")  # compiles the loops
     seconds("import sys, audience_reg; audience_reg.Corpus.load(sys.argv[1])", corpus)  # caches it
-    folder = scratch() / "default"
-    return folder, seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", folder)
-
-
-def train():
-    _, taken = default_model()
+    taken = seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", scratch() / "default")
     imports = seconds("from transformers import Trainer")
     yield {"Corpus": "gossipcop", "CPU seconds": f"{taken:.1f}", "Of these, importing `Trainer`": f"{imports:.1f}"}
 
 
 def serving():
-    model, _ = default_model()
+    """The model has gossipcop's vocabulary. Its speed does not depend on what it has learned, so it is not trained."""
+    from audience_reg import predict
+    from audience_reg.models import build_classifier
+
+    model = scratch() / "untrained"
+    for part in build_classifier("ngrams", Corpus.load(data("gossipcop")).text_column(), ["fake", "real"]):
+        part.save_pretrained(model)
+    list(predict(model, ["Compiles the loops"]))
     served = scratch() / "served"
     seconds(CLI, "export", model, "--output_dir", served)
     article = scratch() / "article.csv"
