@@ -17,6 +17,7 @@ from audience_reg.study.fit.texts import Texts
 from audience_reg.study.scoring.metrics import score
 from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, Run, get_setup
 from audience_reg.training.arguments import wants_cosine_losses
+from audience_reg.training.teacher.inputs import require_few_classes
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
     _check_labels(labels[split.train], corpus.label_names)
     if "text" in setup.reads and not any(text.strip() for text in Texts(corpus.text_column(), split.train)):
         raise InputError(f"No training article has any text, which {run.setup} reads. Only unes needs none.")
+    if setup.teacher and not is_labelled(labels)[split.train].all():
+        require_few_classes(len(corpus.label_names))
     if setup.teacher and run.setup != "auto" and is_labelled(labels)[split.train].all():
         logger.warning(
             "%s: every training article has a label, so the teacher has nothing to judge and adds nothing. "

@@ -27,7 +27,7 @@ from audience_reg.training.targets.audiences import source_kind
 from audience_reg.training.targets.encoders import EncoderSource, cached_encoder, encode_texts
 from audience_reg.training.targets.first_pass import RowReader
 from audience_reg.training.targets.vector_cache import Encode
-from audience_reg.training.teacher import AudienceTeacher, describe_classes, views
+from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, views
 from audience_reg.training.training_set import TrainingSet, without_blanks
 
 COMBINED_TEXT = "description+posts"  # the teacher reads its two parts apart
@@ -171,8 +171,8 @@ def _add_pseudo_labels(
     elif encoders.text_encoder not in (None, True, False):
         encode = partial(encode_texts, encoders.text_encoder)
         known["text_vectors"] = encode(training_set.article_texts)
-    if encode and any(descriptions):
-        known["class_vectors"] = encode(descriptions)
+    if encode:
+        known["class_vectors"] = encode_descriptions(encode, descriptions)
     apart = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
     teacher = targets.teacher = _fit_teacher(training_set, replace(audiences, texts=apart), plan, **known)
     targets.pseudo_labels = without_blanks(teacher.probabilities, training_set.labels[articles.first_row], plan.task)[
