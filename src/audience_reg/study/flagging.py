@@ -79,7 +79,7 @@ def threshold_for(model: str | os.PathLike[str], label: str, precision: float) -
         raise InputError(
             f"No precision can be promised for {model}: its labels were picked by hand or stand for only a part of the "
             "corpus, such as one period, or it comes from Python or from an earlier release. Use --budget, or "
-            "`audience-reg train` it with labels from `audience-reg sample`."
+            "run `audience-reg score MODEL DATA --save` on new labels from `audience-reg sample`."
         )
     for threshold, promised in promises[label]:
         if promised >= precision:
