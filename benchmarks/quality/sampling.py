@@ -36,7 +36,7 @@ NEW = 2000  # articles
 MORE_LABELS = 100
 BUDGET = 0.05
 GAP = 0.15  # in precision, between the two classifiers
-SHEETS = 10  # for each pair of classifiers
+SHEETS = 6  # for each pair of classifiers
 
 
 def rounds_of(corpus, size, seed):
