@@ -13,10 +13,11 @@ from audience_reg.study.sampling import chances_for, draw
 from audience_reg.study.scoring.weighting import find_weighting
 
 
-def test_each_article_is_drawn_with_the_chance_that_is_recorded():
+@pytest.mark.parametrize("places", [None, np.arange(30) % 4])
+def test_each_article_is_drawn_with_the_chance_that_is_recorded(places):
     rng = np.random.default_rng(0)
     wanted = chances_for(rng.pareto(1, 30) + 0.1, 8)
-    draws = [draw(wanted, rng) for _ in range(4000)]
+    draws = [draw(wanted, rng, places) for _ in range(4000)]
     assert wanted.max() == 1 and {len(set(one)) for one in draws} == {8}
     assert np.bincount(np.concatenate(draws)) / 4000 == pytest.approx(wanted, abs=0.03)
 
