@@ -84,7 +84,7 @@ class SparseClassifier:
         logits = vectors @ self.head.T + self.bias
         if not np.isfinite(logits).all():
             raise InputError(DIVERGED)
-        prior = np.float32(getattr(self.config, "uninformed_logits", None) or [])
+        prior = np.array(getattr(self.config, "uninformed_logits", None) or [], np.float32)
         if len(prior) != len(self.bias):
             return logits, vectors, np.ones(len(logits))
         tokens = terms.by_place[:, 0]

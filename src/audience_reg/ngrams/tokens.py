@@ -182,7 +182,7 @@ def _cut(data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray) -> tuple[np.n
         digits = seen = 0  # of the number so far, and the kinds in the stretch so far
         previous = _ALONE
         for place in range(offsets[text], offsets[text + 1]):
-            code = np.int64(data[place])
+            code: Any = np.int64(data[place])
             if code >= 0xC0:
                 code = (code & 0x1F) << 6 | data[place + 1] & 0x3F
                 if data[place] >= 0xE0:
