@@ -4,7 +4,7 @@ The teacher judges each labelled article by learners, and by weights for them, t
 cross-validation, so no further one is run.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ from audience_reg.study.scoring.test_set import NO_GAIN, Interval, TestSet, prev
 from audience_reg.study.scoring.weighting import find_weighting
 
 MOST_RARE_NAMED = 5
+ONE_SIDED = 0.9  # the level of an interval whose lower end is too high 1 time in 20
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,17 @@ class LabelFigures:
     def metric(self) -> str:
         return "average_precision" if self.sample.rare.any() else MAIN_METRIC[self.sample.task]
 
-    @cached_property
-    def _measured(self) -> list[Scores]:
+    def _measure(self, sample: TestSet) -> list[Scores]:
         """With shares, and then without them if that makes a difference."""
         outputs = [self.judged]
         if self.by_text and not np.array_equal(self.by_text.logits, self.judged.logits):
             outputs.append(self.by_text)
-        decides = self.sample.task != REGRESSION
-        return [measure(self.sample, one.scores[None], one.chosen if decides else None)[self.metric] for one in outputs]
+        decides = sample.task != REGRESSION
+        return [measure(sample, one.scores[None], one.chosen if decides else None)[self.metric] for one in outputs]
+
+    @cached_property
+    def _measured(self) -> list[Scores]:
+        return self._measure(self.sample)
 
     @property
     def score(self) -> Interval:
@@ -89,11 +93,12 @@ class LabelFigures:
         gain = self.gain
         if gain == NO_GAIN:
             return "The shares agree with the labels no more than by chance, so they change nothing."
-        said = "These labels cannot tell what the shares add"
-        if gain.low > 0:
-            said = "Shares help"
-        elif gain.high < 0:
-            said = "Shares do harm"
+        # Whether there is a gain is a question for every label alike. Weights would leave it to a few heavy ones.
+        unweighted = replace(self.sample, weighted_by=None)
+        ours, theirs = self._measure(unweighted)
+        if gain.estimate > 0 and of_finished(unweighted, ours - theirs, ONE_SIDED).low > 0:
+            return f"Shares help: they add about {gain.estimate:.2f}, and the labels bear out a gain."
+        said = "Shares do harm" if gain.high < 0 else "These labels cannot tell what the shares add"
         return f"{said}: the gain is {gain.in_words('+.2f')}."
 
     def __str__(self) -> str:

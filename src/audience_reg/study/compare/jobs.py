@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -23,7 +24,7 @@ from tqdm import tqdm
 
 from audience_reg.data import Corpus, Split
 from audience_reg.data.decision import Outputs
-from audience_reg.data.labels import is_labelled, to_logits
+from audience_reg.data.labels import REGRESSION, is_labelled, to_logits
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import is_built_anew
 from audience_reg.storage import check_version, whole, write_text
@@ -39,7 +40,7 @@ from audience_reg.study.results import Arm, StoredRun, mapped_positions, model_n
 from audience_reg.study.setups import COSINE_FIELDS, Run, get_setup
 from audience_reg.study.terminal import each_warning_once, quiet_package
 from audience_reg.training.targets.encoders import encode_texts
-from audience_reg.training.teacher import AudienceTeacher, teach
+from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, teach
 
 FORMAT_VERSION = 1
 MARKER = "audience-reg-comparison.json"
@@ -277,7 +278,11 @@ def _train(corpus: Corpus, job: Job, twin: StoredRun | None) -> StoredRun:
 
 def _teach(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, **options: Any) -> AudienceTeacher:
     if run.text_encoder:
-        options["text_vectors"] = encode_texts(run.text_encoder, corpus.text_column(split.train))
+        encode = partial(encode_texts, run.text_encoder)
+        options["text_vectors"] = encode(corpus.text_column(split.train))
+        if corpus.task != REGRESSION:
+            descriptions = describe_classes(corpus.label_names, run.class_descriptions)
+            options["class_vectors"] = encode_descriptions(encode, descriptions)
     return teach(corpus, split.train, labels, seed=run.seed, class_descriptions=run.class_descriptions, **options)
 
 

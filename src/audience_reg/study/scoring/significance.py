@@ -122,9 +122,9 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
     return Interval(float(gaps[0]), *np.clip([gaps[0] - margin, gaps[0] + margin], -1, 1).tolist())
 
 
-def of_finished(sample: TestSet, scores: Scores) -> Interval:
-    """The 95% interval of a score or a gain of classifiers that are not to be trained again, so no seed matters."""
-    return _around(sample, scores, math.sqrt(_squared_margin_of_test(sample, scores, 0.975)))
+def of_finished(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
+    """The interval of a score or a gain of classifiers that are not to be trained again, so no seed matters."""
+    return _around(sample, scores, math.sqrt(_squared_margin_of_test(sample, scores, (1 + level) / 2)))
 
 
 def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
