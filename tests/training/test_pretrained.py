@@ -18,9 +18,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification, Trainer,
 
 from audience_reg import Corpus, InputError, Run, train
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Task
+from audience_reg.models.last_layer import output_layer
 from audience_reg.training.checkpoints import FILE
 from audience_reg.training.head import probe
-from audience_reg.training.head.layer import output_layer
 from audience_reg.training.targets import first_pass, table
 
 LOG = tiny.planted()[1]

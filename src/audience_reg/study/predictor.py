@@ -97,15 +97,15 @@ class TextModel(Predictor):
     """A Hugging Face sequence classifier, which may still change."""
 
     def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", batch_size: int | None = None):
+        from audience_reg.models import last_layer
         from audience_reg.models.recipes import recipe_for
-        from audience_reg.training.head import layer
 
-        head = layer.output_layer(model)
+        head = last_layer.output_layer(model)
         self.model = model
         self.tokenizer = tokenizer
         self.config = model.config
         self.batch_size = batch_size or recipe_for(model).eval_batch_size
-        self.has_prior = layer.has_prior(model)
+        self.has_prior = last_layer.has_prior(model)
         self.has_bias = None if head is None else head.bias is not None
 
     def logits(self, texts: Texts) -> np.ndarray:

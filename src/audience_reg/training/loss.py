@@ -23,8 +23,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, Task
 from audience_reg.errors import InputError
 from audience_reg.linalg import unit_rows
+from audience_reg.models.last_layer import TargetScale
 from audience_reg.models.pooling import Output, logits_of, run_and_pool, without_adapter
-from audience_reg.training.head.layer import TargetScale
 from audience_reg.training.plan import Plan
 from audience_reg.training.rows import HAS_LABEL, ROW_NUMBER, Batch
 from audience_reg.training.targets.table import Targets, random_projection

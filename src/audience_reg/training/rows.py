@@ -18,8 +18,8 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 from audience_reg.data.labels import SINGLE_LABEL, UNLABELLED, Task
 from audience_reg.data.values import as_list, to_python
 from audience_reg.errors import InputError
+from audience_reg.models.last_layer import TargetScale
 from audience_reg.parallel import blocks
-from audience_reg.training.head.layer import TargetScale
 
 RowSource: TypeAlias = Any  # a `datasets.Dataset`, a torch data set, a stream or a sequence, each of dicts
 Row: TypeAlias = Mapping[str, Any]

@@ -31,6 +31,7 @@ from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 from audience_reg.models import sentence_encoders
 from audience_reg.models.adapters import complete_adapter
+from audience_reg.models.last_layer import StandardisedHead, TargetScale
 from audience_reg.models.pooling import backbone_of, without_adapter
 from audience_reg.models.recipes import WholeUpdate, recipe_for
 from audience_reg.parallel import hidden_progress
@@ -38,7 +39,6 @@ from audience_reg.training import checkpoints, compat, processes, rows
 from audience_reg.training.arguments import OWN_FIELDS, AudienceTrainingArguments, with_values
 from audience_reg.training.collator import FROM_TRAINER, AudienceCollator
 from audience_reg.training.head import finishing, output_map
-from audience_reg.training.head.layer import StandardisedHead, TargetScale
 from audience_reg.training.head.probe import HeadStart
 from audience_reg.training.hub.model_card import model_card
 from audience_reg.training.hub.publishing import Publisher

@@ -3,7 +3,7 @@
 Calibration is one factor on the logits, as in temperature scaling, and a shift for each label. The shifts bring each
 label's mean probability to its share of the articles, which no factor can do for a rare class.
 
-Only what takes a model needs torch, so it imports `layer` when it is called.
+Only what takes a model needs torch, so it imports `last_layer` when it is called.
 """
 
 import logging
@@ -161,16 +161,16 @@ class OutputMap:
 
     def write_into(self, model: Any) -> None:
         """Change a torch model's last layer and config, so that whatever loads it agrees. Every process calls it."""
-        from audience_reg.training.head import layer
+        from audience_reg.models import last_layer
 
         if self.factor != 1 or np.any(self.shift):
-            layer.transform_outputs(model, self.factor, self.shift)
+            last_layer.transform_outputs(model, self.factor, self.shift)
         if self.decision_shift is None:
             return
         config = model.config
         config.decision_shift = self.decision_shift.tolist()
         vars(config).pop("uninformed_logits", None)
-        if self.prior is not None and layer.has_prior(model):
+        if self.prior is not None and last_layer.has_prior(model):
             config.uninformed_logits = self.prior.tolist()
         if not self.shrinks_short_texts and hasattr(config, "short_tokens"):
             config.short_tokens = 1
@@ -224,9 +224,9 @@ def calibrate(
         run: Gives the model's (n, C) logits for the rows, as the model then is.
         chances: The rows' column `sample_chance`, if they have one.
     """
-    from audience_reg.training.head import layer
+    from audience_reg.models import last_layer
 
-    head = layer.output_layer(model)
+    head = last_layer.output_layer(model)
     if head is None:
         raise InputError("Calibration is written into the model's last linear layer, and this model has none.")
     has_bias = head.bias is not None
@@ -240,15 +240,15 @@ def calibrate(
             "Give it more that the model did not train on."
         )
 
-    logits, reliance = RawLogits.measure(model.config if layer.has_prior(model) else None, run)
+    logits, reliance = RawLogits.measure(model.config if last_layer.has_prior(model) else None, run)
     shift = decision_shift(model.config)
     weights = _class_weights(labels, activate(logits + shift, task_of(labels))) if weights is None else weights[known]
     fitted = OutputMap.fit(
         labels[known], logits[known], weights, reliance=reliance[known], decision_shift=shift, has_bias=has_bias
     )
-    before = (
-        run()[known] if layer.has_prior(model) and getattr(model.config, "uninformed_logits", None) else logits[known]
-    )
+    before = logits[known]
+    if last_layer.has_prior(model):  # an earlier calibration may shrink them
+        before = run()[known]
     after = fitted.apply(logits[known], reliance[known])
     figures = _figures(labels[known], before, weights, "before") | _figures(labels[known], after, weights, "after")
     fitted.write_into(model)
