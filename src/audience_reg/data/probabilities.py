@@ -10,6 +10,7 @@ from audience_reg.data.labels import MULTI_LABEL, Task
 RARE = 1 / 3  # of an even share: under a sixth of the articles, with two classes
 SMALLEST_GAP = 0.15  # in standard deviations. A large corpus proves smaller ones too, which change no figure
 DRAWS = 200
+DRAWN_SHARES = 20_000  # the most draws times classes, since each draw solves for every class
 IMAGINED = 0.5  # articles of each class that look like any other, as in Jeffreys' prior
 SUM_TO_ONE = 100.0  # the weight of that condition in the least squares
 
@@ -94,7 +95,7 @@ class Measured:
         return bool(((gaps > critical * errors) & (gaps > smallest_gap * spread)).any())
 
     def class_shares(self, classes: np.ndarray) -> np.ndarray:
-        """(DRAWS, K): how common the labelled articles' K `classes`, numbered from 0, may be in the corpus.
+        """(draws, K): how common the labelled articles' K `classes`, numbered from 0, may be in the corpus.
 
         If people picked articles by their class alone, the unlabelled articles' mean is a mixture of the classes'
         means, and the mixture can be solved for (Lipton, Wang and Smola 2018). The draws are a Bayesian bootstrap's.
@@ -110,7 +111,7 @@ class Measured:
         conditions = np.vstack([SUM_TO_ONE * np.ones(count), 0.05 * np.eye(count)])
 
         draws = []
-        for _ in range(DRAWS):
+        for _ in range(np.clip(DRAWN_SHARES // count, 10, DRAWS)):
             weights = members * rng.exponential(size=len(classes))
             weights[np.arange(count), rng.integers(len(classes), size=count)] += rng.gamma(IMAGINED, size=count)
             means = weights @ self.labelled / weights.sum(axis=1, keepdims=True)

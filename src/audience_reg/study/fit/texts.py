@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from transformers import PreTrainedTokenizerBase
 
-from audience_reg.models import token_column
+from audience_reg.models.token_columns import token_reader
 from audience_reg.parallel import blocks, progress
 from audience_reg.storage.memo import content_hash
 
@@ -80,10 +80,11 @@ def token_table(tokenizer: PreTrainedTokenizerBase, texts: Texts) -> pa.Table:
 def _tokenized(tokenizer: PreTrainedTokenizerBase, texts: Texts) -> pa.Table:
     """Mapped from a nameless file, which goes when the table does."""
     schema = pa.schema({"input_ids": pa.list_(pa.int32()), "length": pa.int32()})
+    read = token_reader(tokenizer)
     with tempfile.TemporaryFile() as file:
         with pa.ipc.new_stream(file, schema) as writer:
             for block in progress("Tokenizing", blocks(len(texts), BLOCK)):
-                ids = token_column(tokenizer, texts[block])
+                ids = read(texts[block])
                 writer.write_table(pa.table({"input_ids": ids, "length": pc.list_value_length(ids)}, schema))
         file.flush()
         return pa.ipc.open_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))).read_all()

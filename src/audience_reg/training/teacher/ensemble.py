@@ -17,7 +17,7 @@ from scipy.sparse import csr_matrix
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.user_records import records_of_audiences
 from audience_reg.linalg import matmul
-from audience_reg.parallel import single_threaded_blas
+from audience_reg.parallel import progress, single_threaded_blas
 from audience_reg.storage.memo import memoize
 from audience_reg.training.teacher.classes import description_evidence
 from audience_reg.training.teacher.inputs import TEXT, TEXT_VECTORS, Articles
@@ -208,7 +208,7 @@ class Ensemble:
         words = self._priors[0]
         vectors = []
         ridged = []
-        for name, view in views.items():
+        for name, view in progress("Reading audiences", views.items()):
             dense: View | None = view
             if sparse.issparse(view.features):
                 self._add([name], sparse_ridge(view.features, folds))
@@ -259,7 +259,7 @@ class Ensemble:
             return Stack([(logits - folds.likelihood.offset) / scale, *taught], priors, folds, np.log(scale))
 
         priors = np.array(LAST_PRIORS)[:2, :2] if self._members is None else np.array(LAST_PRIORS)
-        for _ in range(1 if folds.has_many_classes else LAST_ROUNDS):
+        for _ in progress("Stacking", range(1 if folds.has_many_classes else LAST_ROUNDS)):
             votes = folds.votes(guesses)
             taught = [folds.standardise(smooth(votes)) + NEIGHBOUR_GAIN * folds.standardise(near(votes))]
             if self._members is not None:

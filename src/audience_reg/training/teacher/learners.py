@@ -124,7 +124,7 @@ def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
     chosen = features[rows][:, used]
     by_fit = np.empty((len(rows), fits, classes), np.float32)
     scores = np.empty((features.shape[0], classes), np.float32)
-    for block in progress("Weighing terms", blocks(classes, 1 + MAX_WEIGHTS // (fits * features.shape[1] + 1))):
+    for block in progress("Fitting the ridge", blocks(classes, 1 + MAX_WEIGHTS // (fits * features.shape[1] + 1))):
         weights = matmul(transposed, coefficients[:, :, block])
         by_fit[:, :, block] = matmul(chosen, weights)
         if len(rows) < len(scores):
@@ -150,7 +150,9 @@ def _dual_ridge(transposed: csr_matrix, folds: Folds) -> np.ndarray:
     targets = centred(folds.targets[:labels])
     if labels > max(MAX_KERNEL_LABELS, KERNEL_LABELS_PER_CLASS * targets.shape[2]):
         return _solve(lambda x: x + centred(matmul(labelled, matmul(transposed, centred(x)))), targets)
-    gram = np.vstack(list(in_blocks(lambda rows: (labelled[rows] @ transposed).toarray(), labels, 512)))
+    gram = np.vstack(
+        list(in_blocks(lambda rows: (labelled[rows] @ transposed).toarray(), labels, 512, "Comparing labels"))
+    )
     for fit, rows in enumerate(seen[:, :, 0].T):
         kernel = KernelCenterer().fit_transform(gram[np.ix_(rows, rows)])
         kernel[np.diag_indices_from(kernel)] += 1

@@ -6,12 +6,13 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
+from audience_reg.parallel import progress
 from audience_reg.training.teacher.learners import Folds
 
 WEIGHT_SPREAD = 0.15  # prior standard deviation of a learner's weight: 30 labels barely move it, 500 decide it
 LOG_SCALE_BOUNDS = (-5, 3)
 MAX_LABELS = 5000  # from which the weights are found,
-MAX_SCORES = 200_000  # and the most of those labels times the classes
+MAX_SCORES = 100_000  # and the most of those labels times the classes
 
 
 class Stack:
@@ -47,7 +48,7 @@ class Stack:
         folds = self._folds
         logits = self.logits.copy()
         fold_of = folds.fit_of[folds.known]
-        for fold in np.unique(fold_of):
+        for fold in progress("Judging labelled articles", np.unique(fold_of).tolist()):
             inside = fold_of == fold
             weights = self._fit(self._counted & ~inside)
             logits[folds.known[inside]] = self._scores[inside] @ weights + folds.likelihood.offset
