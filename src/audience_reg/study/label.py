@@ -115,14 +115,14 @@ def label(
             class_vectors = encode_descriptions(
                 partial(encode_texts, text_encoder), describe_classes(names, descriptions)
             )
+    with processes.together(False):  # first, or its teacher would push ours out of the memo
+        weighting = find_weighting(corpus, given)
+    if weighting.note:
+        logger.warning("%s", weighting.note)
     fit = partial(teach, corpus, labels=given, seed=seed, class_descriptions=descriptions, class_vectors=class_vectors)
     teacher = fit(np.arange(len(given)), use_audience=len(corpus.shares) > 0, text_vectors=vectors)
     views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
     logger.info("Judged %s articles by their %s, from %s labels.", f"{len(given):,}", views, f"{known.sum():,}")
-    with processes.together(False):
-        weighting = find_weighting(corpus, given)
-    if weighting.note:
-        logger.warning("%s", weighting.note)
     judged = _calibrated(teacher.judged, given, weighting)
     _average_those_out_of_reach(judged, corpus, known, teacher)
 

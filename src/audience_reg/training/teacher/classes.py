@@ -32,11 +32,11 @@ OWN_WORDS = 0.5  # the weight of an article's own resemblance, beside 1 for each
 
 
 def describe_classes(names: Sequence[Any], descriptions: Mapping[Any, str | None] | None = None) -> list[str]:
-    """A text for each class: its description, or else its name. The text is empty where the name is only a number."""
+    """A text for each class: its description, or else its name. One that is only a number becomes empty."""
     if descriptions is not None and not isinstance(descriptions, Mapping):
         raise InputError('class_descriptions maps a class\'s name to a sentence, as in {"spam": "Unwanted adverts"}.')
     names = [str(name) for name in names]
-    texts = ["" if PLACEHOLDER.fullmatch(name) else name.replace("_", " ") for name in names]
+    texts = [name.replace("_", " ") for name in names]
     numbers = {name.lower(): number for number, name in enumerate(names)}  # a corpus's labels are read in lower case
     numbers |= {name: number for number, name in enumerate(names)}
     for name, text in (descriptions or {}).items():
@@ -47,7 +47,7 @@ def describe_classes(names: Sequence[Any], descriptions: Mapping[Any, str | None
             raise InputError(f'The description of "{name}" is a {type(text).__name__}. Give a sentence.')
         if text is not None:
             texts[number] = text
-    return texts
+    return ["" if PLACEHOLDER.fullmatch(text) else text for text in texts]
 
 
 def checked_descriptions(descriptions: Descriptions | None, classes: int) -> list[str]:

@@ -44,7 +44,7 @@ _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in
 
 RECORD_ROUNDS = 3  # in which each user's judgements are summed over the parts
 RECORD_GAIN = 1.6  # of the users' mean record in standard deviations, beside 1 for the logits of the article's own part
-REGRESSION_RECORD_GAIN = 0.4  # the same for a number
+REGRESSION_RECORD_GAIN = 1.5  # the same for a number
 LEAST_SPREAD = 0.15  # of a class's labels, or a rare class's records would decide alone
 RECORD_DEVIATIONS = 6  # above chance, for records to count. Each link is counted from both ends, so this is about 4
 
@@ -199,6 +199,8 @@ def _with_records(articles: Articles, parts: int, logits: np.ndarray, passed: bo
     corrected = logits
     for _ in range(RECORD_ROUNDS):
         corrected = logits + records(likelihood.beliefs(corrected))
+        if likelihood.task.kind == REGRESSION:  # more evidence makes a class surer, but a number no larger
+            corrected *= logits.std() / (corrected.std() or 1)
 
     # The guesses echo each labelled article's own label, so only the other labels count for it, and no copy's.
     known = likelihood.known[:, None]
