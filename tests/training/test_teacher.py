@@ -1,3 +1,4 @@
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -174,6 +175,11 @@ def test_one_label_for_each_class_is_enough():
     texts = ["red apple", "blue sea", "red cherry", "blue sky"]
     teacher = AudienceTeacher().fit(texts, [0, 1, -100, None], audiences=[[], [], [], []])
     assert teacher.probabilities[2:].argmax(1).tolist() == [0, 1]
+
+
+def test_a_teacher_can_be_sent_to_another_process(corpus):
+    teacher = teach(corpus, ROWS, keep(corpus.labels(), 8, 8))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(teacher)).judged, teacher.judged)
 
 
 def test_with_every_label_known_there_is_nothing_to_teach(corpus):

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -255,9 +256,6 @@ class Ensemble:
         guesses = folds.standardise(start)
         scale = (first.logits - first.logits.mean(0)).std() or 1.0
 
-        def stack_with(logits: np.ndarray) -> Stack:
-            return Stack([(logits - folds.likelihood.offset) / scale, *taught], priors, folds, np.log(scale))
-
         priors = np.array(LAST_PRIORS)[:2, :2] if self._members is None else np.array(LAST_PRIORS)
         for _ in progress("Stacking", range(1 if folds.has_many_classes else LAST_ROUNDS)):
             votes = folds.votes(guesses)
@@ -265,7 +263,8 @@ class Ensemble:
             if self._members is not None:
                 taught.append(records_of_audiences(self._members, votes))
             taught = [folds.standardise(scores) for scores in taught]
-            last = stack_with(first.logits)
+            stack_on = partial(_last_stack, list(map(folds.out_of_fold, taught)), priors, folds, scale)
+            last = stack_on(first.logits)
             parts = zip(last.weights.tolist(), [start, *taught], strict=True)
             guesses = folds.standardise(sum(weight * scores for weight, scores in parts))
 
@@ -274,7 +273,7 @@ class Ensemble:
         for share, views in zip(shares, [*self._views, reading.names, [USER_IDS]], strict=False):
             for name in views:  # the views that a learner reads divide its weight equally
                 found[name] += float(share / len(views))
-        return found, last.logits, lambda: stack_with(first.cross_fitted()).cross_fitted()
+        return found, last.logits, partial(_cross_fitted, first, stack_on)  # which processes can send one another
 
     def _add(self, names: list[str], scores: np.ndarray) -> np.ndarray:
         """Add a learner of these views. Returns the weights under which it alone decides."""
@@ -288,6 +287,15 @@ class Ensemble:
 
     def _restack(self) -> None:
         self.stack = Stack(self._scores, _columns(*self._priors).T, self._folds, self._folds.likelihood.log_scale)
+
+
+def _last_stack(taught: list[np.ndarray], priors: np.ndarray, folds: Folds, scale: float, logits: np.ndarray) -> Stack:
+    """Of the first stack's `logits`, whose spread is `scale`, and what those have `taught`."""
+    return Stack([(logits - folds.likelihood.offset) / scale, *taught], priors, folds, np.log(scale))
+
+
+def _cross_fitted(first: Stack, stack_on: Callable[[np.ndarray], Stack]) -> np.ndarray:
+    return stack_on(first.cross_fitted()).cross_fitted()
 
 
 def _columns(*vectors: np.ndarray) -> np.ndarray:
