@@ -181,3 +181,21 @@ def test_an_export_decides_and_flags_as_predict_does(models, tmp_path):
     promises = json.loads((tmp_path / "served" / "thresholds.json").read_text())["labels"]["scam"]
     threshold = next(cut for cut, precision in promises if precision >= 0.7)
     assert (softmax(logits, axis=1)[:, 1] >= threshold).tolist() == lines["flagged"].tolist()
+
+
+def test_several_labels_and_a_number_are_scored_and_compared_too(tmp_path):
+    table = articles(0, 260)
+    first = table["text"].str.contains(r"\bw1\b")
+    is_scam = table.pop("label") == "scam"
+    lists = [["scam"] * one + ["first"] * other for one, other in zip(is_scam, first, strict=True)]
+    for name, data in (("lists", table.assign(labels=lists)), ("number", table.assign(target=is_scam + first / 2))):
+        train(data[:120], Run("tfidf"), tmp_path / name, split="stratified")
+        new = data[120:]
+        scores = score(tmp_path / name, new, against=tmp_path / name, save=True)
+        lines = pd.DataFrame(predict(tmp_path / name, new[["id", "text"]]))
+        if name == "number":
+            assert scores["test_r2"] == pytest.approx(metrics.r2_score(new["target"], lines["target"]))
+        else:
+            found = ["scam" in labels for labels in lines["labels"]]
+            assert scores["test_f1_scam"] == pytest.approx(metrics.f1_score(is_scam[120:], found))
+        assert "Keep either" in scores.summary

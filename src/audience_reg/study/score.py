@@ -41,7 +41,7 @@ class Judged(NamedTuple):
 
     scores: np.ndarray  # (n, C)
     chosen: np.ndarray | None  # (n, C) bool. A regression decides nothing
-    flagged: np.ndarray | None  # (n,) bool, if there is a label to flag
+    flagged: np.ndarray  # (n,) bool. All false without a label to flag
 
 
 def score(
@@ -204,11 +204,11 @@ def _judge(
     places = np.searchsorted(rows, tested)
     is_class = _classes(predictor, corpus)[:, None] == classes
     scores = outputs.scores[places] @ is_class
-    if outputs.task == REGRESSION:
-        return Judged(scores, None, None)
-
     chosen = outputs.chosen[places] @ is_class
-    flagged = None if column is None else chosen[:, column]
+    if column is None:
+        return Judged(scores, None if outputs.task == REGRESSION else chosen, np.zeros(len(tested), bool))
+
+    flagged = chosen[:, column]
     if budget and is_class[:, column].any():
         odds = log_odds(outputs, int(is_class[:, column].argmax()))
         flagged = np.isin(places, np.argsort(-odds, kind="stable")[: math.floor(budget * len(rows) + 1e-9)])

@@ -1,7 +1,7 @@
 """Which articles of a corpus a saved classifier has seen, by the record beside its weights."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,14 @@ class Seen(NamedTuple):
 def seen_by(model: str | os.PathLike[str], corpus: Corpus) -> Seen:
     record = Record.load(model) or Record(is_complete=False)
     keys = _keys_as_rows(model, corpus, record)
-    articles = np.isin(keys, record["rows"]).any(axis=1)
+    articles: Any = np.isin(keys, record["rows"]).any(axis=1)
+    calibrated: Any = np.isin(keys, record["calibration"]).any(axis=1)
     if len(record["texts"]):
         articles |= np.isin(corpus.text_keys, record["texts"])
     if articles.any():
         copies = near_copies(corpus)
         articles = np.isin(copies, copies[articles])
-    return Seen(articles, record.is_complete, np.isin(keys, record["calibration"]).any(axis=1))
+    return Seen(articles, record.is_complete, calibrated)
 
 
 def _keys_as_rows(model: str | os.PathLike[str], corpus: Corpus, record: Record) -> np.ndarray:

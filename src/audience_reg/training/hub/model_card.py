@@ -114,7 +114,7 @@ def card_with_results(folder: Path, facts: dict[str, Any], labels: Sequence[str]
     path = folder / "README.md"
     name = folder.resolve().name
     try:
-        card = ModelCard(path.read_text(encoding="utf-8") if path.exists() else f"---\ntags: [{TAG}]\n---\n")
+        card: Any = ModelCard(path.read_text(encoding="utf-8") if path.exists() else f"---\ntags: [{TAG}]\n---\n")
     except ValueError as error:
         raise InputError(f"{path} cannot be read as a model card, so nothing was saved: {error}") from error
     section, results = _results(facts, labels, public_name(data))
