@@ -2,11 +2,12 @@
 
 import tempfile
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import average_precision_score, precision_recall_fscore_support
 
 from _lib.common import data
 from audience_reg.data import Corpus, synthetic_corpus
@@ -15,6 +16,7 @@ from audience_reg.study.sample import sample
 RARE = "rare"
 PICKINGS = ["random", "even", "most shared", "sample"]
 ROUNDS = 3  # of `sample`. The first is at random, since nothing is labelled yet
+PRECISIONS = (0.2, 0.3, 0.5)  # that `predict` is asked for
 ARTICLES = 3000
 NEW_COMMON = 1800
 NEW_RARE = 400  # more than their share, and weighted down, so that the truth is known more exactly
@@ -50,12 +52,34 @@ class Draw:
     def is_rare(self):
         return (self.articles["label"] == RARE).to_numpy()
 
-    @property
+    @cached_property
+    def new_is_rare(self):
+        return (self.new["label"] == RARE).to_numpy()
+
+    @cached_property
     def new_weights(self):
         """What gives the new articles the mix of the team's."""
-        is_rare = (self.new["label"] == RARE).to_numpy()
+        is_rare = self.new_is_rare
         prevalence = self.is_rare.mean()
         return np.where(is_rare, prevalence / is_rare.sum(), (1 - prevalence) / (~is_rare).sum())
+
+    def truth_about(self, scores, chosen):
+        """The figures of a classifier's scores and decisions for the new articles, by scikit-learn."""
+        truth = self.new_is_rare
+        weights = self.new_weights
+        precision, recall, f1, _ = precision_recall_fscore_support(
+            truth, chosen, sample_weight=weights, zero_division=0
+        )
+        order = np.argsort(-scores, kind="stable")
+        top = order[weights[order].cumsum() <= 0.05]
+        return {
+            "macro_f1": f1.mean(),
+            "average_precision": average_precision_score(truth, scores, sample_weight=weights),
+            f"prevalence_{RARE}": weights @ truth,
+            f"precision_{RARE}": precision[1],
+            f"recall_{RARE}": recall[1],
+            "top_precision": np.average(truth[top], weights=weights[top]),
+        }
 
     def with_labels(self, rows):
         """The articles, of which only these rows are labelled."""

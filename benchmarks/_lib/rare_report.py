@@ -1,11 +1,10 @@
-"""The tables of `quality/rare_class.py`, from its runs by corpus and by the way in which labels were picked."""
+"""The tables of `quality/rare_class.py` and `quality/intervals.py`, from their runs by corpus and picking."""
 
 import re
-from collections import Counter
 
 import numpy as np
 
-from _lib.rare_corpora import RARE
+from _lib.rare_corpora import PRECISIONS, RARE
 
 FIGURES = {
     "macro_f1": "Macro-F1",
@@ -15,7 +14,6 @@ FIGURES = {
     f"recall_{RARE}": "Recall",
     "top_precision": "Precision in the top 5%",
 }
-USEFUL_GAIN = 0.05
 
 
 def top_precision(card):
@@ -24,12 +22,8 @@ def top_precision(card):
     return [int(number) / 100 for number in row.groups()] if row else [None] * 3
 
 
-def tables(results):
-    parts = {"intervals": _intervals, "scores": _scores, "verdicts": _verdicts}
-    return {
-        part: [{"Corpus": name, "Labels": picking} | row(runs) for (name, picking), runs in results.items()]
-        for part, row in parts.items()
-    }
+def table(results, row):
+    return [{"Corpus": name, "Labels": picking} | row(runs) for (name, picking), runs in results.items()]
 
 
 def count(flags):
@@ -38,48 +32,47 @@ def count(flags):
 
 
 def percent(values):
-    values = list(values)
+    values = [value for value in values if value is not None]
     return f"{100 * np.mean(values):.1f}" if values else "–"
 
 
-def _intervals(runs):
-    """Each cell says how often the interval held the truth, and its mean width in points."""
-    row = {
-        "Said to be hand-picked": count(run["hand_picked"] for run in runs),
-        "Withheld": count(run["withheld"] for run in runs),
-    }
-    for figure, heading in FIGURES.items():
-        given = [(*run["printed"][figure][1:], run["truth"][figure]) for run in runs if not run["withheld"]]
-        given = [(low, high, truth) for low, high, truth in given if low is not None]
-        covered = count(low <= truth <= high for low, high, truth in given)
-        row[heading] = f"{covered}; {100 * np.mean([high - low for low, high, _ in given]):.0f}" if given else "–"
-    return row
+def coverage(runs, figure, scale=100):
+    """How often a figure's interval held the truth, and its mean width."""
+    given = [(*run["printed"][figure][1:], run["truth"][figure]) for run in runs]
+    given = [(low, high, truth) for low, high, truth in given if low is not None]
+    covered = count(low <= truth <= high for low, high, truth in given)
+    return f"{covered}; {scale * np.mean([high - low for low, high, _ in given]):.0f}" if given else "–"
 
 
-def _scores(runs):
+def intervals(runs):
+    return {heading: coverage(runs, figure) for figure, heading in FIGURES.items()}
+
+
+def scores(runs):
     return {
         "Prevalence": percent(run["truth"][f"prevalence_{RARE}"] for run in runs),
         "Mean score": percent(run["mean_score"] for run in runs),
         "Average precision": percent(run["truth"]["average_precision"] for run in runs),
-        "On the labels alone": percent(run["base"]["average_precision"] for run in runs),
+        "As printed": percent(run["printed"]["average_precision"][0] for run in runs),
         "Macro-F1": percent(run["truth"]["macro_f1"] for run in runs),
     }
 
 
-def _verdicts(runs):
-    gaining = [run for run in runs if _gain(run) >= USEFUL_GAIN]
-    # Without a shuffled control, a gain over `base` is all that can be said.
-    said = Counter(
-        run["verdict"] if "shuffled" in run else re.sub("helps.*", "beats base", run["verdict"]) for run in runs
-    )
-    shuffled = [run["shuffled"] for run in runs if "shuffled" in run]
+def promises(runs):
+    row = {"Draws": len(runs)}
+    for place, wanted in enumerate(PRECISIONS):
+        given = [run["promises"][place] for run in runs if run["promises"][place] is not None]
+        row[f"`--precision {wanted}`"] = f"{len(given)} given, {sum(one >= wanted for one in given)} kept"
+    return row
+
+
+def label(runs):
     return {
-        "Verdicts": ", ".join(f"{times} {verdict}" for verdict, times in said.most_common()),
-        "True gain of 5 points or more": count(run in gaining for run in runs),
-        "Of those, called `hurts` or `no-effect`": sum(run["verdict"] in ("hurts", "no-effect") for run in gaining),
-        "`helps` with shuffled audiences": count(verdict == "helps" for verdict in shuffled) if shuffled else "–",
+        "Average precision": percent(run["truth"]["average_precision"] for run in runs),
+        "As printed": percent(run["printed"]["average_precision"][0] for run in runs),
+        "Its interval": coverage(runs, "average_precision"),
+        "Printed without shares": percent(run["printed"]["by_text"][0] for run in runs),
+        "“Shares help”": count(run["helps"] for run in runs),
+        "With shuffled audiences": count(run["shuffled_helps"] for run in runs),
+        "Interval of the number that remain": coverage(runs, "remaining", scale=1),
     }
-
-
-def _gain(run):
-    return run["truth"][run["metric"]] - run["base"][run["metric"]]

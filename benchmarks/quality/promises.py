@@ -1,6 +1,6 @@
 """Does `predict --precision` keep its promise, and is one still given?
 
-`draws` holds one classifier's scores fixed and draws its test labels many times. `train` runs the whole product a few.
+One classifier's scores are held fixed, and its test labels drawn many times. `rare_class.py` runs the whole product.
 """
 
 import sys
@@ -13,7 +13,7 @@ from scipy import special
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
-from audience_reg import Corpus, InputError, Run, predict, train
+from audience_reg import InputError
 from audience_reg.study.flagging import threshold_for
 from audience_reg.study.sampling import chances_for, draw
 from audience_reg.study.scoring.test_set import TestSet
@@ -24,9 +24,8 @@ from audience_reg.study.terminal import quiet_package
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import rare_corpora
 from _lib.common import parser, record
-from _lib.rare_corpora import PROBLEMS, RARE
+from _lib.rare_corpora import PRECISIONS, PROBLEMS, RARE
 
-PRECISIONS = (0.2, 0.3, 0.5)
 FLAT_SHARE = 0.3  # of the articles, from the top
 FLAT = [(0.47, 200), (0.495, 600)]  # the precision there, and the number of labels
 DRAWS = 400
@@ -38,7 +37,7 @@ def cached_scores(corpus):
     model = LogisticRegression(C=10).fit(vectorizer.fit_transform(corpus.articles["text"]), corpus.is_rare)
     logits = model.decision_function(vectorizer.transform(corpus.new["text"]))
     order = np.argsort(-logits)
-    return logits[order], (corpus.new["label"] == RARE).to_numpy()[order], corpus.new_weights[order]
+    return logits[order], corpus.new_is_rare[order], corpus.new_weights[order]
 
 
 def population(corpus, size=20_000):
@@ -89,67 +88,29 @@ def many_draws(corpora, draws):
         chances = chances_for(priority, labels)
         with tempfile.TemporaryDirectory() as folder:
             runs = [one_draw(logits, truth, chances, rng, Path(folder)) for _ in range(draws)]
-        rows.append({"Corpus": name, "Labels": f"{labels} {picking}"} | cells(runs, "{given:.1%}; {failed:.1%}", draws))
+        rows.append({"Corpus": name, "Labels": f"{labels} {picking}"} | cells(runs))
     return rows
 
 
-def cells(runs, form, per=1):
-    """For each precision: how many runs gave a promise, and how many gave one that failed."""
+def cells(runs):
+    """For each precision: the share of runs that gave a promise, and of those that gave one which failed."""
     row = {}
     for wanted, reached in zip(PRECISIONS, zip(*runs, strict=True), strict=True):
         given = np.array([one for one in reached if one is not None])
-        row[f"`--precision {wanted}`"] = form.format(given=len(given) / per, failed=(given < wanted).sum() / per)
+        row[f"`--precision {wanted}`"] = f"{len(given) / len(runs):.1%}; {(given < wanted).sum() / len(runs):.1%}"
     return row
-
-
-def one_training(corpus, labels, picking, seed, training):
-    """What the flags of a default classifier reach on new articles, or None where `predict` refuses or flags none."""
-    articles = rare_corpora.label_by(picking, corpus, labels, seed)
-    truth = (corpus.new["label"] == RARE).to_numpy()
-
-    def reached(model, wanted):
-        try:
-            lines = list(predict(model, corpus.new["text"].tolist(), flag=RARE, precision=wanted))
-        except InputError:
-            return None
-        flagged = np.flatnonzero([line["flagged"] for line in lines])
-        return np.average(truth[flagged], weights=corpus.new_weights[flagged]) if len(flagged) else None
-
-    with tempfile.TemporaryDirectory() as folder:
-        train(Corpus.from_tables(articles, corpus.shares), Run(training=training), folder)
-        found = [reached(folder, wanted) for wanted in PRECISIONS]
-    print(picking, seed, found, flush=True)
-    return found
-
-
-def few_trainings(quick):
-    training = {"disable_tqdm": True, "logging_strategy": "no"}
-    form = "{given:.0f} given, {failed:.0f} failed"
-    if quick:
-        run = one_training(rare_corpora.invented(), 60, "random", 0, training | {"max_steps": 2})
-        return [{"Corpus": "invented"} | cells([run], form)]
-    rows = []
-    for (name, problem), picking in product(PROBLEMS.items(), ["sample", "random"]):
-        runs = [
-            one_training(rare_corpora.draw_corpus(name, seed), problem.labels, picking, seed, training)
-            for seed in range(5)
-        ]
-        rows.append({"Corpus": name, "Labels": picking} | cells(runs, form))
-    return rows
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("parts", nargs="*", default=["draws", "train"], help="draws, train or both")
+    options.add_argument("part", nargs="?", choices=["draws"], default="draws", help="the table to make")
     args = options.parse_args()
+    if args.quick:
+        corpora = {"invented": (rare_corpora.invented(), 60)}
+    else:
+        corpora = {name: (rare_corpora.draw_corpus(name, 0), one.labels) for name, one in PROBLEMS.items()}
     with quiet_package():
-        if "draws" in args.parts and args.quick:
-            record("promises-draws", many_draws({"invented": (rare_corpora.invented(), 60)}, 3), quick=True)
-        elif "draws" in args.parts:
-            corpora = {name: (rare_corpora.draw_corpus(name, 0), one.labels) for name, one in PROBLEMS.items()}
-            record("promises-draws", many_draws(corpora, DRAWS), quick=False)
-        if "train" in args.parts:
-            record("promises-train", few_trainings(args.quick), args.quick)
+        record("promises-draws", many_draws(corpora, 3 if args.quick else DRAWS), args.quick)
 
 
 if __name__ == "__main__":

@@ -1,139 +1,134 @@
-"""Where a class is rare and labels are picked by hand, do the printed figures and verdicts hold on new articles?
-
-With the most shared articles labelled, every figure is withheld, so those are left to `hand_picked.py`.
-"""
+"""Where a class is rare, do the figures of `train` and `label`, and the promises of `--precision`, hold?"""
 
 import json
+import logging
+import re
 import sys
 import tempfile
+from itertools import product
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
-from sklearn.metrics import average_precision_score, f1_score, precision_score, recall_score
+import pandas as pd
+from sklearn.metrics import average_precision_score
 
-from audience_reg import Corpus, Run, compare, predict, train
-from audience_reg.study.compare import run_comparison
+from audience_reg import Corpus, InputError, Run, label, predict, train
 from audience_reg.study.terminal import quiet_package
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import rare_corpora, rare_report
 from _lib.common import parser, record
-from _lib.rare_corpora import PICKINGS, PROBLEMS, RARE
-from _lib.shared_fits import shared_fits
+from _lib.rare_corpora import PICKINGS, PRECISIONS, PROBLEMS, RARE
+
+INTERVAL = r"([\d.,]+) \(95% interval ([\d.,]+) to ([\d.,]+)\)"
 
 
-def on_new_articles(draw, model):
-    """The truth about a saved classifier, by scikit-learn."""
-    lines = list(predict(model, draw.new["text"].tolist()))
-    scores = np.array([line["scores"][RARE] for line in lines])
-    chosen = np.array([line["label"] == RARE for line in lines])
-    truth = (draw.new["label"] == RARE).to_numpy()
-    weights = {"sample_weight": draw.new_weights}
-    order = np.argsort(-scores, kind="stable")
-    top = order[draw.new_weights[order].cumsum() <= 0.05]
-    figures = {
-        "macro_f1": f1_score(truth, chosen, average="macro", **weights),
-        "average_precision": average_precision_score(truth, scores, **weights),
-        f"prevalence_{RARE}": draw.is_rare.mean(),
-        f"precision_{RARE}": precision_score(truth, chosen, zero_division=0, **weights),
-        f"recall_{RARE}": recall_score(truth, chosen, **weights),
-        "top_precision": np.average(truth[top], weights=draw.new_weights[top]),
-    }
-    return figures, float(np.average(scores, weights=draw.new_weights))
+def of_train(draw, articles):
+    """What `train` prints of a default classifier, and the truth about it on the new articles."""
+    texts = draw.new["text"].tolist()
 
+    def reached(model, wanted):
+        try:
+            flagged = np.array([line["flagged"] for line in predict(model, texts, flag=RARE, precision=wanted)])
+        except InputError:
+            return None
+        return np.average(draw.new_is_rare[flagged], weights=draw.new_weights[flagged]) if flagged.any() else None
 
-def printed_figures(scores, model, names):
-    """Each figure's estimate and interval, from test_results.json and from the card."""
-    printed = {name: [scores.get(f"test_{name}{end}") for end in ("", "_low", "_high")] for name in names}
-    card = (Path(model) / "README.md").read_text(encoding="utf-8")
-    return printed | {"top_precision": rare_report.top_precision(card)}
-
-
-def verdict(corpus, training, *, in_full):
-    """`compare` with its defaults, or for a fifth of the cost the first seed of `auto` and `base` alone."""
-    with tempfile.TemporaryDirectory() as folder:
-        if in_full:
-            comparison = compare(corpus, output_dir=folder, report=False, training=training)
-        else:
-            runs = [Run(setup, training=training) for setup in ("base", "auto")]
-            comparison = run_comparison(corpus, runs, "kfold", output_dir=folder, spare_validation=True)
-    [finding] = [one for one in comparison.headlines if one.arm.setup == "auto"]
-    return {"verdict": finding.verdict, "gains": finding.differences, "metric": comparison.metric}
-
-
-def one_run(draw, labels, picking, seed, training, *, in_full):
-    articles = rare_corpora.label_by(picking, draw, labels, seed)
-    corpus = Corpus.from_tables(articles, draw.shares)
-    with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder) / "auto"
-        scores = train(corpus, Run(training=training), model)
-        truth, mean_score = on_new_articles(draw, model)
-        result = {
-            "withheld": scores["test_macro_f1"] is None,
-            "hand_picked": "not a random sample" in scores.summary,
-            "printed": printed_figures(scores, model, truth),
+    with tempfile.TemporaryDirectory() as model, quiet_package():
+        scores = train(Corpus.from_tables(articles, draw.shares), Run(training={"disable_tqdm": True}), model)
+        lines = list(predict(model, texts))
+        rare_scores = np.array([line["scores"][RARE] for line in lines])
+        truth = draw.truth_about(rare_scores, np.array([line["label"] == RARE for line in lines]))
+        printed = {name: [scores.get(f"test_{name}{end}") for end in ("", "_low", "_high")] for name in truth}
+        card = (Path(model) / "README.md").read_text(encoding="utf-8")
+        return {
+            "printed": printed | {"top_precision": rare_report.top_precision(card)},
             "truth": truth,
-            "mean_score": mean_score,
+            "mean_score": np.average(rare_scores, weights=draw.new_weights),
+            "promises": [reached(model, wanted) for wanted in PRECISIONS],
         }
-        train(corpus, Run("base", training=training), Path(folder) / "base")
-        result["base"], _ = on_new_articles(draw, Path(folder) / "base")
-
-    result |= verdict(corpus, training, in_full=in_full)
-    if in_full:
-        result["shuffled"] = verdict_on_shuffled(articles, draw.shares, training)
-    return result
 
 
-def verdict_on_shuffled(articles, shares, training):
-    """What the first seed says of a corpus whose articles have each other's audiences."""
+def of_label(draw, articles):
+    """What `label` says, with the real audiences and with shuffled ones, and the truth about its judgements."""
+    said, scores = judged(articles, draw.shares)
     others = dict(zip(articles["id"], np.random.default_rng(0).permutation(articles["id"]), strict=True))
-    corpus = Corpus.from_tables(articles, shares.assign(article_id=shares["article_id"].map(others)))
-    with tempfile.TemporaryDirectory() as folder:
-        return compare(corpus, output_dir=folder, seeds=1, split="kfold", report=False, training=training).verdicts[
-            "auto"
-        ]
+    said_of_shuffled, _ = judged(articles, draw.shares.assign(article_id=draw.shares["article_id"].map(others)))
+    patterns = {
+        "average_precision": f"average precision of {RARE} is {INTERVAL}",
+        "by_text": f"{INTERVAL} without\\.",
+        "remaining": f"{RARE} is rare: about {INTERVAL}",
+    }
+    return {
+        "printed": {name: numbers(pattern, said) for name, pattern in patterns.items()},
+        "truth": {
+            "average_precision": average_precision_score(draw.is_rare, scores),
+            "remaining": int(draw.is_rare.sum() - (articles["label"] == RARE).sum()),
+        },
+        "helps": "Shares help" in said,
+        "shuffled_helps": "Shares help" in said_of_shuffled,
+    }
+
+
+def judged(articles, shares):
+    """The messages of `label`, and each article's score."""
+    package = logging.getLogger("audience_reg")
+    messages = BufferingHandler(1000)
+    package.setLevel(logging.INFO)
+    package.addHandler(messages)
+    scores = [line["scores"][RARE] for line in label(Corpus.from_tables(articles, shares))]
+    package.removeHandler(messages)
+    return "\n".join(message.getMessage() for message in messages.buffer), scores
+
+
+def numbers(pattern, text):
+    found = re.search(pattern, text)
+    return [float(number.replace(",", "")) for number in found.groups()] if found else [None] * 3
+
+
+def labelled(name, picking, seed, work):
+    """A corpus, and its articles with one draw of labels. The draws share the corpus, and so the work on its texts."""
+    draw = rare_corpora.draw_corpus(name, 0)
+    file = work / f"{name}-{picking}-{seed}.parquet"
+    if not file.exists():
+        with quiet_package():
+            rare_corpora.label_by(picking, draw, PROBLEMS[name].labels, seed).to_parquet(file)
+    return draw, pd.read_parquet(file)
+
+
+def runs(measure, names, pickings, draws, work):
+    """By corpus and picking, the result of each draw."""
+    found = {}
+    for name, picking, seed in product(names, pickings, range(draws)):
+        file = work / f"{name}-{picking}-{seed}-{measure.__name__}.json"
+        if not file.exists():
+            file.write_text(json.dumps(measure(*labelled(name, picking, seed, work))))
+        found.setdefault((name, picking), []).append(json.loads(file.read_text()))
+    return found
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--draws", type=int, nargs="+", default=range(5), help="their seeds")
-    options.add_argument("--corpora", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    options.add_argument("--labels", nargs="+", choices=PICKINGS, default=["sample", "random", "even"])
-    options.add_argument(
-        "--work", type=Path, help="a folder that keeps fits and finished runs, so that a run can go on"
-    )
-    options.add_argument("--brief", action="store_true", help="run the whole of `compare` not even on gossipcop")
+    options.add_argument("--work", type=Path, help="a folder that keeps finished runs, so that the script can go on")
+    options.add_argument("--labels", nargs="+", choices=PICKINGS, default=["sample", "random"], help="for train")
+    options.add_argument("--draws", type=int, default=5, help="of the labels, for train")
     args = options.parse_args()
-    training = {"disable_tqdm": True, "logging_strategy": "no"}
-
     if args.quick:
-        with quiet_package(), shared_fits():
-            run = one_run(rare_corpora.invented(), 60, "sample", 0, training | {"max_steps": 2}, in_full=False)
-        results = {("invented", "sample"): [run]}
+        draw = rare_corpora.invented()
+        articles = rare_corpora.label_by("sample", draw, 60, 0)
+        trained, of_labels = ({("invented", "sample"): [measure(draw, articles)]} for measure in (of_train, of_label))
     else:
-        results = {}
-        for seed in args.draws:
-            for name in args.corpora:
-                for picking in args.labels:
-                    run = kept_run(name, picking, seed, training, args.work, brief=args.brief)
-                    results.setdefault((name, picking), []).append(run)
-    for part, rows in rare_report.tables(results).items():
-        record(f"rare_class-{part}", rows, args.quick)
+        with tempfile.TemporaryDirectory() as scratch:
+            work = args.work or Path(scratch)
+            work.mkdir(parents=True, exist_ok=True)
+            trained = runs(of_train, PROBLEMS, args.labels, args.draws, work)
+            of_labels = runs(of_label, ["gossipcop", "reddit-college"], ["sample"], 10, work)
 
-
-def kept_run(name, picking, seed, training, work, *, brief):
-    in_full = (name, picking) == ("gossipcop", "sample") and not brief
-    file = work and work / "runs" / f"{name}-{picking}-{seed}{'-full' if in_full else ''}.json"
-    if file and file.exists():
-        return json.loads(file.read_text())
-    with quiet_package(), shared_fits(work and work / "fits"):
-        run = one_run(
-            rare_corpora.draw_corpus(name, seed), PROBLEMS[name].labels, picking, seed, training, in_full=in_full
-        )
-    if file:
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(json.dumps(run))
-    return run
+    record("rare_class-intervals", rare_report.table(trained, rare_report.intervals), args.quick)
+    record("rare_class-scores", rare_report.table(trained, rare_report.scores), args.quick)
+    record("rare_class-promises", rare_report.table(trained, rare_report.promises), args.quick)
+    record("rare_class-label", rare_report.table(of_labels, rare_report.label), args.quick)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,10 @@ DESIGNS = {
 }
 
 
+class Unranked(TestSet):
+    ranked = np.empty(0, int)  # only macro-F1 is simulated, and the metrics of ranking would take most of the time
+
+
 def simulate(design, advantage, rng):
     """The interval of the macro-F1 difference between two setups that are alike but for `advantage`."""
     n = design.articles
@@ -51,7 +55,7 @@ def simulate(design, advantage, rng):
     if design.groups:
         groups = rng.choice(design.groups, n, p=rng.dirichlet(np.full(design.groups, 3)))
     folds = (groups if design.groups else units) % design.folds
-    sample = TestSet(labels, ["a", "b"], folds, units, groups if design.groups else None)
+    sample = Unranked(labels, ["a", "b"], folds, units, groups if design.groups else None)
     difficulty = 0.8 * rng.normal(size=n)
 
     def drawn(gain):
