@@ -94,7 +94,7 @@ def test_a_large_graph_is_sampled_around_the_training_sharers_alone(tables, monk
 def test_train_says_what_the_teacher_relied_on(tables, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "audience_reg"):
         fit.train(Corpus.from_tables(**tables), RUN, tmp_path / "model", split="stratified")
-    assert "by their text, and by users' vectors." in caplog.text
+    assert "by their text and users' vectors." in caplog.text
 
 
 def test_a_teacher_with_nothing_to_judge_reports_no_weights(tables):
