@@ -12,7 +12,7 @@ from audience_reg.linalg import matmul
 IMAGINED_SHARES = 2  # of average articles: the shrinkage that keeps a user with one share from deciding
 
 
-def user_records(members: Any, surprises: np.ndarray, counted: np.ndarray) -> np.ndarray:
+def user_records(members: Any, surprises: np.ndarray, counted: Any) -> np.ndarray:
     """(users, C), from the (articles, C) `surprises`. `counted` (articles, 1) says which articles have one."""
     return (members.T @ surprises) / (members.T @ counted + IMAGINED_SHARES)
 

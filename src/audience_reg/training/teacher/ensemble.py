@@ -266,7 +266,8 @@ class Ensemble:
             stack_on = partial(_last_stack, list(map(folds.out_of_fold, taught)), priors, folds, scale)
             last = stack_on(first.logits)
             parts = zip(last.weights.tolist(), [start, *taught], strict=True)
-            guesses = folds.standardise(sum(weight * scores for weight, scores in parts))
+            mixed: Any = sum(weight * scores for weight, scores in parts)
+            guesses = folds.standardise(mixed)
 
         found = dict.fromkeys(self._readings[-1].names + of_audience, 0.0)
         shares = [*last.shares[0] * first.shares, *last.shares[1:]]

@@ -93,7 +93,7 @@ class AudienceTeacher:
         text_vectors = inputs.checked_vectors(text_vectors, "text_vectors", len(texts))
         descriptions = [""] if task_of(labels) == REGRESSION else checked_descriptions(class_descriptions, outputs)
         class_vectors = inputs.checked_vectors(class_vectors, "class_vectors", outputs)
-        if class_vectors is not None and np.shape(text_vectors)[1:] != class_vectors.shape[1:]:
+        if class_vectors is not None and (text_vectors is None or text_vectors.shape[1] != class_vectors.shape[1]):
             raise InputError("class_vectors needs `text_vectors` of the same width, from the same model.")
         copies = inputs.checked_copies(copies, texts, is_labelled(labels))
         users = AudienceData()
