@@ -44,7 +44,8 @@ def test_every_setup_predicts_and_repeats_itself(corpus, split, setup):
     np.testing.assert_allclose(outcome.probabilities.sum(1), 1, rtol=1e-5)
     np.testing.assert_array_equal(fit(corpus, split, run.essential()).probabilities, outcome.probabilities)
     logged = {name for entry in outcome.history for name in entry}
-    assert ("user_spread" in logged) == bool(SETUPS[setup].cosine)
+    is_left_to_the_teacher = setup == "auto"  # beside it, the cosine losses add nothing to the n-gram model
+    assert ("user_spread" in logged) == bool(SETUPS[setup].cosine and not is_left_to_the_teacher)
     assert ("teacher_loss" in logged) == bool(SETUPS[setup].teacher)
 
 

@@ -90,6 +90,12 @@ def test_the_solution_holds_the_audiences_at_the_weight_that_the_labels_choose(t
     assert accuracy(logits) > 0.85 > 0.75 > accuracy(of_labels)
 
 
+@pytest.mark.parametrize(("settings", "is_used"), [({}, False), ({"audience_size": 3}, True)])
+def test_beside_a_teacher_audience_vectors_take_part_only_if_something_asks_for_them(tmp_path, settings, is_used):
+    trainer, logits = trained(tmp_path, **settings)
+    assert bool(trainer.loss_weights["article_user_weight"]) == is_used and accuracy(logits) > 0.9
+
+
 def own_loss(output, labels, num_items_in_batch):
     return cross_entropy(output.logits, labels, reduction="sum") / num_items_in_batch
 

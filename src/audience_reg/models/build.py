@@ -168,7 +168,7 @@ def _features(texts: pa.Array, limits: dict[str, int]) -> tuple[list[str], dict[
     spellings = dict.fromkeys(RESERVED, "") | _vocabulary(parts, config.vocab_size - len(RESERVED))
     size = config.vocab_size = len(spellings)
     encoded = TokenReader(ngram_backend(spellings), config.max_tokens).ids(parts)
-    ids = np.int64(encoded.values)
+    ids = np.asarray(encoded.values, np.int64)
 
     counts = csr_matrix((np.ones(len(ids), np.float32), ids, encoded.offsets), (len(texts), size), copy=True)
     counts.sum_duplicates()
@@ -248,7 +248,7 @@ def _runs(
     weights = RUN_WEIGHT * smooth_idf(total, having) * (1 + np.log(repeats)) / repeats * (having > 0)
 
     sharing = holders.getnnz(0) * (having > 0)
-    chosen = _top(sharing, min(config.num_runs, np.count_nonzero(sharing)))
+    chosen = _top(sharing, min(config.num_runs, int(np.count_nonzero(sharing))))
     chosen = chosen[_top(weights[chosen], len(chosen))]  # so that a long word keeps its weightiest
     config.num_runs = len(chosen)
     kept = holders[:, chosen].sorted_indices()

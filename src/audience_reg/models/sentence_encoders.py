@@ -48,9 +48,8 @@ class SentenceSettings:
             except (OSError, ValueError, TypeError):
                 if not files:
                     return cls()
-        modules, pooling, reading, general = (
-            json.loads(files[one].read_bytes()) if one in files else {} for one in FILES
-        )
+        contents: list[Any] = [json.loads(files[one].read_bytes()) if one in files else {} for one in FILES]
+        modules, pooling, reading, general = contents
 
         kinds = [module["type"].rpartition(".")[2] for module in modules]
         flags = [

@@ -118,10 +118,10 @@ class Loss:
         """The summed cosine distance from the (B, width) article vectors to their audience vectors."""
         audiences = self._targets.vectors_of(numbers)
         if self._projection is None:
-            matrix, offset = self._targets.projection or random_projection(articles.shape[1], audiences.shape[1])
+            fixed = self._targets.projection or random_projection(articles.shape[1], audiences.shape[1])
             # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
-            matrix = np.pad(matrix, ((0, 0), (0, 1)))
-            self._projection = on_device_of(matrix, articles), on_device_of(np.append(offset, 1), articles)
+            widened = np.pad(fixed.matrix, ((0, 0), (0, 1)))
+            self._projection = on_device_of(widened, articles), on_device_of(np.append(fixed.offset, 1), articles)
         matrix, offset = self._projection
         with torch.autocast(articles.device.type, enabled=False):
             projected = torch.addmm(offset, articles, matrix)

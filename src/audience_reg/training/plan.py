@@ -19,6 +19,7 @@ from audience_reg.models.ngrams import NgramsForSequenceClassification
 from audience_reg.models.pooling import backbone_of, is_bare_encoder
 from audience_reg.models.recipes import Recipe, recipe_for
 from audience_reg.training.arguments import WEIGHTS, AudienceTrainingArguments, wants_cosine_losses
+from audience_reg.training.options import AUTOMATIC
 from audience_reg.training.training_set import TrainingSet
 
 logger = logging.getLogger(__name__)
@@ -102,6 +103,7 @@ def make_plan(
     is_sharded: bool,
     has_own_loss: bool,
     has_own_audience_loss: bool,
+    has_user_encoder: bool,
 ) -> Plan:
     """The caller's choices, or else those that a resumed run `began_with`, or else those of the model's recipe."""
     recipe = recipe_for(model)
@@ -135,7 +137,8 @@ def make_plan(
 
     # Steps would undo what a direct solution holds of the audiences, so they pull only if the caller asks for it.
     pulls_in_steps = began_with.get("pulls_in_steps", not (solves and tests_audiences) or has_own_audience_loss)
-    if is_taught and not pulls_in_steps and args.user_source == "auto":
+    is_as_usual = (args.user_source, args.audience_size, args.freeze_user_encoder) == ("auto", AUTOMATIC, None)
+    if is_taught and not pulls_in_steps and is_as_usual and not has_user_encoder:
         makes_audience_vectors = False  # beside a teacher they add nothing to the solution
 
     choices: dict[str, Any] = {
@@ -181,7 +184,7 @@ def make_plan(
         tests_audiences=tests_audiences,
         reads_rows=reads_rows,
         fits_projection=fits_projection,
-        chooses_cosine_weight=tests_audiences and training_set.labelled.any() and not (is_taught or began_with),
+        chooses_cosine_weight=tests_audiences and bool(training_set.labelled.any()) and not (is_taught or began_with),
         solves=solves,
         takes_steps=takes_steps,
         fits_probe=wants_probe and not solves and not training_set.is_label_free and not began_with,

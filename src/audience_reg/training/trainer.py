@@ -232,6 +232,7 @@ class AudienceTrainer(Trainer):
             is_sharded=compat.is_sharded(self),
             has_own_loss=self.compute_loss_func is not None,
             has_own_audience_loss=self._audience_loss is not None,
+            has_user_encoder=self._encoders.user_encoder is not None,
         )
         if not plan.is_sharded:
             self._copy_first_model()

@@ -110,7 +110,7 @@ class RunStore:
             if settings[name] and not is_built_anew(settings[name]) and Path(settings[name]).exists():
                 settings[name] = self._digest(Path(settings[name]))
         if callable(run.essential().model):
-            settings["model"] = run.model.digest  # type: ignore[attr-defined]
+            settings["model"] = run.model.digest
         settings["label_fraction"] = float(settings["label_fraction"])
         rows = [np.asarray(part).tolist() for part in (split.train, split.validation, split.test)]
         identity = json.dumps(

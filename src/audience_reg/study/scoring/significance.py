@@ -97,7 +97,8 @@ def gains(sample: TestSet, ours: Outputs, theirs: Outputs, flags: np.ndarray | N
         truth, flagged = flags[[0, 0]], flags[1:]
         found["precision"] = _gain_in_share(sample, truth, flagged)
         found["recall"] = _gain_in_share(sample, flagged, truth)
-    return dict.fromkeys(found, NO_GAIN) if all(map(np.array_equal, ours, theirs)) else found
+    is_same = all(np.array_equal(one, other) for one, other in zip(ours, theirs, strict=True))  # type: ignore[arg-type]
+    return dict.fromkeys(found, NO_GAIN) if is_same else found
 
 
 def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Interval:

@@ -99,8 +99,8 @@ def finish_head(
     )
 
     caution = None
-    numbers = checked_rows(training_set, targets, plan) if plan.takes_steps and not plan.is_sharded else ()
-    if len(numbers) >= FEWEST_ROWS:
+    numbers = checked_rows(training_set, targets, plan)
+    if plan.takes_steps and not plan.is_sharded and len(numbers) >= FEWEST_ROWS:
         logits = reader.logits(numbers)
         pseudo_labels = targets.pseudo_labels_of(numbers)
         bias = getattr(output_layer(reader.model), "bias", None)
@@ -136,7 +136,7 @@ def _decision_shift(training_set: TrainingSet, targets: Targets, plan: Plan, rea
 def _short_length(training_set: TrainingSet, max_tokens: int) -> int:
     """The length under which a text is shorter than nearly all that an n-gram model learned from."""
     blocks = iterate_rows(training_set.dataset, _evenly(np.arange(len(training_set.labels))), SAMPLED_ROWS)
-    lengths = [np.count_nonzero(row["input_ids"]) for block in blocks for row in block if "input_ids" in row]
+    lengths = [int(np.count_nonzero(row["input_ids"])) for block in blocks for row in block if "input_ids" in row]
     return int(np.clip(np.quantile(lengths or [1], SHORT_SHARE), 1, max_tokens))
 
 

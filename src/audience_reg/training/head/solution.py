@@ -77,7 +77,7 @@ def fit_ridge(
     One more target, of random signs, measures how far a row's own target moves its prediction (Hutchinson 1989).
     """
     roots = np.sqrt(row_weights, dtype=np.float32)[:, None]
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (len(targets), 1))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (len(targets), 1))
 
     def times_system(values: np.ndarray) -> np.ndarray:
         weighted = _centred(roots * values)

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -110,7 +111,7 @@ class UserTower(nn.Module):
         if encode := self._encode_fixed:
             members = audiences.matrix().tocsc()
             encoded = processes.share(lambda part: np.array(encode(keys[part].to_pylist()), np.float32), parts)
-            self.fixed_sums = sum(
+            self.fixed_sums: Any = sum(
                 members[:, part] @ np.column_stack([unit_rows(users), np.ones(len(users), np.float32), users.any(1)])
                 for part, users in zip(progress("Encoding users", parts), encoded, strict=True)
             )
@@ -176,7 +177,7 @@ class UserTower(nn.Module):
                 tokenizer = vocabulary.add_words(backbone, tokenizer, self.words)
 
         self._max_length = text_encoders.reading_length(backbone, tokenizer, args.max_user_length)
-        self._tokenizer = copy.deepcopy(tokenizer)  # or the saved classifier's would keep users' truncation
+        self._tokenizer: Any = copy.deepcopy(tokenizer)  # or the saved classifier's would keep users' truncation
         self._call_cost = CPU_CALL_COST if args.device.type == "cpu" else GPU_CALL_COST
         if reads_words(tokenizer) and getattr(backbone, "pools_text", False):
             self._call_cost = WORD_MODEL_CALL_COST

@@ -177,6 +177,7 @@ def _choose_users(known: AudienceData, plan: Plan) -> tuple[Audiences, UserVecto
         )
     if kind in known.texts:
         return known.texts[kind].first(size).compact(), None
+    assert known.encoder is not None
     vectors = known.encoder if isinstance(known.encoder, UserVectors) else UserVectors(known.encoder)
     ids = known.parts[0]
     return ids.only(np.concatenate(list(vectors.knows(ids.user_ids)))).first(size).compact(), vectors

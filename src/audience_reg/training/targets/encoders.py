@@ -66,26 +66,28 @@ def cached_encoder(
     if own.other_parts:
         encoder = load_with_library(encoder, own)
     if hasattr(encoder, "encode") and not isinstance(encoder, str):
+        own_encode: Encode = encoder.encode
         if not isinstance(encoder, nn.Module):  # only weights can tell whether cached vectors are its own
-            return encoder.encode
+            return own_encode
         names = ("truncate_dim", "max_seq_length", "prompts", "default_prompt_name")
         settings = [getattr(encoder, name, None) for name in names]
-        return partial(VectorCache(encoder, getattr(encoder, "tokenizer", None), *settings), encoder.encode)
+        return partial(VectorCache(encoder, getattr(encoder, "tokenizer", None), *settings), own_encode)
 
     backbone, tokenizer = load_encoder(encoder, tokenizer)
     limit = reading_length(backbone, tokenizer, max_length)
     limit = max_length or min(limit, at_most or limit, own.max_length or limit)
     network = TextEncoder(backbone.to(PartialState().device) if is_name else backbone, pooling or own.pooling or "mean")
-    tokenizer = copy.deepcopy(tokenizer)  # or the saved classifier's would keep this truncation
+    own_tokenizer: Any = copy.deepcopy(tokenizer)  # or the saved classifier's would keep this truncation
 
     def encode(texts: list[str]) -> np.ndarray:
         """Outside autocast, so that runs of any precision can share the vectors."""
-        groups, places = pad_in_groups(tokenize(tokenizer, texts, limit), tokenizer.pad_token_id or 0, BLOCK // 2)
+        tokens = tokenize(own_tokenizer, texts, limit)
+        groups, places = pad_in_groups(tokens, own_tokenizer.pad_token_id or 0, MAX_GROUP_TOKENS // 16)
         with predicting(network):
             vectors = torch.cat([network([group]).float().cpu() for group in groups])
         return (nn.functional.normalize(vectors) if own.normalises else vectors).numpy()[places]
 
-    return partial(VectorCache(network, tokenizer, network.pooling, limit, own.normalises), encode)
+    return partial(VectorCache(network, own_tokenizer, network.pooling, limit, own.normalises), encode)
 
 
 @contextmanager

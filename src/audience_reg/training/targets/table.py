@@ -293,7 +293,7 @@ def _place_users(
 
 
 def _projection_for(vectors: np.ndarray, training_set: TrainingSet, plan: Plan, reader: RowReader) -> Projection | None:
-    shared = training_set.articles.first_row[vectors.any(1)[training_set.articles.first_row]]
+    shared = training_set.articles.first_row[vectors[training_set.articles.first_row].any(1)]
     if len(shared) < 2:
         return None
     numbers = np.sort(np.random.default_rng(plan.args.seed).permutation(shared)[:PROJECTED_ROWS])

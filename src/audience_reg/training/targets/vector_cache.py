@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -88,6 +88,6 @@ def _describe(module: nn.Module, tokenizer: PreTrainedTokenizerBase | None, sett
     words = json.loads(backend.to_str()) | {"truncation": None, "padding": None} if backend else None
     if words is None and tokenizer is not None and hasattr(tokenizer, "get_vocab"):
         words = tokenizer.get_vocab()
-    configs = [part.config for part in module.modules() if hasattr(getattr(part, "config", None), "to_dict")]
+    configs: list[Any] = [part.config for part in module.modules() if hasattr(getattr(part, "config", None), "to_dict")]
     config = configs[0].to_dict() | IDLE_SETTINGS if configs else None
     return json.dumps([repr(module), config, words, settings], sort_keys=True, default=str).encode()
