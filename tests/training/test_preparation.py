@@ -85,7 +85,7 @@ def test_the_teacher_is_reused_for_the_same_rows_and_not_for_other_texts(tmp_pat
 
 def test_two_users_who_wrote_the_same_comment_stay_two(tmp_path):
     log = pd.DataFrame({"article_id": ["a0", "a1"], "user_id": ["ann", "bo"], "text": ["wow", "wow"]})
-    assert "2 users' texts (comment)" in prepared(tmp_path, shares=log).audience_summary[0]
+    assert "and 2 comments." in prepared(tmp_path, shares=log).audience_summary[0]
 
 
 def test_the_latest_users_are_the_earliest_of_a_reversed_log(tmp_path):

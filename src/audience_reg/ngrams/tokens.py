@@ -248,7 +248,7 @@ class TokenReader:
             self._forget()
         numbers = [self.known[part] if part in self.known else self._learn(part) for part in parts.distinct]
         remembered = pa.ListArray.from_arrays(np.array(self.bounds), np.array(self.pieces))
-        by_part = remembered.take(np.array(numbers)).take(parts.numbers)
+        by_part = remembered.take(np.array(numbers, np.int64)).take(parts.numbers)
         by_text = pa.ListArray.from_arrays(by_part.offsets.take(parts.starts), by_part.values)
         return pc.list_slice(by_text, 0, self.max_length)
 

@@ -38,6 +38,7 @@ KIND_NAMES = {
     "posts": "users' posts",
     "comment": "users' comments",
 }
+TEXT_NAMES = {"description": "descriptions", "posts": "timelines", "comment": "comments"}
 CONTROL_REMARKS = {
     "shuffled": "As a control, the audiences were shuffled: each article got another's.",
     "recomposed": "As a control, the audiences were recomposed: their users were dealt out afresh.",
@@ -122,7 +123,7 @@ def build_targets(
 ) -> Targets:
     """Fit the teacher and place the users, as far as the plan has those. `audiences` has a row for each article."""
     labels = training_set.labels[training_set.articles.first_row]
-    found = f"{count_labels(labels)}, with {audiences.describe()}." if audiences else f"{count_labels(labels)}."
+    found = f"{count_labels(labels)}, with {_sizes(audiences)}." if audiences else f"{count_labels(labels)}."
     targets = Targets(training_set.pseudo_labels, summary=[found])
     if plan.args.control in CONTROL_REMARKS:
         targets.summary.append(CONTROL_REMARKS[plan.args.control])
@@ -143,9 +144,20 @@ def count_labels(labels: np.ndarray) -> str:
     return f"Found {labelled.sum():,} labelled and {(~labelled).sum():,} unlabelled articles"
 
 
+def _sizes(audiences: AudienceData) -> str:
+    parts = [] if audiences.ids is None else [AudienceData(audiences.ids).describe()]
+    for kind, writers in audiences.texts.items():
+        parts.append(f"{len(writers.user_ids):,} {TEXT_NAMES.get(kind, 'texts of users')}")
+    return _listed(parts if audiences.encoder is None else [*parts, KIND_NAMES[USER_VECTORS]])
+
+
 def _in_words(kinds: Sequence[str], *first: str) -> str:
     """Such as "their text, who shared them and users' posts"."""
-    *others, last = dict.fromkeys([*first, *(KIND_NAMES.get(kind, "users' texts") for kind in kinds)])
+    return _listed([*first, *(KIND_NAMES.get(kind, "users' texts") for kind in kinds)])
+
+
+def _listed(parts: Sequence[str]) -> str:
+    *others, last = dict.fromkeys(parts)
     return f"{', '.join(others)} and {last}" if others else last
 
 
