@@ -202,9 +202,8 @@ def test_flags_that_cannot_be_given_are_refused(trained_on_all, options, message
 
 @pytest.mark.parametrize("pick", [rare.at_random, rare.evenly])
 def test_label_gives_true_probabilities_and_does_not_doubt_a_label_for_being_rare(pick):
-    """Random labels are themselves the estimate of the class's share."""
+    """The mean score is the corpus's share, also where the random labels happen to have 11% of the class."""
     lines = list(label(pick()))
-    share = rare.is_bad()[:150].mean() if pick is rare.at_random else rare.PREVALENCE
-    assert np.mean([line["scores"]["bad"] for line in lines]) == pytest.approx(share, abs=0.03)
+    assert np.mean([line["scores"]["bad"] for line in lines]) == pytest.approx(rare.PREVALENCE, abs=0.03)
     doubts = [line["doubt"] for line in lines if line.get("given") == "bad"]
     assert np.median(doubts) < 0.2

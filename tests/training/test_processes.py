@@ -79,7 +79,7 @@ def test_the_calibration_of_train_is_in_the_weights_that_fsdp_saves(launched):
 
 
 def test_label_and_predict_share_their_work_and_write_what_one_process_writes(launched, ranks):
-    assert [rank["parts"] for rank in ranks] == [2, 2]
+    assert [rank["parts"] for rank in ranks] == [4, 4]  # two with shares, and two without to measure those
     for command, name in [(label_in_parts, "labelled.jsonl"), (predict_in_blocks, "predicted.jsonl")]:
         command(launched, f"alone-{name}")
         assert (launched / name).read_text() == (launched / f"alone-{name}").read_text()
