@@ -20,6 +20,7 @@ from audience_reg.study.scoring.test_set import Interval, TestSet, prevalence, p
 FILE = "test_results.json"
 MOST_RARE_NAMED = 5
 FEWEST_TESTED = 50  # articles, for a score to be printed
+FEWEST_RARE = 5  # articles of the rare classes, for their average precision to be printed
 WIDEST_INTERVAL = 0.9  # of the range from 0 to 1, likewise
 AUDIENCE_SHORTCUTS = ("audience_size", "has_users", "has_follows")
 CAUTIONS = ("shortcut", "rare_labels")  # the audit's findings that bear on the score
@@ -130,6 +131,8 @@ def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
 
     is_enough = len(sample.labels) >= FEWEST_TESTED and can_learn(sample.labels)
     vague = [one for one in titles if not is_enough or np.ptp(np.clip(found[one], 0, 1)) > WIDEST_INTERVAL]
+    if "average_precision" in titles.keys() - vague and sample.truth[:, sample.ranked].sum() < FEWEST_RARE:
+        vague.append("average_precision")
     lines = [f"{title} {found[one].in_words('.3f')}." for one, title in titles.items() if one not in vague]
     if vague:
         lines.append(f"The test is too small to give {' or '.join(map(in_prose, vague))}: {_how_small(sample)}")
