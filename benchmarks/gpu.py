@@ -16,9 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from _lib.common import parser, record
+from _lib.common import parser, record, scratch
 from _lib.invented import tiny_bert
-from _lib.studies import scratch
 from datasets import Dataset
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score

@@ -1,16 +1,22 @@
 """What every benchmark shares: its options, where the real data is, and how results are recorded."""
 
 import argparse
+import atexit
 import json
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import joblib
 import psutil
+from filelock import FileLock
 
 HERE = Path(__file__).resolve().parents[1]  # benchmarks/
 RESULTS = HERE / "results"
@@ -20,12 +26,45 @@ LIBRARIES = ["torch", "transformers", "datasets", "numba", "duckdb", "scikit-lea
 # What this process has read.
 _data_sets = set()
 _own_paths = []
+_reused_seconds = {}
 
 
 def parser(description):
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--quick", action="store_true", help="run in seconds on invented data and record nothing")
     return options
+
+
+@cache
+def scratch():
+    """A folder that lasts as long as this process."""
+    folder = Path(tempfile.mkdtemp(prefix="audience-reg-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def cpu_seconds():
+    """Of this process, and of its children that have ended."""
+    return sum(os.times()[:4])
+
+
+def kept(key, compute):
+    """What `compute()` returns. It is kept under this key, so that a stopped script goes on where it was."""
+    runs = scratch() if "--quick" in sys.argv else HERE / "runs"
+    path = runs / version("audience-reg") / Path(sys.argv[0]).stem / key
+    with FileLock(f"{path}.lock"):
+        if path.exists():
+            result, process, seconds = joblib.load(path)
+            if process != os.getpid():
+                _reused_seconds[key] = seconds
+            return result
+        start = cpu_seconds()
+        result = compute()
+        seconds = cpu_seconds() - start
+        joblib.dump((result, os.getpid(), seconds), f"{path}.unfinished")
+        os.replace(f"{path}.unfinished", path)
+    print(f"{key}: {seconds:.1f} CPU seconds", flush=True)
+    return result
 
 
 def data(name):
@@ -96,7 +135,7 @@ def provenance():
         "package": version("audience-reg"),
         "commit": COMMIT,
         "hardware": hardware(),
-        "cpu_seconds": round(sum(os.times()[:4])),  # this process and its children
+        "cpu_seconds": round(cpu_seconds() + sum(_reused_seconds.values())),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}},
     }
 

@@ -6,7 +6,7 @@ from functools import cache
 import pandas as pd
 from transformers import AutoModelForSequenceClassification, BertConfig, BertTokenizer
 
-from _lib.studies import scratch
+from _lib.common import scratch
 from audience_reg.data import synthetic_corpus
 
 

@@ -13,9 +13,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Prin
 from transformers.utils import logging
 
 from _lib import held_out
-from _lib.common import HERE, has_bf16
+from _lib.common import HERE, has_bf16, scratch
 from _lib.invented import tiny_bert
-from _lib.studies import scratch
 from audience_reg import AudienceTrainer, AudienceTrainingArguments
 from audience_reg.data import Split, synthetic_corpus, visible_labels
 

@@ -1,13 +1,9 @@
 """The result files of studies, which hold scores with intervals: writing them, looking scores up and showing them."""
 
-import atexit
 import json
-import shutil
-import tempfile
 from functools import cache
-from pathlib import Path
 
-from _lib.common import HERE, RESULTS, markdown, result_path
+from _lib.common import HERE, RESULTS, markdown, result_path, scratch
 
 PUBLISHED = json.loads((HERE / "papers" / "published.json").read_text(encoding="utf-8"))
 NOT_MEASURED = "not measured yet"
@@ -22,14 +18,6 @@ LIMITS = {
     "bf16": "in bf16",
 }
 _folder = RESULTS  # where this process last saved, and so where it looks scores up
-
-
-@cache
-def scratch():
-    """A folder that lasts as long as this process."""
-    folder = Path(tempfile.mkdtemp(prefix="audience-reg-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
 
 
 def save(name, head, cells, *, quick, is_whole):

@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib.common import HERE, RESULTS, parser
+from _lib.common import HERE, RESULTS, parser, scratch
 from _lib.few_labels_report import TABLES, draw
 from _lib.few_labels_runs import ALONE, DEFAULT, FROZEN, RIVALLED, SETFIT, SETFIT_FOLDS, Study, plan
 from _lib.few_labels_scores import record
-from _lib.studies import scratch
 
 
 def results(args):

@@ -15,8 +15,7 @@ from audience_reg.study.fit import fit
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import held_out
-from _lib.common import parser, record
-from _lib.studies import scratch
+from _lib.common import parser, record, scratch
 
 LABELS = 64
 

@@ -19,8 +19,7 @@ from audience_reg.study.fit.api import _learn
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import held_out, invented, rivals
-from _lib.common import HERE, parser, record
-from _lib.studies import scratch
+from _lib.common import HERE, parser, record, scratch
 
 CORPORA = ["twitter15", "movielens", "onstartups", "pheme", "congress-bills", "gossipcop", "reddit-college"]
 LABELS = 64

@@ -18,10 +18,9 @@ from transformers import AutoModel, set_seed
 from audience_reg.models.recipes import TUNING_ARGUMENTS
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib.common import HERE, cpu_autocast, parser, record
+from _lib.common import HERE, cpu_autocast, parser, record, scratch
 from _lib.pretrained import Draw, gain, run_all
 from _lib.rivals import setfit
-from _lib.studies import scratch
 
 CORPORA = ["gossipcop", "reddit-college"]
 STEPS = 100

@@ -12,8 +12,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib.common import data, parser, record
-from _lib.studies import scratch
+from _lib.common import data, parser, record, scratch
 
 from audience_reg import Corpus
 from audience_reg.cli.options import COMMANDS

@@ -24,8 +24,7 @@ from audience_reg.study.export import export
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import held_out
-from _lib.common import parser, record
-from _lib.studies import scratch
+from _lib.common import parser, record, scratch
 
 CORPORA = ("pheme", "reddit-college", "gossipcop")
 COLD = 5000  # texts, none of which the model was built from; it is built from up to as many others
