@@ -62,7 +62,7 @@ def kept(key, compute):
         result = compute()
         seconds = cpu_seconds() - start
         joblib.dump((result, os.getpid(), seconds), f"{path}.unfinished")
-        os.replace(f"{path}.unfinished", path)
+        Path(f"{path}.unfinished").replace(path)
     print(f"{key}: {seconds:.1f} CPU seconds", flush=True)
     return result
 
