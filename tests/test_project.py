@@ -17,7 +17,7 @@ from audience_reg.study.setups import Run
 ROOT = Path(__file__).parents[1]
 ROWS = [
     ["errors", "masking", "parallel"],
-    ["linalg", "storage"],
+    ["linalg", "processes", "storage"],
     ["data", "features", "losses"],
     ["ngrams"],
     ["graph", "models"],

@@ -21,9 +21,8 @@ from training.two_processes import (
     train_and_save,
 )
 
-from audience_reg import InputError
+from audience_reg import InputError, processes
 from audience_reg.data import synthetic_corpus
-from audience_reg.training import processes
 
 TESTS = Path(__file__).parents[1]
 

@@ -58,8 +58,8 @@ def _say(text: object) -> None:
 
 def _write_lines(make_lines: Callable[[Options], Lines], options: Options) -> None:
     """To standard output, or to the file of `--output`. Launched processes share the work."""
+    from audience_reg import processes
     from audience_reg.study.lines import is_table, write_lines
-    from audience_reg.training import processes
 
     output = options.pop("output", None)
     if output is not None:
@@ -141,8 +141,8 @@ def _sample(options: Options) -> None:
 
 
 def _train(options: Options) -> None:
+    from audience_reg import processes
     from audience_reg.study.fit import train
-    from audience_reg.training import processes
 
     gc.freeze()  # each fold collects its garbage, and need not search the libraries for it
     corpus = _load(options)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import erf
 
+from audience_reg import processes
 from audience_reg.data import Corpus, Split, visible_labels
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.corpus import CorpusSource
@@ -33,7 +34,6 @@ from audience_reg.study.label_figures import LabelFigures
 from audience_reg.study.scoring.test_set import TestSet
 from audience_reg.study.scoring.thresholds import PROMISE, promises
 from audience_reg.study.scoring.weighting import Weighting, find_weighting
-from audience_reg.training import processes
 from audience_reg.training.head.output_map import OutputMap, shift_for_shares
 from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, teach
 from audience_reg.training.teacher.inputs import TEXT, require_few_classes

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from audience_reg import processes
 from audience_reg.data import Corpus, read_articles
 from audience_reg.data.corpus import joined_texts
 from audience_reg.data.decision import Line, Outputs, task_in
@@ -15,7 +16,6 @@ from audience_reg.errors import InputError
 from audience_reg.parallel import blocks, progress
 from audience_reg.study.flagging import Flagging
 from audience_reg.study.predictor import Unes, load_predictor
-from audience_reg.training import processes
 
 BLOCK = 8192  # articles held in memory at a time
 SHOWN_WORDS = 10

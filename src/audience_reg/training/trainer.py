@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader, Sampler
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, EvalPrediction, TrainOutput
 
+from audience_reg import processes
 from audience_reg.data.audience_data import AudienceData
 from audience_reg.data.labels import PROBLEM_TYPES, SINGLE_LABEL, Task, is_labelled
 from audience_reg.data.values import as_list
@@ -35,7 +36,7 @@ from audience_reg.models.last_layer import StandardisedHead, TargetScale
 from audience_reg.models.pooling import backbone_of, without_adapter
 from audience_reg.models.recipes import WholeUpdate, recipe_for
 from audience_reg.parallel import hidden_progress
-from audience_reg.training import checkpoints, compat, processes, rows
+from audience_reg.training import checkpoints, compat, rows
 from audience_reg.training.arguments import OWN_FIELDS, AudienceTrainingArguments, with_values
 from audience_reg.training.collator import FROM_TRAINER, AudienceCollator
 from audience_reg.training.head import finishing, output_map

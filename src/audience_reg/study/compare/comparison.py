@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from audience_reg import processes
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
@@ -26,7 +27,6 @@ from audience_reg.study.scoring.weighting import Weighting, weigh_test_articles
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.study.spreadsheets import spreadsheet_csv
 from audience_reg.study.verdicts import WORDS, Verdicts, points
-from audience_reg.training import processes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

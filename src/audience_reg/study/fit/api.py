@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from audience_reg import processes
 from audience_reg.data import Corpus, Split
 from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.decision import Outputs
@@ -46,7 +47,6 @@ from audience_reg.study.scoring.test_set import TestSet
 from audience_reg.study.scoring.weighting import Weighting, find_weighting, weigh_test_articles
 from audience_reg.study.setups import Run, get_setup, refuse_idle_options
 from audience_reg.study.terminal import quiet_package
-from audience_reg.training import processes
 from audience_reg.training.head.output_map import (
     FEWEST_LABELS,
     NO_BIAS,

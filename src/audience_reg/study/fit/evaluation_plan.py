@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from audience_reg import processes
 from audience_reg.data import Corpus, Split, make_splits, visible_labels
 from audience_reg.data.labels import REGRESSION, can_learn, hide, is_labelled, task_of
 from audience_reg.data.near_copies import near_copies
@@ -20,7 +21,6 @@ from audience_reg.study.fit.settings import MIN_VALIDATION, asks_to_evaluate
 from audience_reg.study.scoring.test_set import group_numbers, held_out_groups
 from audience_reg.study.seen import seen_by
 from audience_reg.study.setups import Run, get_setup
-from audience_reg.training import processes
 from audience_reg.training.hub.seen import Record
 
 HELD_OUT = 0.1  # the default share for testing, and for validation

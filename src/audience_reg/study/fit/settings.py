@@ -13,10 +13,10 @@ from audience_reg.data import Split
 from audience_reg.data.labels import is_labelled, task_of
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import Recipe, RecipeLength, WholeUpdate
+from audience_reg.processes import launched
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
-from audience_reg.training.processes import launched
 from audience_reg.training.rows import labelled_draws
 
 logger = logging.getLogger(__name__)

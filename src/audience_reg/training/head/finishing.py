@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from audience_reg import processes
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
 from audience_reg.data.probabilities import matching_shift
 from audience_reg.models.last_layer import StandardisedHead, TargetScale, output_layer
 from audience_reg.models.ngrams import NgramsConfig
-from audience_reg.training import processes
 from audience_reg.training.head.output_map import OutputMap, rare_class_shift
 from audience_reg.training.head.probe import HeadStart, checked_rows, start_head, was_head_loaded
 from audience_reg.training.head.solution import audiences_help, solve

@@ -11,10 +11,10 @@ import torch
 from scipy.optimize import minimize
 from torch import nn
 
+from audience_reg import processes
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, Task
 from audience_reg.models.last_layer import editing_head, output_layer
 from audience_reg.models.pooling import backbone_of, without_adapter
-from audience_reg.training import processes
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets.first_pass import RowReader
 from audience_reg.training.targets.table import Targets

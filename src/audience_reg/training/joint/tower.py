@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from audience_reg import losses
+from audience_reg import losses, processes
 from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.linalg import unit_rows
@@ -20,7 +20,6 @@ from audience_reg.models.loading import reads_words
 from audience_reg.models.pooling import backbone_of
 from audience_reg.parallel import blocks, progress
 from audience_reg.storage import check_version
-from audience_reg.training import processes
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.checkpoints import JOINT_FOLDER
 from audience_reg.training.joint import vocabulary

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel, AutoModelForTextEncoding, PreTrainedModel, PreTrainedTokenizerBase
 
+from audience_reg import processes
 from audience_reg.data.audience_data import Encoder
 from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
@@ -22,7 +23,6 @@ from audience_reg.models.loading import length_limit, load_config, load_tokenize
 from audience_reg.models.pooling import backbone_of, pool
 from audience_reg.models.sentence_encoders import SentenceSettings, load_with_library
 from audience_reg.parallel import blocks, progress
-from audience_reg.training import processes
 from audience_reg.training.targets.vector_cache import Encode, VectorCache
 
 EncoderSource: TypeAlias = str | os.PathLike[str] | nn.Module | Encoder  # a Hub id, a folder, a model, or has `encode`

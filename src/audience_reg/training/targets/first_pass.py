@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from audience_reg import processes
 from audience_reg.models.last_layer import output_layer
 from audience_reg.models.pooling import is_bare_encoder, logits_of, run_and_pool, without_adapter
 from audience_reg.parallel import blocks, progress
-from audience_reg.training import processes, rows
+from audience_reg.training import rows
 from audience_reg.training.rows import Collate, Row
 from audience_reg.training.targets.encoders import MAX_GROUP_TOKENS, predicting
 from audience_reg.training.targets.vector_cache import VectorCache

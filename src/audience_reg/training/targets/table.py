@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from audience_reg import processes
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.audiences import Audiences
 from audience_reg.data.labels import REGRESSION, is_labelled
 from audience_reg.errors import InputError
 from audience_reg.models.pooling import backbone_of, head_pooling
-from audience_reg.training import processes
 from audience_reg.training.arguments import ENCODED_WRITERS, FIXED_WRITERS, audience_size
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets import user_vectors

@@ -14,13 +14,13 @@ import pandas as pd
 import psutil
 import pyarrow.compute as pc
 
+from audience_reg import processes
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.data.user_records import records_of_audiences
 from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress, processes_on_this_machine, progress
 from audience_reg.storage.memo import content_hash, remembering_nothing
-from audience_reg.training import processes
 from audience_reg.training.teacher.ensemble import Judgement, judge_whole, random_stream
 from audience_reg.training.teacher.inputs import Articles
 from audience_reg.training.teacher.views import USER_ACTIVITY_POWER, memberships, reading_limits
