@@ -108,12 +108,6 @@ def has_bf16(device=None):
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def cpu_autocast():
-    import torch
-
-    return torch.autocast("cpu", torch.bfloat16, enabled=has_bf16("cpu"))
-
-
 def commit():
     """The commit that is running, marked if the package or a benchmark differs from it."""
 

@@ -1,23 +1,16 @@
-"""The few-label corpora, and the fifth of each that is kept out of every choice of a setting."""
+"""The few-label corpora, the fifth of each that is kept out of every choice of a setting, and scores on it."""
 
 import numpy as np
 
 from _lib.common import data
+from audience_reg import Corpus
+from audience_reg.data.labels import is_labelled
 
-CORPORA = {
-    "twitter15": "twitter15",
-    "politifact": "politifact",
-    "gossipcop": "gossipcop",
-    "reddit-college": "reddit-college",
-    "movielens": "movielens",
-    "pheme": "pheme-rnr",
-}
+RESAMPLES = 1000
 
 
 def load(name):
-    from audience_reg import Corpus
-
-    return Corpus.load(data(CORPORA.get(name, name)))
+    return Corpus.load(data("pheme-rnr" if name == "pheme" else name))
 
 
 def kept_back(corpus):
@@ -28,6 +21,47 @@ def kept_back(corpus):
 
 def subset(corpus, train=2400, test=600):
     """Sorted rows to train on, and rows to test on, which are kept back. All have a label."""
-    order = np.random.default_rng(0).permutation(np.flatnonzero(corpus.labels() >= 0))
+    order = np.random.default_rng(0).permutation(np.flatnonzero(is_labelled(corpus.labels())))
     is_test = kept_back(corpus)[order]
     return np.sort(order[~is_test][:train]), np.sort(order[is_test][:test])
+
+
+def macro_f1(labels, tests, answers):
+    """(RESAMPLES,) percentages: the mean over the draws, and then the same after resampling both draws and articles.
+
+    Each draw has its test rows, and the answers for those. A corpus is always resampled alike, so gains are paired.
+    """
+    rng = np.random.default_rng(len(labels))
+    weights = rng.poisson(1, (RESAMPLES, len(labels)))
+    weights[0] = 1
+    draws = rng.integers(len(answers), size=(RESAMPLES, len(answers)))
+    draws[0] = np.arange(len(answers))
+    classes = np.arange(labels.max() + 1)
+
+    def of_draw(test, given):
+        true, said = (one > 0 if one.ndim > 1 else one[:, None] == classes for one in (labels[test], given))
+        hits, truths, claims = (weights[:, test] @ table.astype(float) for table in (true & said, true, said))
+        return np.mean(200 * hits / np.maximum(truths + claims, 1), axis=1, where=truths > 0)
+
+    each = np.stack(list(map(of_draw, tests, answers)), axis=1)
+    return np.take_along_axis(each, draws, axis=1).mean(axis=1)
+
+
+def shown(scores):
+    return f"{scores[0]:.1f}"
+
+
+def gain(differences):
+    """A difference of two results of `macro_f1`, with its 95% interval."""
+    low, high = np.percentile(differences[1:], [2.5, 97.5])
+    return f"{differences[0]:+.1f} ({low:+.1f} to {high:+.1f})"
+
+
+def table(corpora, scores, gains):
+    """A row for each corpus. The columns of `scores` and `gains` have a result of `macro_f1` for each."""
+    return [
+        {"Corpus": name}
+        | {heading: shown(column[row]) for heading, column in scores.items()}
+        | {heading: gain(column[row]) for heading, column in gains.items()}
+        for row, name in enumerate(corpora)
+    ]

@@ -1,4 +1,4 @@
-"""What the benchmarks of pretrained models share: the data of one draw, a user's script, and resumable runs."""
+"""What the benchmarks of pretrained models share: the data of one draw and a user's script."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -7,23 +7,20 @@ import numpy as np
 import pyarrow as pa
 import torch
 from datasets import Dataset
-from filelock import FileLock, Timeout
-from sklearn.metrics import f1_score
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PrinterCallback, Trainer, set_seed
 from transformers.utils import logging
 
 from _lib import held_out
-from _lib.common import HERE, has_bf16, scratch
+from _lib.common import has_bf16, kept, scratch
 from _lib.invented import tiny_bert
+from _lib.rivals import MINILM
 from audience_reg import AudienceTrainer, AudienceTrainingArguments
 from audience_reg.data import Split, synthetic_corpus, visible_labels
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 LABELS = 64
 TOKENS = 64
+WITHOUT_COSINE = {"article_user_weight": 0, "user_user_weight": 0}
 TESTED = 600  # articles in one draw
-DRAWS = 3
-INVENTED = {"invented": partial(synthetic_corpus, 120)}
 
 logging.set_verbosity_error()
 logging.disable_progress_bar()
@@ -31,7 +28,7 @@ logging.disable_progress_bar()
 
 @cache
 def load(name):
-    return INVENTED[name]() if name in INVENTED else held_out.load(name)
+    return synthetic_corpus(120) if name == "invented" else held_out.load(name)
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,10 @@ class Draw:
     model_name: str = MINILM
 
     @classmethod
-    def quick(cls, number=0):
-        return cls("invented", number, tiny_bert())
+    def several(cls, name, count, quick):
+        if quick:
+            return [cls("invented", 0, tiny_bert())]
+        return [cls(name, number) for number in range(count)]
 
     @property
     def corpus(self):
@@ -115,46 +114,8 @@ class Draw:
         logits = trainer.predict(self.rows(self.split.test, with_labels=False)).predictions
         return (logits + getattr(trainer.model.config, "decision_shift", 0)).argmax(1)
 
-    def score(self, answers):
-        return 100 * f1_score(self.corpus.labels()[self.split.test], answers, average="macro")
 
-
-def run_all(jobs, folder_name, quick):
-    """Each job's array, by its name. They are kept, so a command can be stopped, or started twice on two cores."""
-    folder = scratch() if quick else HERE / "runs" / folder_name
-    folder.mkdir(parents=True, exist_ok=True)
-    for waits in (False, True):
-        for name, job in jobs.items():
-            path = folder / f"{name}.npy"
-            try:
-                with FileLock(folder / f"{name}.lock").acquire(blocking=waits):
-                    if not path.exists():
-                        np.save(folder / f"{name}.part.npy", job())
-                        (folder / f"{name}.part.npy").replace(path)
-                        print("Finished", name, flush=True)
-            except Timeout:
-                continue
-    return {name: np.load(folder / f"{name}.npy") for name in jobs}
-
-
-def gain(draws, answers, rival_answers):
-    """The mean gain in macro-F1 over the draws, with a 95% interval from resampling both draws and test articles."""
-    rng = np.random.default_rng(0)
-    truth = draws[0].corpus.labels()
-    classes = len(draws[0].corpus.label_names)
-
-    def macro_f1(draw, guesses, weights):
-        table = np.bincount(truth[draw.split.test] * classes + guesses, weights[draw.split.test], classes**2)
-        table = table.reshape(classes, classes)
-        totals = table.sum(0) + table.sum(1)
-        return 100 * np.mean(2 * table.diagonal()[totals > 0] / totals[totals > 0])
-
-    def mean_gain(chosen, weights):
-        return np.mean(
-            [macro_f1(draws[n], answers[n], weights) - macro_f1(draws[n], rival_answers[n], weights) for n in chosen]
-        )
-
-    everyone = np.arange(len(draws))
-    resampled = [mean_gain(rng.choice(everyone, len(draws)), rng.poisson(1, len(truth))) for _ in range(1000)]
-    low, high = np.percentile(resampled, [2.5, 97.5])
-    return f"{mean_gain(everyone, np.ones(len(truth))):+.1f} ({low:+.1f} to {high:+.1f})"
+def score(draws, arm, answer):
+    """The result of `held_out.macro_f1` for what `answer(draw)` gives. `arm` names its runs."""
+    answers = [kept(f"{draw.corpus_name}-{arm}-{draw.number}", partial(answer, draw)) for draw in draws]
+    return held_out.macro_f1(draws[0].corpus.labels(), [draw.split.test for draw in draws], answers)

@@ -1,7 +1,6 @@
 """What do the cosine losses give a model that takes steps, without a teacher? 64 labels, in five draws.
 
 Where the labels switch the losses off, the run is the one on labels alone, so its gain is 0 and it is not trained.
-Finished runs are kept under benchmarks/runs/.
 """
 
 import sys
@@ -15,16 +14,14 @@ from audience_reg.data import Split
 from audience_reg.models import DEFAULTS, build_classifier
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib.common import parser, record
-from _lib.pretrained import Draw, gain, run_all
+from _lib.common import kept, parser, record
+from _lib.held_out import gain, macro_f1
+from _lib.pretrained import WITHOUT_COSINE, Draw
 
-CORPORA = {
-    "cnn": ["twitter15", "pheme", "onstartups", "congress-bills"],
-    "MiniLM": ["pheme", "onstartups", "congress-bills"],
-}
+CORPORA = ["pheme", "onstartups", "congress-bills"]  # where audiences say little about the label
 DRAWS = 5
 ARTICLES = 2000  # that are trained on
-STEPS = {"cnn": 200, "MiniLM": 100}
+STEPS = {"CNN": 200, "MiniLM": 100}
 
 
 class SmallDraw(Draw):
@@ -51,42 +48,34 @@ class CNNDraw(SmallDraw):
         return super().arguments(**DEFAULTS["cnn"], **settings)
 
 
-def both_answers(draw, steps):
-    """(2, test articles): the answers with the cosine losses and without. It has no columns if they are off."""
+def trainer_for(draw, steps, **settings):
     rows = draw.rows(draw.split.train)
-    pulled = draw.audience_trainer(rows, draw.corpus.shares, teacher_weight=0, max_steps=steps)
+    return draw.audience_trainer(rows, draw.corpus.shares, teacher_weight=0, max_steps=steps, **settings)
+
+
+def both_answers(draw, steps):
+    """The answers with the cosine losses and without, or None if the labels switch them off."""
+    pulled = trainer_for(draw, steps)
     pulled.prepare()
     if not pulled.loss_weights["article_user_weight"]:
-        return np.zeros((2, 0), int)
-    answers = draw.answers(pulled)
-    alone = draw.audience_trainer(rows, None, teacher_weight=0, article_user_weight=0, max_steps=steps)
-    return np.stack([answers, draw.answers(alone)])
+        return None
+    return draw.answers(pulled), draw.answers(trainer_for(draw, steps, **WITHOUT_COSINE))
 
 
 def main():
-    options = parser(__doc__)
-    options.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(CORPORA)}; default: both")
-    args = options.parse_args()
-    quick = args.quick
-    table = []
-    for model in args.models or CORPORA:
-        kind = CNNDraw if model == "cnn" else SmallDraw
-        for name in ["invented"] if quick else CORPORA[model]:
-            draws = [kind.quick()] if quick else [kind(name, number) for number in range(DRAWS)]
-            jobs = {
-                f"{model}-{name}-{one.number}": partial(both_answers, one, 1 if quick else STEPS[model])
-                for one in draws
-            }
-            found = list(run_all(jobs, "cosine", quick).values())
-            pairs = [
-                both if both.size else np.zeros((2, len(one.split.test)), int)
-                for one, both in zip(draws, found, strict=True)
-            ]
-            row = {"Model": model.replace("cnn", "CNN"), "Corpus": name}
-            row["Draws in which the labels keep the losses on"] = sum(both.size > 0 for both in found)
-            table.append(row | {"Gain over labels alone": gain(draws, *zip(*pairs, strict=True))})
-            print(table[-1], flush=True)
-    record("cosine", table, quick)
+    quick = parser(__doc__).parse_args().quick
+    rows = []
+    for model, kind in {"CNN": CNNDraw, "MiniLM": SmallDraw}.items():
+        for name in CORPORA[:1] if quick else CORPORA:
+            draws = kind.several(name, DRAWS, quick)
+            answer = partial(both_answers, steps=1 if quick else STEPS[model])
+            found = [kept(f"{model}-{name}-{draw.number}", partial(answer, draw)) for draw in draws]
+            tests = [draw.split.test for draw in draws]
+            pairs = [both or (test * 0, test * 0) for both, test in zip(found, tests, strict=True)]
+            pulled, alone = (macro_f1(draws[0].corpus.labels(), tests, side) for side in zip(*pairs, strict=True))
+            row = {"Model": model, "Corpus": name, "Draws with the losses on": sum(map(bool, found))}
+            rows.append(row | {"Gain over labels alone": gain(pulled - alone)})
+    record("cosine", rows, quick)
 
 
 if __name__ == "__main__":
