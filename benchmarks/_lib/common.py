@@ -149,34 +149,14 @@ def record(name, rows, quick):
         result_path(name).write_text(text + "\n", encoding="utf-8")
 
 
-def result_path(name, *, is_whole=False):
-    """Where this run's result goes: into results/, unless it is on other data or would replace a fuller one.
+def result_path(name, **_):
+    """Where this run's result goes: into results/, unless it is on other data than the benchmarks'."""
+    from _lib.corpora import store
 
-    A run counts as partial if it has an option that the recorded command lacks, unless the caller says `is_whole`.
-    """
-    recorded = RESULTS / f"{name}.json"
-    reasons = _other_data()
-    if recorded.exists() and not is_whole:
-        command = json.loads(recorded.read_text(encoding="utf-8"))["command"]
-        added = _options(sys.argv) - _options(shlex.split(command))
-        reasons += [f"the recorded result was made without {option}" for option in sorted(added)]
-    if not reasons:
-        return recorded
-    UNRECORDED.mkdir(parents=True, exist_ok=True)
-    aside = UNRECORDED / recorded.name
-    print(f"Not recorded, since {'; '.join(reasons)}. The result is in {aside}; to record it, move it to {RESULTS}.")
-    return aside
-
-
-def _options(words):
-    """Each option of a command with its values, such as "--seeds 1"."""
-    return {f"--{option}" for option in " ".join(words).replace("=", " ").split(" --")[1:]}
-
-
-def _other_data():
     reasons = [f"{path} is not the benchmarks' data" for path in _own_paths]
-    if _data_sets:
-        from _lib.corpora import store
-
-        reasons += filter(None, map(store.difference, sorted(_data_sets)))
-    return reasons
+    reasons += filter(None, map(store.difference, sorted(_data_sets)))
+    if not reasons:
+        return RESULTS / f"{name}.json"
+    UNRECORDED.mkdir(parents=True, exist_ok=True)
+    print(f"Not recorded, since {'; '.join(reasons)}. The result is in {UNRECORDED}.")
+    return UNRECORDED / f"{name}.json"

@@ -80,6 +80,7 @@ def scores(draws, quick, with_setfit):
     def project(vectors):
         return vectors @ stored["projection_matrix"] + stored["projection_offset"]
 
+    projected = partial(logistic_answers, encoder=untouched, transform=project)
     arms = {
         "Tuned": (draws, partial(logistic_answers, encoder=tuned)),
         "Untouched": (draws, partial(logistic_answers, encoder=untouched)),

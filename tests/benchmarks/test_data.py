@@ -231,16 +231,6 @@ def rows_in(folder):
     return json.loads((folder / "example.json").read_text(encoding="utf-8"))["rows"]
 
 
-def test_a_run_with_further_options_does_not_replace_a_recorded_result(bench):
-    bench.record([{"score": 1}], "--steps", "200")
-    bench.record([{"score": 2}], "--steps", "200")
-    bench.record([{"score": 3}], "--steps=2")
-    assert rows_in(bench.common.RESULTS) == [{"score": 2}]
-    assert rows_in(bench.common.UNRECORDED) == [{"score": 3}]
-    bench.record([{"score": 4}])
-    assert rows_in(bench.common.RESULTS) == [{"score": 4}]
-
-
 def test_a_run_on_other_data_does_not_replace_a_recorded_result(films, capsys):
     shares = films.common.data("movielens") / "shares.parquet"
     films.record([{"score": 1}])
