@@ -1,6 +1,6 @@
 """List what each recorded benchmark costs.
 
-`python docs/generate.py` uses `pages`, which puts results/NAME.json between `<!-- results: NAME -->` and `<!-- end -->`.
+For docs/generate.py, `pages` puts results/NAME.json between `<!-- results: NAME -->` and `<!-- end -->`.
 """
 
 import json

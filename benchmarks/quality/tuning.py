@@ -84,10 +84,7 @@ def scores(draws, quick, with_setfit):
     arms = {
         "Tuned": (draws, partial(logistic_answers, encoder=tuned)),
         "Untouched": (draws, partial(logistic_answers, encoder=untouched)),
-        "Untouched, with the fitted projection": (
-            draws,
-            partial(logistic_answers, encoder=untouched, transform=project),
-        ),
+        "Untouched, with the fitted projection": (draws, projected),
         "Tuned on shuffled audiences": (draws, partial(logistic_answers, encoder=shuffled)),
     }
     if with_setfit:
