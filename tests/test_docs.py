@@ -163,6 +163,12 @@ def test_generated_pages_are_up_to_date():
     assert done.returncode == 0, done.stderr
 
 
+def test_every_recorded_result_stands_once_in_the_benchmarks():
+    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("benchmarks/*.md"))
+    shown = re.findall(r"<!-- results: (\S+) -->", pages)
+    assert sorted(shown) == sorted(file.stem for file in ROOT.glob("benchmarks/results/*.json"))
+
+
 def test_the_package_names_no_page_that_an_install_lacks():
     sources = Path(cli.__file__).parent.rglob("*.py")
     assert not [file.name for file in sources if re.search(r"docs/[\w/-]+\.md", file.read_text(encoding="utf-8"))]
