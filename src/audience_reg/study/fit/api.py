@@ -7,7 +7,8 @@ import gc
 import logging
 import os
 import pkgutil
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -173,7 +174,22 @@ def _check_destination(run: Run, folder: Path) -> None:
 def _learn(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
     fit_setup = pkgutil.resolve_name(f"{__package__}.{get_setup(run.setup).fit}")
     known = with_classes(split.known(corpus), corpus.label_names, quiet=True)
-    return fit_setup(known, split, run, labels, folder)
+    with _own_garbage_only():
+        return fit_setup(known, split, run, labels, folder)
+
+
+@contextmanager
+def _own_garbage_only() -> Iterator[None]:
+    """A trainer is a cycle of references, so it takes a collection to free it, and `Trainer` itself asks for one.
+
+    Each would search the million objects of torch and transformers, which takes longer than a small run.
+    """
+    with ExitStack() as afterwards:
+        if not gc.get_freeze_count():  # what the caller froze must stay so
+            gc.freeze()
+            afterwards.callback(gc.unfreeze)
+        yield
+        gc.collect()
 
 
 def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> tuple[Outcome, Assessment]:
@@ -245,8 +261,7 @@ def _cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run, common: Comm
         with quiet_package(), common.shared_by(fold):
             outcome = _learn(corpus, fold, unwatched, hide(plan.labels, fold.test), None)
             parts.append(_raw_logits(corpus, outcome, fold.test))
-        del outcome
-        gc.collect()  # a trainer is a cycle of references, and holds its rows and users
+        del outcome  # before the next model is built
     return parts
 
 
