@@ -55,6 +55,17 @@ def test_a_gap_that_sampling_error_explains_moves_true_probabilities_less_than_t
     assert np.abs(moved).mean() < 0.75 * np.abs(gaps).mean()
 
 
+def test_a_map_is_moved_only_for_a_model_whose_bias_makes_it_worse_than_a_constant():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=90)
+    logits = 0.02 * (np.eye(3)[labels] + 0.5 * rng.normal(size=(90, 3)))
+    fitted = OutputMap.fit(labels, logits)
+    assert fitted.suited_to(labels, logits) is fitted
+    biased = logits + np.array([0.1, 0, -0.1])
+    moved = fitted.suited_to(labels, biased)
+    assert (fitted.apply(biased).argmax(1) == labels).mean() < 0.5 < (moved.apply(biased).argmax(1) == labels).mean()
+
+
 @pytest.mark.parametrize("shrinks_short_texts", [True, False])
 def test_the_written_model_gives_what_the_map_applies_also_on_short_and_unknown_texts(shrinks_short_texts):
     torch.manual_seed(0)

@@ -9,6 +9,7 @@ Only what takes a model needs torch, so it imports `last_layer` when it is calle
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -31,6 +32,7 @@ MILDER_POWERS = np.array([1, 0.5, 0.25, 0])  # of a factor, tried in turn where 
 SLIPS = 0.002  # the share of labels taken to be arbitrary, so that a few wrong ones cannot decide
 IMAGINED_LABELS = 0.25  # of each class, so that one without a label stays possible
 CLEAR_HARM = 3.0  # a loss of log-likelihood: the labels are 20 times less likely
+SHIFT_PENALTY = 0.25  # on a shift that is fitted again, so that it stays finite for a class without a label
 FAR_PRIOR = 8192.0  # far from any logit, and exact in half precision
 HAND_PICKED_LEVEL = 0.005  # of the test that labelled rows have another mix of classes than unlabelled ones
 CLASS_POWER = 0.5  # the share of the log prior that a decision shift takes out
@@ -150,6 +152,22 @@ class OutputMap:
             if loss(simpler.apply(logits, reliance[rows])) + CLEAR_HARM < loss(fitted.apply(logits, reliance[rows])):
                 fitted = simpler
         return fitted
+
+    def suited_to(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None = None) -> Self:
+        """A map that was fitted to the folds' models, for the final one, which gives these logits for its own labels.
+
+        The models' biases differ by chance, and the large factor of a barely trained one multiplies that. If the final
+        model would then do clearly worse than a constant, its shift is fitted again. It must have a bias.
+        """
+        task = Task(task_of(labels), logits.shape[1])
+        truth = task.targets(labels)
+        weights = np.ones(len(labels)) if weights is None else weights / weights.mean()
+        shares = np.average(truth, 0, weights)
+        mapped = self.apply(logits)
+        loss = partial(task.loss, targets=truth, weights=weights[:, None])
+        if loss(mapped)[0] < loss(task.link(shares[None]))[0] + CLEAR_HARM:
+            return self
+        return replace(self, shift=self.shift + matching_shift(mapped, shares, task.kind, weights, SHIFT_PENALTY))
 
     def apply(self, logits: np.ndarray, reliance: np.ndarray | None = None) -> np.ndarray:
         """(n, C): the logits that the model gives once this map is written into it."""
