@@ -69,7 +69,7 @@ class AudienceData:
         """Its size in words. It names no user."""
         parts = []
         if self.ids is not None:
-            shared = np.count_nonzero(np.diff(self.ids.indptr))
+            shared = np.count_nonzero(self.ids.sizes)
             parts.append(f"{len(self.ids.indices):,} shares of {shared:,} articles by {len(self.ids.user_ids):,} users")
         parts += [f"{len(writers.user_ids):,} users' texts ({kind})" for kind, writers in self.texts.items()]
         if self.encoder is not None:

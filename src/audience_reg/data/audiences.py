@@ -2,12 +2,12 @@
 
 import re
 import uuid
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from audience_reg.data.corpus import Corpus
 
 MAX_POSTS = 200
+TRADES = 10  # rounds in which every user of a recomposed audience is offered another place
 USER_TEXTS = ("description", "posts", "description+posts", "comment")
 SELECTIONS = ("earliest", "latest")
 POST_SELECTIONS = ("newest", "oldest")
@@ -40,6 +41,10 @@ class Audiences:
     def __len__(self) -> int:
         return len(self.indptr) - 1
 
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.indptr)
+
     def to_arrow(self) -> pa.ListArray:
         """A list of user ids for each article."""
         return pa.ListArray.from_arrays(pa.array(self.indptr, pa.int32()), self.user_ids.take(self.indices))
@@ -53,19 +58,21 @@ class Audiences:
     def take(self, rows: np.ndarray) -> "Audiences":
         """The audiences of these articles. The row -1 stands for an article that nobody shared."""
         starts = self.indptr[rows]
-        ends = np.where(rows < 0, starts, self.indptr[rows + 1])
-        return replace(self, indptr=_offsets(ends - starts), indices=self.indices[_spans(starts, ends)])
+        return self._cut(starts, (self.indptr[rows + 1] - starts).clip(min=0))
 
     def first(self, size: int | None) -> "Audiences":
         """The first `size` users of each article."""
-        if size is None:
-            return self
-        indices = self.indices[_spans(self.indptr[:-1], self.indptr[1:], limit=size)]
-        return replace(self, indptr=_offsets(np.diff(self.indptr).clip(max=size)), indices=indices)
+        return self if size is None else self._cut(self.indptr[:-1], self.sizes.clip(max=size))
 
     def latest_first(self) -> "Audiences":
         """Each article's users in the opposite order."""
-        return replace(self, indices=self.indices[_spans(self.indptr[:-1], self.indptr[1:], backwards=True)])
+        return self._cut(self.indptr[1:] - 1, self.sizes, step=-1)
+
+    def _cut(self, starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> "Audiences":
+        """Audiences of these `sizes`, each read from its place in `indices` onwards, or backwards."""
+        indptr = _offsets(sizes)
+        places = np.repeat(starts - step * indptr[:-1], sizes) + step * np.arange(indptr[-1])
+        return replace(self, indptr=indptr, indices=self.indices[places])
 
     def compact(self) -> "Audiences":
         """Without the ids and texts of users who are in no audience."""
@@ -87,8 +94,7 @@ class Audiences:
     def padded(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The numbers of the distinct users; (articles, S) places among those; and the mask of the places in use."""
         users, places = np.unique(self.indices, return_inverse=True)
-        sizes = np.diff(self.indptr)
-        mask = np.arange(sizes.max()) < sizes[:, None]
+        mask = np.arange(self.sizes.max()) < self.sizes[:, None]
         index = np.zeros(mask.shape, np.int64)
         index[mask] = places
         return users, index, mask
@@ -123,13 +129,12 @@ def parse_audiences(audiences: Any, name: str = "audiences", *, texts: bool = Fa
             raise InputError(f"{name} holds no texts. Choose them with `select_audiences(..., text=...)`.")
         return audiences
     if isinstance(audiences, pa.Array | pa.ChunkedArray) and not texts and _lists_ids(audiences.type):
-        return group_shares(
-            pc.list_parent_indices(audiences).to_numpy(), pc.list_flatten(audiences), len(audiences), name
-        )
+        articles = pc.list_parent_indices(audiences).to_numpy()
+        return group_shares(articles, pc.list_flatten(audiences), len(audiences), name)
     lists = [members(users, f"{name}[{row}]", texts=texts) for row, users in enumerate(as_list(audiences))]
     flat = pa.array([user for users in lists for user in users], pa.large_string())
     users = flat.unique().sort()
-    offsets = _offsets(np.array([len(users) for users in lists]))
+    offsets = _offsets(list(map(len, lists)))
     return Audiences(offsets, pc.index_in(flat, users).to_numpy().astype(np.int64), users, users if texts else None)
 
 
@@ -138,24 +143,29 @@ def _lists_ids(kind: pa.DataType) -> bool:
     return is_list and (pa.types.is_integer(kind.value_type) or kind.value_type in (pa.string(), pa.large_string()))
 
 
-def group_shares(articles: np.ndarray, users: Any, count: int, name: str, *, texts: bool = False) -> Audiences:
-    """`parse_audiences` for an Arrow column of `users`, each with the number of their article. Order is kept."""
-    distinct = pc.unique(users).drop_null()
-    words = distinct.cast(pa.large_string())
-    if not texts:
-        members(words.filter(pc.match_substring_regex(words, f"^{SCIENTIFIC}$"))[:1].to_pylist(), name)  # refuses
-    order = pc.sort_indices(words)
-    order = order.filter(pc.not_equal(pc.utf8_trim_whitespace(words.take(order)), ""))
-    indices = pc.index_in(users, distinct.take(order)).fill_null(-1).to_numpy().astype(np.int64)
-    kept = np.flatnonzero(indices >= 0)
-    if not texts:
-        kept = kept[
-            np.sort(np.unique(articles[kept].astype(np.int64) * len(order) + indices[kept], return_index=True)[1])
-        ]
-    kept = kept[np.argsort(articles[kept], kind="stable")]
-    words = words.take(order)
-    sizes = np.bincount(articles[kept], minlength=count)
-    return Audiences(_offsets(sizes), indices[kept], words, words if texts else None)
+def group_shares(articles: np.ndarray, users: Any, count: int, name: str) -> Audiences:
+    """The audiences of `count` articles, from an Arrow column of `users` and the number of each one's article."""
+    users = _wide(users)
+    ids = users.unique()
+    members(ids.filter(pc.match_substring_regex(ids, f"^{SCIENTIFIC}$"))[:1].to_pylist(), name)  # refuses
+    ids = ids.filter(pc.not_equal(pc.utf8_trim_whitespace(ids), "")).sort()
+    indices = pc.index_in(users, ids).fill_null(-1).to_numpy().astype(np.int64)
+    is_repeated = pd.Index(indices * count + articles).duplicated()
+    kept = (indices >= 0) & ~is_repeated
+    return _grouped(articles[kept], indices[kept], count, ids)
+
+
+def group_comments(shares: pa.Table, chosen: np.ndarray, articles: np.ndarray, count: int) -> Audiences:
+    """The same for the text of the `chosen` shares. Two people who wrote the same stay apart."""
+    users, shared, texts = (_wide(shares[name]).take(chosen) for name in ("user_id", "article_id", "text"))
+    keys = _join(users, shared, "\t")
+    found = group_shares(articles, keys, count, "`shares`")
+    return replace(found, texts=texts.take(pc.index_in(found.user_ids, keys)).combine_chunks())
+
+
+def _grouped(groups: np.ndarray, indices: np.ndarray, count: int, ids: pa.Array) -> Audiences:
+    """Within each of the `count` groups, the order is kept."""
+    return Audiences(_offsets(np.bincount(groups, minlength=count)), indices[np.argsort(groups, kind="stable")], ids)
 
 
 def _require(name: str, value: object, options: Sequence[object]) -> None:
@@ -163,27 +173,17 @@ def _require(name: str, value: object, options: Sequence[object]) -> None:
         raise InputError(f"{name} is {value!r}. Choose from {', '.join(map(str, options))}.")
 
 
-def _offsets(sizes: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+def _offsets(sizes: Any) -> np.ndarray:
+    return np.append(0, np.cumsum(sizes, dtype=np.int64))
 
 
-def _ranks(sizes: np.ndarray) -> np.ndarray:
-    """0, 1, 2, ... within each of consecutive runs of these sizes."""
-    return np.arange(sizes.sum()) - np.repeat(_offsets(sizes)[:-1], sizes)
-
-
-def _spans(starts: np.ndarray, ends: np.ndarray, backwards: bool = False, limit: int | None = None) -> np.ndarray:
-    """The positions in each range, from its start or from its end, `limit` at most."""
-    sizes = ends - starts if limit is None else (ends - starts).clip(max=limit)
-    return np.repeat(ends - 1, sizes) - _ranks(sizes) if backwards else np.repeat(starts, sizes) + _ranks(sizes)
-
-
-def _wide(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _wide(column: Any) -> Any:
     return column.cast(pa.large_string())  # users' texts together can pass the 2 GB of a plain string array
 
 
-def _join(*parts: pa.Array, separator: str) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, pa.scalar(separator, parts[0].type))
+def _join(first: Any, second: Any, separator: str) -> Any:
+    """Row by row. Where one of the two is missing, the other stands alone."""
+    return pc.binary_join_element_wise(_wide(first), _wide(second), _wide(pa.scalar(separator)), null_handling="skip")
 
 
 def select_audiences(
@@ -219,75 +219,44 @@ def select_audiences(
     if size is not None and size < 1:
         raise InputError(f"The audience size is {size}. It must be at least 1.")
     rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
-    shares = corpus.table("shares")
-    offsets = corpus.share_offsets
-    starts = offsets[rows]
-    ends = offsets[rows + 1]
-    sizes = ends - starts
-    (sharers, numbers) = corpus.sharers
-    positions = _spans(starts, ends, backwards=selection == "latest")
-
-    described = corpus.table("users").filter(pc.field("description").is_valid())
-    posts = _visible_posts(corpus, positions) if text and "posts" in text else None
+    sharers, numbers = corpus.sharers  # in sorted order, which tells nothing of the order of the articles
+    audiences = Audiences(corpus.share_offsets, np.arange(len(numbers)) if text == "comment" else numbers, sharers)
+    audiences = audiences.take(rows)
+    if selection == "latest":
+        audiences = audiences.latest_first()
+    if text is None:
+        return audiences.first(size).compact()
     if text == "comment":
-        usable = shares["text"].is_valid().to_numpy()[positions]
-    elif text:
-        writers = [*(described["id"].chunks if text != "posts" else []), *(posts["user_id"].chunks if posts else [])]
-        writes = pc.is_in(sharers, pa.chunked_array(writers, pa.string()).unique())
-        usable = writes.to_numpy(zero_copy_only=False)[numbers[positions]]
-    if text:
-        positions = positions[usable]
-        sizes = np.diff(_offsets(usable)[_offsets(sizes)])
-    if size is not None:
-        positions = positions[_ranks(sizes) < size]
-        sizes = sizes.clip(max=size)
+        shares = corpus.table("shares")
+        chosen = audiences.only(shares["text"].is_valid().to_numpy()).first(size)
+        return group_comments(shares, chosen.indices, np.repeat(np.arange(len(rows)), chosen.sizes), len(rows))
 
-    # Users are in sorted order, and not by first appearance, which would follow the order of the articles.
-    if text == "comment":
-        articles = _wide(corpus.table("articles")["id"]).combine_chunks().take(np.repeat(rows, sizes))
-        ids = _join(_wide(sharers).take(numbers[positions]), articles, separator="\t")
-        user_ids = ids.unique().sort()
-        indices = pc.index_in(ids, user_ids).to_numpy()
-    else:
-        chosen = Audiences(_offsets(sizes), numbers[positions], sharers).compact()
-        user_ids = chosen.user_ids
-        indices = chosen.indices
-
-    texts = None
-    if text == "comment":
-        texts = _wide(shares["text"]).take(positions[np.unique(indices, return_index=True)[1]]).combine_chunks()
-    elif text and text != "posts":
-        texts = _wide(described["description"]).take(pc.index_in(user_ids, described["id"])).combine_chunks()
-    if posts is not None:
-        timelines = _timelines(posts, user_ids, post_selection)
-        texts = timelines if texts is None else pc.coalesce(_join(texts, timelines, separator="\n"), texts, timelines)
-    return Audiences(_offsets(sizes), indices, user_ids, texts)
+    described = corpus.table("users").filter(pc.field("description").is_valid() & ("description" in text))
+    posts = _visible_posts(corpus, rows) if "posts" in text else corpus.table("posts")[:0]
+    writers = pa.concat_arrays([described["id"].unique(), posts["user_id"].unique()])
+    audiences = audiences.only(np.asarray(pc.is_in(sharers, writers))).first(size).compact()
+    ids = audiences.user_ids
+    descriptions = _wide(described["description"]).combine_chunks().take(pc.index_in(ids, described["id"]))
+    return replace(audiences, texts=_join(descriptions, _timelines(posts, ids, post_selection), "\n"))
 
 
-def _visible_posts(corpus: "Corpus", own_shares: np.ndarray) -> pa.Table:
-    """The posts, except those that are shares of other articles: a timeline can quote a test article."""
+def _visible_posts(corpus: "Corpus", rows: np.ndarray) -> pa.Table:
+    """The posts, except those that are shares of other articles than these: a timeline can quote a test article."""
     posts = corpus.table("posts")
-    shares = corpus.table("shares")
-    others = np.ones(shares.num_rows, bool)
-    others[own_shares] = False
-    hidden = shares.select(["user_id", "id"]).filter(others).drop_null()
-    keys = [_join(_wide(table["user_id"]), _wide(table["id"]), separator="\t") for table in (posts, hidden)]
-    found = pc.is_in(*keys)
+    is_other = np.repeat(~np.isin(np.arange(len(corpus.articles)), rows), np.diff(corpus.share_offsets))
+    hidden = corpus.table("shares").select(["user_id", "id"]).filter(is_other).drop_null()
+    found = pc.is_in(*(_join(table["user_id"], table["id"], "\t") for table in (posts, hidden)))
     return posts.filter(pc.invert(found)) if pc.any(found).as_py() else posts
 
 
 def _timelines(posts: pa.Table, user_ids: pa.Array, post_selection: str) -> pa.Array:
     """Each user's chosen posts, one a line. The preferred end comes first, so that truncation keeps it."""
-    owner = pc.index_in(posts["user_id"], user_ids)
-    posts = posts.filter(owner.is_valid())
-    owner = owner.drop_null().to_numpy()
-    order = np.argsort(owner, kind="stable")
-    sizes = np.bincount(owner, minlength=len(user_ids))
-    bounds = _offsets(sizes)
-    chosen = order[_spans(bounds[:-1], bounds[1:], backwards=post_selection == "newest", limit=MAX_POSTS)]
-    lines = _wide(posts["text"]).take(chosen).combine_chunks()
-    lists = pa.LargeListArray.from_arrays(_offsets(sizes.clip(max=MAX_POSTS)), lines, mask=pa.array(sizes == 0))
-    return pc.binary_join(lists, pa.scalar("\n", pa.large_string()))
+    owners = pc.index_in(posts["user_id"], user_ids)
+    chosen = _grouped(owners.drop_null().to_numpy(), np.flatnonzero(owners.is_valid()), len(user_ids), user_ids)
+    chosen = (chosen.latest_first() if post_selection == "newest" else chosen).first(MAX_POSTS)
+    lines = _wide(posts["text"]).take(chosen.indices).combine_chunks()
+    lists = pa.LargeListArray.from_arrays(chosen.indptr, lines, mask=pa.array(chosen.sizes == 0))
+    return pc.binary_join(lists, _wide(pa.scalar("\n")))
 
 
 def shuffle_audiences(audiences: Audiences, rng: np.random.Generator) -> Audiences:
@@ -300,33 +269,16 @@ def shuffle_audiences(audiences: Audiences, rng: np.random.Generator) -> Audienc
 
 def recompose_audiences(audiences: Audiences, rng: np.random.Generator) -> Audiences:
     """Deal the users out afresh. Audiences keep their sizes, users their number of places, and nobody sits twice."""
-    indices = audiences.indices.tolist()
-    article = np.repeat(np.arange(len(audiences)), np.diff(audiences.indptr)).tolist()
-    dealt = rng.permutation(audiences.indices).tolist()
-    seats = Counter(zip(article, dealt, strict=True))
-    for i in range(len(dealt)):
-        # Someone dealt twice to one article trades places with a user elsewhere, where that makes no new double.
-        for j in rng.integers(len(dealt), size=200).tolist() if seats[article[i], dealt[i]] > 1 else ():
-            if not seats[article[j], dealt[i]] and not seats[article[i], dealt[j]]:
-                seats.subtract([(article[i], dealt[i]), (article[j], dealt[j])])
-                dealt[i], dealt[j] = dealt[j], dealt[i]
-                seats.update([(article[i], dealt[i]), (article[j], dealt[j])])
-                break
-    if max(seats.values(), default=0) > 1:
-        dealt = _trade(article, indices, rng)
-    return replace(audiences, indices=np.array(dealt, np.int64))
-
-
-def _trade(article: list[int], users: list[int], rng: np.random.Generator) -> list[int]:
-    """Mix by many valid trades. Slower than dealing, but never stuck when a user is in nearly every audience."""
-    seats = set(zip(article, users, strict=True))
-    for _ in range(10):
-        for i, j in enumerate(rng.permutation(len(users)).tolist()):
-            if (article[i], users[j]) not in seats and (article[j], users[i]) not in seats:
-                seats -= {(article[i], users[i]), (article[j], users[j])}
-                users[i], users[j] = users[j], users[i]
-                seats |= {(article[i], users[i]), (article[j], users[j])}
-    return users
+    users = audiences.indices.astype(np.int64)
+    articles = np.repeat(np.arange(len(audiences)), audiences.sizes) * len(audiences.user_ids)
+    for _ in range(TRADES):
+        # Random pairs of places trade their users, unless one of those sits at the other's article or is going there.
+        pairs = rng.permutation(len(users))[len(users) % 2 :].reshape(2, -1)
+        seats = np.append(articles + users, articles[pairs] + users[pairs[::-1]])
+        is_taken = pd.Index(seats).duplicated()[len(users) :].reshape(2, -1)
+        pairs = pairs[:, ~is_taken.any(0)]
+        users[pairs] = users[pairs[::-1]]
+    return replace(audiences, indices=users)
 
 
 def apply_control(audiences: Audiences, control: str, seed: int) -> Audiences:

@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 
 from audience_reg import data  # its readers are imported when they are first used
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
-from audience_reg.data.audiences import USER_TEXTS, Audiences, group_shares, parse_audiences, select_audiences
+from audience_reg.data.audiences import (
+    USER_TEXTS,
+    Audiences,
+    group_comments,
+    group_shares,
+    parse_audiences,
+    select_audiences,
+)
 from audience_reg.errors import InputError, MissingColumn
 from audience_reg.training.arguments import audience_size
 from audience_reg.training.plan import Plan
@@ -93,7 +100,8 @@ def _from_log(ids: pa.Array, log: Shares) -> AudienceData:
         raise _no_match("No share is of a training row: the log's `article_id`s", shares["article_id"], ids)
     shares = shares.append_column("article", articles).filter(articles.is_valid())
     sharers = group_shares(shares["article"].to_numpy(), shares["user_id"], len(ids), "`shares`")
-    comments = _comments(shares, len(ids))
+    written = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(shares["text"]), "").fill_null(False))
+    comments = group_comments(shares, written, shares["article"].to_numpy()[written], len(ids))
     return AudienceData(sharers, {"comment": comments} if len(comments.indices) else {})
 
 
@@ -106,15 +114,6 @@ def _read_log(log: Shares) -> pa.Table:
             f"{error.cause}Rename it, or read the log first and pass the result: "
             """`shares=audience_reg.data.read_shares(log, columns={"article_id": "YOURS", "user_id": "YOURS"})`."""
         ) from error
-
-
-def _comments(shares: pa.Table, articles: int) -> Audiences:
-    """What users wrote when sharing. A comment belongs to one share, so two people who wrote the same stay apart."""
-    written = shares.filter(pc.not_equal(pc.utf8_trim_whitespace(shares["text"]), ""))
-    keys = pc.binary_join_element_wise(written["user_id"], written["article_id"], "\t").cast(pa.large_string())
-    found = group_shares(written["article"].to_numpy(), keys, articles, "`shares`")
-    texts = written["text"].cast(pa.large_string()).take(pc.index_in(found.user_ids, keys))
-    return replace(found, texts=texts.combine_chunks())
 
 
 def _from_corpus(ids: pa.Array, corpus: "Corpus", plan: Plan, *, follows: bool) -> AudienceData:
