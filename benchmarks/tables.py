@@ -1,6 +1,7 @@
 """List what each recorded benchmark costs.
 
 For docs/generate.py, `pages` puts results/NAME.json between `<!-- results: NAME -->` and `<!-- end -->`.
+A block may name several results, whose rows then share one table.
 """
 
 import json
@@ -9,32 +10,30 @@ from pathlib import Path
 
 from _lib.common import HERE, RESULTS, markdown
 
-BLOCK = re.compile(r"(<!-- results: ([\w.-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(<!-- results: ([\w. -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def recorded() -> dict[str, dict]:
     return {file.stem: json.loads(file.read_text(encoding="utf-8")) for file in sorted(RESULTS.glob("*.json"))}
 
 
-def table(result: dict) -> str:
-    source = f"`{result['command']}`, release {result['package']}, {result['hardware']}."
-    return f"{markdown(result['rows'])}\n\n{source}"
+def table(results: list[dict]) -> str:
+    commands: dict[str, dict[str, None]] = {}
+    for result in results:
+        commands.setdefault(f"release {result['package']}, {result['hardware']}", {})[result["command"]] = None
+    sources = [f"`{'`, `'.join(own)}`: {where}." for where, own in commands.items()]
+    return "\n\n".join([markdown([row for result in results for row in result["rows"]]), *sources])
 
 
 def pages() -> dict[Path, str]:
     """What each page that shows results should hold."""
-    from papers import audience_paper, unes_paper
-
     results = recorded()
-    studies = getattr(audience_paper, "TABLES", {}) | getattr(unes_paper, "TABLES", {})
 
     def filled(match: re.Match) -> str:
-        start, name, end = match.groups()
-        if name in studies:
-            return f"{start}{studies[name]()}\n{end}"
-        if "rows" not in results.get(name, {}) or "package" not in results[name]:
+        start, names, end = match.groups()
+        if not all("rows" in results.get(name, {}) and "package" in results[name] for name in names.split()):
             return match[0]
-        return f"{start}{table(results[name])}\n{end}"
+        return f"{start}{table([results[name] for name in names.split()])}\n{end}"
 
     paths = [HERE.parent / "README.md", *HERE.glob("*.md")]
     return {path: BLOCK.sub(filled, path.read_text(encoding="utf-8")) for path in paths}

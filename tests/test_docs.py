@@ -165,7 +165,7 @@ def test_generated_pages_are_up_to_date():
 
 def test_every_recorded_result_stands_once_in_the_benchmarks():
     pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("benchmarks/*.md"))
-    shown = re.findall(r"<!-- results: (\S+) -->", pages)
+    shown = " ".join(re.findall(r"<!-- results: (.+) -->", pages)).split()
     assert sorted(shown) == sorted(file.stem for file in ROOT.glob("benchmarks/results/*.json"))
 
 
