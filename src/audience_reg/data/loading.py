@@ -37,10 +37,11 @@ def _reader_version() -> str:
     return hashlib.sha256(b"".join(code)).hexdigest()
 
 
-def _entry(build: Callable[[Path], object], *key: Any) -> Lease:
-    """The cache's folder for `key`. `build` makes it, unless this very code has done so before."""
-    text = json.dumps([_reader_version(), *key], sort_keys=True, default=str)
+def _entry(build: Callable[[Path], object], origin: Path | None, state: str, *more: Any) -> Lease:
+    """The cache's folder for `origin` in this `state`. `build` makes it, unless this very code has done so before."""
+    text = json.dumps([_reader_version(), origin, state, *more], sort_keys=True, default=str)
     lease = Lease(cache_folder("corpora") / hashlib.sha256(text.encode()).hexdigest()[:32])
+    prune_cache(origin, state)  # first, since the room may be needed
     with writing_to_cache(), FileLock(lease.entry.with_suffix(".lock")):
         if not _is_whole(lease.entry):
             remove(lease.entry)
@@ -131,23 +132,19 @@ def _read(source: sources.Source, origin: Path, options: Options) -> Lease:
     state = _state(source.files) + repr(source.notes)
 
     def build(folder: Path) -> None:
-        prune_cache(origin, state)  # first, since the room may be needed
         with new_draft(options) as draft:
             source.read(draft)
             sources.read_labels(named, draft)
             draft.write(stem(source.name))[0].rename(folder)
 
     settings = vars(options) | {"columns": dict(options.columns or {})}
-    lease = _entry(build, origin, source.name, state, _state(source.beside), _state(named), settings)
+    lease = _entry(build, origin, state, source.name, _state(source.beside), _state(named), settings)
     paths = [files.path(name) for files in (source.files, source.beside, named) for name in files.names[:200]]
     note_source(lease.entry, origin, [] if source.url else paths, state)
-    prune_cache(origin, state)
     return lease
 
 
 def cached_draft(draft: CorpusBuilder, name: str) -> Lease:
     """The cache's entry for tables that were held in memory."""
     built, content = draft.write(name)
-    lease = _entry(built.rename, content)
-    prune_cache()
-    return lease
+    return _entry(built.rename, None, content)

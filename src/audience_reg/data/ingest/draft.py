@@ -277,16 +277,20 @@ class CorpusBuilder:
             raise parts.error(missing[0], "the article has no id. Give it one, or remove the row.")
         self.clean("labels")
         self._rename_articles("labels", "id")
-        self._require_one_text_an_id()
+        has_repeats = first_row(self.db, "SELECT count(DISTINCT id) < count(*) FROM articles")[0]
+        if has_repeats:
+            self._require_one_text_an_id()
         task = self._labels.settle(self.aliases)
-        self._names["articles"] += samples.keep_draws(self.db, len(parts))
+        if any(raw.position("sample_chance") is not None for raw in parts + self.parts["labels"]):
+            self._names["articles"] += samples.keep_draws(self.db, len(parts))
         for name in AUTHOR_COLUMNS:
             if self.count(f"articles WHERE {name} NOTNULL"):
                 self._names["articles"].append(name)
                 # What several users posted is not for one of them to erase.
                 shared = f"SELECT id FROM articles GROUP BY id HAVING min({name}) <> max({name})"
                 self.db.execute(f"UPDATE articles SET {name} = NULL WHERE id IN ({shared})")
-        self.drop_repeats("articles", "id", "n", "repeated article")
+        if has_repeats:
+            self.drop_repeats("articles", "id", "n", "repeated article")
         # Until here, `label` has held the labels of any task as text.
         label = "label"
         if task in (MULTI_LABEL, REGRESSION):
@@ -360,7 +364,8 @@ class CorpusBuilder:
         digests: list[tuple[str, bytes]] = []
         for table, step in zip(progress("Cleaning tables", COLUMNS), steps, strict=True):
             self.clean(table)
-            digests += write_table(self.db, step(), self._names[table], folder / f"{table}.arrow").items()
+            query = step() if table == "articles" or self.count(table) else f"FROM {table}"
+            digests += write_table(self.db, query, self._names[table], folder / f"{table}.arrow").items()
         self.columns.require_all_used()
         # Nothing is learned from the authors, and checkpoints from before they were kept must still fit.
         learned = b"".join(digest for column, digest in digests if column not in AUTHOR_COLUMNS)

@@ -107,8 +107,9 @@ class Labels:
 
     def settle(self, aliases: Mapping[str, str]) -> str:
         """Give every row of an article its final label, as text. Returns the task."""
-        self._match(aliases)
-        samples.check_draws(self.db, self.parts["labels"])
+        if self.parts["labels"]:
+            self._match(aliases)
+            samples.check_draws(self.db, self.parts["labels"])
         rows = f"SELECT id, n % {PART} AS row, label, {', '.join(VOTE_COLUMNS)}, n // {PART}"
         self.db.execute(
             f"""CREATE TABLE said AS {rows} AS file FROM articles WHERE label NOTNULL
@@ -132,8 +133,6 @@ class Labels:
 
     def _match(self, aliases: Mapping[str, str]) -> None:
         """Find the article that each row of the labels tables names, and drop the rows that name none."""
-        if not self.parts["labels"]:
-            return
         row = first_row(self.db, "SELECT n FROM labels WHERE id IS NULL AND label NOTNULL ORDER BY n LIMIT 1")
         if row:
             raise self.parts["labels"].error(row[0], "the label has no id. Give it one, or remove the row.")
