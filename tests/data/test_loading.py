@@ -13,6 +13,7 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from audience_reg.data import Corpus, join_corpora, loading
@@ -181,3 +182,8 @@ def test_joined_ids_cannot_collide(folder):
     assert joined.skipped == first.skipped
     with pytest.raises(InputError, match="given twice"):
         join_corpora([first, first])
+
+
+@pytest.mark.parametrize("rows", [[], [2], [2, 0, 2], [0, 1, 2]])
+def test_the_texts_of_some_rows_are_those_of_the_whole_column(invented, rows):
+    assert invented.text_column(np.array(rows, int)).to_pylist() == [invented.texts()[row] for row in rows]

@@ -216,11 +216,17 @@ class Corpus:
 
     def text_column(self, rows: np.ndarray | None = None) -> pa.Array:
         """`texts()`, or those of some `rows`, as an Arrow array, which takes far less memory."""
+        articles = self.table("articles").select(["title", "text"])
+        every_row = np.arange(len(articles))
+        if rows is not None and not np.array_equal(rows, every_row):
+            distinct, places = np.unique(rows, return_inverse=True)
+            # `take` would first copy all of the table's chunks into one.
+            return joined_texts(articles.filter(np.isin(every_row, distinct))).take(places)
         column = self._text_column()
         if column is None:
-            column = joined_texts(self.table("articles"))
+            column = joined_texts(articles)
             self._text_column = weakref.ref(column)  # callers share it for as long as one holds it
-        return column if rows is None or np.array_equal(rows, np.arange(len(column))) else column.take(rows)
+        return column
 
     def texts(self) -> list[str]:
         """What a model reads of each article: the title, then the text."""

@@ -22,6 +22,7 @@ from audience_reg.data.ingest.files import Files, one_file
 from audience_reg.data.ingest.layout import stem
 from audience_reg.data.schema import MANIFEST
 from audience_reg.errors import InputError
+from audience_reg.parallel import on_every_core
 from audience_reg.storage.cache import Lease, cache_folder, note_source, prune_cache, writing_to_cache
 from audience_reg.storage.writing import discard, file_digest, remove, stamp
 
@@ -42,7 +43,7 @@ def _entry(build: Callable[[Path], object], origin: Path | None, state: str, *mo
     text = json.dumps([_reader_version(), origin, state, *more], sort_keys=True, default=str)
     lease = Lease(cache_folder("corpora") / hashlib.sha256(text.encode()).hexdigest()[:32])
     prune_cache(origin, state)  # first, since the room may be needed
-    with writing_to_cache(), FileLock(lease.entry.with_suffix(".lock")):
+    with writing_to_cache(), FileLock(lease.entry.with_suffix(".lock")), on_every_core():  # the others wait at the lock
         if not _is_whole(lease.entry):
             remove(lease.entry)
             build(lease.entry)

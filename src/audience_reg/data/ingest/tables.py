@@ -25,6 +25,7 @@ from audience_reg.data.ingest.files import TOO_DEEP
 from audience_reg.data.schema import MAX_CELL, REQUIRED, arrow_schema, plain
 from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
+from audience_reg.parallel import thread_count
 
 PART = 2**40
 _NESTED = (list, tuple, set, frozenset, dict, np.ndarray)
@@ -138,7 +139,7 @@ def connect(scratch: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     """A database that spills to `scratch`, so that memory does not grow with the data."""
     config: dict[str, Any] = {
         "memory_limit": "2GB",
-        "threads": min(4, pa.cpu_count()),
+        "threads": min(4, thread_count()),
         "temp_directory": str(scratch / "spill"),
         "autoinstall_known_extensions": False,
     }
