@@ -55,11 +55,11 @@ def in_torch(model, tokenizer, texts):
 @pytest.mark.parametrize("length", [12, 1000])
 def test_the_ids_are_the_tokenizers_also_when_the_memory_overflows(length, monkeypatch):
     monkeypatch.setattr(tokens, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(tokens, "MEMORY_BYTES", 50_000)
+    monkeypatch.setattr(tokens, "REMEMBERED", 500)
     _, tokenizer = drawn(max_length=length)
     read = token_reader(tokenizer)
     assert read([*TEXTS, None]).to_pylist() == tokenizer([*TEXTS, ""], truncation=True)["input_ids"]
-    assert 0 < len(read.known) < 1000
+    assert read.remembered.cache_info().currsize == 500
     assert read(pa.array(["moon", "", ""])[1:]).to_pylist() == [[2], [2]]
 
 
@@ -69,6 +69,15 @@ def test_no_character_is_cut_from_a_neighbour_that_it_needs():
     special = np.flatnonzero((kinds > 0) & (kinds != tokens._SIGN) & (kinds != tokens._DIGIT))
     codes = [*special[(special < 0x4E10) | (special > 0x9FF0)], *range(0x80, 0xD800, 211), *range(0xF900, 0x20000, 409)]
     texts = [f"a{c}b {c}\u0338 www.{c} a{c}me{c}b, 12{c} 3 {c}4567, 123 {c} 456" for c in map(chr, codes)]
+    _, tokenizer = drawn()
+    assert token_column(tokenizer, texts).to_pylist() == tokenizer(texts)["input_ids"]
+
+
+def test_links_and_handles_are_masked_as_the_tokenizer_masks_them():
+    rng = random.Random(0)
+    pieces = [*"ab1_/.,:!?@- \n", "1234567", "é", "bsky.social"]
+    texts = [rng.choice(["", "a ", "7 "]) + rng.choice(["@", "http://", "HTTPS://"]) for _ in range(3000)]
+    texts = [text + "".join(rng.choices(pieces, k=rng.randrange(6))) for text in texts] + ["@" + "a" * 120]
     _, tokenizer = drawn()
     assert token_column(tokenizer, texts).to_pylist() == tokenizer(texts)["input_ids"]
 

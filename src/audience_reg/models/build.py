@@ -4,7 +4,6 @@ import difflib
 import logging
 import math
 import os
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,9 +33,8 @@ from audience_reg.ngrams.tokens import (
     blocks,
     cut,
     in_one_piece,
-    ngram_backend,
+    numbered,
     text_column,
-    words_in,
 )
 from audience_reg.storage.memo import memoize
 
@@ -167,7 +165,7 @@ def _features(texts: pa.Array, limits: dict[str, int]) -> tuple[list[str], dict[
     parts = cut(texts)
     spellings = dict.fromkeys(RESERVED, "") | _vocabulary(parts, config.vocab_size - len(RESERVED))
     size = config.vocab_size = len(spellings)
-    encoded = TokenReader(ngram_backend(spellings), config.max_tokens).ids(parts)
+    encoded = TokenReader(numbered(spellings), config.max_tokens).ids(parts)
     ids = np.asarray(encoded.values, np.int64)
 
     counts = csr_matrix((np.ones(len(ids), np.float32), ids, encoded.offsets), (len(texts), size), copy=True)
@@ -194,13 +192,12 @@ def _top(counts: np.ndarray, limit: int) -> np.ndarray:
 
 def _vocabulary(parts: Parts, room: int) -> dict[str, str]:
     """The tokens, and how each is spelled, with a space where a word starts or ends."""
-    counts: Counter[str] = Counter()
-    for part, count in zip(parts.distinct, np.bincount(parts.numbers).tolist(), strict=True):
-        for word in words_in(part):
-            if len(word) <= LONGEST_WORD:
-                counts[word] += count
+    words = parts.words.values.dictionary_encode()
+    counts = np.bincount(words.indices, np.bincount(parts.numbers)[pc.list_parent_indices(parts.words)])
+    commonest = words.dictionary.take(np.argsort(-counts, kind="stable"))
+    is_word = pc.match_substring_regex(commonest, f"^[^<]{{1,{LONGEST_WORD}}}$|^<$")  # and so no reserved token
     pieces = int(PIECE_SHARE * room)
-    chosen = {word: f" {word} " for word, _ in counts.most_common()[: room - pieces]}
+    chosen = {word: f" {word} " for word in commonest.filter(is_word)[: room - pieces].to_pylist()}
     holders, runs = _runs_of(list(chosen.values()), (1, *RUN_LENGTHS))
     common = runs.dictionary.take(_top(holders.getnnz(0), pieces)).to_pylist()
     letters = [letter for run in common if len(letter := run.strip()) == 1]

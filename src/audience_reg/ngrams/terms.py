@@ -1,5 +1,6 @@
 """The n-gram model's features as sparse matrices: an article vector is `terms @ features @ embeddings`."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ class Features:
         ids = pc.list_flatten(input_ids).to_numpy().astype(np.int32)
         starts = np.append(0, pc.list_value_length(input_ids).to_numpy().cumsum(dtype=np.int64))
         by_place = compiled(_look_up)(ids, starts, self.slots, self.keys, len(self.runs), self.max_tokens)
-        entries = compiled(_weigh)(by_place.ravel(), 2 * starts, self.lengths)
+        entries = compiled(_weigh)(by_place.ravel(), 2 * starts, self.lengths, np.full(len(self.lengths), -1))
         return Terms(by_place, starts, csr_matrix(entries, (len(input_ids), len(self.lengths))))
 
     def matrix(self) -> csr_matrix:
@@ -68,26 +69,30 @@ def _look_up(
     return terms
 
 
-def _weigh(terms: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _weigh(
+    terms: np.ndarray, starts: np.ndarray, lengths: np.ndarray, entry_of: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A CSR matrix's arrays. A term that occurs n times counts 1 + log n, and a text's weights have length 1."""
-    values = np.zeros(len(terms), np.float32)
+    values = np.empty(len(terms), np.float32)
     columns = np.empty(len(terms), np.int32)
-    indptr = np.zeros_like(starts)
-    entry_of = np.full(len(lengths), -1)
-    size = 0
+    indptr = np.empty(len(starts), np.int32)
+    size = indptr[0] = 0
     for text in range(len(starts) - 1):
         first = size  # a term whose entry is in an earlier text is new to this one
         for term in terms[starts[text] : starts[text + 1]]:
-            if term:
-                if entry_of[term] < first:
-                    entry_of[term] = size
-                    columns[size] = term
-                    size += 1
+            if entry_of[term] >= first:
                 values[entry_of[term]] += 1
+            elif term:
+                entry_of[term] = size
+                columns[size] = term
+                values[size] = 1
+                size += 1
         squares = 1e-12
         for entry in range(first, size):
-            values[entry] = 1 + np.log(values[entry])
-            squares += (values[entry] * lengths[columns[entry]]) ** 2
-        values[first:size] /= np.sqrt(squares)
+            values[entry] = 1 + math.log(values[entry])
+            weight = values[entry] * lengths[columns[entry]]
+            squares += weight * weight
+        for entry in range(first, size):  # an operation on a slice would take seconds to compile
+            values[entry] /= math.sqrt(squares)
         indptr[text + 1] = size
     return values[:size], columns[:size], indptr

@@ -2,19 +2,19 @@
 
 A known word is one token, and any other is spelled in pieces. `tokenizers` spends nearly all its time on looking for
 what to mask. So a compiled loop cuts texts into *parts* that can be tokenized alone, most of them one word or one sign,
-and only a part that is new goes to the tokenizer.
+and another spells the words. Only a part that is neither plain nor remembered goes to the tokenizer, to be masked.
 """
 
 import re
-from array import array
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import regex
+from scipy.sparse import csr_matrix
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from audience_reg.errors import InputError
@@ -28,6 +28,7 @@ PAD = "<pad>"
 UNKNOWN = "<unk>"
 # The first ids. The last of them opens every text, so that an empty one has a token, and cutting ids truncates text.
 RESERVED = (PAD, UNKNOWN, "<s>")
+UNKNOWN_ID = 1
 OPENING_ID = 2
 INSIDE = "##"  # marks a piece that goes on with a word
 LONGEST_WORD = 40
@@ -35,8 +36,15 @@ LONGEST_WORD = 40
 IDS = pa.list_(pa.int32())
 NO_LIMIT = 1e6  # a tokenizer's `model_max_length` above this is the library's way of saying that it is not set
 BLOCK_BYTES = 2**23
-MEMORY_BYTES = 2**26  # for the parts that a reader remembers
-_PART_BYTES = 150  # what Python needs for one, beside its characters and ids
+REMEMBERED = 2**17  # parts that a reader keeps the words of,
+LONGEST_REMEMBERED = 60  # of so many characters at most
+
+# A part that is its own word, and the two commonest that are masked.
+_PLAIN = r"^[ \n]?(?:[a-z]+|\w{1,6}|[ -~\n])$"
+_LINK_OR_HANDLE = re.compile(r"\s?(?:(http)s?://[!-~]*[/\w]|(@)\w{1,99})([.,:!?]?)", re.ASCII).fullmatch
+
+_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # of a hash of bytes, which has 64 bits and so stands for them
+_BUCKETS = np.uint64(2**17)
 
 # What a character means for cutting. One without a kind is safe: it stays with its neighbours.
 _SPACE = 1
@@ -82,8 +90,7 @@ def ngram_backend(tokens: Iterable[str]) -> Tokenizer:
 
 
 _RULES = ngram_backend([])
-_normalize = _RULES.normalizer.normalize_str
-_ascii_words = re.compile(r"\w+|\S", re.ASCII).findall
+_SPELLING = ("unk_token", "continuing_subword_prefix", "max_input_chars_per_word")
 
 
 def split(backend: Tokenizer, text: str) -> list[str]:
@@ -106,7 +113,8 @@ def _rules(backend: Tokenizer) -> str:
     """The last step is judged by what it adds to a word, since releases name its pieces differently."""
     word = _RULES.encode("a", add_special_tokens=False)
     opened = backend.post_processor and backend.post_processor.process(word).ids
-    return repr([backend.normalizer, backend.pre_tokenizer, opened])
+    spelling = [getattr(backend.model, name, None) for name in _SPELLING]
+    return repr([backend.normalizer, backend.pre_tokenizer, spelling, backend.id_to_token(OPENING_ID), opened])
 
 
 # Columns of texts
@@ -142,18 +150,37 @@ def blocks(texts: Texts, most: int) -> Iterator[pa.Array]:
 
 
 class Parts(NamedTuple):
-    distinct: list[str]  # in the order of their first use
+    words: pa.ListArray  # of each distinct part, in the order of their first use. Some words are empty
     numbers: pa.Array  # of all texts' parts in a row. Each text starts with the empty part, which is nowhere else
     starts: np.ndarray  # (n + 1,): where each text starts among them
 
 
-def cut(texts: pa.Array) -> Parts:
+def _words_in(part: str) -> str:
+    """With a space between them."""
+    return " ".join(split(_RULES, part)) if part else RESERVED[OPENING_ID]
+
+
+def cut(texts: pa.Array, remembered: Callable[[str], str] = _words_in) -> Parts:
     """`texts` are large strings, and none is null."""
-    _, offsets, data = pc.ascii_lower(texts).buffers()
-    offsets = np.frombuffer(offsets, np.int64, len(texts) + 1)
-    cuts, starts = compiled(_cut)(np.frombuffer(data, np.uint8), offsets, _kinds())
-    parts = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), data).dictionary_encode()
-    return Parts(parts.dictionary.to_numpy(zero_copy_only=False).tolist(), parts.indices, starts)
+
+    def words_in(part: str) -> str:
+        if masked := _LINK_OR_HANDLE(part):
+            return " ".join(masked.groups(""))
+        return _words_in(part) if len(part) > LONGEST_REMEMBERED else remembered(part)
+
+    data, offsets = _bytes_of(pc.ascii_lower(texts))
+    cuts, starts = compiled(_cut)(data, offsets, _kinds())
+    parts = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data)).dictionary_encode()
+    is_odd = pc.invert(pc.match_substring_regex(parts.dictionary, _PLAIN))
+    odd = parts.dictionary.filter(is_odd).to_numpy(zero_copy_only=False)
+    spaced = pc.replace_with_mask(parts.dictionary, is_odd, pa.array(map(words_in, odd), pa.large_string()))
+    return Parts(pc.ascii_split_whitespace(spaced), parts.indices, starts)
+
+
+def _bytes_of(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The UTF-8 of a new array of large strings, and where each starts."""
+    _, offsets, data = strings.buffers()
+    return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64, len(strings) + 1)
 
 
 @cache
@@ -173,8 +200,8 @@ def _cut(data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray) -> tuple[np.n
     whole stretch between two spaces, and those of earlier stretches over which a number may reach.
     """
     cuts = np.empty(len(data) + len(offsets), np.int64)
-    starts = np.zeros_like(offsets)
-    count = 0
+    starts = np.empty(len(offsets), np.int64)
+    count = starts[0] = 0
     for text in range(len(offsets) - 1):
         cuts[count] = offsets[text]
         count += 1
@@ -218,44 +245,68 @@ def _cut(data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray) -> tuple[np.n
     return cuts[: count + 1], starts
 
 
-def words_in(part: str) -> list[str]:
-    """As `split`, in a fraction of the time where the part is ASCII."""
-    word = part.lstrip(" \n")
-    if not word.isascii():
-        return split(_RULES, word)
-    return [word] if word.isalpha() else _ascii_words(_normalize(word))
+# Ids
 
 
 class TokenReader:
-    """Gives the ids of `tokenizer(texts, truncation=True)`, and remembers those of each part, up to `MEMORY_BYTES`."""
+    """Gives the ids of `tokenizer(texts, truncation=True)`, for the tokenizer with this `vocabulary`."""
 
-    def __init__(self, backend: Tokenizer, max_length: int) -> None:
-        self.spell = backend.model.tokenize
+    def __init__(self, vocabulary: Mapping[str, int], max_length: int) -> None:
         self.max_length = max_length
-        self._forget()
-
-    def _forget(self) -> None:
-        self.known = {"": 0}  # each part's number
-        self.pieces = array("i", [OPENING_ID])  # the ids of all, in a row
-        self.bounds = array("i", [0, 1])
-        self.size = 0
+        self.remembered = lru_cache(REMEMBERED)(_words_in)
+        hashes = _hashes(list(vocabulary))
+        self.table = csr_matrix((hashes, (hashes % _BUCKETS, list(vocabulary.values()))), (_BUCKETS, 2**31 - 1))
 
     def __call__(self, texts: Texts) -> pa.ChunkedArray:
-        return pa.chunked_array([self.ids(cut(block)) for block in blocks(texts, BLOCK_BYTES)], IDS)
+        return pa.chunked_array([self.ids(cut(block, self.remembered)) for block in blocks(texts, BLOCK_BYTES)], IDS)
 
     def ids(self, parts: Parts) -> pa.ListArray:
-        if self.size > MEMORY_BYTES:  # what is common is soon read again
-            self._forget()
-        numbers = [self.known[part] if part in self.known else self._learn(part) for part in parts.distinct]
-        remembered = pa.ListArray.from_arrays(np.array(self.bounds), np.array(self.pieces))
-        by_part = remembered.take(np.array(numbers, np.int64)).take(parts.numbers)
+        words = parts.words.values
+        words = pc.if_else(pc.greater(pc.utf8_length(words), LONGEST_WORD), UNKNOWN, words)
+        pieces, bounds = compiled(_spell)(*_bytes_of(words), self.table.data, self.table.indices, self.table.indptr)
+        by_part = pa.ListArray.from_arrays(bounds[parts.words.offsets], pieces).take(parts.numbers)
         by_text = pa.ListArray.from_arrays(by_part.offsets.take(parts.starts), by_part.values)
         return pc.list_slice(by_text, 0, self.max_length)
 
-    def _learn(self, part: str) -> int:
-        for word in words_in(part):
-            for piece in self.spell(word):
-                self.pieces.append(piece.id)
-        self.bounds.append(len(self.pieces))
-        self.size += _PART_BYTES + 8 * len(part)
-        return self.known.setdefault(part, len(self.known))
+
+def _hashes(tokens: list[str]) -> np.ndarray:
+    """As `_spell` works them out, byte by byte."""
+    data, offsets = _bytes_of(pa.array(tokens, pa.large_string()))
+    bytes_left = np.repeat(offsets[1:], np.diff(offsets)) - np.arange(len(data))
+    return np.add.reduceat(data * _FACTOR ** bytes_left.astype(np.uint64), offsets[:-1])
+
+
+[_INSIDE_HASH] = _hashes([INSIDE])
+
+
+def _spell(
+    data: np.ndarray, offsets: np.ndarray, hashes: np.ndarray, ids: np.ndarray, buckets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """WordPiece: again and again the longest token with which the rest of a word starts.
+
+    Returns the ids of all words in a row, and where each word starts among them.
+    """
+    pieces = np.empty(len(data), np.int32)
+    bounds = np.empty(len(offsets), np.int32)
+    count = bounds[0] = 0
+    for word in range(len(offsets) - 1):
+        start = reached = offsets[word]
+        end = offsets[word + 1]
+        state = np.uint64(0)
+        while start < end:
+            for place in range(start, end):
+                state = (state + data[place]) * _FACTOR
+                bucket = np.int64(state % _BUCKETS)
+                for entry in range(buckets[bucket], buckets[bucket + 1]):
+                    if hashes[entry] == state:
+                        pieces[count] = ids[entry]
+                        reached = place + 1
+            if reached == start:  # so the whole word is unknown
+                count = bounds[word]
+                pieces[count] = UNKNOWN_ID
+                reached = end
+            count += 1
+            start = reached
+            state = _INSIDE_HASH
+        bounds[word + 1] = count
+    return pieces[:count], bounds

@@ -1,6 +1,7 @@
 """TF-IDF of words, word pairs and runs of characters, hashed so that it can be built block by block."""
 
 import copy
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -78,12 +79,13 @@ class Terms:
         return other
 
     def _weighted(self, counted: Arrays) -> csr_matrix:
-        weighted = _weigh(*counted, self._column, self._first_run, self._idf)
-        return csr_matrix(weighted, (len(counted[2]) - 1, len(self.counts)))
+        counts, hashed, indptr = counted
+        weighted = _weigh(counts, self._column.take(hashed), indptr, self._first_run, self._idf)
+        return csr_matrix(weighted, (len(indptr) - 1, len(self.counts)))
 
     def _count(self, rows: slice | np.ndarray) -> Arrays:
         chosen = self.texts[rows] if isinstance(rows, slice) else self.texts.take(rows)
-        return _count(*_characters(chosen), self._width, self._runs, True)
+        return _counted(chosen, self._width, self._runs, pairs=True)
 
 
 def by_blocks(matrix: csr_matrix | Terms, work: Callable[[csr_matrix], Any], name: str) -> list[Any]:
@@ -95,18 +97,20 @@ def by_blocks(matrix: csr_matrix | Terms, work: Callable[[csr_matrix], Any], nam
 
 def word_sets(texts: pa.Array) -> csr_matrix:
     """Texts by hashed words, 1 where the word occurs."""
-    counts, columns, indptr = _count(*_characters(texts), WORD_COLUMNS, (0, 0), False)
+    counts, columns, indptr = _counted(texts, WORD_COLUMNS, (0, 0), pairs=False)
     return csr_matrix((np.ones_like(counts, np.float32), columns, indptr), (len(texts), WORD_COLUMNS))
 
 
-def _characters(column: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The code points of all texts, with a space around each; the kind of each code point; and where texts start."""
+def _counted(column: pa.Array, width: int, runs: tuple[int, int], *, pairs: bool) -> Arrays:
+    """How often each hashed term occurs in each text."""
     texts = [f" {text[:MAX_CHARACTERS].lower()[:MAX_CHARACTERS]} " for text in column.to_pylist()]
     codes = np.frombuffer("".join(texts).encode("utf-32-le"), np.int32)
     kinds = np.bincount(codes, minlength=1)
     for code in np.flatnonzero(kinds):
         kinds[code] = _kind_of(chr(code))
-    return codes, kinds, np.cumsum([0, *map(len, texts)])
+    offsets = np.cumsum([0, *map(len, texts)])
+    counts, columns, indptr = _count(codes, kinds, offsets, width, runs, pairs, np.full(_SLOTS, -1, np.int32))
+    return counts.copy(), columns.copy(), indptr  # which frees the room that was not needed
 
 
 def _kind_of(character: str) -> int:
@@ -165,15 +169,20 @@ def _list_terms(
 
 @kernel
 def _count(
-    codes: np.ndarray, kinds: np.ndarray, offsets: np.ndarray, width: int, runs: tuple[int, int], pairs: bool
+    codes: np.ndarray,
+    kinds: np.ndarray,
+    offsets: np.ndarray,
+    width: int,
+    runs: tuple[int, int],
+    pairs: bool,
+    entry_in: np.ndarray,
 ) -> Arrays:
-    """How often each hashed term occurs in each text."""
-    indptr = np.zeros(len(offsets), np.int32)
+    """`codes` are the texts' code points, and `entry_in` a hash table from a column to its entry in a text."""
+    indptr = np.empty(len(offsets), np.int32)
     found = np.empty(_SLOTS, np.int32)
-    entry_in = np.full(_SLOTS, -1, np.int32)  # a hash table from a column to its entry in this text
     columns = np.empty(len(codes) * (runs[1] + 1), np.int32)
-    counts = np.zeros(len(columns), np.int16)
-    size = 0
+    counts = np.empty(len(columns), np.int16)
+    size = indptr[0] = 0
     for row in range(len(offsets) - 1):
         first_entry = size  # what earlier texts left in the table counts as empty
         terms = _list_terms(codes[offsets[row] : offsets[row + 1]], kinds, width, runs, pairs, found)
@@ -184,33 +193,33 @@ def _count(
             if entry_in[slot] < first_entry:
                 entry_in[slot] = size
                 columns[size] = column
+                counts[size] = 0
                 size += 1
             counts[entry_in[slot]] += 1
         indptr[row + 1] = size
-    return counts[:size].copy(), columns[:size].copy(), indptr
+    return counts[:size], columns[:size], indptr
 
 
 @kernel
-def _weigh(
-    counts: np.ndarray, hashed: np.ndarray, indptr: np.ndarray, column_of: np.ndarray, first_run: int, idf: np.ndarray
-) -> Arrays:
-    """From counts of hashed terms to TF-IDF of the kept columns, of which those before `first_run` are words."""
-    columns = column_of[hashed]  # a pass of its own lets the processor fetch many at once
-    weights = np.empty(len(hashed), np.float32)
-    offsets = np.zeros_like(indptr)
-    size = 0
+def _weigh(counts: np.ndarray, columns: np.ndarray, indptr: np.ndarray, first_run: int, idf: np.ndarray) -> Arrays:
+    """From counts to TF-IDF. Negative `columns` are dropped, in place, and those before `first_run` are words."""
+    weights = np.empty(len(columns), np.float32)
+    offsets = np.empty(len(indptr), np.int32)
+    size = offsets[0] = 0
     for row in range(len(indptr) - 1):
-        squares = np.zeros(2)  # of the words' weights, and of the runs'
+        of_words = of_runs = 0.0  # the sums of their squared weights
         for entry in range(indptr[row], indptr[row + 1]):
             column = columns[entry]
             if column >= 0:
-                weight = idf[column] * (1 + np.log(np.float32(counts[entry])) if counts[entry] > 1 else 1.0)
+                weight = idf[column] * (1 + math.log(counts[entry]) if counts[entry] > 1 else 1.0)
                 columns[size] = column
                 weights[size] = weight
-                squares[int(column >= first_run)] += weight**2
+                of_words += weight * weight * (column < first_run)
+                of_runs += weight * weight * (column >= first_run)
                 size += 1
         offsets[row + 1] = size
-        scales = 1 / np.sqrt(squares * np.count_nonzero(squares) + 1e-30)
+        kinds = (of_words > 0) + (of_runs > 0)
+        scales = 1 / math.sqrt(of_words * kinds + 1e-30), 1 / math.sqrt(of_runs * kinds + 1e-30)
         for entry in range(offsets[row], size):
             weights[entry] *= scales[int(columns[entry] >= first_run)]
     return weights[:size], columns[:size], offsets
