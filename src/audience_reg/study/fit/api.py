@@ -59,6 +59,8 @@ from audience_reg.training.head.output_map import (
 
 logger = logging.getLogger(__name__)
 
+SAMPLED_LABELS = 1000  # on which the finished model's own bias is measured
+
 
 def train(
     data: CorpusSource,
@@ -351,7 +353,14 @@ def _calibrate(
         return replace(fitted, decision_shift=shift_for_shares(label_shares(labels, len(shift), weights), corpus.task))
 
     maps = [fit_to(usable)]
-    classifier.calibrate(maps[0])
+    final = maps[0]
+    if plan.folds and has_bias:  # the folds' biases differ from this model's by chance, and the factor multiplies that
+        trained = split.train[is_labelled(plan.labels)[split.train]]
+        trained = trained[:: len(trained) // SAMPLED_LABELS + 1]
+        final = final.suited_to(
+            plan.labels[trained], _outputs(corpus, outcome, trained).logits, weighting.values[trained]
+        )
+    classifier.calibrate(final)
     for fold in [] if len(split.test) else plan.folds:
         others = ~np.isin(rows, fold.test)
         maps.append(fit_to(others) if others.any() else maps[0])  # a starting model may have seen all folds but one
