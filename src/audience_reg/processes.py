@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from audience_reg.errors import InputError
 from audience_reg.parallel import on_every_core
@@ -28,11 +28,6 @@ class ProcessError(InputError):
     """Another process of the same launch has failed or is gone."""
 
 
-class _Failure(NamedTuple):
-    message: str
-    is_input_error: bool
-
-
 def launched() -> int:
     """How many processes the launcher has started, on all machines."""
     names = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -43,6 +38,11 @@ def is_first() -> bool:
     """Whether this is the one process that prints and writes."""
     names = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
     return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
+
+
+def is_helping() -> bool:
+    """Whether this process only shares in the work of the first, which has the result to show."""
+    return _is_together.get() and not is_first()
 
 
 @contextmanager
@@ -65,12 +65,18 @@ def share(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result
         return
     rank = _group().rank()
     waiting = iter(jobs)
-    while True:
-        turn = list(islice(waiting, _group().size()))
-        if not turn:
-            return
-        results = _run_and_gather(work, turn[rank : rank + 1], is_only_job=len(turn) == 1)
-        yield from results
+    while turn := list(islice(waiting, _group().size())):
+        try:
+            with together(False), on_every_core(len(turn) == 1):
+                own = list(map(work, turn[rank : rank + 1]))
+        except Exception as error:  # it must reach every process, or the others would wait for ever
+            failure = f"Process {rank} of this launch failed with {type(error).__name__}: {error}"
+            gather(InputError(str(error)) if isinstance(error, InputError) else ProcessError(failure))
+            raise
+        for outcome in gather(own):
+            if isinstance(outcome, InputError):
+                raise outcome
+            yield from outcome
 
 
 def once(work: Callable[[], Result]) -> Result:
@@ -94,25 +100,6 @@ def gather(value: Result) -> list[Result]:
             "result. See its machine's log, then launch again."
         ) from error
     return values
-
-
-def _run_and_gather(work: Callable[[Job], Result], own_jobs: list[Job], *, is_only_job: bool) -> list[Result]:
-    """A failure reaches every process, or the others would wait for ever."""
-    try:
-        with together(False), on_every_core(is_only_job):
-            own_results = [work(job) for job in own_jobs]
-    except Exception as error:
-        is_input_error = isinstance(error, InputError)
-        gather(_Failure(str(error) if is_input_error else f"{type(error).__name__}: {error}", is_input_error))
-        raise
-    results = []
-    for rank, outcome in enumerate(gather(own_results)):
-        if isinstance(outcome, _Failure) and outcome.is_input_error:
-            raise InputError(outcome.message)
-        if isinstance(outcome, _Failure):
-            raise ProcessError(f"Process {rank} of this launch failed with {outcome.message}")
-        results += outcome
-    return results
 
 
 @cache
