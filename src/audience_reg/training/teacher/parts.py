@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from audience_reg import processes
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
-from audience_reg.data.user_records import records_of_audiences
+from audience_reg.data.user_records import IMAGINED_SHARES
 from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress, processes_on_this_machine, progress
 from audience_reg.storage.memo import content_hash, remembering_nothing
@@ -33,7 +33,7 @@ SMALLEST_PART_BYTES = 2**27  # so much is tried however little seems to be free
 MAX_COMMON_LABELS = 10_000  # labelled articles that go into every part; any more are dealt out with the rest
 LEAST_OF_A_CLASS = 5  # among those, if it has so many
 
-# Bytes, from the peaks that benchmarks/speed/teacher_scale.py measures.
+# Bytes at the peak of a fit.
 PER_ARTICLE = 4000
 PER_SHARE = 40
 PER_CLASS = 250  # for each article: the learners hold about ten arrays of six fits
@@ -43,8 +43,8 @@ _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
 
 RECORD_ROUNDS = 3  # in which each user's judgements are summed over the parts
-RECORD_GAIN = 1.6  # of the users' mean record in standard deviations, beside 1 for the logits of the article's own part
-REGRESSION_RECORD_GAIN = 1.5  # the same for a number
+RECORD_GAIN = 3.2  # of the users' mean record in standard deviations, beside 1 for the logits of the article's own part
+REGRESSION_RECORD_GAIN = 3.0  # the same for a number
 LEAST_SPREAD = 0.15  # of a class's labels, or a rare class's records would decide alone
 RECORD_DEVIATIONS = 6  # above chance, for records to count. Each link is counted from both ends, so this is about 4
 
@@ -179,15 +179,19 @@ def _with_records(articles: Articles, parts: int, logits: np.ndarray, passed: bo
         return None
     likelihood = articles.likelihood
     members = memberships(articles.audiences.ids)
-    activity = members.getnnz(axis=0)
+    members = members[:, members.getnnz(axis=0) > 1]
+    activity = members.getnnz(axis=0)[:, None]
     damping = (activity / parts).clip(min=1) ** USER_ACTIVITY_POWER  # each part has heard much of a busy user already
-    voters = members[:, activity > 1].getnnz(axis=1)[:, None]
+    weights = np.float32(damping / (activity - 1 + IMAGINED_SHARES))
+    own_weights = members @ weights  # of an article in the records of its users, from which it is left out
     labels = likelihood.values[likelihood.known]
-    gain = REGRESSION_RECORD_GAIN if likelihood.task.kind == REGRESSION else RECORD_GAIN
-    scale = gain / np.sqrt(voters.clip(min=1)) / labels.std(0).clip(min=LEAST_SPREAD)  # to the audience's mean record
+    is_regression = likelihood.task.kind == REGRESSION
+    gain = REGRESSION_RECORD_GAIN if is_regression else RECORD_GAIN
+    scale = gain / members.getnnz(axis=1).clip(min=1)[:, None] / labels.std(0).clip(min=LEAST_SPREAD)
 
     def records(beliefs: np.ndarray) -> np.ndarray:
-        found = scale * records_of_audiences(members, beliefs - beliefs.mean(0), damping)
+        surprises = np.float32(beliefs - beliefs.mean(0))
+        found = scale * (members @ (weights * (members.T @ surprises)) - own_weights * surprises)
         return found - found.mean(0)  # or each round would tilt the corpus further one way
 
     if not passed:
@@ -199,7 +203,7 @@ def _with_records(articles: Articles, parts: int, logits: np.ndarray, passed: bo
     corrected = logits
     for _ in range(RECORD_ROUNDS):
         corrected = logits + records(likelihood.beliefs(corrected))
-        if likelihood.task.kind == REGRESSION:  # more evidence makes a class surer, but a number no larger
+        if is_regression:  # more evidence makes a class surer, but a number no larger
             corrected *= logits.std() / (corrected.std() or 1)
 
     # The guesses echo each labelled article's own label, so only the other labels count for it, and no copy's.
