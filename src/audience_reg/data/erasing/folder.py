@@ -33,6 +33,7 @@ from audience_reg.data.readers import is_dump
 from audience_reg.data.readers.activity import DUMP_USERS
 from audience_reg.data.schema import AUTHOR_COLUMNS, USER_COLUMNS, plain
 from audience_reg.errors import InputError
+from audience_reg.parallel import progress
 from audience_reg.storage import open_bytes
 
 logger = logging.getLogger(__name__)
@@ -116,9 +117,9 @@ def prepare_corpus(
     if not is_ours:
         raise InputError(f"{path} holds neither our tables nor a platform's dump, so we cannot rewrite it. {_CONVERT}")
     swap.watch([*files.names, *source.beside.names])
-    with new_draft(options) as draft:
+    with new_draft(options) as draft, progress("Searching", unit=" values") as bar:
         before = Survey(source, draft, ids)
-        editor = Editor(Names(ids, draft.joined), before.posts, cache(before.users_called))
+        editor = Editor(Names(ids, draft.joined), before.posts, cache(before.users_called), bar)
         removed = _rewrite_all(before, swap, editor)
     if removed or before.holders:
         _check(source, swap, before, removed)
@@ -285,7 +286,7 @@ def _still_naming(editor: Editor, names: list[str], read: set[str], swap: Swap) 
     anything = Search([*users, *articles, *filter(None, editor.phrases)])
     return [
         swap.folder / name
-        for name in names
+        for name in progress("Searching the other files", names)
         if unmistakable.in_text(name) or (unmistakable if name in read else anything).may_be_in(swap.path(name))
     ]
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
 from audience_reg.data.erasing.names import MARK, Names, as_handle, as_id, words
 from audience_reg.data.ingest.draft import NO_POST
 from audience_reg.data.ingest.json_text import edit_json, spans_lines, without_gone
@@ -79,8 +81,9 @@ class Editor:
     A name that someone else has too, as their id or their handle, is evidence of nothing.
     """
 
-    def __init__(self, names: Names, posts: set[str], users_called: Callable[[str], list[str]]) -> None:
+    def __init__(self, names: Names, posts: set[str], users_called: Callable[[str], list[str]], bar: tqdm) -> None:
         """`posts` are known to be theirs. `users_called` gives the corpus's user ids that spell a name, in any case."""
+        self._bar = bar
         self.names = names
         self.articles = set(posts)
         self.phrases: set[str] = set()  # some words of each article that goes, by which a copy of it shows
@@ -107,6 +110,7 @@ class Editor:
 
     def may_concern(self, text: str) -> bool:
         """A quick test of a row's source, which most rows fail."""
+        self._bar.update()
         return self._keys is None or not self._keys.isdisjoint(words(text))
 
     def is_user(self, value: Any) -> bool:
