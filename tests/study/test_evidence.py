@@ -11,6 +11,7 @@ from study.invented_runs import corpus_for
 
 from audience_reg import Corpus
 from audience_reg.data.labels import hide
+from audience_reg.study import evidence
 from audience_reg.study.label import label
 from audience_reg.training.teacher import teach
 
@@ -76,3 +77,14 @@ def test_articles_that_nothing_joins_to_a_label_get_the_classes_shares():
     scores = [line["scores"]["bad"] for line in lines]
     assert scores[-10:] == pytest.approx([np.mean(scores[:-10])] * 10, abs=1e-5)
     assert scores[-1] == pytest.approx(rare.PREVALENCE, abs=0.03)
+
+
+@pytest.mark.parametrize("most_in_chains", [100, 3])
+def test_a_chain_of_words_or_users_reaches_an_article_and_punctuation_does_not(most_in_chains, monkeypatch):
+    monkeypatch.setattr(evidence, "MOST_IN_CHAINS", most_in_chains)
+    texts = ["Red sky!", "new RED", "far!", "sky, bridge", "bridge end", "end", "?", "shared"]
+    shares = {"article_id": ["1", "7"], "user_id": ["ann", "ann"]}
+    corpus = Corpus.from_tables({"id": list("01234567"), "text": texts}, shares)
+    known = np.arange(8) == 0
+    assert np.flatnonzero(evidence.out_of_reach(corpus, known, by_users=True)).tolist() == [2, 6]
+    assert np.flatnonzero(evidence.out_of_reach(corpus, known, by_users=False)).tolist() == [2, 6, 7]

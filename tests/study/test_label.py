@@ -20,7 +20,7 @@ def changed(corpus, **columns):
 
 
 def test_every_article_gets_a_line_in_order_and_only_labelled_ones_a_doubt(corpus, monkeypatch):
-    monkeypatch.setattr(labelling, "BLOCK", 100)
+    monkeypatch.setattr(labelling, "BLOCK_SCORES", 200)
     lines, truth = json.loads(json.dumps(list(label(corpus, labels=20)))), list(corpus.articles["label"])
     assert [line["id"] for line in lines] == list(corpus.articles["id"])
     assert sum("given" in line for line in lines) == sum("doubt" in line for line in lines) == 20

@@ -8,8 +8,7 @@ def line(given):
 
 
 @pytest.mark.parametrize(("given", "cell"), [("=a", "'=a"), (-1.5, "-1.5"), (["a", "é"], '"[""a"", ""é""]"')])
-def test_a_missing_value_is_an_empty_cell_in_every_block(given, cell, tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "ROWS_AT_A_TIME", 2)
+def test_a_missing_value_is_an_empty_cell(given, cell, tmp_path):
     lines.write_lines(map(line, [None, None, given, None]), tmp_path / "queue.CSV")
     expected = ["\ufeffid,given,score_a", "007,,-0.5", "007,,-0.5", f"007,{cell},-0.5", "007,,-0.5"]
     assert (tmp_path / "queue.CSV").read_text(encoding="utf-8").splitlines() == expected

@@ -1,6 +1,7 @@
 """What a judgement of `label` rests on: the labelled articles and the accounts that tie an article to its label."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from audience_reg.data.labels import REGRESSION, Task, is_labelled
 from audience_reg.data.near_copies import near_copies
 from audience_reg.features import TOKEN, rarity, weigh
 from audience_reg.linalg import compact, unit_rows
-from audience_reg.parallel import blocks
+from audience_reg.parallel import blocks, progress
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.teacher.inputs import TEXT, TEXT_VECTORS
 from audience_reg.training.teacher.views import USER_ACTIVITY_POWER
@@ -22,13 +23,20 @@ from audience_reg.training.teacher.views import USER_ACTIVITY_POWER
 SHOWN = 5  # articles, and as many accounts
 CHARACTERS_READ = 2000
 MOST_CELLS = 2**22  # articles × labelled articles, at a time
+TEXTS_AT_A_TIME = 2**15
+MOST_IN_CHAINS = 20_000  # articles that hold a word of a labelled one, and whose other words count too
+WORD = re.compile(TOKEN.removesuffix(r"|[^\w\s]"))  # punctuation is no word
 
 
-def word_counts(corpus: Corpus) -> sparse.csr_matrix:
-    """(articles, hashed words). Punctuation is no word."""
-    pattern = TOKEN.removesuffix(r"|[^\w\s]")
-    vectorizer = HashingVectorizer(token_pattern=pattern, n_features=2**26, alternate_sign=False, norm=None, dtype="f")
-    return compact(vectorizer.transform(text.as_py()[:CHARACTERS_READ] for text in corpus.text_column()))[1]
+def _texts(corpus: Corpus, rows: np.ndarray) -> Iterator[str]:
+    for block in progress("Reading words", blocks(len(rows), TEXTS_AT_A_TIME)):
+        yield from (text[:CHARACTERS_READ].lower() for text in corpus.text_column(rows[block]).to_pylist())
+
+
+def word_counts(texts: Iterable[str]) -> sparse.csr_matrix:
+    """(texts, hashed words)."""
+    vectorizer = HashingVectorizer(analyzer=WORD.findall, n_features=2**26, alternate_sign=False, norm=None, dtype="f")
+    return compact(vectorizer.transform(texts))[1]
 
 
 def share_matrix(corpus: Corpus) -> sparse.csr_matrix:
@@ -39,7 +47,16 @@ def share_matrix(corpus: Corpus) -> sparse.csr_matrix:
 
 def out_of_reach(corpus: Corpus, known: np.ndarray, *, by_users: bool) -> np.ndarray:
     """(articles,) bool: the unlabelled ones that no chain of shared words, or users, joins to a labelled one."""
-    holdings = word_counts(corpus)
+    rows = np.arange(len(known))
+    labelled_words = set(WORD.findall(" ".join(_texts(corpus, rows[known][:1000]))))
+
+    def shortened(text: str, is_kept_whole: bool) -> str:
+        """One word that joins it to a label is enough, and most texts start with such a word."""
+        joining = (word[0] for word in WORD.finditer(text) if word[0] in labelled_words)
+        return text if is_kept_whole else next(joining, text)
+
+    kept_whole = known | (rows % (1 + len(rows) // MOST_IN_CHAINS) == 0)
+    holdings = word_counts(map(shortened, _texts(corpus, rows), kept_whole))
     if by_users:
         holdings = sparse.hstack([holdings, share_matrix(corpus)], format="csr")
     articles, others = holdings.shape
@@ -71,7 +88,7 @@ class Evidence:
         self._signs = np.sign(judged[:, 0] - values.mean()) if corpus.task == REGRESSION else np.ones(len(judged))
 
         text_weight = sum(teacher.view_weights.get(view, 0) for view in (TEXT, TEXT_VECTORS))
-        counts = word_counts(corpus)
+        counts = word_counts(_texts(corpus, np.arange(len(given))))
         self._views = {"text": weigh(counts, rarity(counts)) * text_weight**0.5}  # a product of two rows has the weight
         self._shares = share_matrix(corpus) if teacher.informative_views else None
         if self._shares is not None:

@@ -1,7 +1,6 @@
 """Judge every article of a corpus by its text and its audience, and doubt the labels that look wrong."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -26,13 +25,12 @@ from audience_reg.data.labels import (
     to_logits,
 )
 from audience_reg.errors import InputError
-from audience_reg.parallel import blocks
+from audience_reg.parallel import blocks, progress
 from audience_reg.study.descriptions import read_descriptions, with_classes
 from audience_reg.study.evidence import Evidence, out_of_reach, shown_label
-from audience_reg.study.flagging import Blocks, Flagging
 from audience_reg.study.label_figures import LabelFigures
-from audience_reg.study.scoring.test_set import TestSet
-from audience_reg.study.scoring.thresholds import PROMISE, promises
+from audience_reg.study.lines import Blocks, Flagging
+from audience_reg.study.scoring.thresholds import Promises, promises
 from audience_reg.study.scoring.weighting import Weighting, find_weighting
 from audience_reg.training.head.output_map import OutputMap, shift_for_shares
 from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, teach
@@ -40,8 +38,7 @@ from audience_reg.training.teacher.inputs import TEXT, require_few_classes
 
 logger = logging.getLogger(__name__)
 
-BLOCK = 4096  # lines held in memory at a time,
-BLOCK_SCORES = 2**18  # and the most scores in them
+BLOCK_SCORES = 2**16  # in the lines that are held in memory at a time
 MOST_UNLABELLED_BY_TEXT = 30_000  # that the teacher without shares reads, which serves only to measure
 
 
@@ -98,33 +95,42 @@ def label(
     if seed < 0:
         raise InputError(f"The seed is {seed}. It must be 0 or more.")
     flagging = Flagging(flag, precision, budget)
-    descriptions = None if class_descriptions is None else read_descriptions(class_descriptions)
+    descriptions = read_descriptions(class_descriptions or {})
     corpus = with_classes(Corpus.load(data, columns=columns, **reading), descriptions)
     names = corpus.label_names
     require_few_classes(len(names))
     Flagging(flag, budget=budget).flag([], corpus.name, names, corpus.task)  # refuses before any work is done
     given = _labels_to_go_by(corpus, labels, label_fraction, seed)
     known = is_labelled(given)
+    has_shares = len(corpus.shares) > 0
 
     vectors = class_vectors = None
     if text_encoder is not None:
         from audience_reg.training.targets.encoders import encode_texts  # torch takes a while to import
 
-        vectors = encode_texts(text_encoder, corpus.text_column())
+        encode = partial(encode_texts, text_encoder)
+        vectors = encode(corpus.text_column())
         if corpus.task != REGRESSION:
-            class_vectors = encode_descriptions(
-                partial(encode_texts, text_encoder), describe_classes(names, descriptions)
-            )
-    with processes.together(False):  # first, or its teacher would push ours out of the memo
-        weighting = find_weighting(corpus, given)
+            class_vectors = encode_descriptions(encode, describe_classes(names, descriptions))
+    # First, or its teacher would push ours out of the memo.
+    weighting = processes.once(partial(find_weighting, corpus, given))
     if weighting.note:
         logger.warning("%s", weighting.note)
     fit = partial(teach, corpus, labels=given, seed=seed, class_descriptions=descriptions, class_vectors=class_vectors)
-    teacher = fit(np.arange(len(given)), use_audience=len(corpus.shares) > 0, text_vectors=vectors)
+    rows = np.arange(len(given))
+    teacher = rival = fit(rows, use_audience=has_shares, text_vectors=vectors)
     views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
     logger.info("Judged %s articles by their %s, from %s labels.", f"{len(given):,}", views, f"{known.sum():,}")
     judged = _calibrated(teacher.judged, given, weighting)
+    if teacher.informative_views:
+        others = np.random.default_rng(seed).permutation(rows[~known])[:MOST_UNLABELLED_BY_TEXT]
+        rows = np.union1d(rows[known], others)
+        rival = fit(rows, use_audience=False, text_vectors=None if vectors is None else vectors[rows])
+    if processes.is_helping():
+        return iter([])
+
     _average_those_out_of_reach(judged, corpus, known, teacher)
+    by_text = _calibrated(rival.judged, given[rows], weighting.take(rows))[known[rows]]
 
     # With several labels an article, a rare one seldom reaches a probability of a half.
     shift = shift_for_shares(judged.mean(axis=0), MULTI_LABEL) if corpus.task == MULTI_LABEL else 0.0
@@ -132,26 +138,12 @@ def label(
     def outputs(scores: np.ndarray) -> Outputs:
         return Outputs(to_logits(scores, corpus.task), corpus.task, shift)
 
-    by_text = judged[known]
-    if teacher.informative_views:
-        others = np.random.default_rng(seed).permutation(np.flatnonzero(~known))[:MOST_UNLABELLED_BY_TEXT]
-        rows = np.union1d(np.flatnonzero(known), others)
-        rival = fit(rows, use_audience=False, text_vectors=None if vectors is None else vectors[rows])
-        by_text = _calibrated(rival.judged, given[rows], weighting.take(rows))[known[rows]]
-    with processes.together(False):
-        figures = LabelFigures.of(
-            corpus, given, outputs(judged[known]), outputs(by_text) if len(corpus.shares) else None
-        )
+    with processes.together(False):  # the others have left
+        figures = LabelFigures.of(corpus, given, outputs(judged[known]), outputs(by_text) if has_shares else None)
     logger.info("%s", figures)
 
-    found = _blocks(corpus, given, judged, outputs, with_text)
-    column = flagging.column(corpus.name, names)
-    if precision is None or column is None:
-        lines = flagging.flag(found, corpus.name, names, corpus.task)
-    else:
-        is_flagged = judged[:, column] >= _threshold(figures.sample, judged[known, column], column, precision)
-        plain = (line for block, _ in found for line in block)
-        lines = (line | {"flagged": bool(own)} for line, own in zip(plain, is_flagged, strict=True))
+    promised = _promises(figures, flagging.column(corpus.name, names)) if precision else None
+    lines = flagging.flag(_blocks(corpus, given, judged, outputs, with_text), corpus.name, names, corpus.task, promised)
     if not explain:
         return lines
     evidence = Evidence(corpus, given, judged, teacher)
@@ -193,25 +185,16 @@ def _average_those_out_of_reach(
         judged[unreached] = judged[~unreached].mean(axis=0)
 
 
-def _threshold(sample: TestSet, scores: np.ndarray, column: int, precision: float) -> float:
-    """The lowest score from which this precision may be promised, going by the labelled articles' `scores`."""
+def _promises(figures: LabelFigures, column: Any) -> Promises:
+    """For the label in this column, going by the labelled articles' scores."""
+    sample = figures.sample
     if sample.weighting.is_withheld or sample.weighting.is_partial or sample.alternatives:
         raise InputError(
             "No precision can be promised: the labels were picked by hand, or stand for only a part of the corpus. "
             "Use --budget, or label articles from `audience-reg sample`."
         )
-    found = promises(replace(sample, weighted_by=sample.weighting.for_flagged()), scores, sample.truth[:, column])
-    threshold = next((cut for cut, promised in found if promised >= precision), None)
-    if threshold is None:
-        most = math.floor(100 * max((promised for _, promised in found), default=0)) / 100
-        raise InputError(
-            f"No threshold can promise a precision of {precision:g}: the labels vouch for {most:g} at most. "
-            "Ask for less, use --budget, or label more articles from `audience-reg sample`."
-        )
-    logger.info(
-        "Flagging from a score of %.3g, which gives that precision with %g%% confidence.", threshold, 100 * PROMISE
-    )
-    return threshold
+    sample = replace(sample, weighted_by=sample.weighting.for_flagged())
+    return {sample.label_names[column]: promises(sample, figures.judged.scores[:, column], sample.truth[:, column])}
 
 
 def doubts(given: np.ndarray, judged: np.ndarray, shares: np.ndarray | None = None) -> np.ndarray:
@@ -240,7 +223,7 @@ def _blocks(
     known = is_labelled(given)
     doubt = np.zeros(len(given))
     doubt[known] = doubts(given[known], judged[known], judged.mean(axis=0))
-    for block in blocks(len(given), min(BLOCK, BLOCK_SCORES // judged.shape[1])):
+    for block in progress("Writing lines", blocks(len(given), BLOCK_SCORES // judged.shape[1])):
         found = outputs(judged[block])
         lines = found.lines(corpus.table("articles")["id"][block].to_pylist(), corpus.label_names)
         if with_text:

@@ -17,16 +17,13 @@ from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import whole, write_text
 from audience_reg.study.descriptions import read_descriptions, with_classes
+from audience_reg.study.lines import BYTE_ORDER_MARK, Flagging, spreadsheet_csv
 from audience_reg.study.sampling import TOP_SHARE, draw_flagged, draw_round
 from audience_reg.study.scoring.weighting import draws_of
-from audience_reg.study.spreadsheets import spreadsheet_csv
 
 logger = logging.getLogger(__name__)
 
 Model: TypeAlias = str | os.PathLike[str]
-
-LONGEST_CELL = 30_000  # a spreadsheet holds little more
-BYTE_ORDER_MARK = "\ufeff"  # without it, Excel does not read the file as UTF-8
 
 
 def sample(
@@ -87,8 +84,7 @@ def sample(
         raise InputError("With --models, their scores decide the draw. Leave out --typical and --text_encoder.")
     if not models and (flag is not None or budget is not None):
         raise InputError("--flag and --budget say what classifiers flag. Name one or two with --models.")
-    if budget is not None and not 0 < budget <= 1:
-        raise InputError(f"--budget is {budget:g}. Give a share above 0 and up to 1, such as 0.05 for 5%.")
+    Flagging(flag or "", budget=budget)  # refuses a budget that is no share
 
     descriptions = read_descriptions(class_descriptions or {})
     corpus = with_classes(Corpus.load(data, columns=columns, **reading), descriptions)
@@ -136,7 +132,6 @@ def _judge_unseen(
     if not models:
         return unseen, [], flag
     # Slow to import.
-    from audience_reg.study.flagging import Flagging
     from audience_reg.study.predictor import load_predictor
     from audience_reg.study.score import log_odds, outputs_for
     from audience_reg.study.seen import seen_by
@@ -181,8 +176,7 @@ def _write(
     record = record.assign(sample_id=ids, label=None, sample_round=number)
     record[RECORD_FORMAT] = RECORD_VERSION
 
-    sheet = articles.select(["id", "title", "text"]).take(drawn.index.to_numpy()).to_pandas().fillna("")
-    sheet = sheet.set_axis(drawn.index).map(lambda cell: cell[:LONGEST_CELL])
+    sheet = articles.select(["id", "title", "text"]).take(drawn.index.to_numpy()).to_pandas().set_axis(drawn.index)
     sheet.insert(1, _label_column(corpus), "")
     with whole(record_path) as scratch:
         record.to_parquet(scratch, index=False)

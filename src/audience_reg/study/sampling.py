@@ -26,11 +26,11 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_predict
 
 from audience_reg.data import Corpus
-from audience_reg.data.audiences import Audiences
+from audience_reg.data.audiences import select_audiences
 from audience_reg.data.labels import REGRESSION, can_learn, is_labelled
 from audience_reg.data.probabilities import are_rare
 from audience_reg.features import weigh
-from audience_reg.linalg import commonest, compact, leading_axes, matmul, unit_rows
+from audience_reg.linalg import commonest, leading_axes, matmul, unit_rows
 from audience_reg.storage.memo import memoize
 from audience_reg.study.scoring.weighting import draws_of, judge_quietly
 from audience_reg.training.teacher.terms import Terms
@@ -153,13 +153,6 @@ def draw(chances: np.ndarray, rng: np.random.Generator, places: np.ndarray | Non
 # What the corpus holds
 
 
-def _shares(corpus: Corpus, rows: np.ndarray) -> csr_matrix:
-    """(rows, users), with rows of length 1 or 0. A user who shares much says less about each article."""
-    user_ids, numbers = corpus.sharers
-    shares = compact(Audiences(corpus.share_offsets, numbers, user_ids).take(rows).matrix())[1]
-    return weigh(shares, shares.getnnz(axis=0) ** -0.5, damp=False)
-
-
 @memoize
 def _words_and_points(corpus: Corpus, rows: np.ndarray, vectors: np.ndarray | None) -> tuple[csr_matrix, np.ndarray]:
     """Each article's TF-IDF, and its point. Points lie close if the texts are alike, and those of the same sharers."""
@@ -174,7 +167,8 @@ def _words_and_points(corpus: Corpus, rows: np.ndarray, vectors: np.ndarray | No
         directions = unit_rows(matmul(view, axes))
         parts.append(unit_rows(directions - directions.mean(axis=0), 1e-4))
     own = unit_rows(np.hstack(parts))
-    shares = _shares(corpus, rows)
+    shares = select_audiences(corpus, rows, size=None).matrix()
+    shares = weigh(shares, shares.getnnz(axis=0) ** -0.5, damp=False)  # a user who shares much says less of each
     others = matmul(shares, matmul(shares.T, own)) - own * (shares.getnnz(axis=1) > 0)[:, None]
     return words, unit_rows(own + AUDIENCE * unit_rows(others, 1e-4))
 
