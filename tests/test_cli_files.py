@@ -92,7 +92,7 @@ def test_output_holds_what_would_be_printed_and_never_replaces_the_input(tmp_pat
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_the_earlier_output_and_one_line(tmp_path, monkeypatch, capsys, number):
-    def lines(corpus):
+    def lines(corpus, with_text):
         yield {"id": "a"}
         try:
             signal.raise_signal(number)

@@ -231,7 +231,7 @@ def test_a_teacher_with_nothing_to_judge_is_not_trained_and_is_told_so(corpus, t
     result = compare(corpus, "teacher", output_dir=tmp_path, seeds=1, **QUICK)
     assert sorted(run.setup for run in trained) == ["base", "tfidf"]
     assert result.verdicts["teacher"] == "no-effect"
-    assert "nothing to judge" in result.findings[0].explanation and not result.findings[0].too_small
+    assert "nothing to judge" in result.findings[0].explanation and "settle" not in result.findings[0].explanation
 
 
 def test_the_default_needs_no_option_and_no_shares_and_lets_every_kept_label_train(corpus, tmp_path, monkeypatch):

@@ -6,13 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from mock_hub import mock_hub
+from scipy import stats
 from study import rare
 from study.invented_runs import pretend_to_train
 from transformers import pipeline
 
 from audience_reg import Corpus, InputError, Run, compare, predict, train
+from audience_reg.data.probabilities import Measured
 from audience_reg.study.label import label
-from audience_reg.study.scoring.weighting import find_weighting
+from audience_reg.study.scoring.weighting import LEVEL, find_weighting
 
 QUIET = {"disable_tqdm": True}
 NEW = rare.world(seed=1, articles=1500)[0]
@@ -71,6 +73,15 @@ def test_label_lists_a_rare_label_whose_probability_stays_under_a_half():
 
 def test_random_labels_are_left_as_they_are():
     assert bad_share(rare.at_random())[0].is_equal
+
+
+@pytest.mark.parametrize("count", [16, 150])
+def test_random_labels_are_said_to_be_shared_otherwise_no_more_often_than_the_level(count):
+    rng = np.random.default_rng(0)
+    ranks = stats.rankdata(rng.zipf(2, 3000))[:, None]
+    drawn = (np.split(rng.permutation(ranks), [count]) for _ in range(2000))
+    alarms = sum(Measured(*parts, 1 - count / 3000).differ(LEVEL) for parts in drawn)
+    assert alarms <= stats.binom.ppf(0.99, 2000, LEVEL)
 
 
 def test_even_labels_are_weighted_to_the_mix_of_the_corpus():

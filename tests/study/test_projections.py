@@ -68,7 +68,7 @@ def test_vectors_that_are_nearly_all_alike_give_finite_maps():
     vectors = np.zeros((30, 2))
     vectors[:2] = 1
     assert np.isfinite(robust_mds(vectors)).all()
-    assert np.isfinite(overlap(robust_pca(vectors)[0], np.arange(30) % 2))
+    assert np.isfinite(overlap(robust_pca(vectors, 2)[0], np.arange(30) % 2))
 
 
 def test_separation_tells_apart_what_explained_variance_cannot():

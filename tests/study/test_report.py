@@ -1,13 +1,17 @@
 import base64
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from study.invented_runs import pretend_to_train
 
 from audience_reg.data import Corpus, synthetic_corpus
 from audience_reg.study.compare import compare
+from audience_reg.study.report.figures import Panel
+from audience_reg.study.report.maps import article_maps
 
 SCRIPT = "<script>alert(1)</script>"
 LABELS = ["$5^$ off", "_<b>假新闻</b>", "شائعة\x01"]
@@ -77,6 +81,20 @@ def test_it_has_the_figures_of_both_papers_with_labels_as_written(awkward):
     assert all(label.strip("\x01") in drawn["description: robust MDS"] for label in LABELS)
 
 
+@pytest.mark.parametrize(("directions", "titles"), [(1, ["its one direction"]), (2, ["robust PCA"])])
+def test_articles_are_mapped_in_no_more_directions_than_the_model_has(awkward, monkeypatch, directions, titles):
+    comparison = awkward[0]
+    run = comparison.stored(comparison.arms[0])[0]
+    flat = run.vectors[:, :directions] @ np.random.default_rng(0).normal(size=(directions, 17)) + 1
+    monkeypatch.setattr(comparison, "stored", lambda arm: [replace(run, vectors=flat.astype(np.float32))])
+    panels = list(article_maps(comparison, comparison.arms[:1]))
+    assert [panel.title.partition(": ")[2] for panel in panels] == titles
+    if directions == 1:  # each class's histogram has an area of 1
+        assert [
+            np.diff(x)[0] * y.sum() for x, y in (line.get_data() for line in panels[0].axes.lines)
+        ] == pytest.approx([1] * 3, rel=1e-4)
+
+
 def test_it_says_what_limits_the_comparison(awkward):
     text = awkward[1].text
     assert "This comparison is too small to tell." in text
@@ -84,7 +102,8 @@ def test_it_says_what_limits_the_comparison(awkward):
     assert "shuffled, 20% of labels, earliest users (2 of 2" not in text
 
 
-def test_users_appear_only_on_request(awkward):
+def test_users_appear_only_on_request(awkward, monkeypatch):
+    monkeypatch.setattr(Panel, "uri", "data:image/svg+xml;base64," + base64.b64encode(b"<svg/>").decode())  # quicker
     comparison, page = awkward
     assert not re.search("secret-|private", page.text + " ".join(page.drawn.values()))
     asked = Page(comparison.write_report(show_user_text=True, map_articles=["a1", "a2"]))

@@ -7,12 +7,16 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from audience_reg.study.scoring.assessment import Predictions, figures
+from audience_reg.study.scoring.assessment import Assessment, Predictions
 from audience_reg.study.scoring.metrics import jackknife
 from audience_reg.study.scoring.significance import gains, interval, measure
 from audience_reg.study.scoring.test_set import TestSet, proportion
 from audience_reg.study.scoring.thresholds import by_share_flagged, top_share
 from audience_reg.study.scoring.weighting import Weighting
+
+
+def figures(sample, predictions):
+    return Assessment(sample, predictions, None, "", None, []).figures
 
 
 def sample_of(labels, weights=None):

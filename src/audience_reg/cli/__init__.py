@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from audience_reg.cli.options import parse
 from audience_reg.errors import InputError
 from audience_reg.study.setups import Run
-from audience_reg.study.terminal import audit_text, printable
+from audience_reg.study.terminal import audit_text, printable, quiet_package
 
 if TYPE_CHECKING:
     from audience_reg.data import Corpus
@@ -31,24 +31,17 @@ Options = dict[str, Any]
 Lines = Iterable[dict[str, Any]]
 
 RUN_FIELDS = {option.name for option in fields(Run)}
-SPLIT_OPTIONS = ("split", "split_seed", "folds", "test_size", "validation_size")
-# The options that say how to read the data, with the names that `Corpus.load` has for them.
-READING = {
-    "columns": "columns",
-    "articles": "articles",
-    "labels_file": "labels",
-    "unlabelled": "unlabelled",
-    "classes": "classes",
-}
+TRAINING = ("output_dir", "split", "split_seed", "folds", "test_size", "validation_size")
+READING = ("columns", "articles", "unlabelled", "classes", "labels_file")
 OTHER_FORMATS = (".tsv", ".xlsx", ".parquet", ".gz", ".zst", ".zip")
-OBJECTS_BETWEEN_COLLECTIONS = 100_000
-STOPPED_BY = {
+STOPPED_BY: dict[int, str] = {
     signal.SIGINT: "interrupted.",
     signal.SIGTERM: "stopped from outside, as a launcher does when another of its processes has failed.",
 }
 
 
 def _take(options: Options, names: Iterable[str]) -> Options:
+    """Remove these options. Arguments are evaluated in order, so a later `**options` passes only the rest."""
     return {name: options.pop(name) for name in names if name in options}
 
 
@@ -56,7 +49,7 @@ def _say(text: object) -> None:
     print(printable(text), flush=True)
 
 
-def _write_lines(make_lines: Callable[[Options], Lines], options: Options) -> None:
+def _write_lines(make_lines: Callable[..., Lines], options: Options) -> None:
     """To standard output, or to the file of `--output`. Launched processes share the work."""
     from audience_reg import processes
     from audience_reg.study.lines import is_table, write_lines
@@ -64,16 +57,15 @@ def _write_lines(make_lines: Callable[[Options], Lines], options: Options) -> No
     output = options.pop("output", None)
     if output is not None:
         _check_output(Path(output), options)
-    if is_table(output):
-        options["with_text"] = True
+    options["with_text"] = is_table(output)
     if options["data"] == "-" and processes.launched() > 1:
         raise InputError("Several processes cannot share standard input. Give them a file.")
     with processes.together():
         if processes.is_first():
             write_lines(make_lines(options), output)
         else:
-            logging.getLogger("audience_reg").setLevel(logging.ERROR)  # the first gives the same account
-            deque(make_lines(options), maxlen=0)  # making the lines is its part of the work
+            with quiet_package():  # the first gives the same account
+                deque(make_lines(options), maxlen=0)  # making the lines is its part of the work
 
 
 def _check_output(output: Path, options: Options) -> None:
@@ -84,8 +76,8 @@ def _check_output(output: Path, options: Options) -> None:
         )
     if output.exists() and not output.is_file():
         raise InputError(f"--output is {output}, which is not a plain file. Give a file's name, such as lines.jsonl.")
-    for name in ("data", "model", "labels_file"):
-        if name in options and output.resolve().is_relative_to(Path(options[name]).resolve()):
+    for name in options.keys() & {"data", "model", "labels_file"}:
+        if output.resolve().is_relative_to(Path(options[name]).resolve()):
             if output.exists():
                 raise InputError(f"--output would replace {output}, which this command may read. Choose another file.")
             if suffix == ".csv" and name == "data":
@@ -93,13 +85,12 @@ def _check_output(output: Path, options: Options) -> None:
 
 
 def _reading(options: Options) -> Options:
-    """Take the options that say how to read the data."""
-    reading = {READING[name]: value for name, value in _take(options, READING).items()}
-    reading["columns"] = dict(reading.get("columns", ())) or None
-    return reading
+    """Take the options that say how to read the data, under the names that `Corpus.load` has for them."""
+    return {name.removesuffix("_file"): value for name, value in _take(options, READING).items()}
 
 
 def _load(options: Options) -> "Corpus":
+    """Take the data, and the options that say how to read it."""
     from audience_reg.data import Corpus
 
     return Corpus.load(options.pop("data"), **_reading(options))
@@ -116,7 +107,7 @@ def _inspect(options: Options) -> None:
     from audience_reg.data import audit
 
     result = audit(_load(options))
-    _say(json.dumps(result, indent=2) if options.get("json") else audit_text(result))
+    _say(json.dumps(result, indent=2) if "json" in options else audit_text(result))
 
 
 def _convert(options: Options) -> None:
@@ -136,8 +127,7 @@ def _convert(options: Options) -> None:
 def _sample(options: Options) -> None:
     from audience_reg.study.sample import sample
 
-    corpus = _load(options)
-    _say(sample(corpus, **options))
+    _say(sample(_load(options), **options))
 
 
 def _train(options: Options) -> None:
@@ -146,21 +136,18 @@ def _train(options: Options) -> None:
 
     gc.freeze()  # each fold collects its garbage, and need not search the libraries for it
     corpus = _load(options)
-    output_dir = options.pop("output_dir")
-    splitting = _take(options, SPLIT_OPTIONS)
-    run = _take(options, RUN_FIELDS)
-    scores = train(corpus, Run(**run, training=options), output_dir, **splitting)
+    own = _take(options, TRAINING)
+    scores = train(corpus, Run(**_take(options, RUN_FIELDS), training=options), **own)
     if processes.is_first():
         saved = "The classifier and test_results.json are" if scores else "The encoder is"
-        _say(f"{scores.summary}\n{saved} in {output_dir}.")
+        _say(f"{scores.summary}\n{saved} in {own['output_dir']}.")
 
 
 def _score(options: Options) -> None:
     from audience_reg.study.score import score
 
     as_json = options.pop("json", False)
-    corpus = _load(options)
-    scores = score(data=corpus, **options)
+    scores = score(data=_load(options), **options)
     print(printable(scores.summary), file=sys.stderr if as_json else sys.stdout)
     if as_json:
         _say(json.dumps(scores, indent=2))
@@ -169,15 +156,13 @@ def _score(options: Options) -> None:
 def _predicted_lines(options: Options) -> Lines:
     from audience_reg.study.predict import predict
 
-    reading = _reading(options)
-    return predict(**options, **reading)
+    return predict(**_reading(options), **options)
 
 
 def _labelled_lines(options: Options) -> Lines:
     from audience_reg.study.label import label
 
-    corpus = _load(options)
-    return label(corpus, **options)
+    return label(_load(options), **options)
 
 
 def _export(options: Options) -> None:
@@ -190,19 +175,18 @@ def _export(options: Options) -> None:
 def _erase(options: Options) -> None:
     from audience_reg.study.erase import erase, read_user_ids
 
-    files = [options["users_file"]] if "users_file" in options else []
-    ids = [*options.get("users", []), *(user for file in files for user in read_user_ids(file))]
-    _say(erase(ids, options["paths"], skip=files, dry_run="dry_run" in options, **_reading(options)))
+    files = _take(options, ["users_file"]).values()
+    ids = [*options.pop("users", []), *(user for file in files for user in read_user_ids(file))]
+    _say(erase(ids, skip=files, **options))
 
 
 def _embed(options: Options) -> None:
     from audience_reg.study.fit.graphs import embed
 
     # Follows alone make no corpus, and need none of the options that say what an article or a label is.
-    reads_articles = set(options) & set(READING) - {"columns"}
-    data = _load(options) if reads_articles else options.pop("data")
-    reading = _reading(options)
-    embed(data, **options, **reading)
+    if options.keys() & set(READING) - {"columns"}:
+        options["data"] = _load(options)
+    embed(**options)
     _say(f"The encoder is in {options['output_dir']}. It holds a vector for each user: keep it private.")
 
 
@@ -210,10 +194,8 @@ def _compare(options: Options) -> None:
     from audience_reg.study.compare import compare
 
     gc.freeze()  # as in `_train`
-    own = ("output_dir", "setups", "seeds", "controls", "show_user_text", "map_articles", *SPLIT_OPTIONS, *RUN_FIELDS)
-    corpus = _load(options)
-    named = _take(options, own)
-    comparison = compare(corpus, training=options, **named)
+    own = ("setups", "seeds", "controls", "show_user_text", "map_articles", *TRAINING, *RUN_FIELDS)
+    comparison = compare(_load(options), **_take(options, own), training=options)
     _say(f"{comparison}\n\nThe report is {comparison.output_dir / 'report.html'}")
 
 
@@ -223,36 +205,17 @@ class _PrintableLog(logging.Formatter):
 
 
 @contextmanager
-def _logging_to_terminal() -> Iterator[None]:
-    """Show the package's account of its work. A program that calls `main` gets its logging back as it was."""
-    package = logging.getLogger("audience_reg")
-    root = logging.getLogger()
-    level = package.level
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableLog())
-    if not root.handlers:
-        root.addHandler(handler)
-    package.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        package.setLevel(level)
-        root.removeHandler(handler)
-
-
-@contextmanager
 def _stopping_cleanly() -> Iterator[None]:
     """On Ctrl-C or `kill`, remove what is half-written and say one line, whatever error a library makes of it."""
-    received: list[signal.Signals] = []
+    received: list[int] = []
 
     def stop(number: int, frame: object) -> None:
-        received.append(signal.Signals(number))
+        received.append(number)
         raise KeyboardInterrupt
 
     earlier = {}
     if threading.current_thread() is threading.main_thread():
-        heeded = [number for number in STOPPED_BY if signal.getsignal(number) != signal.SIG_IGN]
-        earlier = {number: signal.signal(number, stop) for number in heeded}
+        earlier = {one: signal.signal(one, stop) for one in STOPPED_BY if signal.getsignal(one) != signal.SIG_IGN}
     try:
         yield
     except BaseException:
@@ -265,28 +228,31 @@ def _stopping_cleanly() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """torch and transformers make a million objects as they load, which Python would search for garbage many times."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
+def _run(argv: Sequence[str], stack: ExitStack) -> None:
+    """The `stack` gives a program that calls `main` its logging and its garbage collector back as they were."""
+    # torch and transformers make a million objects as they load, which Python would search for garbage many times.
+    stack.callback(gc.set_threshold, *gc.get_threshold())
+    stack.callback(gc.unfreeze)
+    gc.set_threshold(100_000)
+    command, options = parse(argv)
 
-
-def _run(command: str, options: Options) -> None:
     from audience_reg.storage import writing_to
 
+    stack.enter_context(quiet_package(logging.INFO))
+    if not logging.root.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(_PrintableLog())
+        logging.root.addHandler(handler)
+        stack.callback(logging.root.removeHandler, handler)
     if "class_descriptions" in options:
         from audience_reg.study.descriptions import read_descriptions
 
         options["class_descriptions"] = read_descriptions(options["class_descriptions"])
-    folder = options.get("output_dir")  # the libraries that write there report a full disk in many ways
-    with _logging_to_terminal(), writing_to(Path(folder)) if folder else nullcontext():
-        COMMANDS[command](options)
+    if "columns" in options:
+        options["columns"] = dict(options["columns"])
+    if folder := options.get("output_dir"):  # the libraries that write there report a full disk in many ways
+        stack.enter_context(writing_to(Path(folder)))
+    COMMANDS[command](options)
 
 
 COMMANDS: dict[str, Callable[[Options], None]] = {
@@ -310,8 +276,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _stopping_cleanly(), _collecting_seldom():
-            _run(*parse(sys.argv[1:] if argv is None else argv))
+        with _stopping_cleanly(), ExitStack() as stack:
+            _run(sys.argv[1:] if argv is None else argv, stack)
     except BrokenPipeError:  # as in `predict ... | head`; the redirection keeps the last flush quiet
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except MemoryError:

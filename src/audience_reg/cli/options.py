@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,12 +18,13 @@ from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, SET_BY_RUN, SETU
 TRAINING_COMMANDS = ("train", "compare")
 DATA_HELP = "a corpus folder, a table, a platform's dump, or a public data set: its folder, archive, URL or Hub id"
 MODEL_HELP = "a folder that `train` or `save_model` wrote, or a Hub id"
-OUTPUT_HELP = "a file for the JSON lines; FILE.csv gives a table for reviewers"
 SETUP_HELP = ", ".join(SETUPS) + "; default: auto"
 RELATION_HELP = "auto: followers, or co-share without follows"
+SEVERAL = {"nargs": "+", "action": "extend"}  # values of an option, which may be repeated
 ALSO = "Every field of transformers.TrainingArguments is an option too, such as --num_train_epochs, --bf16 or --seed."
 
 Parser = argparse.ArgumentParser
+Add = Callable[..., object]  # a parser's `add_argument`
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -36,30 +37,30 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     for name, (summary, add_options) in COMMANDS.items():
         parents = []
         if name in TRAINING_COMMANDS and name in argv[:1]:
-            wants_help = "--help" in argv or "-h" in argv
-            parents.append(_training_help() if wants_help else _training_options())
+            parents = [_training_help() if {"--help", "-h"} & set(argv) else _training_options()]
         command_parser = commands.add_parser(
             name,
             help=summary,
-            description=summary[0].upper() + summary[1:] + ".",
+            description=summary,
             argument_default=argparse.SUPPRESS,  # so that the defaults stay in the functions that are called
             allow_abbrev=False,
             conflict_handler="resolve",  # a few training arguments are options of the run too
             parents=parents,
         )
-        add_options(command_parser)
+        add_options(command_parser.add_argument)
+        if name in TRAINING_COMMANDS:
+            command_parser.usage = "%(prog)s DATA --output_dir DIR [options]"
+            command_parser.epilog = ALSO
         if name not in ("demo", "export", "erase"):
-            _add_reading_options(command_parser)
+            _add_reading_options(command_parser.add_argument_group("reading the data").add_argument)
 
     options = vars(parser.parse_args(argv))
     command = options.pop("command")
     command_parser = commands.choices[command]
     if "config" in options:
         options = read_config(options.pop("config"), command_parser) | options
-    if command in TRAINING_COMMANDS:
-        for name, shown in (("data", "DATA"), ("output_dir", "--output_dir")):
-            if name not in options:
-                command_parser.error(f"{shown} is required, here or in the file of --config")
+    if command in TRAINING_COMMANDS and not options.keys() >= {"data", "output_dir"}:
+        command_parser.error("DATA and --output_dir are both required, here or in the file of --config")
     # No shell has expanded a "~" that stands in a file, or after "--output_dir=".
     paths = {name: os.path.expanduser(text) for name, text in options.items() if isinstance(text, str)}  # noqa: PTH111
     return command, options | paths
@@ -89,14 +90,11 @@ def _training_help() -> Parser:
     parser = Parser(add_help=False)
     group = parser.add_argument_group("the trainer")
     for option in fields(AudienceOptions):
-        if option.name in SET_BY_RUN:
-            continue
-        text = option.metadata["help"].replace("%", "%%")
-        if option.name == "audience_size":
-            text = "Users per article, or 'all'. " + text
-        if option.default is not None:
-            text += f" Default: {option.default}."
-        group.add_argument(f"--{option.name}", metavar="VALUE", help=text)
+        if option.name not in SET_BY_RUN:
+            default = "" if option.default is None else f" Default: {option.default}."
+            text = option.metadata["help"].replace("%", "%%")
+            also = " Give a number, or 'all'." * (option.name == "audience_size")
+            group.add_argument(f"--{option.name}", metavar="VALUE", help=text + also + default)
     return parser
 
 
@@ -111,50 +109,47 @@ def _column_mapping(text: str) -> tuple[str, str]:
     return ours, theirs
 
 
-def _add_columns(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
+def _add_columns(add: Add) -> None:
+    add(
         "--columns",
         type=_column_mapping,
-        nargs="+",
-        action="extend",
         metavar="OURS=YOURS",
-        help="names of your own, such as articles.text=body",
+        help="your names, such as articles.text=body",
+        **SEVERAL,
     )
 
 
-def _add_reading_options(parser: Parser) -> None:
-    group = parser.add_argument_group("reading the data")
-    _add_columns(group)
-    group.add_argument(
+def _add_reading_options(add: Add) -> None:
+    _add_columns(add)
+    add(
         "--articles",
         choices=["posts", "links"],
         help="in a platform's dump, what is classified: posts, or the pages that they link to",
     )
-    group.add_argument("--labels_file", metavar="FILE", help="a table of id and label, if not beside the data")
-    names: dict[str, Any] = {"metavar": "NAME", "nargs": "+", "action": "extend"}
-    group.add_argument("--unlabelled", help="labels that mean that an article has none, such as unknown", **names)
-    group.add_argument("--classes", help="labels that are real classes, though they look like a missing value", **names)
+    add("--labels_file", metavar="FILE", help="a table of id and label, if not beside the data")
+    add("--unlabelled", metavar="NAME", help="labels that mean that an article has none, such as unknown", **SEVERAL)
+    add("--classes", metavar="NAME", help="real classes that look like a missing value", **SEVERAL)
 
 
-def _add_teacher_options(parser: Parser) -> None:
-    add = parser.add_argument
+def _add_teacher_options(add: Add) -> None:
     add("--text_encoder", metavar="NAME", help="a pretrained model, by Hub id or folder, as one more view of the text")
     add("--class_descriptions", metavar="FILE", help="a table of label and description: a sentence on each class")
 
 
-def _add_flag_options(parser: Parser, purpose: str, *, precision: bool = False) -> None:
-    add = parser.add_argument
+def _add_flag_options(add: Add, purpose: str) -> None:
     add("--flag", metavar="LABEL", help=purpose)
     add("--budget", type=float, metavar="SHARE", help="the share of the articles to flag")
-    if precision:
-        add("--precision", type=float, metavar="P", help="the share of the flagged ones that should have the label")
 
 
-def _add_run_options(parser: Parser, values: str | None = None) -> None:
+def _add_line_options(add: Add, explanation: str) -> None:
+    add("--explain", action="store_true", help=explanation)
+    _add_flag_options(add, "add `flagged`, for this label; with --precision or --budget")
+    add("--precision", type=float, metavar="P", help="the share of the flagged ones that should have the label")
+    add("--output", metavar="FILE", help="a file for the JSON lines; FILE.csv gives a table for reviewers")
+
+
+def _add_run_options(add: Add, values: str | None = None) -> None:
     """What `train` and `compare` share. `values` is "+" where an option may list several, to be compared."""
-    parser.usage = "%(prog)s DATA --output_dir DIR [options]"
-    parser.epilog = ALSO
-    add = parser.add_argument
     add("data", nargs="?", help=DATA_HELP)
     add("--output_dir", metavar="DIR", help="where the results go")
     add("--config", metavar="FILE", help="options from a JSON or YAML file; those given here win")
@@ -168,7 +163,7 @@ def _add_run_options(parser: Parser, values: str | None = None) -> None:
     add("--relation", choices=RELATIONS, nargs=values, help=RELATION_HELP)
     add("--word_vectors", help="for cnn and han: a GloVe or word2vec text file, or a Hub repository")
     add("--user_encoder", help="a Hub id or folder to encode users' text with")
-    _add_teacher_options(parser)
+    _add_teacher_options(add)
     add("--max_length", type=int, help="tokens read of each article")
     add("--patience", type=int, help="evaluations without a gain before training stops (3); 0 never stops")
     add("--split", nargs=values, help="auto, stratified, group, time, given, given:NAME, kfold or group-kfold")
@@ -185,89 +180,78 @@ def _add_run_options(parser: Parser, values: str | None = None) -> None:
     )
 
 
-def _demo(parser: Parser) -> None:
-    parser.add_argument("--output_dir", help="default: a new folder named audience-reg-demo")
+def _demo(add: Add) -> None:
+    add("--output_dir", help="default: a new folder named audience-reg-demo")
 
 
-def _inspect(parser: Parser) -> None:
-    parser.add_argument("data", help=DATA_HELP)
-    parser.add_argument("--json", action="store_true")
+def _inspect(add: Add) -> None:
+    add("data", help=DATA_HELP)
+    add("--json", action="store_true")
 
 
-def _convert(parser: Parser) -> None:
-    add = parser.add_argument
+def _convert(add: Add) -> None:
     add("data", nargs="+", help=DATA_HELP)
     add("--users", choices=["same", "separate"], help="whether one user id in two corpora is one person")
     add("--output_dir", required=True)
 
 
-def _sample(parser: Parser) -> None:
-    add = parser.add_argument
+def _sample(add: Add) -> None:
     add("data", help=DATA_HELP)
     add("--size", type=int, metavar="N", required=True, help="how many articles")
     add("--output", metavar="FILE", required=True, help="the sheet to write, such as sheet.csv")
     add("--seed", type=int)
     add("--typical", action="store_true", help="the most typical articles: they train best, but cannot measure")
     add("--models", nargs="+", metavar="MODEL", help="draw where labels say most about one classifier, or two")
-    _add_flag_options(parser, "with --models: the label that they look for")
-    _add_teacher_options(parser)
+    _add_flag_options(add, "with --models: the label that they look for")
+    _add_teacher_options(add)
 
 
-def _train(parser: Parser) -> None:
-    parser.add_argument("--setup", help=SETUP_HELP)
-    parser.add_argument("--control", choices=["none", "shuffled", "recomposed"])
-    _add_run_options(parser)
+def _train(add: Add) -> None:
+    add("--setup", help=SETUP_HELP)
+    add("--control", choices=["none", "shuffled", "recomposed"])
+    _add_run_options(add)
 
 
-def _predict(parser: Parser) -> None:
-    add = parser.add_argument
+def _predict(add: Add) -> None:
     add("model", help=MODEL_HELP)
     add("data", help="a table of articles, a corpus, or - for standard input")
-    add("--explain", action="store_true", help="add the words that weighed most; for ngrams and tfidf")
-    _add_flag_options(parser, "add `flagged`, for this label; with --precision or --budget", precision=True)
+    _add_line_options(add, "add the words that weighed most; for ngrams and tfidf")
     add("--per_device_eval_batch_size", type=int, dest="batch_size")
-    add("--output", metavar="FILE", help=OUTPUT_HELP)
 
 
-def _score(parser: Parser) -> None:
-    add = parser.add_argument
+def _score(add: Add) -> None:
     add("model", help=MODEL_HELP)
     add("data", help="a corpus or a table, with labels")
     add("--against", metavar="OTHER", help="another classifier: say which of the two to keep")
-    _add_flag_options(parser, "also give the precision and recall of what is flagged for this label")
+    _add_flag_options(add, "also give the precision and recall of what is flagged for this label")
     add("--save", action="store_true", help="store the figures and thresholds with the model, for predict --precision")
     add("--json", action="store_true", help="print every figure, and the summary to standard error")
     add("--per_device_eval_batch_size", type=int, dest="batch_size")
 
 
-def _label(parser: Parser) -> None:
-    add = parser.add_argument
+def _label(add: Add) -> None:
     add("data", help=DATA_HELP)
-    add("--explain", action="store_true", help="add `evidence`: the labelled articles and accounts that weighed most")
-    _add_flag_options(parser, "add `flagged`, for this label; with --precision or --budget", precision=True)
-    _add_teacher_options(parser)
+    _add_line_options(add, "add `evidence`: the labelled articles and accounts that weighed most")
+    _add_teacher_options(add)
     add("--labels", type=int, metavar="N", help="keep so many labels, to see what a few would give")
     add("--label_fraction", type=float, help="the same, as a share")
     add("--seed", type=int)
-    add("--output", metavar="FILE", help=OUTPUT_HELP)
 
 
-def _export(parser: Parser) -> None:
-    parser.add_argument("model", help=MODEL_HELP)
-    parser.add_argument("--output_dir", required=True, help="a new or empty folder, for model.onnx and tokenizer.json")
+def _export(add: Add) -> None:
+    add("model", help=MODEL_HELP)
+    add("--output_dir", required=True, help="a new or empty folder, for model.onnx and tokenizer.json")
 
 
-def _erase(parser: Parser) -> None:
-    add = parser.add_argument
+def _erase(add: Add) -> None:
     add("paths", nargs="*", default=[], metavar="PATH", help="a corpus folder, graph encoder or UNES classifier")
-    add("--users", nargs="+", action="extend", metavar="ID", help="the users' ids")
+    add("--users", metavar="ID", help="the users' ids", **SEVERAL)
     add("--users_file", metavar="FILE", help="a file with one id a line, or a table with a user_id column")
     add("--dry_run", action="store_true", help="list what would go, and change nothing")
-    _add_columns(parser)
+    _add_columns(add)
 
 
-def _embed(parser: Parser) -> None:
-    add = parser.add_argument
+def _embed(add: Add) -> None:
     add("data", help=DATA_HELP + "; or a folder with only follows")
     add("--method", choices=GRAPH_METHODS, default="prone")
     add("--relation", choices=RELATIONS, default="auto", help=RELATION_HELP)
@@ -277,14 +261,13 @@ def _embed(parser: Parser) -> None:
     add("--output_dir", required=True)
 
 
-def _compare(parser: Parser) -> None:
-    add = parser.add_argument
+def _compare(add: Add) -> None:
     add("--setups", nargs="+", help=SETUP_HELP)
     add("--seeds", type=int, help="how many: 5, or with few labels 2 in five folds")
     add("--controls", nargs="+", choices=["shuffled", "recomposed"], help="shuffled is always run")
     add("--show_user_text", action="store_true", help="quote users in the report")
     add("--map_articles", nargs=2, metavar="ID", help="two articles whose audiences the report maps")
-    _add_run_options(parser, values="+")
+    _add_run_options(add, values="+")
 
 
 COMMANDS = {
@@ -329,7 +312,7 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
 
 def _read_mapping(path: str) -> dict[str, Any]:
     content = Path(path).read_bytes()
-    is_json = Path(path).suffix.lower() == ".json"
+    is_json = path.lower().endswith(".json")
     try:
         mapping = json.loads(content, object_pairs_hook=_without_repeats) if is_json else _read_yaml(content)
     except (ValueError, yaml.YAMLError, RecursionError) as error:

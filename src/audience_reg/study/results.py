@@ -1,6 +1,6 @@
 """The finished runs of a comparison, and every score and interval that they give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, product
@@ -13,26 +13,21 @@ import pandas as pd
 from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import can_learn, task_of
 from audience_reg.errors import InputError
-from audience_reg.study.scoring.metrics import MAIN_METRIC, jackknife
+from audience_reg.study.scoring.metrics import MAIN_METRIC, score
 from audience_reg.study.scoring.significance import Scores, classical_tests, interval, measure
-from audience_reg.study.scoring.test_set import Interval, TestSet
+from audience_reg.study.scoring.test_set import NO_GAIN, UNKNOWN, Interval, TestSet
 from audience_reg.study.setups import VARIANTS, Run, get_setup
 from audience_reg.training.hub.files import public_name
 
 CONTROLS = ("shuffled", "recomposed")
 LEVEL = 0.95
 KEPT_VECTORS = 500  # enough for a map
-IN_WORDS = {
-    "setup": "{}",
-    "control": "{}",
-    "model": "{}",
+IN_WORDS = {  # the conditions whose value is not enough
     "split": "{} split",
     "label_fraction": "{:g}% of labels",
     "labels": "{} labels",
     "selection": "{} users",
     "post_selection": "{} posts",
-    "graph_method": "{}",
-    "relation": "{}",
 }
 
 
@@ -83,10 +78,14 @@ class Arm(NamedTuple):
             run.setup, run.control, model, split, float(run.label_fraction), **variants, labels=run.labels or "all"
         )
 
+    @property
+    def choices(self) -> dict[str, Any]:
+        """Its fields, but for those that have no effect on it."""
+        return {name: value for name, value in self._asdict().items() if value != "none" or name == "control"}
+
     def matches(self, wanted: Mapping[str, Any]) -> bool:
         """A choice that has no effect on this arm matches any value."""
-        own = self._asdict()
-        return all(own[name] == value or (own[name] == "none" and name != "control") for name, value in wanted.items())
+        return all(self.choices.get(name, value) == value for name, value in wanted.items())
 
 
 CONDITIONS = Arm._fields[2:]
@@ -113,6 +112,7 @@ class Results:
         self.metric = "average_precision" if self.rare_labels else MAIN_METRIC[self.task]  # verdicts go by it
         self.rows = {name: np.concatenate([fold.test for fold in folds]) for name, folds in self.splits.items()}
         self.sources = {name: _sources(self.corpus, rows) for name, rows in self.rows.items()}
+        self.varied = [name for name in CONDITIONS if len({getattr(arm, name) for arm in self.arms} - {"none"}) > 1]
         self._measured: dict[tuple[Arm, str, tuple[int, ...]], dict[str, Scores]] = {}
 
     @cached_property
@@ -124,18 +124,9 @@ class Results:
             by_seed = zip(seeds, self.probabilities(arm), strict=True)
             parts = product(by_seed, np.unique(sample.folds), self.sources[arm.split].items())
             for (seed, said), fold, (source, places) in parts:
-                own = places[sample.folds[places] == fold]
-                if len(own):
-                    found = jackknife(
-                        sample.labels[own],
-                        said[own],
-                        sample.label_names,
-                        0 * own,
-                        sample.weights[own],
-                        None,
-                        sample.ranked,
-                    )
-                    rows += [(*arm[:2], seed, fold, source, metric, found[metric][0], *arm[2:]) for metric in found]
+                if len(own := places[sample.folds[places] == fold]):
+                    found = score(sample.labels[own], said[own], sample.label_names, sample.weights[own], sample.ranked)
+                    rows += [(*arm[:2], seed, fold, source, *figure, *arm[2:]) for figure in found.items()]
         table = pd.DataFrame(
             rows, columns=["setup", "control", "seed", "fold", "source", "metric", "value", *CONDITIONS]
         )
@@ -171,21 +162,21 @@ class Results:
         """The interval of an arm's score, or of its difference from another's."""
         if not 0 < level < 1:
             raise InputError(f"level must be between 0 and 1, not {level}. For 95%, give 0.95.")
-        if source not in self.sources[arm.split]:
-            raise InputError(f"No test article has the source {source!r}. Choose from {list(self.sources[arm.split])}.")
-        arms = [arm, other] if other else [arm]
-        if not self.seeds(*arms) or not np.array_equal(self.rows[arm.split], self.rows[arms[-1].split]):
+        if source not in (sources := list(self.sources[arm.split])):
+            raise InputError(f"No test article has the source {source!r}. Choose from {sources}.")
+        paired = other or arm
+        if not self.seeds(arm, paired) or not np.array_equal(self.rows[arm.split], self.rows[paired.split]):
             raise InputError("Runs can be paired only if they share their test articles and some seeds.")
         metric = metric or self.metric
-        measured = self.measured(arm, source, *arms)
+        measured = self.measured(arm, source, paired)
         if metric not in measured:
             raise InputError(f"Source {source!r} has no metric {metric!r}. Choose from {', '.join(measured)}.")
         if self.is_withheld:
-            return Interval(np.nan, np.nan, np.nan)
+            return UNKNOWN
         scores = measured[metric]
         if other:
             if self.is_same_model(arm, other):
-                return Interval(0.0, 0.0, 0.0)  # on any test set
+                return NO_GAIN
             scores -= self.measured(other, source, arm)[metric]
         return interval(self.sample(arm.split, source), scores, level)
 
@@ -203,8 +194,7 @@ class Results:
 
     def partner(self, arm: Arm, **changes: Any) -> Arm | None:
         """The arm that is like this one, but for `changes`."""
-        wanted = {name: value for name, value in arm._asdict().items() if value != "none" or name == "control"}
-        return next((other for other in self.arms if other != arm and other.matches(wanted | changes)), None)
+        return next((other for other in self.arms if other != arm and other.matches(arm.choices | changes)), None)
 
     def opponents(self, arm: Arm) -> dict[str, Arm]:
         """What a setup is held against: base, its controls and its rival, where they were run."""
@@ -214,15 +204,14 @@ class Results:
             found[rival] = self.partner(arm, setup=rival)
         return {name: other for name, other in found.items() if other and self.seeds(arm, other)}
 
-    def name(self, arm: Arm, omit: Sequence[str] = ()) -> str:
+    def name(self, arm: Arm, omit: Collection[str] = ()) -> str:
         """An arm in words, with only those of its conditions that vary in this comparison."""
         values = arm._replace(model=Path(arm.model).name, label_fraction=100 * arm.label_fraction)._asdict()
-        constant = [name for name in CONDITIONS if len({getattr(one, name) for one in self.arms} - {"none"}) < 2]
-        shown = [name for name in IN_WORDS if values[name] != "none" and name not in (*omit, *constant)]
-        return ", ".join(IN_WORDS[name].format(values[name]) for name in shown)
+        shown = [name for name in ("setup", "control", *self.varied) if values[name] != "none" and name not in omit]
+        return ", ".join(IN_WORDS.get(name, "{}").format(values[name]) for name in shown)
 
 
 def _sources(corpus: Corpus, rows: np.ndarray) -> dict[str, np.ndarray]:
     """The places of each source's articles among `rows`; "all" is everything."""
     names = corpus.table("articles")["source"].take(rows).to_pandas().replace("all", "all (source)")
-    return {"all": np.arange(len(rows)), **dict(sorted(names.groupby(names).indices.items()))}
+    return {"all": np.arange(len(rows))} | names.groupby(names).indices

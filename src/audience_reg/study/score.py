@@ -1,12 +1,10 @@
 """How good a saved classifier is on labels that it has not seen, and whether it is better than another."""
 
 import json
-import math
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from scipy import special
@@ -24,24 +22,15 @@ from audience_reg.study.flagging import Flagging
 from audience_reg.study.predictor import Predictor, Unes, load_predictor
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.assessment import FILE, Assessment, Predictions, Scores, findings_for
-from audience_reg.study.scoring.metrics import MAIN_METRIC, NAMES, in_prose
+from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
 from audience_reg.study.scoring.significance import gains
-from audience_reg.study.scoring.test_set import Interval, TestSet
+from audience_reg.study.scoring.test_set import UNKNOWN, Interval, TestSet
 from audience_reg.study.scoring.weighting import find_weighting
 from audience_reg.study.seen import seen_by
 
 Model: TypeAlias = str | os.PathLike[str]
 
 KINDS = {SINGLE_LABEL: "one class", MULTI_LABEL: "several labels", REGRESSION: "a number"}
-UNKNOWN = Interval(np.nan, np.nan, np.nan)
-
-
-class Judged(NamedTuple):
-    """What one classifier says of the test articles."""
-
-    scores: np.ndarray  # (n, C)
-    chosen: np.ndarray | None  # (n, C) bool. A regression decides nothing
-    flagged: np.ndarray  # (n,) bool. All false without a label to flag
 
 
 def score(
@@ -82,26 +71,50 @@ def score(
     models = [model] if against is None else [model, against]
     predictors = [load_predictor(one, batch_size) for one in models]
     corpus = Corpus.load(data, columns=columns)
-    names = predictors[0].names
-    column = flagging.column(model, names)
-    if column is not None and corpus.task == REGRESSION:
+    column = flagging.column(model, predictors[0].names)
+    if flag is not None and corpus.task == REGRESSION:
         raise InputError(f"{corpus.name} has no classes, so what is flagged has no precision. Leave out --flag.")
 
     seen = [seen_by(one, corpus) for one in models]
     unseen = np.flatnonzero(~np.any([one.articles for one in seen], axis=0))
-    tested = _labelled_among(unseen, corpus, models)
-    sample = _test_set(corpus, unseen, tested, predictors, models)
-    classes = _classes(predictors[0], corpus)
-    ours, *others = (_judge(one, corpus, unseen, tested, sample, classes, column, budget) for one in predictors)
+    labelled = np.flatnonzero(is_labelled(corpus.labels()))
+    tested = np.intersect1d(labelled, unseen)
+    draw = f"`audience-reg sample --models {' '.join(map(str, models))}`"
+    if not len(labelled):
+        raise InputError(f"{corpus.name} has no labels to score on. Draw articles to label with `audience-reg sample`.")
+    if not len(tested):
+        raise InputError(
+            f"{' or '.join(map(str, models))} has seen every labelled article of {corpus.name}, with its label or "
+            f"without. Add newer articles, and label some with {draw}."
+        )
+    labels = _labels_for(predictors, models, corpus, tested)
+    weighting = find_weighting(corpus, corpus.labels(), unseen).take(tested)
+    sample = TestSet(labels, predictors[0].names, 0 * tested, near_copies(corpus)[tested], None, weighting)
+
+    rows = unseen if budget else tested  # a budget is spent on all of them, as `predict` spends it
+    places = np.searchsorted(rows, tested)
+    said = []  # by each classifier, with a column for each class of the first
+    flags = []
+    for predictor in predictors:
+        outputs = outputs_for(predictor, corpus, rows)
+        is_class = _classes(predictor, corpus)[:, None] == _classes(predictors[0], corpus)
+        chosen = outputs.chosen[places] @ is_class
+        said.append((outputs.scores[places] @ is_class, None if corpus.task == REGRESSION else chosen))
+        if budget and is_class[:, column].any():
+            flags.append(_within_budget(log_odds(outputs, is_class[:, column].argmax()), budget, places, sample))
+        elif column is not None:
+            flags.append(chosen[:, column])
 
     method = f"It was tested on {len(tested):,} labelled articles of {Path(corpus.name).name}."
     if len(unseen) < len(corpus.articles):
         method += f" The figures are for the {len(unseen):,} articles that are neither seen nor a copy of a seen one."
     findings = findings_for(corpus, sample, "given", reads_audience=isinstance(predictors[0], Unes))
-    assessment = Assessment(sample, Predictions(*ours[:2]), _labels_trained(model), method, findings=findings)
+    assessment = Assessment(sample, Predictions(*said[0]), _labels_trained(model), method, None, findings)
+    unknown = {}
     if any(one.calibrated[tested].any() for one in seen):
-        assessment.figures.update(ece=UNKNOWN, brier=UNKNOWN)
+        unknown = {"ece": UNKNOWN, "brier": UNKNOWN}
         assessment.method += " They calibrated the model, so they cannot measure its calibration."
+    assessment.figures |= unknown
     scores = assessment.scores()
 
     lines = [scores.summary]
@@ -112,26 +125,15 @@ def score(
         if not own.is_known
     ]
     if column is not None:
-        lines.append(_add_flags(scores, sample, ours.flagged, column, budget))
-    if others:
-        lines.append(_add_gains(scores, assessment, ours, others[0], column, models))
+        lines.append(_add_flags(scores, sample.for_flagged(), flags[0], column, budget))
+    if against is not None:
+        found = gains(sample, *said, flags=np.stack([sample.truth[:, column], *flags]) if flags else None) | unknown
+        scores.add("gain", found, is_withheld=weighting.is_withheld)
+        lines.append(_which_to_keep(found, sample, model, against, f"Label more with {draw}."))
     if save:
         lines.append(_save(assessment, Path(model), corpus.name))
-    scores.summary = "\n".join(filter(None, lines))
+    scores.summary = "\n".join(lines)
     return scores
-
-
-def _labelled_among(unseen: np.ndarray, corpus: Corpus, models: Sequence[Model]) -> np.ndarray:
-    labelled = is_labelled(corpus.labels())
-    if not labelled.any():
-        raise InputError(f"{corpus.name} has no labels to score on. Draw articles to label with `audience-reg sample`.")
-    if not labelled[unseen].any():
-        names = list(map(str, models))
-        raise InputError(
-            f"{' or '.join(names)} has seen every labelled article of {corpus.name}, with its label or without. "
-            f"Add newer articles, and label some with `audience-reg sample --models {' '.join(names)}`."
-        )
-    return unseen[labelled[unseen]]
 
 
 def _classes(predictor: Predictor, corpus: Corpus) -> np.ndarray:
@@ -143,14 +145,15 @@ def _classes(predictor: Predictor, corpus: Corpus) -> np.ndarray:
     return np.arange(len(names)).astype(str) if are_numbers else np.array(names)
 
 
-def _test_set(
-    corpus: Corpus, unseen: np.ndarray, tested: np.ndarray, predictors: Sequence[Predictor], models: Sequence[Model]
-) -> TestSet:
-    """The `tested` articles, with their labels in the first classifier's terms, and weighted to stand for `unseen`."""
+def _labels_for(
+    predictors: Sequence[Predictor], models: Sequence[Model], corpus: Corpus, tested: np.ndarray
+) -> np.ndarray:
+    """The `tested` articles' labels in the first classifier's terms. One that cannot give such labels is refused."""
     task = task_in(predictors[0].config)
     labels = corpus.labels()[tested]
-    truth = labels if corpus.task == REGRESSION else truth_table(labels, len(corpus.label_names))
-    used = np.array(corpus.label_names)[np.atleast_1d(truth.any(axis=0))]
+    names = np.array(corpus.label_names)
+    truth = truth_table(labels, len(names))
+    used = names[truth.any(axis=0)]
     # A label that applies alone on every article of a file reads as a class.
     needed = MULTI_LABEL if (task, corpus.task) == (MULTI_LABEL, SINGLE_LABEL) else corpus.task
     for predictor, model in zip(predictors, models, strict=True):
@@ -165,13 +168,10 @@ def _test_set(
                 "Spell the labels as the model does, or name its classes in the `id2label` of its config."
             )
 
-    if task != REGRESSION:
-        truth = truth @ (np.array(corpus.label_names)[:, None] == _classes(predictors[0], corpus))
-        labels = truth.argmax(axis=1) if task == SINGLE_LABEL else truth.astype(np.float32)
-    weighting = find_weighting(corpus, corpus.labels(), unseen).take(tested)
-    return TestSet(
-        labels, predictors[0].names, np.zeros(len(tested), int), near_copies(corpus)[tested], None, weighting
-    )
+    if task == REGRESSION:
+        return labels
+    truth = truth @ (names[:, None] == _classes(predictors[0], corpus))
+    return truth.argmax(axis=1) if task == SINGLE_LABEL else truth.astype(float)
 
 
 def outputs_for(predictor: Predictor, corpus: Corpus, rows: np.ndarray) -> Outputs:
@@ -188,42 +188,15 @@ def log_odds(outputs: Outputs, column: int) -> np.ndarray:
     return logits[:, column] - others
 
 
-def _judge(
-    predictor: Predictor,
-    corpus: Corpus,
-    unseen: np.ndarray,
-    tested: np.ndarray,
-    sample: TestSet,
-    classes: np.ndarray,
-    column: int | None,
-    budget: float | None,
-) -> Judged:
-    """With a column for each of `classes`. A budget is spent on all the unseen articles, as `predict` spends it."""
-    rows = unseen if budget else tested
-    outputs = outputs_for(predictor, corpus, rows)
-    places = np.searchsorted(rows, tested)
-    is_class = _classes(predictor, corpus)[:, None] == classes
-    scores = outputs.scores[places] @ is_class
-    chosen = outputs.chosen[places] @ is_class
-    if column is None:
-        return Judged(scores, None if outputs.task == REGRESSION else chosen, np.zeros(len(tested), bool))
-
-    flagged = chosen[:, column]
-    if budget and is_class[:, column].any():
-        odds = log_odds(outputs, int(is_class[:, column].argmax()))
-        flagged = np.isin(places, np.argsort(-odds, kind="stable")[: math.floor(budget * len(rows) + 1e-9)])
-        if len(rows) == len(tested) and not sample.weighting.is_equal:  # a sheet, without the articles it stands for
-            flagged = thresholds.top_share(odds, budget, sample.weights)
-    return Judged(scores, chosen, flagged)
-
-
-def _for_flagged(sample: TestSet) -> TestSet:
-    return replace(sample, weighted_by=sample.weighting.for_flagged())
+def _within_budget(odds: np.ndarray, budget: float, places: np.ndarray, sample: TestSet) -> np.ndarray:
+    """Which of the sample's articles, at these `places` among all, have the highest odds."""
+    if len(odds) == len(places) and not sample.weighting.is_equal:  # a sheet, without the articles that it stands for
+        return thresholds.top_share(odds, budget, sample.weights)
+    return np.isin(places, np.argsort(-odds, kind="stable")[: int(budget * len(odds) + 1e-9)])
 
 
 def _add_flags(scores: Scores, sample: TestSet, flagged: np.ndarray, column: int, budget: float | None) -> str:
     """Adds the precision and recall of what is flagged, and gives them in a sentence."""
-    sample = _for_flagged(sample)
     found = thresholds.of_flags(sample, sample.truth[:, column], flagged)
     if budget and not sample.weighting.is_equal:  # a sheet for another model may have missed what only this one flags
         covered = min(np.average(flagged, weights=sample.weights) / budget, 1)
@@ -239,26 +212,11 @@ def _add_flags(scores: Scores, sample: TestSet, flagged: np.ndarray, column: int
     return f"In {what}, precision is {precision} and recall {recall}."
 
 
-def _add_gains(
-    scores: Scores, assessment: Assessment, ours: Judged, theirs: Judged, column: int | None, models: Sequence[Model]
-) -> str:
-    """Adds the paired gains, and says which model to keep."""
-    sample = assessment.sample
-    found = gains(sample, ours[:2], theirs[:2])
-    found |= {metric: UNKNOWN for metric in found if assessment.figures[metric] is UNKNOWN}
+def _which_to_keep(found: dict[str, Interval], sample: TestSet, model: Model, other: Model, more: str) -> str:
+    """By the paired gains of `model` over the `other`."""
     metric = "average_precision" if sample.rare.any() and "average_precision" in found else MAIN_METRIC[sample.task]
-    if column is not None:
-        flags = np.stack([sample.truth[:, column], ours.flagged, theirs.flagged])
-        of_flags = gains(_for_flagged(sample), ours[:2], theirs[:2], flags)
-        found |= {name: of_flags[name] for name in ("precision", "recall")}
-        metric = "precision"
-    scores.add("gain", found, is_withheld=sample.weighting.is_withheld)
-
-    model, other = models
-    gain = found[metric]
-    name = in_prose(metric) if metric in NAMES else "precision there"
+    name, gain = ("precision there", found["precision"]) if "precision" in found else (in_prose(metric), found[metric])
     said = f"Against {other}, the gain in {name} is {gain.in_words('+.3f')}."
-    more = f"Label more with `audience-reg sample --models {model} {other}`."
     if sample.weighting.is_withheld:
         return f"These labels cannot compare the two. Keep the one in use. {more}"
     if gain.low > 0 or gain.high < 0:

@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 # Control characters but for tab and newline, those that turn the direction of writing, and halves of a pair.
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 MOST_ROWS = 30
+MOST_COLUMNS = 8
 COUNTS = {
     "articles": "Articles",
     "unlabelled": "  without a label",
@@ -31,15 +32,15 @@ def printable(text: object) -> str:
 
 
 @contextmanager
-def quiet_package() -> Iterator[None]:
-    """Without the account that every run gives of itself."""
+def quiet_package(level: int = logging.ERROR) -> Iterator[None]:
+    """Without the messages below this level: by default, without the account that every run gives of itself."""
     package = logging.getLogger("audience_reg")
-    level = package.level
-    package.setLevel(logging.ERROR)
+    earlier = package.level
+    package.setLevel(level)
     try:
         yield
     finally:
-        package.setLevel(level)
+        package.setLevel(earlier)
 
 
 @contextmanager
@@ -59,33 +60,20 @@ def each_warning_once(logger: logging.Logger) -> Iterator[None]:
 
 def audit_text(audit: dict[str, Any]) -> str:
     """What `inspect` prints."""
-    sources = audit["sources"]
-    names = next(iter(sources.values()), ())
-    sizes = audit["audience_sizes"]
-    tables: list[list[tuple[Any, ...]]] = [
-        [(name, audit[key]) for key, name in COUNTS.items()],
-        [("Label", "Articles"), *audit["labels"].items()],
-        [("Target", ""), *(audit.get("target") or {}).items()],
-        [("Source", *names), *((name, *counts.values()) for name, counts in sources.items() if 0 < len(names) <= 8)],
-        [("", *sizes), ("Shares per article", *sizes.values())] if audit["shares"] else [],
-        [("Left out", ""), *audit["skipped"].items()],
+    import pandas as pd  # `--help` goes without
+
+    tables = [
+        {"In all": {name: audit[key] for key, name in COUNTS.items()}},
+        {"Articles": audit["labels"]},
+        {"Target": audit.get("target") or {}},
+        {"Shares per article": audit["audience_sizes"] if audit["shares"] else {}},
+        {"Left out": audit["skipped"]},
     ]
-    findings = "".join(f"\n- {_cell(finding['message'])}" for finding in audit["findings"])
-    shown = [_table(rows) for rows in tables if len(rows) > 1]
-    return "\n\n".join([_cell(audit["name"]), *shown, f"Findings{findings}" if findings else "No findings."])
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.6g}"
-    return f"{value:,}" if isinstance(value, int) else printable(value).replace("\n", r"\n").replace("\t", r"\t")
-
-
-def _table(rows: Sequence[Sequence[Any]]) -> str:
-    """Names on the left, figures on the right."""
-    cells = [list(map(_cell, row)) for row in rows[: MOST_ROWS + 1]]
-    first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, others)]).rstrip() for name, *rest in cells]
-    if hidden := len(rows) - len(cells):
-        lines.append(f"and {hidden:,} more: --json lists them all")
-    return "\n".join(lines)
+    frames = [*map(pd.DataFrame, tables), pd.DataFrame(audit["sources"]).T]
+    shown = [
+        frame.map("{:,.10g}".format).to_string(max_rows=MOST_ROWS, max_cols=MOST_COLUMNS)
+        for frame in frames
+        if frame.size
+    ]
+    findings = "".join(f"\n- {' '.join(finding['message'].split())}" for finding in audit["findings"])
+    return "\n\n".join([audit["name"], *shown, f"Findings{findings}" if findings else "No findings."])

@@ -1,10 +1,13 @@
 """From paired intervals to a verdict, in a word and in a sentence, and what limits a comparison."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
+
+import numpy as np
 
 from audience_reg.data.labels import REGRESSION, is_labelled
 from audience_reg.data.probabilities import decisions
@@ -21,11 +24,17 @@ WORDS = {
     "no-effect": "no useful gain",
     "hurts": "hurts",
 }
+ANSWERS = {  # by the best verdict on any setup that uses audiences
+    "helps": "Yes, with {}.",
+    "helps-without-audience": "There is a gain, but it cannot be traced to who shared.",
+    "inconclusive": "This comparison is too small to tell.",
+    "no-effect": "No, or too little to matter.",
+    "hurts": "No. It made the model worse.",
+}
 USEFUL_GAIN = 0.05  # "no-effect" is said only when a gain of this much is ruled out
 POWER = 1.4  # an effect of this many margins is found four times in five
 ERRATIC = 0.06  # a standard deviation between seeds from which a few of them no longer hold the level
 FEW_GROUPS = 10
-NAMED_LABELS = 3
 
 
 class Finding(NamedTuple):
@@ -35,7 +44,6 @@ class Finding(NamedTuple):
     differences: dict[str, Interval]  # against "base", and against its controls and rival where they were run
     verdict: str
     explanation: str
-    too_small: bool = False  # whether more labels might change the verdict
 
 
 class Verdicts(Results):
@@ -75,26 +83,20 @@ class Verdicts(Results):
     @property
     def answer(self) -> str:
         """Whether the share log is worth keeping for new texts, which the trained classifiers judge."""
-        found = [one for one in self.headlines if get_setup(one.arm.setup).uses_audience]
+        found = {one.arm: one.verdict for one in self.headlines if get_setup(one.arm.setup).uses_audience}
         if self.is_withheld:
             return "These labels cannot tell."
-        helped = [one.arm.setup for one in found if one.verdict == "helps"]
-        if helped:
-            return f"Yes, with {' and '.join(helped)}."
         if not found:
             return "No setup in this comparison uses audiences."
-        if not len(self.corpus.shares):
+        best = min(found.values(), key=list(WORDS).index)
+        if best != "helps" and not self.corpus.shares:
             return "This corpus has no shares."
-        if all(self.has_nothing_to_judge(one.arm) and not any(one.differences["base"]) for one in found):
+        if all(self.has_nothing_to_judge(arm) and self.is_base(arm) for arm in found):
             return "No. Every article has a label, so the teacher had nothing to judge."
-        said = {one.verdict for one in found}
-        if "helps-without-audience" in said:
-            return "There is a gain, but it cannot be traced to who shared."
-        if said == {"hurts"}:
-            return "No. It made the model worse."
-        if "inconclusive" in said:
-            return "This comparison is too small to tell."
-        return "No, or too little to matter."
+        return ANSWERS[best].format(" and ".join(arm.setup for arm in found if found[arm] == best))
+
+    def is_base(self, arm: Arm) -> bool:
+        return self.is_same_model(arm, self.opponents(arm)["base"])
 
     def has_nothing_to_judge(self, arm: Arm) -> bool:
         """Whether it has a teacher, and a label for every training article."""
@@ -106,27 +108,25 @@ class Verdicts(Results):
         gaps = {name: self.estimate(arm, other, level=self.level(name)) for name, other in self.opponents(arm).items()}
         if self.is_withheld:
             return Finding(arm, gaps, "inconclusive", "Its scores on the corpus cannot be measured.")
-        shuffled = gaps.get("shuffled")
-        said = verdict(gaps["base"], shuffled)
+        said = verdict(gaps["base"], gaps.get("shuffled"))
         sentences = []
         if self.has_nothing_to_judge(arm):
             sentences.append(
                 "Every training article has a label, so the teacher had nothing to judge. "
                 "Add unlabelled articles, or hide labels with --labels."
             )
-        if get_setup(arm.setup).uses_audience and not len(self.corpus.shares):
+        if get_setup(arm.setup).uses_audience and not self.corpus.shares:
             sentences.append("The corpus has no shares.")
         sentences.append(self._explain(arm, gaps, said))
 
-        open_gap = {"inconclusive": gaps["base"], "helps-without-audience": shuffled}.get(said)
-        too_small = open_gap is not None and open_gap.high >= USEFUL_GAIN
-        if open_gap and too_small:
+        open_gap = gaps.get("shuffled" if said == "helps-without-audience" else "base")
+        if open_gap and open_gap.low <= 0 and open_gap.high >= USEFUL_GAIN:  # more labels might change the verdict
             sentences.append(self._advice(arm, growth(open_gap)))
-        return Finding(arm, gaps, said, " ".join(sentences), too_small)
+        return Finding(arm, gaps, said, " ".join(sentences))
 
     def _explain(self, arm: Arm, gaps: dict[str, Interval], said: str) -> str:
         setup = get_setup(arm.setup)
-        if self.is_same_model(arm, self.opponents(arm)["base"]):
+        if self.is_base(arm):
             return "It is the same model as base."
         if said == "hurts":
             return "It scores below the base model, by more than chance explains."
@@ -136,7 +136,7 @@ class Verdicts(Results):
             return (
                 f"It is within chance of the base model. A gain above {100 * gaps['base'].high:.1f} points is unlikely."
             )
-        if not setup.uses_audience or not len(self.corpus.shares):
+        if not setup.uses_audience or not self.corpus.shares:
             return "It beats the base model, and it reads no audience."
         if "shuffled" not in gaps:
             return "It beats the base model, but no shuffled control was run to show why."
@@ -174,7 +174,7 @@ class Verdicts(Results):
         """What to know of how the verdicts were reached, a line each."""
         lines = [line for sample in self.samples.values() for line in sample.weighting.note.splitlines()]
         if self.rare_labels and not self.is_withheld:
-            named = ", ".join(self.rare_labels[:NAMED_LABELS]) + (", …" if self.rare_labels[NAMED_LABELS:] else "")
+            named = textwrap.shorten(", ".join(self.rare_labels), 60, placeholder=" …")
             lines.insert(0, f"A class is rare ({named}), so setups are judged by their ranking: by average precision.")
         return list(dict.fromkeys(lines))
 
@@ -206,16 +206,11 @@ class Verdicts(Results):
         folds = len(self.splits[split])
         if 0 < groups < FEW_GROUPS:
             yield (
-                f"The {split} split tests on {_counted(groups, 'held-out group')}. Intervals must cover groups not yet "
-                f"seen, so they are {'wide' if groups > 1 else 'unbounded'}."
-                + ("" if folds > 1 else " The group-kfold split tests on every group.")
+                f"The {split} split holds out only {groups} of the groups. Intervals must cover groups not yet seen, "
+                "so they are wide, and with one group unbounded. The group-kfold split tests on every group."
             )
-        elif any(finding.too_small and finding.arm.split == split for finding in self.findings):
-            helps = {"the kfold split": folds == 1, "five seeds": seeds < 5, "more labelled articles": True}
-            yield (
-                f"With {_counted(seeds, 'seed')} and {len(sample.labels):,} test articles, some intervals are too wide "
-                f"to show a useful gain. They narrow with {', or '.join(filter(helps.get, helps))}."
-            )
+        elif "inconclusive" in {one.verdict for one in self.findings if one.arm.split == split}:
+            yield f"With {len(sample.labels):,} test articles, some intervals are too wide to show a useful gain."
         if seeds * folds == 1:
             yield (
                 "One seed shows nothing of the luck of training, so the intervals assume that it has a standard "
@@ -261,14 +256,10 @@ def deciding(findings: Sequence[Finding]) -> Finding:
 
 def points(interval: Interval) -> str:
     """A difference in percentage points, with its interval."""
-    return "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*(100 * value for value in interval)).replace("-", "−")
+    return "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*np.multiply(100, interval)).replace("-", "−")
 
 
 def _rounded(count: float) -> int:
     """Up, to two digits."""
     unit = 10 ** max(int(math.log10(count)) - 1, 0)
     return math.ceil(count / unit) * unit
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,11 +1,11 @@
 """How good one classifier is: its scores with their intervals, and what to know before trusting them."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,33 +41,12 @@ class Scores(dict[str, Any]):
                 self[f"{prefix}_{metric}{ending}"] = None if is_withheld else _finite(value)
 
 
-@dataclass(frozen=True)
-class Predictions:
+class Predictions(NamedTuple):
     """For articles that the classifier, or its stand-in in cross-validation, did not train on. Each is (n, C)."""
 
     scores: np.ndarray  # as the saved classifier gives them
     chosen: np.ndarray | None = None  # bool: its decisions. A regression makes none
     fair_scores: np.ndarray | None = None  # by a calibration that has not seen these labels, if the saved one has
-
-
-def figures(sample: TestSet, predictions: Predictions) -> dict[str, Interval]:
-    """Every metric of any classifier on these labelled articles, and each label's prevalence."""
-    chosen = predictions.chosen
-    found = intervals(sample, predictions.scores, chosen)
-    if chosen is None:
-        return found
-    if predictions.fair_scores is not None:
-        fair = intervals(sample, predictions.fair_scores, chosen)
-        found |= {metric: fair[metric] for metric in ("ece", "brier")}
-    labelled = sample.labelled
-    for column, name in enumerate(sample.label_names):
-        truth = sample.truth[:, column]
-        given = chosen[:, column]
-        if truth.any():  # these may rest on a handful of articles, where a symmetric interval fails
-            found[f"precision_{name}"] = proportion(sample, truth, given)
-            found[f"recall_{name}"] = proportion(sample, given, truth)
-        found[f"prevalence_{name}"] = prevalence(labelled, labelled.truth[:, column])
-    return found
 
 
 @dataclass
@@ -78,12 +57,27 @@ class Assessment:
     predictions: Predictions
     labels_trained: int | None
     method: str  # how the predictions were come by
-    calibration: str | None = None
-    findings: list[Finding] = field(default_factory=list)
+    calibration: str | None
+    findings: list[Finding]
 
     @cached_property
     def figures(self) -> dict[str, Interval]:
-        return figures(self.sample, self.predictions)
+        """Every metric, and each label's prevalence."""
+        sample = self.sample
+        scores, chosen, fair_scores = self.predictions
+        found = intervals(sample, scores, chosen)
+        if chosen is None:
+            return found
+        if fair_scores is not None:
+            fair = intervals(sample, fair_scores, chosen)
+            found |= {metric: fair[metric] for metric in ("ece", "brier")}
+        columns = zip(sample.label_names, sample.truth.T, chosen.T, sample.labelled.truth.T, strict=True)
+        for name, truth, given, every_truth in columns:
+            if truth.any():  # these may rest on a handful of articles, where a symmetric interval fails
+                found[f"precision_{name}"] = proportion(sample, truth, given)
+                found[f"recall_{name}"] = proportion(sample, given, truth)
+            found[f"prevalence_{name}"] = prevalence(sample.labelled, every_truth)
+        return found
 
     def scores(self) -> Scores:
         sample = self.sample
@@ -123,19 +117,22 @@ class Assessment:
 def _headlines(sample: TestSet, found: dict[str, Interval]) -> list[str]:
     """The main scores and the rare labels. One line stands for all the scores that the test is too small to give."""
     rare = list(compress(sample.label_names, sample.labelled.rare))
-    metric = MAIN_METRIC[sample.task]
-    titles = {metric: f"Test {in_prose(metric)}"}
+    titles = {MAIN_METRIC[sample.task]: f"Test {in_prose(MAIN_METRIC[sample.task])}"}
     if rare and "average_precision" in found:
         of = f"of {rare[0]}" if len(sample.ranked) == 1 else "over the labels"
         titles["average_precision"] = f"Average precision {of}"
 
-    is_enough = len(sample.labels) >= FEWEST_TESTED and can_learn(sample.labels)
-    vague = [one for one in titles if not is_enough or np.ptp(np.clip(found[one], 0, 1)) > WIDEST_INTERVAL]
-    if "average_precision" in titles.keys() - vague and sample.truth[:, sample.ranked].sum() < FEWEST_RARE:
-        vague.append("average_precision")
-    lines = [f"{title} {found[one].in_words('.3f')}." for one, title in titles.items() if one not in vague]
+    lines = []
+    vague = []
+    for metric, title in titles.items():
+        is_narrow = np.ptp(np.clip(found[metric], 0, 1)) <= WIDEST_INTERVAL
+        has_rare = metric != "average_precision" or sample.truth[:, sample.ranked].sum() >= FEWEST_RARE
+        if is_narrow and has_rare and len(sample.labels) >= FEWEST_TESTED and can_learn(sample.labels):
+            lines.append(f"{title} {found[metric].in_words('.3f')}.")
+        else:
+            vague.append(in_prose(metric))
     if vague:
-        lines.append(f"The test is too small to give {' or '.join(map(in_prose, vague))}: {_how_small(sample)}")
+        lines.append(f"The test is too small to give {' or '.join(vague)}: {_how_small(sample)}")
 
     rare.sort(key=lambda name: found[f"prevalence_{name}"].estimate)
     for name in rare[:MOST_RARE_NAMED]:

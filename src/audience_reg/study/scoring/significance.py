@@ -9,7 +9,7 @@ from scipy import special, stats
 
 from audience_reg.data.labels import REGRESSION, task_of
 from audience_reg.data.probabilities import decisions, effective_count, truth_table
-from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, OF_RANKING, jackknife
+from audience_reg.study.scoring.metrics import OF_RANKING, jackknife
 from audience_reg.study.scoring.test_set import CROSS_VALIDATION, IMAGINED, NO_GAIN, Interval, TestSet
 
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
@@ -95,9 +95,9 @@ def gains(sample: TestSet, ours: Outputs, theirs: Outputs, flags: np.ndarray | N
     found = {metric: of_finished(sample, first[metric] - second[metric]) for metric in first}
     if flags is not None:
         truth, flagged = flags[[0, 0]], flags[1:]
-        found["precision"] = _gain_in_share(sample, truth, flagged)
-        found["recall"] = _gain_in_share(sample, flagged, truth)
-    is_same = all(np.array_equal(one, other) for one, other in zip(ours, theirs, strict=True))  # type: ignore[arg-type]
+        found["precision"] = _gain_in_share(sample.for_flagged(), truth, flagged)
+        found["recall"] = _gain_in_share(sample.for_flagged(), flagged, truth)
+    is_same = all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
     return dict.fromkeys(found, NO_GAIN) if is_same else found
 
 
@@ -107,15 +107,14 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
     totals = (weights @ among.T).clip(min=1e-12)
     shares = weights @ (hits & among).T / totals
     gaps = shares @ [1, -1]
-    influence = [1, -1] / totals[0] @ (among * (hits - shares[0, :, None]))
-    by_unit = np.bincount(sample.independent, sample.weights * influence)
+    by_unit = sample.totals([1, -1] / totals[0] @ (among * (hits - shares[0, :, None])))  # what each adds to the gap
 
     # One more article on which they differ may have gone either way (Agresti and Min 2005).
     alone = (hits > hits[::-1]) | (among > among[::-1])  # (2, n): what only that one flags
     differs = alone.any(axis=0)
-    differing = np.bincount(sample.independent, sample.weights * (differs if differs.any() else 1))
+    differing = sample.totals(differs if differs.any() else 1)
     # If nothing was drawn of what only one of them flags, such articles may have had any chance.
-    like_it = differing if alone.any(axis=1).all() else np.bincount(sample.independent, sample.weights)
+    like_it = differing if alone.any(axis=1).all() else sample.totals()
     unseen = np.average(like_it, weights=like_it) / totals[0].max()
     deviation = np.sqrt(by_unit @ by_unit + unseen**2 + gaps.var())
     margin = special.stdtrit(effective_count(differing), 0.975) * deviation if sample.degrees_of_freedom else np.inf
@@ -125,17 +124,32 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
 
 def of_finished(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
     """The interval of a score or a gain of classifiers that are not to be trained again, so no seed matters."""
-    return _around(sample, scores, math.sqrt(_squared_margin_of_test(sample, scores, (1 + level) / 2)))
+    return _around(sample, scores, _squared_margin_of_test(sample, scores, (1 + level) / 2))
 
 
 def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
-    """The mean over seeds, and the range in which it would lie with new seeds and new test articles."""
-    return _around(sample, scores, _margin(sample, scores, quantile=(1 + level) / 2))
+    """The mean over seeds, and the range in which it would lie with new seeds and new test articles.
+
+    The two margins add up as in Banerjee's interval. Unlike Satterthwaite's, it holds its level whatever their ratio.
+    """
+    quantile = (1 + level) / 2
+    seeds, folds = scores.without_fold.shape
+    runs_df = folds - 1 if seeds == 1 else (seeds - 1) * effective_count(np.bincount(sample.folds) ** 2)
+    variance = scores.variance_of_runs
+    of_runs = special.stdtrit(max(runs_df, ENOUGH_DF), quantile) ** 2 * variance
+    if runs_df < ENOUGH_DF:
+        # With fewer runs, Student's factor (13 for two seeds) hides even large gains. So the margin goes by an assumed
+        # spread of runs, unless Student's is smaller at half the error rate, as befits a second try.
+        spread = ASSUMED_SEED_SD * sample.unit(scores.metric)
+        of_runs += (special.ndtri(quantile) * spread) ** 2 / (1 + runs_df) / (seeds * folds)
+        if runs_df:
+            of_runs = min(of_runs, special.stdtrit(runs_df, (1 + quantile) / 2) ** 2 * variance)
+    return _around(sample, scores, _squared_margin_of_test(sample, scores, quantile) + of_runs)
 
 
-def _around(sample: TestSet, scores: Scores, margin: float) -> Interval:
+def _around(sample: TestSet, scores: Scores, squared_margin: float) -> Interval:
     estimate = float(scores.by_seed.mean())
-    margin += sample.weighting.skipped * sample.step(scores.metric)
+    margin = math.sqrt(squared_margin) + sample.weighting.skipped * sample.step(scores.metric)
     if not scores.is_difference:
         return sample.interval(scores.metric, estimate, margin)
     low, high = sample.bounds(scores.metric)
@@ -153,26 +167,6 @@ def _squared_margin_of_test(sample: TestSet, scores: Scores, quantile: float) ->
     return special.stdtrit(sample.degrees_of_freedom, quantile) ** 2 * variance
 
 
-def _margin(sample: TestSet, scores: Scores, quantile: float) -> float:
-    seeds, folds = scores.without_fold.shape
-    of_test = _squared_margin_of_test(sample, scores, quantile)
-    fold_sizes = np.bincount(sample.folds)
-    runs_df = folds - 1 if seeds == 1 else (seeds - 1) * effective_count(fold_sizes**2)
-
-    def banerjee(runs_df: float, runs_quantile: float = quantile) -> float:
-        """The squared margin. Unlike Satterthwaite's, it holds its level whatever the ratio of the variances."""
-        return of_test + special.stdtrit(runs_df, runs_quantile) ** 2 * scores.variance_of_runs
-
-    if runs_df >= ENOUGH_DF:
-        return math.sqrt(banerjee(runs_df))
-    # With fewer runs, Student's factor (13 for two seeds) hides even large gains. The margin is capped by what
-    # the assumed spread of runs allows; the uncapped one may be taken at half the error rate, since it is a second try.
-    spread = ASSUMED_SEED_SD * (sample.labels.std() if scores.metric in IN_TARGET_UNITS else 1)
-    assumed = special.ndtri(quantile) ** 2 * spread**2 / (1 + runs_df) / (seeds * folds)
-    uncapped = banerjee(runs_df, (1 + quantile) / 2) if runs_df else np.inf
-    return math.sqrt(min(uncapped, banerjee(ENOUGH_DF) + assumed))
-
-
 def classical_tests(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
     """The papers' tests between two trained models' (n, C) probabilities. They know nothing of seeds.
 
@@ -182,7 +176,7 @@ def classical_tests(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) ->
     task = task_of(labels)
     pair = np.stack([ours, theirs])
     if task == REGRESSION:
-        errors = np.abs(pair[..., 0] - labels)
+        errors = abs(pair[..., 0] - labels)
     else:
         errors = (decisions(pair, task) != truth_table(labels, ours.shape[1])).any(axis=2)
     won, lost = (errors < errors[::-1]).sum(axis=1).tolist()

@@ -37,6 +37,7 @@ class Interval(NamedTuple):
 
 
 NO_GAIN = Interval(0.0, 0.0, 0.0)  # of a classifier over itself, on any test set
+UNKNOWN = Interval(np.nan, np.nan, np.nan)
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ class TestSet:
     @property
     def weights(self) -> np.ndarray:
         return self.weighting.values
+
+    def for_flagged(self) -> "TestSet":
+        """With the weights by which to measure and promise a precision."""
+        return replace(self, weighted_by=self.weighting.for_flagged())
 
     @property
     def labelled(self) -> "TestSet":
@@ -121,17 +126,15 @@ class TestSet:
         parts = {"units": self.units, "folds": self.folds, "groups": self.groups}
         return {name: np.unique(ids, return_inverse=True)[1] for name, ids in parts.items() if ids is not None}
 
-    @property
-    def independent(self) -> np.ndarray:
-        """The partition whose parts are independent of each other."""
-        return self.partitions["units" if self.groups is None else "groups"]
+    def totals(self, values: np.ndarray | float = 1) -> np.ndarray:
+        """The weighted sum of (n,) values in each part that is independent of the others."""
+        return np.bincount(self.partitions["units" if self.groups is None else "groups"], self.weights * values)
 
     @cached_property
     def degrees_of_freedom(self) -> float:
         """0 for one group, which says nothing of other groups."""
-        if not self.independent.max():
-            return 0
-        return max(effective_count(np.bincount(self.independent, self.weights)) - 1, 1)
+        totals = self.totals()
+        return max(effective_count(totals) - 1, 1) if len(totals) > 1 else 0
 
     @cached_property
     def ranked(self) -> np.ndarray:
@@ -155,9 +158,12 @@ class TestSet:
         present = counts[self.ranked] if metric in OF_RANKING else counts[counts > 0]
         return len(present) / np.sqrt(np.mean(present**-2)) if len(present) else 1
 
+    def unit(self, metric: str) -> float:
+        return self.labels.std() if metric in IN_TARGET_UNITS else 1
+
     def step(self, metric: str) -> float:
         """About how far one article can move a metric."""
-        return (self.labels.std() if metric in IN_TARGET_UNITS else 1) / self.support(metric)
+        return self.unit(metric) / self.support(metric)
 
     def bounds(self, metric: str) -> tuple[float, float]:
         """The least and the most that a metric can be."""
@@ -203,15 +209,11 @@ def least_share(sample: TestSet, hits: np.ndarray, among: np.ndarray, chance: fl
     wrong = among & ~hits
     if not right.any() or not sample.degrees_of_freedom:
         return 0.0
-
-    def totals(rows: np.ndarray) -> np.ndarray:
-        return np.bincount(sample.independent[rows], sample.weights[rows])
-
     # The weight that one more miss would have, had it turned up among these.
-    like_it = totals(~hits if sample.alternatives and (~hits & ~among).any() else among)
-    own = totals(right)
+    like_it = sample.totals(~hits if sample.alternatives and (~hits & ~among).any() else among)
+    own = sample.totals(right)
     misses = 1 + sample.weighting.skipped  # an article that was drawn and left without a label may be one too
-    other = np.append(totals(wrong), np.full(misses, like_it @ like_it / like_it.sum()))
+    other = np.append(sample.totals(wrong), [like_it @ like_it / like_it.sum()] * misses)
     # Where a class's weight is an estimate, so is the ratio of the two totals.
     ratios = [weights[right].sum() / weights[wrong].sum() for weights in sample.alternatives if wrong.any()]
     doubt = np.log(np.clip(ratios, 1e-9, 1e9)).var() if ratios else 0.0
@@ -228,7 +230,8 @@ def prevalence(sample: TestSet, has_label: np.ndarray) -> Interval:
     # The labels' own counts say nothing here, since people chose them.
     draws = [np.average(has_label, weights=other) for other in sample.alternatives]
     low, high = np.quantile(draws, [0.0125, 0.9875]).tolist()
-    return Interval(counted.estimate, min(low, counted.estimate), max(high, counted.estimate))
+    share = counted.estimate
+    return Interval(share, min(low, share), max(high, share))
 
 
 def group_numbers(corpus: Corpus) -> np.ndarray:

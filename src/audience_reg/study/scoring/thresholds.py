@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +57,7 @@ def promises(sample: TestSet, scores: np.ndarray, truth: np.ndarray) -> list[lis
     cut that fails to show it (Angelopoulos et al. 2021). So it takes one wrong test to make a false promise, however
     many cuts there are. The sequence starts where the scores alone, without the labels, expect the best result.
     """
+    sample = sample.for_flagged()
     order = np.argsort(-scores, kind="stable")
     weights = sample.weights[order]
     counts = weights.cumsum() ** 2 / (weights**2).cumsum()
@@ -75,10 +75,8 @@ def promises(sample: TestSet, scores: np.ndarray, truth: np.ndarray) -> list[lis
 
 def write_promises(folder: Path, sample: TestSet, scores: np.ndarray) -> None:
     """Write nothing unless these labels stand for the corpus."""
-    # Precision follows the mix of classes, so an estimated mix is too unsure to promise one.
-    if sample.weighting.is_withheld or sample.weighting.is_partial or sample.alternatives:
+    if not sample.weighting.can_promise:
         return
-    sample = replace(sample, weighted_by=sample.weighting.for_flagged())
     columns = zip(sample.label_names, scores.T, sample.truth.T, strict=True)
     found = {name: promises(sample, own, truth) for name, own, truth in columns}
     write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION, "labels": found}) + "\n")

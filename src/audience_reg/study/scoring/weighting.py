@@ -1,14 +1,7 @@
 """Find out how the labelled articles were picked, and weight them so that they stand for the corpus.
 
-| Picked | Seen from | Weights |
-|---|---|---|
-| At random | No difference from the rest | Equal |
-| By `sample` | Their chances | The inverse of those |
-| By `sample --typical` | Chances of 1 | Each stands only for itself |
-| By class, such as equally many of each | A teacher judges them otherwise | The classes' estimated shares |
-| By how widely they were shared | Their audiences' sizes | Each range of sizes gets its share |
-| By their date | Their times | None, but the figures are said to be for that period |
-| Otherwise | They still differ once weighted | None: figures are withheld |
+Labels from `sample` go by their chances. Others are held against the unlabelled articles, by a teacher's judgements,
+the audiences' sizes and the dates. Where no weights make up for a difference, the figures are withheld.
 """
 
 from collections.abc import Sequence
@@ -34,7 +27,7 @@ FEWEST_ARTICLES = 12  # of each kind, labelled and unlabelled, for those tests
 LEAST_UNLABELLED_SHARE = 0.1  # fewer articles than this could change no figure much
 MOST_LABELLED = 3000  # that the tests read
 MOST_UNLABELLED = 7000
-SIZE_RANGES = 4
+SIZE_QUANTILES = (0.25, 0.5, 0.75)
 FEWEST_IN_RANGE = 4
 FEWEST_IN_CLASS = 3  # fewer labels cannot be judged without themselves
 GROWTH = 1.1  # a corpus that has grown by less than this factor since a round counts as the same
@@ -85,20 +78,24 @@ class Weighting:
     def withheld(cls, articles: int, caution: str) -> Self:
         return cls(np.ones(articles), caution, is_withheld=True)
 
+    @property
+    def can_promise(self) -> bool:
+        """Precision follows the mix of classes, so an estimated mix is too unsure to promise one."""
+        return not (self.is_withheld or self.is_partial) and self.factors is None
+
     def take(self, rows: np.ndarray) -> Self:
-        arrays = {"values": self.values, "classes": self.classes, "flagged": self.flagged}
-        taken: dict[str, Any] = {name: array[rows] for name, array in arrays.items() if array is not None}
+        taken: Any = {
+            name: own[rows] for name in ("values", "classes", "flagged") if (own := getattr(self, name)) is not None
+        }
         return replace(self, **taken)
 
     def for_flagged(self) -> Self:
         """The weighting by which to promise a precision."""
         return self if self.flagged is None else replace(self, values=self.flagged)
 
-    def alternatives(self, most: int | None = None) -> list[np.ndarray]:
+    def alternatives(self) -> list[np.ndarray]:
         """Other weights that the data allows as well. None where the weights are known."""
-        if self.factors is None:
-            return []
-        return [self.values * factors[self.classes] for factors in self.factors[:most]]
+        return [] if self.factors is None else list(self.values * self.factors[:, self.classes])
 
 
 def weigh_test_articles(corpus: Corpus, splits: Sequence[Split]) -> Weighting:
@@ -119,22 +116,24 @@ def find_weighting(corpus: Corpus, labels: np.ndarray, rows: np.ndarray | None =
     """
     rows = np.arange(len(labels)) if rows is None else rows
     labels = hide(labels, np.setdiff1d(np.arange(len(labels)), rows))
-    has_label = is_labelled(corpus.labels())
+    known = is_labelled(labels)
     draws = draws_of(corpus)
     is_excerpt = draws["sample_pool"].max() > GROWTH * len(labels)  # such as a sheet without its corpus
-    if (has_label[rows].all() and not is_excerpt) or not is_labelled(labels).any():  # hiding labels is random
+    if not known.any() or (is_labelled(corpus.labels())[rows].all() and not is_excerpt):  # hiding labels is random
         return Weighting.equal(len(labels))
-    is_typical = are_typical(draws) & is_labelled(labels)
-    if draws["sample_chance"][is_labelled(labels) & ~is_typical].any():
-        return weigh_drawn(corpus, labels, rows, draws, has_label)
+    chances = draws.groupby("sample_round")["sample_chance"]
+    is_certain = known & (chances.transform("min") == 1)
+    is_typical = (is_certain & (GROWTH * chances.transform("count") < draws["sample_pool"])).to_numpy()
+    others = known & ~is_typical
+    if draws["sample_chance"][others].any():
+        return _weigh_drawn(corpus, labels, rows, draws, others)
     if not is_typical.any():
         return _weigh_hand_picked(corpus, labels, rows)
-    by_hand = is_labelled(labels) & ~is_typical
-    if by_hand.sum() < FEWEST_ARTICLES:
+    if others.sum() < FEWEST_ARTICLES:
         return Weighting.withheld(len(labels), ONLY_TYPICAL)
-    others = _weigh_hand_picked(corpus, hide(labels, is_typical), rows)
-    values = others.values * (len(rows) - is_typical.sum()) / others.values[by_hand].sum()
-    return replace(others, values=np.where(is_typical, 1, values), is_equal=False)
+    found = _weigh_hand_picked(corpus, hide(labels, is_typical), rows)
+    values = found.values * (len(rows) - is_typical.sum()) / found.values[others].sum()
+    return replace(found, values=np.where(is_typical, 1, values), is_equal=False)
 
 
 def draws_of(corpus: Corpus) -> pd.DataFrame:
@@ -142,13 +141,6 @@ def draws_of(corpus: Corpus) -> pd.DataFrame:
     articles = corpus.table("articles")
     present = [name for name in articles.column_names if name in DRAW_COLUMNS]
     return articles.select(present).to_pandas().reindex(index=range(len(articles)), columns=DRAW_COLUMNS)
-
-
-def are_typical(draws: pd.DataFrame) -> np.ndarray:
-    """(articles,) bool: those of a round that left nothing to chance, and yet did not take its whole pool."""
-    chances = draws.groupby("sample_round")["sample_chance"]
-    is_certain = chances.transform("min") == 1
-    return (is_certain & (GROWTH * chances.transform("count") < draws["sample_pool"])).to_numpy()
 
 
 def judge_quietly(corpus: Corpus, labels: np.ndarray, rows: np.ndarray, **options: Any) -> np.ndarray:
@@ -165,9 +157,9 @@ class Round(NamedTuple):
     inverse: np.ndarray  # of the chance of each article that it got a label, and else 0
     earlier: np.ndarray  # 1 for an article that had a label already, and so stands for itself
     covers: np.ndarray  # 1 for an article of which its estimate speaks. Without a record, the share that it speaks of
-    is_recorded: bool = True
-    has_gaps: bool = False  # labels or rows were lost, perhaps for what they say, and too many to allow for
-    skipped: int = 0  # rows without a label, above the last that has one
+    is_recorded: bool
+    has_gaps: bool  # labels or rows were lost, perhaps for what they say, and too many to allow for
+    skipped: int  # rows without a label, above the last that has one
     is_among_unseen: bool = False  # its record names every article that it speaks of, labelled or not
 
 
@@ -207,16 +199,16 @@ def _round(number: int, numbers: np.ndarray, draws: pd.DataFrame, has_label: np.
     return Round(inverse, earlier, covers, False, has_gaps, skipped)
 
 
-def weigh_drawn(
-    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, draws: pd.DataFrame, has_label: np.ndarray
+def _weigh_drawn(
+    corpus: Corpus, labels: np.ndarray, rows: np.ndarray, draws: pd.DataFrame, can_measure: np.ndarray
 ) -> Weighting:
-    """For labels of which some come from `sample`. `has_label` is true also of those that `labels` hides."""
+    """For labels of which some come from `sample`. All `can_measure` but the typical ones."""
     known = is_labelled(labels)
     numbers = draws["sample_round"].where(draws["sample_chance"] > 0, 0).to_numpy(np.int64)
     whole = []
     notes: list[str] = []
-    for number in filter(None, np.unique(numbers[known & ~are_typical(draws)])):
-        one = _round(number, numbers, draws, has_label)
+    for number in filter(None, np.unique(numbers[can_measure])):
+        one = _round(number, numbers, draws, is_labelled(corpus.labels()))  # also by labels that are hidden here
         # The articles that a round leaves out may be new ones, or those of an earlier sheet that has lost them.
         follows_loss = len(set(numbers[numbers < number]) | {0}) < number or (notes and not one.is_recorded)
         if one.has_gaps or (follows_loss and not one.is_among_unseen and round(one.covers.sum()) < len(labels)):
@@ -234,11 +226,11 @@ def weigh_drawn(
     whole = [one for one in whole if one.is_recorded or GROWTH * one.covers[rows].mean() >= largest]
 
     by_hand = known & (numbers == 0)
-    if _look_random(corpus, labels, rows, by_hand, mix_rounds(whole, known, rows)):
+    if _look_random(corpus, labels, rows, by_hand, _mix(whole, known, rows)):
         own = whole[0]._replace(inverse=by_hand * 1.0, earlier=np.zeros(len(labels)), skipped=0)
         whole = [own, *(one._replace(earlier=np.maximum(one.earlier, by_hand)) for one in whole)]
 
-    is_outgrown = GROWTH * largest < 1
+    is_outgrown = bool(GROWTH * largest < 1)
     if is_outgrown:
         notes.append(
             f"Caution: the sheets stand for {largest * len(rows):,.0f} of the {len(rows):,} articles. The others came "
@@ -251,12 +243,11 @@ def weigh_drawn(
             "any label there. Fill them in to narrow the intervals again."
         )
     note = "\n".join(["The labels are weighted by their chances in `sample`, as if drawn at random.", *notes])
-    flagged = mix_rounds(whole, known, rows, for_flagged=True)
-    values = mix_rounds(whole, known, rows)
-    return Weighting(values, note, is_partial=bool(is_outgrown), flagged=flagged, skipped=skipped)
+    flagged = _mix(whole, known, rows, for_flagged=True)
+    return Weighting(_mix(whole, known, rows), note, is_partial=is_outgrown, flagged=flagged, skipped=skipped)
 
 
-def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray, *, for_flagged: bool = False) -> np.ndarray:
+def _mix(rounds: list[Round], known: np.ndarray, rows: np.ndarray, *, for_flagged: bool = False) -> np.ndarray:
     """(articles,): how many of `rows` each article stands for, given the labels of those that are `known`.
 
     Each round gives an estimate of any total: what was labelled before counts as itself, and the round's own articles
@@ -265,8 +256,7 @@ def mix_rounds(rounds: list[Round], known: np.ndarray, rows: np.ndarray, *, for_
     depend on earlier labels, which makes it too low for a rare class. `for_flagged` favours the targeted rounds, which
     say most about the articles with the highest scores.
     """
-    weighted = np.zeros(len(known))
-    total = np.zeros(len(known))
+    weighted, total = np.zeros((2, len(known)))
     for place, one in enumerate(rounds):
         inverse = one.inverse * known
         earlier = one.earlier * known
@@ -299,12 +289,11 @@ def _weigh_hand_picked(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> 
     known = is_labelled(labels)[rows]
     if not _can_compare(known):
         return Weighting.equal(len(labels))
-    weighting = _weigh_by_evidence(corpus, labels, rows)
-    if weighting.is_withheld:
-        return weighting
+    weighting = _weigh_by_evidence(corpus, labels, rows, known)
     times = corpus.table("articles")["time"].take(rows).to_pandas()
-    caution = _period_caution(times, known)
-    return replace(weighting, note=f"{weighting.note}\n{caution}".strip(), is_partial=bool(caution))
+    if weighting.is_withheld or not (caution := _period_caution(times.dropna(), known[times.notna()])):
+        return weighting
+    return replace(weighting, note=f"{weighting.note}\n{caution}".strip(), is_partial=True)
 
 
 def _can_compare(known: np.ndarray) -> bool:
@@ -314,13 +303,11 @@ def _can_compare(known: np.ndarray) -> bool:
 
 def _period_caution(times: pd.Series, known: np.ndarray) -> str:
     """What to say if the labelled articles are from another period than the rest, or else ""."""
-    known = known[times.notna()]
-    times = times.dropna()
     if not _can_compare(known):
         return ""
     ranks = times.rank(pct=True).to_numpy()
     places = np.column_stack([ranks, abs(ranks - 0.5)])  # the second finds a period in the middle
-    if not Measured(places[known], places[~known], float((~known).mean())).differ(LEVEL, smallest_gap=LARGEST_MISFIT):
+    if not Measured(places[known], places[~known], (~known).mean()).differ(LEVEL, smallest_gap=LARGEST_MISFIT):
         return ""
     spelling = "%Y-%m-%d" if times.max() - times.min() > pd.Timedelta(weeks=1) else "%Y-%m-%d %H:%M"
     own, others = (" to ".join(times[part].quantile([0.1, 0.9]).dt.strftime(spelling)) for part in (known, ~known))
@@ -330,60 +317,52 @@ def _period_caution(times: pd.Series, known: np.ndarray) -> str:
     )
 
 
-def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> Weighting:
-    """By what a teacher and the audiences' sizes show."""
-    known = is_labelled(labels)[rows]
-    unlabelled_share = float((~known).mean())
+def _weigh_by_evidence(corpus: Corpus, labels: np.ndarray, rows: np.ndarray, known: np.ndarray) -> Weighting:
+    """By what a teacher and the audiences' sizes show. `known` marks those of the `rows` that have a label."""
     rng = np.random.default_rng(0)
     labelled = np.sort(rng.permutation(rows[known])[:MOST_LABELLED])
     read = np.union1d(labelled, rng.permutation(rows[~known])[:MOST_UNLABELLED])
     is_known = np.isin(read, labelled)
-
-    def measured(values: np.ndarray) -> Measured:
-        return Measured(values[is_known], values[~is_known], unlabelled_share)
-
-    judged = _judgements(corpus, labels, read)
+    judged = _judgements(corpus, labels, read, is_known)
     sizes = np.diff(corpus.share_offsets)
-    by_class = measured(judged)
-    by_size = measured(stats.rankdata(sizes[read])[:, None])
-    by_rank = measured(stats.rankdata(np.column_stack([judged.round(6), sizes[read]]), axis=0))
+    ranks = stats.rankdata(np.c_[sizes[read], judged.round(6)], axis=0)
+    by_class, by_size, by_rank = (
+        Measured(values[is_known], values[~is_known], (~known).mean()) for values in (judged, ranks[:, :1], ranks)
+    )
 
-    candidates: list[Weighting | None] = []
-    differences = []
+    candidates: dict[str, Weighting | None] = {}  # for each difference
     if by_class.differ(LEVEL):
-        differences.append("have another mix of classes")
-        candidates.append(_weigh_classes(labels, labelled, by_class))
+        candidates["have another mix of classes"] = _weigh_classes(labels, labelled, by_class)
     if by_size.differ(LEVEL):
         widely = "more" if by_size.labelled.mean() > by_size.unlabelled.mean() else "less"
-        differences.append(f"were shared {widely} widely")
-        candidates.append(_weigh_sizes(sizes, rows, known, widely))
-    if not differences:
+        candidates[f"were shared {widely} widely"] = _weigh_sizes(sizes, rows, known)
+    if not candidates:
         return Weighting.equal(len(labels))
-    for weighting in filter(None, candidates):
-        weights = weighting.values[labelled]
-        if not any(measures.differ(MISFIT_LEVEL, weights, LARGEST_MISFIT) for measures in (by_rank, by_class)):
-            return weighting
+    for difference, found in candidates.items():
+        if found and not any(
+            measures.differ(MISFIT_LEVEL, found.values[labelled], LARGEST_MISFIT) for measures in (by_rank, by_class)
+        ):
+            return replace(found, note=f"{NOT_RANDOM}: they {difference} than the rest. {found.note} {ADVICE}")
     note = (
-        f"{NOT_RANDOM}: they {' and '.join(differences)} than the rest, and no weights make up for that. "
+        f"{NOT_RANDOM}: they {' and '.join(candidates)} than the rest, and no weights make up for that. "
         f"So figures for the corpus are withheld, and scores hold only for articles like the labelled ones. {ADVICE}"
     )
     return Weighting.withheld(len(labels), note)
 
 
-def _judgements(corpus: Corpus, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _judgements(corpus: Corpus, labels: np.ndarray, rows: np.ndarray, known: np.ndarray) -> np.ndarray:
     """(rows, D): a teacher's judgements, with the labelled articles' mix of classes taken for granted."""
-    own = labels[rows][is_labelled(labels)[rows]]
+    own = labels[rows[known]]
     if not can_learn(own):
         return np.zeros((len(rows), 1))
-    judged = judge_quietly(corpus, labels, rows).astype(np.float64)
+    judged = judge_quietly(corpus, labels, rows).astype(float)
     task = task_of(labels)
     if task == REGRESSION:
         return judged
     shares = label_shares(own, judged.shape[1]).clip(1e-6, 1 - 1e-6)
     logits = to_logits(judged, task)
-    judged = activate(logits + matching_shift(logits[is_labelled(labels)[rows]], shares, task), task)
     is_judged_fairly = (shares * len(own)).round() >= FEWEST_IN_CLASS
-    return judged * is_judged_fairly
+    return activate(logits + matching_shift(logits[known], shares, task), task) * is_judged_fairly
 
 
 def _weigh_classes(labels: np.ndarray, read: np.ndarray, by_class: Measured) -> Weighting:
@@ -394,22 +373,21 @@ def _weigh_classes(labels: np.ndarray, read: np.ndarray, by_class: Measured) -> 
     shares = draws.mean(axis=0)
     classes = np.searchsorted(present, classes).clip(max=len(present) - 1)
     note = (
-        f"{NOT_RANDOM}: they have another mix of classes than the rest. The figures are weighted to an estimate of "
-        f"the corpus's mix, which holds if each class's labelled articles are typical of it. {ADVICE}"
+        "The figures are weighted to an estimate of the corpus's mix, "
+        "which holds if each class's labelled articles are typical of it."
     )
     return Weighting((shares / np.bincount(numbers))[classes], note, classes=classes, factors=draws / shares)
 
 
-def _weigh_sizes(sizes: np.ndarray, rows: np.ndarray, known: np.ndarray, widely: str) -> Weighting | None:
+def _weigh_sizes(sizes: np.ndarray, rows: np.ndarray, known: np.ndarray) -> Weighting | None:
     """None if some range of audience sizes has too few labels to stand for it."""
-    cuts = np.unique(np.quantile(sizes[rows], np.arange(1, SIZE_RANGES) / SIZE_RANGES))
+    cuts = np.unique(np.quantile(sizes[rows], SIZE_QUANTILES))
     ranges = np.searchsorted(cuts, sizes)
-    articles = np.bincount(ranges[rows], minlength=len(cuts) + 1)
-    labelled = np.bincount(ranges[rows[known]], minlength=len(cuts) + 1)
+    articles, labelled = (np.bincount(ranges[part], minlength=len(cuts) + 1) for part in (rows, rows[known]))
     if (labelled < np.minimum(articles, FEWEST_IN_RANGE)).any():
         return None
     note = (
-        f"{NOT_RANDOM}: they were shared {widely} widely than the rest. The figures are weighted to the sizes of the "
-        f"corpus's audiences, which holds if nothing else decided what was labelled. {ADVICE}"
+        "The figures are weighted to the sizes of the corpus's audiences, "
+        "which holds if nothing else decided what was labelled."
     )
     return Weighting((articles / labelled.clip(min=1))[ranges], note)
