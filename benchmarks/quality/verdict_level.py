@@ -25,20 +25,13 @@ class Design:
 
 DESIGNS = {
     "50 articles, 1 seed": Design(50, 1),
-    "50 articles, 2 seeds": Design(50, 2),
+    "200 articles, 5 folds, 2 seeds": Design(200, 2, folds=5, fitted=True),
     "600 articles, 2 seeds": Design(600, 2),
     "600 articles, 5 seeds": Design(600, 5),
-    "600 articles, 1 seed, unstable training": Design(600, 1, seed_luck=0.25),
-    "600 articles, 2 seeds, unstable training": Design(600, 2, seed_luck=0.25),
-    "600 articles, 5 seeds, unstable training": Design(600, 5, seed_luck=0.25),
-    "600 articles, 2 seeds, erratic training": Design(600, 2, seed_luck=0.5),
-    "600 articles, 5 seeds, erratic training": Design(600, 5, seed_luck=0.5),
-    "600 articles in 5 folds, 1 seed": Design(600, 1, folds=5),
-    "600 articles in 5 folds, 2 seeds": Design(600, 2, folds=5),
-    "600 articles in 5 unequal groups, each a fold, 2 seeds": Design(600, 2, folds=5, groups=5),
-    "600 articles in 20 unequal groups, 2 seeds": Design(600, 2, groups=20),
-    "200 articles in 5 folds, 1 seed, fitted classifiers": Design(200, 1, folds=5, fitted=True),
-    "200 articles in 5 folds, 2 seeds, fitted classifiers": Design(200, 2, folds=5, fitted=True),
+    "600 articles, 20 groups, 2 seeds": Design(600, 2, groups=20),
+    "600 articles, 2 unstable seeds": Design(600, 2, seed_luck=0.25),
+    "600 articles, 2 erratic seeds": Design(600, 2, seed_luck=0.5),
+    "600 articles, 5 erratic seeds": Design(600, 5, seed_luck=0.5),
 }
 
 
@@ -81,14 +74,14 @@ def main():
     args = parser(__doc__).parse_args()
     rows, rng = [], np.random.default_rng(0)
     for name, design in DESIGNS.items():
-        null = np.array([simulate(design, 0, rng) for _ in range(4 if args.quick else 1000)])
-        real = np.array([simulate(design, 0.7, rng) for _ in range(4 if args.quick else 100)])
+        null = np.array([simulate(design, 0, rng) for _ in range(4 if args.quick else 500)])
+        real = np.array([simulate(design, 0.7, rng) for _ in range(4 if args.quick else 50)])
         rows.append(
             {
                 "Test set": name,
                 "Wrong verdicts": f"{np.mean((null[:, 1] > 0) | (null[:, 2] < 0)):.1%}",
-                "Usual margin, points": f"±{50 * np.median(null[:, 2] - null[:, 1]):.0f}",
-                "Planted gain, points": f"{100 * real[:, 0].mean():.0f}",
+                "Margin": f"±{50 * np.median(null[:, 2] - null[:, 1]):.0f}",
+                "Planted gain": f"{100 * real[:, 0].mean():.0f}",
                 "Found": f"{np.mean(real[:, 1] > 0):.0%}",
             }
         )
