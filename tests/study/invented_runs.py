@@ -27,7 +27,7 @@ def pretend_to_train(monkeypatch, accuracy=lambda run: 0.7):
     """Returns the list to which each run that gets trained is added."""
     trained = []
 
-    def invented(corpus, split, run, output_dir=None):
+    def invented(corpus, split, run, common=None):
         trained.append(run)
         rng = np.random.default_rng(zlib.crc32(repr(run).encode()))
         labels, classes = corpus.labels()[split.test], len(corpus.label_names)

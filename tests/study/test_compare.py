@@ -238,7 +238,7 @@ def test_the_default_needs_no_option_and_no_shares_and_lets_every_kept_label_tra
     pretend_to_train(monkeypatch)
     invented, counts = fit.fit, set()
 
-    def counting(corpus, split, run):
+    def counting(corpus, split, run, common):
         counts.add(int((fit.run_labels(corpus, split, run)[split.train] >= 0).sum()))
         return invented(corpus, split, run)
 

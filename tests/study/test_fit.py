@@ -14,7 +14,7 @@ from transformers import AutoConfig, pipeline
 from audience_reg import AudienceTrainer, Corpus, InputError
 from audience_reg.data import Split, make_splits, synthetic_corpus, visible_labels
 from audience_reg.models import recipes
-from audience_reg.study.fit import checks, evaluation_plan, fit, train
+from audience_reg.study.fit import api, checks, evaluation_plan, fit, train
 from audience_reg.study.fit.baselines import fit_tfidf
 from audience_reg.study.fit.settings import Counts, run_settings
 from audience_reg.study.predict import predict
@@ -33,6 +33,12 @@ def corpus():
 @pytest.fixture(scope="module")
 def split(corpus):
     return make_splits(corpus, test_size=0.25)[0]
+
+
+def save(corpus, split, run, folder):
+    """As `train`, on this split and without folds."""
+    plan = evaluation_plan.EvaluationPlan(split, evaluation_plan.run_labels(corpus, split, run))
+    return api._fit_and_save(corpus, plan, run, folder)
 
 
 @pytest.mark.parametrize("setup", SETUPS)
@@ -71,8 +77,8 @@ def test_test_articles_and_hidden_labels_change_no_weight(corpus, split, setup, 
     tables["users"] = pd.concat([tables["users"], users])
 
     run = Run(setup, relation="co-share", training=SHORT)
-    fit(corpus, split, run, tmp_path / "before")
-    fit(Corpus.from_tables(**tables), split, run, tmp_path / "after")
+    save(corpus, split, run, tmp_path / "before")
+    save(Corpus.from_tables(**tables), split, run, tmp_path / "after")
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("before", "after"))
     assert_close(after, before, rtol=0, atol=0)
 
@@ -93,10 +99,10 @@ def test_the_saved_classifier_predicts_what_test_results_reports(corpus, split, 
         tiny.tokenizer().save_pretrained(tmp_path / model)
         model = str(tmp_path / model)
     corpus.save(tmp_path / "corpus")
-    outcome = fit(corpus, split, Run(setup, model, preset=preset, training=SHORT), tmp_path / "out")
+    found = save(corpus, split, Run(setup, model, preset=preset, training=SHORT), tmp_path / "out")
     rows = pd.DataFrame(predict(tmp_path / "out", tmp_path / "corpus"))
     assert rows["id"].tolist() == list(corpus.articles["id"])
-    assert rows["label"][split.test].tolist() == [corpus.label_names[n] for n in outcome.probabilities.argmax(1)]
+    assert rows["label"][split.test].tolist() == [corpus.label_names[n] for n in found.predictions.chosen.argmax(1)]
     truth = np.array(corpus.articles["label"])[split.test]
     reported = json.loads((tmp_path / "out" / "test_results.json").read_text())["test_macro_f1"]
     assert reported == pytest.approx(f1_score(truth, rows["label"][split.test], average="macro"))
@@ -211,7 +217,7 @@ def test_max_length_cuts_articles_only_and_left_padding_changes_no_score(corpus,
     tokenizer = tiny.tokenizer()
     tokenizer.padding_side = "left"
     tokenizer.save_pretrained(tmp_path / "gpt2")
-    fit(corpus, split, Run("description", str(tmp_path / "gpt2"), max_length=9, training=SHORT), tmp_path / "out")
+    save(corpus, split, Run("description", str(tmp_path / "gpt2"), max_length=9, training=SHORT), tmp_path / "out")
     assert torch.load(tmp_path / "out" / "training_args.bin", weights_only=False).max_user_length == 64
     texts = ["w1", "w2 w3 w4 w5 w6"]
     alone, together = (TextModel(tiny.classifier("gpt2"), tokenizer, size).logits(texts) for size in (1, 2))
@@ -258,7 +264,7 @@ def test_a_cnn_learns_from_the_end_of_long_articles_when_they_are_few(long_artic
 )
 def test_how_much_a_cnn_reads(corpus, split, tmp_path, monkeypatch, options, few, tokens):
     monkeypatch.setattr(recipes, "FEW_ARTICLES", few)
-    fit(corpus, split, Run("base", "cnn", training=SHORT, **options), tmp_path / "out")
+    save(corpus, split, Run("base", "cnn", training=SHORT, **options), tmp_path / "out")
     assert AutoConfig.from_pretrained(tmp_path / "out").max_tokens == tokens
 
 

@@ -30,8 +30,8 @@ def chosen(corpus, run=None, split="auto", test_size=None):
 def test_with_few_labels_every_one_trains_and_is_tested_by_a_model_that_never_saw_it(tmp_path, monkeypatch):
     corpus, seen, learn = corpus_for("single_label"), [], api._learn
 
-    def watched(corpus, split, run, labels, folder):
-        outcome = learn(corpus, split, run, labels, folder)
+    def watched(corpus, split, run, labels, *more):
+        outcome = learn(corpus, split, run, labels, *more)
         seen.append((split, labels, outcome.probabilities))
         return outcome
 

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from audience_reg.errors import InputError
 from audience_reg.models.ngrams import NgramsForSequenceClassification, NgramsModel
 from audience_reg.models.token_columns import token_reader
-from audience_reg.ngrams.classifier import SparseClassifier
-from audience_reg.ngrams.terms import Features
+from audience_reg.ngrams.classifier import Features, SparseClassifier
 from audience_reg.ngrams.tokens import Texts
 
 

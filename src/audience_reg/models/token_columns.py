@@ -1,5 +1,7 @@
 """Texts to token ids to padded batches, in Arrow and NumPy, so that a large corpus never becomes Python lists."""
 
+import mmap
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +14,23 @@ from transformers import default_data_collator
 from audience_reg.models.loading import reads_words
 from audience_reg.models.tokenizer import clip_words
 from audience_reg.ngrams.tokens import IDS, Texts, TokenReader, blocks, can_be_cut
+from audience_reg.parallel import progress
 
 
 def token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     """Each text's ids, truncated, and never empty: a decoder's tokenizer adds nothing to an empty text."""
     return token_reader(tokenizer)(texts)
+
+
+def mapped_token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
+    """The same, mapped from a nameless file, which goes when the column does."""
+    schema = pa.schema({"ids": IDS})
+    with tempfile.TemporaryFile() as file:
+        with pa.ipc.new_stream(file, schema) as writer:
+            for ids in map(token_reader(tokenizer), progress("Tokenizing", blocks(texts, 4096))):
+                writer.write(pa.table([ids], schema=schema))
+        file.flush()
+        return pa.ipc.open_stream(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).read_all()["ids"]
 
 
 def token_reader(tokenizer: Any) -> Callable[[Texts], pa.ChunkedArray]:

@@ -1,7 +1,8 @@
 """Label new articles with a saved classifier of any kind."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from audience_reg.data.corpus import joined_texts
 from audience_reg.data.decision import Line, Outputs, task_in
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks, progress
-from audience_reg.study.flagging import Flagging
-from audience_reg.study.predictor import Unes, load_predictor
+from audience_reg.study.lines import Flagging
+from audience_reg.study.predictor import Predictor, Unes, load_predictor
 
 BLOCK = 8192  # articles held in memory at a time
+LINES = 200  # made at a time. So few are gone again before Python looks for garbage among them
 SHOWN_WORDS = 10
 
-Block = tuple[list[Line], np.ndarray]  # lines, and their logits
+Judged = tuple[list[str], np.ndarray, dict[str, list[Any]]]  # ids, logits, and further fields of the lines
 
 
 def predict(
@@ -70,45 +72,53 @@ def predict(
     names = predictor.names
     flagged = flagging.column(model, names)
 
-    def judge(articles: pa.Table) -> Block:
+    def judge(articles: pa.Table, logits: np.ndarray | None = None) -> Judged:
         texts = joined_texts(articles)
-        outputs = predictor.outputs(texts)
-        lines = outputs.lines(articles["id"].to_pylist(), names)
-        if explain:
-            for line, pairs in zip(lines, predictor.explain(texts, flagged), strict=True):
-                line["words"] = _heaviest(pairs)
-        return _with_texts(lines, texts) if with_text else lines, outputs.logits
+        more = {"words": list(map(_heaviest, predictor.explain(texts, flagged)))} if explain else {}
+        if with_text:
+            more["text"] = texts.to_pylist()
+        ids = articles["id"].to_numpy().tolist()
+        return ids, predictor.logits(texts) if logits is None else logits, more
 
     judged = processes.share(judge, _articles(data, columns, reading))
     if isinstance(predictor, Unes):
-        corpus = _with_shares(data, columns=columns, **reading)
-        if corpus:
-            judged = _judge_with_shares(predictor, corpus, with_text)
+        if corpus := _with_shares(data, columns=columns, **reading):
+            logits = predictor.logits_with_shares(corpus)
+            judged = (judge(corpus.table("articles")[block], logits[block]) for block in blocks(len(logits), BLOCK))
         else:
             predictor.warn_of_no_shares()
-    yield from flagging.flag(judged, model, names, task_in(predictor.config))
+    yield from flagging.flag(_lines(judged, predictor), model, names, task_in(predictor.config))
 
 
-def _judge_with_shares(predictor: Unes, corpus: Corpus, with_text: bool) -> Iterator[Block]:
-    logits = predictor.logits_with_shares(corpus)
-    for block in blocks(len(logits), BLOCK):
-        articles = corpus.table("articles")[block]
-        lines = Outputs.of(logits[block], predictor.config).lines(articles["id"].to_pylist(), predictor.names)
-        yield _with_texts(lines, joined_texts(articles)) if with_text else lines, logits[block]
-
-
-def _with_texts(lines: list[Line], texts: pa.Array) -> list[Line]:
-    return [line | {"text": text} for line, text in zip(lines, texts.to_pylist(), strict=True)]
+def _lines(judged: Iterable[Judged], predictor: Predictor) -> Iterator[tuple[list[Line], np.ndarray]]:
+    """A few lines at a time, with their logits."""
+    for ids, logits, more in judged:
+        for block in blocks(len(ids), LINES):
+            lines = Outputs.of(logits[block], predictor.config).lines(ids[block], predictor.names)
+            for name, values in more.items():
+                for line, value in zip(lines, values[block], strict=True):
+                    line[name] = value
+            yield lines, logits[block]
 
 
 def _articles(data: Any, columns: dict[str, str] | None, reading: dict[str, Any]) -> Iterator[pa.Table]:
-    is_folder = isinstance(data, str | os.PathLike) and Path(data).is_dir()
-    if is_folder and set(reading) - {"articles"}:  # a corpus opens only once its labels are settled
-        data = Corpus.load(data, columns=columns, **reading)
-        columns = None
-    articles = read_articles(data, columns=columns, articles=reading.get("articles", "posts"))
-    table = articles.with_format("arrow")
+    table = None if columns or reading else _bare_texts(data)
+    if table is None:
+        is_folder = isinstance(data, str | os.PathLike) and Path(data).is_dir()
+        if is_folder and set(reading) - {"articles"}:  # a corpus opens only once its labels are settled
+            data = Corpus.load(data, columns=columns, **reading)
+            columns = None
+        table = read_articles(data, columns=columns, articles=reading.get("articles", "posts")).with_format("arrow")
     yield from (table[block] for block in progress("Predicting", blocks(len(table), BLOCK)))
+
+
+def _bare_texts(data: Any) -> pa.Table | None:
+    """A list of valid strings needs no reading, which would take longer than judging thousands of them."""
+    if isinstance(data, list) and set(map(type, data)) == {str}:
+        with suppress(UnicodeError):
+            ids = pa.array(np.arange(len(data))).cast(pa.string())
+            return pa.table({"id": ids, "title": pa.nulls(len(data)), "text": pa.array(data, pa.large_string())})
+    return None
 
 
 def _with_shares(data: Any, **options: Any) -> Corpus | None:

@@ -67,6 +67,10 @@ class Setup:
         return bool(self.cosine) or self.teacher == "audience" or self.reads_audience
 
     @property
+    def learns_unlabelled(self) -> bool:
+        return bool(self.cosine or self.teacher)
+
+    @property
     def uses_graph(self) -> bool:
         return "graph" in (self.cosine, *self.reads)
 

@@ -20,12 +20,12 @@ from audience_reg.study.compare.jobs import RunStore, judge_shared, train_runs
 from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds, plan_runs, plan_splits
 from audience_reg.study.descriptions import with_classes
 from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn, seen_by_start, why_untestable, without_seen
+from audience_reg.study.lines import spreadsheet_csv
 from audience_reg.study.results import CONDITIONS, CONTROLS, LEVEL, Arm, model_names
 from audience_reg.study.scoring.metrics import in_prose
 from audience_reg.study.scoring.test_set import Interval, TestSet
 from audience_reg.study.scoring.weighting import Weighting, weigh_test_articles
 from audience_reg.study.setups import Run, get_setup
-from audience_reg.study.spreadsheets import spreadsheet_csv
 from audience_reg.study.verdicts import WORDS, Verdicts, points
 
 if TYPE_CHECKING:

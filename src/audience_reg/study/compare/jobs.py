@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -28,13 +28,14 @@ from audience_reg.data.labels import REGRESSION, is_labelled, to_logits
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import is_built_anew
 from audience_reg.storage import check_version, whole, write_text
+from audience_reg.storage.memo import content_hash
+from audience_reg.storage.writing import file_digest
 from audience_reg.study import fit
 from audience_reg.study.compare.plan import SEED_STEP
 from audience_reg.study.fit import checks
-from audience_reg.study.fit.common_work import CommonWork
+from audience_reg.study.fit.common_work import CommonWork, teaching_with
 from audience_reg.study.fit.evaluation_plan import NO_ROWS, without_idle_validation
 from audience_reg.study.fit.outcome import teacher_details
-from audience_reg.study.fit.texts import Texts
 from audience_reg.study.label_figures import LabelFigures
 from audience_reg.study.results import Arm, StoredRun, mapped_positions, model_names
 from audience_reg.study.setups import COSINE_FIELDS, Run, get_setup
@@ -48,10 +49,12 @@ CORPUS = "runs/corpus.json"
 KEPT_HASHES = 64
 OF_THE_TEACHER = ("seed", "labels", "label_fraction", "text_encoder", "class_descriptions")
 
+_version = cache(partial(version, "audience-reg"))
+
 
 def _article_hashes(corpus: Corpus) -> np.ndarray:
     """Of each article's text. Ids would not do: unrelated corpora number their articles alike."""
-    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in Texts(corpus.text_column()))
+    digests = (hashlib.blake2b(text.as_buffer(), digest_size=8).digest() for text in corpus.text_column())
     return np.frombuffer(b"".join(digests), "<u8")
 
 
@@ -60,7 +63,7 @@ class RunStore:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self._digests: dict[str, str] = {}
+        self._file_digest = cache(file_digest)
         marker = self.folder / MARKER
         # In this order, since another process may be creating the store: it writes the marker first.
         if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())) and not marker.exists():
@@ -112,24 +115,19 @@ class RunStore:
         if callable(run.essential().model):
             settings["model"] = run.model.digest
         settings["label_fraction"] = float(settings["label_fraction"])
-        rows = [np.asarray(part).tolist() for part in (split.train, split.validation, split.test)]
-        identity = json.dumps(
-            [version("audience-reg"), corpus.fingerprint, rows, settings], sort_keys=True, default=str
-        )
-        return hashlib.sha256(identity.encode()).hexdigest()[:32]
+        rows = split.train, split.validation, split.test
+        asked = json.dumps(settings, sort_keys=True, default=str)
+        return content_hash(_version(), corpus.fingerprint, rows, asked)[:32]
 
     def _digest(self, path: Path) -> str:
         """A hash of a file's bytes, or of a model folder's: a model may be retrained in place, or moved."""
-        if str(path) not in self._digests:
-            digest = hashlib.sha256()
-            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-                parts = file.relative_to(path).parts
-                ours = file.resolve().is_relative_to(self.folder.resolve()) and parts
-                if file.is_file() and not ours and not any(part.startswith((".", "checkpoint-")) for part in parts):
-                    with file.open("rb") as stream:
-                        digest.update("/".join(parts).encode() + hashlib.file_digest(stream, "sha256").digest())
-            self._digests[str(path)] = digest.hexdigest()
-        return self._digests[str(path)]
+        digests = {}
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            parts = file.relative_to(path).parts
+            ours = file.resolve().is_relative_to(self.folder.resolve()) and parts
+            if file.is_file() and not ours and not any(part.startswith((".", "checkpoint-")) for part in parts):
+                digests[parts] = self._file_digest(file)
+        return content_hash(digests)
 
     def lock(self, key: str) -> FileLock:
         """The system releases it when its process dies."""
@@ -155,9 +153,9 @@ class Job(NamedTuple):
     run: Run
     split: Split
     name: str
-    common: CommonWork  # of its split's folds
+    common: CommonWork | None
     twin: str | None = None  # the key of its `likely_twin`
-    turn: tuple[int, ...] = ()  # split, fold and seed: jobs that share views and graph embeddings follow each other
+    turn: tuple[Any, ...] = ()  # split, fold and seed: jobs that share views and graph embeddings follow each other
 
     @property
     def kind(self) -> tuple[str, str, bool]:
@@ -185,22 +183,24 @@ def train_runs(
     jobs: dict[str, Job] = {}  # by the store's key, which runs that would learn the same share
     keys: dict[Arm, dict[int, list[str]]] = {}
     unchecked = {}
-    common = {name: CommonWork(corpus, folds) for name, folds in splits.items()}
-    for (number, (name, folds)), run in product(enumerate(splits.items()), runs):
+    shared: dict[tuple[Any, ...], list[CommonWork | None]] = {}
+    for (name, folds), run in product(splits.items(), runs):
+        by_fold = [replace(run, seed=run.seed + SEED_STEP * fold) for fold in range(len(folds))]
+        parts = list(map(partial(without_idle_validation, corpus), folds, by_fold)) if spare_validation else folds
+        design = (name, *(len(split.train) for split in parts))
+        if design not in shared:
+            shared[design] = list(map(CommonWork(corpus, parts).for_fold, parts))
         own_keys = []
-        for fold, part in enumerate(folds):
-            asked = replace(run, seed=run.seed + SEED_STEP * fold)
-            split = without_idle_validation(corpus, part, asked) if spare_validation else part
+        for fold, (asked, split, common) in enumerate(zip(by_fold, parts, shared[design], strict=True)):
             trained = _as_trained(corpus, split, asked)
             twin = likely_twin(trained)
-            twin_key = store.key(corpus, split, twin) if twin else None
-            turn = (number, fold, run.seed, bool(twin))
-            job = Job(trained, split, _name(run, fold, len(folds)), common[name], twin_key, turn)
+            twin_key = twin and store.key(corpus, split, twin)
+            turn = (name, fold, run.seed, bool(twin))
             key = store.key(corpus, split, trained)
-            jobs.setdefault(key, job)
+            jobs.setdefault(key, Job(trained, split, _name(run, fold, len(folds)), common, twin_key, turn))
             own_keys.append(key)
             if not store.load(key):  # runs that differ only in their seed pass or fail together
-                unchecked[name, fold, split is part, repr(replace(run, seed=0))] = (split, asked)
+                unchecked[design, fold, repr(replace(run, seed=0))] = (split, asked)
         if keys.setdefault(Arm.of(run, name, models), {}).setdefault(run.seed, own_keys) != own_keys:
             raise InputError(
                 f"Two runs of {run.setup} differ only in settings that results.csv has no column for. "
@@ -245,8 +245,7 @@ def _finish(corpus: Corpus, jobs: dict[str, Job], store: RunStore) -> dict[str, 
             if not store.load(key):
                 progress = f"Run {len(finished) + 1} of {len(jobs)}: {job.name}.{time_left(jobs, finished)}"
                 tqdm.write(progress, file=sys.stderr)
-                with job.common.shared_by(job.split):
-                    store.save(key, _train(corpus, job, twin))
+                store.save(key, _train(corpus, job, twin))
             stored = store.load(key)  # so that a fresh run and a reused one give the same bytes
             assert stored
             finished[key] = stored
@@ -260,12 +259,13 @@ def _train(corpus: Corpus, job: Job, twin: StoredRun | None) -> StoredRun:
     start = time.monotonic()
     if twin:
         labels = fit.run_labels(corpus, split, run)
-        with quiet_package():  # what it says of shuffled audiences would read as a verdict on the real ones
+        # What it says of shuffled audiences would read as a verdict on the real ones.
+        with quiet_package(), teaching_with(job.common):
             teacher = _teach(split.known(corpus), split, run, labels, control=run.control)
         if not teacher.informative_views:
             return replace(twin, details=twin.details | teacher_details(teacher), seconds=time.monotonic() - start)
 
-    outcome = fit.fit(corpus, split, run)
+    outcome = fit.fit(corpus, split, run, job.common)
     if not np.isfinite(outcome.probabilities).all():
         raise InputError(f"Training diverged in {job.name}: its predictions are not numbers. Lower learning_rate.")
     vectors = np.empty((0, 0))

@@ -20,15 +20,17 @@ from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.decision import Outputs
 from audience_reg.data.labels import REGRESSION, hide, is_labelled, strata, to_logits
 from audience_reg.data.probabilities import label_shares
+from audience_reg.data.schema import PARTS
 from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress
 from audience_reg.storage import new_folder, require_unused
 from audience_reg.storage.writing import claimed
 from audience_reg.study.descriptions import with_classes
 from audience_reg.study.fit.checkpoints import RunCheckpoints, begun_in_version_1, checkpoint_to_resume
-from audience_reg.study.fit.checks import check
-from audience_reg.study.fit.common_work import CommonWork
+from audience_reg.study.fit.checks import check, check_tuning
+from audience_reg.study.fit.common_work import CommonWork, teaching_with
 from audience_reg.study.fit.evaluation_plan import (
+    NO_ROWS,
     SOME_SEEN,
     EvaluationPlan,
     SplitOptions,
@@ -40,9 +42,8 @@ from audience_reg.study.fit.evaluation_plan import (
     why_untestable,
     without_seen,
 )
-from audience_reg.study.fit.neural import tune_encoder, with_equal_steps
 from audience_reg.study.fit.outcome import Outcome
-from audience_reg.study.fit.texts import Texts
+from audience_reg.study.fit.settings import with_equal_steps
 from audience_reg.study.scoring.assessment import Assessment, Predictions, Scores, findings_for
 from audience_reg.study.scoring.test_set import TestSet
 from audience_reg.study.scoring.weighting import Weighting, find_weighting, weigh_test_articles
@@ -112,37 +113,47 @@ def train(
             refuse_idle_options([run])
 
         corpus = Corpus.load(data, columns=columns)
-        if not is_labelled(corpus.labels()).any():
-            return tune_encoder(corpus, run, folder)
-        corpus = with_classes(corpus, run.class_descriptions)
-        if resumes:
-            run, plan = _plan_as_begun(corpus, run, options, folder)
-        else:
-            plan = plan_evaluation(corpus, run, options)
         with hidden_progress(bool(run.training.get("disable_tqdm"))):
+            if not is_labelled(corpus.labels()).any():
+                return _tune_encoder(corpus, run, folder)
+            corpus = with_classes(corpus, run.class_descriptions)
+            if resumes:
+                run, plan = _plan_as_begun(corpus, run, options, folder)
+            else:
+                plan = plan_evaluation(corpus, run, options)
             check(corpus, plan.split, run)
-            _, assessment = _fit_and_save(corpus, plan, run, folder)
-    return assessment.scores()
+            return _fit_and_save(corpus, plan, run, folder).scores()
 
 
-def fit(corpus: Corpus, split: Split, run: Run, output_dir: str | os.PathLike[str] | None = None) -> Outcome:
-    """Train on a given split, and predict its test articles.
+def fit(corpus: Corpus, split: Split, run: Run, common: CommonWork | None = None) -> Outcome:
+    """Train on a given split, and predict its test articles. Nothing is calibrated or saved.
 
-    With an `output_dir`, the classifier is also calibrated, and saved there with its scores. A model that a function
-    makes takes the same steps in every setup, so that runs can be compared.
+    A model that a function makes takes the same steps in every setup, so that runs can be compared.
     """
-    if not len(split.test):
-        raise InputError("The split has no labelled test articles.")
     corpus = with_classes(corpus, run.class_descriptions)
     labels = run_labels(corpus, split, run)
     if callable(run.essential().model):
         run = with_equal_steps(run, split, labels)
     with hidden_progress(bool(run.training.get("disable_tqdm"))):
-        if output_dir is None:
-            return _learn(corpus, split, run, labels, None)
-        outcome, _ = _fit_and_save(corpus, EvaluationPlan(split, labels), run, Path(output_dir))
-        outcome.probabilities = _outputs(corpus, outcome, split.test).shifted_scores
-    return outcome
+        return _learn(corpus, split, run, labels, None, common)
+
+
+def _tune_encoder(corpus: Corpus, run: Run, folder: Path) -> Scores:
+    """For a corpus without labels: tune a pretrained encoder on who shared what, and save it.
+
+    There is nothing to score it on, so the result has only a `summary`. Articles that a `split` column holds out stay
+    out, since they may serve to test a later classifier.
+    """
+    check_tuning(corpus, run)
+    parts = corpus.table("articles")["split"].to_pandas()
+    rows = np.flatnonzero(~parts.isin(PARTS["validation"] + PARTS["test"]))
+    _learn(corpus, Split(rows, NO_ROWS, NO_ROWS, "all"), run, np.full(len(parts), -1), folder).save(None)
+    scores = Scores()
+    scores.summary = (
+        f"The encoder was tuned on who shared {len(rows):,} articles, and holds no user data. Without labels it "
+        f"has no score. Once you have some, train with `--model {folder}`, and compare with `--model {run.model}`."
+    )
+    return scores
 
 
 def _plan_as_begun(corpus: Corpus, run: Run, options: SplitOptions, folder: Path) -> tuple[Run, EvaluationPlan]:
@@ -173,11 +184,13 @@ def _check_destination(run: Run, folder: Path) -> None:
     require_unused(folder)
 
 
-def _learn(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
+def _learn(
+    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, common: CommonWork | None = None
+) -> Outcome:
     fit_setup = pkgutil.resolve_name(f"{__package__}.{get_setup(run.setup).fit}")
     known = with_classes(split.known(corpus), corpus.label_names, quiet=True)
-    with _own_garbage_only():
-        return fit_setup(known, split, run, labels, folder)
+    with _own_garbage_only(), teaching_with(common):
+        return fit_setup(known, split, run, labels, folder, common)
 
 
 @contextmanager
@@ -194,23 +207,22 @@ def _own_garbage_only() -> Iterator[None]:
         gc.collect()
 
 
-def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> tuple[Outcome, Assessment]:
+def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) -> Assessment:
     setup = get_setup(run.setup)
     if not setup.saves:
         raise InputError(f"{run.setup} is a baseline for `compare`, and saves no classifier.")
     if not setup.own_model:  # refuse now what only the last fit would find, after the folds were paid for
         RunCheckpoints(corpus, plan.split, run, folder).start(run.training.get("resume_from_checkpoint"))
     split = plan.split
-    common = CommonWork(split.known(corpus), plan.folds)
-    with common.shared_by(split):  # the test of how the labels were picked asks a teacher too
-        plan, sample = _test_set(corpus, plan, run)
-    out_of_fold = _cross_validate(corpus, plan, run, common)
+    work = CommonWork(split.known(corpus), plan.folds) if plan.folds else None
+    common = work and work.for_fold(split)
+    plan, sample = _test_set(corpus, plan, run, common)
+    out_of_fold = _cross_validate(corpus, plan, run, work) if work else []
 
     # A text model writes its checkpoints into the folder as it goes.
     with new_folder(folder) if setup.own_model else nullcontext(folder) as place:
-        with common.shared_by(split):
-            outcome = _learn(corpus, split, run, plan.labels, place)
-            predictions, calibration = _finish(corpus, plan, run, outcome, out_of_fold)
+        outcome = _learn(corpus, split, run, plan.labels, place, common)
+        predictions, calibration = _finish(corpus, plan, run, outcome, out_of_fold, common)
         findings = findings_for(corpus, sample, split.name, reads_audience=setup.reads_audience)
         method = plan.describe(is_scored=not sample.weighting.is_withheld)
         assessment = Assessment(sample, predictions, plan.labels_trained, method, calibration, findings)
@@ -218,16 +230,21 @@ def _fit_and_save(corpus: Corpus, plan: EvaluationPlan, run: Run, folder: Path) 
             assessment.write(place)
         if processes.is_first():
             record_seen(corpus, run, np.union1d(split.train, split.validation), place)
-        if outcome.save:
-            outcome.save(assessment)
-    return replace(outcome, save=None), assessment
+        outcome.save(assessment)
+    return assessment
 
 
-def _test_set(corpus: Corpus, plan: EvaluationPlan, run: Run) -> tuple[EvaluationPlan, TestSet]:
+def _test_set(
+    corpus: Corpus, plan: EvaluationPlan, run: Run, common: CommonWork | None
+) -> tuple[EvaluationPlan, TestSet]:
     """The plan without what the run's starting model has seen, and the articles that then give the figures."""
     seen = seen_by_start(corpus, run)
     caution = why_untestable(plan.tested, seen)
-    weighting = Weighting.withheld(len(plan.labels), caution) if caution else weigh_test_articles(corpus, plan.tested)
+    if caution:
+        weighting = Weighting.withheld(len(plan.labels), caution)
+    else:
+        with teaching_with(common):
+            weighting = weigh_test_articles(corpus, plan.tested)
     sample = TestSet.of(corpus, plan.tested, weighting)
     if seen is None or caution:  # a given split vouches for its test articles alone
         return replace(plan, seen=np.ones(len(plan.labels), bool)), sample
@@ -260,8 +277,8 @@ def _cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run, common: Comm
     corpus = with_classes(plan.split.known(corpus), corpus.label_names, quiet=True)
     for number, fold in enumerate(plan.folds, start=1):
         logger.info("Cross-validation: fold %d of %d", number, len(plan.folds))
-        with quiet_package(), common.shared_by(fold):
-            outcome = _learn(corpus, fold, unwatched, hide(plan.labels, fold.test), None)
+        with quiet_package():
+            outcome = _learn(corpus, fold, unwatched, hide(plan.labels, fold.test), None, common.for_fold(fold))
             parts.append(_raw_logits(corpus, outcome, fold.test))
         del outcome  # before the next model is built
     return parts
@@ -270,7 +287,7 @@ def _cross_validate(corpus: Corpus, plan: EvaluationPlan, run: Run, common: Comm
 def _outputs(corpus: Corpus, outcome: Outcome, rows: np.ndarray) -> Outputs:
     """A run without a classifier of texts has only the scores of its test articles, which `rows` must then be."""
     if outcome.classifier:
-        return outcome.classifier.outputs(Texts(corpus.text_column(), rows))
+        return outcome.classifier.outputs(corpus.text_column(rows))
     scores = outcome.probabilities
     return Outputs(scores if corpus.task == REGRESSION else to_logits(scores, corpus.task), corpus.task)
 
@@ -284,12 +301,17 @@ def _raw_logits(corpus: Corpus, outcome: Outcome, rows: np.ndarray) -> RawLogits
 
 
 def _finish(
-    corpus: Corpus, plan: EvaluationPlan, run: Run, outcome: Outcome, out_of_fold: list[RawLogits]
+    corpus: Corpus,
+    plan: EvaluationPlan,
+    run: Run,
+    outcome: Outcome,
+    out_of_fold: list[RawLogits],
+    common: CommonWork | None,
 ) -> tuple[Predictions, str | None]:
     """Calibrate the classifier for good. Gives what it then predicts, and a sentence on the calibration."""
     shift = outcome.decision_shift
     unchanged = [OutputMap()] * (1 + len(out_of_fold))
-    calibrated = _calibrate(corpus, plan, outcome, out_of_fold) if calibrates(run, plan.labels) else None
+    calibrated = _calibrate(corpus, plan, outcome, out_of_fold, common) if calibrates(run, plan.labels) else None
     [final, *by_other_folds], sentence = calibrated or (unchanged, None)
 
     def of_folds(maps: list[OutputMap]) -> Outputs:
@@ -309,7 +331,7 @@ def _finish(
 
 
 def _calibrate(
-    corpus: Corpus, plan: EvaluationPlan, outcome: Outcome, out_of_fold: list[RawLogits]
+    corpus: Corpus, plan: EvaluationPlan, outcome: Outcome, out_of_fold: list[RawLogits], common: CommonWork | None
 ) -> tuple[list[OutputMap], str] | None:
     """Write a calibration into the classifier. The test set's labels play no part.
 
@@ -332,10 +354,9 @@ def _calibrate(
     shift = outcome.decision_shift
     logits, reliance = map(np.concatenate, zip(*out_of_fold, _raw_logits(corpus, outcome, parts[-1]), strict=True))
     untested = np.union1d(split.train, split.validation)
-    if len(split.test):
-        weighting = find_weighting(corpus, plan.labels, untested)
-    else:  # the call that the test set made, whose result is remembered
-        weighting = find_weighting(corpus, plan.labels)
+    # Where the folds score, this is the call that their test set made, whose result is remembered.
+    with teaching_with(common):
+        weighting = find_weighting(corpus, plan.labels, *([untested] if len(split.test) else []))
     if plan.seen[untested].any():
         articles = np.arange(len(plan.labels))
         labels = hide(plan.labels, ~np.isin(articles, untested))

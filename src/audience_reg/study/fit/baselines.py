@@ -1,6 +1,6 @@
 """Classifiers without a neural network: TF-IDF with a linear model, and the UNES paper's SVM and guess."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,6 @@ from audience_reg.data import Corpus, Split, apply_control, select_audiences
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, is_labelled, task_of
 from audience_reg.features import WORDS, Tfidf
 from audience_reg.study.fit.outcome import Outcome
-from audience_reg.study.fit.texts import Texts
 from audience_reg.study.predictor import TfidfClassifier
 from audience_reg.study.setups import Run
 
@@ -38,9 +37,9 @@ def _by_label(labels: np.ndarray, constants: np.ndarray, fit: Callable[[np.ndarr
     return columns
 
 
-def fit_tfidf(texts: Sequence[str], labels: np.ndarray, names: list[str]) -> TfidfClassifier:
+def fit_tfidf(texts: Iterable[str], labels: np.ndarray, names: list[str]) -> TfidfClassifier:
     """Logistic regression, in which the classes weigh alike; ridge regression for a number."""
-    vectorizer = Tfidf(**WORDS, min_df=2 if len(texts) > 2000 else 1, max_features=300_000)
+    vectorizer = Tfidf(**WORDS, min_df=2 if len(labels) > 2000 else 1, max_features=300_000)
     features = vectorizer.fit_transform(texts)
     task = task_of(labels)
     model = Ridge() if task == REGRESSION else LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
@@ -69,15 +68,14 @@ def comments(corpus: Corpus, split: Split, run: Run) -> list[str]:
     return joined
 
 
-def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    texts = Texts(corpus.text_column())
+def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, _: object) -> Outcome:
     train = split.train[is_labelled(labels)[split.train]]
-    classifier = fit_tfidf(texts.take(train), labels[train], corpus.label_names)
-    scores = classifier.outputs(texts.take(split.test)).scores
-    return Outcome(scores, classifier=classifier, save=(lambda _: classifier.save(folder)) if folder else None)
+    classifier = fit_tfidf(map(str, corpus.text_column(train)), labels[train], corpus.label_names)
+    scores = classifier.outputs(corpus.text_column(split.test)).scores
+    return Outcome(scores, classifier=classifier, save=lambda _: classifier.save(folder))
 
 
-def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
+def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, _: object) -> Outcome:
     """UNES paper, sections 4.2 and 4.4. The scores are squashed margins: they rank well and are not calibrated."""
     texts = corpus.texts()
     task = task_of(labels)
@@ -98,7 +96,7 @@ def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path
     return Outcome(activate(margins, task))
 
 
-def guess(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
+def guess(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, _: object) -> Outcome:
     rng = np.random.default_rng([run.seed, *split.test[:8]])
     task = task_of(labels)
     classes = len(corpus.label_names)

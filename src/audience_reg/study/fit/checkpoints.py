@@ -66,7 +66,7 @@ class RunCheckpoints(TrainerCallback):
         self.version = FORMAT_VERSION
         self.keep = any(name.startswith("save_") for name in run.training)
 
-    def start(self, asked: str | bool | None) -> str | None:
+    def start(self, asked: str | bool | None) -> Path | None:
         """The checkpoint that `resume_from_checkpoint` names, or None to begin. Refuses one of another run."""
         resume = checkpoint_to_resume(self.folder, asked)
         if resume is None:
@@ -82,7 +82,7 @@ class RunCheckpoints(TrainerCallback):
             raise InputError(f"{resume} belongs to a run with another {' and '.join(changed)}. Resume with the same.")
         self.keep |= record["keep"]
         self.version = record["format_version"]
-        return str(resume)
+        return resume
 
     def clear_cut_short(self) -> None:
         """Remove what a kill left. A checkpoint that `Trainer` finished may be another program's, so it is kept."""

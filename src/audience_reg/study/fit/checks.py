@@ -1,19 +1,17 @@
 """Find what would stop a run before anything is trained or written."""
 
 import logging
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, can_learn, is_labelled, task_of
 from audience_reg.errors import InputError
+from audience_reg.models.loading import load_config
+from audience_reg.models.recipes import is_built_anew
 from audience_reg.study.fit import graphs
 from audience_reg.study.fit.evaluation_plan import run_labels
-from audience_reg.study.fit.neural import check_model
 from audience_reg.study.fit.settings import training_arguments
-from audience_reg.study.fit.texts import Texts
 from audience_reg.study.scoring.metrics import score
 from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, Run, get_setup
 from audience_reg.training.arguments import wants_cosine_losses
@@ -31,11 +29,12 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
     _check_choice("relation", run.relation, RELATIONS)
     labels = run_labels(corpus, split, run)
     _check_labels(labels[split.train], corpus.label_names)
-    if "text" in setup.reads and not any(text.strip() for text in Texts(corpus.text_column(), split.train)):
+    texts = corpus.text_column()
+    if "text" in setup.reads and not any(str(texts[row]).strip() for row in split.train):
         raise InputError(f"No training article has any text, which {run.setup} reads. Only unes needs none.")
     if setup.teacher and not is_labelled(labels)[split.train].all():
         require_few_classes(len(corpus.label_names))
-    if setup.teacher and run.setup != "auto" and is_labelled(labels)[split.train].all():
+    elif setup.teacher and run.setup != "auto":
         logger.warning(
             "%s: every training article has a label, so the teacher has nothing to judge and adds nothing. "
             "Add unlabelled articles, or hide labels with --labels.",
@@ -49,19 +48,52 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
         _check_text_model(corpus, split, run, labels)
 
 
+def check_tuning(corpus: Corpus, run: Run) -> None:
+    """The same, for a corpus without labels."""
+    lack = f'{corpus.name} has no labels. Give some articles a "label"'
+    if not len(corpus.shares):
+        raise InputError(f"{lack}, with two classes or more.")
+    if not run.recipe.is_pretrained or not get_setup(run.setup).cosine:
+        raise InputError(
+            f"{lack}, or tune a pretrained encoder on who shared what: leave out --setup, and add "
+            "--model sentence-transformers/all-MiniLM-L6-v2."
+        )
+    if run.preset or run.labels is not None or run.label_fraction != 1:
+        raise InputError(f"{lack}, or leave out --preset, --labels and --label_fraction, which are for labels.")
+    _check_model(run)
+
+
+def _check_model(run: Run) -> None:
+    """Refuse a model that cannot be found, and options that it has no use for."""
+    recipe = run.recipe
+    if run.preset and recipe.paper_arguments is None:
+        raise InputError(f"The papers have no settings for {recipe.name}. Leave out the preset, or choose cnn or han.")
+    if run.word_vectors and not (is_built_anew(run.model) and recipe.takes_word_vectors):
+        raise InputError(f"Word vectors are for cnn and han; {run.model} has its own. Leave out word_vectors.")
+    recomputes = run.training.get("activation_checkpointing") or run.training.get("gradient_checkpointing")
+    if recomputes and recipe.is_ours:
+        raise InputError(f"Activation checkpointing is for transformers. {run.model} has no layers to recompute.")
+    if run.max_length is not None and run.max_length < 3:
+        raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
+    if not is_built_anew(run.model) and not callable(run.model):
+        load_config(run.model)
+    if run.user_encoder:
+        load_config(run.user_encoder)
+
+
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InputError(f"{name} is {value!r}. Choose from {', '.join(choices)}.")
 
 
 def _check_text_model(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> None:
-    args, _ = training_arguments(split, run, labels, Path(tempfile.gettempdir()), scratch=True)
+    args, _ = training_arguments(split, run, labels)
     if get_setup(run.setup).cosine not in (None, "auto") and not wants_cosine_losses(args):
         raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
     metrics = ["loss", *_metric_names(task_of(labels), corpus.label_names)]
     if (args.metric_for_best_model or "loss").removeprefix("eval_") not in metrics:
         raise InputError(f"There is no metric {args.metric_for_best_model!r}. Choose from {', '.join(metrics)}.")
-    check_model(run.essential())
+    _check_model(run.essential())
 
 
 def _check_labels(labels: np.ndarray, names: list[str]) -> None:

@@ -181,8 +181,6 @@ def _whole_corpus(corpus: Corpus, name: str = "auto") -> Split:
 def _has_few_labels(corpus: Corpus, run: Run) -> bool:
     """Where most labels are hidden, the ordinary test set is about as large as all that are left, and will do."""
     in_corpus = is_labelled(corpus.labels()).sum()
-    if not in_corpus:
-        return False
     visible = is_labelled(run_labels(corpus, _whole_corpus(corpus), run)).sum()
     return bool(2 * HELD_OUT * in_corpus < visible < FEW_LABELS)
 

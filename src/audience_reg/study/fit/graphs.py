@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,6 +23,9 @@ from audience_reg.storage.writing import claimed
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.teacher import teach
+
+if TYPE_CHECKING:
+    from audience_reg.study.fit.common_work import CommonWork
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +63,9 @@ def fit_user_encoder(corpus: Corpus, split: Split, run: Run) -> UserGraphEncoder
     return encoder.fit(_training_graph(corpus, split.train, encoder.relation))
 
 
-def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
+def fit_unes(
+    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, common: "CommonWork | None" = None
+) -> Outcome:
     """Unlabelled articles teach too, except under the paper's preset. A control mixes audiences within each part."""
     encoder = _new_encoder(corpus, run)
     graph = None if encoder.relation == "co-share" else FollowGraph.from_corpus(corpus, encoder.relation)
@@ -74,7 +80,7 @@ def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
         teacher = None
     else:
         model = UNESClassifier(encoder, seed=run.seed)
-        teacher = _teacher(corpus, split, run, labels)
+        teacher = _teacher(corpus, split, run, labels, common)
     model.fit(labels=labels[split.train], groups=_fold_groups(corpus, split), teacher=teacher, **inputs(split.train))
     probabilities = np.zeros((len(split.test), len(corpus.label_names)))
     probabilities[:, model.label_names] = model.predict_proba(**inputs(split.test))
@@ -84,7 +90,7 @@ def fit_unes(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder:
     return Outcome(probabilities)
 
 
-def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> Teacher:
+def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, common: "CommonWork | None") -> Teacher:
     """The teacher of the training articles, as a function of which labels UNES hides. It has only their classes."""
     classes = np.setdiff1d(labels[split.train], -1)
 

@@ -1,7 +1,6 @@
 """One run of a text model. It builds the model and the rows, and calls `AudienceTrainer` as any Python user would."""
 
 import logging
-import math
 import sys
 import tempfile
 import uuid
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 from transformers import (
@@ -31,22 +31,21 @@ from audience_reg.data import Corpus, Split
 from audience_reg.data.decision import Outputs
 from audience_reg.data.ingest.label_columns import name_of
 from audience_reg.data.labels import PROBLEM_TYPES, REGRESSION, UNLABELLED, is_labelled, task_of
-from audience_reg.data.schema import PARTS
 from audience_reg.errors import InputError
 from audience_reg.models import IdCollator, PooledTransformerForSequenceClassification, build_classifier
 from audience_reg.models.extend import with_new_words
 from audience_reg.models.loading import length_limit, load_config, load_tokenizer, loading, padding_side, quiet_library
-from audience_reg.models.recipes import PAPER_CONFIG, TUNING_ARGUMENTS, is_built_anew
-from audience_reg.parallel import hidden_progress
+from audience_reg.models.recipes import PAPER_CONFIG, is_built_anew
+from audience_reg.models.token_columns import mapped_token_column
 from audience_reg.study.fit.baselines import comments
 from audience_reg.study.fit.checkpoints import RunCheckpoints
+from audience_reg.study.fit.common_work import CommonWork
 from audience_reg.study.fit.outcome import Outcome, teacher_details
 from audience_reg.study.fit.settings import training_arguments, training_rows
-from audience_reg.study.fit.texts import Texts, token_table
 from audience_reg.study.own_model import Classifier
 from audience_reg.study.predictor import TextModel
 from audience_reg.study.scoring import thresholds
-from audience_reg.study.scoring.assessment import Assessment, Scores
+from audience_reg.study.scoring.assessment import Assessment
 from audience_reg.study.scoring.metrics import trainer_metrics
 from audience_reg.study.setups import Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
@@ -56,96 +55,22 @@ from audience_reg.training.trainer import AudienceTrainer
 
 logger = logging.getLogger(__name__)
 
-EVALUATIONS = 4  # in a run of a fixed number of steps
 
+def fit_neural(
+    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, common: CommonWork | None = None
+) -> Outcome:
+    """Train on the `labels` that are visible, from the start or from the checkpoint that the run resumes.
 
-def fit_neural(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None) -> Outcome:
-    """Train on the `labels` that are visible. Without a `folder` for the model, predict the test articles."""
-    reads_comments = "comment" in get_setup(run.setup).reads
-    texts = Texts(pa.array(comments(corpus, split, run)) if reads_comments else corpus.text_column())
-    trainer, checkpoints = _train(corpus, split, run, labels, texts, folder)
-
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
-    classifier = TextModel(model, trainer.processing_class, trainer.args.eval_batch_size)
-    details = teacher_details(getattr(trainer, "teacher", None))
-    details |= {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
-    outcome = Outcome(np.empty(0), None, trainer.state.log_history, details, classifier)
-    if folder:
-        return replace(outcome, save=partial(_save, trainer, checkpoints))
-    with hidden_progress(trainer.args.disable_tqdm):
-        logits, vectors = classifier.logits_and_vectors(texts.take(split.test).arrow(), trainer.args.article_pooling)
-    return replace(outcome, probabilities=Outputs.of(logits, model.config).shifted_scores, article_vectors=vectors)
-
-
-def tune_encoder(corpus: Corpus, run: Run, folder: Path) -> Scores:
-    """For a corpus without labels: tune a pretrained encoder on who shared what, and save it.
-
-    There is nothing to score it on, so the result has only a `summary`. Articles that a `split` column holds out stay
-    out, since they may serve to test a later classifier.
+    Without a `folder` for the model it keeps nothing, and predicts the test articles.
     """
-    lack = f'{corpus.name} has no labels. Give some articles a "label"'
-    if not len(corpus.shares):
-        raise InputError(f"{lack}, with two classes or more.")
-    if not run.recipe.is_pretrained or not get_setup(run.setup).cosine:
-        raise InputError(
-            f"{lack}, or tune a pretrained encoder on who shared what: leave out --setup, and add "
-            "--model sentence-transformers/all-MiniLM-L6-v2."
-        )
-    if run.preset or run.labels is not None or run.label_fraction != 1:
-        raise InputError(f"{lack}, or leave out --preset, --labels and --label_fraction, which are for labels.")
-    check_model(run)
-
-    parts = corpus.table("articles")["split"].to_pandas()
-    rows = np.flatnonzero(~parts.isin(PARTS["validation"] + PARTS["test"]))
-    split = Split(rows, rows[:0], rows[:0], "all")
-    _save(*_train(corpus, split, run, np.full(len(parts), -1), Texts(corpus.text_column()), folder))
-    scores = Scores()
-    scores.summary = (
-        f"The encoder was tuned on who shared {len(rows):,} articles, and holds no user data. Without labels it "
-        f"has no score. Once you have some, train with `--model {folder}`, and compare with `--model {run.model}`."
-    )
-    return scores
-
-
-def check_model(run: Run) -> None:
-    """Refuse a model that cannot be found, and options that it has no use for."""
-    recipe = run.recipe
-    if run.preset and recipe.paper_arguments is None:
-        raise InputError(f"The papers have no settings for {recipe.name}. Leave out the preset, or choose cnn or han.")
-    if run.word_vectors and not (is_built_anew(run.model) and recipe.takes_word_vectors):
-        raise InputError(f"Word vectors are for cnn and han; {run.model} has its own. Leave out word_vectors.")
-    recomputes = run.training.get("activation_checkpointing") or run.training.get("gradient_checkpointing")
-    if recomputes and recipe.is_ours:
-        raise InputError(f"Activation checkpointing is for transformers. {run.model} has no layers to recompute.")
-    if run.max_length is not None and run.max_length < 3:
-        raise InputError(f"max_length is {run.max_length}. It must be 3 or more.")
-    if not is_built_anew(run.model) and not callable(run.model):
-        load_config(run.model)
-    if run.user_encoder:
-        load_config(run.user_encoder)
-
-
-def with_equal_steps(run: Run, split: Split, labels: np.ndarray) -> Run:
-    """The run with the steps and the batch that suit all the training articles, whichever of them its setup reads."""
-    args, _ = training_arguments(split, replace(run, setup="auto"), labels, Path(tempfile.gettempdir()), scratch=True)
-    batches = math.ceil(len(split.train) / (args.train_batch_size * args.gradient_accumulation_steps))
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * batches)
-    equal = {"max_steps": steps, "per_device_train_batch_size": args.per_device_train_batch_size, "patience": 0}
-    if args.eval_strategy != "no" and not any(name.startswith(("eval_", "save_")) for name in run.training):
-        equal["eval_steps"] = math.ceil(steps / EVALUATIONS)  # an epoch of a few labels is only a step or two
-    return replace(run, training=equal | run.training)
-
-
-def _train(
-    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, texts: Texts, folder: Path | None
-) -> tuple[AudienceTrainer, RunCheckpoints]:
-    """From the start, or from the checkpoint that the run resumes. Without a `folder` it keeps nothing."""
-    is_scratch = folder is None
+    texts = corpus.text_column()
+    if "comment" in get_setup(run.setup).reads:
+        texts = pa.array(comments(corpus, split, run))
+        common = None
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory() as place, quiet_library():
         checkpoints = RunCheckpoints(corpus, split, run, Path(place))
-        named = checkpoints.start(run.training.get("resume_from_checkpoint") if folder else None)
-        resume = Path(named) if named else None
-        new_trainer = partial(_new_trainer, corpus, split, labels, texts, checkpoints, resume, is_scratch)
+        resume = checkpoints.start(run.training.get("resume_from_checkpoint") if folder else None)
+        new_trainer = partial(_new_trainer, corpus, split, labels, texts, common, checkpoints, resume, not folder)
         trainer = new_trainer(run)
         if _drops_unlabelled_rows(trainer, run, labels[split.train], resume):
             if folder:
@@ -154,29 +79,40 @@ def _train(
         with trainer.args.main_process_first(local=False):
             if trainer.args.should_save:
                 checkpoints.clear_cut_short()
-        trainer.train(named)
-    return trainer, checkpoints
+        trainer.train(resume and str(resume))
+
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
+    classifier = TextModel(model, trainer.processing_class, trainer.args.eval_batch_size)
+    if folder:
+        return Outcome(np.empty(0), classifier=classifier, save=partial(_save, trainer, checkpoints))
+    logits, vectors = classifier.logits_and_vectors(texts.take(split.test), trainer.args.article_pooling)
+    details = teacher_details(getattr(trainer, "teacher", None))
+    details |= {"steps": trainer.state.global_step, "epochs": trainer.state.epoch}
+    scores = Outputs.of(logits, model.config).shifted_scores
+    return Outcome(scores, vectors, trainer.state.log_history, details, classifier)
 
 
 def _new_trainer(
     corpus: Corpus,
     split: Split,
     labels: np.ndarray,
-    texts: Texts,
+    texts: pa.Array,
+    common: CommonWork | None,
     checkpoints: RunCheckpoints,
     resume: Path | None,
     is_scratch: bool,
     run: Run,
 ) -> AudienceTrainer:
-    setup = get_setup(run.setup)
     task = task_of(labels)
     labelled = is_labelled(labels)
-    with_defaults = run if labelled.any() else replace(run, training=TUNING_ARGUMENTS | run.training)
-    args, patience = training_arguments(split, with_defaults, labels, checkpoints.folder, scratch=is_scratch)
+    args, patience = training_arguments(split, run, labels, checkpoints.folder, scratch=is_scratch)
     train = training_rows(split, run, labels)
+    own = texts if len(train) == len(texts) and (np.diff(train) > 0).all() else texts.take(train)
+    if common and not np.isin(common.rows, train).all():
+        common = None
 
     # A kept model has words of all its texts, as it has from Python, and as its checkpoints expect.
-    words = texts.take(train).for_vocabulary() if is_scratch else texts.take(train)
+    words = common.texts if common and is_scratch else own
     set_seed(args.seed)
     if is_built_anew(run.model):
         model, tokenizer = _build(run, words, corpus.label_names, task, len(split.train), resume)
@@ -186,26 +122,30 @@ def _new_trainer(
         model, tokenizer = _load(run, words, corpus.label_names if labelled.any() else None, task, resume)
     args.max_user_length = args.max_user_length or _user_length(run, model)
 
-    options: dict[str, Any] = {}
-    if args.eval_strategy != "no":
-        validation = split.validation[labelled[split.validation]]
-        options["eval_dataset"] = _token_dataset(tokenizer, texts.take(validation), labels[validation], {})
-        options["compute_metrics"] = trainer_metrics(corpus.label_names, task)
-    columns = {}
-    if setup.cosine or setup.teacher:
-        columns = {"id": corpus.table("articles")["id"].take(train), "text": texts.take(train).arrow()}
-    stopping = [EarlyStoppingCallback(patience)] if args.load_best_model_at_end and patience else []
-    options |= {
-        "train_dataset": _token_dataset(tokenizer, texts.take(train), labels[train], columns),
+    ids = common.tokens(tokenizer, train) if common and tokenizer.is_fast else mapped_token_column(tokenizer, own)
+    columns = (
+        {"id": corpus.table("articles")["id"].take(train), "text": own}
+        if get_setup(run.setup).learns_unlabelled
+        else {}
+    )
+    options: dict[str, Any] = {
+        "train_dataset": _dataset(ids, labels[train], **columns),
         "processing_class": tokenizer,
         "data_collator": IdCollator(tokenizer),
-        "callbacks": [checkpoints, *stopping],
+        "callbacks": [checkpoints],
     }
+    if args.load_best_model_at_end and patience:
+        options["callbacks"].append(EarlyStoppingCallback(patience))
+    if args.eval_strategy != "no":
+        validation = split.validation[labelled[split.validation]]
+        options["eval_dataset"] = _dataset(mapped_token_column(tokenizer, texts.take(validation)), labels[validation])
+        options["compute_metrics"] = trainer_metrics(corpus.label_names, task)
     if run.setup == "trainer":
         trainer = Trainer(model, args, **options)
     else:
         options |= _audience_options(corpus, split, run, args, resume)
         trainer = AudienceTrainer(model, args, quiet=is_scratch, **options)
+        trainer.common_texts = common
         trainer.card_facts.update(
             data=corpus.name,
             setup=run.setup,
@@ -217,7 +157,7 @@ def _new_trainer(
     return trainer
 
 
-def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, resume: Path | None) -> Classifier:
+def _build(run: Run, texts: pa.Array, names: list[str], task: str, articles: int, resume: Path | None) -> Classifier:
     """One of our own models, with the vocabulary of `texts`.
 
     `articles` counts the unlabelled training articles too, so that every setup of a comparison reads as much of a text.
@@ -229,7 +169,7 @@ def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, r
     config = PAPER_CONFIG if run.preset and not run.word_vectors else {}
     return build_classifier(
         run.model,
-        texts.arrow(),
+        texts,
         names,
         word_vectors=run.word_vectors,
         max_length=length,
@@ -238,7 +178,7 @@ def _build(run: Run, texts: Texts, names: list[str], task: str, articles: int, r
     )
 
 
-def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: Path | None) -> Classifier:
+def _load(run: Run, texts: pa.Array, names: list[str] | None, task: str, resume: Path | None) -> Classifier:
     """A saved model, with a head for these labels, or without labels its encoder. Ours learn the words of `texts`."""
     is_ours = run.recipe.is_ours
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
@@ -266,7 +206,7 @@ def _load(run: Run, texts: Texts, names: list[str] | None, task: str, resume: Pa
         )
     if resume and Resumed(resume).is_before_version_2:  # vocabularies were not extended then
         return model, tokenizer
-    return with_new_words(model, tokenizer, texts.arrow())
+    return with_new_words(model, tokenizer, texts)
 
 
 def _call(run: Run, names: list[str], task: str) -> Classifier:
@@ -322,9 +262,7 @@ def _audience_options(
     """The trainer's keyword arguments about users and encoders."""
     setup = get_setup(run.setup)
     essential = run.essential()
-    options: dict[str, Any] = {"user_encoder": essential.user_encoder, "text_encoder": essential.text_encoder}
-    if essential.class_descriptions:
-        options["class_descriptions"] = essential.class_descriptions
+    options = {name: getattr(essential, name) for name in ("user_encoder", "text_encoder", "class_descriptions")}
     if setup.cosine or setup.teacher == "audience":
         options["shares"] = corpus
     if setup.cosine == "graph":
@@ -332,8 +270,7 @@ def _audience_options(
         if len(corpus.follows) or is_chosen or trains_jointly(args, resume):  # or else users are placed by their shares
             from audience_reg.study.fit.graphs import fit_user_encoder  # slow to import
 
-            with hidden_progress(args.disable_tqdm):
-                options["users"] = fit_user_encoder(corpus, split, run)
+            options["users"] = fit_user_encoder(corpus, split, run)
     return options
 
 
@@ -363,22 +300,16 @@ def _trim_log(trainer: AudienceTrainer, run: Run, is_scratch: bool) -> None:
         trainer.add_callback(_BarAlone)
 
 
-def _token_dataset(
-    tokenizer: PreTrainedTokenizerBase, texts: Texts, labels: np.ndarray, columns: dict[str, Any]
-) -> Dataset:
+def _dataset(ids: pa.ChunkedArray, labels: np.ndarray, **columns: Any) -> Dataset:
     if task_of(labels) == REGRESSION:  # in a corpus this is a target like any other, and to the trainer it is none
         labels = np.where(labels == UNLABELLED, np.nextafter(UNLABELLED, 0), labels)
-    values = pa.array(labels.ravel())
-    if labels.ndim == 2:
-        values = pa.ListArray.from_arrays(np.arange(0, labels.size + 1, labels.shape[1], dtype=np.int32), values)
-    table = token_table(tokenizer, texts).append_column("labels", values)
-    for name, column in columns.items():
-        table = table.append_column(name, column)
+    values = pa.array(labels if labels.ndim == 1 else list(labels))
+    table = pa.table({"input_ids": ids, "length": pc.list_value_length(ids), "labels": values, **columns})
     dataset = Dataset(table, fingerprint=uuid.uuid4().hex)  # or it would hash every token
     return dataset.with_format("numpy", columns=["input_ids"], output_all_columns=True)
 
 
-def _save(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Assessment | None = None) -> None:
+def _save(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Assessment | None) -> None:
     """Write the model, its card and its scores, then remove its checkpoints, and upload it if that was asked for."""
     if assessment:
         trainer.card_facts.update(assessment.card_facts())

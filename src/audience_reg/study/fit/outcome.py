@@ -31,7 +31,7 @@ class Outcome:
     history: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     classifier: "Predictor | None" = None
-    save: Callable[[Assessment], None] | None = None
+    save: Callable[[Assessment | None], None] = lambda _: None
 
     @property
     def decision_shift(self) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import fields
+import tempfile
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from audience_reg.data import Split
 from audience_reg.data.labels import is_labelled, task_of
 from audience_reg.errors import InputError
-from audience_reg.models.recipes import Recipe, RecipeLength, WholeUpdate
+from audience_reg.models.recipes import TUNING_ARGUMENTS, Recipe, RecipeLength, WholeUpdate
 from audience_reg.processes import launched
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
@@ -35,6 +36,7 @@ ASKING_TO_EVALUATE = ("eval_steps", "eval_on_start", "load_best_model_at_end", "
 # A run that sets one of these, by how their names start, takes its recipe's steps even after a direct solution.
 ABOUT_STEPS = ("save_", "eval_", "logging_", "patience", "load_best", "metric_for", "optim", "adam_", "resume_")
 MIN_VALIDATION = 50  # fewer labels than this choose among checkpoints by luck
+EVALUATIONS = 4  # in a run of a fixed number of steps
 
 
 class Counts(NamedTuple):
@@ -47,28 +49,40 @@ class Counts(NamedTuple):
 
 def training_rows(split: Split, run: Run, labels: np.ndarray) -> np.ndarray:
     """Unlabelled articles take part only where the setup can learn from them."""
-    setup = get_setup(run.setup)
-    return split.train if setup.cosine or setup.teacher else split.train[is_labelled(labels)[split.train]]
+    return split.train if get_setup(run.setup).learns_unlabelled else split.train[is_labelled(labels)[split.train]]
 
 
 def training_arguments(
-    split: Split, run: Run, labels: np.ndarray, folder: Path, *, scratch: bool
+    split: Split, run: Run, labels: np.ndarray, folder: Path | None = None, *, scratch: bool = True
 ) -> tuple[AudienceTrainingArguments, int]:
     """The arguments, and the patience of early stopping. A scratch run is quiet, and is neither resumed nor kept."""
     labelled = is_labelled(labels[training_rows(split, run, labels)])
     counts = Counts(int(labelled.sum()), int((~labelled).sum()), int(is_labelled(labels[split.validation]).sum()))
+    if not counts.labelled:
+        run = replace(run, training=TUNING_ARGUMENTS | run.training)
     settings = run_settings(run, counts, MAIN_METRIC[task_of(labels)])
     if scratch:
         settings.setdefault("disable_tqdm", True)
         settings |= {"save_only_model": True, "push_to_hub": False, "resume_from_checkpoint": None}
         if not settings["load_best_model_at_end"]:
             settings["save_strategy"] = "no"
-    settings["output_dir"] = str(folder)
+    settings["output_dir"] = str(folder or tempfile.gettempdir())
     patience = settings.pop("patience")
     try:
         return AudienceTrainingArguments(**settings), patience
     except (ValueError, ImportError) as error:
         raise InputError(str(error)) from error
+
+
+def with_equal_steps(run: Run, split: Split, labels: np.ndarray) -> Run:
+    """The run with the steps and the batch that suit all the training articles, whichever of them its setup reads."""
+    args, _ = training_arguments(split, replace(run, setup="auto"), labels)
+    batches = math.ceil(len(split.train) / (args.train_batch_size * args.gradient_accumulation_steps))
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * batches)
+    equal = {"max_steps": steps, "per_device_train_batch_size": args.per_device_train_batch_size, "patience": 0}
+    if args.eval_strategy != "no" and not any(name.startswith(("eval_", "save_")) for name in run.training):
+        equal["eval_steps"] = math.ceil(steps / EVALUATIONS)  # an epoch of a few labels is only a step or two
+    return replace(run, training=equal | run.training)
 
 
 def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings:
@@ -150,7 +164,7 @@ def _schedule(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> S
         epoch = _steps_per_epoch(run, recipe, settings, counts)
         length = recipe.length_for(settings["num_train_epochs"], epoch)
         if "max_steps" in length:
-            schedule = {**length, "eval_strategy": "steps", "eval_steps": length["max_steps"] // 4}
+            schedule = {**length, "eval_strategy": "steps", "eval_steps": length["max_steps"] // EVALUATIONS}
         elif length:  # as many evaluations as the recipe's own epochs would have
             interval = epoch * math.ceil(length["num_train_epochs"] / settings["num_train_epochs"])
             schedule = {**length, "eval_strategy": "steps", "eval_steps": interval}

@@ -6,6 +6,7 @@ audiences add directions to the text's own, and crowd out none. All of it is lin
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,10 @@ class Features:
 
     def __init__(self, left: Any, right: Any = None) -> None:
         self.factors = [left] if right is None else [left, right]
-        self._transposed = [factor.T.tocsr() if issparse(factor) else factor.T for factor in self.factors]
+
+    @cached_property
+    def _transposed(self) -> list[Any]:
+        return [factor.T.tocsr() if issparse(factor) else factor.T for factor in self.factors]
 
     def take(self, rows: np.ndarray) -> "Features":
         return Features(self.factors[0][rows], *self.factors[1:])
