@@ -48,7 +48,8 @@ RARE = ["reddit-college"] if QUICK else list(PROBLEMS)[:3]
 NAMES = ["other", "sought"]  # which say nothing of the classes
 ARTICLES = 200 if QUICK else 3000
 FIRST_SEED = 7000  # no rule or setting was chosen on these draws
-DRAWS = {"sample": 30, "random": 100, "even": 10, "most shared": 10}
+DRAWS = {"sample": 30, "random": 70, "even": 10, "most shared": 10}
+TABLES = ("articles", "shares")
 PRECISIONS = (0.2, 0.3, 0.5)
 FIGURES = {
     "prevalence_sought": "Prevalence",
@@ -59,14 +60,18 @@ FIGURES = {
 }
 
 
+def invented():
+    corpus = synthetic_corpus(500, text_signal=0.5)
+    return (corpus.table(one).to_pandas() for one in TABLES)
+
+
 class World:
     """A team's articles with their true labels and their shares, and new articles that the team never sees."""
 
     def __init__(self, name):
         column, value, self.share, text, labels = PROBLEMS[name]
         self.labels = 60 if QUICK else labels
-        source = synthetic_corpus(500, text_signal=0.5) if QUICK else Corpus.load(data(name))
-        table = source.table("articles").to_pandas()
+        table, shares = invented() if QUICK else (pd.read_parquet(data(name) / f"{one}.parquet") for one in TABLES)
         articles = table[["id"]].assign(
             text=table[text].str[:600], sought=table[column] == ("fake" if QUICK else value)
         )
@@ -76,8 +81,7 @@ class World:
         own = articles[is_own].sample(frac=1, random_state=FIRST_SEED, ignore_index=True)
         self.truth = own.pop("sought").to_numpy(int)
         self.articles = own.assign(label=np.take(NAMES, self.truth))
-        shares = source.table("shares").select(["article_id", "user_id"]).to_pandas()
-        self.shares = shares[shares["article_id"].isin(own["id"])]
+        self.shares = shares.loc[shares["article_id"].isin(own["id"]), ["article_id", "user_id"]]
         self.corpus = Corpus.from_tables(self.articles, self.shares)
 
         # The new articles have more than their share of the class, and are weighted to the team's mix.
@@ -259,7 +263,7 @@ def of_train(world, articles):
 def train_part():
     rows = []
     for name, picking in [(RARE[0], "random")] if QUICK else [*product(RARE, ["sample"]), ("pheme-rnr", "random")]:
-        own = runs(of_train, name, picking, 10)
+        own = runs(of_train, name, picking, 8)
         rows.append(
             {
                 "Corpus": name,

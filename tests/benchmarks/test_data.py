@@ -222,9 +222,7 @@ def test_bills_have_their_sponsors_without_those_who_withdrew(bench):
     files["data/112/bills/s/s1/data.json"] = bill | law
     bench.catalogue("congress-bills", files, articles=51, labelled=50)
     assert set(column(Corpus.load(bench.common.data("congress-bills")), "shares", "user_id")) == {"1", "2"}
-
-    articles, _ = importlib.import_module("_lib.rare_corpora")._tables.__wrapped__("congress-bills")
-    assert articles["label"].tolist() == ["common", "rare"]  # one bill for each title
+    assert pd.read_parquet(bench.common.data("congress-bills") / "articles.parquet")["enacted"].eq("enacted").sum() == 1
 
 
 def rows_in(folder):

@@ -18,7 +18,7 @@ from audience_reg.data.near_copies import near_copies
 from audience_reg.data.probabilities import truth_table
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
-from audience_reg.study.flagging import Flagging
+from audience_reg.study.lines import Flagging
 from audience_reg.study.predictor import Predictor, Unes, load_predictor
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.assessment import FILE, Assessment, Predictions, Scores, findings_for
