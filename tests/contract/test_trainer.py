@@ -104,9 +104,22 @@ def test_a_probe_does_not_make_a_worse_start_than_none_where_dropout_drowns_the_
         model = pretrained(tmp_path / "model", dropout=True, initializer_range=0.002)
         model.bert.pooler.dense.bias.data.fill_(0.5)
         trainer = prepared(tmp_path, model, learning_rate=0.0, per_device_train_batch_size=64, **settings)
-        return trainer.train().metrics["prediction_loss"]
+        return trainer.train().metrics["prediction_loss"], " ".join(trainer.audience_summary)
 
-    assert first_loss() < first_loss(linear_probe=False) + 0.05
+    loss, said = first_loss()
+    assert loss < first_loss(linear_probe=False)[0] + 0.05 and "dropout drowns" in said
+
+
+def test_a_head_without_a_bias_refuses_targets_that_lie_far_from_zero_and_learns_them_once_they_are_centred(tmp_path):
+    def trained(offset):
+        rows = [{**tiny.tokenizer()(f"w{number % 4}"), "labels": offset + number % 4} for number in range(32)]
+        model = tiny.classifier("llama", classes=1, initializer_range=0.3)
+        settings = {"optim": "adamw_torch", "learning_rate": 0.02, "max_steps": 30, "article_user_weight": 0}
+        return tiny.train(tmp_path, model, rows, **settings).predict(rows[:4]).predictions.ravel()
+
+    with pytest.raises(InputError, match=r"all lie near 2002.*no bias.*Subtract"):
+        trained(2000.0)
+    assert trained(-2.0) == pytest.approx([-2, -1, 0, 1], abs=0.3)
 
 
 def test_the_vector_cache_does_not_grow_with_each_new_random_layer(tmp_path, monkeypatch):

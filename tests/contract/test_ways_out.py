@@ -119,7 +119,7 @@ class Trained:
 
 
 def scores_of(logits, task):
-    logits = np.float64(logits)
+    logits = np.asarray(logits, np.float64)
     return {ONE: softmax(logits, axis=1), SEVERAL: expit(logits), NUMBER: logits}[task]
 
 

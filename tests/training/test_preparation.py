@@ -83,6 +83,40 @@ def test_the_teacher_is_reused_for_the_same_rows_and_not_for_other_texts(tmp_pat
     assert (trainer.teacher.probabilities != teacher.probabilities).any()
 
 
+def test_changing_what_the_targets_depend_on_between_two_runs_gives_those_of_a_new_trainer(tmp_path):
+    corpus = synthetic_corpus(60)
+    posts = corpus.table("posts").to_pandas()
+    many = pd.concat([posts] * 120, ignore_index=True).query("user_id in @posts.user_id.unique()[:20]")
+    many = many.assign(id=many.index.astype(str), time=None, text=[f"w{n % 7} w{n // 2000}" for n in many.index])
+    corpus = Corpus.from_tables(corpus.articles, corpus.shares, posts=many)
+    settings = {"max_steps": 1, "user_source": "posts", "article_user_weight": 1, "teacher_weight": 0}
+
+    def spread(trainer):
+        return trainer.train().metrics["user_spread"]
+
+    trainer = prepared(tmp_path, rows_of(corpus, 60), corpus, save_strategy="steps", **settings)
+    newest = spread(trainer)
+    fresh = prepared(tmp_path / "fresh", rows_of(corpus, 60), corpus, post_selection="oldest", **settings)
+    oldest = spread(fresh)
+    assert newest != oldest
+    resumed = tiny.trainer(tmp_path, None, rows_of(corpus, 60), {"shares": corpus}, post_selection="oldest", **settings)
+    assert resumed.train(True).metrics["user_spread"] == oldest
+    trainer.args.post_selection = "oldest"
+    assert spread(trainer) == oldest
+
+
+@pytest.mark.parametrize("change", ["class names", "model"])
+def test_other_class_names_or_another_model_get_a_new_teacher(tmp_path, change):
+    trainer = prepared(tmp_path)
+    teacher = trainer.teacher
+    if change == "model":
+        trainer.model = tiny.classifier(seed=1)
+    else:
+        trainer.model.config.id2label = {0: "w3", 1: "w25"}
+    trainer.prepare()
+    assert trainer.teacher is not teacher
+
+
 def test_two_users_who_wrote_the_same_comment_stay_two(tmp_path):
     log = pd.DataFrame({"article_id": ["a0", "a1"], "user_id": ["ann", "bo"], "text": ["wow", "wow"]})
     assert "and 2 comments." in prepared(tmp_path, shares=log).audience_summary[0]

@@ -21,6 +21,7 @@ from transformers import (
     Trainer,
 )
 
+from audience_reg import Corpus, score
 from audience_reg.errors import InputError
 from audience_reg.models import PooledTransformerForSequenceClassification, build_classifier
 from audience_reg.training.arguments import AudienceTrainingArguments
@@ -218,6 +219,29 @@ def test_every_process_saves_alike_and_only_the_first_talks_to_the_hub(hub, tmp_
         trainer.push_to_hub()
         assert len(hub.commits) == first
     assert calls == [0] * 4
+
+
+@pytest.mark.parametrize("saved_in", ["out", "elsewhere"])
+def test_what_score_has_stored_is_uploaded_for_as_long_as_it_is_of_these_weights(hub, tmp_path, saved_in):
+    trainer = make_trainer(tmp_path, max_steps=8, learning_rate=0.05, save_strategy="no")
+    trainer.train()
+    folder = tmp_path / saved_in
+    trainer.save_model(folder)
+    texts = [f"{text} {'now ' * (number // 8)}" for number, text in enumerate(TEXTS * 10)][8:]
+    score(folder, Corpus.from_tables({"id": list(range(72)), "text": texts, "label": LABELS * 36}), save=True)
+    stored = (folder / "thresholds.json").read_bytes()
+    loaded = make_trainer(tmp_path / "later", options={"model": type(trainer.model).from_pretrained(folder)})
+    for pushing in (trainer, trainer, loaded):
+        pushing.push_to_hub()
+        assert hub.files[REPOSITORY]["thresholds.json"] == stored
+        card = ModelCard(hub.files[REPOSITORY]["README.md"].decode())
+        assert "| test_macro_f1 |" in card.text and card.data.eval_results and "\n\n## Limits" in card.text
+
+    trainer.model.classifier.bias.data += torch.tensor([1.0, 0])
+    for _ in range(2):
+        trainer.push_to_hub()
+        assert "thresholds.json" not in hub.files[REPOSITORY]
+        assert b"test_macro_f1" not in hub.files[REPOSITORY]["README.md"]
 
 
 def test_a_background_upload_outlives_the_call(hub, tmp_path):

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.hooks import RemovableHandle
 
 from audience_reg.models.classifier import PooledClassifier
+from audience_reg.models.pooling import setting
 
 Values = TypeVar("Values", np.ndarray, torch.Tensor)
 COARSEST_STEP = 0.05  # between the numbers that a regression can answer, in standard deviations of its targets
@@ -20,7 +21,7 @@ COARSEST_STEP = 0.05  # between the numbers that a regression can answer, in sta
 
 def output_layer(model: nn.Module) -> nn.Linear | None:
     """The last linear layer with one output for each label, of those that the model runs."""
-    outputs = getattr(getattr(model, "config", None), "num_labels", None)
+    outputs = setting(model, "num_labels")
     layers = [one for one in _modules_in_use(model) if isinstance(one, nn.Linear) and one.out_features == outputs]
     return layers[-1] if layers else None
 
@@ -47,8 +48,7 @@ def transform_outputs(model: nn.Module, factor: float, shift: float | np.ndarray
     with editing_head(model) as (weight, bias):
         weight.mul_(factor)
         if bias is not None:
-            bias.mul_(factor)
-            bias.add_(torch.as_tensor(shift).to(bias))
+            bias.mul_(factor).add_(torch.as_tensor(shift).to(bias))
 
 
 @contextmanager
@@ -57,13 +57,11 @@ def editing_head(model: nn.Module) -> Iterator[tuple[Tensor, Tensor | None]]:
 
     FSDP and DeepSpeed spread those over the processes, so every process must make the same change.
     """
-    layer = output_layer(model)
-    assert layer is not None
+    layer: Any = output_layer(model)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # after a forward pass it holds a whole copy, which saving would discard
     with torch.no_grad(), _gathered(model, layer), _whole(layer.weight) as weight, _whole(layer.bias) as bias:
-        assert weight is not None
         yield weight, bias
 
 
@@ -79,29 +77,27 @@ def _gathered(model: nn.Module, layer: nn.Linear) -> AbstractContextManager[obje
 
 
 @contextmanager
-def _whole(weight: Tensor | None) -> Iterator[Tensor | None]:
+def _whole(weight: Any) -> Iterator[Any]:
     """The same for the second FSDP, whose weights are distributed tensors."""
     if not isinstance(weight, DTensor):
         yield weight
         return
-    whole = cast(DTensor, weight.to(weight.device_mesh.device_type)).full_tensor()
+    whole = weight.to(weight.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
     yield whole
     weight.copy_(distribute_tensor(whole, weight.device_mesh, weight.placements))
 
 
-@dataclass(frozen=True)
 class TargetScale:
-    """The mean and spread of a regression's targets. Training on standardised ones lets one recipe suit any unit."""
+    """The mean and spread of a regression's targets. Training on standardised ones lets one recipe suit any unit.
 
-    mean: float
-    spread: float
+    Attributes:
+        to_standard: The factor and the shift that take outputs from the caller's unit to the standard one.
+    """
 
-    @classmethod
-    def of(cls, targets: np.ndarray, head: nn.Linear) -> Self:
-        """The trained head must undo the scale, and without a bias it cannot undo a mean."""
-        mean = 0.0 if head.bias is None else float(np.nanmean(targets))
-        spread = float(np.sqrt(np.nanmean((targets - mean) ** 2)))
-        return cls(mean, spread or 1.0)
+    def __init__(self, targets: np.ndarray, head: nn.Linear) -> None:
+        self.mean = 0.0 if head.bias is None else float(targets.mean())  # only a bias can undo it
+        self.spread = float(np.sqrt(np.square(targets - self.mean).mean())) or 1.0
+        self.to_standard = 1 / self.spread, -self.mean / self.spread
 
     def standardise(self, values: Values) -> Values:
         return (values - self.mean) / self.spread
@@ -109,58 +105,30 @@ class TargetScale:
     def restore(self, values: Values) -> Values:
         return values * self.spread + self.mean
 
-    @property
-    def to_standard(self) -> tuple[float, float]:
-        """The factor and the shift that take outputs from the caller's unit to the standard one."""
-        return 1 / self.spread, -self.mean / self.spread
-
-    @property
-    def to_callers_unit(self) -> tuple[float, float]:
-        return self.spread, self.mean
-
     def is_unit_of(self, outputs: np.ndarray, targets: np.ndarray) -> bool:
         """Whether a head's `outputs` are near their `targets` as they are, since it was trained on such before."""
-        return bool(np.square(outputs - targets).mean() < 0.5 * np.square(self.restore(outputs) - targets).mean())
+        return np.square(outputs - targets).mean() < 0.5 * np.square(self.restore(outputs) - targets).mean()
 
+    def convert_saved_state(self, head: nn.Linear) -> list[RemovableHandle]:
+        """Hooks by which whatever saves or loads a standardised head, as a checkpoint does, has the caller's unit."""
+        return [
+            head.register_state_dict_post_hook(partial(_transform_state, self.spread, self.mean)),
+            head.register_load_state_dict_pre_hook(partial(_transform_state, *self.to_standard)),
+        ]
 
-class StandardisedHead:
-    """A regression's head while it trains on standardised targets.
-
-    Whatever saves or loads the model meanwhile, such as a checkpoint, has the head in the caller's unit. With
-    `saves_standardised` it has it as it is trained.
-    """
-
-    def __init__(self, model: nn.Module, scale: TargetScale, *, saves_standardised: bool) -> None:
-        self.scale = scale
-        self._hooks = []
-        layer = output_layer(model)
-        if layer is not None and not saves_standardised:
-            self._hooks = [
-                layer.register_state_dict_post_hook(partial(_transform_state, *scale.to_callers_unit)),
-                layer.register_load_state_dict_pre_hook(partial(_transform_state, *scale.to_standard)),
-            ]
-
-    def restore(self, model: nn.Module) -> None:
-        """Have the model itself predict in the caller's unit.
+    def restore_model(self, model: nn.Module) -> None:
+        """Have a model that was trained on standardised targets predict in the caller's unit.
 
         In bfloat16 the number after 2000 is 2008. Where that is too coarse for the targets, the model goes on in
         float32. All of it does, since a saved model loads in one type.
         """
-        for hook in self._hooks:
-            hook.remove()
-        if abs(self.scale.mean) * torch.finfo(torch.bfloat16).eps > COARSEST_STEP * self.scale.spread:
-            _to_float32(model)
-        transform_outputs(model, *self.scale.to_callers_unit)
-
-
-def _to_float32(model: nn.Module) -> None:
-    nn.Module.float(model)  # transformers refuses it for a quantized model, whose packed weights it leaves alone
-    for weight in model.parameters():
-        if hasattr(weight, "ds_tensor"):  # the shard of DeepSpeed's stage 3
-            weight.ds_tensor.data = weight.ds_tensor.data.float()
-    layer = output_layer(model)
-    assert layer is not None
-    layer.register_forward_hook(_without_autocast)
+        if abs(self.mean) * torch.finfo(torch.bfloat16).eps > COARSEST_STEP * self.spread:
+            nn.Module.float(model)  # transformers refuses it for a quantized model, whose packed weights it leaves
+            for weight in model.parameters():
+                if hasattr(weight, "ds_tensor"):  # the shard of DeepSpeed's stage 3
+                    weight.ds_tensor.data = weight.ds_tensor.data.float()
+            output_layer(model).register_forward_hook(_without_autocast)  # type: ignore[union-attr]
+        transform_outputs(model, self.spread, self.mean)
 
 
 def _without_autocast(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -1,22 +1,37 @@
-"""Open models and tokenizers by folder or Hub id, with one message for each way in which that fails."""
+"""Open models and tokenizers by folder or Hub id, with one message for each way in which that fails.
 
+What a model of sentence-transformers adds to its backbone is read from its files, without that library.
+"""
+
+import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tokenizers.models import WordLevel
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
 
 from audience_reg.errors import InputError
+from audience_reg.models.pooling import setting
 from audience_reg.ngrams.tokens import NO_LIMIT
 
 ModelName = str | os.PathLike[str]
 
 DEFAULT_TOKENS = 512  # what a transformer reads of a text, unless it is told otherwise
+SENTENCE_FILES = (
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+# Our name for each way to pool, by the names in sentence-transformers. Its earlier ones go on with "_token".
+SENTENCE_POOLINGS = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
 
 
 @contextmanager
@@ -92,7 +107,7 @@ def length_limit(backbone: nn.Module, tokenizer: PreTrainedTokenizerBase) -> int
 
 def max_positions(backbone: nn.Module) -> float:
     """The most tokens that the backbone can take."""
-    count = getattr(getattr(backbone, "config", None), "max_position_embeddings", None) or -1
+    count = setting(backbone, "max_position_embeddings") or 0
     return count if count > 2 else math.inf
 
 
@@ -100,3 +115,40 @@ def reads_words(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether this tokenizer has whole words only, so that a word outside its vocabulary is lost."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return isinstance(getattr(backend, "model", None), WordLevel)
+
+
+def sentence_files(name: ModelName) -> dict[str, bytes]:
+    """The contents of the `SENTENCE_FILES` that this model has."""
+    files = {}
+    for file in SENTENCE_FILES:
+        with suppress(OSError, ValueError, TypeError):
+            files[file] = Path(cached_file(name, file)).read_bytes()
+        if not files:
+            break
+    return files
+
+
+class SentenceSettings:
+    """How a model of sentence-transformers makes a text's vector. Any other model has none of these.
+
+    Attributes:
+        other_parts: What the model has beyond pooling and normalising, which only its own library can run.
+    """
+
+    def __init__(self, name: ModelName | None) -> None:
+        files = sentence_files(name) if name else {}
+        contents: list[Any] = [json.loads(files.get(file, "{}")) for file in SENTENCE_FILES]
+        modules, pooling, reading, general = contents
+        kinds = [module["type"].rpartition(".")[2] for module in modules]
+        flags = [key.partition("pooling_mode_")[2].partition("_token")[0] for key in pooling if pooling[key] is True]
+        mode = " and ".join(filter(None, flags)) or str(pooling.get("pooling_mode"))
+
+        self.pooling = SENTENCE_POOLINGS.get(mode)
+        self.normalises = "Normalize" in kinds
+        self.max_length = reading.get("max_seq_length")
+        others = [f"a {kind} layer" for kind in kinds if kind not in ("Transformer", "Pooling", "Normalize")]
+        if files and not self.pooling:
+            others.append(f"the pooling {mode}")
+        if general.get("default_prompt_name"):
+            others.append("a default prompt")
+        self.other_parts = " and ".join(others)

@@ -16,6 +16,11 @@ Output: TypeAlias = Any  # of a model: a `ModelOutput`, a dict or a tuple
 POOLINGS = ("max", "mean", "first", "last")
 
 
+def setting(model: object, name: str) -> Any:
+    """A field of the model's config, or None. A model of the caller's making may have no config at all."""
+    return getattr(getattr(model, "config", None), name, None)
+
+
 def without_adapter(model: PreTrainedModel) -> PreTrainedModel:
     """The classifier without PEFT's wrapper. Adapter layers stay in it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -30,11 +35,9 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
 def is_bare_encoder(model: PreTrainedModel) -> bool:
     """Whether this is what `AutoModel` loads, with no head."""
     inner = without_adapter(model)
-    return isinstance(inner, PreTrainedModel) and backbone_of(model) is inner and not _takes_labels(inner)
-
-
-def _takes_labels(model: PreTrainedModel) -> bool:
-    return "labels" in inspect.signature(model.forward).parameters
+    if not isinstance(inner, PreTrainedModel) or backbone_of(model) is not inner:
+        return False
+    return "labels" not in inspect.signature(inner.forward).parameters
 
 
 def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) -> Tensor:
@@ -63,11 +66,10 @@ def pool(backbone: nn.Module, output: Any, mask: Tensor | None, pooling: str) ->
 
 def head_pooling(model: PreTrainedModel) -> str:
     """The pooling that is closest to what the classifier's own head reads."""
-    config = model.config
-    if getattr(config, "classifier_pooling", None) == "mean":
+    if setting(model, "classifier_pooling") == "mean":
         return "mean"
-    causal = hasattr(model, "score") or getattr(config, "is_encoder_decoder", False) or config.model_type == "xlnet"
-    return "last" if causal else "first"
+    is_causal = hasattr(model, "score") or setting(model, "is_encoder_decoder") or model.config.model_type == "xlnet"
+    return "last" if is_causal else "first"
 
 
 def _keep_states(backbone: PreTrainedModel, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -97,9 +99,8 @@ def logits_of(output: Output) -> Tensor:
 
 
 def _logits_place(output: Any) -> Any:
-    return (
-        "logits" if isinstance(output, Mapping) else next(place for place, part in enumerate(output) if part.dim() > 1)
-    )
+    """In a tuple, the logits follow the loss, if there is one."""
+    return "logits" if isinstance(output, Mapping) else int(output[0].dim() < 2)
 
 
 def _with_logits(output: Any, logits: Tensor) -> Any:
@@ -117,26 +118,20 @@ def classify_and_pool(
 
     The vectors are taken where the backbone ends. The input of the head would not do: decoders feed it a state per
     token, and other models feed it after dropout. They leave the model as further columns of the logits, which every
-    wrapper knows how to gather, move and differentiate.
+    wrapper knows how to gather, move and differentiate. A model without a head has no logits of any use.
     """
+    run = model if through is None else through
+    if is_bare_encoder(model):
+        output = run(**inputs)
+        articles = pool(backbone_of(model), output, inputs.get("attention_mask"), pooling or "mean")
+        # Several processes wait for a gradient of every weight, so BERT's pooler stays in the graph.
+        pooled = getattr(output, "pooler_output", None)
+        return {"logits": articles if pooled is None else pooled}, articles.float()
     with (
         backbone_of(model).register_forward_hook(_keep_states, with_kwargs=True),
         model.register_forward_hook(partial(_widen_logits, pooling or head_pooling(model)), with_kwargs=True),
     ):
-        output = (model if through is None else through)(**inputs)
+        output = run(**inputs)
     classes = model.config.num_labels
     logits, vectors = logits_of(output).split([classes, logits_of(output).shape[1] - classes], 1)
     return _with_logits(output, logits.contiguous()), vectors
-
-
-def run_and_pool(
-    model: PreTrainedModel, inputs: Mapping[str, Any], pooling: str | None, through: nn.Module | None = None
-) -> tuple[Any, Tensor]:
-    """`classify_and_pool`, also for a model without a head. That has no logits, so its output holds none of use."""
-    if not is_bare_encoder(model):
-        return classify_and_pool(model, inputs, pooling, through)
-    output = (model if through is None else through)(**inputs)
-    articles = pool(backbone_of(model), output, inputs.get("attention_mask"), pooling or "mean")
-    # Several processes wait for a gradient of every weight, so BERT's pooler stays in the graph although none reads it.
-    pooled = getattr(output, "pooler_output", None)
-    return {"logits": articles if pooled is None else pooled}, articles.float()

@@ -9,16 +9,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from audience_reg.errors import InputError
 from audience_reg.models.cnn import CNNConfig
 from audience_reg.models.han import HANConfig
 from audience_reg.models.loading import load_config, was_loaded
 from audience_reg.models.ngrams import NgramsConfig
+from audience_reg.models.pooling import setting
 
 FEW_ARTICLES = 5000
 LABELLED_SHARE = 0.25  # of a batch, at the least
+COUNTED_SHARE = 0.1  # the same, where labels and pseudo-labels weigh by their numbers
 
 
 class WholeUpdate(int):
@@ -37,23 +38,6 @@ class RecipeLength(int):
 
 
 @dataclass(frozen=True)
-class WeightsByCount:
-    """Loss weights beside a teacher, for a model that would memorise labels which recur in every batch.
-
-    Attributes:
-        total: The losses on labels and on pseudo-labels share this weight, by their numbers.
-        label_worth: A label counts as this many pseudo-labels.
-        labelled_share: The least share of labelled rows in a batch.
-        pull: The factor on the article–user weight. With more, the cosine losses crowd out what the teacher knows.
-    """
-
-    total: float
-    label_worth: float
-    labelled_share: float
-    pull: float
-
-
-@dataclass(frozen=True)
 class Recipe:
     """How one family of models is best trained. Whatever the caller sets wins over it.
 
@@ -66,12 +50,11 @@ class Recipe:
         eval_batch_size: Articles that are classified at a time.
         long_read: Tokens read of each article where there are under `FEW_ARTICLES`, if more than otherwise.
         cheap_up_to: On a corpus of up to this many articles, it is quick enough to train six times unasked.
-        teacher_weight: The weight of the loss on pseudo-labels, beside 1 for labels.
-        by_count: If set, labels and pseudo-labels weigh by their numbers instead.
         is_pretrained: Its encoder knows more than the training articles, so the teacher reads them with it.
         is_ours: It is built from the training articles, and ends in one linear layer.
         takes_word_vectors: It can start from pretrained word vectors.
-        memorises: A number of articles. It fits about so many perfectly, which leaves its bias to chance.
+        memorises: A number of articles. It fits about so many perfectly, which leaves its bias to chance. It would
+            memorise labels that recur in every batch, so labels and pseudo-labels weigh by their numbers.
     """
 
     name: str
@@ -83,8 +66,6 @@ class Recipe:
     eval_batch_size: int = 32
     long_read: int | None = None
     cheap_up_to: float = 0
-    teacher_weight: float = 2.5  # the few labels recur in every batch, and at equal weight the model overfits them
-    by_count: WeightsByCount | None = None
     is_pretrained: bool = False
     is_ours: bool = False
     takes_word_vectors: bool = False
@@ -108,7 +89,7 @@ class Recipe:
 
     def labelled_share(self, *, is_taught: bool) -> float:
         """The default of `min_labelled_share`, which says how often labels recur and so goes with their weight."""
-        return self.by_count.labelled_share if self.by_count and is_taught else LABELLED_SHARE
+        return COUNTED_SHARE if self.memorises and is_taught else LABELLED_SHARE
 
     def tokens_for(self, articles: int) -> int | None:
         """How many tokens of an article a new model reads, or None for its config's default."""
@@ -169,7 +150,6 @@ NGRAMS = NgramsRecipe(
     max_steps=2000,
     eval_batch_size=256,
     cheap_up_to=math.inf,
-    by_count=WeightsByCount(total=2.75, label_worth=6, labelled_share=0.1, pull=0.25),
     is_ours=True,
     memorises=256,
 )
@@ -208,8 +188,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {name: dict(recipe.arguments) for name, re
 
 def recipe_for(model: nn.Module) -> Recipe:
     """The recipe of any classifier, by its config and by whether its weights were loaded."""
-    otherwise = PRETRAINED if was_loaded(model) else UNTRAINED
-    return _recipe_of_config(getattr(model, "config", None), otherwise)
+    return _BY_MODEL_TYPE.get(setting(model, "model_type"), PRETRAINED if was_loaded(model) else UNTRAINED)
 
 
 def recipe_named(name: str) -> Recipe:
@@ -217,7 +196,7 @@ def recipe_named(name: str) -> Recipe:
     if is_built_anew(name):
         return OUR_RECIPES[name]
     try:
-        return _recipe_of_config(load_config(name), PRETRAINED)
+        return _BY_MODEL_TYPE.get(load_config(name).model_type, PRETRAINED)
     except InputError:  # loading the model reports it
         return PRETRAINED
 
@@ -240,7 +219,3 @@ def ngrams_arguments(articles: int) -> dict[str, Any]:
         >>> args = TrainingArguments("out", **ngrams_arguments(len(train_dataset)))
     """
     return NGRAMS.arguments_for(articles)
-
-
-def _recipe_of_config(config: PreTrainedConfig | None, otherwise: Recipe) -> Recipe:
-    return _BY_MODEL_TYPE.get(getattr(config, "model_type", ""), otherwise)

@@ -85,11 +85,8 @@ def with_values(args: TrainingArguments, **values: Any) -> AudienceTrainingArgum
 
 def wants_cosine_losses(args: AudienceTrainingArguments) -> bool:
     """Whether either cosine loss is left on. A user–user weight alone is for a trained encoder, or for the log."""
-    if args.article_user_weight != 0:
-        return True
-    if args.freeze_user_encoder is False:
-        return args.user_user_weight != 0
-    return bool(args.user_user_weight)
+    wants_user_user = args.user_user_weight != 0 if args.freeze_user_encoder is False else bool(args.user_user_weight)
+    return args.article_user_weight != 0 or wants_user_user
 
 
 def audience_size(args: AudienceTrainingArguments, automatic: int | None = WRITERS) -> int | None:

@@ -4,10 +4,12 @@ import hashlib
 import itertools
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from transformers.trainer import TRAINER_STATE_NAME
@@ -17,10 +19,11 @@ from audience_reg.data.audience_data import AudienceData
 from audience_reg.data.labels import REGRESSION
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import Recipe
+from audience_reg.parallel import blocks
 from audience_reg.storage import check_version
 from audience_reg.storage.memo import content_hash
 from audience_reg.training.arguments import FIXED_WRITERS, AudienceTrainingArguments, audience_size, wants_cosine_losses
-from audience_reg.training.plan import Plan, weights_by_count
+from audience_reg.training.plan import LEAST_PULL, TEACHER_WEIGHT, Plan, usual_pull, weights_by_count
 from audience_reg.training.targets.table import Projection, Targets, count_labels
 from audience_reg.training.training_set import TrainingSet, without_blanks
 
@@ -29,6 +32,7 @@ logger = logging.getLogger(__name__)
 # Before version 4, zeros stood for no pseudo-label. Before version 3, a standardised regression's weights were saved as
 # they were trained. Version 1 also has no `choices` and no projection, and another kind of key.
 FORMAT_VERSION = 4
+CHECKPOINT = rf"{PREFIX_CHECKPOINT_DIR}-\d+"
 FILE = "audience_targets.safetensors"
 NOTES = "lesson"  # the entry of the file's metadata
 RUN_RECORD = "run.json"  # what `train` adds to its checkpoints
@@ -49,12 +53,8 @@ VERSION_1_ARGUMENTS = (
 
 def numbered_checkpoints(folder: str | Path) -> list[Path]:
     """Every checkpoint in the folder, oldest first."""
-    found = {}
-    for path in Path(folder).glob(f"{PREFIX_CHECKPOINT_DIR}-*"):
-        step = path.name.partition("-")[2]
-        if step.isdecimal() and path.is_dir():
-            found[int(step)] = path
-    return [found[step] for step in sorted(found)]
+    found = [path for path in Path(folder).glob("*/") if re.fullmatch(CHECKPOINT, path.name)]
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
 
 def whole_checkpoints(folder: str | Path, written_last: str = TRAINER_STATE_NAME) -> list[Path]:
@@ -104,7 +104,8 @@ def save_targets(checkpoint: Path, targets: Targets, plan: Plan) -> None:
     }
     notes = {
         "format_version": FORMAT_VERSION,
-        "key": targets.key,
+        "key": targets.keys[0],
+        "key_of_texts": targets.keys[1],
         "terms": targets.terms,
         "summary": targets.summary,
         "choices": plan.choices,
@@ -115,9 +116,13 @@ def save_targets(checkpoint: Path, targets: Targets, plan: Plan) -> None:
     save_file(present, checkpoint / FILE, {NOTES: json.dumps(notes)})
 
 
-def targets_key(training_set: TrainingSet, audiences: AudienceData, plan: Plan) -> str:
-    """A hash of what decides the targets. Checkpoints hold it, so the names and order here are part of their format."""
+def keys_of_targets(training_set: TrainingSet, audiences: AudienceData, plan: Plan, classes: object) -> tuple[str, str]:
+    """Hashes of all that decides the targets: of the rows, shares and settings, and of the texts of users and classes.
+
+    Checkpoints hold them, so the names and order here are part of their format. Earlier ones lack the second.
+    """
     args = plan.args
+    of_texts = content_hash([_hash_of(writers.texts) for writers in audiences.texts.values()], repr(classes))
     audiences = _of_rows(audiences, training_set)
     settings = {
         "outputs": 1 if plan.task.kind == REGRESSION else plan.task.outputs,
@@ -140,10 +145,16 @@ def targets_key(training_set: TrainingSet, audiences: AudienceData, plan: Plan) 
         args.max_user_length,
     ]
     members = [(part.indptr, part.indices.astype("int64")) for part in audiences.parts]
-    texts = training_set.text_hash()
-    return content_hash(
-        ("TargetSettings", settings), reading, training_set.labels, texts, audiences.describe(), members
-    )
+    rows = (training_set.labels, _hash_of(training_set.texts))
+    return content_hash(("TargetSettings", settings), reading, *rows, audiences.describe(), members), of_texts
+
+
+def _hash_of(texts: pa.Array | None) -> str:
+    """It is the same however the texts are stored."""
+    digest = hashlib.sha256()
+    for block in blocks(len(texts or ())):
+        digest.update("\0".join(texts[block].to_pylist()).encode())  # type: ignore[index]
+    return digest.hexdigest()
 
 
 def _of_rows(audiences: AudienceData, training_set: TrainingSet) -> AudienceData:
@@ -161,7 +172,7 @@ class Resumed:
         if (path / FILE).is_file():
             with safe_open(path / FILE, "np") as file:
                 self._notes = json.loads(file.metadata()[NOTES])
-                self._arrays = list(file.keys())
+                self._arrays = file.keys()
             check_version(path, self._notes["format_version"], FORMAT_VERSION)
         self.is_before_version_2 = "choices" not in self._notes
 
@@ -177,27 +188,30 @@ class Resumed:
             "fits_projection": False,
         }
         if trains_jointly(args, self._path):
-            return choices | {"teacher_weight": recipe.teacher_weight * ("judgements" in self._arrays)}
+            return choices | {"teacher_weight": TEACHER_WEIGHT * ("judgements" in self._arrays)}
         is_taught = args.teacher_weight != 0 and not training_set.labelled.all()
-        pull = 0 if recipe.is_pretrained and is_taught else 2 * float(1 - training_set.labelled.mean())
-        choices |= {"prediction_weight": 1.0, "teacher_weight": 2.5, "article_user_weight": max(0.1, pull)}
+        pull = LEAST_PULL if recipe.is_pretrained and is_taught else usual_pull(training_set.labelled)
+        choices |= {"prediction_weight": 1.0, "teacher_weight": TEACHER_WEIGHT, "article_user_weight": pull}
         is_open = args.prediction_weight is None and args.teacher_weight is None
-        if self._is_of_train and is_taught and is_open and recipe.by_count:
-            choices |= weights_by_count(11.0, 6, training_set.labelled) | {"min_labelled_share": 0.1}
+        if self._is_of_train and is_taught and is_open and recipe.memorises:
+            choices |= weights_by_count(11.0, training_set.labelled)
         return choices
 
-    def targets(self, key: str, training_set: TrainingSet, audiences: AudienceData, plan: Plan) -> Targets | None:
+    def targets(
+        self, keys: tuple[str, str], training_set: TrainingSet, audiences: AudienceData, plan: Plan
+    ) -> Targets | None:
         """What the run learned from, if it had these rows. They cannot be made again: its classifier has moved on."""
         notes = self._notes
+        labels = training_set.labels
         is_old_train = self.is_before_version_2 and self._is_of_train
         if not notes:
             return None
         if is_old_train:  # which has checked the corpus, the split and the settings itself
-            has_these_rows = notes["summary"][0].startswith(count_labels(training_set.labels))
+            has_these_rows = notes["summary"][0].startswith(count_labels(labels))
+        elif self.is_before_version_2:
+            has_these_rows = notes["key"] == _key_of_version_1(training_set, audiences, plan)
         else:
-            has_these_rows = notes["key"] == (
-                _key_of_version_1(training_set, audiences, plan) if self.is_before_version_2 else key
-            )
+            has_these_rows = (notes["key"], notes.get("key_of_texts", keys[1])) == keys
         if not has_these_rows:
             logger.warning("%s was made for other rows, shares or settings, so its targets are made anew.", self._path)
             return None
@@ -205,11 +219,9 @@ class Resumed:
         arrays = load_file(self._path / FILE)
         targets = Targets(training_set.pseudo_labels, arrays.get("targets"), None, notes["terms"], notes["summary"])
         if "judgements" in arrays:
-            targets.pseudo_labels = without_blanks(arrays["judgements"], training_set.labels, plan.task)
+            targets.pseudo_labels = without_blanks(arrays["judgements"], labels, plan.task)
             if is_old_train and plan.task.kind == REGRESSION:  # it stored standardised values
-                targets.pseudo_labels = targets.pseudo_labels * np.nanstd(training_set.labels) + np.nanmean(
-                    training_set.labels
-                )
+                targets.pseudo_labels = targets.pseudo_labels * np.nanstd(labels) + np.nanmean(labels)
         if "projection_matrix" in arrays:
             targets.projection = Projection(arrays["projection_matrix"], arrays["projection_offset"])
         return targets
@@ -224,5 +236,5 @@ def _key_of_version_1(training_set: TrainingSet, audiences: AudienceData, plan: 
     labels = training_set.labels.astype(np.float32) if training_set.labels.dtype.kind == "f" else training_set.labels
     digest = hashlib.sha256(described.encode() + labels.tobytes())
     for part in audiences.parts:
-        digest.update(np.ascontiguousarray(part.indices, np.int64).data)
+        digest.update(part.indices.astype(np.int64))
     return digest.hexdigest()

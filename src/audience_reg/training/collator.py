@@ -1,26 +1,108 @@
-"""Rows to batches: articles padded as usual, and each distinct user of the batch tokenized and padded once."""
+"""From rows to batches: what the trainer does around any collator, and the collator for a loop of one's own."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, default_data_collator
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, default_data_collator
 
 from audience_reg.data.audiences import parse_audiences
-from audience_reg.data.labels import UNLABELLED
+from audience_reg.data.labels import SINGLE_LABEL, UNLABELLED, Task
 from audience_reg.data.values import is_missing, to_python
 from audience_reg.errors import InputError
+from audience_reg.models.last_layer import TargetScale
+from audience_reg.models.pooling import without_adapter
 from audience_reg.training.arguments import WRITERS
 from audience_reg.training.options import AUTOMATIC
-from audience_reg.training.rows import LABEL_COLUMNS, NOT_FOR_THE_MODEL, Batch, Collate, Row
+from audience_reg.training.rows import (
+    AUDIENCE_COLUMNS,
+    HAS_LABEL,
+    ID_COLUMNS,
+    LABEL_COLUMNS,
+    NOT_FOR_THE_MODEL,
+    ROW_NUMBER,
+    Batch,
+    Collate,
+    Row,
+    has_label,
+)
 from audience_reg.training.targets.encoders import pad_in_groups, tokenize
 from audience_reg.training.targets.users import NEEDS_IDS, UserSource, UserTable, as_users
+from audience_reg.training.training_set import TrainingSet
 
 FROM_TRAINER = "from_trainer"  # a column that marks the trainer's rows: it has read their labels and audiences itself
 
 
+class Batcher:
+    """Makes a batch of rows as the caller has them: it drops columns, reads the labels and calls the collator.
+
+    It keeps what `remove_unused_columns` would. Padding takes no strings, and only our collator takes audiences.
+    """
+
+    scale: TargetScale | None = None  # standardises a regression's labels
+
+    def __init__(self, trainer: Trainer, task: Task) -> None:
+        model = without_adapter(trainer.accelerator.unwrap_model(trainer.model))
+        self.task = task
+        self._collate = collate = trainer.data_collator
+        self._keeps_unread = not trainer.args.remove_unused_columns
+        self._read = {*inspect.signature(model.forward).parameters, *LABEL_COLUMNS, *trainer.label_names}
+        self._dropped = {*NOT_FOR_THE_MODEL, ROW_NUMBER}
+        if collate is default_data_collator or type(collate) is DataCollatorWithPadding:
+            self._dropped |= {*ID_COLUMNS, "text"} - self._read
+        self._mark = {FROM_TRAINER: True} if isinstance(collate, AudienceCollator) else {}
+
+    def passes(self, name: str) -> bool:
+        return name not in self._dropped and (self._keeps_unread or name in self._read)
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        articles = [{name: row[name] for name in row if self.passes(name)} | self._mark for row in rows]
+        name = next((name for name in LABEL_COLUMNS if any(name in row for row in articles)), None)
+        if name:
+            self._read_labels(articles, name)
+        return dict(self._collate(articles))
+
+    def _read_labels(self, rows: list[dict[str, Any]], name: str) -> None:
+        """Bring the rows' labels into one form, under this name alone."""
+        given = [row.get(name) for row in rows]
+        labels = self.task.read(given)
+        if self.scale:
+            labels = self.scale.standardise(labels)
+        if self.task.kind != SINGLE_LABEL:
+            labels = labels.astype(np.float32)
+        as_tensors = any(map(torch.is_tensor, given))  # the caller's collator may count on it
+        for row, label in zip(rows, torch.as_tensor(labels) if as_tensors else labels.tolist(), strict=True):
+            for other in LABEL_COLUMNS:
+                row.pop(other, None)
+            row[name] = label
+
+
+class TrainingBatcher(Batcher):
+    """Its batches also have what the loss needs to look up their targets and to count them."""
+
+    def __init__(self, trainer: Trainer, training_set: TrainingSet, scale: TargetScale | None) -> None:
+        super().__init__(trainer, training_set.task)
+        self.scale = scale
+        self._hidden_labels = training_set.labels if training_set.hides_labels else None
+        if self._mark and type(self._collate) is not AudienceCollator:  # a subclass may want the audiences
+            self._read.update(AUDIENCE_COLUMNS)
+            self._dropped -= self._read
+        if training_set.is_label_free:
+            self._dropped.update(LABEL_COLUMNS)
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        if self._hidden_labels is not None:
+            rows = [{**row, "labels": self._hidden_labels[row[ROW_NUMBER]]} for row in rows]
+        batch = super().__call__(rows)
+        batch[ROW_NUMBER] = np.array([row[ROW_NUMBER] for row in rows])
+        batch[HAS_LABEL] = has_label(batch["labels"]) if "labels" in batch else np.zeros(len(rows), bool)
+        return batch
+
+
 class AudienceCollator:
-    """Collate articles with their audiences. `AudienceTrainer` makes one; use it directly in your own loop.
+    """Collate articles with their audiences, for a training loop of your own. `AudienceTrainer` needs none.
 
     A batch holds the classifier's inputs and, if the rows have audiences, `batch["audience"]`:
 
@@ -60,16 +142,15 @@ class AudienceCollator:
         if not isinstance(self.users, UserTable | None):
             raise InputError("AudienceCollator tokenizes users' text. Give a graph encoder to AudienceTrainer instead.")
         self.user_tokenizer = user_tokenizer
-        self.audience_size = audience_size
+        self.audience_size = WRITERS if audience_size == AUTOMATIC else audience_size
         self.max_user_length = max_user_length
         self.article_collator = article_collator or self._pad
         self.call_cost = call_cost
-
-    @property
-    def chosen_settings(self) -> dict[str, int | None]:
-        """The arguments that a trainer takes over from this collator."""
-        settings: dict[str, int | None] = {"max_user_length": self.max_user_length} if self.max_user_length else {}
-        return settings if self.audience_size == AUTOMATIC else settings | {"audience_size": self.audience_size}
+        self.chosen_settings: dict[str, int | None] = {}  # the arguments that a trainer takes over
+        if max_user_length:
+            self.chosen_settings["max_user_length"] = max_user_length
+        if audience_size != AUTOMATIC:
+            self.chosen_settings["audience_size"] = audience_size
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         articles = [{name: row[name] for name in row if name not in (*NOT_FOR_THE_MODEL, FROM_TRAINER)} for row in rows]
@@ -80,7 +161,7 @@ class AudienceCollator:
                 for row in articles:  # one missing label turns a formatted batch's others into floats
                     row[name] = UNLABELLED if _is_unlabelled(row[name]) else int(row[name])
         batch = dict(self.article_collator(articles))
-        if any("audience_ids" in row or "audience_texts" in row for row in rows):
+        if any(row.keys() & AUDIENCE_COLUMNS for row in rows):
             batch["audience"] = self._audience(rows)
         return batch
 
@@ -95,15 +176,13 @@ class AudienceCollator:
         if not any(column in row for row in rows):
             raise InputError(NEEDS_IDS if self.users else "The rows have `audience_ids`, so pass `users=`: a table.")
         audiences = parse_audiences([row.get(column) for row in rows], f"`{column}`", texts=not self.users)
-        size = WRITERS if self.audience_size == AUTOMATIC else self.audience_size
         if self.users:
             audiences = self.users.writers(audiences)
-        users, index, mask = audiences.first(size).padded()
+        users, index, mask = audiences.first(self.audience_size).padded()
 
         tokenizer = self.user_tokenizer or self.tokenizer
         max_length = self.max_user_length or min(tokenizer.model_max_length, 512)
-        assert audiences.texts is not None
-        tokens = tokenize(tokenizer, audiences.texts.take(users).to_pylist(), max_length)
+        tokens = tokenize(tokenizer, audiences.texts.take(users).to_pylist(), max_length)  # type: ignore[union-attr]
         groups, places = pad_in_groups(tokens, tokenizer.pad_token_id or 0, self.call_cost)
         index[mask] = places[index[mask]]
         return {"groups": groups, "index": torch.from_numpy(index), "mask": torch.from_numpy(mask)}

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from accelerate.utils import patch_environment
+import torch
+from accelerate.utils import broadcast, patch_environment
 from torch.distributed.fsdp import StateDictType
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import deepspeed
+
+from audience_reg import processes
 
 OLD_LAYER_NORM_NAMES = {"LayerNorm.gamma", "LayerNorm.beta"}
 
@@ -46,19 +49,26 @@ class EpochToSampler(TrainerCallback):
 
 
 @contextmanager
-def loading_whole_models() -> Iterator[None]:
-    """Have `from_pretrained` give this process a whole model, such as an encoder that is no part of training.
+def before_training(trainer: Trainer) -> Iterator[None]:
+    """For the work before the first step. The processes share it, and it draws none of training's random numbers.
 
-    Under DeepSpeed's stage 3 it would wait for the other processes, to give each a shard. Under FSDP's frugal loading
-    it would leave the weights empty on all but the first.
+    All get the first process's weights, as they will in training: without a seed, their new layers differ. And
+    `from_pretrained` gives each a whole encoder. Under DeepSpeed's stage 3 it would wait for the others, to give each a
+    shard, and under FSDP's frugal loading it would leave the weights empty on all but the first.
     """
-    config = deepspeed._hf_deepspeed_config_weak_ref
-    deepspeed.unset_hf_deepspeed_config()
-    try:
-        with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
-            yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = config
+    args = trainer.args
+    if not is_sharded(trainer):
+        if trainer.is_deepspeed_enabled:  # its first two stages leave the model on the CPU until later
+            trainer.model.to(args.device)
+        if args.world_size > 1:
+            broadcast([weight.data for weight in trainer.model.parameters()])
+    with (
+        processes.together(args.world_size > 1),
+        torch.random.fork_rng([args.device] if args.device.type == "cuda" else []),
+        swapped(deepspeed, "_hf_deepspeed_config_weak_ref", None),
+        patch_environment(fsdp_cpu_ram_efficient_loading="false"),
+    ):
+        yield
 
 
 def shard_embeddings_once(trainer: Trainer) -> None:
@@ -89,15 +99,12 @@ def saving_whole_weights(trainer: Trainer) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def wants_checkpointing(args: TrainingArguments, model: PreTrainedModel) -> bool:
-    """Gradient checkpointing is called activation checkpointing from 5.23."""
-    name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
-    return bool(getattr(args, name) or getattr(model, f"is_{name}", False))
-
-
-def enable_checkpointing(model: PreTrainedModel) -> None:
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+def checkpoint_alike(trainer: Trainer, other: PreTrainedModel) -> None:
+    """Have another model recompute its activations if the trainer's does. The name for that changed in 5.23."""
+    name = "activation_checkpointing" if hasattr(trainer.args, "activation_checkpointing") else "gradient_checkpointing"
+    is_wanted = getattr(trainer.args, name) or getattr(trainer.model, f"is_{name}", False)
+    if is_wanted and getattr(other, "supports_gradient_checkpointing", False):
+        getattr(other, f"{name}_enable")({"use_reentrant": False})
 
 
 @contextmanager

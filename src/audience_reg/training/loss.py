@@ -18,63 +18,63 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss, pad
 
 from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, Task
 from audience_reg.errors import InputError
 from audience_reg.linalg import unit_rows
 from audience_reg.models.last_layer import TargetScale
-from audience_reg.models.pooling import Output, logits_of, run_and_pool, without_adapter
+from audience_reg.models.pooling import Output, classify_and_pool, logits_of, without_adapter
 from audience_reg.training.plan import Plan
-from audience_reg.training.rows import HAS_LABEL, ROW_NUMBER, Batch
+from audience_reg.training.rows import HAS_LABEL, ROW_NUMBER, Batch, has_label
 from audience_reg.training.targets.table import Targets, random_projection
 
 AudienceLoss: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]  # with the signature of `losses.article_user_loss`
 
 
+@dataclass(eq=False)
 class Loss:
     """The weighted sum of a run's terms. It also keeps their means for the log.
 
-    `joint` is the `JointTraining` of a run that trains a user encoder.
-
     Attributes:
+        on_labels: The first term.
+        scale: That of a regression which trains on standardised targets.
+        audience_loss: The caller's own article–user loss.
+        joint: The `JointTraining` of a run that trains a user encoder.
         names: The terms that take part.
         logged: Their running means.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        targets: Targets,
-        model: nn.Module,
-        label_loss: "LabelLoss",
-        scale: TargetScale | None,
-        audience_loss: AudienceLoss | None,
-        joint: nn.Module | None,
-    ) -> None:
-        takes_part = {
-            "prediction": True,
-            "teacher": plan.weights["teacher_weight"] > 0,
-            "article_user": plan.is_joint or (plan.makes_audience_vectors and plan.choices["pulls_in_steps"]),
-            "user_user": plan.is_joint,
-        }
-        self.names = [name for name in takes_part if takes_part[name]]
+    plan: Plan
+    targets: Targets
+    on_labels: "LabelLoss"
+    scale: TargetScale | None
+    audience_loss: AudienceLoss | None
+    joint: nn.Module | None
+
+    def __post_init__(self) -> None:
+        plan = self.plan
+        if not (plan.weights["prediction_weight"] or plan.uses_unlabelled_rows):
+            raise InputError(
+                "Nothing would be learned: the teacher and the cosine losses are off, and either no training row has a "
+                "label or prediction_weight is 0."
+            )
+        self.names = ["prediction"]
+        if plan.weights["teacher_weight"]:
+            self.names.append("teacher")
+        if plan.is_joint:
+            self.names += ["article_user", "user_user"]
+        elif plan.makes_audience_vectors and plan.choices["pulls_in_steps"]:
+            self.names.append("article_user")
         self.logged = RunningMeans([f"{name}_loss" for name in self.names])
         weights = torch.tensor([plan.weights[f"{name}_weight"] for name in self.names], device=plan.args.device)
         self._weights = weights * plan.args.world_size  # since the processes average their gradients
-        self._plan = plan
-        self._targets = targets
-        self._model = model
-        self._label_loss = label_loss
-        self._scale = scale
-        self._audience_loss = audience_loss
-        self._joint = joint
-        self._projection: tuple[Tensor, Tensor] | None = None
+        self._projection: list[Tensor] = []
 
     def count(self, batch: Batch) -> np.ndarray:
         """For each term, how many of this batch's rows its mean is over."""
         numbers = batch[ROW_NUMBER]
-        counts = {"prediction": batch[HAS_LABEL].sum(), "teacher": self._targets.is_taught(numbers).sum()}
+        counts = {"prediction": batch[HAS_LABEL].sum(), "teacher": self.targets.is_taught(numbers).sum()}
         return np.array([counts.get(name, len(numbers)) for name in self.names], np.float32)
 
     def __call__(self, wrapped: nn.Module, batch: Batch, counts: Tensor | None) -> tuple[Tensor, Output]:
@@ -88,18 +88,20 @@ class Loss:
         numbers = batch[ROW_NUMBER]
         counts_here = self.count(batch)
         if counts is None:
-            counts = on_device_of(counts_here * self._plan.args.world_size, self._weights)
-        inputs = self._label_loss.model_inputs(batch, batch[HAS_LABEL])
+            counts = on_device_of(counts_here * self.plan.args.world_size, self._weights)
+        inputs = self.on_labels.model_inputs(batch, batch[HAS_LABEL])
 
-        sums = {}
-        if self._joint:
-            output, sums = (self._joint if wrapped is self._model else wrapped)(numbers=numbers, **inputs)
+        sums = {}  # of each term, over this batch
+        if self.joint:  # it runs the classifier and the user encoder, and gives both cosine terms
+            output, sums = (self.joint if wrapped is self.on_labels.model else wrapped)(numbers=numbers, **inputs)
         elif "article_user" in self.names:
-            output, articles = run_and_pool(self._model, inputs, self._plan.choices["article_pooling"], wrapped)
+            output, articles = classify_and_pool(
+                self.on_labels.model, inputs, self.plan.choices["article_pooling"], wrapped
+            )
             sums["article_user"] = self._distance_to_audiences(articles, numbers)
         else:
             output = wrapped(**inputs)
-        sums["prediction"] = self._label_loss(output, batch.get("labels"), batch[HAS_LABEL], counts[0])
+        sums["prediction"] = self.on_labels(output, batch.get("labels"), batch[HAS_LABEL], counts[0])
         if "teacher" in self.names:
             sums["teacher"] = self._loss_on_pseudo_labels(logits_of(output), numbers)
 
@@ -108,38 +110,36 @@ class Loss:
         return (totals * (self._weights / counts.clamp(min=1))).sum(), output
 
     def _loss_on_pseudo_labels(self, logits: Tensor, numbers: np.ndarray) -> Tensor:
-        pseudo_labels = self._targets.pseudo_labels_of(numbers)
-        if self._scale:
-            pseudo_labels = self._scale.standardise(pseudo_labels)
+        pseudo_labels = self.targets.pseudo_labels_of(numbers)
+        if self.scale:
+            pseudo_labels = self.scale.standardise(pseudo_labels)
         targets = on_device_of(np.nan_to_num(pseudo_labels), logits)
-        return summed_loss(self._plan.task, logits, targets, self._targets.is_taught(numbers))
+        return summed_loss(self.plan.task, logits, targets, self.targets.is_taught(numbers))
 
     def _distance_to_audiences(self, articles: Tensor, numbers: np.ndarray) -> Tensor:
         """The summed cosine distance from the (B, width) article vectors to their audience vectors."""
-        audiences = self._targets.vectors_of(numbers)
-        if self._projection is None:
-            fixed = self._targets.projection or random_projection(articles.shape[1], audiences.shape[1])
-            # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
-            widened = np.pad(fixed.matrix, ((0, 0), (0, 1)))
-            self._projection = on_device_of(widened, articles), on_device_of(np.append(fixed.offset, 1), articles)
+        audiences = self.targets.vectors_of(numbers)
+        if not self._projection:
+            fixed = self.targets.projection or random_projection(articles.shape[1], audiences.shape[1])
+            self._projection = [on_device_of(part, articles) for part in fixed]
         matrix, offset = self._projection
         with torch.autocast(articles.device.type, enabled=False):
             projected = torch.addmm(offset, articles, matrix)
+        # A last coordinate of 1 bounds the gradient of a short vector, which would otherwise drown out the labels'.
+        projected = pad(projected, (0, 1), value=1)
+        audiences = np.pad(unit_rows(audiences[:, : len(offset)]), ((0, 0), (0, 1)))
 
-        audiences = np.pad(unit_rows(audiences[:, : len(offset) - 1]), ((0, 0), (0, 1)))
-        is_shared = audiences.any(1)
         users = on_device_of(audiences, articles)
-        if self._audience_loss:  # each audience counts as one user
-            return per_article(self._audience_loss, projected, users[:, None], users.any(1, keepdim=True)).sum()
+        if self.audience_loss:  # each audience counts as one user
+            return per_article(self.audience_loss, projected, users[:, None], users.any(1, keepdim=True)).sum()
         cosines = (projected * users).sum(1) / torch.linalg.vector_norm(projected, dim=1)
-        return int(is_shared.sum()) - cosines.sum()
+        return int(audiences.any(1).sum()) - cosines.sum()  # an article without an audience adds nothing
 
 
 def on_device_of(values: np.ndarray, other: Tensor) -> Tensor:
     """As a tensor, with floats in float32. The host goes on while it is copied."""
-    return torch.from_numpy(values.astype(np.float32) if values.dtype.kind == "f" else values).to(
-        other.device, non_blocking=True
-    )
+    values = values.astype(np.float32) if values.dtype.kind == "f" else values
+    return torch.from_numpy(values).to(other.device, non_blocking=True)
 
 
 def per_article(loss: AudienceLoss, articles: Tensor, users: Tensor, mask: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ def per_article(loss: AudienceLoss, articles: Tensor, users: Tensor, mask: Tenso
 
 def summed_loss(task: Task, logits: Tensor, targets: Tensor, known: np.ndarray) -> Tensor:
     """The usual loss of the task on (B, outputs) targets, summed over the `known` rows. The others hold zeros."""
-    targets = targets.to(logits.device).reshape(logits.shape)
+    targets = targets.reshape(logits.shape)
     if task.kind == SINGLE_LABEL:
         return cross_entropy(logits, targets, reduction="sum")
     loss = binary_cross_entropy_with_logits if task.kind == MULTI_LABEL else mse_loss
@@ -202,17 +202,24 @@ class LabelLoss:
             return cross_entropy(logits, labels, reduction="sum", label_smoothing=self.smoothing)
         if not self._has_nan(known):
             return _own_loss(output, known)
-        self._require_usual_loss(output, labels.nan_to_num())
-        return summed_loss(self.task, logits, labels.nan_to_num(), known)
+        labels = labels.nan_to_num()
+        self._require_usual_loss(output, labels)
+        return summed_loss(self.task, logits, labels, known)
+
+    def evaluate(self, wrapped: nn.Module, batch: Batch) -> tuple[Tensor, Output]:
+        """The unweighted mean over a batch's labels, and the model's output."""
+        known = has_label(batch["labels"]) if "labels" in batch else np.zeros(1, bool)
+        output = wrapped(**self.model_inputs(batch, known))
+        count = max(int(known.sum()), 1)
+        return self(output, batch.get("labels"), known, torch.tensor(count)) / count, output
 
     def _has_nan(self, known: np.ndarray) -> bool:
         return self.task.kind != SINGLE_LABEL and not known.all()
 
     def _require_usual_loss(self, output: Output, labels: Tensor) -> None:
         """The usual loss may stand in for that of a model of the caller's making only if the two are equal."""
-        if type(without_adapter(self.model)).forward.__module__.startswith(
-            ("transformers.", "audience_reg.", "torch.")
-        ):
+        home = type(without_adapter(self.model)).forward.__module__
+        if home.startswith(("transformers.", "audience_reg.", "torch.")):
             return
         everyone = np.ones(len(labels), bool)
         usual = summed_loss(self.task, logits_of(output), labels, everyone)
@@ -229,7 +236,7 @@ def _own_loss(output: Output, known: np.ndarray) -> Tensor:
     if means.numel() == 1:
         return means.reshape(()) * int(known.sum())
     counts = [int(part.sum()) for part in torch.from_numpy(known).chunk(len(means))]
-    return torch.stack([mean * count for mean, count in zip(means, counts, strict=True) if count]).sum()
+    return sum(mean * count for mean, count in zip(means, counts, strict=True) if count)
 
 
 class RunningMeans:

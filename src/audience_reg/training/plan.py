@@ -6,77 +6,148 @@ other value is used as it is. A resumed run keeps the choices that it began with
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from audience_reg.data.labels import REGRESSION, Task
+from audience_reg.data.labels import REGRESSION
 from audience_reg.errors import InputError
-from audience_reg.models import sentence_encoders
+from audience_reg.models.last_layer import output_layer
+from audience_reg.models.loading import SentenceSettings
 from audience_reg.models.ngrams import NgramsForSequenceClassification
-from audience_reg.models.pooling import backbone_of, is_bare_encoder
-from audience_reg.models.recipes import Recipe, recipe_for
+from audience_reg.models.pooling import backbone_of, is_bare_encoder, setting
+from audience_reg.models.recipes import COUNTED_SHARE, LABELLED_SHARE, recipe_for
 from audience_reg.training.arguments import WEIGHTS, AudienceTrainingArguments, wants_cosine_losses
 from audience_reg.training.options import AUTOMATIC
 from audience_reg.training.training_set import TrainingSet
 
 logger = logging.getLogger(__name__)
 
+TEACHER_WEIGHT = 2.5  # the few labels recur in every batch, and at equal weight the model overfits them
 LEAST_PULL = 0.1  # of the article–user loss
+# Where labels and pseudo-labels weigh by their numbers:
+COUNTED_WEIGHT = 2.75  # they share this weight,
+LABEL_WORTH = 6  # a label counts as this many pseudo-labels,
+COUNTED_PULL = 0.25  # and this is left of the article–user weight. More would crowd out what the teacher knows.
 # Beside a jointly trained user encoder: the audience paper's weights for its CNN, and its pooling.
 JOINT = {"prediction_weight": 0.8, "article_user_weight": 0.1, "user_user_weight": 0.1, "article_pooling": "max"}
-WITHOUT_COSINE_LOSSES = {"article_user_weight": 0.0, "user_user_weight": 0.0}
+FARTHEST_MEAN = 100  # of targets from 0, in standard deviations, for a head without a bias
 
 
-@dataclass(frozen=True)
 class Plan:
-    """What one run does.
+    """What one run does: what the caller chose, or else what a resumed run `began_with`, or else what suits the model.
 
     Attributes:
         args: As the caller gave them.
         choices: The value of each argument that may be left open, by its name. A loss that takes no part weighs 0.
         is_joint: A user encoder is trained beside the classifier.
+        is_sharded: The model's weights are spread over the processes, so that none can run it alone.
+        has_own_loss: The caller gave `compute_loss_func`.
         fits_teacher: A teacher gives the unlabelled rows pseudo-labels.
-        makes_audience_vectors: Users get fixed vectors, for the cosine losses.
-        tests_audiences: Audiences must pass the permutation test to take part in those.
-        reads_rows: The model is pretrained, and its vectors of the rows serve the teacher and the projection.
-        fits_projection: The map from its vectors to the users' is fitted. Other models get a random one.
-        chooses_cosine_weight: The labels settle the cosine losses' weight: it is open, and there is no teacher.
         solves: A new n-gram model starts from a direct solution.
         takes_steps: False where that solution is all that the arguments ask for.
         fits_probe: A new head starts from a linear probe.
         refits_bias: The head's bias is fitted to the pseudo-labels again after training.
-        is_sharded: The model's weights are spread over the processes, so that none can run it alone.
-        has_own_loss: The caller gave `compute_loss_func`.
+        reads_rows: The model is pretrained, and its vectors of the rows serve the teacher and the projection.
+        makes_audience_vectors: Users get fixed vectors, for the cosine losses.
+        tests_audiences: Audiences must pass the permutation test to take part in those.
+        chooses_cosine_weight: The labels settle the cosine losses' weight: it is open, and there is no teacher.
     """
 
-    args: AudienceTrainingArguments
-    recipe: Recipe
-    task: Task
-    choices: Mapping[str, Any]
-    is_joint: bool
-    fits_teacher: bool
-    makes_audience_vectors: bool
-    tests_audiences: bool
-    reads_rows: bool
-    fits_projection: bool
-    chooses_cosine_weight: bool
-    solves: bool
-    takes_steps: bool
-    fits_probe: bool
-    refits_bias: bool
-    is_sharded: bool
-    has_own_loss: bool
+    def __init__(
+        self,
+        args: AudienceTrainingArguments,
+        model: nn.Module,
+        training_set: TrainingSet,
+        began_with: Mapping[str, Any],
+        *,
+        is_joint: bool,
+        is_sharded: bool,
+        has_own_loss: bool,
+        has_own_audience_loss: bool,
+        has_user_encoder: bool,
+    ) -> None:
+        self.args = args
+        self.recipe = recipe = recipe_for(model)
+        self.task = task = training_set.task
+        self.is_joint = is_joint
+        self.is_sharded = is_sharded
+        self.has_own_loss = has_own_loss
+        labelled = training_set.labelled
+        has_labels = bool(labelled.any())
+        if task.kind == REGRESSION and has_labels and not began_with:
+            _check_regression(model, training_set.labels[labelled], has_own_loss)
 
-    def __post_init__(self) -> None:
-        weights = self.weights
-        if not (weights["prediction_weight"] or self.uses_unlabelled_rows):
-            raise InputError(
-                "Nothing would be learned: the teacher and the cosine losses are off, and either no training row has a "
-                "label or prediction_weight is 0."
+        # The teacher. It judges one number at the most, and the paper's joint training has none unless it is asked for.
+        wants_teacher = args.teacher_weight != 0
+        brings_pseudo_labels = training_set.pseudo_labels is not None
+        self.fits_teacher = bool(
+            wants_teacher
+            and (not is_joint or args.teacher_weight or began_with.get("teacher_weight"))
+            and (task.kind != REGRESSION or task.outputs == 1)
+            and has_labels
+            and not (labelled.all() or brings_pseudo_labels)
+        )
+        is_taught = self.fits_teacher or (wants_teacher and brings_pseudo_labels)
+
+        # The weights to start from.
+        wants_start = not is_joint if args.linear_probe is None else args.linear_probe
+        wants_probe = wants_start and bool(recipe.is_pretrained or args.linear_probe)
+        has_targets = is_taught or (has_labels and args.prediction_weight != 0)
+        is_solvable = has_targets and training_set.has_token_ids and _is_new_ngrams(model)
+        self.solves = wants_start and is_solvable and not began_with
+        asks_for_steps = has_own_loss or has_own_audience_loss or is_joint or args.label_smoothing_factor > 0
+        self.takes_steps = not self.solves or asks_for_steps or not recipe.has_length_and_rate_of(args)
+        self.fits_probe = wants_probe and not (training_set.is_label_free or began_with)
+        self.refits_bias = wants_probe and not (has_own_loss or args.load_best_model_at_end)  # the best stays as it is
+
+        # The cosine losses.
+        has_article_vector = backbone_of(model) is not model or is_bare_encoder(model)
+        self.reads_rows = recipe.is_pretrained and has_article_vector and not is_sharded
+        self.tests_audiences = args.article_user_weight is None and not args.user_user_weight
+        self.chooses_cosine_weight = self.tests_audiences and has_labels and not (is_taught or began_with)
+        self.makes_audience_vectors = training_set.has_audiences and wants_cosine_losses(args) and not is_joint
+        if self.makes_audience_vectors and self.tests_audiences and not has_article_vector:
+            logger.warning(
+                "The model has no `base_model` to take an article vector from, so the cosine losses are off."
             )
+            self.makes_audience_vectors = False
+        # Steps would undo what a direct solution holds of the audiences, so they pull only if the caller asks for it.
+        pulls = began_with.get("pulls_in_steps", has_own_audience_loss or not (self.solves and self.tests_audiences))
+        is_as_usual = (args.user_source, args.audience_size, args.freeze_user_encoder) == ("auto", AUTOMATIC, None)
+        if is_taught and not pulls and is_as_usual and not has_user_encoder:
+            self.makes_audience_vectors = False  # beside a teacher they add nothing to the solution
+
+        fits_projection = self.reads_rows and began_with.get("fits_projection", True)
+        choices: dict[str, Any] = {
+            "prediction_weight": 1.0,
+            "teacher_weight": TEACHER_WEIGHT,
+            "article_user_weight": usual_pull(labelled),
+            "user_user_weight": 1.0,
+            "min_labelled_share": LABELLED_SHARE,
+            "article_pooling": "mean" if fits_projection else None,  # None stands for what the model's own head reads
+            "standardise_targets": recipe.is_ours and not has_own_loss,  # such a loss expects the caller's unit
+            "favour_rare_classes": not has_own_loss,  # and may weigh the classes already
+            "saves_standardised": False,
+            "fits_projection": fits_projection,  # other models get a random map into the users' space
+            "pulls_in_steps": pulls,
+        }
+        if training_set.is_label_free and recipe.is_pretrained:
+            choices["article_pooling"] = _pooling_to_tune(model) or choices["article_pooling"]
+        if is_joint:
+            choices |= JOINT
+        elif recipe.memorises and is_taught and args.prediction_weight is None and args.teacher_weight is None:
+            choices |= weights_by_count(COUNTED_WEIGHT, labelled)
+            choices["article_user_weight"] *= COUNTED_PULL
+        choices |= began_with
+        self.choices = choices | {
+            name: getattr(args, name) for name in choices if getattr(args, name, None) is not None
+        }
+        self.choices["teacher_weight"] *= is_taught
+        self.choices["prediction_weight"] *= not training_set.is_label_free
+        if not (self.makes_audience_vectors or is_joint):
+            self.set_cosine_weight(0.0)
 
     @property
     def weights(self) -> dict[str, float]:
@@ -86,130 +157,61 @@ class Plan:
     def uses_unlabelled_rows(self) -> bool:
         return self.is_joint or bool(self.choices["teacher_weight"] or self.choices["article_user_weight"])
 
-    def with_cosine_weight(self, weight: float) -> "Plan":
-        """The plan once the audiences have been tested, or the labels have chosen that weight."""
-        if weight:
-            return replace(self, choices={**self.choices, "article_user_weight": weight})
-        return replace(self, makes_audience_vectors=False, choices={**self.choices, **WITHOUT_COSINE_LOSSES})
+    def set_cosine_weight(self, weight: float) -> None:
+        """The one choice that waits until the audiences have been tested, or the labels have had their say."""
+        self.choices["article_user_weight"] = weight
+        if not weight:
+            self.choices["user_user_weight"] = 0.0
+            self.makes_audience_vectors = False
 
 
-def make_plan(
-    args: AudienceTrainingArguments,
-    model: nn.Module,
-    training_set: TrainingSet,
-    began_with: Mapping[str, Any],
-    *,
-    is_joint: bool,
-    is_sharded: bool,
-    has_own_loss: bool,
-    has_own_audience_loss: bool,
-    has_user_encoder: bool,
-) -> Plan:
-    """The caller's choices, or else those that a resumed run `began_with`, or else those of the model's recipe."""
-    recipe = recipe_for(model)
-    has_article_vector = backbone_of(model) is not model or is_bare_encoder(model)
-    reads_rows = recipe.is_pretrained and has_article_vector and not is_sharded
-    fits_projection = reads_rows and began_with.get("fits_projection", True)
-    wants_probe = recipe.is_pretrained and not is_joint if args.linear_probe is None else args.linear_probe
+def usual_pull(labelled: np.ndarray) -> float:
+    """The article–user weight. It falls with the share of labelled rows, since a label says more than a share."""
+    return max(LEAST_PULL, 2 * float(1 - labelled.mean()))
 
-    # The paper's joint training has no teacher, unless its weight is given.
-    wants_teacher = args.teacher_weight != 0 and (
-        not is_joint or args.teacher_weight or began_with.get("teacher_weight")
-    )
-    is_teachable = training_set.task.kind != REGRESSION or training_set.task.outputs == 1  # a teacher judges one number
-    lacks_targets = not (
-        training_set.labelled.all() or training_set.pseudo_labels is not None or training_set.is_label_free
-    )
-    fits_teacher = bool(wants_teacher and is_teachable and lacks_targets)
-    is_taught = fits_teacher or (training_set.pseudo_labels is not None and args.teacher_weight != 0)
 
-    has_targets = is_taught or (training_set.labelled.any() and args.prediction_weight != 0)
-    may_start = (not is_joint if args.linear_probe is None else args.linear_probe) and not began_with
-    solves = bool(may_start and has_targets and _is_new_ngrams(model) and training_set.has_token_ids)
-    asks_for_steps = has_own_loss or has_own_audience_loss or is_joint or args.label_smoothing_factor > 0
-    takes_steps = not solves or asks_for_steps or not recipe.has_length_and_rate_of(args)
-
-    tests_audiences = args.article_user_weight is None and not args.user_user_weight
-    makes_audience_vectors = training_set.has_audiences and wants_cosine_losses(args) and not is_joint
-    if makes_audience_vectors and tests_audiences and not has_article_vector:
-        logger.warning("The model has no `base_model` to take an article vector from, so the cosine losses are off.")
-        makes_audience_vectors = False
-
-    # Steps would undo what a direct solution holds of the audiences, so they pull only if the caller asks for it.
-    pulls_in_steps = began_with.get("pulls_in_steps", not (solves and tests_audiences) or has_own_audience_loss)
-    is_as_usual = (args.user_source, args.audience_size, args.freeze_user_encoder) == ("auto", AUTOMATIC, None)
-    if is_taught and not pulls_in_steps and is_as_usual and not has_user_encoder:
-        makes_audience_vectors = False  # beside a teacher they add nothing to the solution
-
-    choices: dict[str, Any] = {
-        "prediction_weight": 1.0,
-        "teacher_weight": recipe.teacher_weight,
-        "article_user_weight": max(
-            LEAST_PULL, 2 * float(1 - training_set.labelled.mean())
-        ),  # a label says more than a share
-        "user_user_weight": 1.0,
-        "min_labelled_share": recipe.labelled_share(is_taught=False),
-        "article_pooling": "mean" if fits_projection else None,  # None stands for what the model's own head reads
-        "standardise_targets": recipe.is_ours and not has_own_loss,  # such a loss expects the caller's unit
-        "favour_rare_classes": not has_own_loss,  # and may weigh the classes already
-        "saves_standardised": False,
-        "fits_projection": fits_projection,
-        "pulls_in_steps": pulls_in_steps,
+def weights_by_count(total: float, labelled: np.ndarray) -> dict[str, float]:
+    """The choices that divide `total` between labels and pseudo-labels by their numbers."""
+    labels = LABEL_WORTH * labelled.sum()
+    share = float(labels / (labels + (~labelled).sum()))
+    return {
+        "prediction_weight": total * share,
+        "teacher_weight": total * (1 - share),
+        "min_labelled_share": COUNTED_SHARE,
     }
-    if training_set.is_label_free and recipe.is_pretrained:
-        choices["article_pooling"] = sentence_encoders.pooling_to_tune(model) or choices["article_pooling"]
-    if is_joint:
-        choices |= JOINT
-    elif recipe.by_count and is_taught and args.prediction_weight is None and args.teacher_weight is None:
-        choices |= weights_by_count(recipe.by_count.total, recipe.by_count.label_worth, training_set.labelled)
-        choices["article_user_weight"] *= recipe.by_count.pull
-        choices["min_labelled_share"] = recipe.labelled_share(is_taught=True)
-    choices |= began_with
-    choices |= {name: getattr(args, name) for name in choices if getattr(args, name, None) is not None}
-    if not is_taught:
-        choices["teacher_weight"] = 0.0
-    if training_set.is_label_free:
-        choices["prediction_weight"] = 0.0
-    if not (makes_audience_vectors or is_joint):
-        choices |= WITHOUT_COSINE_LOSSES
-
-    return Plan(
-        args,
-        recipe,
-        training_set.task,
-        choices,
-        is_joint=is_joint,
-        fits_teacher=fits_teacher,
-        makes_audience_vectors=makes_audience_vectors,
-        tests_audiences=tests_audiences,
-        reads_rows=reads_rows,
-        fits_projection=fits_projection,
-        chooses_cosine_weight=tests_audiences and bool(training_set.labelled.any()) and not (is_taught or began_with),
-        solves=solves,
-        takes_steps=takes_steps,
-        fits_probe=wants_probe and not solves and not training_set.is_label_free and not began_with,
-        refits_bias=wants_probe and not has_own_loss and not args.load_best_model_at_end,  # the best stays as measured
-        is_sharded=is_sharded,
-        has_own_loss=has_own_loss,
-    )
 
 
 def _is_new_ngrams(model: nn.Module) -> bool:
     """Its vectors start at zero. One with an adapter is left to its steps, as is one that DeepSpeed has cut up."""
     if not isinstance(model, NgramsForSequenceClassification):
         return False
-    vectors, *others = model.parameters()
-    return (
-        vectors.requires_grad
-        and len(others) == 2
-        and others[0].requires_grad
-        and len(vectors) > 0
-        and not vectors.any()
-    )
+    vectors, head, *others = model.parameters()
+    return len(others) == 1 and vectors.requires_grad and head.requires_grad and len(vectors) > 0 and not vectors.any()
 
 
-def weights_by_count(total: float, label_worth: float, labelled: np.ndarray) -> dict[str, float]:
-    """Divide `total` between labels and pseudo-labels by their numbers, with a label counted `label_worth` times."""
-    labels = label_worth * labelled.sum()
-    share = float(labels / (labels + (~labelled).sum()))
-    return {"prediction_weight": total * share, "teacher_weight": total * (1 - share)}
+def _pooling_to_tune(model: nn.Module) -> str | None:
+    """That by which a sentence encoder's vectors will be taken once it is tuned. Refuses what we cannot save whole."""
+    name = setting(model, "name_or_path")
+    own = SentenceSettings(name)
+    if own.other_parts:
+        raise InputError(
+            f"{name} has {own.other_parts}, which tuning would leave out. Choose a model that only pools and "
+            "normalises, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    return own.pooling
+
+
+def _check_regression(model: nn.Module, targets: np.ndarray, has_own_loss: bool) -> None:
+    head = output_layer(model)
+    if has_own_loss:
+        if not setting(model, "problem_type") and np.array_equal(np.unique(targets), [0, 1]):
+            raise InputError(
+                "The model has one output, the labels are 0 and 1, and the loss is your own. Say what that output is. "
+                'For a logit, load the model with problem_type="multi_label_classification": your loss then gets '
+                'labels of shape (batch, 1). For a number, give problem_type="regression".'
+            )
+    elif head and head.bias is None and (abs(targets.mean(0)) > FARTHEST_MEAN * targets.std(0)).any():
+        raise InputError(
+            f"The targets all lie near {targets.mean():.4g}, and this model's last layer has no bias that could add so "
+            "much to every answer. Subtract that number from the targets, or choose an encoder such as BERT."
+        )

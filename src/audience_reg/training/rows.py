@@ -1,10 +1,12 @@
-"""From a data set of any kind to batches: reading its rows, putting them in order, and collating them."""
+"""The rows of a data set of any kind: reading them, numbering them, and putting them in order."""
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import datasets
@@ -12,13 +14,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Sampler
+from transformers import EvalPrediction
 
-from audience_reg.data.labels import SINGLE_LABEL, UNLABELLED, Task
+from audience_reg.data.labels import UNLABELLED
 from audience_reg.data.values import as_list, to_python
 from audience_reg.errors import InputError
-from audience_reg.models.last_layer import TargetScale
 from audience_reg.parallel import blocks
 
 RowSource: TypeAlias = Any  # a `datasets.Dataset`, a torch data set, a stream or a sequence, each of dicts
@@ -74,12 +77,17 @@ def read_columns(dataset: RowSource, names: Sequence[str]) -> dict[str, Any]:
         if _is_arrow(dataset):
             return columns
     dataset = in_fixed_order(dataset)
-    each_row = (dataset[number] for number in range(len(dataset)))
-    rows = [{name: to_python(row[name]) for name in names if name in row} for row in each_row]
-    for name in names:
-        if any(name in row for row in rows):
-            columns[name] = [row.get(name) for row in rows]
-    return columns
+    found: dict[str, list[Any]] = defaultdict(lambda: [None] * len(dataset))
+    for number in range(len(dataset)):
+        row = dataset[number]
+        for name in row.keys() & names:
+            found[name][number] = to_python(row[name])
+    return columns | found
+
+
+def read_column(dataset: RowSource, name: str) -> Any:
+    """One column, or None."""
+    return read_columns(dataset, [name]).get(name)
 
 
 def labels_in(columns: Mapping[str, Any]) -> list[Any]:
@@ -93,7 +101,7 @@ def row_key(row: Row) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=12).digest()
 
 
-def _take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
+def take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
     if hasattr(dataset, "__getitems__"):
         return dataset.__getitems__(numbers)
     return [dataset[number] for number in numbers]
@@ -101,15 +109,12 @@ def _take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
 
 def iterate_rows(dataset: RowSource, numbers: np.ndarray, size: int) -> Iterator[list[Row]]:
     """The rows with these numbers, `size` at a time."""
-    return (_take_rows(dataset, numbers[block].tolist()) for block in blocks(len(numbers), size))
+    return (take_rows(dataset, numbers[block].tolist()) for block in blocks(len(numbers), size))
 
 
 def in_fixed_order(dataset: RowSource, limit: int = STREAM_SAMPLE) -> RowSource:
     """Rows that can be taken by their numbers. A stream's first `limit` are kept, since it may change its order."""
     return list(islice(dataset, limit)) if is_stream(dataset) else dataset
-
-
-# Collating
 
 
 def has_label(labels: Tensor) -> np.ndarray:
@@ -118,120 +123,86 @@ def has_label(labels: Tensor) -> np.ndarray:
     return (~np.isnan(values) & (values != UNLABELLED)).all(1)
 
 
-@dataclass(frozen=True)
-class Batcher:
-    """Makes a batch of rows as the caller has them: it drops columns, reads the labels and calls the collator.
+def on_labelled_rows(
+    compute_metrics: Callable[..., dict[str, float]], everything: EvalPrediction, **options: bool
+) -> dict[str, float]:
+    """Under `batch_eval_metrics` this gets each batch's tensors, and `options` says whether it is the last."""
 
-    Attributes:
-        keep: The columns that reach the collator, or None for all but `drop`.
-        scale: Standardises a regression's labels.
-        added: Columns that every row gets.
-        hidden_labels: Those of all training rows, where the data set's format leaves them out of its rows.
-    """
+    def is_array(value: object) -> bool:
+        return isinstance(value, np.ndarray | Tensor)
 
-    task: Task
-    collate: Collate
-    keep: Collection[str] | None
-    drop: Collection[str]
-    added: Row
-    scale: TargetScale | None = None
-    hidden_labels: np.ndarray | None = None
+    labels = everything.label_ids  # a list of batches under `eval_do_concat_batches=False`, which is left as it is
+    known = has_label(torch.as_tensor(labels)) if is_array(labels) else np.True_
+    if known.all():
+        return compute_metrics(everything, **options)
+    if not known.any() and not options.get("compute_result"):
+        return {}
+    parts = (everything.predictions, labels, everything.inputs, everything.losses)
+    return compute_metrics(EvalPrediction(*recursively_apply(itemgetter(known), parts, test_type=is_array)), **options)
 
-    def passes(self, name: str) -> bool:
-        return name not in self.drop and (self.keep is None or name in self.keep)
 
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        articles = [{**{name: row[name] for name in row if self.passes(name)}, **self.added} for row in rows]
-        if self.hidden_labels is not None:
-            for article, row in zip(articles, rows, strict=True):
-                article["labels"] = self.hidden_labels[row[ROW_NUMBER]]
-        self._read_labels(articles)
-        return dict(self.collate(articles))
-
-    def for_training(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """The batch, with what the loss needs to look up its targets and to count them."""
-        batch = self(rows)
-        batch[ROW_NUMBER] = np.array([row[ROW_NUMBER] for row in rows])
-        batch[HAS_LABEL] = has_label(batch["labels"]) if "labels" in batch else np.zeros(len(rows), bool)
-        return batch
-
-    def _read_labels(self, rows: list[dict[str, Any]]) -> None:
-        """Bring the rows' labels into one form, in place."""
-        name = next((name for name in LABEL_COLUMNS if any(name in row for row in rows)), None)
-        if name is None:
-            return
-        given = [row.get(name) for row in rows]
-        labels = self.task.read(given)
-        if self.scale:
-            labels = self.scale.standardise(labels)
-        if self.task.kind != SINGLE_LABEL:
-            labels = labels.astype(np.float32)
-        as_tensors = any(isinstance(label, Tensor) for label in given)  # the caller's collator may count on it
-        for row, label in zip(rows, torch.as_tensor(labels) if as_tensors else labels.tolist(), strict=True):
-            for other in LABEL_COLUMNS:
-                row.pop(other, None)
-            row[name] = label
+# Numbering
 
 
 def numbered(
-    dataset: RowSource, batcher: Batcher, chosen: np.ndarray | None = None, numbers: Mapping[bytes, int] | None = None
+    dataset: RowSource, is_read: Callable[[str], bool], chosen: np.ndarray | None, known: Iterable[Row] = ()
 ) -> RowSource:
-    """The data set as a loader reads it: each row with its `ROW_NUMBER`.
+    """The data set as a loader reads it: the `chosen` rows or else all, each with its `ROW_NUMBER`.
 
-    `chosen` picks some rows, except from a stream. A stream's rows find their `numbers` by their `row_key`.
+    A stream gives all its rows, perhaps in a new order each time. Each gets its place among the `known` ones.
     """
     if is_stream(dataset):
         kind = _SizedStream if hasattr(dataset, "__len__") else _Stream
-        return kind(dataset, numbers or {})
+        return kind(dataset, {row_key(row): number for number, row in enumerate(known)})
     if _is_arrow(dataset):  # spares decoding a thousand ids per row only to drop them
-        unread = [name for name in dataset.column_names if not batcher.passes(name)]
-        if len(unread) == len(dataset.column_names):
+        unread = [name for name in dataset.column_names if not is_read(name)]
+        if unread == dataset.column_names:
             raise InputError(f"The model reads none of the columns {unread}. Tokenize the rows first.")
         dataset = dataset.remove_columns(unread)
     return _Indexed(dataset, np.arange(len(dataset)) if chosen is None else chosen)
 
 
+@dataclass(eq=False)
 class _Indexed(Dataset):
-    def __init__(self, dataset: RowSource, chosen: np.ndarray) -> None:
-        self._dataset = dataset
-        self._chosen = chosen
+    source: RowSource
+    chosen: np.ndarray
 
     def __len__(self) -> int:
-        return len(self._chosen)
+        return len(self.chosen)
 
     def __getitem__(self, index: int) -> Row:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Row]:
-        numbers = self._chosen[indices].tolist()
-        rows = _take_rows(self._dataset, numbers)
+        numbers = self.chosen[indices].tolist()
+        rows = take_rows(self.source, numbers)
         return [{**row, ROW_NUMBER: number} for row, number in zip(rows, numbers, strict=True)]
 
 
+@dataclass(eq=False)
 class _Stream(IterableDataset):
     """It also hides the stream's shards from accelerate, which then deals out batches in turn.
 
     With shards of unequal length, one process would run out first and the others would wait for it for ever.
     """
 
-    def __init__(self, dataset: RowSource, numbers: Mapping[bytes, int]) -> None:
-        self._dataset = dataset
-        self._numbers = numbers
+    source: RowSource
+    numbers: Mapping[bytes, int]
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(epoch)
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Row]:
-        for row in self._dataset:
-            yield {**row, ROW_NUMBER: self._numbers.get(row_key(row), -1) if self._numbers else -1}
+        for row in self.source:
+            yield {**row, ROW_NUMBER: self.numbers.get(row_key(row), -1)}
 
 
 class _SizedStream(_Stream):
     """A stream that knows its length can be trained on by epochs."""
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.source)
 
 
 # Ordering
@@ -259,7 +230,7 @@ class MixedSampler(Sampler[int]):
 
     def __len__(self) -> int:
         unlabelled = int((~self.labelled).sum())
-        return labelled_draws(int(self.labelled.sum()), unlabelled, self.share) + unlabelled
+        return labelled_draws(len(self.labelled) - unlabelled, unlabelled, self.share) + unlabelled
 
     def __iter__(self) -> Iterator[int]:
         rng = np.random.default_rng([self.seed, self.current_epoch()])

@@ -1,52 +1,46 @@
-"""A `Trainer` that also learns from who shared each article.
+"""A `Trainer` that also learns from who shared each article. This file tells the story of a run, in order.
 
-`prepare` works out all that the audiences teach, once and before the first step. From then on `Trainer` trains the
-plain classifier, and `compute_loss` looks up each batch's targets.
+`prepare` works out all that the audiences teach, once and before the first step: a table of targets. From then on
+`Trainer` trains the plain classifier. Each batch brings the numbers of its rows, and `compute_loss` looks them up.
 """
 
-import inspect
 import itertools
 import logging
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import broadcast, recursively_apply
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
-from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, EvalPrediction, TrainOutput
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput
 
 from audience_reg import processes
 from audience_reg.data.audience_data import AudienceData
 from audience_reg.data.labels import PROBLEM_TYPES, SINGLE_LABEL, Task, is_labelled
-from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
-from audience_reg.models import sentence_encoders
 from audience_reg.models.adapters import complete_adapter
-from audience_reg.models.last_layer import StandardisedHead, TargetScale
-from audience_reg.models.pooling import backbone_of, without_adapter
+from audience_reg.models.loading import sentence_files
+from audience_reg.models.pooling import backbone_of, setting, without_adapter
 from audience_reg.models.recipes import WholeUpdate, recipe_for
 from audience_reg.parallel import hidden_progress
 from audience_reg.training import checkpoints, compat, rows
-from audience_reg.training.arguments import OWN_FIELDS, AudienceTrainingArguments, with_values
-from audience_reg.training.collator import FROM_TRAINER, AudienceCollator
-from audience_reg.training.head import finishing, output_map
-from audience_reg.training.head.probe import HeadStart
-from audience_reg.training.hub.model_card import model_card
+from audience_reg.training.arguments import AudienceTrainingArguments, with_values
+from audience_reg.training.collator import AudienceCollator, Batcher, TrainingBatcher
+from audience_reg.training.head import output_map
+from audience_reg.training.head.finishing import Head
+from audience_reg.training.hub.model_card import evaluate_for_card, model_card
 from audience_reg.training.hub.publishing import Publisher
 from audience_reg.training.hub.seen import SeenRows
 from audience_reg.training.loss import AudienceLoss, LabelLoss, Loss
-from audience_reg.training.plan import Plan, make_plan
-from audience_reg.training.rows import Batch, Batcher, Collate, RowSource
+from audience_reg.training.plan import Plan
+from audience_reg.training.rows import Batch, Collate, RowSource
 from audience_reg.training.targets.audiences import Shares, gather_audiences
 from audience_reg.training.targets.encoders import EncoderSource
 from audience_reg.training.targets.first_pass import RowReader
@@ -55,32 +49,9 @@ from audience_reg.training.targets.users import UserSource, as_users
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.training_set import TrainingSet, task_of_model
 
-if TYPE_CHECKING:
-    from audience_reg.training.joint import JointTraining
-
 logger = logging.getLogger(__name__)
 
-IS_EVALUATION = re.compile("eval_.*runtime").fullmatch  # of the keys of an entry in the log
-
-
-@dataclass
-class Prepared:
-    """What one call of `train` learns from.
-
-    Attributes:
-        scale: That of a regression which trains on standardised targets.
-        summary: What was found and what is used, in sentences.
-        made_for: All that it depends on, to tell whether it still holds. None once it has been trained on.
-    """
-
-    training_set: TrainingSet
-    plan: Plan
-    targets: Targets
-    head_start: HeadStart
-    scale: TargetScale | None
-    loss: Loss
-    summary: list[str]
-    made_for: list[object] | None
+WITHOUT_LABELS = "No article has a label, so the cosine losses alone tune the encoder, and no head is saved."
 
 
 class AudienceTrainer(Trainer):
@@ -120,10 +91,16 @@ class AudienceTrainer(Trainer):
     """
 
     args: Any
-    data_collator: Collate
     push_in_progress: Any = None
-    also_published: Sequence[Path] = ()  # files that belong to the model, though `save_model` does not write them
     outdated_logs = 0  # so many entries of the log are of earlier weights, and the card leaves them out
+    # What `prepare` makes, and all that it went by:
+    _loss: Any = None
+    _head: Any = None
+    _joint: Any = None  # the `JointTraining` of a run that trains a user encoder
+    _prepared_for: list[object] | None = None
+    # While `train` runs:
+    _resume_from: Path | None = None
+    _begin: Callable[[], None] | None = None  # what it has still to do before the first step
 
     def __init__(
         self,
@@ -142,16 +119,12 @@ class AudienceTrainer(Trainer):
         **trainer_kwargs: Any,
     ) -> None:
         self.card_facts: dict[str, Any] = {}  # what the card says beyond what the trainer knows, such as `data`
-        self.seen = SeenRows()  # so that `score` can leave out what the model has seen
+        self.seen = SeenRows(setting(model, "name_or_path"))  # so that `score` can leave out what the model has seen
         self._publisher = Publisher(self)
-        self._prepared: Prepared | None = None
-        self._joint: JointTraining | None = None
-        self._resume_from: Path | None = None
-        self._standardised: StandardisedHead | None = None  # while a regression trains
+        self._summary: list[str] = []
         self._evaluated: list[Tensor] = []  # each evaluated row's loss, and whether it has a label
-        self._begin: Callable[[], None] | None = None  # what `train` has still to do before its first step
+        self._when_train_ends = ExitStack()
         self._quiet = quiet
-        self._only_pads = data_collator is None or type(data_collator) is DataCollatorWithPadding
         self._was_trained = getattr(model, "_is_accelerate_prepared", False)  # as any `Trainer` has accelerate do
 
         args = args or AudienceTrainingArguments("tmp_trainer")
@@ -162,167 +135,135 @@ class AudienceTrainer(Trainer):
             args = with_values(args, per_device_train_batch_size=batch_size.per_batch(batches))
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
         self.add_callback(compat.EpochToSampler)
+        finish: Any = TrainerCallback()
+        finish.on_train_end = self._after_last_step
+        self.callback_handler.callbacks.insert(0, finish)  # so that the caller's callbacks get the finished model
 
-        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        if data_collator is None:
-            self.data_collator = AudienceCollator(tokenizer, article_collator=self.data_collator)
-        elif isinstance(data_collator, AudienceCollator):
+        if isinstance(data_collator, AudienceCollator):
             users = data_collator.users if users is None else users
             user_tokenizer = user_tokenizer or data_collator.user_tokenizer
+        tokenizer = self.processing_class or getattr(data_collator, "tokenizer", None)
+        self.encoders = Encoders(tokenizer, user_encoder, user_tokenizer, text_encoder, class_descriptions)
+        users = users if isinstance(users, list | tuple) else [users]
+        self._users = [as_users(one) for one in users if one is not None]
         self._shares = shares
-        self._users = [
-            as_users(one) for one in (users if isinstance(users, list | tuple) else [users]) if one is not None
-        ]
-        self._encoders = Encoders(tokenizer, user_encoder, user_tokenizer, text_encoder, class_descriptions)
         self._audience_loss = audience_loss
-
-    # What it found
 
     @property
     def teacher(self) -> AudienceTeacher | None:
         """The teacher that was fitted, or None."""
-        return self._prepared.targets.teacher if self._prepared else None
+        return self._loss and self._loss.targets.teacher
 
     @property
     def audience_summary(self) -> list[str]:
         """What the trainer found and what it uses, in sentences. It names no user."""
-        return self._prepared.summary if self._prepared else []
+        return self._summary
 
     @property
     def loss_weights(self) -> dict[str, float]:
         """The weights in use, by their arguments' names, with 0 for a term that is off. Empty until `prepare`."""
-        return self._prepared.plan.weights if self._prepared else {}
+        return self._plan.weights if self._loss else {}
 
     @property
     def user_encoder(self) -> nn.Module | None:
         """The user encoder that is being trained; None before training, and where users' vectors are fixed."""
-        return self._joint.user_encoder if self._joint else None
+        return self._joint and self._joint.user_encoder
 
     @property
     def is_label_free(self) -> bool:
         """Whether there was no label to learn from, so that the cosine losses alone tune an encoder."""
-        return self._prepared is not None and self._prepared.training_set.is_label_free
+        return bool(self._loss and self._training_set.is_label_free)
 
     @property
     def uses_unlabelled_rows(self) -> bool:
         """Whether any loss reads the unlabelled rows. False until `prepare`."""
-        return self._prepared is not None and self._prepared.plan.uses_unlabelled_rows
+        return bool(self._loss and self._plan.uses_unlabelled_rows)
 
-    # Before the first step
+    # 1. Before the first step
 
     def prepare(self) -> None:
         """Check the rows, fit the teacher, place the users and settle the loss weights. No weight of the model moves.
 
         `train` calls this. Call it yourself to see `audience_summary`, `teacher` and `loss_weights` first; `train` then
-        reuses the work, unless `model_init` gives it a new model.
+        reuses the work, unless the rows, the model or an argument has changed.
         """
-        args = with_values(self.args)  # a search may have changed them
+        args = with_values(self.args)  # checks them again, since a search may have changed them
+        model = self.model
         dataset = rows.as_dataset(self.train_dataset)
-        training_set = TrainingSet(
-            dataset, self.model, self._encoders.tokenizer, args, has_shares=self._shares is not None
-        )
-        if self.compute_loss_func:
-            training_set.check_one_output(self.model)
-        resumed = checkpoints.Resumed(self._resume_from) if self._resume_from else None
-        plan = make_plan(
+        training_set = TrainingSet(dataset, model, self.encoders.tokenizer, args, has_shares=self._shares is not None)
+        resumed = self._resume_from and checkpoints.Resumed(self._resume_from)
+        plan = Plan(
             args,
-            self.model,
+            model,
             training_set,
-            resumed.choices(args, recipe_for(self.model), training_set) if resumed else {},
-            is_joint=self._joint is not None or checkpoints.trains_jointly(args, self._resume_from),
+            resumed.choices(args, recipe_for(model), training_set) if resumed else {},
+            is_joint=bool(self._joint) or checkpoints.trains_jointly(args, self._resume_from),
             is_sharded=compat.is_sharded(self),
             has_own_loss=self.compute_loss_func is not None,
             has_own_audience_loss=self._audience_loss is not None,
-            has_user_encoder=self._encoders.user_encoder is not None,
+            has_user_encoder=self.encoders.user_encoder is not None,
         )
-        if not plan.is_sharded:
-            self._copy_first_model()
         reader = self._reader(training_set.dataset, plan.task)
 
-        with (
-            hidden_progress(args.disable_tqdm),
-            processes.together(args.world_size > 1),
-            compat.loading_whole_models(),
-            torch.random.fork_rng([args.device] if args.device.type == "cuda" else []),  # dropout stays as without
-        ):
+        with hidden_progress(args.disable_tqdm), compat.before_training(self):
             targets = Targets(training_set.pseudo_labels)
             if plan.fits_teacher or plan.makes_audience_vectors or plan.is_joint:
                 audiences = gather_audiences(training_set, self._shares, self._users, plan)
             if plan.fits_teacher or plan.makes_audience_vectors:
-                targets = self._reuse_or_build_targets(training_set, audiences, plan, reader, resumed)
-            if plan.makes_audience_vectors and targets.vectors is None:
-                plan = plan.with_cosine_weight(0)
+                targets = self._targets_for(training_set, audiences, plan, reader, resumed)
+            if plan.makes_audience_vectors and targets.vectors is None:  # the audiences have failed their test
+                plan.set_cosine_weight(0.0)
             if plan.is_joint:
                 from audience_reg.training.joint import JointTraining
 
                 joint = self._joint or JointTraining(self, self._audience_loss)
-                joint.read(training_set, audiences, plan, self._encoders, reader, self._resume_from)
+                joint.read(training_set, audiences, plan, self.encoders, reader, self._resume_from)
                 self._joint = joint
-            plan, head_start = finishing.choose_start(
-                training_set, targets, plan, reader, was_trained=self._was_trained
-            )
+            head = Head(training_set, targets, plan, reader, was_trained=self._was_trained)
 
-        summary = [*targets.summary, *filter(None, [head_start.remark])]
-        if training_set.is_label_free:
-            summary.append("No article has a label, so the cosine losses alone tune the encoder, and no head is saved.")
-        if summary != self.audience_summary:
-            self._say("\n".join(summary))
-        scale = finishing.target_scale(training_set, plan, reader)
-        loss = Loss(plan, targets, self.model, self._label_loss(plan.task), scale, self._audience_loss, self._joint)
-        self._prepared = Prepared(
-            training_set, plan, targets, head_start, scale, loss, summary, self._inputs_of_prepare()
-        )
+        self._loss = Loss(plan, targets, self._label_loss(plan.task), head.scale, self._audience_loss, self._joint)
+        self._training_set, self._plan, self._head = training_set, plan, head
+        self._prepared_for = self._inputs_of_prepare()
+        self._say([*targets.summary, head.start.remark, training_set.is_label_free and WITHOUT_LABELS])
+
+    def _targets_for(
+        self, training_set: TrainingSet, audiences: AudienceData, plan: Plan, reader: RowReader, resumed: Any
+    ) -> Targets:
+        """Those of the previous run or of the checkpoint, if they were made from all the same. Otherwise new ones."""
+        classes = setting(self.model, "id2label"), self.encoders.class_descriptions
+        keys = checkpoints.keys_of_targets(training_set, audiences, plan, classes)
+        last = self._loss
+        if (
+            last
+            and last.targets.keys == keys
+            and last.on_labels.model is self.model
+            and training_set.pseudo_labels is None
+        ):
+            return last.targets
+        stored = resumed and processes.once(lambda: resumed.targets(keys, training_set, audiences, plan))
+        targets = stored or build_targets(training_set, audiences, plan, self.encoders, reader)
+        targets.keys = keys
+        return targets
 
     def _inputs_of_prepare(self) -> list[object]:
         """Of the kinds of data set, only a `Dataset` cannot have been edited in place."""
         dataset = self.train_dataset if isinstance(self.train_dataset, Dataset) else object()
-        names = (*OWN_FIELDS, "seed", "max_steps", "num_train_epochs", "learning_rate", "label_smoothing_factor")
-        weights = [
-            (weight._version, weight.requires_grad) for weight in self.model.parameters()
-        ]  # torch counts changes
-        settings = [getattr(self.args, name) for name in names]
-        return [dataset, self.model, self.compute_loss_func, self._resume_from, settings, weights]
+        weights = [(weight._version, weight.requires_grad) for weight in self.model.parameters()]
+        return [dataset, self.model, weights, self.compute_loss_func, self._resume_from, vars(self.args).copy()]
 
-    def _copy_first_model(self) -> None:
-        """Give every process the first one's weights, as training will. Without a seed, their new layers differ."""
-        if self.is_deepspeed_enabled:  # its first two stages leave the model on the CPU until later
-            self.model.to(self.args.device)
-        if self.args.world_size > 1:
-            broadcast([weight.data for weight in self.model.parameters()])
-
-    def _reuse_or_build_targets(
-        self,
-        training_set: TrainingSet,
-        audiences: AudienceData,
-        plan: Plan,
-        reader: RowReader,
-        resumed: checkpoints.Resumed | None,
-    ) -> Targets:
-        """Those of the previous run or of the checkpoint, if they were made for these rows. Otherwise new ones."""
-        key = checkpoints.targets_key(training_set, audiences, plan)
-        if self._prepared and self._prepared.targets.key == key and training_set.pseudo_labels is None:
-            return self._prepared.targets
-        # The checkpoint may be on one machine only.
-        stored = resumed and processes.once(lambda: resumed.targets(key, training_set, audiences, plan))
-        return replace(stored or build_targets(training_set, audiences, plan, self._encoders, reader), key=key)
-
-    def _say(self, text: str) -> None:
-        if self._quiet or not text or not self.is_world_process_zero():
-            return
-        if logger.isEnabledFor(logging.INFO):
-            logger.info(text)
-        else:
-            print(text, file=sys.stderr)
+    def _say(self, sentences: list[Any]) -> None:
+        earlier = self._summary
+        self._summary = list(filter(None, sentences))
+        if self._summary and self._summary != earlier and not self._quiet and self.is_world_process_zero():
+            say: Any = logger.info if logger.isEnabledFor(logging.INFO) else partial(print, file=sys.stderr)
+            say("\n".join(self._summary))
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        """A new model starts afresh: it may be another backbone, which gives the teacher another view."""
+        """A new model starts afresh."""
         self._joint = None
-        self._prepared = None
         self._was_trained = False
         self.seen = SeenRows()
         return super().call_model_init(trial)
-
-    # Training
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
@@ -330,29 +271,20 @@ class AudienceTrainer(Trainer):
         """As `Trainer.train`. A new run first moves earlier checkpoints in its `output_dir` into a subfolder."""
         self._resume_from = checkpoints.checkpoint_to_resume(self.args.output_dir, resume_from_checkpoint)
         self._begin = partial(self._before_first_step, is_new_run=self._resume_from is None and trial is None)
-        length = self.args.num_train_epochs, self.args.max_steps
         self.outdated_logs = 0
         self.card_facts.pop("calibration", None)
-        finish = _AtTrainEnd(self._after_last_step)
-        self.callback_handler.callbacks.insert(0, finish)  # so that the caller's callbacks get the finished model
         try:
             result = super().train(self._resume_from and str(self._resume_from), trial, *args, **kwargs)
         finally:
-            self.remove_callback(finish)
-            self._restore_unit()  # also after an interruption
-            self._resume_from = self._begin = None
-            if self._prepared and not self._prepared.plan.takes_steps:
-                self.args.num_train_epochs, self.args.max_steps = length
-            if self._prepared:
-                self._prepared.made_for = None
+            self._when_train_ends.close()
+            self._resume_from = self._begin = self._prepared_for = None
         self.outdated_logs = len(self.state.log_history)
         return result
 
     def get_train_dataloader(self) -> DataLoader:
         """The loader of numbered rows. `Trainer.train` asks for it once the model is final, so it prepares here."""
-        is_retry = self.is_in_train and self._begin is None  # `Trainer` starts again with a smaller batch
-        is_prepared = self._prepared and (is_retry or self._prepared.made_for == self._inputs_of_prepare())
-        if self.train_dataset is not None and not is_prepared:
+        is_retry = self.is_in_train and not self._begin and self._prepared_for  # with a smaller batch
+        if self.train_dataset is not None and not is_retry and self._prepared_for != self._inputs_of_prepare():
             self.prepare()
         if self._joint and self.is_in_train:
             self._joint.wrap()
@@ -362,36 +294,33 @@ class AudienceTrainer(Trainer):
         return super().get_train_dataloader()
 
     def _before_first_step(self, *, is_new_run: bool) -> None:
-        run = self._run
+        args = self.args
         self._was_trained = True
-        self.seen.note_start(self.model)
-        self.seen.note(run.training_set.column)
-        if self.args.load_best_model_at_end:
-            self.seen.note_dataset(self.eval_dataset)
-        if is_new_run and self.args.save_strategy != "no":
-            with self.args.main_process_first(local=self.args.save_on_each_node):
-                if self.args.should_save:
-                    checkpoints.set_aside_earlier_run(self.args.output_dir)
-        if not run.plan.takes_steps:
-            self.args.num_train_epochs, self.args.max_steps = 0, -1
+        self.seen.note(self.model, self._training_set.dataset)
+        if args.load_best_model_at_end:
+            self.seen.note(self.model, self.eval_dataset)
+        if is_new_run and args.save_strategy != "no":
+            with args.main_process_first(local=args.save_on_each_node):
+                if args.should_save:
+                    checkpoints.set_aside_earlier_run(args.output_dir)
+        if not self._plan.takes_steps:
+            for name, value in (("num_train_epochs", 0), ("max_steps", -1)):
+                self._when_train_ends.enter_context(compat.swapped(args, name, value))
         compat.leave_scaling_to_us(self)
         compat.shard_embeddings_once(self)
         compat.keep_names_of_layer_norms(self.model)
-        if hasattr(self.model, "config") and not run.training_set.is_label_free:
-            self.model.config.problem_type = PROBLEM_TYPES[run.plan.task.kind]
-        reader = self._reader(run.training_set.dataset, run.plan.task)
-        is_resumed = self._resume_from is not None
-        self._standardised = finishing.begin_head(
-            run.training_set, run.plan, reader, run.head_start, run.scale, is_resumed=is_resumed
-        )
+        if hasattr(self.model, "config") and not self.is_label_free:
+            self.model.config.problem_type = PROBLEM_TYPES[self._plan.task.kind]
+        self._head.begin(is_resumed=bool(self._resume_from))
+        self._when_train_ends.callback(lambda: self._head.restore_unit(self.model))  # also after an interruption
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        if self._joint is None:
+        if not self._joint:
             return super().create_optimizer(*args, **kwargs)
         with compat.swapped(self, "model", self._joint):
-            optimizer = super().create_optimizer()
-        self._joint.add_weights_to(optimizer)
-        return optimizer
+            return self._joint.add_weights_to(super().create_optimizer())
+
+    # 2. Each step
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -402,7 +331,7 @@ class AudienceTrainer(Trainer):
             return batches, None
         if rows.ROW_NUMBER not in batches[0]:
             raise InputError("`get_train_dataloader` sets up the audiences, so an override must call the original.")
-        counts = torch.from_numpy(sum(map(self._run.loss.count, batches))).to(device, non_blocking=True)
+        counts = torch.from_numpy(sum(map(self._loss.count, batches))).to(device, non_blocking=True)
         return batches, self.accelerator.reduce(counts, "sum") if self.args.world_size > 1 else counts
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | None = None) -> Tensor:
@@ -420,16 +349,11 @@ class AudienceTrainer(Trainer):
     ) -> Tensor | tuple[Tensor, Any]:
         """This batch's part of the update's mean loss. In evaluation: the unweighted mean over its labels."""
         self._loss_was_ours = True
-        is_training_batch = rows.ROW_NUMBER in inputs
-        if is_training_batch:
-            loss, output = self._run.loss(model, inputs, num_items_in_batch)
+        if rows.ROW_NUMBER in inputs:  # a training batch
+            loss, output = self._loss(model, inputs, num_items_in_batch)
         else:
-            labels = inputs.get("labels")
-            known = np.zeros(1, bool) if labels is None else rows.has_label(labels)
-            label_loss = self._label_loss(self._task([] if labels is None else labels))
-            output = model(**label_loss.model_inputs(inputs, known))
-            count = max(int(known.sum()), 1)
-            loss = label_loss(output, labels, known, torch.tensor(count)).to(self.args.device) / count
+            loss, output = self._label_loss(self._task(inputs.get("labels", []))).evaluate(model, inputs)
+            loss = loss.to(self.args.device)
         return (loss, output) if return_outputs else loss
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
@@ -441,40 +365,29 @@ class AudienceTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add the loss terms, before weighting, to each entry on training."""
-        if self._prepared and ("loss" in logs or "train_loss" in logs):
-            terms = self._prepared.loss.logged
-            since_last_entry = terms.take(self.accelerator)
-            logs |= self._joint.take_spread() if self._joint else self._prepared.targets.terms
-            logs |= terms.latest if "train_loss" in logs else since_last_entry
+        if self._loss and ("loss" in logs or "train_loss" in logs):
+            since_last_entry = self._loss.logged.take(self.accelerator)
+            logs |= self._joint.take_spread() if self._joint else self._loss.targets.terms
+            logs |= self._loss.logged.latest if "train_loss" in logs else since_last_entry
         super().log(logs, start_time)
 
-    # After the last step
+    # 3. After the last step
 
-    def _after_last_step(self) -> None:
-        run = self._run
+    def _after_last_step(self, *_: object, **__: object) -> None:
         if self._joint and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             self._joint.tower.load(Path(self.state.best_model_checkpoint))
-        self._restore_unit()
-        reader = self._reader(run.training_set.dataset, run.plan.task)
-        caution = finishing.finish_head(
-            run.training_set, run.targets, run.plan, reader, run.head_start, self.state.global_step
-        )
+        caution = self._head.finish(self.model, self.state.global_step)
         if caution and self.is_world_process_zero():
-            run.summary.append(caution)
+            self._summary.append(caution)
             logger.warning(caution)
-
-    def _restore_unit(self) -> None:
-        if self._standardised:
-            self._standardised.restore(self.model)
-        self._standardised = None
 
     def calibrate(self, dataset: rows.RowSource) -> dict[str, float]:
         """Make the classifier's probabilities true, from labelled rows that it did not train on.
 
         The result is in the weights, so call it between `train` and `save_model`. If the labelled rows have another mix
         of classes than the unlabelled ones of `dataset`, it calibrates for the unlabelled. Rows of a sheet are
-        weighted by their `sample_chance`. No decision changes, except
-        by our own models on a text that is unusually short or has no known word.
+        weighted by their `sample_chance`. No decision changes, except by our own models on a text that is unusually
+        short or has no known word.
 
         Returns:
             `log_loss_before`, `log_loss_after`, `brier_before` and `brier_after`, on these rows. Since those
@@ -489,17 +402,17 @@ class AudienceTrainer(Trainer):
         given = rows.labels_in(columns)
         task = task_of_model(self.model, given)
         logits = partial(self._reader(dataset, task).logits, np.arange(len(given)))
-        chances = as_list(columns["sample_chance"]) if "sample_chance" in columns else None
+        chances = columns.get("sample_chance")
         self.card_facts["calibration"], figures = output_map.calibrate(self.model, task.read(given), logits, chances)
         self.outdated_logs = len(self.state.log_history)
-        self.seen.note_dataset(dataset, is_calibration=True)
+        self.seen.note(self.model, dataset, "calibration")
         return figures
 
-    # Evaluation
+    # 4. Evaluation
 
     def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """As in `Trainer`, with the logits only: BART also returns its states, which exhaust memory over a data set."""
-        scale = self._standardised and self._standardised.scale
+        scale = self._head and self._head.is_standardised and self._head.scale
         if scale and "labels" in inputs:
             inputs = {**inputs, "labels": scale.standardise(inputs["labels"])}
         loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
@@ -516,7 +429,7 @@ class AudienceTrainer(Trainer):
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
         """The loss and the metrics are those of the labelled rows. Without any, there are none."""
         self._evaluated = []
-        compute_metrics = self.compute_metrics and partial(_on_labelled_rows, self.compute_metrics)
+        compute_metrics = self.compute_metrics and partial(rows.on_labelled_rows, self.compute_metrics)
         with compat.swapped(self, "compute_metrics", compute_metrics):
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self._evaluated:
@@ -526,7 +439,7 @@ class AudienceTrainer(Trainer):
                 output.metrics[f"{metric_key_prefix}_loss"] = total / count
         return output
 
-    # Saving
+    # 5. Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the plain classifier. Only the trainer's own checkpoints also get what came from audiences.
@@ -546,21 +459,23 @@ class AudienceTrainer(Trainer):
             super().save_model(output_dir, _internal_call=True)
         if self.args.should_save:
             complete_adapter(self, folder, is_checkpoint=is_checkpoint)
-            if is_encoder:
-                sentence_encoders.copy_settings(self.model, folder)
+            if is_encoder:  # it pools and reads as the model that it started from
+                for name, content in sentence_files(self.model.name_or_path).items():
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    (folder / name).write_bytes(content)
             elif not is_checkpoint:
-                self.seen.write(folder, self._encoders.tokenizer)
-            if is_checkpoint and self._prepared:
-                checkpoints.save_targets(folder, self._prepared.targets, self._prepared.plan)
-            if is_checkpoint and self._joint:
-                self._joint.tower.save(folder)
+                self.seen.write(folder, self.encoders.tokenizer)
+            elif self._loss:
+                checkpoints.save_targets(folder, self._loss.targets, self._plan)
+                if self._joint:
+                    self._joint.tower.save(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write README.md in the output folder. Takes the arguments of `Trainer.create_model_card`."""
         if self.args.world_size == 1:  # several processes must evaluate together, which `push_to_hub` has them do
-            self._evaluate_for_card()
+            evaluate_for_card(self)
         if self.is_world_process_zero():
             model_card(self, *args, **kwargs).save(Path(self.args.output_dir) / "README.md")
 
@@ -577,16 +492,8 @@ class AudienceTrainer(Trainer):
 
         Call it on every process: all of them save, and only then does the first one talk to the Hub.
         """
-        self._evaluate_for_card()
         job = self._publisher.push(commit_message, token, revision, private, kwargs)
         return job.result() if job and blocking else job
-
-    def _evaluate_for_card(self) -> None:
-        """The card describes the finished model. If only earlier weights were evaluated, evaluate again."""
-        evaluations = [place for place, entry in enumerate(self.state.log_history) if any(map(IS_EVALUATION, entry))]
-        is_outdated = evaluations and evaluations[-1] < self.outdated_logs
-        if is_outdated and self.eval_dataset is not None and "metrics" not in self.card_facts:
-            self.evaluate()
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         if self.is_world_process_zero():
@@ -603,128 +510,54 @@ class AudienceTrainer(Trainer):
     ) -> DataLoader:
         """Private, but the only place that every loader passes: no public hook can change its rows and its sampler."""
         workers = self.args.dataloader_num_workers
-        if kwargs.get("is_training"):
-            dataset, collate = self._training_rows()
+        if kwargs.get("is_training"):  # rows that no loss reads are left out, unless the caller picks the rows
+            training_set = self._training_set
+            batcher: Batcher = TrainingBatcher(self, training_set, self._head.scale)
+            chosen = np.flatnonzero(training_set.labelled | self.uses_unlabelled_rows | self._has_own_sampler)
+            dataset = rows.numbered(training_set.given, batcher.passes, chosen, training_set.dataset)
             sampler_fn = partial(self._training_sampler, sampler_fn)
             if rows.is_stream(dataset) and self.uses_unlabelled_rows:
                 workers = min(workers, 1)  # more would draw other rows than those that have targets
         else:
             dataset = rows.as_dataset(dataset)
             labels = rows.labels_in(rows.read_columns(dataset, rows.LABEL_COLUMNS))
-            collate = self._batcher(self._task(labels))
-            labelled = np.flatnonzero(is_labelled(collate.task.read(labels)))
+            batcher = Batcher(self, self._task(labels))
+            labelled = np.flatnonzero(is_labelled(batcher.task.read(labels)))
             dataset = rows.numbered(
-                dataset, collate, labelled if description == "Evaluation" and len(labelled) else None
+                dataset, batcher.passes, labelled if description == "Evaluation" and len(labelled) else None
             )
         # Dispatching would join the processes' batches, each padded to a length of its own.
         self.accelerator.dataloader_config.dispatch_batches = False
         with (
-            compat.swapped(self, "data_collator", collate),
+            compat.swapped(self, "data_collator", batcher),
             compat.swapped(self.args, "remove_unused_columns", False),
             compat.swapped(self.args, "dataloader_num_workers", workers),
         ):
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *args, **kwargs)
 
-    def _training_rows(self) -> tuple[RowSource, Any]:
-        """The rows and their collator. Those that no loss reads are left out, unless the caller picks the rows."""
-        training_set = self._run.training_set
-        batcher = replace(self._batcher(training_set.task, is_training=True), scale=self._run.scale)
-        if training_set.is_label_free:
-            batcher = replace(batcher, drop={*batcher.drop, *rows.LABEL_COLUMNS})
-        elif training_set.hides_labels:
-            batcher = replace(batcher, hidden_labels=training_set.labels)
-        chosen = np.flatnonzero(training_set.labelled | self.uses_unlabelled_rows | self._has_own_sampler)
-        return rows.numbered(training_set.given, batcher, chosen, training_set.stream_numbers()), batcher.for_training
-
     def _training_sampler(self, stock: Callable[[RowSource], Sampler], chosen: RowSource) -> Sampler:
         """One that keeps labels in every batch, or else `Trainer`'s own."""
-        args = self.args
-        training_set = self._run.training_set
-        labelled = training_set.labelled
-        strategy = args.train_sampling_strategy
-        has_all_rows = len(chosen) == len(labelled)
-        if (
-            not has_all_rows
-            or labelled.all()
-            or not labelled.any()
-            or self._has_own_sampler
-            or strategy == "sequential"
-        ):
-            return stock(training_set.dataset if has_all_rows else chosen)  # the caller's may have a `length` column
-        if strategy not in ("random", "group_by_length"):
-            raise InputError(
-                f"train_sampling_strategy={strategy!r} cannot keep labels in every batch beside unlabelled rows. "
-                'Use "group_by_length", which saves padding too.'
-            )
-        return rows.MixedSampler(
-            labelled,
-            self._run.plan.choices["min_labelled_share"],
-            args.seed if args.data_seed is None else args.data_seed,
-            lambda: int(self.state.epoch or 0),
-            training_set.lengths(args.length_column_name) if strategy == "group_by_length" else None,
-            args.train_batch_size * args.gradient_accumulation_steps,
-        )
-
-    def _batcher(self, task: Task, *, is_training: bool = False) -> Batcher:
-        """It keeps what `remove_unused_columns` would. Padding takes no strings, and only our collator audiences."""
-        model = without_adapter(self.accelerator.unwrap_model(self.model))
-        read = {*inspect.signature(model.forward).parameters, *rows.LABEL_COLUMNS, *self.label_names}
-        drop = {*rows.NOT_FOR_THE_MODEL, rows.ROW_NUMBER}
-        if self._only_pads:
-            drop |= {*rows.ID_COLUMNS, "text"} - read
-        is_ours = isinstance(self.data_collator, AudienceCollator)
-        if is_ours and is_training and type(self.data_collator) is not AudienceCollator:
-            read |= set(rows.AUDIENCE_COLUMNS)
-            drop -= read
-        keep = read if self.args.remove_unused_columns else None
-        return Batcher(task, self.data_collator, keep, drop, {FROM_TRAINER: True} if is_ours else {})
-
-    def _reader(self, dataset: RowSource, task: Task) -> RowReader:
-        recipe = recipe_for(self.model)
-        batch_size = recipe.eval_batch_size if recipe.is_ours else self.args.per_device_eval_batch_size
-        return RowReader(self.model, dataset, self._batcher(task), batch_size, self.accelerator.autocast)
-
-    def _task(self, labels: Any) -> Task:
-        return self._prepared.plan.task if self._prepared else task_of_model(self.model, labels)
-
-    def _label_loss(self, task: Task) -> LabelLoss:
-        smoothing = self.args.label_smoothing_factor if task.kind == SINGLE_LABEL else 0
-        return LabelLoss(task, self.model, smoothing, self.compute_loss_func)
-
-    @property
-    def _run(self) -> Prepared:
-        assert self._prepared is not None
-        return self._prepared
+        training_set = self._training_set
+        if len(chosen) < len(training_set.labels):
+            return stock(chosen)
+        is_mixed = 0 < training_set.labelled.mean() < 1
+        if not is_mixed or self._has_own_sampler or self.args.train_sampling_strategy == "sequential":
+            return stock(training_set.dataset)  # the caller's may have a `length` column
+        share = self._plan.choices["min_labelled_share"]
+        return training_set.mixed_sampler(self.args, share, lambda: int(self.state.epoch or 0))
 
     @property
     def _has_own_sampler(self) -> bool:
         return type(self)._get_train_sampler is not Trainer._get_train_sampler
 
+    def _reader(self, dataset: RowSource, task: Task) -> RowReader:
+        recipe = recipe_for(self.model)
+        batch_size = recipe.eval_batch_size if recipe.is_ours else self.args.per_device_eval_batch_size
+        return RowReader(self.model, dataset, Batcher(self, task), batch_size, self.accelerator.autocast)
 
-class _AtTrainEnd(TrainerCallback):
-    """Calls a function once the last step is taken and the best checkpoint is loaded."""
+    def _task(self, labels: Any) -> Task:
+        return self._plan.task if self._loss else task_of_model(self.model, labels)
 
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-
-    def on_train_end(self, *_: object, **__: object) -> None:
-        self._function()
-
-
-def _on_labelled_rows(
-    compute_metrics: Callable[..., dict[str, float]], everything: EvalPrediction, **options: bool
-) -> dict[str, float]:
-    """Under `batch_eval_metrics` this gets each batch's tensors, and `options` says whether it is the last."""
-
-    def is_array(value: object) -> bool:
-        return isinstance(value, np.ndarray | Tensor)
-
-    labels = everything.label_ids  # a list of batches under `eval_do_concat_batches=False`, which is left as it is
-    known = rows.has_label(torch.as_tensor(labels)) if is_array(labels) else None
-    if known is None or known.all():
-        return compute_metrics(everything, **options)
-    if not known.any() and not options.get("compute_result"):
-        return {}
-    parts = (everything.predictions, labels, everything.inputs, everything.losses)
-    labelled = recursively_apply(lambda values: values[known], parts, test_type=is_array)
-    return compute_metrics(EvalPrediction(*labelled), **options)
+    def _label_loss(self, task: Task) -> LabelLoss:
+        smoothing = self.args.label_smoothing_factor if task.kind == SINGLE_LABEL else 0
+        return LabelLoss(task, self.model, smoothing, self.compute_loss_func)

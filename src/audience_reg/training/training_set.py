@@ -1,10 +1,9 @@
 """Read and check the training rows, before the first step."""
 
 import difflib
-import hashlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from audience_reg.data.audiences import members
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, TASKS, Task, can_learn, is_labelled
 from audience_reg.data.values import as_list, is_missing
 from audience_reg.errors import InputError
-from audience_reg.models.pooling import is_bare_encoder
+from audience_reg.models.pooling import is_bare_encoder, setting
 from audience_reg.parallel import blocks
 from audience_reg.training import rows
 from audience_reg.training.arguments import AudienceTrainingArguments, wants_cosine_losses
@@ -43,9 +42,8 @@ class Articles(NamedTuple):
 
 def task_of_model(model: nn.Module, labels: Sequence[Any]) -> Task:
     """As the model's config says or, where it does not, as the labels look."""
-    config = getattr(model, "config", None)
-    kind = TASKS.get(getattr(config, "problem_type", None) or "")
-    outputs = getattr(config, "num_labels", None)
+    kind = TASKS.get(setting(model, "problem_type"))
+    outputs = setting(model, "num_labels")
     return Task(kind, outputs) if kind and outputs else Task.infer(labels, outputs, kind)
 
 
@@ -53,6 +51,16 @@ def without_blanks(pseudo_labels: np.ndarray, labels: np.ndarray, task: Task) ->
     """With NaN for the zeros that stand for no pseudo-label. Only in a regression's unlabelled row are they a value."""
     is_blank = ~pseudo_labels.any(1) & (is_labelled(labels) | (task.kind != REGRESSION))
     return np.where(is_blank[:, None], np.nan, pseudo_labels)
+
+
+def decoded(token_ids: Any, tokenizer: Any) -> Iterator[str]:
+    """The text of each row of a column of ids. Without a tokenizer, the ids stand for words."""
+    for block in blocks(len(token_ids)):
+        ids = as_list(token_ids[block])
+        if hasattr(tokenizer, "batch_decode"):
+            yield from tokenizer.batch_decode(ids, skip_special_tokens=True)
+        else:
+            yield from (" ".join(map(str, row)) for row in ids)
 
 
 class TrainingSet:
@@ -68,6 +76,7 @@ class TrainingSet:
         hides_labels: Whether the data set's format leaves them out of its rows.
         pseudo_labels: (n, outputs), if the rows bring `teacher_probs` of their own. NaN where a row has none.
         has_audiences: Whether there is a share log, or the rows list their users.
+        has_token_ids: Whether they have `input_ids`.
         is_label_free: Whether there is nothing but shares to learn from, so that the cosine losses tune an encoder.
     """
 
@@ -86,16 +95,16 @@ class TrainingSet:
             raise InputError("The training set has no rows.")
         self._tokenizer = tokenizer
         self._has_shares = has_shares
-        self._first_row = self.dataset[0]
+        names = self.dataset[0].keys()
         self.columns = rows.read_columns(self.dataset, [*LABEL_COLUMNS, *NOT_FOR_THE_MODEL, *ID_COLUMNS, "text"])
-        self.has_audiences = has_shares or any(name in self.columns for name in AUDIENCE_COLUMNS)
+        self.has_audiences = has_shares or bool(self.columns.keys() & AUDIENCE_COLUMNS)
 
         labels = rows.labels_in(self.columns)
         self.task = task_of_model(model, labels)
-        self.labels = self.task.read(labels or [None] * max(map(len, self.columns.values()), default=0))
+        self.labels = self.task.read(labels or [None] * len(self.dataset))
         self.labelled = is_labelled(self.labels)
-        self.hides_labels = bool(labels) and not any(name in self._first_row for name in LABEL_COLUMNS)
-        self.has_token_ids = "input_ids" in self._first_row
+        self.hides_labels = bool(labels) and not names & LABEL_COLUMNS
+        self.has_token_ids = "input_ids" in names
         self.pseudo_labels = self._read_pseudo_labels()
 
         is_bare = is_bare_encoder(model)
@@ -107,12 +116,10 @@ class TrainingSet:
                 "rows without labels. To learn labels, load the model with AutoModelForSequenceClassification."
             )
         _check_class_names(dataset, model)
-        if self.pseudo_labels is None and not (labels or is_bare):
-            self._check_without_label_column(args)
-        if self.pseudo_labels is None and not self.is_label_free:
-            self._check_labels()
+        if self.pseudo_labels is None and not is_bare:
+            self._check_labels(names, args, has_column=bool(labels))
         if not self.has_audiences:
-            self._check_without_audiences(args)
+            self._check_without_audiences(names, args)
 
     @cached_property
     def texts(self) -> pa.Array | None:
@@ -120,9 +127,7 @@ class TrainingSet:
         if "text" in self.columns:
             return checked_texts(self.columns["text"])
         ids = self.column("input_ids")
-        if ids is None:
-            return None
-        return checked_texts([text for block in blocks(len(ids)) for text in self._decode(as_list(ids[block]))])
+        return None if ids is None else checked_texts(list(decoded(ids, self._tokenizer)))
 
     @cached_property
     def ids(self) -> pa.Array:
@@ -148,78 +153,56 @@ class TrainingSet:
         codes = pd.factorize(np.array(keys, object))[0]
         labelled_first = np.argsort(~self.labelled, kind="stable")
         first_rows = labelled_first[np.unique(codes[labelled_first], return_index=True)[1]]
-        in_order = np.sort(first_rows)
-        return Articles(in_order, np.searchsorted(in_order, first_rows[codes]))
+        return Articles(*np.unique(first_rows[codes], return_inverse=True))
 
     @property
     def article_texts(self) -> pa.Array:
         """The text of each of `articles`."""
         if self.texts is None:
             raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
-        return (
-            self.texts if len(self.articles.first_row) == len(self.texts) else self.texts.take(self.articles.first_row)
-        )
+        first_rows = self.articles.first_row
+        return self.texts if len(first_rows) == len(self.texts) else self.texts.take(first_rows)
 
     def column(self, name: str) -> Any:
         """Any column of the rows, or None."""
-        return rows.read_columns(self.dataset, [name]).get(name)
+        return rows.read_column(self.dataset, name)
 
-    def text_hash(self) -> str:
-        """A hash of the texts, which is the same however the data set stores them."""
-        digest = hashlib.sha256()
-        if self.texts is not None:
-            for block in blocks(len(self.texts)):
-                digest.update("\0".join(self.texts[block].to_pylist()).encode())
-        return digest.hexdigest()
-
-    def stream_numbers(self) -> dict[bytes, int]:
-        """A stream's row numbers by their `row_key`, since it may give its rows in another order next time."""
-        return (
-            {rows.row_key(row): number for number, row in enumerate(self.dataset)} if rows.is_stream(self.given) else {}
-        )
-
-    def lengths(self, name: str) -> np.ndarray:
-        """Each row's number of tokens: the column of this `name`, or else a count."""
-        given = self.column(name)
-        if given is not None:
-            return np.asarray(given)
-        ids = self.column("input_ids")
-        if ids is None:
-            raise InputError(f"group_by_length needs the column `input_ids` or `{name}`. Add one.")
-        return np.asarray(pc.list_value_length(ids) if isinstance(ids, pa.ChunkedArray) else list(map(len, ids)))
-
-    def _decode(self, token_ids: list[list[int]]) -> list[str]:
-        if hasattr(self._tokenizer, "batch_decode"):
-            return self._tokenizer.batch_decode(token_ids, skip_special_tokens=True)  # type: ignore[union-attr]
-        return [" ".join(map(str, row)) for row in token_ids]
-
-    def check_one_output(self, model: nn.Module) -> None:
-        """With a loss of the caller's, one output for labels of 0 and 1 is more often a logit than a number."""
-        config = getattr(model, "config", None)
-        is_guessed = self.task == Task(REGRESSION, 1) and not getattr(config, "problem_type", None)
-        if is_guessed and set(self.labels[self.labelled]) == {0, 1}:
+    def mixed_sampler(
+        self, args: AudienceTrainingArguments, share: float, epoch: Callable[[], int]
+    ) -> rows.MixedSampler:
+        """An order in which labelled rows make up this `share` of every batch."""
+        strategy = args.train_sampling_strategy
+        if strategy not in ("random", "group_by_length"):
             raise InputError(
-                "The model has one output, the labels are 0 and 1, and the loss is your own. Say what that output is. "
-                'For a logit, load the model with problem_type="multi_label_classification": your loss then gets '
-                'labels of shape (batch, 1). For a number, give problem_type="regression".'
+                f"train_sampling_strategy={strategy!r} cannot keep labels in every batch beside unlabelled rows. "
+                'Use "group_by_length", which saves padding too.'
             )
+        lengths = None if strategy == "random" else np.asarray(self._lengths(args.length_column_name))
+        seed = args.seed if args.data_seed is None else args.data_seed
+        update = args.train_batch_size * args.gradient_accumulation_steps
+        return rows.MixedSampler(self.labelled, share, seed, epoch, lengths, update)
 
-    def _check_without_label_column(self, args: AudienceTrainingArguments) -> None:
+    def _lengths(self, name: str) -> Any:
+        """Each row's number of tokens: the column of this `name`, or else a count."""
+        columns = rows.read_columns(self.dataset, [name, "input_ids"])
+        if not columns:
+            raise InputError(f"group_by_length needs the column `input_ids` or `{name}`. Add one.")
+        return columns[name] if name in columns else pc.list_value_length(columns["input_ids"])
+
+    def _check_labels(self, names: Iterable[str], args: AudienceTrainingArguments, *, has_column: bool) -> None:
         """A classifier may be tuned without labels, but not because they lie in a column of another name."""
-        for name in self._first_row:
+        for name in () if has_column else names:
             if name in (args.label_names or ()) or re.fullmatch(OTHER_LABEL_NAMES, name, re.IGNORECASE):
                 raise InputError(
                     f"The training rows have no `labels` column. If {name!r} holds the labels, rename it to `labels`. "
                     "To tune the encoder without labels, remove it."
                 )
-        if not self.is_label_free:
-            raise InputError("The training rows have no `labels` column.")
-
-    def _check_labels(self) -> None:
-        if not self.labelled.any():
-            raise InputError("No training row has a label.")
         classes = np.unique(self.labels[self.labelled])
-        if self.task.kind == SINGLE_LABEL and len(classes) < 2:
+        if not (len(classes) or self.is_label_free):
+            raise InputError(
+                "No training row has a label." if has_column else "The training rows have no `labels` column."
+            )
+        if self.task.kind == SINGLE_LABEL and len(classes) == 1:
             raise InputError(
                 f"Every labelled training row has the class {classes[0]}, and one class is nothing to learn. "
                 "Number the classes from 0: a negative label marks an unlabelled row."
@@ -240,17 +223,19 @@ class TrainingSet:
         pseudo_labels[list(given)] = values
         return without_blanks(pseudo_labels, self.labels, self.task)
 
-    def _check_without_audiences(self, args: AudienceTrainingArguments) -> None:
+    def _check_without_audiences(self, names: Iterable[str], args: AudienceTrainingArguments) -> None:
         """Refuse rows that were surely meant to have audiences. Unlabelled ones without any are for self-training."""
-        found = f"The training rows have only the columns {list(self._first_row)}, and there is no `shares=`."
-        ways = f"Pass the share log, or add a list to each row as `audience_ids` or `audience_texts`. {WITHOUT_USERS}"
+        found = f"The training rows have only the columns {list(names)}, and there is no `shares=`."
         has_other_use = self.pseudo_labels is not None or (args.teacher_weight != 0 and not self.labelled.all())
-        asks_for_users = bool(args.article_user_weight or args.user_user_weight) or args.freeze_user_encoder is False
+        asks_for_users = args.article_user_weight or args.user_user_weight or args.freeze_user_encoder is False
         if wants_cosine_losses(args) and (asks_for_users or not has_other_use):
-            raise InputError(f"{found} {ways}")
+            raise InputError(
+                f"{found} Pass the share log, or add a list to each row as `audience_ids` or `audience_texts`. "
+                f"{WITHOUT_USERS}"
+            )
         if args.control != "none" or args.user_source != "auto":
             raise InputError(f"{found} So `control` and `user_source` have no audiences to act on. Pass the share log.")
-        for name in self._first_row:
+        for name in names:
             meant = difflib.get_close_matches(name, NOT_FOR_THE_MODEL, n=1, cutoff=0.9)
             if meant and name not in NOT_FOR_THE_MODEL and not self.labelled.all():
                 raise InputError(f"The training rows have a column {name!r}, which nothing reads. Call it {meant[0]}.")
@@ -262,11 +247,10 @@ def _check_class_names(dataset: RowSource, model: nn.Module) -> None:
     It is no error, since `map` can renumber the rows and leave their names as they were.
     """
     features = getattr(dataset, "features", None)
-    id2label = getattr(getattr(model, "config", None), "id2label", None)
-    if not isinstance(features, Features) or not id2label:
+    if not isinstance(features, Features):
         return
-    of_model = [str(name).lower() for _, name in sorted(id2label.items())]
-    for column in set(LABEL_COLUMNS) & set(features):
+    of_model = [str(name).lower() for _, name in sorted((setting(model, "id2label") or {}).items())]
+    for column in features.keys() & LABEL_COLUMNS:
         of_rows = [name.lower() for name in getattr(features[column], "names", [])]
         if of_rows != of_model and set(of_rows) == set(of_model):
             logger.warning(
@@ -285,7 +269,8 @@ def _read_ahead(dataset: RowSource, args: AudienceTrainingArguments, *, has_shar
     if hasattr(dataset, "__len__"):
         return list(dataset)
     columns = rows.read_columns(start, [*LABEL_COLUMNS, *NOT_FOR_THE_MODEL])
-    labels = Task.infer(rows.labels_in(columns)).read(rows.labels_in(columns))
+    given = rows.labels_in(columns)
+    labels = Task.infer(given).read(given)
     if not has_shares and len(columns) == 1 and is_labelled(labels).all() and can_learn(labels):
         return start
     update = args.train_batch_size * args.gradient_accumulation_steps * args.world_size

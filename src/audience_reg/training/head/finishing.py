@@ -1,17 +1,21 @@
 """What is done to the classifier's last layer just before the first step, and just after the last."""
 
+from typing import Any
+
 import numpy as np
+from torch import nn
 
 from audience_reg import processes
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL
+from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, task_of
 from audience_reg.data.probabilities import matching_shift
-from audience_reg.models.last_layer import StandardisedHead, TargetScale, output_layer
+from audience_reg.models.last_layer import TargetScale, output_layer, transform_outputs
 from audience_reg.models.ngrams import NgramsConfig
+from audience_reg.models.pooling import setting
 from audience_reg.training.head.output_map import OutputMap, rare_class_shift
 from audience_reg.training.head.probe import HeadStart, checked_rows, start_head, was_head_loaded
 from audience_reg.training.head.solution import audiences_help, solve
 from audience_reg.training.plan import Plan
-from audience_reg.training.rows import iterate_rows
+from audience_reg.training.rows import take_rows
 from audience_reg.training.targets.first_pass import RowReader
 from audience_reg.training.targets.table import Targets
 from audience_reg.training.training_set import TrainingSet
@@ -27,93 +31,103 @@ NO_GAIN = "But the labels gain nothing from those vectors, so the cosine losses 
 HIGH_RATE = 1e-4  # for fine-tuning a transformer
 
 
-def choose_start(
-    training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, *, was_trained: bool
-) -> tuple[Plan, HeadStart]:
-    """The weights to start from, and the plan once the labels have had their say on the cosine losses."""
-    labels_choose = plan.makes_audience_vectors and plan.chooses_cosine_weight
-    if plan.solves:
-        solved, weight = processes.once(lambda: solve(training_set, targets, plan, reader.model))
-        remark = "The model starts from a direct solution" if plan.takes_steps else "The model is solved without steps"
-        if labels_choose:
-            plan = plan.with_cosine_weight(weight)
-            remark += f", in which the labels give the audiences a weight of {weight:g}"
-        return plan, HeadStart(f"{remark}.", solved)
+class Head:
+    """The classifier's last layer through one run. Making it moves no weight.
 
-    start = HeadStart()
-    if plan.fits_probe:
-        start = start_head(training_set, targets, plan, reader, was_trained=was_trained)
-    if labels_choose and not audiences_help(training_set, targets, plan, reader):
-        return plan.with_cosine_weight(0), start._replace(remark=f"{NO_GAIN} {start.remark}".strip())
-    return plan, start
+    Attributes:
+        start: The weights to start from: a linear probe, or an n-gram model's direct solution.
+        scale: That of a regression which trains on standardised targets.
+        is_standardised: Whether the model now predicts on that scale.
+    """
 
+    def __init__(
+        self, training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, *, was_trained: bool
+    ) -> None:
+        """Without a teacher, the labels also have their say on the `plan`'s cosine weight here."""
+        self._run = training_set, targets, plan, reader
+        self._hooks: list[Any] = []
+        self.is_standardised = False
+        self.start = HeadStart()
+        labels_choose = plan.makes_audience_vectors and plan.chooses_cosine_weight
+        if plan.solves:
+            solved, weight = processes.once(lambda: solve(training_set, targets, plan, reader.model))
+            remark = (
+                "The model starts from a direct solution" if plan.takes_steps else "The model is solved without steps"
+            )
+            if labels_choose:
+                plan.set_cosine_weight(weight)
+                remark += f", in which the labels give the audiences a weight of {weight:g}"
+            self.start = HeadStart(f"{remark}.", solved)
+        else:
+            if plan.fits_probe:
+                self.start = start_head(*self._run, was_trained=was_trained)
+            if labels_choose and not audiences_help(*self._run):
+                plan.set_cosine_weight(0.0)
+                self.start = self.start._replace(remark=f"{NO_GAIN} {self.start.remark}".strip())
 
-def target_scale(training_set: TrainingSet, plan: Plan, reader: RowReader) -> TargetScale | None:
-    """That of a regression which trains on standardised targets."""
-    is_one_number = plan.task.kind == REGRESSION and training_set.labels.ndim == 1
-    head = output_layer(reader.model)
-    if plan.choices["standardise_targets"] and is_one_number and training_set.labelled.any() and head is not None:
-        return TargetScale.of(training_set.labels, head)
-    return None
+        labels = training_set.labels[training_set.labelled]
+        layer = output_layer(reader.model)
+        is_one_number = task_of(labels) == REGRESSION and len(labels) and layer
+        self.scale: Any = TargetScale(labels, layer) if is_one_number and plan.choices["standardise_targets"] else None  # type: ignore[arg-type]
 
+    def begin(self, *, is_resumed: bool) -> None:
+        """Write the start into the model, and bring a standardised regression to the scale of its targets."""
+        training_set, _, plan, reader = self._run
+        model = reader.model
+        scale = self.scale
+        for name in ("decision_shift", "uninformed_logits"):  # those of an earlier training
+            if setting(model, name) is not None:
+                delattr(model.config, name)
+        if self.start.probe:
+            self.start.probe.write_into(model, *(scale.to_standard if scale else ()))
+        if not scale:
+            return
 
-def begin_head(
-    training_set: TrainingSet,
-    plan: Plan,
-    reader: RowReader,
-    start: HeadStart,
-    scale: TargetScale | None,
-    *,
-    is_resumed: bool,
-) -> StandardisedHead | None:
-    """Write the probe into the head. A regression that trains on standardised targets is brought to their scale."""
-    model = reader.model
-    for name in ("decision_shift", "uninformed_logits"):  # those of an earlier training
-        getattr(getattr(model, "config", None), "__dict__", {}).pop(name, None)
-    if start.probe:
-        start.probe.write_into(model, *(scale.to_standard if scale else ()))
-    if scale is None:
-        return None
+        layer = output_layer(model)
+        saves_standardised = plan.choices["saves_standardised"]
+        if is_resumed or self.start.probe:
+            is_in_callers_unit = is_resumed and not saves_standardised
+        elif plan.is_sharded:  # it cannot be run yet
+            is_in_callers_unit = was_head_loaded(model, layer)
+        else:
+            numbers = np.flatnonzero(training_set.labelled)[:SAMPLED_TARGETS]
+            is_in_callers_unit = scale.is_unit_of(reader.logits(numbers)[:, 0], training_set.labels[numbers])
+        if is_in_callers_unit:
+            transform_outputs(model, *scale.to_standard)
+        self._hooks = [] if saves_standardised else scale.convert_saved_state(layer)
+        self.is_standardised = True
 
-    saves_standardised = plan.choices["saves_standardised"]
-    is_in_callers_unit = is_resumed and not saves_standardised
-    if plan.is_sharded and not is_resumed:  # it cannot be run yet
-        is_in_callers_unit = was_head_loaded(model, output_layer(model))
-    elif not (is_resumed or start.probe):
-        numbers = np.flatnonzero(training_set.labelled)[:SAMPLED_TARGETS]
-        is_in_callers_unit = scale.is_unit_of(reader.logits(numbers)[:, 0], training_set.labels[numbers])
-    if is_in_callers_unit:
-        OutputMap(*scale.to_standard).write_into(model)
-    return StandardisedHead(model, scale, saves_standardised=saves_standardised)
+    def restore_unit(self, model: nn.Module) -> None:
+        if self.is_standardised:
+            for hook in self._hooks:
+                hook.remove()
+            self.scale.restore_model(model)
+        self.is_standardised = False
 
+    def finish(self, model: nn.Module, steps: int) -> str | None:
+        """Refit the bias and set the decision shift. Gives a caution if the classifier is far from its teacher."""
+        training_set, targets, plan, reader = self._run
+        reader.model = model  # sharding may have wrapped it
+        self.restore_unit(model)
+        config = getattr(model, "config", None)
+        if isinstance(config, NgramsConfig):
+            config.short_tokens = _short_length(training_set, config.max_tokens)
+        decision_shift = config and _decision_shift(*self._run)
 
-def finish_head(
-    training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, start: HeadStart, steps: int
-) -> str | None:
-    """Refit the bias and set the decision shift. Gives a caution if the classifier has ended far from its teacher."""
-    config = getattr(reader.model, "config", None)
-    if isinstance(config, NgramsConfig):
-        config.short_tokens = _short_length(training_set, config.max_tokens)
-    finished = OutputMap(
-        decision_shift=None if config is None else _decision_shift(training_set, targets, plan, reader)
-    )
-
-    caution = None
-    numbers = checked_rows(training_set, targets, plan)
-    if plan.takes_steps and not plan.is_sharded and len(numbers) >= FEWEST_ROWS:
-        logits = reader.logits(numbers)
-        pseudo_labels = targets.pseudo_labels_of(numbers)
-        bias = getattr(output_layer(reader.model), "bias", None)
-        # A probe has large weights, so a small move of the encoder can raise one class's score on every article.
-        # A short run ends before it has corrected that.
-        if plan.refits_bias and bias is not None and bias.requires_grad and np.isfinite(logits).all():
-            shift = matching_shift(logits, pseudo_labels.mean(0), plan.task.kind, penalty=SHIFT_PENALTY)
-            finished = OutputMap(shift=shift, decision_shift=finished.decision_shift)
-        reached = agreement(plan.task.activate(finished.apply(logits)), pseudo_labels)
-        of_probe = None if start.logits is None else agreement(plan.task.activate(start.logits), pseudo_labels)
-        caution = _caution(reached, of_probe, plan, steps)
-    finished.write_into(reader.model)
-    return caution
+        caution = None
+        shift: Any = 0.0
+        numbers = checked_rows(training_set, targets, plan)
+        if plan.takes_steps and not plan.is_sharded and len(numbers) >= FEWEST_ROWS:
+            logits = reader.logits(numbers)
+            pseudo_labels = targets.pseudo_labels_of(numbers)
+            bias = getattr(output_layer(model), "bias", None)
+            # A probe has large weights, so a small move of the encoder can raise one class's score on every article.
+            # A short run ends before it has corrected that.
+            if plan.refits_bias and bias is not None and bias.requires_grad and np.isfinite(logits).all():
+                shift = matching_shift(logits, pseudo_labels.mean(0), plan.task.kind, penalty=SHIFT_PENALTY)
+            caution = _caution(logits + shift, self.start.logits, pseudo_labels, plan, steps)
+        OutputMap(shift=shift, decision_shift=decision_shift).write_into(model)
+        return caution
 
 
 def _decision_shift(training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader) -> np.ndarray | None:
@@ -122,21 +136,22 @@ def _decision_shift(training_set: TrainingSet, targets: Targets, plan: Plan, rea
         return None
     numbers = np.flatnonzero(training_set.labelled | plan.uses_unlabelled_rows)
     labels = training_set.labels[numbers]
-    if (
-        plan.fits_teacher and plan.task.kind == SINGLE_LABEL
-    ):  # a class that only its name has taught counts as one label
-        taught = targets.pseudo_labels_of(numbers[targets.is_taught(numbers)]).argmax(1)
-        labels = np.append(labels, np.setdiff1d(taught, labels))
     mean_logits = None
-    if plan.recipe.memorises and not plan.solves and plan.task.kind == SINGLE_LABEL:
-        mean_logits = reader.logits(_evenly(numbers)).mean(0)
+    if plan.task.kind == SINGLE_LABEL:
+        if plan.fits_teacher:  # a class that only its name has taught counts as one label
+            taught = targets.pseudo_labels_of(numbers[targets.is_taught(numbers)]).argmax(1)
+            labels = np.append(labels, np.setdiff1d(taught, labels))
+        if plan.recipe.memorises and not plan.solves:
+            mean_logits = reader.logits(_evenly(numbers)).mean(0)
     return rare_class_shift(labels, plan.task.outputs, mean_logits, plan.recipe.memorises)
 
 
 def _short_length(training_set: TrainingSet, max_tokens: int) -> int:
     """The length under which a text is shorter than nearly all that an n-gram model learned from."""
-    blocks = iterate_rows(training_set.dataset, _evenly(np.arange(len(training_set.labels))), SAMPLED_ROWS)
-    lengths = [int(np.count_nonzero(row["input_ids"])) for block in blocks for row in block if "input_ids" in row]
+    numbers = _evenly(np.arange(len(training_set.labels))).tolist()
+    lengths = [
+        np.count_nonzero(row["input_ids"]) for row in take_rows(training_set.dataset, numbers) if "input_ids" in row
+    ]
     return int(np.clip(np.quantile(lengths or [1], SHORT_SHARE), 1, max_tokens))
 
 
@@ -158,10 +173,13 @@ def agreement(scores: np.ndarray, pseudo_labels: np.ndarray) -> float:
     return float(np.nan_to_num(correlations[varies]).mean())
 
 
-def _caution(reached: float, of_probe: float | None, plan: Plan, steps: int) -> str | None:
-    """The line to print, if the classifier's agreement is far under the probe's or, without a probe, next to none."""
+def _caution(
+    logits: np.ndarray, probes: np.ndarray | None, pseudo_labels: np.ndarray, plan: Plan, steps: int
+) -> str | None:
+    """The line to print, if these logits agree far less than the probe's did or, without a probe, hardly at all."""
     args = plan.args
-    if of_probe is None:
+    reached = agreement(plan.task.activate(logits), pseudo_labels)
+    if probes is None:
         if reached >= NEXT_TO_NONE:
             return None
         return (
@@ -169,6 +187,7 @@ def _caution(reached: float, of_probe: float | None, plan: Plan, steps: int) -> 
             f"The likely cause is that {steps:,} steps at a learning rate of {args.learning_rate:g} are too few. "
             "Train for longer, or at a higher rate."
         )
+    of_probe = agreement(plan.task.activate(probes), pseudo_labels)
     if reached >= FAR_LESS * of_probe:
         return None
     if args.learning_rate > HIGH_RATE:

@@ -19,6 +19,7 @@ from scipy.optimize import minimize_scalar
 from audience_reg.data.decision import decision_shift
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, Task, activate, is_labelled, strata, task_of, to_logits
 from audience_reg.data.probabilities import Measured, effective_count, matching_shift, truth_table
+from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ class OutputMap:
         task = task_of(labels)
         rows = slice(None, None, len(labels) // MOST_LABELS + 1)
         is_random = weights is None
-        weights = (np.ones(len(labels)) if weights is None else weights)[rows]
+        weights = _mean_of_one(weights, len(labels))[rows]
         logits = logits[rows].astype(np.float64)
         truth = truth_table(labels[rows], logits.shape[1])
         choices = 2 if task == MULTI_LABEL else logits.shape[1]
@@ -161,7 +162,7 @@ class OutputMap:
         """
         task = Task(task_of(labels), logits.shape[1])
         truth = task.targets(labels)
-        weights = np.ones(len(labels)) if weights is None else weights / weights.mean()
+        weights = _mean_of_one(weights, len(labels))
         shares = np.average(truth, 0, weights)
         mapped = self.apply(logits)
         loss = partial(task.loss, targets=truth, weights=weights[:, None])
@@ -247,7 +248,6 @@ def calibrate(
     head = last_layer.output_layer(model)
     if head is None:
         raise InputError("Calibration is written into the model's last linear layer, and this model has none.")
-    has_bias = head.bias is not None
     if REGRESSION in (task_of(labels), model.config.problem_type):
         raise InputError("A regression gives no probabilities, so there is nothing to calibrate.")
     weights = _inverse_chances(chances, is_labelled(labels))
@@ -258,41 +258,48 @@ def calibrate(
             "Give it more that the model did not train on."
         )
 
-    logits, reliance = RawLogits.measure(model.config if last_layer.has_prior(model) else None, run)
+    config = model.config if last_layer.has_prior(model) else None
+    logits, reliance = RawLogits.measure(config, run)
     shift = decision_shift(model.config)
     weights = _class_weights(labels, activate(logits + shift, task_of(labels))) if weights is None else weights[known]
+    labels, logits, reliance = labels[known], logits[known], reliance[known]
+    earlier = OutputMap(prior=getattr(config, "uninformed_logits", None))
     fitted = OutputMap.fit(
-        labels[known], logits[known], weights, reliance=reliance[known], decision_shift=shift, has_bias=has_bias
+        labels, logits, weights, reliance=reliance, decision_shift=shift, has_bias=head.bias is not None
     )
-    before = logits[known]
-    if last_layer.has_prior(model):  # an earlier calibration may shrink them
-        before = run()[known]
-    after = fitted.apply(logits[known], reliance[known])
-    figures = _figures(labels[known], before, weights, "before") | _figures(labels[known], after, weights, "after")
     fitted.write_into(model)
-    if not has_bias:
+    figures = {}
+    for when, output_map in (("before", earlier), ("after", fitted)):
+        figures[f"log_loss_{when}"], figures[f"brier_{when}"] = _losses(
+            labels, output_map.apply(logits, reliance), weights
+        )
+
+    if head.bias is None:
         logger.warning(NO_BIAS)
     if fitted.factor == 1:
         logger.warning(UNCALIBRATED)
         return "", figures
-    return f"Its scores are calibrated on {known.sum():,} held-out labels.", figures
+    return f"Its scores are calibrated on {len(labels):,} held-out labels.", figures
 
 
-def _figures(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None, when: str) -> dict[str, float]:
+def _losses(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
     """The log loss and the Brier score. With two classes or several labels, the latter is a mean over the outputs."""
     task = Task(task_of(labels), logits.shape[1])
     truth = task.targets(labels)
-    shares = np.full((len(labels), 1), 1 / len(labels)) if weights is None else weights[:, None] / weights.sum()
-    outputs = task.outputs if task.kind == MULTI_LABEL else 1
-    brier = (shares * (task.activate(logits) - truth) ** 2).sum() / (2 if task.outputs == 2 else outputs)
-    return {f"log_loss_{when}": float(task.loss(logits, truth, shares)[0] / outputs), f"brier_{when}": float(brier)}
+    shares = _mean_of_one(weights, len(labels))[:, None] / len(labels)
+    brier = (shares * (task.activate(logits) - truth) ** 2).sum() / (2 if task.outputs == 2 else task.width)
+    return float(task.loss(logits, truth, shares)[0] / task.width), float(brier)
+
+
+def _mean_of_one(weights: np.ndarray | None, count: int) -> np.ndarray:
+    return np.ones(count) if weights is None else weights / weights.mean()
 
 
 def _inverse_chances(chances: Any, known: np.ndarray) -> np.ndarray | None:
     """(n,) weights for the labelled rows that `sample` drew, and 0 for all others. None if it drew none of them."""
     if chances is None:
         return None
-    written = pd.Series(chances).replace("", None)
+    written = pd.Series(as_list(chances)).replace("", None)
     drawn = known & written.notna().to_numpy()
     numbers = pd.to_numeric(written, errors="coerce").to_numpy(np.float64)
     if not ((numbers[drawn] > 0) & (numbers[drawn] <= 1)).all():

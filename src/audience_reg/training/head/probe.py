@@ -4,6 +4,7 @@ From a random head, the first few hundred steps go on finding it, and the encode
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from audience_reg.models.last_layer import editing_head, output_layer
 from audience_reg.models.pooling import backbone_of, without_adapter
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets.first_pass import RowReader
-from audience_reg.training.targets.table import Targets
+from audience_reg.training.targets.table import Targets, ridge
 from audience_reg.training.training_set import TrainingSet
 
 MOST_ROWS = 10_000  # of the labelled rows, and as many of the others
@@ -28,9 +29,13 @@ PENALTY = 0.25  # the L2 penalty, for each feature, with the features' mean vari
 RARITY_POWER = 0.5  # a class weighs by its share to the negative of this, so that a rare one is not penalised away
 MAX_ITERATIONS = 200
 TRAINED_LOSS = 0.9  # a head whose loss is under this share of a constant's has learned these labels
-HARMFUL_LOSS = 1.0  # a probe whose loss with dropout is over this share of a constant's is worse than none
+DROWNED = 100  # the variance that dropout adds to what the head reads, as a multiple of that between articles
 KEPT = "The head was loaded, trained or frozen before, so it is kept as it is."
+DROWNED_REMARK = (
+    " But dropout drowns the little of the text that reaches this model's head, so expect to need many more steps."
+)
 NO_PROBE = "No linear probe can be fitted, since {}. The head starts as it is, and needs more steps."
+NOT_LINEAR = NO_PROBE.format("the model's logits do not come straight from a linear layer")
 
 
 @dataclass(frozen=True)
@@ -68,39 +73,45 @@ def start_head(
         return HeadStart(NO_PROBE.format("the model is sharded"))
     if backbone_of(reader.model) is reader.model:
         return HeadStart(NO_PROBE.format("the model has no `base_model`"))
-    if layer is not None and not is_new_head(reader.model, layer, was_trained=was_trained):
+    if layer is None:
+        return HeadStart(NOT_LINEAR)
+    if not is_new_head(reader.model, layer, was_trained=was_trained):
         return HeadStart(KEPT)
-    if layer is None or not reader.example.head_inputs.size:
-        return HeadStart(NO_PROBE.format("the model's logits do not come straight from a linear layer"))
 
-    labelled = training_set.articles.first_row[training_set.labelled[training_set.articles.first_row]]
-    numbers = chosen_rows(training_set, np.union1d(labelled, taught_rows(training_set, targets, plan)), plan, MOST_ROWS)
+    distinct = training_set.articles.first_row
+    numbers = np.union1d(distinct[training_set.labelled[distinct]], taught_rows(training_set, targets, plan))
+    numbers = chosen_rows(training_set, numbers, plan, MOST_ROWS)
     has_label = training_set.labelled[numbers]
     wanted = targets.wanted(training_set, numbers)
-    features = reader.readings(numbers).head_inputs
+    features = reader.head_inputs(numbers)
+    if not features.size:
+        return HeadStart(NOT_LINEAR)
 
     # Unless its bias is still 0, a head that looks new may have been trained, and shows it only in what it predicts.
     present = Probe(*(weight.detach().float().cpu().numpy() for weight in layer.parameters()))
     if not _has_zero_bias(layer) and _relative_loss(plan.task, present.logits(features), wanted) < TRAINED_LOSS:
         return HeadStart(KEPT)
-    if not np.isfinite(features).all() or not np.ptp(features, axis=0).any():
+    if not np.ptp(features, axis=0).sum() > 0:
         return HeadStart(NO_PROBE.format("the head's input is the same for every article, or is not a number"))
 
-    def fit() -> Probe:
-        fitted = fit_probe(plan.task, features, wanted, has_label, has_bias=layer.bias is not None)
-        tried = np.arange(len(numbers))[:: len(numbers) // TRIED_ROWS + 1]
+    def fit_and_try() -> tuple[Probe, bool]:
+        """A probe that does worse than a constant with dropout on is fitted again. Also: whether dropout drowns it."""
+        fit = partial(fit_probe, plan.task, features, wanted, has_label, has_bias=layer.bias is not None)
+        fitted = fit()
+        tried = slice(None, None, len(numbers) // TRIED_ROWS + 1)
         noisy = reader.head_inputs_in_training(numbers[tried])
-        if _relative_loss(plan.task, fitted.logits(noisy), wanted[tried]) < HARMFUL_LOSS:
-            return fitted
+        if _relative_loss(plan.task, fitted.logits(noisy), wanted[tried]) < 1:
+            return fitted, False
         noise = (noisy - features[tried]).var(0)
-        return fit_probe(plan.task, features, wanted, has_label, has_bias=layer.bias is not None, noise=noise)
+        return fit(noise=noise), noise.sum() > DROWNED * features.var(0).sum()
 
-    probe = processes.once(fit)
+    probe, is_drowned = processes.once(fit_and_try)
     remark = f"The head starts from a linear probe, fitted to {has_label.sum():,} labels"
-    if has_label.all():
-        return HeadStart(f"{remark}.", probe)
-    logits = probe.logits(reader.readings(checked_rows(training_set, targets, plan)).head_inputs)
-    return HeadStart(f"{remark} and {(~has_label).sum():,} pseudo-labels.", probe, logits)
+    logits = None
+    if not has_label.all():
+        remark += f" and {(~has_label).sum():,} pseudo-labels"
+        logits = probe.logits(reader.head_inputs(checked_rows(training_set, targets, plan)))
+    return HeadStart(f"{remark}.{DROWNED_REMARK if is_drowned else ''}", probe, logits)
 
 
 def chosen_rows(training_set: TrainingSet, numbers: np.ndarray, plan: Plan, most: int) -> np.ndarray:
@@ -113,9 +124,8 @@ def chosen_rows(training_set: TrainingSet, numbers: np.ndarray, plan: Plan, most
 def taught_rows(training_set: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
     """The numbers of the distinct rows that learn from a pseudo-label alone."""
     distinct = training_set.articles.first_row
-    return distinct[
-        targets.is_taught(distinct) & ~training_set.labelled[distinct] & (plan.weights["teacher_weight"] > 0)
-    ]
+    is_taught = targets.is_taught(distinct) & (plan.weights["teacher_weight"] > 0)
+    return distinct[is_taught & ~training_set.labelled[distinct]]
 
 
 def checked_rows(training_set: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
@@ -147,18 +157,16 @@ def was_head_loaded(model: nn.Module, layer: Any) -> bool:
         return getattr(weight, "_is_hf_initialized", False)
 
     classifier = without_adapter(model)
-    backbone = {id(weight) for weight in backbone_of(model).parameters()}
     if not any(map(is_marked, classifier.parameters())):
-        saved_as = classifier.config.architectures or []
-        return any(name.endswith("ForSequenceClassification") for name in saved_as)
+        return "ForSequenceClassification" in str(classifier.config.architectures)
     # PEFT trains a copy of the head, and keeps the original beside it.
-    heads = [one for one in classifier.parameters() if one.shape == layer.weight.shape and id(one) not in backbone]
-    return any(map(is_marked, heads))
+    heads = set(classifier.parameters()) - set(backbone_of(model).parameters())
+    return any(is_marked(weight) for weight in heads if weight.shape == layer.weight.shape)
 
 
 def _relative_loss(task: Task, logits: np.ndarray, targets: np.ndarray) -> float:
     """The loss of these logits, as a share of that of the best constant."""
-    constant = np.broadcast_to(task.link(targets.mean(0)), targets.shape)
+    constant = task.link(targets.mean(0, keepdims=True))
     return task.loss(logits, targets)[0] / (task.loss(constant, targets)[0] + 1e-12)
 
 
@@ -184,11 +192,13 @@ def fit_probe(
         noise: (features,), the variance that dropout adds. It acts as a further penalty (Wager et al. 2013).
     """
     # The direction in which the features are nearest to constant stands in for a bias that the layer lacks.
-    constant_direction = None if has_bias else _nearest_to_constant(features)
-    constant = np.ones(len(features)) if constant_direction is None else features @ constant_direction
+    constant = np.ones(len(features))
+    if not has_bias:
+        constant_direction = ridge(features, constant, 1e-3 * len(features) / features.shape[1])
+        constant = features @ constant_direction
     mean = features.mean(0)
     centred = features - np.outer(constant, mean)
-    scale = np.sqrt(np.mean(centred**2)) or 1.0
+    scale = np.sqrt(np.mean(centred**2))
     inputs = np.column_stack([centred / scale, constant]).astype(np.float32)
 
     noise = np.broadcast_to(noise, len(mean)) / scale**2
@@ -206,16 +216,9 @@ def fit_probe(
 
     weight = solution[:-1] / scale
     intercept = solution[-1] - mean @ weight
-    if constant_direction is None:
-        return Probe(weight.T.astype(np.float32), intercept.astype(np.float32))
-    return Probe((weight + np.outer(constant_direction, intercept)).T.astype(np.float32))
-
-
-def _nearest_to_constant(features: np.ndarray) -> np.ndarray:
-    """The direction u for which `features @ u` is nearest to 1 in every row."""
-    gram = features.T.astype(np.float64) @ features
-    ridge = 1e-3 * len(features) * features.var(0).mean() + 1e-9
-    return np.linalg.solve(gram + ridge * np.eye(len(gram)), features.sum(0, dtype=np.float64))
+    if has_bias:
+        return Probe(weight.T, intercept)
+    return Probe((weight + np.outer(constant_direction, intercept)).T)
 
 
 def _weigh_up_rare_classes(

@@ -1,15 +1,17 @@
 """What is published of a saved model: a fixed list of files, and names without local paths."""
 
+import filecmp
 import json
 import logging
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import urlsplit
 
-from audience_reg.models import sentence_encoders
+from audience_reg.models.loading import SENTENCE_FILES
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +20,7 @@ WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "adapter_mod
 PUBLISHED = (
     *CONFIGS,
     *WEIGHTS,
-    *sentence_encoders.FILES,
+    *SENTENCE_FILES,
     "labels.json",
     "thresholds.json",
     "generation_config.json",
@@ -46,11 +48,16 @@ REPLACED = (
 )
 
 
-def has_weights(saved: Path) -> bool:
-    return any(file for pattern in WEIGHTS for file in saved.glob(pattern))
+def weight_files(saved: Path) -> list[str]:
+    return [file.name for pattern in WEIGHTS for file in saved.glob(pattern)]
 
 
-def stage(saved: Path, staging: Path, vocabulary_files: list[str]) -> None:
+def has_same_weights(saved: Path, other: Path) -> bool:
+    names = weight_files(saved)
+    return filecmp.cmpfiles(saved, other, names, shallow=False)[0] == names
+
+
+def stage(saved: Path, staging: Path, vocabulary_files: Iterable[str]) -> None:
     """Copy the publishable files of a folder that `save_model` has just written. Its only code is the model's."""
     for pattern in (*PUBLISHED, *vocabulary_files, "*.py"):
         for file in saved.glob(pattern):

@@ -59,13 +59,16 @@ def _as_hub_id(name: str) -> str:
     return name if is_hub_id(name) else re.sub(r"[^\w.]+", "-", name, flags=re.ASCII).strip(".-") or "corpus"
 
 
-def _evaluation(trainer: Trainer) -> dict[str, Any]:
-    """The latest evaluation of the weights as they are now. The first `outdated_logs` entries are of earlier ones."""
-    for entry in reversed(trainer.state.log_history[trainer.outdated_logs :]):
-        is_evaluation = any(key.endswith("_runtime") for key in entry.keys() - {"train_runtime"})
-        if is_evaluation and entry["step"] == trainer.state.global_step:
-            return entry
-    return {}
+def _evaluations(trainer: Trainer, start: int) -> list[dict[str, Any]]:
+    entries = trainer.state.log_history[start:]
+    return [entry for entry in entries if any(key.endswith("_runtime") for key in entry.keys() - {"train_runtime"})]
+
+
+def evaluate_for_card(trainer: Trainer) -> None:
+    """The card describes the finished model. If only earlier weights were evaluated, evaluate again."""
+    is_outdated = _evaluations(trainer, 0) and not _evaluations(trainer, trainer.outdated_logs)
+    if is_outdated and trainer.eval_dataset is not None and "metrics" not in trainer.card_facts:
+        trainer.evaluate()
 
 
 def _take_class_rows(scores: dict[str, str], labels: Sequence[str]) -> dict[str, dict]:
@@ -109,6 +112,14 @@ def _results(
     return text, results or None
 
 
+def _around_results(card: Any) -> tuple[str, str, str]:
+    """A card's text up to and with the heading of our results, those results, and the rest."""
+    heading = "\n## Results\n" if TAG in _listed(card.data.tags) else "\n## Results by audience-reg\n"
+    before, _, rest = card.text.partition(heading)
+    section, next_heading, after = rest.partition("\n## ")
+    return f"{before}{heading}\n", section.strip(), next_heading + after
+
+
 def card_with_results(folder: Path, facts: dict[str, Any], labels: Sequence[str], data: str) -> str:
     """The card of a saved classifier, with these results in place of ours so far. Another author's results stay."""
     path = folder / "README.md"
@@ -118,15 +129,13 @@ def card_with_results(folder: Path, facts: dict[str, Any], labels: Sequence[str]
     except ValueError as error:
         raise InputError(f"{path} cannot be read as a model card, so nothing was saved: {error}") from error
     section, results = _results(facts, labels, public_name(data))
-    heading = "## Results by audience-reg\n"
     if TAG in _listed(card.data.tags):
-        heading = "## Results\n"
         card.data.model_name = card.data.model_name or name
         card.data.eval_results = results
 
-    before, _, earlier = (card.text or f"\n# {_as_text(name)}\n").partition(f"\n{heading}")
-    _, next_heading, after = earlier.partition("\n## ")
-    card.text = f"{before}\n{heading}\n{section.rstrip()}\n{next_heading}{after}"
+    card.text = card.text or f"\n# {_as_text(name)}\n"
+    before, _, after = _around_results(card)
+    card.text = f"{before}{section.rstrip()}\n{after}"
     return str(card)
 
 
@@ -152,7 +161,12 @@ def model_card(
     base = "" if is_built_anew(base) else base  # our families' names are no repository
     labels = [str(label) for _, label in sorted(config.id2label.items())]
 
-    section, results = _results({"metrics": _evaluation(trainer)} | facts, labels, data, dataset_args)
+    current = [one for one in _evaluations(trainer, trainer.outdated_logs) if one["step"] == trainer.state.global_step]
+    section, results = _results({"metrics": current[-1] if current else {}} | facts, labels, data, dataset_args)
+    scored = trainer.seen.scored_folder
+    if scored and "metrics" not in facts and (scored / "README.md").is_file():  # as `score --save` left it
+        stored = ModelCard.load(scored / "README.md")
+        section, results = f"{_around_results(stored)[1]}\n\n", stored.data.eval_results
     tags = [TAG, *_listed(tags), *_listed(getattr(model, "model_tags", None)), *_listed(tasks)]
     metadata = ModelCardData(
         language=language,

@@ -17,8 +17,9 @@ from transformers.trainer_utils import HubStrategy
 from transformers.utils import PushInProgress
 
 from audience_reg.errors import InputError
-from audience_reg.training.hub.files import REPLACED, has_weights, stage
-from audience_reg.training.hub.model_card import model_card
+from audience_reg.training.hub.files import REPLACED, has_same_weights, stage, weight_files
+from audience_reg.training.hub.model_card import evaluate_for_card, model_card
+from audience_reg.training.hub.seen import THRESHOLDS
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +45,9 @@ class Publisher:
             name = trainer.args.hub_model_id or Path(trainer.args.output_dir).absolute().name
             trainer.hub_model_id = hub.create_repo(name, private=private, exist_ok=True).repo_id
             self._repository_was_empty = _is_empty(hub.model_info(trainer.hub_model_id))
-        if private:
-            self._make_private(hub, trainer.hub_model_id)
-
-    def _make_private(self, hub: HfApi, repository: str) -> None:
-        found = hub.model_info(repository)
-        if found.private:
+        repository = trainer.hub_model_id
+        found = private and hub.model_info(repository)
+        if not found or found.private:
             return
         if not self._repository_was_empty:  # others may depend on it
             raise InputError(
@@ -69,21 +67,25 @@ class Publisher:
     ) -> Future[CommitInfo] | None:
         """Start to upload the model as it is now. All processes save, and only then does the first talk to the Hub."""
         trainer = self._trainer
+        evaluate_for_card(trainer)
         trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
-        trainer.save_model(_internal_call=True)
         # Saved afresh, because a file in the output folder may have a published name and yet not be ours.
-        with tempfile.TemporaryDirectory(prefix="audience-reg-") as saved:
-            trainer.save_model(saved, _internal_call=True)
+        with tempfile.TemporaryDirectory(prefix="audience-reg-") as place:
+            saved = Path(place)
+            trainer.save_model(place, _internal_call=True)
+            seen = trainer.seen
+            seen.folders = [folder for folder in seen.folders if has_same_weights(saved, folder)]
+            trainer.save_model(_internal_call=True)
             if not trainer.is_world_process_zero():
                 return None
-            if not has_weights(Path(saved)):
+            if not weight_files(saved):
                 raise InputError(NO_WEIGHTS)
-            for file in trainer.also_published:
+            for file in seen.scored_folder.glob(THRESHOLDS) if seen.scored_folder else ():
                 shutil.copy(file, saved)
             self.open_repository(token, private)
             trainer.create_model_card(**card)
             text = (Path(trainer.args.output_dir) / "README.md").read_text(encoding="utf-8")
-            return self._upload(Path(saved), text, message, token, revision)
+            return self._upload(saved, text, message, token, revision)
 
     def push_checkpoint(self, saved: Path) -> None:
         """Start to upload a checkpoint's classifier, if the `hub_strategy` asks for that."""
@@ -93,7 +95,7 @@ class Publisher:
         pending = [job for job in trainer.push_in_progress.jobs if not job.done()] if trainer.push_in_progress else []
         if pending and not trainer.args.hub_always_push:
             return
-        if not has_weights(saved):
+        if not weight_files(saved):
             logger.warning(NO_WEIGHTS)
             return
         trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
@@ -121,16 +123,16 @@ class Publisher:
         """Stage now and send in the background, so that `saved` may be deleted as soon as this returns."""
         staging = tempfile.TemporaryDirectory(prefix="audience-reg-")
         folder = Path(staging.name)
-        tokenizer = self._trainer.processing_class or getattr(self._trainer.data_collator, "tokenizer", None)
-        stage(saved, folder, list(getattr(tokenizer, "vocab_files_names", {}).values()))
+        trainer = self._trainer
+        stage(saved, folder, getattr(trainer.encoders.tokenizer, "vocab_files_names", {}).values())
         (folder / "README.md").write_text(card, encoding="utf-8")
         replaced = list(REPLACED)
         if subfolder:
             shutil.copytree(folder, folder / subfolder)
             replaced += [f"{subfolder}/{pattern}" for pattern in replaced]
         hub = self._hub(token)
-        repository = self._trainer.hub_model_id
-        revision = revision or self._trainer.args.hub_revision
+        repository = trainer.hub_model_id
+        revision = revision or trainer.args.hub_revision
 
         def send() -> CommitInfo:
             with staging:

@@ -5,7 +5,7 @@ The record lies beside the weights, and is no part of any upload.
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from audience_reg.data.values import as_list
 from audience_reg.parallel import blocks
@@ -22,9 +22,8 @@ from audience_reg.storage import check_version, whole
 
 FILE = "trained_on.safetensors"
 FORMAT_VERSION = 2  # version 1 has only `texts`, and is always complete
-OF_EARLIER_WEIGHTS = ("test_results.json", "thresholds.json")
-
-ReadColumn = Callable[[str], Any]  # gives a column of some rows by its name, or None
+FIGURES = "test_results.json"
+THRESHOLDS = "thresholds.json"
 
 
 @dataclass
@@ -49,8 +48,7 @@ class Record:
         with safe_open(path, "numpy") as stored:
             notes = stored.metadata()
             check_version(path, int(notes["format_version"]), FORMAT_VERSION)
-            names = stored.keys()
-            return cls({name: stored.get_tensor(name) for name in names}, notes.get("is_complete") != "False")
+        return cls(load_file(path), notes.get("is_complete") != "False")
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays.get(name, np.empty(0, np.uint64))
@@ -73,62 +71,57 @@ def row_keys(texts: Iterable[str | None]) -> np.ndarray:
 
 
 class SeenRows:
-    """The rows that one trainer's model has seen. They are hashed only when the model is saved."""
+    """The rows that one trainer's model has seen. They are hashed only when the model is saved.
 
-    def __init__(self) -> None:
+    Attributes:
+        folders: Where the model has been loaded from or saved since it last changed. Figures there are its own.
+    """
+
+    def __init__(self, loaded_from: str | None = None) -> None:
+        self.folders = [Path(loaded_from).resolve()] if loaded_from else []
         self._record: Record | None = None
-        self._waiting: list[tuple[str, ReadColumn]] = []
-        self._up_to_date: set[Path] = set()
+        self._waiting: list[tuple[str, Any]] = []
 
-    def note_start(self, model: Any) -> None:
-        """Take over what the model had seen before this trainer first changed it."""
-        if self._record is None:
+    @property
+    def scored_folder(self) -> Path | None:
+        """The latest of `folders` in which `score` or `train` has stored figures."""
+        return next((folder for folder in reversed(self.folders) if (folder / FIGURES).is_file()), None)
+
+    def note(self, model: Any, dataset: Any, name: str = "rows") -> None:
+        """The model is being changed by these rows: a data set, or several in a dict. `name` is that of their array."""
+        if self._record is None:  # take over what it had seen before
             config = getattr(model, "config", None)
             start = getattr(config, "name_or_path", "")
-            stored = Record.load(start) if start else None
-            architectures = getattr(config, "architectures", None) or ()
-            was_trained = hasattr(config, "decision_shift") or "ForSequenceClassification" in str(architectures)
-            self._record = stored or Record(is_complete=not was_trained)
-
-    def note(self, read_column: ReadColumn, *, is_calibration: bool = False) -> None:
-        self._waiting.append(("calibration" if is_calibration else "rows", read_column))
-        self._up_to_date.clear()
-
-    def note_dataset(self, dataset: Any, *, is_calibration: bool = False) -> None:
-        """Takes what `eval_dataset` may be: a data set, or several by name."""
-        from audience_reg.training.rows import as_dataset, read_columns  # reading a record takes no torch
-
-        for one in map(as_dataset, dataset.values() if isinstance(dataset, dict) else [dataset]):
-            self.note(lambda name, one=one: read_columns(one, [name]).get(name), is_calibration=is_calibration)  # type: ignore[misc]
+            was_trained = hasattr(config, "decision_shift") or "ForSequenceClassification" in str(
+                getattr(config, "architectures", "")
+            )
+            self._record = (start and Record.load(start)) or Record(is_complete=not was_trained and name == "rows")
+        self._waiting += [(name, one) for one in (dataset.values() if isinstance(dataset, dict) else [dataset])]
+        self.folders.clear()
 
     def write(self, folder: Path, tokenizer: Any) -> None:
         """Beside the weights that were just saved. The figures of earlier weights in that folder are removed."""
-        if self._record is None and not self._waiting:
-            return
-        record = self._record = self._record or Record(is_complete=False)
-        while self._waiting:
-            _hash_into(record, *self._waiting.pop(), tokenizer)
-        record.save(folder)
-        if folder.resolve() not in self._up_to_date:
-            for name in OF_EARLIER_WEIGHTS:
+        if folder.resolve() not in self.folders:
+            self.folders.append(folder.resolve())
+            for name in (FIGURES, THRESHOLDS):
                 (folder / name).unlink(missing_ok=True)
-            self._up_to_date.add(folder.resolve())
+        if self._record:
+            while self._waiting:
+                _hash_into(self._record, *self._waiting.pop(), tokenizer)
+            self._record.save(folder)
 
 
-def _hash_into(record: Record, name: str, read_column: ReadColumn, tokenizer: Any) -> None:
-    texts = read_column("text")
-    tokens = read_column("input_ids") if texts is None and hasattr(tokenizer, "batch_decode") else None
-    if texts is not None:
-        keys = [row_keys(map(str, as_list(texts[block]))) for block in blocks(len(texts))]
-    elif tokens is not None:
-        keys = []
-        longest = 0
-        for block in blocks(len(tokens)):
-            ids = as_list(tokens[block])
-            longest = max(longest, *map(len, ids))
-            keys.append(row_keys(tokenizer.batch_decode(ids, skip_special_tokens=True)))
-        record.add("lengths", [longest])
-    else:
-        record.is_complete = False
-        return
-    record.add(name, np.concatenate(keys))
+def _hash_into(record: Record, name: str, dataset: Any, tokenizer: Any) -> None:
+    from audience_reg.training.rows import as_dataset, read_column  # reading a record takes no torch
+    from audience_reg.training.training_set import decoded
+
+    dataset = as_dataset(dataset)
+    texts = read_column(dataset, "text")
+    if texts is None:
+        tokens = read_column(dataset, "input_ids")
+        if tokens is None or not hasattr(tokenizer, "batch_decode"):
+            record.is_complete = False
+            return
+        record.add("lengths", [np.max(pc.list_value_length(tokens))])
+        texts = list(decoded(tokens, tokenizer))
+    record.add(name, np.concatenate([row_keys(map(str, as_list(texts[block]))) for block in blocks(len(texts))]))

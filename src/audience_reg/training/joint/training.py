@@ -15,7 +15,7 @@ from audience_reg import losses
 from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
-from audience_reg.models.pooling import run_and_pool
+from audience_reg.models.pooling import classify_and_pool
 from audience_reg.training import compat
 from audience_reg.training.arguments import audience_size
 from audience_reg.training.joint.tower import UserTower
@@ -77,8 +77,7 @@ class JointTraining(nn.Module):
                 encoders = encoders._replace(user_encoder=_copied(encoders.user_encoder))
                 vectors = vectors and UserVectors(_copied(vectors.encoder))
             torch.default_generator.manual_seed(plan.args.seed + 1)  # so that every process builds the same tower
-            width = reader.example.articles.shape[1]
-            self.tower = UserTower(plan.args, self.classifier, encoders, vectors, audiences, width, checkpoint)
+            self.tower = UserTower(plan.args, self.classifier, encoders, vectors, audiences, reader.width, checkpoint)
         if self.user_encoder is None and not plan.weights["article_user_weight"]:
             raise InputError(
                 "With fixed user vectors the user–user loss is a constant, and article_user_weight is 0, "
@@ -90,12 +89,8 @@ class JointTraining(nn.Module):
     def wrap(self) -> None:
         """Have the trainer call this module in place of its classifier."""
         trainer = self._trainer
-        encoder = self.tower.encoder
-        if encoder and compat.wants_checkpointing(trainer.args, trainer.model):
-            if getattr(encoder.backbone, "supports_gradient_checkpointing", False):
-                compat.enable_checkpointing(encoder.backbone)
-            else:
-                encoder.recomputes = True
+        if self.tower.encoder:
+            compat.checkpoint_alike(trainer, self.tower.encoder.backbone)
         accelerator = trainer.accelerator
         accelerator.ddp_handler = accelerator.ddp_handler or DistributedDataParallelKwargs()
         accelerator.ddp_handler.find_unused_parameters = True
@@ -106,7 +101,7 @@ class JointTraining(nn.Module):
         """The classifier's output. With the rows' `numbers`, also the two cosine losses, summed over the batch."""
         if numbers is None:
             return self.classifier(**inputs)
-        output, articles = run_and_pool(self.classifier, inputs, self._pooling)
+        output, articles = classify_and_pool(self.classifier, inputs, self._pooling)
         to_users, sums = self.tower(articles, self._article_of_row[numbers], self._audience_loss)
         self._note_spread(losses.AudienceSums(*(part.detach() for part in sums)))
         return output, {"article_user": to_users.sum(), "user_user": losses.user_user_loss_from_sums(sums).sum()}
@@ -132,11 +127,12 @@ class JointTraining(nn.Module):
             )
         return self._spread.latest
 
-    def add_weights_to(self, optimizer: torch.optim.Optimizer) -> None:
+    def add_weights_to(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """The caller's own optimizer lacks the tower's weights. A new group would not fit their scheduler."""
-        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        lacking = [weight for weight in self.tower.parameters() if weight.requires_grad and id(weight) not in held]
+        held = {weight for group in optimizer.param_groups for weight in group["params"]}
+        lacking = [weight for weight in self.tower.parameters() if weight.requires_grad and weight not in held]
         optimizer.param_groups[0]["params"].extend(lacking)
+        return optimizer
 
 
 def _copied(source: Any) -> Any:
@@ -147,7 +143,7 @@ def _check_devices(trainer: Trainer, plan: Plan) -> None:
     args = trainer.args
     refused = {
         "DataParallel": args.n_gpu > 1,
-        "FSDP": trainer.is_fsdp_enabled or plan.is_sharded,
+        "FSDP": plan.is_sharded,
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "a model split over devices": len({weight.device for weight in trainer.model.parameters()}) > 1,
     }
@@ -177,7 +173,6 @@ def _choose_users(known: AudienceData, plan: Plan) -> tuple[Audiences, UserVecto
         )
     if kind in known.texts:
         return known.texts[kind].first(size).compact(), None
-    assert known.encoder is not None
-    vectors = known.encoder if isinstance(known.encoder, UserVectors) else UserVectors(known.encoder)
+    vectors = known.encoder if isinstance(known.encoder, UserVectors) else UserVectors(known.encoder)  # type: ignore[arg-type]
     ids = known.parts[0]
     return ids.only(np.concatenate(list(vectors.knows(ids.user_ids)))).first(size).compact(), vectors

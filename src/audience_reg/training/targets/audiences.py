@@ -44,17 +44,13 @@ def gather_audiences(training_set: TrainingSet, shares: Shares, users: Sequence[
     if shares is not None and "audience_ids" in training_set.columns:
         raise InputError("The rows have `audience_ids`, and there is a log in `shares=` too. Give one of them.")
     is_corpus = shares is not None and isinstance(shares, data.Corpus)
-    if is_corpus:
-        has_vectors = any(isinstance(source, UserVectors) for source in users)
-        audiences = _from_corpus(
-            training_set.ids.take(training_set.articles.first_row), shares, plan, follows=not has_vectors
-        )
-    elif args.post_selection != "newest":
+    if args.post_selection != "newest" and not is_corpus:
         raise InputError("post_selection chooses among a corpus's posts. Pass the `Corpus` as `shares=`.")
-    elif shares is not None:
-        audiences = _from_log(training_set.ids.take(training_set.articles.first_row), shares)
-    else:
+    if shares is None:
         audiences = AudienceData(_from_column(training_set, "audience_ids"))
+    else:
+        ids = training_set.ids.take(training_set.articles.first_row)
+        audiences = _from_corpus(ids, shares, plan, users) if is_corpus else _from_log(ids, shares)
 
     writers = _from_column(training_set, "audience_texts")
     if writers is not None and len(writers.indices):
@@ -88,53 +84,50 @@ def source_kind(audiences: AudienceData, user_source: str) -> str | None:
 def _from_column(training_set: TrainingSet, name: str) -> Audiences | None:
     if name not in training_set.columns:
         return None
-    return parse_audiences(training_set.columns[name], f"`{name}`", texts=name == "audience_texts").take(
-        training_set.articles.first_row
-    )
+    of_rows = parse_audiences(training_set.columns[name], f"`{name}`", texts=name == "audience_texts")
+    return of_rows.take(training_set.articles.first_row)
 
 
 def _from_log(ids: pa.Array, log: Shares) -> AudienceData:
-    shares = _read_log(log)
-    articles = pc.index_in(shares["article_id"], ids)
-    if articles.null_count == len(articles):
-        raise _no_match("No share is of a training row: the log's `article_id`s", shares["article_id"], ids)
-    shares = shares.append_column("article", articles).filter(articles.is_valid())
-    sharers = group_shares(shares["article"].to_numpy(), shares["user_id"], len(ids), "`shares`")
-    written = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(shares["text"]), "").fill_null(False))
-    comments = group_comments(shares, written, shares["article"].to_numpy()[written], len(ids))
-    return AudienceData(sharers, {"comment": comments} if len(comments.indices) else {})
-
-
-def _read_log(log: Shares) -> pa.Table:
-    """The reader's advice on a missing column names its `columns=`, which the trainer does not take."""
+    """Who shared each of these articles, in the log's order, and what they wrote when sharing."""
     try:
-        return data.read_shares(log)
-    except MissingColumn as error:
+        shares = data.read_shares(log)
+    except MissingColumn as error:  # the reader's advice names its `columns=`, which the trainer does not take
         raise InputError(
             f"{error.cause}Rename it, or read the log first and pass the result: "
             """`shares=audience_reg.data.read_shares(log, columns={"article_id": "YOURS", "user_id": "YOURS"})`."""
         ) from error
+    matches = pc.index_in(shares["article_id"], ids)
+    articles = matches.drop_null().to_numpy()
+    if not len(articles):
+        raise _no_match("No share is of a training row: the log's `article_id`s", shares["article_id"], ids)
+    shares = shares.filter(matches.is_valid())
+    sharers = group_shares(articles, shares["user_id"], len(ids), "`shares`")
+    written = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(shares["text"]), "").fill_null(False))
+    comments = {"comment": group_comments(shares, written, articles[written], len(ids))} if len(written) else {}
+    return AudienceData(sharers, comments)
 
 
-def _from_corpus(ids: pa.Array, corpus: "Corpus", plan: Plan, *, follows: bool) -> AudienceData:
+def _from_corpus(ids: pa.Array, corpus: "Corpus", plan: Plan, users: Sequence[Users]) -> AudienceData:
     known_ids = corpus.table("articles")["id"].combine_chunks()
-    row_in_corpus = pc.index_in(ids, known_ids)
-    if row_in_corpus.null_count == len(ids):
+    matches = pc.index_in(ids, known_ids)
+    rows = matches.drop_null()
+    if not len(rows):
         raise _no_match("The corpus has none of the training rows: its `id`s", known_ids, ids)
-    rows = row_in_corpus.drop_null()
-    audiences = _of_corpus_rows(corpus, rows.to_numpy().astype(np.int64), plan, follows=follows)
+    has_vectors = any(isinstance(source, UserVectors) for source in users)
+    audiences = _of_corpus_rows(corpus, rows.to_numpy().astype(np.int64), plan, follows=not has_vectors)
     if len(rows) == len(ids):
         return audiences
-    places = pc.index_in(row_in_corpus, rows).fill_null(-1).to_numpy()
+    places = pc.index_in(matches, rows).fill_null(-1).to_numpy()
     return audiences.map(lambda part: part.take(places))
 
 
 def _of_corpus_rows(corpus: "Corpus", rows: np.ndarray, plan: Plan, *, follows: bool) -> AudienceData:
     """A teacher takes every kind of knowledge, whatever `user_source` names."""
     args = plan.args
-    choice = {"selection": args.selection, "post_selection": args.post_selection}
     is_usual_choice = args.selection == "earliest" and args.post_selection == "newest"
-    size = audience_size(args, automatic=reading_limits(len(rows)).users)
+    usual_size = reading_limits(len(rows)).users
+    size = audience_size(args, automatic=usual_size)
 
     if plan.fits_teacher or args.user_source == "auto":
         audiences = corpus_audiences(corpus, rows, follows=follows)
@@ -151,10 +144,12 @@ def _of_corpus_rows(corpus: "Corpus", rows: np.ndarray, plan: Plan, *, follows: 
     texts = dict(audiences.texts)
     named = [args.user_source] if args.user_source in USER_TEXTS else []
     for kind in dict.fromkeys([*texts, *named]):
-        already_read = reading_limits(len(rows)).users if kind in texts else 0
+        already_read = usual_size if kind in texts else 0
         users_needed = None if size is None else max(size, already_read)
         if users_needed != already_read or not is_usual_choice:
-            texts[kind] = select_audiences(corpus, rows, text=kind, size=users_needed, **choice)
+            texts[kind] = select_audiences(
+                corpus, rows, text=kind, size=users_needed, selection=args.selection, post_selection=args.post_selection
+            )
     return replace(audiences, texts={kind: writers for kind, writers in texts.items() if len(writers.indices)})
 
 

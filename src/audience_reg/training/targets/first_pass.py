@@ -5,34 +5,26 @@ A pretrained model's first pass serves three readers: the teacher's pretrained v
 
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from audience_reg import processes
 from audience_reg.models.last_layer import output_layer
-from audience_reg.models.pooling import is_bare_encoder, logits_of, run_and_pool, without_adapter
+from audience_reg.models.pooling import classify_and_pool, is_bare_encoder, logits_of, without_adapter
 from audience_reg.parallel import blocks, progress
 from audience_reg.training import rows
 from audience_reg.training.rows import Collate, Row
-from audience_reg.training.targets.encoders import MAX_GROUP_TOKENS, predicting
-from audience_reg.training.targets.vector_cache import VectorCache
+from audience_reg.training.targets.encoders import ARTICLES_AT_ONCE, MAX_GROUP_TOKENS, VectorCache, predicting
 
-BLOCK = 512  # rows that are sorted by length together
 BATCH_ROWS = 32
-
-
-class Readings(NamedTuple):
-    """What the model makes of n rows."""
-
-    articles: np.ndarray  # (n, width): the backbone's last states, pooled
-    head_inputs: np.ndarray  # (n, features): what the last layer reads. It has no columns if that cannot be found.
 
 
 @dataclass
@@ -57,30 +49,28 @@ class RowReader:
         with predicting(self.model):
             return torch.cat([logits_of(self.model(**self._on_device(batch))).cpu() for batch in batches]).numpy()
 
-    def readings(self, numbers: np.ndarray) -> Readings:
-        """Of the untouched model. They are cached on disk, under its weights and each row's tokens."""
-        both = np.concatenate(list(self._read(numbers)))
-        return Readings(*np.hsplit(both, [self.example.articles.shape[1]]))
-
     def article_vectors(self, numbers: np.ndarray) -> np.ndarray:
-        """`articles` alone, which needs half the memory."""
-        width = self.example.articles.shape[1]
-        return np.concatenate([part[:, :width].copy() for part in self._read(numbers)])
+        """(n, width): the backbone's last states, pooled."""
+        return self._read(numbers, slice(self.width))
+
+    def head_inputs(self, numbers: np.ndarray) -> np.ndarray:
+        """(n, features): what the last layer reads. It has no columns if that cannot be found."""
+        return self._read(numbers, slice(self.width, None))
 
     def head_inputs_in_training(self, numbers: np.ndarray) -> np.ndarray:
         """`head_inputs` with dropout on."""
         batches = rows.iterate_rows(self.dataset, numbers, self.batch_size)
-        return np.concatenate([self._run(batch, dropout=True).head_inputs for batch in batches])
+        return np.concatenate([self._run(batch, dropout=True)[1] for batch in batches])
 
     @cached_property
-    def example(self) -> Readings:
-        """The first row's, which shows the widths."""
-        return self._run([self.dataset[0]])
+    def width(self) -> int:
+        return self._run([self.dataset[0]])[0].shape[1]
 
-    def _read(self, numbers: np.ndarray) -> Iterable[np.ndarray]:
-        """Both kinds of vector side by side, block by block. Several processes take the blocks in turn."""
-        parts = processes.share(self._read_block, rows.iterate_rows(self.dataset, numbers, BLOCK))
-        return progress("Reading articles", parts, total=len(blocks(len(numbers), BLOCK)))
+    def _read(self, numbers: np.ndarray, columns: slice) -> np.ndarray:
+        """Both kinds of vector are cached side by side, under the untouched model's weights and each row's tokens."""
+        parts = processes.share(self._read_block, rows.iterate_rows(self.dataset, numbers, ARTICLES_AT_ONCE))
+        parts = progress("Reading articles", parts, total=len(blocks(len(numbers), ARTICLES_AT_ONCE)))
+        return np.concatenate([part[:, columns].copy() for part in parts])
 
     @cached_property
     def _head(self) -> nn.Linear | None:
@@ -95,16 +85,15 @@ class RowReader:
 
     def _read_block(self, block: Sequence[Row]) -> np.ndarray:
         keys, lengths = _describe(self._inputs(block))
-        place_of = {key: place for place, key in enumerate(keys)}
 
-        def read(missing: list[str]) -> np.ndarray:
-            places = np.array([place_of[key] for key in missing])
+        def read(places: list[int]) -> np.ndarray:
             longest_first = np.argsort(-lengths[places], kind="stable")
-            size = int(np.clip(MAX_GROUP_TOKENS // max(lengths[places].max(), 1), 1, BATCH_ROWS))
-            batches = ([block[place] for place in places[longest_first[part]]] for part in blocks(len(places), size))
-            return np.concatenate([np.hstack(self._run(batch)) for batch in batches])[np.argsort(longest_first)]
+            ordered = [block[places[place]] for place in longest_first]
+            size = int(np.clip(MAX_GROUP_TOKENS // lengths[places].max(initial=1), 1, BATCH_ROWS))
+            vectors = [np.hstack(self._run(ordered[part])) for part in blocks(len(places), size)]
+            return np.concatenate(vectors)[np.argsort(longest_first)]
 
-        return self._cache(read, keys)
+        return self._cache(read, keys, range(len(keys)))
 
     def _inputs(self, batch_rows: Sequence[Row]) -> dict[str, Tensor]:
         """Nothing but what the model needs to predict."""
@@ -115,34 +104,26 @@ class RowReader:
         return inputs
 
     def _on_device(self, batch_rows: Sequence[Row]) -> dict[str, Tensor]:
-        device = next(self.model.parameters()).device
-        return {name: value.to(device) for name, value in self._inputs(batch_rows).items()}
+        return send_to_device(self._inputs(batch_rows), next(self.model.parameters()).device)
 
-    def _run(self, batch_rows: Sequence[Row], *, dropout: bool = False) -> Readings:
+    def _run(self, batch_rows: Sequence[Row], *, dropout: bool = False) -> list[np.ndarray]:
+        """The article vectors and the head's inputs."""
         calls: list[tuple[Tensor, Tensor]] = []
         head = self._head
         watching = head.register_forward_hook(lambda _, x, y: calls.append((x[0], y))) if head else nullcontext()
         with watching, predicting(self.model, dropout=dropout), self.autocast():
-            output, articles = run_and_pool(self.model, self._on_device(batch_rows), self.pooling)
-
-        head_inputs = _head_inputs(*calls[0], logits_of(output)) if len(calls) == 1 else None
-        if head_inputs is None:
-            head_inputs = articles[:, :0]
-        return Readings(articles.float().cpu().numpy(), head_inputs.float().cpu().numpy())
+            output, articles = classify_and_pool(self.model, self._on_device(batch_rows), self.pooling)
+        head_inputs = _head_inputs(*calls[0], logits_of(output)) if len(calls) == 1 else articles[:, :0]
+        return [part.float().cpu().numpy() for part in (articles, head_inputs)]
 
 
-def _head_inputs(read: Tensor, written: Tensor, logits: Tensor) -> Tensor | None:
-    """(B, features): what the last layer `read` to give these `logits`, or None if it did not give them.
-
-    A decoder's last layer scores every token, and the model picks one of them.
-    """
-    written = written.float().to(logits.device)
-    if read.dim() == 3:
-        token = (written - logits[:, None]).abs().sum(2).argmin(1)
-        article = torch.arange(len(token), device=token.device)
-        read = read.to(token.device)[article, token]
-        written = written[article, token]
-    return read if written.shape == logits.shape and torch.equal(written, logits) else None
+def _head_inputs(read: Tensor, written: Tensor, logits: Tensor) -> Tensor:
+    """(B, features): what the last layer `read` to give these `logits`. No features, if it did not give them."""
+    read, written = read.to(logits.device), written.to(logits)
+    if read.dim() == 3:  # a decoder's last layer scores every token, and the model picks one of them
+        picked = torch.arange(len(read)), (written - logits[:, None]).abs().sum(2).argmin(1)
+        read, written = read[picked], written[picked]
+    return read if torch.equal(written, logits) else logits[:, :0]
 
 
 def _describe(batch: dict[str, Tensor]) -> tuple[list[str], np.ndarray]:

@@ -19,14 +19,13 @@ from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.audiences import Audiences
 from audience_reg.data.labels import REGRESSION, is_labelled
 from audience_reg.errors import InputError
-from audience_reg.models.pooling import backbone_of, head_pooling
+from audience_reg.models.pooling import backbone_of, head_pooling, setting
 from audience_reg.training.arguments import ENCODED_WRITERS, FIXED_WRITERS, audience_size
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets import user_vectors
 from audience_reg.training.targets.audiences import source_kind
-from audience_reg.training.targets.encoders import EncoderSource, cached_encoder, encode_texts
+from audience_reg.training.targets.encoders import Encode, EncoderSource, cached_encoder, encode_texts
 from audience_reg.training.targets.first_pass import RowReader
-from audience_reg.training.targets.vector_cache import Encode
 from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, views
 from audience_reg.training.training_set import TrainingSet, without_blanks
 
@@ -88,7 +87,7 @@ class Targets:
         terms: The logged terms that do not change in training: the user–user loss and the users' spread.
         summary: What was found and what is used, in sentences.
         teacher: The teacher that made the pseudo-labels.
-        key: A hash of the rows and settings that these were made for.
+        keys: Hashes of the rows and settings that these were made for.
     """
 
     pseudo_labels: np.ndarray | None = None
@@ -97,7 +96,7 @@ class Targets:
     terms: dict[str, float] = field(default_factory=dict)
     summary: list[str] = field(default_factory=list)
     teacher: AudienceTeacher | None = None
-    key: str = ""
+    keys: tuple[str, str] = ("", "")
 
     def pseudo_labels_of(self, numbers: np.ndarray) -> np.ndarray:
         """The number -1 stands for a row that the table lacks, here and below."""
@@ -114,8 +113,7 @@ class Targets:
         return np.where(training_set.labelled[numbers, None], labels, self.pseudo_labels_of(numbers))
 
     def vectors_of(self, numbers: np.ndarray) -> np.ndarray:
-        assert self.vectors is not None
-        return self.vectors[numbers] * (numbers[:, None] >= 0)
+        return self.vectors[numbers] * (numbers[:, None] >= 0)  # type: ignore[index]
 
 
 def build_targets(
@@ -133,7 +131,7 @@ def build_targets(
         targets.summary.append("Every article has a label, so there is nothing for a teacher to judge.")
     if plan.makes_audience_vectors and audiences:
         _add_vectors(targets, training_set, audiences, plan, _user_encoder(encoders, reader.model, audiences, plan))
-    if plan.fits_projection and targets.vectors is not None:
+    if plan.choices["fits_projection"] and targets.vectors is not None:
         targets.projection = _projection_for(targets.vectors, training_set, plan, reader)
     return targets
 
@@ -173,7 +171,7 @@ def _add_pseudo_labels(
     reader: RowReader,
 ) -> None:
     articles = training_set.articles
-    names = getattr(getattr(reader.model, "config", None), "id2label", None) or dict.fromkeys(range(plan.task.outputs))
+    names = setting(reader.model, "id2label") or dict.fromkeys(range(plan.task.outputs))
     descriptions = describe_classes([names[number] or number for number in sorted(names)], encoders.class_descriptions)
     known: dict[str, Any] = {"class_descriptions": descriptions}
     encode = None
@@ -187,9 +185,8 @@ def _add_pseudo_labels(
         known["class_vectors"] = encode_descriptions(encode, descriptions)
     apart = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
     teacher = targets.teacher = _fit_teacher(training_set, replace(audiences, texts=apart), plan, **known)
-    targets.pseudo_labels = without_blanks(teacher.probabilities, training_set.labels[articles.first_row], plan.task)[
-        articles.of_row
-    ]
+    of_articles = without_blanks(teacher.probabilities, training_set.labels[articles.first_row], plan.task)
+    targets.pseudo_labels = of_articles[articles.of_row]
 
     sentence = f"A teacher judges the unlabelled articles by {_in_words(teacher.informative_views, 'their text')}"
     if not audiences:
@@ -255,7 +252,7 @@ def _add_vectors(
 def _require_overlap(ids: Audiences) -> None:
     """Ids tell articles apart only through users who shared several of them, and not nearly all."""
     counts = np.bincount(ids.indices)
-    if not ((counts > 1) & (counts < NEARLY_ALL * np.count_nonzero(np.diff(ids.indptr)))).any():
+    if not ((counts > 1) & (counts < NEARLY_ALL * np.count_nonzero(ids.sizes))).any():
         raise InputError(
             "There is nothing to learn from these shares: each user shared one article only, or nearly all of them. "
             "Tuning without labels needs users who shared several."
@@ -294,7 +291,7 @@ def _place_users(
     size = audience_size(plan.args, automatic=None)
     if audiences.encoder is not None and kind == USER_VECTORS:
         vectors = user_vectors.from_encoder(audiences.encoder.encode, ids.user_ids)
-        return vectors, ids.only(np.asarray(vectors.any(1))).first(size)
+        return vectors, ids.only(vectors.any(1)).first(size)
     graph = None if teacher is None else teacher.audience_graph
     if graph is None:  # as the teacher makes it, or ties between neighbours would fall otherwise
         graph = views.share_graph(ids)
@@ -305,7 +302,7 @@ def _place_users(
 
 
 def _projection_for(vectors: np.ndarray, training_set: TrainingSet, plan: Plan, reader: RowReader) -> Projection | None:
-    shared = training_set.articles.first_row[vectors[training_set.articles.first_row].any(1)]
+    shared = training_set.articles.first_row[vectors.any(1)[training_set.articles.first_row]]
     if len(shared) < 2:
         return None
     numbers = np.sort(np.random.default_rng(plan.args.seed).permutation(shared)[:PROJECTED_ROWS])
@@ -321,12 +318,16 @@ def fit_projection(articles: np.ndarray, audiences: np.ndarray, length: float = 
     """
     mean = articles.mean(0, dtype=np.float64)
     centred = articles - mean
-    gram = centred.T @ centred
-    ridge = PENALTY * np.trace(gram) / len(articles) + 1e-9
-    matrix = np.linalg.solve(gram + ridge * np.eye(len(gram)), centred.T @ audiences)
+    matrix = ridge(centred, audiences, PENALTY)
     typical_length = np.sqrt(np.square(centred @ matrix).sum(1).mean())
     matrix *= length / (typical_length or 1)
     return Projection(matrix.astype(np.float32), (-mean @ matrix).astype(np.float32))
+
+
+def ridge(inputs: np.ndarray, targets: np.ndarray, penalty: float) -> np.ndarray:
+    """The weights of a ridge regression without an intercept. The `penalty` is a multiple of the summed variances."""
+    gram = inputs.T.astype(np.float64) @ inputs
+    return np.linalg.solve(gram + (penalty * inputs.var(0).sum() + 1e-9) * np.eye(len(gram)), inputs.T @ targets)
 
 
 def random_projection(width: int, size: int) -> Projection:

@@ -16,7 +16,8 @@ from audience_reg import losses
 from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.linalg import commonest, matmul, unit_rows
-from audience_reg.parallel import blocks, in_blocks, progress
+from audience_reg.parallel import in_blocks, progress
+from audience_reg.training.targets import encoders
 from audience_reg.training.teacher.terms import Terms
 
 SIZE = 64
@@ -27,7 +28,6 @@ SAMPLED_AUDIENCES = 5000  # the same for users' texts
 TERMS_PER_AUDIENCE = 2  # only the commonest words and pairs are kept, since the rest add mostly noise
 FEWEST_TERMS = 2000
 NO_RUNS = (1, 1)  # the shortest and longest run of characters; a run has two at the least
-BLOCK = 8192
 MAX_CHARACTERS = 2000
 
 
@@ -56,9 +56,8 @@ def from_shares(members: csr_matrix, graph: csr_matrix) -> np.ndarray:
         basis = linalg.qr(basis, mode="economic", overwrite_a=True, check_finite=False)[0]
     basis -= first @ (first.T @ basis)
     values, vectors = np.linalg.eigh(basis.T @ matmul(links, basis))
-    values = values[::-1][:SIZE]
-    vectors = vectors[:, ::-1][:, :SIZE]
-    places = basis @ (vectors * (values > 1e-4) / np.sqrt(1 - REACH * values.clip(max=1)))
+    scaled = vectors * (values > 1e-4) / np.sqrt(1 - REACH * values.clip(max=1))
+    places = basis @ scaled[:, ::-1][:, :SIZE]
     places[degrees == 0] = 0
     return matmul(members.T, _unit(places))
 
@@ -70,14 +69,13 @@ def from_words(writers: Audiences) -> np.ndarray:
     in which single users differ would follow that noise. Words and their pairs count, which in a script without spaces
     are characters and their pairs.
     """
-    assert writers.texts is not None
-    terms = Terms(pc.utf8_slice_codeunits(writers.texts, 0, MAX_CHARACTERS).cast(pa.large_string()), runs=NO_RUNS)
+    texts: Any = writers.texts
+    terms = Terms(pc.utf8_slice_codeunits(texts, 0, MAX_CHARACTERS).cast(pa.large_string()), runs=NO_RUNS)
     if not terms.shape[1]:  # no two users have a word in common
-        return np.zeros((len(writers.texts), 1), np.float32)
-    with_users = np.flatnonzero(np.diff(writers.indptr))
+        return np.zeros((len(texts), 1), np.float32)
+    with_users = np.flatnonzero(writers.sizes)
     members = writers.take(with_users[_sample(len(with_users), SAMPLED_AUDIENCES)]).matrix()
-    kept_terms = max(TERMS_PER_AUDIENCE * members.shape[0], FEWEST_TERMS)
-    common = commonest(terms.counts, kept_terms)
+    common = commonest(terms.counts, max(TERMS_PER_AUDIENCE * members.shape[0], FEWEST_TERMS))
 
     sampled_users = np.unique(members.indices)
     audiences = normalize(members[:, sampled_users] @ terms[sampled_users][:, common])
@@ -87,9 +85,7 @@ def from_words(writers: Audiences) -> np.ndarray:
     if components > SIZE and strengths[-1] > 0:
         # The weakest direction shows how strong noise is. Each direction counts by the part of it that is not noise.
         directions = directions * (1 - (strengths[-1] / strengths) ** 2)
-    parts = in_blocks(
-        lambda rows: terms[rows][:, common] @ directions, len(writers.texts), terms.block, "Encoding users"
-    )
+    parts = in_blocks(lambda rows: terms[rows][:, common] @ directions, len(texts), terms.block, "Encoding users")
     return np.vstack(list(parts)).astype(np.float32, copy=False)
 
 
@@ -104,7 +100,7 @@ def from_encoder(encode: Callable[[list[str]], Any], keys: pa.Array) -> np.ndarr
             )
         return _unit(vectors * (vectors != -1).any(1, keepdims=True))
 
-    sample = _in_blocks(units, keys.take(_sample(len(keys))))
+    sample = encoders.in_blocks(units, keys.take(_sample(len(keys))))
     mean = sample.sum(0) / max(sample.any(1).sum(), 1)
 
     def centred(vectors: np.ndarray) -> np.ndarray:
@@ -113,7 +109,7 @@ def from_encoder(encode: Callable[[list[str]], Any], keys: pa.Array) -> np.ndarr
     directions = main_directions(centred(sample))
     if len(sample) == len(keys):
         return centred(sample) @ directions
-    return _in_blocks(lambda block: centred(units(block)) @ directions, keys)
+    return encoders.in_blocks(lambda block: centred(units(block)) @ directions, keys)
 
 
 def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pulled:
@@ -123,10 +119,10 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
     others against that tie. The mean over articles is taken out each time, so no common direction can grow.
     `users` is overwritten.
     """
-    members = audiences.only(np.asarray(users.any(1))).matrix()
-    sizes = np.diff(members.indptr)
+    members = audiences.only(users.any(1)).matrix()
+    sizes = members.getnnz(1)
     by_user = members.T.tocsr()
-    pulls = (weight / np.diff(by_user.indptr).clip(min=1)).astype(np.float32)[:, None]
+    pulls = (weight / by_user.getnnz(1).clip(min=1)).astype(np.float32)[:, None]
     present = (sizes > 0)[:, None]
 
     def means(vectors: np.ndarray) -> np.ndarray:
@@ -150,8 +146,8 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
         del pooled  # users can be millions, so two arrays of them are all that is held
         pooled = means(_unit(moved))
         del moved
-    user_user_loss, user_spread = _distances(pooled, sizes)
-    return Pulled(_unit(centre(pooled)), user_user_loss, user_spread)
+    distances = _distances(pooled, sizes)
+    return Pulled(_unit(centre(pooled)), *distances)
 
 
 def _distances(means: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
@@ -166,11 +162,11 @@ def _distances(means: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
 def merge(parts: list[Pulled]) -> Pulled:
     """One target from several kinds. Its dimensions are in order of variance, so a narrow model can take the first."""
     targets = np.hstack([part.vectors for part in parts])
-    user_user_loss, user_spread = np.mean([part[1:] for part in parts], axis=0)
+    distances = np.mean([part[1:] for part in parts], axis=0).tolist()
     targets = targets @ main_directions(targets)
     # Each dimension counts by its spread once more: the broad divisions carry over to new articles, the fine ones less.
     spread = targets.std(0)
-    return Pulled(_unit(targets * (spread / (spread.max() or 1))), float(user_user_loss), float(user_spread))
+    return Pulled(_unit(targets * (spread / (spread.max() or 1))), *distances)
 
 
 def main_directions(vectors: np.ndarray) -> np.ndarray:
@@ -182,11 +178,6 @@ def main_directions(vectors: np.ndarray) -> np.ndarray:
 
 def _sample(count: int, size: int = SAMPLE) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(count)[:size])
-
-
-def _in_blocks(encode: Callable[[list[str]], np.ndarray], keys: pa.Array) -> np.ndarray:
-    parts = progress("Encoding users", blocks(len(keys), BLOCK))
-    return np.concatenate([encode(keys[block].to_pylist()) for block in parts])
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What `users=` may be: a table of users' texts, or something that gives each user a vector."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,10 +16,10 @@ from audience_reg.data.audience_data import Encoder
 from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks
+from audience_reg.training.targets.encoders import USERS_AT_ONCE
 
 UserSource: TypeAlias = Any  # a table of users, anything with `encode(user_ids)`, or a torch module
 
-BLOCK = 8192  # users handled at a time
 NEEDS_IDS = "`users=` is for rows with `audience_ids`, and these have `audience_texts`. Leave it out."
 
 
@@ -74,25 +74,21 @@ class UserVectors:
 
     def __init__(self, encoder: Encoder | nn.Module) -> None:
         self.encoder: Any = encoder
-
-    @property
-    def is_trainable(self) -> bool:
-        is_module = isinstance(self.encoder, nn.Module)
-        return is_module and any(weight.requires_grad for weight in self.encoder.parameters())
+        self.is_trainable = isinstance(encoder, nn.Module) and any(one.requires_grad for one in encoder.parameters())
 
     @torch.no_grad()
-    def encode(self, keys: Sequence[str]) -> np.ndarray:
+    def encode(self, keys: list[str]) -> np.ndarray:
         """(users, D), without gradients."""
-        vectors = getattr(self.encoder, "encode", self.encoder)(list(keys))
+        vectors = getattr(self.encoder, "encode", self.encoder)(keys)
         return np.asarray(vectors.float().cpu() if isinstance(vectors, Tensor) else vectors, dtype=np.float32)
 
-    def encode_for_training(self, keys: Sequence[str]) -> Tensor:
+    def encode_for_training(self, keys: list[str]) -> Tensor:
         """(users, D), with gradients. A module's `encode` may be meant for use after training, and give none."""
         ways = [getattr(self.encoder, "encode", None)]
         if type(self.encoder).forward is not nn.Module.forward:
             ways.append(self.encoder)
-        for encode in ways:
-            vectors = None if encode is None else encode(list(keys))
+        for encode in filter(callable, ways):
+            vectors = encode(keys)
             if isinstance(vectors, Tensor) and (vectors.requires_grad or not torch.is_grad_enabled()):
                 return vectors
         raise InputError(
@@ -102,7 +98,7 @@ class UserVectors:
 
     def knows(self, ids: pa.Array) -> Iterator[np.ndarray]:
         """Whether it knows each of these users, block by block."""
-        return ((self.encode(ids[block].to_pylist()) != -1).any(1) for block in blocks(len(ids), BLOCK))
+        return ((self.encode(ids[block].to_pylist()) != -1).any(1) for block in blocks(len(ids), USERS_AT_ONCE))
 
 
 Users: TypeAlias = UserTable | UserVectors
