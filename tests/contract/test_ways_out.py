@@ -315,3 +315,13 @@ def test_the_figures_of_train_are_those_of_the_saved_model_on_texts_shorter_than
     assert {name: figures[f"test_{name}"] for name in expected} == pytest.approx(expected, abs=1e-3)
     assert on_card(card, f"test_{headline}") == pytest.approx(expected[headline], abs=1e-3)
     assert f"{figures[f'test_{headline}']:.3f}" in figures.summary.splitlines()[0]
+
+
+def test_a_calibration_from_folds_does_not_leave_a_barely_trained_model_worse_than_a_constant(tmp_path):
+    """Its factor is large, and multiplies the chance difference between the folds' bias and the final model's."""
+    classes, texts = zip(*(article(number, 30) for number in range(148)), strict=True)
+    labels = [["b" if kind == 2 else "a"] for kind in classes[:48]]
+    corpus = Corpus.from_tables({"id": list(range(48)), "text": texts[:48], "labels": labels})
+    train(corpus, Run("base", "cnn", training={"max_steps": 10}), tmp_path, split="kfold", folds=2)
+    truth = np.array([LABELS[SEVERAL][kind] for kind in classes[48:]])
+    assert np.square(predicted(tmp_path, list(texts[48:]), SEVERAL)[0] - truth).mean() < truth.var(0).mean()

@@ -328,7 +328,6 @@ def _save(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Ass
 
 
 def _upload(trainer: AudienceTrainer, folder: Path) -> None:
-    trainer.also_published = list(folder.glob(thresholds.FILE))
     try:
         trainer.push_to_hub()
     except Exception:

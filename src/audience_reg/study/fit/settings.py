@@ -18,6 +18,7 @@ from audience_reg.processes import launched
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
 from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
 from audience_reg.training.arguments import AudienceTrainingArguments
+from audience_reg.training.plan import TEACHER_WEIGHT
 from audience_reg.training.rows import labelled_draws
 
 logger = logging.getLogger(__name__)
@@ -152,7 +153,7 @@ def _of_setup(run: Run, recipe: Recipe) -> Settings:
     if not setup.teacher:
         settings["teacher_weight"] = 0.0
     elif is_joint and setup.cosine not in (None, "auto"):  # joint training has a teacher only if one is asked for
-        settings["teacher_weight"] = recipe.teacher_weight
+        settings["teacher_weight"] = TEACHER_WEIGHT
     return settings
 
 
