@@ -44,7 +44,6 @@ from audience_reg.study.fit.outcome import Outcome, teacher_details
 from audience_reg.study.fit.settings import training_arguments, training_rows
 from audience_reg.study.own_model import Classifier
 from audience_reg.study.predictor import TextModel
-from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.assessment import Assessment
 from audience_reg.study.scoring.metrics import trainer_metrics
 from audience_reg.study.setups import Run, get_setup
