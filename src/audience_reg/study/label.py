@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -188,12 +187,11 @@ def _average_those_out_of_reach(
 def _promises(figures: LabelFigures, column: Any) -> Promises:
     """For the label in this column, going by the labelled articles' scores."""
     sample = figures.sample
-    if sample.weighting.is_withheld or sample.weighting.is_partial or sample.alternatives:
+    if not sample.weighting.can_promise:
         raise InputError(
             "No precision can be promised: the labels were picked by hand, or stand for only a part of the corpus. "
             "Use --budget, or label articles from `audience-reg sample`."
         )
-    sample = replace(sample, weighted_by=sample.weighting.for_flagged())
     return {sample.label_names[column]: promises(sample, figures.judged.scores[:, column], sample.truth[:, column])}
 
 

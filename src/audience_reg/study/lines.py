@@ -122,16 +122,19 @@ def threshold_for(
     )
 
 
-def _within_budget(blocks: Blocks, column: int, task: str, budget: float) -> Iterator[Line]:
-    """Flag that share of the lines, the highest scores first. They wait in a file until every score is known.
+def log_odds(outputs: Outputs, column: int) -> np.ndarray:
+    """(n,): a label's, which keep their order where its scores round to 0 or 1."""
+    logits = outputs.logits
+    others = special.logsumexp(np.delete(logits, column, axis=1), axis=1) if outputs.task == SINGLE_LABEL else 0
+    return logits[:, column] - others
 
-    They are ranked by the label's log-odds, which keep their order where scores round to 0 or 1.
-    """
+
+def _within_budget(blocks: Blocks, column: int, task: str, budget: float) -> Iterator[Line]:
+    """Flag that share of the lines, the highest scores first. They wait in a file until every score is known."""
     odds = array("d")
     with tempfile.TemporaryFile("w+", encoding="ascii") as waiting:
         for lines, logits in blocks:
-            others = special.logsumexp(np.delete(logits, column, axis=1), axis=1) if task == SINGLE_LABEL else 0
-            odds.extend(logits[:, column] - others)
+            odds.extend(log_odds(Outputs(logits, task), column))
             waiting.write(json.dumps(lines) + "\n")
 
         count = math.floor(budget * len(odds) + 1e-9)

@@ -17,7 +17,7 @@ from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import whole, write_text
 from audience_reg.study.descriptions import read_descriptions, with_classes
-from audience_reg.study.lines import BYTE_ORDER_MARK, Flagging, spreadsheet_csv
+from audience_reg.study.lines import BYTE_ORDER_MARK, Flagging, log_odds, spreadsheet_csv
 from audience_reg.study.sampling import TOP_SHARE, draw_flagged, draw_round
 from audience_reg.study.scoring.weighting import draws_of
 
@@ -133,7 +133,7 @@ def _judge_unseen(
         return unseen, [], flag
     # Slow to import.
     from audience_reg.study.predictor import load_predictor
-    from audience_reg.study.score import log_odds, outputs_for
+    from audience_reg.study.score import outputs_for
     from audience_reg.study.seen import seen_by
 
     predictors = list(map(load_predictor, models))

@@ -1,3 +1,0 @@
-"""Moved to `lines`."""
-
-from audience_reg.study.lines import spreadsheet_csv  # noqa: F401
