@@ -13,7 +13,7 @@ from gensim.models import Word2Vec
 from sklearn.linear_model import LogisticRegression
 
 from audience_reg.graph import METHODS, FollowGraph, UserGraphEncoder
-from audience_reg.graph.methods.walks import random_walks
+from audience_reg.graph.sparse import random_walks
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib.common import data, parser, record

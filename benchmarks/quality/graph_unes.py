@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score
 
 from audience_reg.data import Corpus, Split, make_splits, select_audiences, synthetic_corpus, visible_labels
 from audience_reg.graph import FollowGraph, UNESClassifier
-from audience_reg.graph.methods.walks import random_walks
+from audience_reg.graph.sparse import random_walks
 from audience_reg.study.fit.graphs import fit_unes
 from audience_reg.study.setups import Run
 

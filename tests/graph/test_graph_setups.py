@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from audience_reg import predict
 from audience_reg.data import Corpus, make_splits, synthetic_corpus, visible_labels
 from audience_reg.errors import InputError
-from audience_reg.graph import METHODS, UserGraphEncoder, fitting
+from audience_reg.graph import METHODS, UserGraphEncoder, encoder
 from audience_reg.storage import memo
 from audience_reg.study.fit import graphs
 from audience_reg.study.setups import Run
@@ -90,8 +90,8 @@ def test_few_labels_of_some_classes_and_no_test_articles_are_enough(corpus, spli
 
 
 def test_runs_with_one_graph_and_seed_share_one_embedding(corpus, split, monkeypatch):
-    fits, prone = [], fitting.prone
-    monkeypatch.setattr(fitting, "prone", lambda *arguments: fits.append(1) or prone(*arguments))
+    fits, prone = [], encoder.prone
+    monkeypatch.setattr(encoder, "prone", lambda *arguments: fits.append(1) or prone(*arguments))
     memo.forget()
     labels, run = visible_labels(corpus, split, 1, 0), Run("unes", relation="followers")
     for changed in [{}, {"setup": "unes+text"}, {"control": "shuffled"}]:

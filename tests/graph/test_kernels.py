@@ -11,8 +11,8 @@ from audience_reg.graph import FollowGraph, sparse
 from audience_reg.graph.methods import deepwalk, networks, prone
 from audience_reg.graph.methods.network_training import Network
 from audience_reg.graph.methods.networks import layer
-from audience_reg.graph.methods.walks import random_walks
 from audience_reg.graph.settings import DeepWalkSettings, ProNESettings
+from audience_reg.graph.sparse import random_walks
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 from scipy.sparse import csr_array
 
-from audience_reg.graph.methods.walks import draw, new_state, random_walks
 from audience_reg.graph.settings import DeepWalkSettings
+from audience_reg.graph.sparse import draw, new_state, random_walks
 from audience_reg.parallel import blocks, in_threads, kernel, progress, thread_count
 
 NEGATIVES_PER_PAIR = 5

@@ -13,9 +13,8 @@ from torch_geometric.nn import ClusterGCNConv, MessagePassing, SAGEConv
 from audience_reg.errors import InputError
 from audience_reg.graph.methods.networks import Batch, Tensors
 from audience_reg.graph.methods.prone import prone
-from audience_reg.graph.methods.walks import sample_neighbours, with_partners
 from audience_reg.graph.settings import GraphSAGESettings, NetworkSettings, ProNESettings
-from audience_reg.graph.sparse import from_pairs
+from audience_reg.graph.sparse import from_pairs, sample_neighbours, with_partners
 from audience_reg.parallel import blocks, progress
 
 DEFAULT_FEATURES = 64  # for a network whose first layer does not say how many it takes

@@ -10,9 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from audience_reg.graph.methods.walks import sample_neighbours, with_partners
 from audience_reg.graph.settings import ClusterGCNSettings, GraphSAGESettings
-from audience_reg.graph.sparse import degrees, induced, neighbour_mean, neighbour_sum, selection
+from audience_reg.graph.sparse import (
+    degrees,
+    induced,
+    neighbour_mean,
+    neighbour_sum,
+    sample_neighbours,
+    selection,
+    with_partners,
+)
 from audience_reg.linalg import unit_rows
 from audience_reg.parallel import blocks, kernel
 
