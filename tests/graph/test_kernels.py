@@ -61,7 +61,7 @@ def test_skip_gram_follows_the_gradient_of_word2vecs_loss(rng, dim):
     )
     expected = torch.stack(torch.autograd.grad(objective, [vectors, contexts])).numpy()
     moved, walk, noise = start.copy(), np.array([[0, 1, 2, -1]], np.int32), np.array([3], np.uint32)
-    deepwalk.skip_gram(walk, moved[0], moved[1], noise, 1, 4, np.float32(1e-3), np.uint64(0))
+    deepwalk.skip_gram(walk, *moved.reshape(2, 4, -1, deepwalk.WIDTH), noise, 1, 4, np.float32(1e-3), np.uint64(0))
     assert np.allclose((moved - start) / 1e-3, expected, atol=0.05)
 
 

@@ -11,7 +11,7 @@ from scipy.sparse import block_array, csr_array
 
 from audience_reg.errors import InputError
 from audience_reg.graph.files import Json, Saved
-from audience_reg.graph.follow_graph import RELATIONS, TEXT, FollowGraph, as_text, places
+from audience_reg.graph.follow_graph import NO_IDS, RELATIONS, TEXT, FollowGraph, as_text, places
 from audience_reg.graph.methods.deepwalk import deepwalk
 from audience_reg.graph.methods.networks import Tensors, cluster_gcn_batches, graphsage_batches, layer
 from audience_reg.graph.methods.prone import prone
@@ -57,6 +57,7 @@ class UserGraphEncoder(Saved):
     config_name = "graph_config.json"
     keys_name = "graph_ids.json"
     tensors_name = "graph.safetensors"
+    summary = "Vectors for social media users, from their place in a graph of follows or shares."
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class UserGraphEncoder(Saved):
         self.dim = require_count("dim", usual_dim if dim is None else dim)
         self.seed = require_count("seed", seed, 0)
         self.relation = self._asked_relation = relation
-        self._keep(pa.array([], TEXT), pa.array([], TEXT), {})
+        self._keep(NO_IDS, NO_IDS, {})
 
     def _keep(self, user_ids: pa.Array, article_ids: pa.Array, tensors: Tensors) -> None:
         # "users" has a row per user. The other tables have one per node that a new user can link to: for follows
@@ -90,9 +91,6 @@ class UserGraphEncoder(Saved):
         self.article_ids = article_ids
         self.tensors = tensors
         self._index: pd.Index | None = None
-
-    def __repr__(self) -> str:
-        return f"UserGraphEncoder({self.method}, {self.relation}, dim={self.dim}, {len(self.user_ids):,} users)"
 
     def fit(self, graph: FollowGraph) -> Self:
         """Embed every user who has an edge in the relation."""
@@ -108,15 +106,15 @@ class UserGraphEncoder(Saved):
             both_ways = _both_ways(edges, relation)
             linked = np.flatnonzero(degrees(both_ways))
             both_ways = induced(both_ways, linked)
-            directed = induced(edges, linked) if getattr(self.settings, "directed", False) else None
-            tensors = self._fit_nodes(both_ways, directed, len(linked))
-            self._keep(graph.user_ids.take(linked), pa.array([], TEXT), tensors)
+            walked = induced(edges, linked) if getattr(self.settings, "directed", False) else both_ways
+            tensors = self._fit_nodes(both_ways, walked, len(linked))
+            self._keep(graph.user_ids.take(linked), NO_IDS, tensors)
         self.relation = relation
         return self
 
-    def _fit_nodes(self, graph: csr_array, directed: csr_array | None, users: int) -> Tensors:
+    def _fit_nodes(self, graph: csr_array, walked: csr_array, users: int) -> Tensors:
         if self.method != OWN_NETWORK:
-            return fit_nodes(self.method, graph, directed, users, self.dim, self.settings, self.seed)
+            return fit_nodes(self.method, graph, walked, users, self.dim, self.settings, self.seed)
         if self._network is None:
             raise InputError("A saved encoder holds no network's code. To fit again, pass the network as `method`.")
         from audience_reg.graph.methods.network_training import fit_own_network  # torch takes seconds to import
@@ -135,7 +133,7 @@ class UserGraphEncoder(Saved):
         core = shares[np.union1d(np.flatnonzero(count > 1), stand_ins)]
         users = core.shape[0]
         nodes = block_array([[None, core], [core.T, None]], format="csr")
-        tensors = self._fit_nodes(nodes, None, users)
+        tensors = self._fit_nodes(nodes, nodes, users)
         tensors = {name: array[users:].copy() if name in NODE_TABLES else array for name, array in tensors.items()}
         # A user's vector is then one function of their articles, whether they are fitted, new or out of fold.
         tensors["users"] = np.concatenate([embed(self.method, tensors, shares[part]) for part in blocks(len(count))])
@@ -219,17 +217,12 @@ class UserGraphEncoder(Saved):
         self._keep(self.user_ids.filter(users), self.article_ids.filter(articles), tensors)
         return {"users' ids and vectors": int((~users).sum()), "articles whose ids name them": int((~articles).sum())}
 
-    def _require_fit(self) -> None:
-        if not self.tensors:
-            raise InputError("This UserGraphEncoder has no vectors yet. Call fit(graph) or from_pretrained first.")
-
     def _write(self, folder: Path) -> None:
         self._require_fit()
         config = {name: getattr(self, name) for name in ("method", "relation", "dim", "seed")}
         config["settings"] = asdict(self.settings)
         ids = {"users": self.user_ids.to_pylist(), "articles": self.article_ids.to_pylist()}
-        summary = f"Vectors of width {self.dim} for social media users, by {self.method} on the {self.relation} graph."
-        self._write_files(folder, config, ids, self.tensors, summary=summary, users=len(self.user_ids), also="")
+        self._write_files(folder, config, ids)
 
     @classmethod
     def _read(cls, folder: Path, config: Json, keys: Json, tensors: Tensors) -> Self:
@@ -259,17 +252,16 @@ def _both_ways(edges: csr_array, relation: str) -> csr_array:
 
 @memoize
 def fit_nodes(
-    method: str, graph: csr_array, directed: csr_array | None, users: int, dim: int, settings: Any, seed: int
+    method: str, graph: csr_array, walked: csr_array, users: int, dim: int, settings: Any, seed: int
 ) -> Tensors:
     """Fit a symmetric graph in which every node has an edge and the first `users` nodes are users.
 
-    Returns "vectors", one row per node, and whatever `embed` needs. DeepWalk walks on `directed` if that is given.
+    Returns "vectors", one row per node, and whatever `embed` needs. DeepWalk follows the edges of `walked`.
     Fits are remembered by their input, so the runs of a comparison share them. Nobody may change the result.
     """
     rng = np.random.default_rng(seed)
     if method == "deepwalk":
-        vectors = deepwalk(graph if directed is None else directed, dim, settings, rng)
-        return with_fold_in(vectors, graph, users, rng)
+        return with_fold_in(deepwalk(walked, dim, settings, rng), graph, users, rng)
     if method == "prone":
         return with_fold_in(prone(graph, dim, settings, rng), graph, users, rng)
 

@@ -25,9 +25,8 @@ tags:
 
 {summary}
 
-**This folder holds personal data:** the ids of {users:,} users and a vector for each, from which their neighbours and
-communities can be inferred. Keep it private unless you may publish that.
-{also}
+**This folder holds personal data:** users' ids and a vector for each, from which their neighbours and communities can
+be inferred. Keep it private unless you may publish that.
 
 ```python
 from audience_reg import {name}
@@ -42,7 +41,13 @@ class Saved:
     config_name: ClassVar[str]
     keys_name: ClassVar[str]
     tensors_name: ClassVar[str]
+    summary: ClassVar[str]  # for the card
     format_version: ClassVar[int] = 1
+    tensors: Tensors  # empty before a fit
+
+    def _require_fit(self) -> None:
+        if not self.tensors:
+            raise InputError(f"This {type(self).__name__} is not fitted yet. Call fit or from_pretrained first.")
 
     def _write(self, folder: Path) -> None:
         raise NotImplementedError
@@ -51,16 +56,17 @@ class Saved:
     def _read(cls, folder: Path, config: Json, keys: Json, tensors: Tensors) -> Self:
         raise NotImplementedError
 
-    def _write_files(self, folder: Path, config: Json, keys: Json, tensors: Tensors, **card: Any) -> None:
+    def _write_files(self, folder: Path, config: Json, keys: Json) -> None:
         texts = {
             self.config_name: json.dumps({"format_version": self.format_version, **config}, indent=1),
             self.keys_name: json.dumps(keys),
-            "README.md": CARD.format(name=type(self).__name__, **card),
+            "README.md": CARD.format(name=type(self).__name__, summary=self.summary),
         }
         for name, text in texts.items():
             (folder / name).write_text(text + "\n", encoding="utf-8")
         # safetensors writes an array's memory as it lies, whatever its strides.
-        save_file({name: np.ascontiguousarray(array) for name, array in tensors.items()}, folder / self.tensors_name)
+        arrays = {name: np.ascontiguousarray(array) for name, array in self.tensors.items()}
+        save_file(arrays, folder / self.tensors_name)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write a new or empty folder, whole or not at all."""

@@ -4,21 +4,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from audience_reg.errors import InputError
 from audience_reg.graph.settings import require_choice
-from audience_reg.graph.sparse import Lookup, edge_counts, from_lookups, from_pairs, induced, mutual
-from audience_reg.parallel import blocks
+from audience_reg.graph.sparse import edge_counts, from_pairs, induced
 
 if TYPE_CHECKING:
     from audience_reg.data import Corpus
 
 RELATIONS = ("followers", "friends", "co-share")
 TEXT = pa.large_string()
+NO_IDS = pa.array([], TEXT)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,8 +46,13 @@ class FollowGraph:
         Repeated edges and self-loops are dropped.
         """
         followers, followees = _columns(followers=followers, followees=followees)
-        ids, sources, targets = _number_pairs(followers, followees)
-        edges = from_lookups(sources, targets, len(followers), len(ids))
+        if followers.type != followees.type:
+            followers = followers.cast(TEXT)
+            followees = followees.cast(TEXT)
+        ids, numbers = _number(pa.chunked_array(followers.chunks + followees.chunks))
+        sources, targets = np.split(numbers, 2)
+        edges = csr_array((sources != targets, (sources, targets)), (len(ids), len(ids)))
+        edges.eliminate_zeros()
         if not edges.nnz:
             raise InputError("The graph is empty: in every edge a user follows themselves. Pass two different columns.")
         return cls(ids, edges)
@@ -117,10 +121,6 @@ class FollowGraph:
     def num_edges(self) -> int:
         return self.edges.nnz
 
-    def __repr__(self) -> str:
-        kind = "follows" if self.article_ids is None else "shares"
-        return f"FollowGraph({self.num_users:,} users, {self.num_edges:,} {kind})"
-
     def adjacency(self, relation: str = "followers") -> csr_array:
         """A boolean matrix with one row per user: every follow, the mutual follows (Eq. 2), or the shares."""
         require_choice("relation", relation, RELATIONS)
@@ -128,7 +128,7 @@ class FollowGraph:
             raise InputError("co-share needs shares, but this graph holds follows. Use FollowGraph.from_shares.")
         if relation != "co-share" and self.article_ids is not None:
             raise InputError(f"{relation} needs follows, but this graph holds shares. Use the relation co-share.")
-        return mutual(self.edges) if relation == "friends" else self.edges
+        return self.edges * self.edges.T if relation == "friends" else self.edges
 
     def prune(self, keep: Any = ()) -> Self:
         """Drop users with under two edges, as the UNES paper does, except those in `keep`: the training sharers.
@@ -169,35 +169,10 @@ def _number(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
 
     Sorting as text makes the numbering, and so a fit, the same for any order of rows and either type of id.
     """
-    distinct = pc.unique(column)
-    text = distinct.cast(TEXT)
-    order = pc.sort_indices(text)
-    return text.take(order), pc.index_in(column, distinct.take(order)).to_numpy()
-
-
-def _number_pairs(first: pa.ChunkedArray, second: pa.ChunkedArray) -> tuple[pa.Array, Lookup, Lookup]:
-    """As `_number`, over two columns together. Each comes back as a function from a range of rows to their places.
-
-    Integers are looked up on demand, so that nothing as long as the columns is made.
-    """
-    if first.type != second.type:
-        first = first.cast(TEXT)
-        second = second.cast(TEXT)
-    if not pa.types.is_integer(first.type):
-        ids, codes = _number(pa.chunked_array(first.chunks + second.chunks))
-        return ids, codes[: len(first)].__getitem__, codes[len(first) :].__getitem__
-    distinct = first[:0].to_numpy()
-    for part in blocks(len(first), 2**21):
-        distinct = np.concatenate([distinct, first[part].to_numpy(), second[part].to_numpy()])
-        distinct.sort()
-        distinct = distinct[np.append(True, distinct[1:] != distinct[:-1])]
-    text = pa.array(distinct).cast(TEXT)
-    order = pc.sort_indices(text)
-    ids = text.take(order)
-    find = pd.Index(distinct[order.to_numpy()]).get_indexer
-    del text, order
-    pa.default_memory_pool().release_unused()  # Arrow keeps what it has freed, which NumPy cannot then use
-    return ids, lambda part: find(first[part].to_numpy()), lambda part: find(second[part].to_numpy())
+    encoded = column.dictionary_encode().combine_chunks()
+    text = encoded.dictionary.cast(TEXT)
+    numbers = pc.subtract(pc.rank(text), 1).cast(pa.int32())
+    return text.sort(), numbers.take(encoded.indices).to_numpy()
 
 
 def places(wanted: pa.Array, ids: pa.Array) -> np.ndarray:
@@ -215,9 +190,9 @@ def _id_column(values: Any, name: str) -> pa.ChunkedArray:
         raise InputError(f"{name} must be a sequence of ids, not one {type(values).__name__}. Put it in a list.")
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         values = _to_arrow(values, name)
-    column = values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
+    column = pa.chunked_array(values)
     if not len(column):
-        return pa.chunked_array([[]], TEXT)
+        return pa.chunked_array(NO_IDS)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_string_view(column.type):

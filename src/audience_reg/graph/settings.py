@@ -1,7 +1,7 @@
 """Each method's settings: our defaults, and the sizes and epochs of the UNES paper."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from audience_reg.errors import InputError
@@ -79,16 +79,17 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Settings:
-    kinds: dict[str, type[Settings]] = {OWN_NETWORK: GraphSAGESettings} if method == OWN_NETWORK else METHODS
-    require_choice("graph method", method, kinds)
+    if method != OWN_NETWORK:
+        require_choice("graph method", method, METHODS)
     require_choice("preset", preset, [None, "paper"])
-    types = {field.name: field.type for field in fields(kinds[method])}
+    kind = METHODS.get(method, GraphSAGESettings)
     chosen = dict(PAPER.get(method, {})) if preset else {}
     for name, value in given.items():
-        require_choice(f"{method} setting", name, types)
-        if types[name] is bool:
+        require_choice(f"{method} setting", name, vars(kind()))
+        default = getattr(kind, name)
+        if isinstance(default, bool):
             chosen[name] = bool(value)
-        elif types[name] is float:
+        elif isinstance(default, float):
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise InputError(f"{name} must be a positive number, not {value!r}.")
             chosen[name] = float(value)
@@ -96,4 +97,4 @@ def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Set
             chosen[name] = None
         else:
             chosen[name] = require_count(name, value, 2 if name in ("walk_length", "batch_size", "cluster_size") else 1)
-    return kinds[method](**chosen)
+    return kind(**chosen)

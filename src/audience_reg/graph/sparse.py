@@ -1,6 +1,5 @@
 """Sums over neighbours, and random walks. A graph here is a boolean CSR matrix; only its pattern is read."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,66 +7,10 @@ from scipy.sparse import csr_array
 
 from audience_reg.parallel import blocks, in_threads, kernel
 
-Lookup = Callable[[slice], np.ndarray]
-
 
 def from_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> csr_array:
     """The matrix of the distinct pairs."""
     return csr_array((np.ones(len(rows), bool), (np.asarray(rows, np.int32), np.asarray(columns, np.int32))), shape)
-
-
-@kernel
-def _scatter(rows: np.ndarray, columns: np.ndarray, free: np.ndarray, indices: np.ndarray, real: np.ndarray) -> None:
-    for edge in range(len(rows)):
-        slot = free[rows[edge]]
-        free[rows[edge]] += 1
-        indices[slot] = columns[edge]
-        if rows[edge] == columns[edge]:
-            real[slot] = False
-
-
-def from_lookups(rows: Lookup, columns: Lookup, count: int, size: int) -> csr_array:
-    """The square matrix of `count` pairs without repeats or self-loops, in little more memory than the result."""
-    parts = blocks(count, 2**20)
-    indptr = np.zeros(size + 1, np.int32 if count < 2**31 else np.int64)
-    for part in parts:
-        np.add.at(indptr[1:], rows(part), indptr.dtype.type(1))
-    np.cumsum(indptr, out=indptr)
-    free = indptr.copy()
-    indices = np.empty(count, np.int32)
-    real = np.ones(count, bool)
-    for part in parts:
-        _scatter(rows(part).astype(np.int32), columns(part).astype(np.int32), free, indices, real)
-    matrix = csr_array((real, indices, indptr), (size, size))
-    matrix.eliminate_zeros()
-    matrix.sum_duplicates()
-    return matrix
-
-
-@kernel
-def _mark_mutual(indptr: np.ndarray, indices: np.ndarray, marks: np.ndarray, counts: np.ndarray) -> None:
-    # Rows are sorted and i only grows, so each row is searched by one cursor that never goes back.
-    cursor = indptr.copy()
-    for i in range(len(counts)):
-        for edge in range(indptr[i], indptr[i + 1]):
-            j = indices[edge]
-            if j > i:
-                while cursor[j] < indptr[j + 1] and indices[cursor[j]] < i:
-                    cursor[j] += 1
-                if cursor[j] < indptr[j + 1] and indices[cursor[j]] == i:
-                    marks[edge] = marks[cursor[j]] = True
-                    counts[i] += 1
-                    counts[j] += 1
-
-
-def mutual(graph: csr_array) -> csr_array:
-    """The edges whose reverse is there too, without the memory of a transpose."""
-    graph.sort_indices()
-    marks = np.zeros(graph.nnz, bool)
-    indptr = np.zeros_like(graph.indptr)
-    _mark_mutual(graph.indptr, graph.indices, marks, indptr[1:])
-    indices = graph.indices[marks]
-    return csr_array((np.ones(len(indices), bool), indices, np.cumsum(indptr, out=indptr)), graph.shape)
 
 
 def selection(places: np.ndarray, width: int) -> csr_array:
@@ -105,12 +48,11 @@ def _sum(indptr: np.ndarray, indices: np.ndarray, row: np.ndarray, column: Any, 
 def neighbour_sum(
     graph: csr_array, x: np.ndarray, row: np.ndarray, column: np.ndarray | None = None, out: np.ndarray | None = None
 ) -> np.ndarray:
-    """out[i] = the sum over i's neighbours j of (row[i] + column[j]) * x[j], in float32.
+    """out[i] = the sum over i's neighbours j of (row[i] + column[j]) * x[j]. All are float32.
 
     Weights of this form need no array as long as the edges. The result does not depend on the number of threads.
     """
     result = np.empty((graph.shape[0], x.shape[1]), np.float32) if out is None else out
-    row = row.astype(np.float32, copy=False)
 
     def work(part: slice) -> None:
         _sum(graph.indptr[part.start : part.stop + 1], graph.indices, row[part], column, x, result[part])
@@ -119,17 +61,22 @@ def neighbour_sum(
     return result
 
 
-def neighbour_mean(graph: csr_array, x: np.ndarray) -> np.ndarray:
-    return neighbour_sum(graph, x, 1 / np.maximum(degrees(graph), 1))
+def neighbour_mean(graph: csr_array, x: np.ndarray, own: np.ndarray | None = None) -> np.ndarray:
+    """The mean of each row's neighbours in `x`. Its `own` state, if given, counts among them."""
+    share = (1 / np.maximum(degrees(graph) + (own is not None), 1)).astype(np.float32)
+    mean = neighbour_sum(graph, x, share)
+    if own is not None:
+        mean += share[:, None] * own
+    return mean
 
 
 @kernel
 def draw(state: np.uint64, bound: int) -> tuple[np.uint64, int]:
     """One step of SplitMix64: the next state, and an integer below `bound` (at most 2**32)."""
     state += np.uint64(0x9E3779B97F4A7C15)
-    bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state, np.int64(((bits >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))  # type: ignore[return-value]
+    bits = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return state, np.int64(((bits >> 32) * np.uint64(bound)) >> 32)  # type: ignore[return-value]
 
 
 def new_state(rng: np.random.Generator) -> np.uint64:

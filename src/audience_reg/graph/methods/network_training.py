@@ -23,13 +23,20 @@ MOST_SAMPLED_HOPS = 3
 
 
 class Network(nn.Module):
-    """Two torch-geometric layers: a tanh after the first, and length 1 after the second."""
+    """Two torch-geometric layers: a tanh after the first, and length 1 after the second.
+
+    In a graph of shares, the last nodes are articles and get no vector. An encoder keeps no edges, and so not the users
+    from whom the articles got their hidden state, only that state.
+    """
+
+    article_states: Tensor
 
     def __init__(self, method: str, features: int, hidden: int, dim: int) -> None:
         super().__init__()
         conv = SAGEConv if method == "graphsage" else ClusterGCNConv
         self.first = conv(features, hidden)
         self.second = conv(hidden, dim)
+        self.register_buffer("article_states", torch.empty(0, hidden))
 
     @staticmethod
     def linears(conv: nn.Module) -> tuple[nn.Linear, nn.Linear]:
@@ -37,7 +44,9 @@ class Network(nn.Module):
         return (conv.lin_l, conv.lin_r) if isinstance(conv, SAGEConv) else (conv.lin_out, conv.lin_root)  # type: ignore[return-value]
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
-        return F.normalize(self.second(torch.tanh(self.first(x, edge_index)), edge_index))
+        users = len(x) - len(self.article_states)
+        hidden = torch.cat([torch.tanh(self.first(x, edge_index)[:users]), self.article_states])
+        return F.normalize(self.second(hidden, edge_index)[:users])
 
     def on_batch(self, batch: Batch) -> Tensor:
         """The same for a batch's targets, through `embedding_bag`, which makes no tensor per edge."""
@@ -59,26 +68,12 @@ class Network(nn.Module):
         return {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
 
 
-class SharesNetwork(Network):
-    """For users and the articles that they shared, which are the last nodes. It returns the users' vectors.
-
-    An encoder keeps no edges, and so not the users from whom the articles got their hidden state, only that state.
-    """
-
-    article_states: Tensor
-
-    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
-        users = len(x) - len(self.article_states)
-        hidden = torch.cat([torch.tanh(self.first(x, edge_index)[:users]), self.article_states])
-        return F.normalize(self.second(hidden, edge_index)[:users])
-
-
 def restore(method: str, tensors: Tensors, shares: bool) -> Network:
     hidden, features = tensors["first.own"].shape
     with torch.random.fork_rng(devices=[]):
-        network = (SharesNetwork if shares else Network)(method, features, hidden, len(tensors["second.own"]))
+        network = Network(method, features, hidden, len(tensors["second.own"]))
     if shares:
-        network.register_buffer("article_states", torch.tensor(tensors["hidden"]))
+        network.article_states = torch.tensor(tensors["hidden"])
     network.float().cpu()
     for name, weight in network.tensors().items():
         weight[:] = tensors[name]
@@ -156,8 +151,10 @@ def fit_own_network(
     network.eval()
     with torch.no_grad():
         if graph.nnz <= MOST_WHOLE_EDGES:
-            return run(inputs, np.stack(graph.nonzero())).float().cpu().numpy()
-        return np.concatenate([embed(np.r_[block]).float().cpu().numpy() for block in blocks(count)])
+            vectors = run(inputs, np.stack(graph.nonzero()))
+        else:
+            vectors = torch.cat([embed(np.r_[block]).cpu() for block in blocks(count)])
+    return vectors.float().cpu().numpy()
 
 
 def _input_width(network: nn.Module) -> int:

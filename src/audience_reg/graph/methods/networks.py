@@ -15,7 +15,6 @@ from audience_reg.graph.sparse import (
     degrees,
     induced,
     neighbour_mean,
-    neighbour_sum,
     sample_neighbours,
     selection,
     with_partners,
@@ -38,22 +37,13 @@ class Batch(NamedTuple):
     offsets: np.ndarray  # (2 * pairs,) where each target's start
 
 
-def aggregate(method: str, links: csr_array, known: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """The mean over each row's links into `known`; Cluster-GCN counts the node's `own` state among them."""
-    counts_itself = method == "cluster_gcn"
-    share = (1 / np.maximum(degrees(links) + counts_itself, 1)).astype(np.float32)
-    mean = neighbour_sum(links, known, share)
-    if counts_itself:
-        mean += share[:, None] * own
-    return mean
-
-
 def layer(method: str, tensors: Tensors, name: str, links: csr_array, own: np.ndarray) -> np.ndarray:
     """The layer "first" or "second" for nodes with state `own`, over all of their links to fitted nodes."""
     known = tensors["inputs" if name == "first" else "hidden"]
     out = np.empty((len(own), len(tensors[f"{name}.bias"])), np.float32)
     for part in blocks(len(own), 65536):
-        out[part] = aggregate(method, links[part], known, own[part]) @ tensors[f"{name}.neighbours"].T
+        mean = neighbour_mean(links[part], known, own[part] if method == "cluster_gcn" else None)
+        out[part] = mean @ tensors[f"{name}.neighbours"].T
         out[part] += own[part] @ tensors[f"{name}.own"].T + tensors[f"{name}.bias"]
     return np.tanh(out, out=out) if name == "first" else unit_rows(out)
 
@@ -83,10 +73,9 @@ def cluster_gcn_batches(
 ) -> Iterator[Batch]:
     """Epoch after epoch, every cluster once. Edges between the clusters of one batch are kept."""
     clusters = partition(graph, settings.cluster_size, rng)
+    steps = min(len(clusters), settings.steps_per_epoch(len(inputs)))
     while True:
-        for chosen in np.array_split(rng.permutation(len(clusters)), settings.steps_per_epoch(len(inputs))):
-            if not len(chosen):
-                continue
+        for chosen in np.array_split(rng.permutation(len(clusters)), steps):
             nodes = np.sort(np.concatenate([clusters[cluster] for cluster in chosen]))
             subgraph = induced(graph, nodes)
             linked = rng.permutation(np.flatnonzero(degrees(subgraph)))[: settings.batch_size]
@@ -96,7 +85,7 @@ def cluster_gcn_batches(
 
 def cluster_gcn_batch(subgraph: csr_array, inputs: np.ndarray, targets: np.ndarray) -> Batch:
     links = subgraph[targets] + selection(targets, len(inputs))
-    return Batch(inputs, aggregate("cluster_gcn", subgraph, inputs, inputs), targets, links.indices, links.indptr[:-1])
+    return Batch(inputs, neighbour_mean(subgraph, inputs, inputs), targets, links.indices, links.indptr[:-1])
 
 
 def partition(graph: csr_array, size: int, rng: np.random.Generator) -> list[np.ndarray]:

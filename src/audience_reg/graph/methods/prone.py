@@ -24,7 +24,7 @@ def prone(graph: csr_array, dim: int, settings: ProNESettings, rng: np.random.Ge
 def factorise(graph: csr_array, dim: int, iterations: int, rng: np.random.Generator) -> np.ndarray:
     """U √S of the matrix log P(j | i) - log noise(j) over the edges, by randomised SVD."""
     degree = degrees(graph)
-    noise = neighbour_sum(graph, (1 / degree).astype(np.float32)[:, None], np.ones(len(degree)))[:, 0] ** 0.75
+    noise = (graph @ (1 / degree).astype(np.float32)) ** 0.75
     row = -np.log(degree).astype(np.float32)
     column = -np.log(noise / noise.sum())
     right = rng.standard_normal((len(degree), dim + SPARE_DIMENSIONS), np.float32)

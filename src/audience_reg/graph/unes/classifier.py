@@ -15,18 +15,18 @@ from audience_reg.errors import InputError
 from audience_reg.features import Tfidf
 from audience_reg.graph.encoder import UserGraphEncoder
 from audience_reg.graph.files import Json, Saved
-from audience_reg.graph.follow_graph import TEXT, FollowGraph, as_text, places
+from audience_reg.graph.follow_graph import NO_IDS, TEXT, FollowGraph, as_text, places
 from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.settings import require_choice, require_count
-from audience_reg.graph.sparse import degrees, selection
+from audience_reg.graph.sparse import selection
 from audience_reg.graph.unes import views
 from audience_reg.graph.unes.calibration import stage_of
 from audience_reg.graph.unes.inputs import (
-    LEAST_OVERLAP,
     TEXT_VIEWS,
     VERSION_1_TOKENS,
     audience_matrix,
     deal_folds,
+    little_overlap,
     number_labels,
     read_texts,
     require_overlap,
@@ -65,6 +65,10 @@ class UNESClassifier(Saved):
     config_name = "unes_config.json"
     keys_name = "unes_keys.json"
     tensors_name = "unes.safetensors"
+    summary = (
+        "Classifies an article from the users who shared it. With `history`, it holds the labels that each user of the "
+        "training articles tended to share."
+    )
     format_version = 3  # 1 and 2 have no masks
 
     def __init__(
@@ -84,8 +88,8 @@ class UNESClassifier(Saved):
         self.calibrate = bool(calibrate)
         self.label_names: list[Any] = []
         self.view_weights: dict[str, float] = {}
-        self._tensors: dict[str, np.ndarray] = {}
-        self._history_ids = pa.array([], TEXT)
+        self.tensors: dict[str, np.ndarray] = {}
+        self._history_ids = NO_IDS
         self._vectorizers: dict[str, Tfidf] = {}
         self._characters: int | None = None
         self._masks: Masks = ()
@@ -145,7 +149,7 @@ class UNESClassifier(Saved):
             voters = np.flatnonzero(tensors["history"].any(axis=1))
             self._history_ids = user_ids.take(voters)
             tensors["history"] = tensors["history"][voters]
-        self._tensors = tensors | {f"{view}.idf": vectorizer.idf for view, vectorizer in vectorizers.items()}
+        self.tensors = tensors | {f"{view}.idf": vectorizer.idf for view, vectorizer in vectorizers.items()}
         self.label_names = names
         self._vectorizers = vectorizers
         self._characters = characters
@@ -206,38 +210,28 @@ class UNESClassifier(Saved):
         self._require_fit()
         user_ids, matrix = audience_matrix(audiences, texts=texts)
         if self.reads_text != (texts is not None):
-            how = ("with", "Pass") if self.reads_text else ("without", "Leave out")
-            raise InputError(f"This UNESClassifier was fitted {how[0]} the articles' texts. {how[1]} `texts`.")
+            how = "with the articles' texts. Pass" if self.reads_text else "without the articles' texts. Leave out"
+            raise InputError(f"This UNESClassifier was fitted {how} `texts`.")
         vectors = self.encoder.encode(user_ids, None if self.encoder.relation == "co-share" else graph)
-        tensors = self._tensors
+        tensors = self.tensors
         history = None
         if self.history:
             history = selection(places(user_ids, self._history_ids), len(self._history_ids)) @ tensors["history"]
         known = matrix @ views.is_known(vectors, history)
-        met = np.count_nonzero(known)
-        shared = np.count_nonzero(degrees(matrix))
-        if met < LEAST_OVERLAP * shared:
-            logger.warning(
-                "The audiences hardly meet the graph: %d of %d hold a user who is in it. "
-                "Check that they use the same user ids as training did.",
-                met,
-                shared,
-            )
+        if complaint := little_overlap(matrix, known):
+            logger.warning("%s is in it. Check that they use the same user ids as training did.", complaint)
         evidence = views.audience_evidence(tensors, self._pool, matrix, vectors, history)
         evidence |= {view: np.empty_like(evidence["vectors"]) for view in self._vectorizers}
         for part in blocks(len(known)) if self.reads_text else ():
             chosen = read_texts(texts, np.r_[part], self._characters, self._masks)
             for view, vectorizer in self._vectorizers.items():
                 evidence[view][part] = views.dense_evidence(tensors, view, vectorizer.transform(chosen))
-        if "stages.bias" in tensors:
-            stage = stage_of(known, len(tensors["stages.bias"]))
-            weights: Any = tensors["stages.weights"][stage].T[:, :, None]
-            bias = tensors["stages.bias"][stage]
-        else:
-            weights = self.view_weights.values()
-            bias = tensors["bias"]
-        pairs = zip(weights, self.view_weights, strict=True)
-        return softmax(bias + sum(weight * evidence[view] for weight, view in pairs), axis=1)
+        stacked = np.stack([evidence[view] for view in self.view_weights], axis=1)
+        if "bias" in tensors:  # the weights do not depend on the number of known sharers
+            return softmax(list(self.view_weights.values()) @ stacked + tensors["bias"], axis=1)
+        stage = stage_of(known, len(tensors["stages.bias"]))
+        logits = np.einsum("av,avc->ac", tensors["stages.weights"][stage], stacked)
+        return softmax(logits + tensors["stages.bias"][stage], axis=1)
 
     def predict(self, audiences: Any, *, graph: FollowGraph | None = None, texts: Sequence[str] | None = None) -> list:
         """The likeliest label of each article."""
@@ -249,7 +243,7 @@ class UNESClassifier(Saved):
         ids = as_text(user_ids, "user_ids")
         self.encoder = self._given_encoder = copy.copy(self.encoder)  # the caller's own is left alone
         removed = self.encoder.erase_users(ids)
-        tensors = self._tensors = dict(self._tensors)
+        tensors = self.tensors
         if self.history:
             stay = places(self._history_ids, ids) < 0
             self._history_ids = self._history_ids.filter(stay)
@@ -261,14 +255,13 @@ class UNESClassifier(Saved):
             names = _names_among(ids.to_pylist(), set(terms))
             stay = np.array([names.isdisjoint(term.split()) for term in terms])
             tensors |= {name: tensors[name][stay] for name in ("words.weight", "words.idf")}
-            options: Json = TEXT_VIEWS["words"] | {"token_pattern": words.token_pattern}
-            self._vectorizers["words"] = Tfidf(terms[stay].tolist(), tensors["words.idf"], **options)
+            self._restore("words", terms[stay].tolist(), words.token_pattern)
             removed["terms that name them"] = int((~stay).sum())
         return removed
 
-    def _require_fit(self) -> None:
-        if not self._tensors:
-            raise InputError("This UNESClassifier is not trained yet. Call fit or from_pretrained first.")
+    def _restore(self, view: str, terms: list[str], token_pattern: str | None) -> None:
+        options = TEXT_VIEWS[view] | {"token_pattern": token_pattern}
+        self._vectorizers[view] = Tfidf(terms, self.tensors[f"{view}.idf"], **options)
 
     def _write(self, folder: Path) -> None:
         self._require_fit()
@@ -283,26 +276,19 @@ class UNESClassifier(Saved):
         }
         terms = {view: vectorizer.terms for view, vectorizer in self._vectorizers.items()}
         keys = {"history": self._history_ids.to_pylist(), "terms": terms}
-        summary = (
-            f"Classifies an article from the users who shared it{' and its text' * self.reads_text}, "
-            f"with {self.encoder.method} vectors from the {self.encoder.relation} graph."
-        )
-        also = "It also names training articles' users, with the labels that each tended to share.\n" * self.history
-        users = len(self.encoder.user_ids)
-        self._write_files(folder, config, keys, self._tensors, summary=summary, users=users, also=also)
+        self._write_files(folder, config, keys)
 
     @classmethod
     def _read(cls, folder: Path, config: Json, keys: Json, tensors: Tensors) -> Self:
         model = cls(UserGraphEncoder.from_pretrained(folder / "encoder"), **config["options"])
         model.label_names = config["labels"]
         model.view_weights = config["view_weights"]
-        model._tensors = tensors
+        model.tensors = tensors
         model._history_ids = pa.array(keys["history"], TEXT)
         model._characters = config.get("characters")
         model._masks = config.get("masks", ())
         for view, terms in keys["terms"].items():
-            options = TEXT_VIEWS[view] | {"token_pattern": config.get("tokens", VERSION_1_TOKENS)[view]}
-            model._vectorizers[view] = Tfidf(terms, tensors[f"{view}.idf"], **options)
+            model._restore(view, terms, config.get("tokens", VERSION_1_TOKENS)[view])
         return model
 
 

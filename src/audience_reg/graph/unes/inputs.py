@@ -8,6 +8,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from audience_reg.data.audiences import parse_audiences
+from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 from audience_reg.features import CHARACTERS, WORDS
 from audience_reg.graph.follow_graph import as_text
@@ -35,10 +36,7 @@ def read_texts(texts: Any, rows: np.ndarray, characters: int | None, masks: Mask
 
     They are masked before they are cut, since no mask would know half an address.
     """
-    if isinstance(texts, pa.Array | pa.ChunkedArray):
-        chosen = texts.take(rows).to_pylist()
-    else:
-        chosen = texts.iloc[rows] if hasattr(texts, "iloc") else (texts[row] for row in rows.tolist())
+    chosen = as_list(texts.take(rows)) if hasattr(texts, "take") else (texts[row] for row in rows.tolist())
     return ["" if pd.isna(text) else mask(str(text), masks).strip()[:characters] for text in chosen]
 
 
@@ -51,16 +49,23 @@ def audience_matrix(audiences: Any, **columns: Any) -> tuple[pa.Array, csr_array
     return as_text(audiences.user_ids, "audiences"), csr_array(audiences.matrix())
 
 
-def require_overlap(user_ids: pa.Array, audiences: csr_array, known: np.ndarray | None) -> None:
-    """Refuse training audiences of which under a tenth hold a `known` user; for co-share (None), a repeat sharer."""
+def little_overlap(audiences: csr_array, known: np.ndarray) -> str:
+    """The start of a complaint if under a tenth of the audiences hold a known user. `known` counts those of each."""
+    met = np.count_nonzero(known)
     total = np.count_nonzero(degrees(audiences))
-    if not total:
+    if met >= LEAST_OVERLAP * total:
+        return ""
+    return f"The audiences hardly meet the graph: {met:,} of {total:,} hold a user who"
+
+
+def require_overlap(user_ids: pa.Array, audiences: csr_array, known: np.ndarray | None) -> None:
+    """Refuse training audiences of which too few hold a `known` user; for co-share (None), a repeat sharer."""
+    if not audiences.nnz:
         raise InputError("No training article has an audience. Add the users who shared each article.")
     wanted = np.bincount(audiences.indices, minlength=len(user_ids)) > 1 if known is None else known
-    met = np.count_nonzero(audiences @ wanted.astype(np.float32))
-    if met >= LEAST_OVERLAP * total:
+    found = little_overlap(audiences, audiences @ wanted)
+    if not found:
         return
-    found = f"The audiences hardly meet the graph: {met:,} of {total:,} hold a user who"
     if known is None:
         raise InputError(
             f"{found} shared another training article too. co-share needs users who come back: "
@@ -74,7 +79,7 @@ def require_overlap(user_ids: pa.Array, audiences: csr_array, known: np.ndarray 
 
 def number_labels(labels: Any) -> tuple[list[Any], np.ndarray]:
     """The sorted names, and each article's place among them or -1."""
-    values = pd.Series(labels.tolist() if hasattr(labels, "tolist") else list(labels))
+    values = pd.Series(as_list(labels))
     if any(isinstance(value, list | tuple | set | np.ndarray) for value in values):
         raise InputError("UNES gives each article one label, and `labels` holds lists. Give a name or number for each.")
     values = values.mask(values < 0 if pd.api.types.is_numeric_dtype(values) else values == "")

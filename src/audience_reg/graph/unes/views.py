@@ -1,7 +1,8 @@
 """The UNES classifier's views of an article: its sharers' vectors, their history, and the text's words and characters.
 
 Each view gives *evidence*: a score per class, which is 0 where it says nothing. *Targets* are (articles, classes), and
-labels are class numbers. Here the views are fitted, and tried on articles that they did not learn from.
+labels are class numbers. A *layer* is (features + 1, classes): the weights, and the bias in the last row. Here the
+views are fitted, and tried on articles that they did not learn from.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +27,6 @@ VECTOR_PENALTIES = (0.3, 1, 3, 10, 100)  # the choices for C in the paper's logi
 TEXT_PENALTY = 3
 Pool = Callable[[csr_array, np.ndarray], np.ndarray]  # audiences, and their users' vectors -> a vector for each
 Teacher = Callable[[np.ndarray], Any]  # class numbers (n,), -1 where unknown -> probabilities (n, classes)
-Dense = tuple[np.ndarray, np.ndarray]  # weight (features, classes) and bias (classes,)
 
 
 def has_vector(vectors: np.ndarray) -> np.ndarray:
@@ -90,8 +90,8 @@ class Views:
             logits = np.empty_like(targets)
             for fold in np.unique(folds):
                 held = folds == fold
-                weight, own_bias = _fit_logistic(vectors[~held], targets[~held], c)
-                logits[held] = vectors[held] @ weight + own_bias + bias
+                layer = _fit_logistic(vectors[~held], targets[~held], c)
+                logits[held] = vectors[held] @ layer[:-1] + layer[-1] + bias
             return self.task.loss(logits, targets)[0]
 
         best = min(VECTOR_PENALTIES, key=loss_out_of_fold)
@@ -120,10 +120,11 @@ class Views:
             )
         return np.where(self.labels[:, None] >= 0, targets, normalize(judged, "l1"))
 
-    def _tensors(self, layers: list[Dense], targets: np.ndarray) -> Tensors:
+    def _tensors(self, layers: list[np.ndarray], targets: np.ndarray) -> Tensors:
         tensors = {}
         for view, layer in zip(self.inputs, layers, strict=True):
-            tensors[f"{view}.weight"], tensors[f"{view}.bias"] = layer
+            tensors[f"{view}.weight"] = layer[:-1]
+            tensors[f"{view}.bias"] = layer[-1]
         tensors["vectors.weight"] /= self.scale
         if self.history:
             taught = targets.any(axis=1, keepdims=True)
@@ -174,29 +175,31 @@ def first_sharers(audiences: csr_array, counted: np.ndarray, most: float) -> csr
     """Each audience while it had `most` of the `counted` users. Rows must still list users in the order of sharing."""
     so_far = np.concatenate([[0], np.cumsum(counted[audiences.indices])])
     early = so_far[1:] - np.repeat(so_far[audiences.indptr[:-1]], degrees(audiences)) <= most
-    indptr = np.concatenate([[0], np.cumsum(early)])[audiences.indptr]
-    return csr_array((audiences.data[early], audiences.indices[early], indptr), audiences.shape)
+    cut = audiences.copy()
+    cut.data *= early
+    cut.eliminate_zeros()
+    return cut
 
 
-def _fit_ridge(x: Any, targets: np.ndarray) -> Dense:
+def _fit_ridge(x: Any, targets: np.ndarray) -> np.ndarray:
     """Least squares, for rows of about length 1. It takes soft targets, and a tenth of logistic regression's time."""
     # Targets sum to 1, so the last class follows from the others. The factor puts evidence near the scale of log-odds.
     scaled = 2 * targets.shape[1] * (targets - targets.mean(axis=0))[:, :-1]
-    model = Ridge(1.0 if issparse(x) else 3.0, tol=0.01).fit(x, scaled)
-    weight = model.coef_.reshape(-1, x.shape[1]).T
-    bias = np.atleast_1d(model.intercept_)
-    return np.column_stack([weight, -weight.sum(axis=1)]), np.append(bias, -bias.sum())
+    layer = _layer_of(Ridge(1.0 if issparse(x) else 3.0, tol=0.01).fit(x, scaled))
+    return np.column_stack([layer, -layer.sum(axis=1)])
 
 
-def _fit_logistic(x: Any, targets: np.ndarray, c: float) -> Dense:
+def _fit_logistic(x: Any, targets: np.ndarray, c: float) -> np.ndarray:
     """Its evidence is log-odds, less those of the class frequencies. There is none for a class without a label."""
-    weight = np.zeros((x.shape[1], targets.shape[1]))
-    bias = np.zeros(targets.shape[1])
+    layer = np.zeros((x.shape[1] + 1, targets.shape[1]))
     seen = targets.any(axis=0)
     if seen.sum() > 1:
-        model = LogisticRegression(C=c, max_iter=1000).fit(x, targets.argmax(axis=1))
-        both = np.array([-0.5, 0.5]) if seen.sum() == 2 else 1  # two classes come as one column
-        weight[:, seen] = model.coef_.T * both
-        bias[seen] = model.intercept_ * both - np.log(targets.sum(axis=0)[seen])
-        bias[seen] -= bias[seen].mean()
-    return weight, bias
+        both = [-0.5, 0.5] if seen.sum() == 2 else 1  # two classes come as one column
+        layer[:, seen] = _layer_of(LogisticRegression(C=c, max_iter=1000).fit(x, targets.argmax(axis=1))) * both
+        bias = layer[-1, seen] - np.log(targets.sum(axis=0)[seen])
+        layer[-1, seen] = bias - bias.mean()
+    return layer
+
+
+def _layer_of(model: Any) -> np.ndarray:
+    return np.vstack([np.atleast_2d(model.coef_).T, model.intercept_])
