@@ -72,9 +72,9 @@ def simulate(design, advantage, rng):
 
 def main():
     args = parser(__doc__).parse_args()
-    rows, rng = [], np.random.default_rng(0)
+    rows, rng = [], np.random.default_rng(7000)
     for name, design in DESIGNS.items():
-        null = np.array([simulate(design, 0, rng) for _ in range(4 if args.quick else 500)])
+        null = np.array([simulate(design, 0, rng) for _ in range(4 if args.quick else 1000)])
         real = np.array([simulate(design, 0.7, rng) for _ in range(4 if args.quick else 50)])
         rows.append(
             {

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from scipy import special
 
 from audience_reg.data import Corpus
 from audience_reg.data.corpus import CorpusSource
@@ -18,7 +17,7 @@ from audience_reg.data.near_copies import near_copies
 from audience_reg.data.probabilities import truth_table
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
-from audience_reg.study.lines import Flagging
+from audience_reg.study.lines import Flagging, log_odds
 from audience_reg.study.predictor import Predictor, Unes, load_predictor
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.assessment import FILE, Assessment, Predictions, Scores, findings_for
@@ -179,13 +178,6 @@ def outputs_for(predictor: Predictor, corpus: Corpus, rows: np.ndarray) -> Outpu
     if isinstance(predictor, Unes) and len(corpus.shares):
         return Outputs.of(predictor.logits_with_shares(corpus)[rows], predictor.config)
     return predictor.outputs(corpus.text_column(rows))
-
-
-def log_odds(outputs: Outputs, column: int) -> np.ndarray:
-    """(n,): a label's, which keep their order where its scores round to 0 or 1."""
-    logits = outputs.logits
-    others = special.logsumexp(np.delete(logits, column, axis=1), axis=1) if outputs.task == SINGLE_LABEL else 0
-    return logits[:, column] - others
 
 
 def _within_budget(odds: np.ndarray, budget: float, places: np.ndarray, sample: TestSet) -> np.ndarray:

@@ -32,7 +32,7 @@ from audience_reg.training.hub.files import public_name
 
 SETTINGS = ("model", "preset", "word_vectors", "max_length", "user_encoder", "text_encoder")
 VIEWS = {"audience": "Who shared", "user_vectors": "Follows"}
-USER_TEXTS = {"description": ("users", "description"), "comment": ("shares", "text"), "posts": ("posts", "text")}
+USER_TEXTS = ("description", "comment", "posts")
 CLASSICAL_TESTS = {
     "McNemar": ("{only_setup_right:.0f} : {only_other_right:.0f}", "mcnemar_p"),
     "t-test on confidence": ("t = {t:.2f}", "t_p"),
@@ -248,8 +248,7 @@ def _user_texts(corpus: Corpus, row: int) -> list[tuple[str, str]]:
     """What the article's first few users wrote, by kind."""
     return [
         (kind, _quote(corpus, 200, text))
-        for kind, (table, column) in USER_TEXTS.items()
-        if pc.any(pc.not_equal(corpus.table(table)[column], "")).as_py()
+        for kind in USER_TEXTS
         for text in select_audiences(corpus, np.array([row]), text=kind, size=3).users()["text"]
     ]
 

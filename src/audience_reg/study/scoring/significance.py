@@ -10,8 +10,12 @@ from scipy import special, stats
 from audience_reg.data.labels import REGRESSION, task_of
 from audience_reg.data.probabilities import decisions, effective_count, truth_table
 from audience_reg.study.scoring.metrics import OF_RANKING, jackknife
-from audience_reg.study.scoring.test_set import CROSS_VALIDATION, IMAGINED, NO_GAIN, Interval, TestSet
+from audience_reg.study.scoring.test_set import IMAGINED, NO_GAIN, Interval, TestSet
 
+# Each article is tested once and trains the other folds' models, which adds to the variance of a score. These factors
+# and the numbers of imagined articles were chosen on development draws.
+CROSS_VALIDATION = 1.5
+CROSS_VALIDATION_IN_VERDICT = 1.8  # two setups may both have learned next to nothing, where the folds matter most
 # One run shows nothing of how runs vary, and two may agree by chance. Until there are more, a score or a
 # difference is taken to have up to this standard deviation from one run to the next.
 ASSUMED_SEED_SD = 0.12
@@ -124,7 +128,7 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
 
 def of_finished(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
     """The interval of a score or a gain of classifiers that are not to be trained again, so no seed matters."""
-    return _around(sample, scores, _squared_margin_of_test(sample, scores, (1 + level) / 2))
+    return _around(sample, scores, _squared_margin_of_test(sample, scores, (1 + level) / 2, CROSS_VALIDATION))
 
 
 def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
@@ -144,7 +148,8 @@ def interval(sample: TestSet, scores: Scores, level: float = 0.95) -> Interval:
         of_runs += (special.ndtri(quantile) * spread) ** 2 / (1 + runs_df) / (seeds * folds)
         if runs_df:
             of_runs = min(of_runs, special.stdtrit(runs_df, (1 + quantile) / 2) ** 2 * variance)
-    return _around(sample, scores, _squared_margin_of_test(sample, scores, quantile) + of_runs)
+    for_folds = CROSS_VALIDATION_IN_VERDICT if scores.is_difference else CROSS_VALIDATION
+    return _around(sample, scores, _squared_margin_of_test(sample, scores, quantile, for_folds) + of_runs)
 
 
 def _around(sample: TestSet, scores: Scores, squared_margin: float) -> Interval:
@@ -156,11 +161,11 @@ def _around(sample: TestSet, scores: Scores, squared_margin: float) -> Interval:
     return Interval(estimate, max(estimate - margin, low - high), min(estimate + margin, high - low))
 
 
-def _squared_margin_of_test(sample: TestSet, scores: Scores, quantile: float) -> float:
+def _squared_margin_of_test(sample: TestSet, scores: Scores, quantile: float, for_folds: float) -> float:
     """For test sets like this one, and other weights that the data allows."""
     if not sample.degrees_of_freedom:
         return np.inf
-    variance = scores.variance_of_articles * (CROSS_VALIDATION if np.ptp(sample.folds) else 1)
+    variance = scores.variance_of_articles * (for_folds if np.ptp(sample.folds) else 1)
     variance += np.var(scores.without.get("weights", 0))
     in_gain = IMAGINED_IN_RANKING_GAIN if scores.metric in OF_RANKING else IMAGINED_IN_GAIN
     variance += (in_gain if scores.is_difference else IMAGINED) * sample.step(scores.metric) ** 2

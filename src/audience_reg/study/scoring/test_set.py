@@ -16,9 +16,6 @@ from audience_reg.data.probabilities import are_rare, effective_count, label_sha
 from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS, OF_RANKING, OVERALL, ranked_labels
 from audience_reg.study.scoring.weighting import Weighting
 
-# Each article is tested once and trains the other folds' models, which adds to the variance of a score. This factor
-# and the numbers of imagined articles were chosen on development draws of the rare-class corpora.
-CROSS_VALIDATION = 1.5
 # No error among n articles does not make the error rate 0. So a variance gets so many imagined articles' worth.
 IMAGINED = 2
 UNSEEN_ERRORS = 3  # so many may be missing from a sample that shows none
