@@ -135,7 +135,7 @@ def label(folder, articles):
 
 def train(folder, articles):
     invent(folder / "corpus", articles)
-    no_folds = ["--test_size", 0.2] if QUICK else []
+    no_folds = ["--split", "stratified", "--validation_size", 0.2] if QUICK else []
     found = cost("train", folder / "corpus", "--output_dir", folder / "model", *no_folds)
     return [{"Articles": f"{articles:,}", **found}]
 
