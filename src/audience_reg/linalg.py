@@ -64,6 +64,11 @@ def unit_rows(vectors: Any, shortest: float = 0.0) -> Any:
     return vectors
 
 
+def has_vector(vectors: np.ndarray) -> np.ndarray:
+    """(n,) bool. An encoder gives a user whom it does not know a row of -1."""
+    return (vectors != -1).any(axis=1)
+
+
 def compact(matrix: Any) -> tuple[np.ndarray, Any]:
     """The columns of a CSR matrix that have an entry, and the matrix of those alone. Entries keep their order."""
     columns, places = np.unique(matrix.indices, return_inverse=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from audience_reg.data.values import as_list, is_missing, to_python
@@ -101,6 +102,15 @@ def strata(labels: np.ndarray) -> np.ndarray:
         numbers = np.searchsorted(np.quantile(known, np.arange(1, ranges) / ranges), known)
     found[labelled] = np.unique(numbers, return_inverse=True)[1]
     return found
+
+
+def deal_folds(labels: np.ndarray, groups: Any, rng: np.random.Generator, count: int) -> np.ndarray:
+    """A fold for each article. Groups stay whole, and each class is spread evenly. No group means a group of one."""
+    groups = np.full(len(labels), -1) if groups is None else pd.factorize(pd.Series(list(groups)))[0]
+    groups = np.where(groups < 0, groups.max() + np.cumsum(groups < 0), groups)
+    kind = pd.Series(labels).groupby(groups).max().to_numpy()
+    order = rng.permutation(len(kind))
+    return order[kind[order].argsort(kind="stable")].argsort()[groups] % count
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def records_of_audiences(members: Any, surprises: np.ndarray, weights: Any = 1.0
     """
     others = members.getnnz(axis=0) - 1
     members = members[:, others > 0]
-    shrunk = members.multiply((weights / (others + IMAGINED_SHARES))[others > 0]).astype(np.float32).tocsr()
+    shrinkage = (weights / (others + IMAGINED_SHARES))[others > 0, None].astype(np.float32)
     flat = surprises.reshape(len(surprises), -1)
-    totals = matmul(shrunk, matmul(members.T, flat)) - np.asarray(shrunk.sum(axis=1)) * flat
+    totals = matmul(members, shrinkage * matmul(members.T, flat)) - matmul(members, shrinkage) * flat
     return pooled(totals, members.getnnz(axis=1)[:, None].astype(np.float32)).reshape(surprises.shape)

@@ -33,7 +33,7 @@ from audience_reg.training.teacher.learners import (
 )
 from audience_reg.training.teacher.neighbours import normalised
 from audience_reg.training.teacher.stacking import Stack
-from audience_reg.training.teacher.views import CommonTexts, View, audience_views, common_texts, dense_view, text_view
+from audience_reg.training.teacher.views import View, audience_views, dense_view, text_view
 
 # The permutation test of a view
 PERMUTATIONS = 300
@@ -50,10 +50,11 @@ AUDIENCE_PRIOR = (0.15, 0.3, 0.55)  # one view of the audience tells: the text, 
 ONE_GRAPH_PRIOR = (0.2, 0.8)  # one of several audience graphs tells: the text, propagation on both together
 JOINT_PRIORS = ((0.8, 0.2), (0.2, 0.8))  # text and audience tell together: propagation, retraining
 # In the last stack: the first one, what it teaches a model of the text, and the users' records.
-LAST_PRIORS = ((0.6, 0.4, 0), (0.3, 0.7, 0), (0.5, 0, 0.5), (0.3, 0.35, 0.35))
+LAST_PRIORS = ((0.6, 0.4, 0), (0.1, 0.9, 0), (0.6, 0.2, 0.2), (0, 0.25, 0.75))
 LAST_ROUNDS = 2
 LEAST_PRETRAINED_SHARE = 0.25  # of the first stack, for that model of the text to read the pretrained vectors too
-NEIGHBOUR_GAIN = 0.6  # in that model of the text, the weight of the neighbours' votes beside 1 for the ridge
+NEIGHBOUR_GAIN = 0.5  # in that model of the text, beside 1 for the ridge: the weight of the neighbours' votes,
+NAME_GAIN = 0.5  # and that of the classes' descriptions
 
 JOINT_PROPAGATION_GAIN = 3  # where text and audience are retrained together: the weight of propagation in the start,
 AUDIENCE_LINK_GAIN = 3  # and that of the audience's own links in the vote
@@ -85,7 +86,7 @@ def judge_whole(articles: Articles, seed: int, only_test: bool) -> Judgement:
         graph = views[USER_IDS].graph if USER_IDS in views else None
         beliefs = likelihood.values
         if not only_test or (views and not likelihood.known.all()):  # else the test needs no guesses from the text
-            ensemble = copy(_text_ensemble(replace(articles, audiences=AudienceData()), common_texts.get(), seed))
+            ensemble = copy(_text_ensemble(replace(articles, audiences=AudienceData()), seed))
             beliefs = likelihood.beliefs(ensemble.stack.logits)
         informative = [name for name in views if _is_informative(name, views[name], beliefs, likelihood.known, seed)]
         if only_test:
@@ -96,9 +97,9 @@ def judge_whole(articles: Articles, seed: int, only_test: bool) -> Judgement:
 
 
 @memoize
-def _text_ensemble(articles: Articles, common: CommonTexts | None, seed: int) -> "Ensemble":
+def _text_ensemble(articles: Articles, seed: int) -> "Ensemble":
     """A teacher, its control and self-training all start from this."""
-    return Ensemble(articles, text_view(articles.texts, common), random_stream(seed, "folds"))
+    return Ensemble(articles, text_view(articles.texts, articles.common_texts), random_stream(seed, "folds"))
 
 
 def random_stream(seed: int, purpose: str) -> np.random.Generator:
@@ -210,11 +211,10 @@ class Ensemble:
         vectors = []
         ridged = []
         for name, view in progress("Reading audiences", views.items()):
-            dense: View | None = view
-            if sparse.issparse(view.features):
-                self._add([name], sparse_ridge(view.features, folds))
-                dense = view.svd_view
-            if dense:
+            dense = view.svd_view or view
+            if sparse.issparse(dense.features):
+                self._add([name], sparse_ridge(dense.features, folds))
+            else:
                 scores = ridge(dense.features, folds)
                 scores += self._named * ~scores.any(0)  # only its description can start a class without a label
                 retrained = retrain(scores.copy(), dense.features, dense.graph, folds)
@@ -235,7 +235,7 @@ class Ensemble:
             learners = [self._add([*text_names, *views], found) for found in (scores, retrained)]
             for shares in JOINT_PRIORS:
                 self._blend(shares, *learners)
-        self._members = views[USER_IDS].members if USER_IDS in views else None
+        self._members = views[USER_IDS].features if USER_IDS in views else None
         self._restack()
 
     def finish(self, of_audience: list[str]) -> tuple[dict[str, float], np.ndarray, Callable[[], np.ndarray]]:
@@ -247,8 +247,7 @@ class Ensemble:
         first = self.stack
         pretrained_share = first.shares @ [TEXT_VECTORS in names for names in self._views]
         reading = self._readings[-1 if pretrained_share > LEAST_PRETRAINED_SHARE else 0]
-        smooth = ridge_smoother(np.hstack(reading.vectors))
-        near = graph_smoother(reading.closest)
+        gains = {ridge_smoother(np.hstack(reading.vectors)): 1.0, graph_smoother(reading.closest): NEIGHBOUR_GAIN}
         start = np.zeros_like(self._scores[1])
         for weight, scores in zip(first.weights.tolist(), self._scores, strict=True):
             if scores.ndim == 3:
@@ -259,9 +258,9 @@ class Ensemble:
         priors = np.array(LAST_PRIORS)[:2, :2] if self._members is None else np.array(LAST_PRIORS)
         for _ in progress("Stacking", range(1 if folds.has_many_classes else LAST_ROUNDS)):
             votes = folds.votes(guesses)
-            taught = [folds.standardise(smooth(votes)) + NEIGHBOUR_GAIN * folds.standardise(near(votes))]
-            if self._members is not None:
-                taught.append(records_of_audiences(self._members, votes))
+            taught = [folds.taught(votes, gains, NAME_GAIN * self._named)]
+            if self._members is not None:  # a few articles have far more known users than the rest
+                taught.append(np.arcsinh(folds.standardise(records_of_audiences(self._members, votes))))
             taught = [folds.standardise(scores) for scores in taught]
             stack_on = partial(_last_stack, list(map(folds.out_of_fold, taught)), priors, folds, scale)
             last = stack_on(first.logits)

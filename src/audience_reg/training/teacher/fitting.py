@@ -10,9 +10,10 @@ from scipy.sparse import csr_matrix
 from audience_reg.data.audience_data import AudienceData, Encoder
 from audience_reg.data.labels import REGRESSION, is_labelled, task_of
 from audience_reg.errors import InputError
-from audience_reg.training.teacher import inputs, parts
+from audience_reg.training.teacher import inputs, parts, views
 from audience_reg.training.teacher.classes import Descriptions, checked_descriptions
 from audience_reg.training.teacher.inputs import UserLists
+from audience_reg.training.teacher.views import CommonTexts
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +49,10 @@ class AudienceTeacher:
     informative_views: list[str]
     audience_graph: csr_matrix | None
 
-    def __init__(self, use_audience: bool = True, seed: int = 0) -> None:
+    def __init__(self, use_audience: bool = True, seed: int = 0, *, common_texts: CommonTexts | None = None) -> None:
         self.use_audience = use_audience
         self.seed = seed
+        self._common_texts = common_texts
 
     def fit(
         self,
@@ -101,7 +103,10 @@ class AudienceTeacher:
             users = inputs.checked_audiences(len(texts), audiences, user_texts, user_vectors)
             if not users.kinds:
                 logger.warning("The teacher was given no audiences, so it judges by the text alone.")
-        articles = inputs.Articles(texts, labels, outputs, copies, text_vectors, users, descriptions, class_vectors)
+        common = self._common_texts or views.common_texts.get()
+        articles = inputs.Articles(
+            texts, labels, outputs, copies, text_vectors, users, descriptions, class_vectors, common
+        )
 
         found = parts.judge(articles, self.seed, only_test=not judge)
         self.informative_views, self.audience_graph, self.view_weights, logits, self._cross_fitted = found

@@ -15,8 +15,24 @@ from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, UNLA
 from audience_reg.data.values import as_list, is_missing
 from audience_reg.errors import InputError
 from audience_reg.training.teacher.likelihoods import LIKELIHOODS, Likelihood
+from audience_reg.training.teacher.views import CommonTexts
 
-Texts: TypeAlias = Sequence[str | None] | pa.Array | pa.ChunkedArray
+
+@dataclass(frozen=True)
+class StoredTexts:
+    """The texts of some rows of a corpus, which stay in its files until they are taken."""
+
+    corpus: Any
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: np.ndarray) -> pa.Array:
+        return self.corpus.text_column(self.rows[places])
+
+
+Texts: TypeAlias = Sequence[str | None] | pa.Array | pa.ChunkedArray | StoredTexts
 Labels = Sequence[Any] | np.ndarray
 UserLists = Audiences | Sequence[Sequence[str]]  # for each article, its users' ids or texts
 
@@ -44,6 +60,7 @@ class Articles:
         text_vectors: From a pretrained model.
         descriptions: A text for each output, which may be empty.
         class_vectors: Of those texts, from the same model.
+        common_texts: Those of the texts that other teachers read too.
     """
 
     texts: pa.Array
@@ -54,6 +71,7 @@ class Articles:
     audiences: AudienceData
     descriptions: list[str]
     class_vectors: np.ndarray | None
+    common_texts: CommonTexts | None = None
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -71,6 +89,8 @@ class Articles:
 
 def checked_texts(texts: Texts) -> pa.Array:
     """One Arrow array, in which a missing text is an empty one."""
+    if isinstance(texts, StoredTexts):
+        return texts
     if isinstance(texts, str):
         raise InputError("texts is one string. Give a list with a text for each article.")
     column: Any = texts
@@ -156,7 +176,7 @@ def checked_copies(copies: Sequence[int] | np.ndarray | None, texts: pa.Array, k
     """A number for each article, shared by labelled copies. Unless given, copies are found as in a corpus."""
     if copies is None:
         numbers = -1 - np.arange(len(known))
-        numbers[known] = copies_among(texts.filter(known))
+        numbers[known] = copies_among(texts.take(np.flatnonzero(known)))
         return numbers
     if np.shape(copies) != known.shape:
         raise InputError(f"copies has the shape {np.shape(copies)}. Give a number for each of {len(known)} texts.")

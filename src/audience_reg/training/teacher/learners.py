@@ -15,7 +15,8 @@ from scipy.sparse import csr_matrix
 from sklearn.linear_model import ridge_regression
 from sklearn.preprocessing import KernelCenterer
 
-from audience_reg.linalg import matmul
+from audience_reg.data.labels import deal_folds
+from audience_reg.linalg import compact, matmul
 from audience_reg.parallel import blocks, in_blocks, progress
 from audience_reg.training.teacher.likelihoods import Likelihood, SingleLabel
 from audience_reg.training.teacher.terms import Terms, by_blocks
@@ -52,21 +53,19 @@ class Folds:
         self.likelihood = likelihood
         self.known = known
 
-        # Groups of copies go round the folds, one stratum after another.
-        groups = pd.Series(known).groupby(copies[known], sort=False)
-        sizes = groups.transform("size").to_numpy()
-        is_placeholder = sizes > len(known) / 2  # a text that most articles have
-        group, leaders = pd.factorize(np.where(is_placeholder, known, groups.transform("first")))
         classes = likelihood.values.shape[1]
         self.has_many_classes = classes > MANY_CLASSES
         is_small = len(known) < 500 and likelihood.values.size < 10**4
-        folds = min(len(leaders), 10 if is_small else 3 if self.has_many_classes else 5)
-        turn_of_group = likelihood.strata[leaders].argsort(kind="stable").argsort()
+        folds = 10 if is_small else 3 if self.has_many_classes else 5
+        groups = pd.Series(known).groupby(copies[known])
+        sizes = groups.transform("size").to_numpy()
+        is_placeholder = sizes > len(known) / 2  # a text that most articles have
         self.fit_of = np.zeros(articles, np.int64)  # the fit that goes without each article's label
-        self.fit_of[known] = 1 + turn_of_group[group] % folds
+        leaders = np.where(is_placeholder, known, groups.transform("first"))
+        self.fit_of[known] = 1 + deal_folds(likelihood.strata[known], leaders, rng, folds)
 
         # These three have a row for each of `known`.
-        fits = np.arange(folds + 1)
+        fits = np.arange(self.fit_of.max() + 1)
         self.seen = (self.fit_of[known, None] != fits)[:, :, None]
         self.values = likelihood.values[known, None]
         means = (self.values * self.seen).sum(0) / self.seen.sum(0)
@@ -78,24 +77,17 @@ class Folds:
         self.covers_every_class = is_predictable.all()
         self.held_out = known[is_predictable & (is_placeholder | (groups.cumcount().to_numpy() ** 2 < sizes))]
 
-        self.sample = np.sort(rng.permutation(articles)[: max(SAMPLE, SAMPLE_PER_CLASS * classes)])
-        fit_of_sample = self.fit_of[self.sample, None]
+        self._sample = np.sort(rng.permutation(articles)[: max(SAMPLE, SAMPLE_PER_CLASS * classes)])
+        fit_of_sample = self.fit_of[self._sample, None]
         self._unseen = ((fit_of_sample == 0) | (fit_of_sample == fits)).astype(np.float32)
 
-    def moments(self, sampled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean for each fit and class, and 1 / spread, of the `sample`'s scores where a fit saw no label."""
+    def standardise(self, scores: np.ndarray) -> np.ndarray:
+        """Mean 0 and variance about 1, in place, among the articles whose labels a fit lacks."""
+        sampled = scores[self._sample]
         counts = self._unseen.sum(0)[:, None] + 5  # a few articles say little about the mean
         mean = np.einsum("nfc,nf->fc", sampled, self._unseen) / counts
-        centred = sampled - mean
-        squares = np.einsum("nfc,nf->c", centred**2, self._unseen) / self._unseen.sum()
-        spread = (squares * squares.mean()) ** 0.25  # halfway to each class's own, or a rare one would stay faint
-        return mean, 1 / np.where(spread > 1e-7, spread, np.float32("inf"))
-
-    def standardise(self, scores: np.ndarray) -> np.ndarray:
-        """Mean 0 and variance about 1, in place."""
-        mean, scale = self.moments(scores[self.sample])
         scores -= mean
-        scores *= scale
+        scores /= _spread(np.einsum("nfc,nf->c", (sampled - mean) ** 2, self._unseen) / self._unseen.sum())
         return scores
 
     def votes(self, scores: np.ndarray) -> np.ndarray:
@@ -105,59 +97,63 @@ class Folds:
         votes -= votes.mean(0, dtype=np.float64)
         return votes
 
+    def taught(self, votes: np.ndarray, gains: dict[Smoother, float], start: np.ndarray | float) -> np.ndarray:
+        """`start`, and what each smoother makes of the `votes`, by its gain."""
+        return sum((gain * self.standardise(smooth(votes)) for smooth, gain in gains.items()), np.float32(start))
+
     def out_of_fold(self, scores: Any) -> np.ndarray:
         """(articles, classes): each article as scored by the fullest fit that lacks its label, unless it is already."""
         return scores[np.arange(len(scores)), self.fit_of] if np.ndim(scores) == 3 else scores
 
 
+def _spread(variances: np.ndarray) -> np.ndarray:
+    """What to divide each class's scores by: halfway to its own deviation, or a rare class would stay faint."""
+    spread = (variances * variances.mean()) ** 0.25
+    return np.where(spread > 1e-7, spread, np.float32("inf"))
+
+
 def sparse_ridge(features: csr_matrix | Terms, folds: Folds) -> np.ndarray:
-    """(articles, classes): ridge regression on the labelled articles, solved in the dual.
+    """(articles, classes), out of fold: ridge regression on the labelled articles, solved in the dual.
 
-    A wide matrix is costly to read, so unlabelled articles are scored by fit 0 only.
+    A wide matrix is costly to read, so only fit 0 scores all of it.
     """
-    labelled = features[folds.known[:MAX_RIDGE_LABELS]]
-    used = np.flatnonzero(labelled.getnnz(axis=0))  # other columns get no weight
-    transposed = labelled[:, used].T.tocsr()
-    coefficients = _dual_ridge(transposed, folds)
-    fits, classes = coefficients.shape[1:]
-    rows = np.union1d(folds.known, folds.sample)  # that every fit scores
-    chosen = features[rows][:, used]
-    by_fit = np.empty((len(rows), fits, classes), np.float32)
-    scores = np.empty((features.shape[0], classes), np.float32)
-    for block in progress("Fitting the ridge", blocks(classes, 1 + MAX_WEIGHTS // (fits * features.shape[1] + 1))):
-        weights = matmul(transposed, coefficients[:, :, block])
-        by_fit[:, :, block] = matmul(chosen, weights)
-        if len(rows) < len(scores):
-            of_fit_0 = np.zeros((features.shape[1], weights.shape[2]), np.float32)
-            of_fit_0[used] = weights[:, 0]
-            scores[:, block] = np.vstack(by_blocks(features, partial(matmul, values=of_fit_0), "Judging texts"))
-    scores[rows] = by_fit[np.arange(len(rows)), folds.fit_of[rows]]
-    mean, scale = folds.moments(by_fit[np.searchsorted(rows, folds.sample)])
-    return (scores - mean[folds.fit_of]) * scale
+    rows = folds.known[:MAX_RIDGE_LABELS]
+    labelled = features[rows]
+    coefficients, fitted = _dual_ridge(compact(labelled)[1], folds)
+    scores = np.empty(folds.likelihood.values.shape, np.float32)
+    for block in progress("Fitting the ridge", blocks(scores.shape[1], 1 + MAX_WEIGHTS // (features.shape[1] + 1))):
+        weights = labelled.T @ coefficients[:, 0, block]
+        scores[:, block] = np.vstack(by_blocks(features, partial(matmul, values=weights), "Judging texts"))
+    scores -= scores[rows].mean(0)
+    scores[rows] = fitted[np.arange(len(rows)), folds.fit_of[rows]]
+    return (scores - scores.mean(0)) / _spread(scores.var(0))
 
 
-def _dual_ridge(transposed: csr_matrix, folds: Folds) -> np.ndarray:
-    """(labels, fits, classes): the coefficients of the first of `folds.known`, from their transposed features."""
-    labelled = transposed.T.tocsr()
+def _dual_ridge(labelled: csr_matrix, folds: Folds) -> tuple[np.ndarray, np.ndarray]:
+    """The coefficients of the first of `folds.known`, which have these features, and each fit's scores for them."""
+    transposed = labelled.T.tocsr()
     labels = labelled.shape[0]
     seen = folds.seen[:labels]
 
     def centred(values: np.ndarray) -> np.ndarray:
-        """Among the labels that each fit sees, which stands in for an intercept."""
-        mean = (values * seen).sum(0) / seen.sum(0, dtype=np.float32).clip(min=1)
-        return (values - mean) * seen
+        """By the labels that each fit sees, which stands in for an intercept."""
+        return values - (values * seen).sum(0) / seen.sum(0, dtype=np.float32).clip(min=1)
 
-    targets = centred(folds.targets[:labels])
-    if labels > max(MAX_KERNEL_LABELS, KERNEL_LABELS_PER_CLASS * targets.shape[2]):
-        return _solve(lambda x: x + centred(matmul(labelled, matmul(transposed, centred(x)))), targets)
+    def scores_of(coefficients: np.ndarray) -> np.ndarray:
+        return centred(matmul(labelled, matmul(transposed, coefficients)))
+
+    found = centred(folds.targets[:labels]) * seen
+    if labels > max(MAX_KERNEL_LABELS, KERNEL_LABELS_PER_CLASS * found.shape[2]):
+        found = _solve(lambda x: x + scores_of(x) * seen, found)
+        return found, scores_of(found)
     gram = np.vstack(
         list(in_blocks(lambda rows: (labelled[rows] @ transposed).toarray(), labels, 512, "Comparing labels"))
     )
     for fit, rows in enumerate(seen[:, :, 0].T):
         kernel = KernelCenterer().fit_transform(gram[np.ix_(rows, rows)])
         kernel[np.diag_indices_from(kernel)] += 1
-        targets[rows, fit] = cho_solve(cho_factor(kernel, overwrite_a=True), targets[rows, fit])
-    return targets
+        found[rows, fit] = cho_solve(cho_factor(kernel, overwrite_a=True), found[rows, fit])
+    return found, centred(matmul(gram, found))
 
 
 def ridge(vectors: np.ndarray, folds: Folds) -> np.ndarray:
@@ -175,15 +171,12 @@ def propagate(graph: csr_matrix, folds: Folds, named: np.ndarray | float = 0.0) 
 
     `named` is what the classes' descriptions add before the vote.
     """
-    links = _links(graph)
+    near = graph_smoother(graph)
     targets = np.zeros((graph.shape[0], *folds.targets.shape[1:]), np.float32)
     targets[folds.known] = folds.targets
-    spread = folds.standardise(_solve(lambda x: x - REACH * matmul(links, x), targets))
+    spread = folds.standardise(_solve(lambda x: x - REACH * near(x), targets))
     spread = folds.standardise(np.arcsinh(spread))  # copies of a labelled article would dwarf the rest
-    scores = spread = folds.standardise(spread + named)
-    for _ in range(1 if folds.has_many_classes else VOTING_ROUNDS):
-        scores = folds.standardise(spread + folds.standardise(matmul(links, folds.votes(scores))))
-    return scores
+    return _improve(spread + named, {near: 1.0}, VOTING_ROUNDS, folds)
 
 
 def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, folds: Folds) -> np.ndarray:
@@ -192,18 +185,17 @@ def retrain(start: np.ndarray, vectors: np.ndarray, graph: csr_matrix | None, fo
     Thousands of fair guesses teach more than a few labels. No article's own guess counts for it, so none is
     merely confirmed.
     """
-    smooth = ridge_smoother(vectors)
-    near = None if graph is None else graph_smoother(graph)
-    start = folds.standardise(start)
-    scores = start
-    for _ in progress("Retraining", range(1 if folds.has_many_classes else RETRAINING_ROUNDS)):
-        votes = folds.votes(scores)
-        scores = folds.standardise(smooth(votes))
-        scores *= RETRAINING_GAIN
-        scores += start
-        if near:
-            scores += folds.standardise(near(votes))
-        folds.standardise(scores)
+    gains = {ridge_smoother(vectors): RETRAINING_GAIN}
+    if graph is not None:
+        gains[graph_smoother(graph)] = 1.0
+    return _improve(start, gains, RETRAINING_ROUNDS, folds)
+
+
+def _improve(start: np.ndarray, gains: dict[Smoother, float], rounds: int, folds: Folds) -> np.ndarray:
+    """In each round, add to the `start` what each smoother makes of the latest guesses."""
+    scores = folds.standardise(start)
+    for _ in progress("Retraining", range(1 if folds.has_many_classes else rounds)):
+        scores = folds.standardise(folds.taught(folds.votes(scores), gains, start))
     return scores
 
 
@@ -224,18 +216,13 @@ def ridge_smoother(vectors: np.ndarray) -> Smoother:
 
 
 def graph_smoother(graph: csr_matrix) -> Smoother:
-    """Sums the values of each article's neighbours."""
-    return partial(matmul, _links(graph))
-
-
-def _links(graph: csr_matrix) -> csr_matrix:
-    """Each link divided by the roots of both its ends' degrees."""
+    """Sums the values of each article's neighbours. A link is divided by the roots of both its ends' degrees."""
     degrees = np.asarray(graph.sum(1)).ravel()
     damping = LONE_LINK_DAMPING * degrees.mean() or 1
     scale = (1 / np.sqrt(degrees + damping)).astype(np.float32)
     weights = graph.data * scale[graph.indices]
     weights *= np.repeat(scale, np.diff(graph.indptr))
-    return csr_matrix((weights, graph.indices, graph.indptr), graph.shape)
+    return partial(matmul, csr_matrix((weights, graph.indices, graph.indptr), graph.shape))
 
 
 def _solve(apply: Callable[[np.ndarray], np.ndarray], targets: np.ndarray) -> np.ndarray:

@@ -17,12 +17,13 @@ from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.features import smooth_idf, weigh
-from audience_reg.linalg import commonest, compact, leading_axes, matmul, unit_rows
+from audience_reg.linalg import commonest, compact, has_vector, leading_axes, matmul, unit_rows
 from audience_reg.parallel import blocks, in_blocks
 from audience_reg.storage.memo import content_hash, memoize
 from audience_reg.training.teacher.neighbours import find_neighbours, is_large, searchable
 from audience_reg.training.teacher.terms import WORD_COLUMNS, Terms, by_blocks, word_sets
 
+RUNS = (4, 4)  # characters. Runs of 2 to 5 take nearly twice the time, and teach no more
 SHARE_NEIGHBOURS = 50  # links of each article in the graph of who shared what
 AUDIENCE_SIZE_POWER = -0.35  # a large audience meets many others by chance
 USER_ACTIVITY_POWER = -0.5  # a user who shares much says less about each pair of articles
@@ -35,18 +36,17 @@ WRITERS = 8192  # users whose texts are read at once
 
 
 class View(NamedTuple):
-    """`features` (n, D) has rows of length 1 or 0. `graph` (n, n) is symmetric, and its weights sum to 1 or 0.
+    """`graph` (n, n) is symmetric, and its weights sum to 1 or 0. `features` (n, D) has rows of length 1 or 0, except
+    in the view of who shared: there it has a 1 for each share of those who shared twice or more.
 
     In a sparse view, rare words or users make the links. Its `svd_view` is the view through the matrix's leading
-    components, where the common ones count. The view of the words has their `terms`, and that of who shared has
-    the `members`: a 0/1 matrix of articles by users.
+    components, where the common ones count. The view of the words has their `terms`.
     """
 
     features: Any  # an array, a sparse matrix, or `Terms`
     graph: csr_matrix
     svd_view: "View | None" = None
     terms: Terms | None = None
-    members: csr_matrix | None = None
 
     def take(self, rows: np.ndarray) -> "View":
         """With its articles in this order."""
@@ -61,7 +61,7 @@ class TextSpace:
     """The terms, their weights and their leading components, as found in some texts, and those texts' neighbours."""
 
     def __init__(self, texts: pa.Array) -> None:
-        self._terms = Terms(texts, (4, 4)) if is_large(len(texts)) else Terms(texts)  # a third of the work
+        self._terms = Terms(texts, RUNS)
         features = self._terms.held_if_small()
         self._rare_columns = searchable(self._terms.counts, len(texts))
         self._rare = vstack(by_blocks(features, lambda rows: rows[:, self._rare_columns], "Weighing terms"))
@@ -118,7 +118,7 @@ common_texts: ContextVar[CommonTexts | None] = ContextVar("common_texts", defaul
 
 
 def text_view(texts: pa.Array, common: CommonTexts | None = None) -> View:
-    """TF-IDF of words and word pairs, and of the runs of 2 to 5 characters inside words."""
+    """TF-IDF of words and word pairs, and of the runs of characters inside words."""
     return (common and common.view_of(texts)) or _own_view(texts)
 
 
@@ -137,7 +137,7 @@ def audience_views(audiences: AudienceData) -> dict[str, View]:
         ids = audiences.ids.compact()
         shares = memberships(ids)
         in_order, places = _in_fixed_order(shares)
-        found[USER_IDS] = _share_view(in_order).take(places)._replace(members=shares)
+        found[USER_IDS] = _share_view(in_order).take(places)
         if audiences.encoder is not None:
             found[USER_VECTORS] = _user_vector_view(shares, ids.user_ids, audiences.encoder)
     for name, writers in audiences.texts.items():
@@ -164,10 +164,11 @@ def _in_fixed_order(shares: csr_matrix) -> tuple[csr_matrix, np.ndarray]:
 def _share_view(shares: csr_matrix) -> View:
     """Articles are close if the same users shared them."""
     weighted, activity = _weighted_shares(shares)
-    plain = unit_rows(weighted.sign())
+    members = weighted.sign()
+    plain = unit_rows(members.copy())
     svd_view = _vector_view(_projection(plain, activity, SHARE_COMPONENTS)(plain))
     graph = find_neighbours(weighted, SHARE_NEIGHBOURS).graph(power=1)
-    return View(unit_rows(weighted), graph, svd_view)
+    return View(members, graph, svd_view)
 
 
 def share_graph(audiences: Audiences) -> csr_matrix:
@@ -238,7 +239,7 @@ def _user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Encoder) 
                 f"user_vectors.encode must give one row of finite numbers for each user. For {len(ids)} users it gave "
                 f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
             )
-        vectors[(vectors == -1).all(1)] = 0
+        vectors[~has_vector(vectors)] = 0
         total = total + matmul(shares[:, users], unit_rows(vectors))
     return dense_view(total)
 
