@@ -26,6 +26,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_cache(private_cache, tmp_path_factory):
+    """Every load prunes the cache, which takes the longer the more it holds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUDIENCE_REG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("AUDIENCE_REG_DATA")
