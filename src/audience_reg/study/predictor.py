@@ -8,6 +8,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -94,7 +95,7 @@ class Ngrams(SparseClassifier, Predictor):
 
 
 class TextModel(Predictor):
-    """A Hugging Face sequence classifier, which may still change."""
+    """A Hugging Face sequence classifier, whose weights only `calibrate` may still change."""
 
     def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", batch_size: int | None = None):
         from audience_reg.models import last_layer
@@ -108,6 +109,12 @@ class TextModel(Predictor):
         self.has_prior = last_layer.has_prior(model)
         self.has_bias = None if head is None else head.bias is not None
 
+    @cached_property
+    def _compiled(self) -> SparseClassifier | None:
+        from audience_reg.models.ngrams_sparse import has_sparse_form, sparse_form
+
+        return sparse_form(self.model, self.tokenizer) if has_sparse_form(self.model) else None
+
     def logits(self, texts: Texts) -> np.ndarray:
         return self.logits_and_vectors(texts, None)[0]
 
@@ -116,13 +123,12 @@ class TextModel(Predictor):
         import torch
 
         from audience_reg.models.loading import padding_side
-        from audience_reg.models.ngrams_sparse import has_sparse_form, sparse_form
         from audience_reg.models.pooling import classify_and_pool
         from audience_reg.models.token_columns import pad_ids, token_column
 
+        if self._compiled:
+            return self._compiled.logits_and_vectors(texts)
         self.model.eval()
-        if has_sparse_form(self.model):
-            return sparse_form(self.model, self.tokenizer).logits_and_vectors(texts)
         ids = token_column(self.tokenizer, texts)
         longest_first = np.argsort(-pc.list_value_length(ids).to_numpy(), kind="stable")
         rows = ids.to_numpy()[longest_first]  # a view for each text
@@ -147,6 +153,7 @@ class TextModel(Predictor):
 
     def calibrate(self, calibration: "OutputMap") -> None:
         calibration.write_into(self.model)
+        vars(self).pop("_compiled", None)
 
 
 class TfidfClassifier(Predictor):
