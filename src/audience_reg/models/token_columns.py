@@ -36,7 +36,7 @@ def mapped_token_column(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
 def token_reader(tokenizer: Any) -> Callable[[Texts], pa.ChunkedArray]:
     """`token_column` for several calls. That of an n-gram model remembers the words of earlier ones."""
     if can_be_cut(getattr(tokenizer, "backend_tokenizer", None), vars(tokenizer)):
-        return TokenReader(tokenizer.get_vocab(), tokenizer.model_max_length)
+        return TokenReader(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False), tokenizer.model_max_length)
     return partial(_by_tokenizer, tokenizer)
 
 

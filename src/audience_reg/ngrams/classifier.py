@@ -153,7 +153,7 @@ class SparseClassifier:
             config = {"problem_type": None, "short_tokens": 1} | config | {"id2label": names, "num_labels": len(names)}
             state = load_file(folder / "model.safetensors")
             state["classifier.bias"].shape = len(names)
-            read = TokenReader(backend.get_vocab(), settings["model_max_length"])
+            read = TokenReader(backend.get_vocab(with_added_tokens=False), settings["model_max_length"])
             return cls(SimpleNamespace(**config), state, read, backend.id_to_token)
         except Exception:  # transformers opens more kinds of file, and names what is wrong with the rest
             return None
