@@ -134,7 +134,6 @@ def _train(options: Options) -> None:
     from audience_reg import processes
     from audience_reg.study.fit import train
 
-    gc.freeze()  # each fold collects its garbage, and need not search the libraries for it
     corpus = _load(options)
     own = _take(options, TRAINING)
     scores = train(corpus, Run(**_take(options, RUN_FIELDS), training=options), **own)
@@ -193,7 +192,6 @@ def _embed(options: Options) -> None:
 def _compare(options: Options) -> None:
     from audience_reg.study.compare import compare
 
-    gc.freeze()  # as in `_train`
     own = ("setups", "seeds", "controls", "show_user_text", "map_articles", *TRAINING, *RUN_FIELDS)
     comparison = compare(_load(options), **_take(options, own), training=options)
     _say(f"{comparison}\n\nThe report is {comparison.output_dir / 'report.html'}")

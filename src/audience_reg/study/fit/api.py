@@ -10,6 +10,7 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,8 @@ from audience_reg.training.head.output_map import (
 logger = logging.getLogger(__name__)
 
 SAMPLED_LABELS = 1000  # on which the finished model's own bias is measured
+
+_frozen_by_caller = cache(gc.get_freeze_count)  # counting is slow
 
 
 def train(
@@ -200,7 +203,7 @@ def _own_garbage_only() -> Iterator[None]:
     Each would search the million objects of torch and transformers, which takes longer than a small run.
     """
     with ExitStack() as afterwards:
-        if not gc.get_freeze_count():  # what the caller froze must stay so
+        if not _frozen_by_caller():  # which must stay so
             gc.freeze()
             afterwards.callback(gc.unfreeze)
         yield
