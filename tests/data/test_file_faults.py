@@ -11,7 +11,7 @@ import pytest
 from audience_reg.data import Corpus, erase_users, read_articles
 from audience_reg.data.ingest import draft
 from audience_reg.data.ingest.csv_files import MAX_COLUMNS
-from audience_reg.data.ingest.json_text import values_in
+from audience_reg.data.ingest.json_text import NEXT_RECORD, values_in
 from audience_reg.errors import InputError
 
 
@@ -109,7 +109,7 @@ def test_a_deeply_nested_value_in_memory_is_refused():
 
 def test_json_values_keep_their_offsets_past_spare_commas_and_damage():
     text = '[\n {"a": [1,], "b": ", ]"},\n {"a": broken},\n {"a": NaN}\n]'
-    found = list(values_in(text, inside_lists=True))
+    found = list(values_in(text, NEXT_RECORD))
     assert [one.value for one in found] == [{"a": [1], "b": ", ]"}, None, {"a": None}]
     assert [text[one.start : one.end] for one in found if not one.problem] == ['{"a": [1,], "b": ", ]"}', '{"a": NaN}']
 

@@ -140,7 +140,7 @@ class Corpus:
             else:
                 put_all(draft, data)
             if is_path(labels):
-                sources.read_labels(sources.labels_at(local_path(labels)), draft)
+                sources.put_parts("labels", sources.labels_at(local_path(labels)), draft)
             elif labels is not None:
                 draft.put_data("labels", labels)
             name = data.name if isinstance(data, Corpus) else "corpus"
@@ -248,10 +248,8 @@ class Corpus:
     def sharers(self) -> tuple[pa.Array, np.ndarray]:
         """The distinct ids of those who shared anything, sorted, and each share's place among them."""
         numbered = self.table("shares")["user_id"].dictionary_encode().combine_chunks()
-        order = pc.sort_indices(numbered.dictionary).to_numpy()
-        places = np.empty(len(order), np.int32)
-        places[order] = np.arange(len(order))
-        return numbered.dictionary.take(order), places[numbered.indices.to_numpy()]
+        order = pc.sort_indices(numbered.dictionary)
+        return numbered.dictionary.take(order), np.argsort(order).astype(np.int32)[numbered.indices]
 
     @cached_property
     def _copies_and_keys(self) -> tuple[np.ndarray, np.ndarray]:

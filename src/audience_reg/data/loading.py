@@ -122,8 +122,8 @@ def cached(data: str | os.PathLike[str], options: Options) -> Lease:
                 url, lambda path, home: _read(sources.File(one_file(path, name), name, url=url), home, options)
             )
         if hub_id := remote.hub_id(data):
-            with remote.fetched(hub_id) as folder:
-                return _read(sources.on_hub(folder, hub_id), folder, options)
+            with sources.on_hub(hub_id) as source:
+                return _read(source, source.files.root, options)
         path = local_path(data)
         return _read(sources.local(path, options), path, options)
 
@@ -135,7 +135,7 @@ def _read(source: sources.Source, origin: Path, options: Options) -> Lease:
     def build(folder: Path) -> None:
         with new_draft(options) as draft:
             source.read(draft)
-            sources.read_labels(named, draft)
+            sources.put_parts("labels", named, draft)
             draft.write(stem(source.name))[0].rename(folder)
 
     settings = vars(options) | {"columns": dict(options.columns or {})}

@@ -18,13 +18,13 @@ from audience_reg.data.corpus import Corpus
 from audience_reg.data.ingest import remote
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.draft import CorpusBuilder, Options
-from audience_reg.data.ingest.files import Files, holds_several, one_file
-from audience_reg.data.ingest.layout import find_tables, is_table_file
+from audience_reg.data.ingest.files import holds_several, one_file
+from audience_reg.data.ingest.layout import is_table_file
 from audience_reg.data.ingest.table_files import bare_lines
 from audience_reg.data.ingest.tables import PART, arrow_batches, write_table
 from audience_reg.data.loading import cached, is_path, is_url, local_path, new_draft, put_all
 from audience_reg.data.readers import is_dump
-from audience_reg.data.schema import COLUMNS, arrow_schema
+from audience_reg.data.schema import arrow_schema
 from audience_reg.storage import cache_entry, hold
 from audience_reg.storage.writing import discard
 
@@ -61,15 +61,14 @@ def _put_articles(data: Any, draft: CorpusBuilder) -> None:
     if not is_path(data):
         put_all(draft, data)
     elif name := remote.hub_id(data):
-        with remote.fetched(name) as folder:
-            if isinstance(source := sources.on_hub(folder, name), sources.HubSplits):
+        with sources.on_hub(name) as source:
+            if isinstance(source, sources.HubSplits):
                 source.read(draft)
     elif path := _table_at(data, draft):
         draft.refuse_links(data)
         titles = ["id", draft.columns.theirs("articles", "text")]
-        lines = None if is_table_file(path.name) else bare_lines(path, titles, draft.scratch)
-        if lines is None:
-            sources.put_part("articles", one_file(path, path.name), path.name, draft)
+        if is_table_file(path.name) or (lines := bare_lines(path, titles, draft.scratch)) is None:
+            sources.put_parts("articles", one_file(path), draft)
         else:
             draft.put_data("articles", lines, path.name)
 
@@ -85,7 +84,7 @@ def _table_at(data: str | os.PathLike[str], draft: CorpusBuilder) -> Path | None
 def _every_row(draft: CorpusBuilder) -> Dataset:
     selects = []
     for part, raw in enumerate(draft.parts["articles"]):
-        found = draft.columns.locate(raw, "articles", required=["text"])
+        found = draft.columns.locate(raw, "articles")
         draft.columns.locate_reposts(raw)  # so that the mapping of a corpus serves here too
         values = (f"{expression(raw, found[c], c) if c in found else 'NULL'}::VARCHAR AS {c}" for c in _ARTICLE)
         # A row without text still gets its place, so that predictions line up with the input.
@@ -96,7 +95,7 @@ def _every_row(draft: CorpusBuilder) -> Dataset:
     query = f"""SELECT coalesce(id, (row_number() OVER (ORDER BY n) - 1)::VARCHAR) AS id, title,
         coalesce(text, '') AS text FROM ({" UNION ALL ".join(selects)}) ORDER BY n"""
     path = cache_entry("scratch", f"{uuid.uuid4().hex}.arrow", draft)
-    write_table(draft.db, query, _ARTICLE, path, digest=False)
+    write_table(draft.db, query, path, digest=False)
     dataset = Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=path.stem)
     hold(path, dataset)
     finalize(dataset, _discard, path, os.getpid())
@@ -124,26 +123,16 @@ def read_shares(source: Any, columns: Mapping[str, str] | None = None) -> pa.Tab
         if not is_path(source):
             draft.put_data("shares", source)
         elif path := _table_at(source, draft):
-            sources.put_part("shares", one_file(path, path.name), path.name, draft)
+            sources.put_parts("shares", one_file(path), draft)
         elif Path(source).expanduser().is_dir():
-            _put_shares_in(local_path(source), draft)
+            files = sources.shares_in(local_path(source))
+            if not any(is_dump(files.path(name), options) for name in files.names):
+                sources.put_parts("shares", files, draft)
         if not draft.parts["shares"]:
             return Corpus.read(source, options).table("shares")
         shares = arrow_batches(draft.db, draft.shares_alone()).read_all()
         draft.columns.require_all_used()
-        return shares.select(COLUMNS["shares"]).cast(arrow_schema(COLUMNS["shares"]))
-
-
-def _put_shares_in(folder: Path, draft: CorpusBuilder) -> None:
-    """The parts in a folder of shares or of a corpus, or none if it holds dumps."""
-    if find_tables([f"{folder.name}/part.csv"]).parts.get("shares"):
-        files = Files(folder.parent, [f"{folder.name}/{name}" for name in Files(folder).names])
-    else:
-        files = sources.near_top(folder)
-    names = find_tables(files.names).parts.get("shares", [])
-    if not any(is_dump(files.path(name), draft.options) for name in names):
-        for name in names:
-            sources.put_part("shares", files, name, draft)
+        return shares.cast(arrow_schema(shares.column_names))
 
 
 def load_follows(data: Any, *, columns: Mapping[str, str] | None = None) -> pa.Table:

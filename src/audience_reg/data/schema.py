@@ -1,6 +1,7 @@
 """The tables of a corpus, and the limits on what is read."""
 
 import re
+from collections.abc import Iterable
 
 import pyarrow as pa
 
@@ -25,7 +26,11 @@ AUTHOR_COLUMNS = ["author", "author_id"]
 # The plain names of the fields that say whose an article or a record is.
 AUTHOR = re.compile(r"(author|user|account|poster|owner)(id|idstr|name|did|handle|screenname)?|screenname|did")
 ID_ENDINGS = ("id", "idstr")
-REQUIRED = {table: names[: 1 if table in ("users", "labels") else 2] for table, names in READ.items()}
+REQUIRED = {table: names[:2] for table, names in READ.items()} | {
+    "articles": ["text"],
+    "users": ["id"],
+    "labels": ["id"],
+}
 ID_COLUMNS = {"id", "article_id", "user_id", "follower", "followee"}
 USER_COLUMNS = {"shares": ["user_id"], "users": ["id"], "posts": ["user_id"], "follows": ["follower", "followee"]}
 # What the column `split` may call each part.
@@ -55,3 +60,7 @@ def arrow_schema(names: list[str]) -> pa.Schema:
 def plain(name: str) -> str:
     """A column name without case or punctuation, so that "User ID", "userId" and "user_id" agree."""
     return re.sub(r"[\W_]", "", name).casefold()
+
+
+def plain_names(names: Iterable[object]) -> set[str]:
+    return {plain(str(name)) for name in names}

@@ -2,6 +2,9 @@
 
 import posixpath
 import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -20,11 +23,10 @@ from audience_reg.data.ingest.layout import (
     table_by_header,
     unread,
 )
-from audience_reg.data.ingest.table_files import ENDING
+from audience_reg.data.ingest.table_files import ENDING, sheet_names
 from audience_reg.data.ingest.tables import StagedTable
-from audience_reg.data.ingest.workbooks import sheet_names
 from audience_reg.data.readers import is_dump, read_dumps, read_public_set
-from audience_reg.data.schema import FORMAT_VERSION, MANIFEST, READ, REQUIRED
+from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, READ
 from audience_reg.errors import InputError
 from audience_reg.storage import check_version
 
@@ -77,7 +79,7 @@ class File(Source):
             problem = f"{self.url} did not give a tar or zip archive, a table or a dump."
             raise InputError(f"{problem} Use the link to the file, not to a web page about it.")
         else:
-            _read_one_file(path, self.name, draft)
+            _read_one_file(self.files, draft)
 
 
 @dataclass
@@ -94,14 +96,21 @@ class HubSplits(Source):
         draft.name_splits(self.splits)
 
 
-def on_hub(folder: Path, hub_id: str) -> Source:
-    files, splits = remote.hub_files(folder, hub_id)
+@contextmanager
+def on_hub(hub_id: str) -> Iterator[Source]:
     name = hub_id.split("/")[1]
-    if homes(files):
-        return Source(files, name)
-    if not splits:
-        raise InputError(f"{hub_id} has no table in Parquet, CSV or JSON. Load it yourself, and pass the result.")
-    return HubSplits(Files(folder, splits), name, splits=list(splits.values()))
+    with remote.hub_files(hub_id) as (files, tables, splits):
+        if homes(files):
+            yield Source(files, name)
+        elif splits:
+            yield HubSplits(tables, name, splits=splits)
+        else:
+            raise InputError(f"{hub_id} has no table in Parquet, CSV or JSON. Load it yourself, and pass the result.")
+
+
+def _inside(folder: Path) -> list[str]:
+    """The names of a folder's files, with its own in front."""
+    return [f"{folder.name}/{name}" for name in Files(folder).names]
 
 
 def near_top(folder: Path) -> Files:
@@ -111,53 +120,58 @@ def near_top(folder: Path) -> Files:
         if not entry.is_dir():
             names.append(entry.name)
         elif is_table_folder(entry.name):
-            names += [f"{entry.name}/{name}" for name in Files(entry).names]
+            names += _inside(entry)
     return Files(folder, sorted(names))
 
 
+def shares_in(folder: Path) -> Files:
+    """The parts in a folder of shares, or in a corpus's."""
+    is_of_shares = find_tables([f"{folder.name}/part.csv"]).of("shares")
+    files = Files(folder.parent, _inside(folder)) if is_of_shares else near_top(folder)
+    return files.only(find_tables(files.names).of("shares"))
+
+
 def local(path: Path, options: Options) -> Source:
-    if not path.is_dir():
-        source = File(one_file(path, path.name), path.name)
-        if options.reads_labels and not options.labels and not find_tables([path.name]).parts.get("labels"):
-            others = [entry.name for entry in path.parent.glob("[!.]*") if entry != path and entry.is_file()]
-            others += [f"labels/{name}" for name in Files(path.parent / "labels").names]
-            sheets = sample_sheets(Files(path.parent, others))
-            source.beside = Files(path.parent, sheets + find_tables(others).parts.get("labels", []))
-        return source
+    if path.is_dir():
+        return _in_folder(path, options)
+    source = File(one_file(path), path.name)
+    if options.reads_labels and not options.labels and not find_tables([path.name]).of("labels"):
+        names = [entry.name for entry in path.parent.glob("[!.]*") if entry != path and entry.is_file()]
+        others = Files(path.parent, names + _inside(path.parent / "labels"))
+        source.beside = others.only(sample_sheets(others) + find_tables(others.names).of("labels"))
+    return source
+
+
+def _in_folder(path: Path, options: Options) -> Source:
     top = near_top(path)
-    layout = find_tables(top.names)
     sheets = sample_sheets(top)
-    used = {*layout.names(), *sheets, MANIFEST}
-    notes = samples.unread_sheets(path, used)
+    layout = find_tables(top.without(sheets).names)
+    used = {*layout.parts, *layout.unreadable, *sheets, MANIFEST}
+    notes = samples.unread_sheets(top, used)
     if not _has_articles(top, layout, options):
         everything = Files(path)
-        if not layout.parts.get("follows") or _has_dump(everything, options):
-            return Source(everything, path.name, notes)
+        if not layout.of("follows") or _has_dump(everything, options):
+            return Source(everything, path.name, list(notes.values()))
     # A corpus folder may hold anything else too, such as training runs; none of that is looked at.
-    unused = [name for name in top.names if name not in used]
-    noted = [name for name in unused if any(note.startswith(f"{name} ") for note in notes)]
-    notes += find_tables(top.without([*sheets, *noted]).names).notes
+    notes = layout.notes | notes
+    unused = top.without(used).names
     for name in unused[:_MOST_SNIFFED]:
-        if "/" in name or any(note.startswith(f"{name} ") for note in notes):
+        if "/" in name or name in notes:
             continue
         if is_dump(path / name, options):
-            notes.append(f"{name} is a platform's dump, and is not read beside tables. Keep dumps in their own folder")
+            notes[name] = f"{name} is a platform's dump, and is not read beside tables. Keep dumps in their own folder"
         elif is_table_file(name) and (table := table_by_header(path / name)):
-            notes.append(unread(name, table))
-    return Source(top.without(unused), path.name, notes)
+            notes[name] = unread(name, table)
+    return Source(top.without(unused), path.name, list(notes.values()))
 
 
 def _home(files: Files) -> str:
     """The folder that wraps all of an archive's files, with a slash at its end, or else ""."""
     home = ""
-    while files.names and len(tops := {name[len(home) :].partition("/")[:2] for name in files.names}) == 1:
-        top, slash = tops.pop()
-        holds_parts = (
-            stem(top).lower() in ("articles", "follows") and not find_tables(files.names, f"{home}{top}/").parts
-        )
-        if not slash or holds_parts:
-            break
-        home += top + slash
+    for folder in posixpath.commonprefix(files.names).split("/")[:-1]:
+        if stem(folder).lower() in ("articles", "follows") and not find_tables(files.names, f"{home}{folder}/").parts:
+            break  # it holds the parts of a table
+        home += f"{folder}/"
     return home
 
 
@@ -166,33 +180,26 @@ def sample_sheets(files: Files, home: str = "") -> list[str]:
 
     Left out are spare copies, and those that are read by their name in any case.
     """
-    by_name = find_tables(files.names, home).parts.get("labels", [])
-    candidates = []
-    for name in files.names:
+    sheets = []
+    for name in files.without(find_tables(files.names, home).of("labels")).names:
         here = name.removeprefix(home)
-        is_candidate = "/" not in here and samples.has_sheet_name(here) and stem(here).lower() not in READ
-        if is_candidate and name not in by_name and not is_spare(here):
-            candidates.append(name)
-    return [name for name in sorted(candidates, key=natural_order) if samples.is_sample_sheet(files.path(name))]
+        if not ("/" in here or stem(here).lower() in READ or is_spare(here)) and samples.is_sample_sheet(files, name):
+            sheets.append(name)
+    return sorted(sheets, key=natural_order)
 
 
 def labels_at(path: Path) -> Files:
     """A labels table that the caller names: one file, or a folder of parts."""
     if not path.is_dir():
-        return one_file(path, path.name)
-    names = find_tables(f"labels/{name}" for name in Files(path).names).parts.get("labels")
+        return one_file(path)
+    names = find_tables(f"labels/{name}" for name in Files(path).names).parts
     if not names:
         raise InputError(f"{path} holds no table. Pass a file with the columns id and label.")
     return Files(path, [name.removeprefix("labels/") for name in names])
 
 
-def read_labels(files: Files, draft: CorpusBuilder) -> None:
-    for name in files.names:
-        put_part("labels", files, name, draft)
-
-
 def _has_articles(files: Files, layout: Layout, options: Options) -> bool:
-    return any(not is_dump(files.path(name), options) for name in layout.parts.get("articles", ())[:1])
+    return any(not is_dump(files.path(name), options) for name in layout.of("articles")[:1])
 
 
 def _has_dump(files: Files, options: Options) -> bool:
@@ -204,32 +211,30 @@ def homes(files: Files) -> list[str]:
     """The folders that hold articles or follows, each as "" or with a slash at its end."""
     found = files.find(rf"(?:articles|follows)(?:[\W_\d][^/]*?)??(?:/.*)?{ENDING}")
     folders = sorted({match.string[: match.start() + bool(match.start())] for match in found})
-    return [home for home in folders if {"articles", "follows"} & set(find_tables(files.names, home).parts)]
+    return [home for home in folders if find_tables(files.names, home).of("articles", "follows")]
 
 
 def _read_folder(files: Files, draft: CorpusBuilder) -> None:
     options = draft.options
     home = _home(files)
     sheets = sample_sheets(files, home) if len(files.names) > 1 else []
-    for name in sheets:  # first, so that a plain labels table corrects them
-        put_part("labels", files, name, draft)
+    put_parts("labels", files.only(sheets), draft)  # first, so that a plain labels table corrects them
     files = files.without(sheets)
     layout = find_tables(files.names, home)
     if _has_articles(files, layout, options):
         _read_corpus(files, home, draft)
         return
     # Labels may lie beside anything. Other tables of ours may lie beside a dump, and add to what it has.
-    is_dump_with_tables = layout.parts.keys() - {"labels"} and _has_dump(files, options)
-    extra = Layout(unreadable=[(table, name) for table, name in layout.unreadable if table == "labels"])
-    for table, names in layout.parts.items():
-        if table == "labels" or (is_dump_with_tables and table != "articles"):
-            extra.parts[table] = [name for name in names if not is_dump(files.path(name), options)]
-    rest = files.without(extra.names())
-    if isinstance(files, Archive) and len(rest.names) == 1:
-        _read_one_file(files.path(rest.names[0]), posixpath.basename(rest.names[0]), draft)
-    else:
-        _read_any_layout(rest, draft)
-    _read_tables(files, extra, draft)
+    tables = READ.keys() - {"articles"} if layout.of(*COLUMNS) and _has_dump(files, options) else ["labels"]
+    extra = [name for name in layout.of(*tables) if not is_dump(files.path(name), options)]
+    extra += [name for name, table in layout.unreadable.items() if table == "labels"]
+    rest = files.without(extra)
+    match rest:
+        case Archive(names=[name]):
+            _read_one_file(one_file(rest.path(name), posixpath.basename(name)), draft)
+        case _:
+            _read_any_layout(rest, draft)
+    _read_tables(files.only(extra), home, draft)
 
 
 def _read_any_layout(files: Files, draft: CorpusBuilder) -> None:
@@ -239,104 +244,104 @@ def _read_any_layout(files: Files, draft: CorpusBuilder) -> None:
         all(is_dump(path, draft.options) for path in tables) and read_dumps(files, draft)
     ):
         return
-    found = homes(files)
-    if not found:
-        seen = ", ".join(files.names[:5]) + (", ..." if len(files.names) > 5 else "") or "nothing"
-        raise InputError(
-            f"{files.root} is neither a corpus nor a data set that we know, nor a dump from Bluesky, Mastodon, Reddit "
-            f"or X; it holds {seen}. A corpus needs articles.csv, articles.tsv, articles.jsonl or articles.parquet."
-        )
-    if len(found) > 1:
-        listed = ", ".join(home.rstrip("/") or "." for home in found[:5])
-        raise InputError(f"{files.root} holds several corpora ({listed}). Pass one of them.")
-    _read_corpus(files, found[0], draft)
+    match homes(files):
+        case [home]:
+            _read_corpus(files, home, draft)
+        case []:
+            seen = ", ".join(files.names[:5]) + (", ..." if len(files.names) > 5 else "") or "nothing"
+            raise InputError(
+                f"{files.root} is neither a corpus nor a data set that we know, nor a dump from Bluesky, Mastodon, "
+                f"Reddit or X; it holds {seen}. "
+                "A corpus needs articles.csv, articles.tsv, articles.jsonl or articles.parquet."
+            )
+        case several:
+            listed = ", ".join(home.rstrip("/") or "." for home in several[:5])
+            raise InputError(f"{files.root} holds several corpora ({listed}). Pass one of them.")
 
 
-def _read_one_file(path: Path, name: str, draft: CorpusBuilder) -> None:
+def _read_one_file(file: Files, draft: CorpusBuilder) -> None:
     """A file of a public set, a dump, or else a table under any name: of articles, or of follows."""
-    files = one_file(path, name)
-    if read_public_set(files, draft) or (is_dump(path, draft.options) and read_dumps(files, draft)):
+    if read_public_set(file, draft) or (is_dump(file.root, draft.options) and read_dumps(file, draft)):
         return
-    draft.refuse_links(path)
-    is_follows = draft.options.edges or "follows" in find_tables([name]).parts
-    put_part("follows" if is_follows else "articles", files, name, draft)
+    draft.refuse_links(file.root)
+    is_follows = draft.options.edges or find_tables(file.names).of("follows")
+    put_parts("follows" if is_follows else "articles", file, draft)
 
 
 def _read_corpus(files: Files, home: str, draft: CorpusBuilder) -> None:
-    is_stored = home + MANIFEST in files.names and _read_manifest(files, home + MANIFEST, draft)
-    if not is_stored:
-        draft.refuse_links(files.root)
-    _read_tables(files, find_tables(files.names, home), draft, home if is_stored else None)
+    """Our own tables. If `Corpus.save` wrote some of them, it wrote a manifest too."""
+    name = home + MANIFEST
+    match name in files.names and files.json(name):
+        case {"format_version": version} as manifest:
+            check_version(files.root, version, FORMAT_VERSION)
+            skipped = manifest.get("skipped", {})
+            if not isinstance(skipped, dict) or not all(isinstance(count, int) for count in skipped.values()):
+                raise InputError(f'{name}: "skipped" must map reasons to counts. Correct it, or remove the file.')
+            draft.skipped.update(skipped)
+            draft.twitter_ids = manifest.get("twitter_ids") is True
+            draft.joined = list(map(str, joined)) if isinstance(joined := manifest.get("joined"), list) else []
+            _read_tables(files, home, draft, [f"{home}{table}.parquet" for table in COLUMNS])
+        case _:  # also if that is someone else's file
+            draft.refuse_links(files.root)
+            _read_tables(files, home, draft)
 
 
-def _read_tables(files: Files, layout: Layout, draft: CorpusBuilder, stored_in: str | None = None) -> None:
-    """Add every part. In the folder `stored_in`, "articles.parquet" and its like are what `Corpus.save` wrote."""
-    draft.notes += layout.notes
-    for table, name in layout.unreadable:
+def _read_tables(files: Files, home: str, draft: CorpusBuilder, stored: Collection[str] = ()) -> None:
+    """Add every part in the folder `home`. Those that are `stored` come first, and their values are settled."""
+    parts, unreadable, notes = find_tables(files.names, home)
+    draft.notes += notes.values()
+    counts = Counter(parts.values())
+    for name, table in unreadable.items():
         problem = f"{name} is not in a format that we read. Save it as {table}.csv"
-        is_the_table = re.fullmatch(rf"(?i){table}(\.\w+)+", posixpath.basename(name)) and not layout.parts.get(table)
+        is_the_table = re.fullmatch(rf"(?i){table}(\.\w+)+", posixpath.basename(name)) and not counts[table]
         if is_the_table and table != "labels":  # labels.txt is often a list of the classes
             raise InputError(f"{problem}.")
         if len(draft.notes) < 20:
             draft.notes.append(f"{problem}, if it is a part of that table")
-    for table, names in layout.parts.items():
+    stems: dict[str, str] = {}
+    for name in sorted(parts, key=lambda name: name not in stored):
+        table = parts[name]
         if table == "labels" and not draft.options.reads_labels:
             continue
-        stems: dict[str, str] = {}
-        stored = f"{stored_in}{table}.parquet" if stored_in is not None and table != "labels" else None
-        for name in sorted(names, key=lambda name: name != stored):
-            if name != stored and (twin := stems.setdefault(stem(name).casefold(), name)) != name:
-                both = f"{twin} and {name}"
-                raise InputError(f"{files.root} has two files for one table, {both}. Keep one, or number them.")
-            if len(names) > 1 and not files.path(name).stat().st_size:
-                continue  # a worker that had no rows to write
-            for raw in put_part(table, files, name, draft):
-                raw.stored = name == stored
-                if not raw.stored and len(names) == 1 and not raw.first("true"):
-                    draft.notes.append(f"{raw.name} has no rows")
-                _drop_if_foreign(raw, name, table, draft)
+        if name not in stored and (twin := stems.setdefault(stem(name).casefold(), name)) != name:
+            raise InputError(f"{files.root} has two files for one table, {twin} and {name}. Keep one, or number them.")
+        if counts[table] > 1 and not files.path(name).stat().st_size:
+            continue  # a worker that had no rows to write
+        for raw in _put_part(table, files, name, draft):
+            raw.stored = name in stored
+            if not raw.stored and counts[table] == 1 and not raw.first("true"):
+                draft.notes.append(f"{raw.name} has no rows")
+            _drop_if_foreign(raw, name, table, draft)
 
 
 def _drop_if_foreign(raw: StagedTable, name: str, table: str, draft: CorpusBuilder) -> None:
     """Take back a file such as "articles_notes.csv": no numbered part, and without the table's columns."""
     if re.fullmatch(rf"(?i){table}[\W_]+[^\d]+", stem(posixpath.basename(name))) and raw in draft.parts[table]:
         try:
-            draft.columns.locate(raw, table, ["text"] if table == "articles" else REQUIRED[table])
+            draft.columns.locate(raw, table)
         except InputError as error:
             draft.notes.append(f"{name} is not read: {error}")
             draft.parts[table].remove(raw)
 
 
-def put_part(table: str, files: Files, name: str, draft: CorpusBuilder) -> list[StagedTable]:
+def put_parts(table: str, files: Files, draft: CorpusBuilder) -> None:
+    for name in files.names:
+        _put_part(table, files, name, draft)
+
+
+def _put_part(table: str, files: Files, name: str, draft: CorpusBuilder) -> list[StagedTable]:
     """Add the table in a file. A workbook of articles may have more, on sheets that are named after them."""
     path = files.path(name)
     titles = sheet_names(path, name) if table == "articles" and is_workbook(path) else []
     sheets = find_tables(f"{title}.csv" for title in titles if len(titles) > 1).parts
-    sheets.setdefault(table, [""])  # no sheet in particular
-    if not draft.options.reads_labels:
-        sheets.pop("labels", None)
+    if table not in sheets.values():
+        sheets[""] = table  # no sheet in particular
     added = []
-    for other, names in sheets.items():
-        for title in names:
+    for title, other in sheets.items():
+        if other != "labels" or draft.options.reads_labels:
             raw = draft.open(other, files, name, title.removesuffix(".csv") or None)
             for key, value in _PARTITION.findall(name):
-                if raw.position(key) is None:
-                    raw.add_column(key, None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
+                raw.fill_in(key, None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
             draft.put(other, raw)
             added.append(raw)
     return added
-
-
-def _read_manifest(files: Files, name: str, draft: CorpusBuilder) -> bool:
-    manifest = files.json(name)
-    if not isinstance(manifest, dict) or "format_version" not in manifest:
-        return False  # someone else's file of that name
-    check_version(files.root, manifest["format_version"], FORMAT_VERSION)
-    draft.twitter_ids = manifest.get("twitter_ids") is True
-    skipped = manifest.get("skipped", {})
-    joined = manifest.get("joined", [])
-    if not isinstance(skipped, dict) or not all(isinstance(count, int) for count in skipped.values()):
-        raise InputError(f'{name}: "skipped" must map reasons to counts. Correct it, or remove the file.')
-    draft.skipped.update(skipped)
-    draft.joined = [str(one) for one in joined] if isinstance(joined, list) else []
-    return True

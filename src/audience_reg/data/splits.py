@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import starmap
 
@@ -22,8 +22,6 @@ SPLIT_METHODS = ("auto", "stratified", "kfold", "group", "group-kfold", "time", 
 
 VERSION = 3  # of the draw
 _SMALL = 20  # test articles of one class
-
-_Parts = tuple[np.ndarray, np.ndarray, np.ndarray, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +90,7 @@ def make_splits(
     splitter = kind(
         corpus, strata(corpus.labels()), copies, seed, folds, test_size, validation_size, keep_duplicates_together
     )
-    parts = splitter.given(method) if method.startswith("given") else getattr(splitter, method.replace("-", "_"))()
-    return list(starmap(splitter.finish, parts))
+    return splitter.given(method) if method.startswith("given") else getattr(splitter, method.replace("-", "_"))()
 
 
 def fold_tests(corpus: Corpus, labels: np.ndarray, *, by_group: bool, folds: int, seed: int) -> list[np.ndarray]:
@@ -110,8 +107,8 @@ def fold_tests(corpus: Corpus, labels: np.ndarray, *, by_group: bool, folds: int
     if len(units) < 2:
         return []
     splitter = _Splitter(corpus, strata(labels), copies, seed, min(folds, len(units)))
-    parts = splitter.group_kfold() if by_group else splitter.kfold()
-    return [np.flatnonzero(test & labelled) for _, _, test, _ in parts]
+    tests = splitter.group_folds().values() if by_group else splitter.folds_of_texts()
+    return [np.flatnonzero(test & labelled) for test in tests]
 
 
 def _mix(keys: np.ndarray) -> np.ndarray:
@@ -123,7 +120,7 @@ def _mix(keys: np.ndarray) -> np.ndarray:
 
 @dataclass
 class _Splitter:
-    """Each method yields masks (may train, validation, test) and a name; `finish` removes what would leak."""
+    """A method for each way to split. Each chooses masks of articles, and `_finish` removes what would leak."""
 
     grows = True
 
@@ -135,12 +132,10 @@ class _Splitter:
     test_size: float = 0
     validation_size: float = 0
     together: bool = True
-    cut: pd.Timestamp | None = None
 
     def __post_init__(self) -> None:
         self.labelled = self.labels >= 0
         self.totals = np.bincount(self.labels[self.labelled])
-        self.everything = np.ones(len(self.labels), bool)
         self.units = self.copies if self.together else np.arange(len(self.labels))
 
     def _column(self, name: str, method: str) -> pd.Series:
@@ -159,7 +154,7 @@ class _Splitter:
     def _luck(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
         """A random 64-bit number for each of these units, which is the same whatever else the corpus holds."""
         keys = self.corpus.text_keys if units is self.units else self.group_keys
-        if units is self.units and units is not self.copies:  # copies must fall apart as if by chance
+        if units is self.units and not self.together:  # copies must fall apart as if by chance
             keys = keys + _mix(pd.Series(keys).groupby(keys).cumcount().to_numpy().astype(np.uint64))
         rows = units >= 0
         lowest = np.full(units.max() + 1, 2**64 - 1, np.uint64)
@@ -212,7 +207,7 @@ class _Splitter:
             held[fold[i]] += counts[i]
         return (pool & np.isin(units, ids[fold == k]) for k in range(self.folds))
 
-    def _fill(self) -> Iterator[np.ndarray]:
+    def folds_of_texts(self) -> Iterator[np.ndarray]:
         """Fill one fold after another in the order of the draw, so that few articles move when some are added."""
         ids, counts = self._counts(self.units, self.labelled)
         sizes = counts.sum(1)
@@ -235,57 +230,59 @@ class _Splitter:
             return self._deal(self.units, self.labelled)
         return (self.labelled & np.isin(self.units, ids[fold == k]) for k in range(self.folds))
 
-    def _pick_groups(self, groups: np.ndarray, pool: np.ndarray, share: float) -> np.ndarray:
+    def _pick_groups(self, pool: np.ndarray | bool, share: float) -> np.ndarray:
         """Random whole groups of about the wanted size, with every class on both sides if a few tries find that."""
-        ids, counts = self._counts(groups, pool & (groups >= 0))
+        ids, counts = self._counts(self.groups, pool & (self.groups >= 0))
         target = share * self.totals.sum()
         tries = []
-        for attempt in range(50):
-            order = self._order(groups, ids, 2 + attempt)
+        for draw in range(2, 52):
+            order = self._order(self.groups, ids, draw)
             held = counts[order].cumsum(0)[:-1]
-            k = int(np.abs(held.sum(1) - target).argmin())
+            k = np.abs(held.sum(1) - target).argmin()
             missing = 2 * (held[k] == counts.sum(0)).sum() + (held[k] == 0).sum()
-            tries.append((missing, max(abs(np.log2(held[k].sum() / target)), 1.25), ids[order[: k + 1]]))
-        return pool & np.isin(groups, min(tries, key=lambda attempt: attempt[:2])[2])
+            tries.append((missing, max(abs(np.log2(held[k].sum() / target)), 1.25), draw, ids[order[: k + 1]]))
+        return pool & np.isin(self.groups, min(tries)[-1])
 
-    def _groups(self, method: str) -> tuple[np.ndarray, pd.Index, np.ndarray]:
-        """Each article's group (-1 for none, which only trains), the groups' names, and those that have labels."""
-        groups, names = pd.factorize(self._column("group", method), sort=True)
-        self.group_keys = np.array([text_key(name) for name in names], np.uint64)[groups]
-        present = np.unique(groups[self.labelled & (groups >= 0)])
+    def _read_groups(self, method: str) -> dict[str, int]:
+        """Number each article's group (-1 for none, which only trains). Gives the numbers of those that have labels."""
+        self.groups, names = pd.factorize(self._column("group", method), sort=True)
+        self.group_keys = np.array(list(map(text_key, names)), np.uint64)[self.groups]
+        present = {names[group]: group for group in np.unique(self.groups[self.labelled]) if group >= 0}
         if len(present) < 2:
             raise InputError(f"{self.corpus.name} has labels in fewer than two groups. Use a stratified split.")
-        return groups, names, present
+        return present
 
-    def _around_groups(self, groups: np.ndarray, test: np.ndarray, name: str) -> _Parts:
-        pool = ~test & ~np.isin(self.units, self.units[test])
+    def _around_groups(self, name: str, test: np.ndarray) -> Split:
+        pool = ~np.isin(self.units, self.units[test])
         # A whole group is the better validation set, but with few groups training cannot spare one.
-        if self.validation_size and len(np.unique(groups[pool & self.labelled])) >= 10:
-            return ~test, self._pick_groups(groups, ~test, self.validation_size), test, name
-        return ~test, self._sample(pool, self.validation_size), test, name
+        if self.validation_size and len(np.unique(self.groups[pool & self.labelled])) >= 10:
+            return self._finish(name, test, self._pick_groups(~test, self.validation_size))
+        return self._finish(name, test, self._sample(pool, self.validation_size))
 
-    def stratified(self) -> Iterator[_Parts]:
+    def stratified(self) -> list[Split]:
         # One draw for both: a test article that newer ones push out goes to validation, and is still not trained on.
-        test = self._sample(self.everything, self.test_size, draw=0, loosely=self.grows and self.units is self.copies)
-        yield self.everything, self._sample(~test, self.validation_size, draw=0), test, "stratified"
+        test = self._sample(self.labelled, self.test_size, draw=0, loosely=self.grows and self.together)
+        return [self._finish("stratified", test, self._sample(~test, self.validation_size, draw=0))]
 
-    def kfold(self) -> Iterator[_Parts]:
-        for k, test in enumerate(self._fill()):
-            yield self.everything, self._sample(~test, self.validation_size), test, f"fold-{k + 1}"
+    def kfold(self) -> list[Split]:
+        tests = enumerate(self.folds_of_texts(), 1)
+        return [self._finish(f"fold-{k}", test, self._sample(~test, self.validation_size)) for k, test in tests]
 
-    def group(self) -> Iterator[_Parts]:
-        groups = self._groups("group")[0]
-        yield self._around_groups(groups, self._pick_groups(groups, self.everything, self.test_size), "group")
+    def group(self) -> list[Split]:
+        self._read_groups("group")
+        return [self._around_groups("group", self._pick_groups(True, self.test_size))]
 
-    def group_kfold(self) -> Iterator[_Parts]:
-        groups, names, present = self._groups("group-kfold")
+    def group_folds(self) -> dict[str, np.ndarray]:
+        """The test articles of each fold, by its name."""
+        present = self._read_groups("group-kfold")
         if self.folds >= len(present):
-            yield from (self._around_groups(groups, groups == group, names[group]) for group in present)
-        else:
-            for k, test in enumerate(self._deal(groups, groups >= 0)):
-                yield self._around_groups(groups, test, f"fold-{k + 1}")
+            return {name: self.groups == group for name, group in present.items()}
+        return {f"fold-{k}": test for k, test in enumerate(self._deal(self.groups, self.groups >= 0), 1)}
 
-    def time(self) -> Iterator[_Parts]:
+    def group_kfold(self) -> list[Split]:
+        return list(starmap(self._around_groups, self.group_folds().items()))
+
+    def time(self) -> list[Split]:
         times = self._column("time", "time")
         if undated := times.isna().sum():
             logger.warning("%s: the split by time leaves out %d articles without a time", self.corpus.name, undated)
@@ -296,10 +293,9 @@ class _Splitter:
         n_test = max(round(len(known) * self.test_size), 1)
         n_held = min(n_test + round(len(known) * self.validation_size), len(known))
         test, held = ((times >= max(known.iloc[-n], second)).to_numpy() for n in (n_test, n_held))
-        self.cut = times[test].min()
-        yield times.notna().to_numpy(), held & ~test, test, "time"
+        return [replace(self._finish("time", test, held & ~test, times.notna().to_numpy()), cut=times[test].min())]
 
-    def given(self, method: str) -> Iterator[_Parts]:
+    def given(self, method: str) -> list[Split]:
         column = method.replace("given", "split", 1).replace(":", "_", 1).lower()
         values = self._column(column, method)
         train, validation, test = (values.isin(names).to_numpy() for names in PARTS.values())
@@ -309,10 +305,12 @@ class _Splitter:
             raise InputError(f'{place}: {column} is "{values[row]}". Use train, validation or test, or leave it empty.')
         if unplaced := (empty & self.labelled).sum():
             logger.warning("%s: %d labelled articles have no %s and are left out", self.corpus.name, unplaced, column)
-        yield train | (empty & ~self.labelled), validation, test, method
+        return [self._finish(method, test, validation, train | (empty & ~self.labelled))]
 
-    def finish(self, train: np.ndarray, validation: np.ndarray, test: np.ndarray, name: str) -> Split:
-        train = train & ~validation & ~test
+    def _finish(
+        self, name: str, test: np.ndarray, validation: np.ndarray, may_train: np.ndarray | bool = True
+    ) -> Split:
+        train = may_train & ~validation & ~test
         test = test & self.labelled
         validation = validation & self.labelled & ~np.isin(self.units, self.units[test])
         leaking = np.isin(self.units, self.units[validation | test])
@@ -329,7 +327,7 @@ class _Splitter:
                 f'The split "{name}" of {self.corpus.name} has {lack}. '
                 "Label more articles (copies of one text count once), or choose another split."
             )
-        return Split(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), name, self.cut)
+        return Split(np.flatnonzero(train), np.flatnonzero(validation), np.flatnonzero(test), name)
 
 
 class _SplitterByPosition(_Splitter):
@@ -344,7 +342,7 @@ class _SplitterByPosition(_Splitter):
     def _order(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
         return self.rng.permutation(len(ids))
 
-    def _fill(self) -> Iterator[np.ndarray]:
+    def folds_of_texts(self) -> Iterator[np.ndarray]:
         return self._deal(self.units, self.labelled)
 
 
@@ -373,20 +371,20 @@ def visible_labels(
         for rows, least in drawn:
             hidden[rows[: max(round(fraction * len(rows)), least)]] = False
     else:
-        hidden[_first(drawn, count, corpus.task == SINGLE_LABEL)] = False
+        hidden[_first(drawn, count, len(labels), corpus.task == SINGLE_LABEL)] = False
     return hide(labels, hidden)
 
 
-def _first(drawn: list[tuple[np.ndarray, int]], count: int, every_class: bool) -> np.ndarray:
+def _first(drawn: list[tuple[np.ndarray, int]], count: int, size: int, every_class: bool) -> np.ndarray:
     """Merge the classes' rows into one queue, each spread evenly along it, and take its head."""
-    drawn = [(rows, least) for rows, least in drawn if len(rows)]
-    needed = max(sum(least for _, least in drawn) if every_class else 0, 2)
+    places = np.ones(size)
+    for rows, least in drawn:
+        places[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
+        places[rows[: least * every_class]] = 0
+    needed = max((places == 0).sum(), 2)
     if count < needed:
         raise InputError(f"{count} labels are too few to learn from, or to give each class one. Keep {needed} or more.")
-    if count > (known := sum(len(rows) for rows, _ in drawn)):
-        logger.warning("%d labels were asked for, but there are only %d outside the test set", count, known)
-    places = [(np.arange(len(rows)) + 0.5) / len(rows) for rows, _ in drawn]
-    for place, (_, least) in zip(places, drawn, strict=True):
-        place[: least if every_class else 0] = 0
-    order = np.argsort(np.concatenate([[], *places]), kind="stable")
-    return np.concatenate([np.zeros(0, np.int64), *(rows for rows, _ in drawn)])[order[:count]]
+    queue = np.concatenate([np.zeros(0, np.int64), *(rows for rows, _ in drawn)])
+    if count > len(queue):
+        logger.warning("%d labels were asked for, but there are only %d outside the test set", count, len(queue))
+    return queue[np.argsort(places[queue], kind="stable")[:count]]

@@ -7,15 +7,16 @@ from itertools import chain
 from typing import NamedTuple
 
 from audience_reg.data.ingest.json_files import TASK_DATA
-from audience_reg.data.ingest.label_columns import add_marks, tool_label_column
+from audience_reg.data.ingest.labels import tool_label_column
 from audience_reg.data.ingest.samples import DRAW_COLUMNS, SAMPLE_ID, was_sampled
-from audience_reg.data.ingest.tables import NAMELESS, StagedTable, first_row
+from audience_reg.data.ingest.tables import NAMELESS, StagedTable
 from audience_reg.data.schema import (
     AUTHOR,
     AUTHOR_COLUMNS,
     ID_ENDINGS,
     LABEL_COLUMNS,
     READ,
+    REQUIRED,
     plain,
 )
 from audience_reg.errors import InputError, MissingColumn
@@ -47,7 +48,7 @@ class ColumnNames:
 
     def __init__(self, columns: Mapping[str, str] | None) -> None:
         self.given = {key.strip().lower(): name for key, name in (columns or {}).items()}
-        self._unused = dict(self.given)
+        self._used: set[str] = set()
         for key, name in self.given.items():
             table, _, column = key.rpartition(".")
             known = READ.get(table, []) if table else chain(*READ.values())
@@ -90,71 +91,70 @@ class ColumnNames:
         """The columns in "spam,abuse", or none if the table has none of them."""
         found = {name: self._find(raw, name.strip(), mapped=True) for name in names.split(",") if name.strip()}
         positions = [position for position in found.values() if position is not None]
-        for name, position in found.items():
-            if position is None and positions:
+        for name in found:
+            if found[name] is None and positions:
                 raise InputError(
                     f'{raw.name} has no column "{name}"; it has {_listed(raw.header)}. Check its spelling.'
                 )
         return positions
 
     def _find_mapped(self, raw: StagedTable, table: str, column: str) -> int | None:
+        """The column that the user has named for ours. Several, one for each label, become a column of records."""
         if not self.is_mapped(table, column) or raw.derived:
             return None
         name = self.theirs(table, column)
         position = self._find(raw, name, mapped=True)
-        if position is None and column in ("label", "labels") and "," in name:
-            positions = self._find_several(raw, name)
-            return add_marks(raw, positions, name) if positions else None
+        if position is None and column in ("label", "labels") and (marks := self._find_several(raw, name)):
+            pairs = ", ".join(f"?, c{i}::VARCHAR" for i in marks)
+            titles = (raw.header[i] for i in marks)
+            return raw.add_column(name, f"if({raw.filled}, json_object({pairs}), NULL)", *titles)
         return position
 
-    def _id(self, raw: StagedTable, table: str) -> int | None:
-        """An id column under another name, or a pandas index."""
-        own, *others = _OWN_ID[table]
-        for name in (self.theirs("shares", own), own, *others):
+    def _find_own_id(self, raw: StagedTable, table: str) -> int | None:
+        """The column `id`, one under another name, or a pandas index."""
+        own = _OWN_ID[table]
+        is_the_tools = f"{TASK_DATA}.{own[0]}" in raw.header and f"{TASK_DATA}.id" not in raw.header
+        names = ["id", self.theirs("shares", own[0]), *own]
+        for name in names[is_the_tools:]:
             position = self._find(raw, name)
             # A column that only some rows fill names the posts that they share.
             gap = f"coalesce(c{position}::VARCHAR, '') = '' AND {raw.filled}"
-            if position is not None and (name in _OWN_ID[table] or not raw.first(gap)):
+            if position is not None and (name in ("id", *own) or not raw.first(gap)):
                 return position
         # Beside a column such as "news_id", the index may only count the rows.
-        position = raw.position(NAMELESS)
-        if position is None or has_other_id(raw):
+        if not raw.has(NAMELESS) or has_other_id(raw):
             return None
-        query = f"SELECT count(DISTINCT c{position}) = count(*) FROM {raw.table} WHERE {raw.filled}"
-        return position if first_row(raw.db, query)[0] else None
+        [(is_distinct,)] = raw.select(f"count(DISTINCT {raw.text(NAMELESS)}) = count(*)", raw.filled)
+        return raw.position(NAMELESS) if is_distinct else None
 
-    def _find_id(self, raw: StagedTable, table: str) -> int | None:
-        position = self._find(raw, "id")
-        if table not in _OWN_ID:
-            return position
-        if was_sampled(raw):
-            return raw.position(SAMPLE_ID)
-        is_the_tools = f"{TASK_DATA}.{_OWN_ID[table][0]}" in raw.header and f"{TASK_DATA}.id" not in raw.header
-        return self._id(raw, table) if position is None or is_the_tools else position
-
-    def locate(self, raw: StagedTable, table: str, required: list[str]) -> dict[str, int]:
+    def locate(self, raw: StagedTable, table: str) -> dict[str, int]:
         """The position in `raw` of each of our columns that it has. Of the label columns, only one is read."""
         found: dict[str, int] = {}
         mapped = []
         for column in READ[table]:
             key = self._key(table, column)
-            position = None if was_sampled(raw) and column == "id" else self._find_mapped(raw, table, column)
+            position = self._find_mapped(raw, table, column)
+            if column == "id" and was_sampled(raw):
+                position = raw.position(SAMPLE_ID)
             # With {"id": "article_id"} for the articles, a share's article_id is still not its own id.
-            if position is not None and not (key == "id" and position in found.values()):
-                self._unused.pop(key, None)
+            elif position is not None and not (key == "id" and position in found.values()):
+                self._used.add(key)
                 mapped.append(column)
+            elif column == "id" and table in _OWN_ID:
+                position = self._find_own_id(raw, table)
             elif column != "author":
-                position = self._find_id(raw, table) if column == "id" else self._find(raw, column)
+                position = self._find(raw, column)
             if position is not None:
                 found[column] = position
-            elif column in required:
+            elif column in REQUIRED[table]:
                 raise self.missing(raw, table, column)
         if "title" in found and found["title"] == found["text"]:
             del found["title"]
         if table in ("articles", "labels"):
-            found = _with_one_label_column(raw, found, mapped)
-        if table == "labels" and found.keys().isdisjoint(LABEL_COLUMNS):
-            raise self.missing(raw, table, "label")
+            label = _take_label_column(raw, found, mapped)
+            if table == "labels" and not label:
+                raise self.missing(raw, table, "label")
+            found |= label
         if table == "articles" and "author" not in found:
             found |= _authors(raw, found.values())
         ignored = []
@@ -174,18 +174,19 @@ class ColumnNames:
         if not self.is_mapped("shares", "article_id") or raw.stored:
             return None
         shared = self._find_several(raw, self.theirs("shares", "article_id"))
-        if not shared or self.locate(raw, "articles", ["text", "id"])["id"] in shared:
+        if not shared or (own_id := self.locate(raw, "articles").get("id")) in shared:
             return None
+        if own_id is None:
+            raise self.missing(raw, "articles", "id")
         user_id = self._find(raw, self.theirs("shares", "user_id"), mapped=True)
         if user_id is None:
             raise self.missing(raw, "shares", "user_id")
-        others = {}
-        for column in ("id", "time", "text"):
-            position = self._find_mapped(raw, "shares", column) if f"shares.{column}" in self.given else None
-            if position is not None:
-                others[column] = position
-        for column in ("article_id", "user_id", *others):
-            self._unused.pop(self._key("shares", column), None)
+        others = {
+            column: position
+            for column in ("id", "time", "text")
+            if f"shares.{column}" in self.given and (position := self._find_mapped(raw, "shares", column)) is not None
+        }
+        self._used |= {self._key("shares", column) for column in ("article_id", "user_id", *others)}
         return Reposts(shared, user_id, others)
 
     def has_mapped(self, raw: StagedTable, table: str, column: str) -> bool:
@@ -196,34 +197,33 @@ class ColumnNames:
         if raw.fields:
             likely_first = sorted(raw.fields, key=lambda field: (column not in field.lower(), len(field)))
             has += f", and fields such as {_listed(likely_first[:5])}"
-        has_no_shares = table == "articles" and not self.is_mapped("shares", "article_id")
-        advice = repost_advice(raw) if has_no_shares else None
         cause = f'{raw.name} has no column "{self.theirs(table, column)}"; it has {has}. '
         fix = f'Rename one, or map it: columns={{"{table}.{column}": "NAME"}} (--columns {table}.{column}=NAME).'
-        error = MissingColumn(cause + fix + (f" {advice}." if advice else ""))
+        if table == "articles" and not self.is_mapped("shares", "article_id") and (advice := repost_advice(raw)):
+            fix += f" {advice}."
+        error = MissingColumn(cause + fix)
         error.cause = cause
         return error
 
     def require_all_used(self) -> None:
-        for key, name in self._unused.items():
-            also = " If it leads through a list, map that list." if "." in name else ""
-            raise InputError(f'columns: no table has a column "{name}" to read as "{key}". Check its spelling.{also}')
+        for key, name in self.given.items():
+            if key not in self._used:
+                also = " If it leads through a list, map that list." if "." in name else ""
+                raise InputError(
+                    f'columns: no table has a column "{name}" to read as "{key}". Check its spelling.{also}'
+                )
 
 
-def _with_one_label_column(raw: StagedTable, found: dict[str, int], mapped: list[str]) -> dict[str, int]:
-    """Keep the label column that is mapped, or else the first that is filled, or else that of a labelling tool."""
+def _take_label_column(raw: StagedTable, found: dict[str, int], mapped: list[str]) -> dict[str, int]:
+    """Take the label columns out of `found`. Give the mapped one, or else the first that is filled, or a tool's."""
     taken = set(map(found.get, mapped))
-    offered = [
-        column for column in LABEL_COLUMNS if column in found and (column in mapped or found[column] not in taken)
-    ]
-    offered.sort(key=lambda column: (column not in mapped, not raw.first(f"c{found[column]}::VARCHAR <> ''")))
-    others = {column: position for column, position in found.items() if column not in LABEL_COLUMNS}
+    offered = {column: found.pop(column) for column in LABEL_COLUMNS if column in found}
+    chosen = [(column, position) for column, position in offered.items() if column in mapped]
+    free = [(column, position) for column, position in offered.items() if position not in taken]
+    best = sorted(chosen or free, key=lambda one: not raw.first(f"c{one[1]}::VARCHAR <> ''"))[:1]
     # A label that a task was given when it was imported is older than its annotations.
-    is_imported = bool(offered) and offered[0] not in mapped and raw.header[found[offered[0]]] in raw.fields
-    tools = tool_label_column(raw) if not offered or is_imported else None
-    if tools is not None:
-        return others | {"label": tools}
-    return others | {column: found[column] for column in offered[:1]}
+    is_open = not chosen and all(raw.header[position] in raw.fields for _, position in best)
+    return {"label": tools} if is_open and (tools := tool_label_column(raw)) is not None else dict(best)
 
 
 def _authors(raw: StagedTable, taken: Collection[int]) -> dict[str, int]:

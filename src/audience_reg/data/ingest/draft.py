@@ -14,21 +14,21 @@ from typing import Any
 import duckdb
 
 from audience_reg.data.ingest import samples
-from audience_reg.data.ingest.column_names import ColumnNames, Reposts, has_other_id, repost_advice
+from audience_reg.data.ingest.column_names import ColumnNames, has_other_id, repost_advice
 from audience_reg.data.ingest.columns import expression
 from audience_reg.data.ingest.csv_files import ENDS, name_ends
 from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.label_columns import LabelNames
 from audience_reg.data.ingest.labels import LIST, VOTE_COLUMNS, Labels
 from audience_reg.data.ingest.table_files import from_file
-from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row, from_memory, write_table
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION
+from audience_reg.data.ingest.tables import PART, Parts, StagedTable, all_rows, from_memory, scalar, write_table
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.data.schema import (
     AUTHOR_COLUMNS,
     COLUMNS,
     LABEL_COLUMNS,
     MANIFEST,
     PARTS,
-    REQUIRED,
     UNKNOWN_ARTICLE,
     USER_COLUMNS,
 )
@@ -50,7 +50,12 @@ _WORKING_COLUMNS = {
     "labels": VOTE_COLUMNS | samples.DRAW_COLUMNS,
 }
 _NO_CONTENT = [*VOTE_COLUMNS, *AUTHOR_COLUMNS]  # a row with nothing else is blank
-LABEL_OF_SHARE = "label on a row that is a share"
+# Until the end, `label` holds the labels of any task as text. Two tasks then get a column of their own.
+_FINAL_LABELS = {
+    SINGLE_LABEL: "",
+    MULTI_LABEL: f"string_split(articles.label, '{LIST}')[2:-2] AS labels,",
+    REGRESSION: "articles.label::DOUBLE AS target,",
+}
 # How tools write that a post names no other. A tuple prints as SQL's list.
 NO_POST = ("0", "-1", "na", "n/a", "nan", "null", "none", "false", "-")
 
@@ -82,10 +87,11 @@ class CorpusBuilder:
         self.twitter_ids = False  # whether a user id means the same account in other corpora
         self.joined: list[str] = []  # the names that a join put before ids
         self.aliases: dict[str, str] = {}  # other ids by which a labels table may name articles
-        self.parts: dict[str, Parts] = defaultdict(Parts)
+        self.parts: dict[str, list[StagedTable]] = defaultdict(list)
         self.queries: dict[str, str] = {}  # of rows that need no cleaning: all columns, and an `n` that breaks ties
-        self._labels = Labels(db, self.parts, self.skipped, self.notes, options.unlabelled, options.classes)
-        self._names: dict[str, list[str]] = {}
+        self._cleaned = Parts()
+        names = LabelNames(options.unlabelled, options.classes, self.notes)
+        self._labels = Labels(db, self._cleaned, self.skipped, self.notes, names)
 
     def open(self, table: str, files: Files, name: str, sheet: str | None = None) -> StagedTable:
         """A file that is a part of `table`."""
@@ -115,18 +121,17 @@ class CorpusBuilder:
         splits = [split.lower() for split in splits]
         if set(splits) & set(PARTS["test"]) and len(set(splits)) > 1:
             for split, raw in zip(splits, self.parts["articles"], strict=True):
-                if raw.position("split") is None:
-                    raw.add_column("split", split if split in chain(*PARTS.values()) else None)
+                raw.fill_in("split", split if split in chain(*PARTS.values()) else None)
 
     def refuse_links(self, source: object) -> None:
         if self.options.articles == "links":
             raise InputError(f"{source} is no platform's dump, so it has no links to read. Leave out --articles links.")
 
     def count(self, source: str) -> int:
-        return first_row(self.db, f"SELECT count(*) FROM {source}")[0]
+        return scalar(self.db, f"SELECT count(*) FROM {source}")
 
     def drop(self, table: str, condition: str, reason: str) -> None:
-        self.skipped[reason] += first_row(self.db, f"DELETE FROM {table} WHERE {condition}")[0]
+        self.skipped[reason] += scalar(self.db, f"DELETE FROM {table} WHERE {condition}")
 
     def drop_repeats(self, table: str, key: str, order: str, reason: str) -> None:
         """Of the rows with one `key`, keep the first in `order`. Those without its last column all stay."""
@@ -138,63 +143,66 @@ class CorpusBuilder:
 
     def locate(self, raw: StagedTable, table: str) -> dict[str, int]:
         """The position in `raw` of each of our columns that it has. Refuses a part that lacks a needed one."""
-        if table != "articles":
-            return self.columns.locate(raw, table, REQUIRED[table])
-        found = self.columns.locate(raw, table, ["text"])
-        # Articles that no other table names may go by their numbers, which `sample` then writes into its sheets.
-        sheets = [sheet for sheet in self.parts["labels"] if not sheet.optional and not samples.was_sampled(sheet)]
-        if "id" not in found and (self.parts["shares"] or sheets or (not raw.optional and has_other_id(raw))):
-            raise self.columns.missing(raw, table, "id")
+        found = self.columns.locate(raw, table)
+        if table == "articles" and "id" not in found:
+            # Articles that no other table names may go by their numbers, which `sample` then writes into its sheets.
+            is_named = not all(labels.optional or samples.was_sampled(labels) for labels in self.parts["labels"])
+            if is_named or self.parts["shares"] or (not raw.optional and has_other_id(raw)):
+                raise self.columns.missing(raw, table, "id")
         return found
 
     def clean(self, table: str) -> None:
         """Make the DuckDB table `table`: our columns, and each row's part and position `n`, without blank rows."""
-        located = [self.locate(raw, table) for raw in self.parts[table]]
-        splits = sorted({name for found in located for name in found if name.startswith("split_")})
-        self._names[table] = [*COLUMNS.get(table, ["id", "label"]), *splits]
-        kinds = {name: "TIMESTAMP" if name == "time" else "VARCHAR" for name in self._names[table]}
-        kinds |= _WORKING_COLUMNS.get(table, {})
+        located = {raw: self.locate(raw, table) for raw in self.parts[table]}
+        splits = sorted({name for name in chain(*located.values()) if name.startswith("split_")})
+        names = [*COLUMNS.get(table, ["id", "label"]), *splits]
+        kinds = {name: "TIMESTAMP" if name == "time" else "VARCHAR" for name in names} | _WORKING_COLUMNS.get(table, {})
         columns = ", ".join(f'"{name}" {kind}' for name, kind in kinds.items())
         self.db.execute(f"CREATE TABLE {table} (n BIGINT, {columns})")
-        first = 0
-        if table in self.queries:
-            self.db.execute(f"INSERT INTO {table} BY NAME {self.queries[table]}")
-            (first,) = first_row(self.db, f"SELECT coalesce(max(n), 0) // {PART} + 1 FROM {table}")
-        for part, (raw, found) in enumerate(zip(self.parts[table], located, strict=True), first):
-            values = self._values(table, part, raw, found)
-            if table == "articles":
-                if "id" not in found:
-                    values["id"] = f"({self.count(table)} + row_number() OVER (ORDER BY rowid) - 1)::VARCHAR"
-                    self.parts["labels"][:] = filter(samples.was_sampled, self.parts["labels"])
-                self._take_audiences(raw, values["id"])
-                values |= self._repost_values(raw)
+        if query := self.queries.get(table):  # its rows come before those of any part
+            self.db.execute(f"INSERT INTO {table} BY NAME SELECT * REPLACE (n - {2**62} AS n) FROM ({query})")
+        for raw, found in located.items():
+            first = len(self._cleaned) * PART
+            self._cleaned.append(raw)
+            values = self._values(table, raw, found)
             select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
             filled = " OR ".join(f'"{name}" NOTNULL' for name in values if name not in _NO_CONTENT)
-            rows = f"FROM (SELECT {part * PART} + rowid AS n, {select} FROM {raw.table}) WHERE {filled}"
+            rows = f"FROM (SELECT {first} + rowid AS n, {select} FROM {raw.table}) WHERE {filled}"
             self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
 
-    def _values(self, table: str, part: int, raw: StagedTable, found: dict[str, int]) -> dict[str, str]:
+    def _values(self, table: str, raw: StagedTable, found: dict[str, int]) -> dict[str, str]:
         """SQL for each of our columns in one part of a table."""
         values = {}
+        is_articles = table == "articles"
         for name, position in found.items():
             if name not in LABEL_COLUMNS:
                 values[name] = expression(raw, position, name, name in USER_COLUMNS.get(table, ()))
             elif self.options.reads_labels:
-                values |= self._labels.read(table, part, name, position, self.columns.has_mapped(raw, table, name))
-        if table in ("articles", "labels") and self.options.reads_labels:
+                values |= self._labels.read(raw, is_articles, name, position, self.columns.has_mapped(raw, table, name))
+        if table in _WORKING_COLUMNS and self.options.reads_labels:
             values |= samples.draw_values(raw)
+        if is_articles:
+            if "id" not in found:
+                values["id"] = f"({self.count(table)} + row_number() OVER (ORDER BY rowid) - 1)::VARCHAR"
+                self.parts["labels"] = list(filter(samples.was_sampled, self.parts["labels"]))
+            self._take_audiences(raw, values["id"])
+            values |= self._repost_values(raw)
         return values
 
     def _repost_values(self, raw: StagedTable) -> dict[str, str]:
-        """SQL for the shares in a part of the articles, unless the mapping is meant for a table of shares."""
+        """SQL for the `REPOST_COLUMNS` in a part of the articles, unless the mapping is meant for a table of shares."""
         if any(self.columns.has_mapped(shares, "shares", "article_id") for shares in self.parts["shares"]):
             return {}
-        found = self.columns.locate_reposts(raw)
-        if found:
-            return repost_values(raw, found)
+        if found := self.columns.locate_reposts(raw):
+            ids = [expression(raw, position, "article_id") for position in found.shared]
+            named = [f"if(lower({id_}) IN {NO_POST}, NULL, {id_})" for id_ in ids]  # the first that names a post counts
+            return {
+                **{f"share_{column}": expression(raw, position, column) for column, position in found.others.items()},
+                "author": expression(raw, found.user_id, "user_id", is_user=True),
+                "shared": f"coalesce({', '.join(named + ids)})",
+            }
         has_shares = self.parts["shares"] or "shares" in self.queries
-        advice = repost_advice(raw) if self.options.reads_labels and not has_shares else None
-        if advice:
+        if self.options.reads_labels and not has_shares and (advice := repost_advice(raw)):
             self.notes.append(f"{raw.name}: every row is read as an article, and none as a share. {advice}")
         return {}
 
@@ -229,9 +237,8 @@ class CorpusBuilder:
             """UPDATE reposts SET shared = above.shared
             FROM (SELECT id, min(shared) AS shared FROM reposts GROUP BY id) above WHERE reposts.shared = above.id"""
         )
-        labelled = self.count("reposts WHERE label NOTNULL")
-        if labelled:
-            self.skipped[LABEL_OF_SHARE] += labelled
+        if labelled := self.count("reposts WHERE label NOTNULL"):
+            self.skipped["label on a row that is a share"] += labelled
             self.notes.append(
                 f"{labelled:,} labels are on rows that share another post, and are not read. Label that post"
             )
@@ -250,7 +257,7 @@ class CorpusBuilder:
     def follow_chains(self, step: str) -> None:
         """Repeat an UPDATE that halves each reply's way to its thread's first post. The limit ends a circle."""
         for _ in range(20):
-            if not first_row(self.db, step)[0]:
+            if not scalar(self.db, step):
                 break
 
     def _rename_articles(self, table: str, column: str) -> None:
@@ -266,53 +273,45 @@ class CorpusBuilder:
             )
 
     def _articles(self) -> str:
-        parts = self.parts["articles"]
-        unsettled = [part for part, raw in enumerate(parts) if not raw.stored]
+        """The query for the finished table, as from each of the methods below."""
+        unsettled = [part for part, raw in enumerate(self._cleaned) if not raw.stored]
         total = "text ISNULL AND title ISNULL AND regexp_full_match(id, '(?i)(grand )?(total|sum|average):?')"
         self.drop("articles", f"{total} AND list_contains({unsettled}::BIGINT[], n // {PART})", "row of totals")
         if self.count("articles WHERE shared NOTNULL"):
             self._split_off_reposts()
-        missing = first_row(self.db, "SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1")
-        if missing:
-            raise parts.error(missing[0], "the article has no id. Give it one, or remove the row.")
+        for (n,) in all_rows(self.db, "SELECT n FROM articles WHERE id IS NULL ORDER BY n LIMIT 1"):
+            raise self._cleaned.error(n, "the article has no id. Give it one, or remove the row.")
         self.clean("labels")
         self._rename_articles("labels", "id")
-        has_repeats = first_row(self.db, "SELECT count(DISTINCT id) < count(*) FROM articles")[0]
+        has_repeats = scalar(self.db, "SELECT count(DISTINCT id) < count(*) FROM articles")
         if has_repeats:
             self._require_one_text_an_id()
-        task = self._labels.settle(self.aliases)
-        if any(raw.position("sample_chance") is not None for raw in parts + self.parts["labels"]):
-            self._names["articles"] += samples.keep_draws(self.db, len(parts))
+        labels = _FINAL_LABELS[self._labels.settle(self.aliases)]
+        others = [name for name in self.db.table("articles").columns if name.startswith("split_")]
+        if any(raw.has("sample_chance") for raw in self._cleaned):
+            others += samples.keep_draws(self.db)
         for name in AUTHOR_COLUMNS:
             if self.count(f"articles WHERE {name} NOTNULL"):
-                self._names["articles"].append(name)
+                others.append(name)
                 # What several users posted is not for one of them to erase.
                 shared = f"SELECT id FROM articles GROUP BY id HAVING min({name}) <> max({name})"
                 self.db.execute(f"UPDATE articles SET {name} = NULL WHERE id IN ({shared})")
         if has_repeats:
             self.drop_repeats("articles", "id", "n", "repeated article")
-        # Until here, `label` has held the labels of any task as text.
-        label = "label"
-        if task in (MULTI_LABEL, REGRESSION):
-            name = "target" if task == REGRESSION else "labels"
-            value = "articles.label::DOUBLE" if task == REGRESSION else f"string_split(articles.label, '{LIST}')[2:-2]"
-            label = f"NULL::VARCHAR AS label, {value} AS {name}"
-            self._names["articles"].insert(len(COLUMNS["articles"]), name)
-        return f"SELECT * EXCLUDE (label, text), {label}, coalesce(text, '') AS text FROM articles ORDER BY n"
+        return f"""SELECT id, coalesce(text, '') AS text, title, {"NULL::VARCHAR" if labels else "label"} AS label,
+            source, "group", time, split, {labels} {", ".join(others)} FROM articles ORDER BY n"""
 
     def _require_one_text_an_id(self) -> None:
-        clash = first_row(
-            self.db,
-            """WITH repeated AS (FROM articles WHERE id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1))
+        query = """
+            WITH repeated AS (FROM articles WHERE id IN (SELECT id FROM articles GROUP BY id HAVING count(*) > 1))
             SELECT id, later.n, one.n FROM repeated later JOIN (SELECT DISTINCT ON (id) * FROM repeated ORDER BY n) one
             USING (id) WHERE later.title IS DISTINCT FROM one.title OR later.text IS DISTINCT FROM one.text
-            ORDER BY later.n LIMIT 1""",
-        )
-        if clash:
-            id_, n, first = clash
-            parts = self.parts["articles"]
-            problem = f'id "{id_}" is also on {parts.place(first, seen_from=n)}, with different text.'
-            raise parts.error(n, f"{problem} Give each article an id of its own.")
+            ORDER BY later.n LIMIT 1"""
+        for id_, n, first in all_rows(self.db, query):
+            raw = self._cleaned[first // PART]
+            place = raw.place(first % PART) + ("" if first // PART == n // PART else f" of {raw.name}")
+            problem = f'id "{id_}" is also on {place}, with different text. Give each article an id of its own.'
+            raise self._cleaned.error(n, problem)
 
     def _in_time_order(self, table: str, owner: str) -> str:
         """An SQL ordering of one owner's rows, earliest first: by time, then id as a number, then position."""
@@ -343,18 +342,18 @@ class CorpusBuilder:
     def _users(self) -> str:
         self.drop("users", "id IS NULL", "user without an id")
         self.drop_repeats("users", "id", "description IS NULL, n DESC", "repeated user")
-        return "FROM users ORDER BY n"
+        return "SELECT * EXCLUDE (n) FROM users ORDER BY n"
 
     def _posts(self) -> str:
         self.drop("posts", "user_id IS NULL OR text IS NULL", "post without a user id or text")
         self.drop_repeats("posts", "user_id, id", "n", "repeated post")
-        return f"FROM posts ORDER BY user_id, {self._in_time_order('posts', 'user_id')}"
+        return f"SELECT * EXCLUDE (n) FROM posts ORDER BY user_id, {self._in_time_order('posts', 'user_id')}"
 
     def _follows(self) -> str:
         self.drop("follows", "follower IS NULL OR followee IS NULL", "follow without both ids")
         self.drop("follows", "follower = followee", "user who follows themselves")
         self.drop_repeats("follows", "follower, followee", "n", "repeated follow")
-        return "FROM follows ORDER BY n"
+        return "SELECT * EXCLUDE (n) FROM follows ORDER BY n"
 
     def write(self, name: str) -> tuple[Path, str]:
         """Write the five tables and a manifest. Gives their folder, and a key for all that it holds."""
@@ -364,8 +363,8 @@ class CorpusBuilder:
         digests: list[tuple[str, bytes]] = []
         for table, step in zip(progress("Cleaning tables", COLUMNS), steps, strict=True):
             self.clean(table)
-            query = step() if table == "articles" or self.count(table) else f"FROM {table}"
-            digests += write_table(self.db, query, self._names[table], folder / f"{table}.arrow").items()
+            query = step() if table == "articles" or self.count(table) else f"SELECT * EXCLUDE (n) FROM {table}"
+            digests += write_table(self.db, query, folder / f"{table}.arrow").items()
         self.columns.require_all_used()
         # Nothing is learned from the authors, and checkpoints from before they were kept must still fit.
         learned = b"".join(digest for column, digest in digests if column not in AUTHOR_COLUMNS)
@@ -381,13 +380,3 @@ class CorpusBuilder:
         manifest["sizes"] = {path.name: path.stat().st_size for path in folder.iterdir()}
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         return folder, content
-
-
-def repost_values(raw: StagedTable, found: Reposts) -> dict[str, str]:
-    """SQL for the `REPOST_COLUMNS`. Of several columns that may name a post, the first that does counts."""
-    ids = [expression(raw, position, "article_id") for position in found.shared]
-    named = [f"if(lower({id_}) IN {NO_POST}, NULL, {id_})" for id_ in ids]
-    values = {f"share_{column}": expression(raw, position, column) for column, position in found.others.items()}
-    values["author"] = expression(raw, found.user_id, "user_id", is_user=True)
-    values["shared"] = f"coalesce({', '.join([*named, *ids])})"
-    return values

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import accumulate, filterfalse
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeAlias
 
 import duckdb
 import pyarrow as pa
@@ -29,8 +29,17 @@ MAX_UNPACKED = 2**36
 MAX_RATIO = 200
 ALWAYS_ALLOWED = 2**29
 TOO_DEEP = "nested too deeply"
-_PAGE = re.compile(rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype html|html|head|body|script)\b")
+_NO_DATA = {
+    rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype html|html|head|body|script)\b": (
+        ": this is a web page, not data. Download the file itself; you may have to sign in."
+    ),
+    rb"version https://git-lfs": " is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.",
+    rb"\xd0\xcf\x11\xe0": " is an old or password-protected workbook. Save it as .xlsx or as CSV UTF-8.",
+}
 DAMAGED = (EOFError, OSError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, ZstdError)
+
+# An archive member's name and size, and its content, its link's target, or None for a folder.
+_Member: TypeAlias = tuple[str, int, IO[bytes] | str | None]
 
 
 def check_unpacked(path: Path, size: int) -> None:
@@ -68,14 +77,11 @@ def kind_of(path: Path, name: str) -> str:
     """One of "parquet", "workbook", "zip", "tar" and "text". Refuses what a site sends in place of a file."""
     with reading(name), open_bytes(path) as file:
         start = file.read(1024)
-    if _PAGE.match(start):
-        raise InputError(f"{name}: this is a web page, not data. Download the file itself; you may have to sign in.")
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{name} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+    for sign, problem in _NO_DATA.items():
+        if re.match(sign, start):
+            raise InputError(name + problem)
     if start.startswith(b"PAR1") or name.lower().endswith((".parquet", ".pq")):
         return "parquet"
-    if start.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{name} is an old or password-protected workbook. Save it as .xlsx or as CSV UTF-8.")
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "workbook" if is_workbook(path) else "zip"
     return "tar" if start[257:262] == b"ustar" else "text"
@@ -115,11 +121,13 @@ class Files:
             for name in filterfalse(HIDDEN.search, names):
                 yield posixpath.join(prefix, name)
 
+    def only(self, names: Iterable[str]) -> "Files":
+        some = copy.copy(self)
+        some.names = list(names)
+        return some
+
     def without(self, names: Iterable[str]) -> "Files":
-        rest = copy.copy(self)
-        left_out = set(names)
-        rest.names = [name for name in self.names if name not in left_out]
-        return rest
+        return self.only(filterfalse(set(names).__contains__, self.names))
 
     def folders(self) -> list[str]:
         """Every folder, empty ones too."""
@@ -148,12 +156,15 @@ class Files:
         except (ValueError, RecursionError):
             return None
 
-    def lines(self, name: str) -> list[str]:
-        return [line.decode("utf-8-sig", "replace") for line in self.read(name).splitlines()]
+    def lines(self, names: Iterable[str]) -> dict[int, str]:
+        """The lines of some files that are not blank, by their number."""
+        lines = (line.decode("utf-8-sig", "replace") for name in names for line in self.read(name).splitlines())
+        return {number: line for number, line in enumerate(lines, 1) if line.strip()}
 
 
-def one_file(path: Path, name: str) -> Files:
-    """A single file, under the name by which its owner knows it."""
+def one_file(path: Path, name: str | None = None) -> Files:
+    """A single file, under its own name or that by which its owner knows it."""
+    name = path.name if name is None else name
     return Files(path, [name], {name: path})
 
 
@@ -164,13 +175,24 @@ class Archive(Files):
         super().__init__(path, [])
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._spans: dict[str, tuple[int, int]] = {}
-        members = self._unzip() if kind_of(path, "") == "zip" else self._untar()
+        size = 0
+        links = {}
+        members = _unzip(path) if kind_of(path, "") == "zip" else _untar(path)
         # zipfile raises a RuntimeError for passwords and unknown methods.
         with reading(path, RuntimeError), (self._scratch / "members").open("wb") as spool:
-            for name, content in members:
-                start = spool.tell()
-                shutil.copyfileobj(content, spool)
-                self._spans[name] = start, spool.tell() - start
+            for spelled, declared, content in progress("Unpacking", members, unit=" files"):
+                name = self._inside(spelled)
+                size += declared + 512
+                check_unpacked(path, size)
+                if content is None:
+                    self.listed_folders.append(name)
+                elif isinstance(content, str):
+                    links[name] = self._inside(content)
+                else:
+                    start = spool.tell()
+                    shutil.copyfileobj(content, spool)
+                    self._spans[name] = start, spool.tell() - start
+        self._spans |= {name: self._spans[target] for name, target in links.items() if target in self._spans}
         self._spool = pa.OSFile(spool.name)
         self.names = sorted(filterfalse(HIDDEN.search, self._spans))
 
@@ -179,38 +201,6 @@ class Archive(Files):
         if re.match(r"/|[A-Za-z]:/|\.\.(/|$)", clean):
             raise InputError(f'{self.root} holds the path "{name}", which leaves its folder. Get a clean copy.')
         return clean
-
-    def _unzip(self) -> Iterator[tuple[str, Any]]:
-        with zipfile.ZipFile(self.root) as archive:
-            check_unpacked(self.root, sum(member.file_size + 512 for member in archive.infolist()))
-            for member in archive.infolist():
-                name = self._inside(member.filename)
-                if member.is_dir():
-                    self.listed_folders.append(name)
-                else:
-                    yield name, archive.open(member)
-
-    def _untar(self) -> Iterator[tuple[str, Any]]:
-        links = {}
-        size = 0
-        with open_bytes(self.root) as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in progress("Unpacking", archive, unit=" files"):
-                name = self._inside(member.name)
-                size += member.size + 512
-                check_unpacked(self.root, size)
-                if member.isfile():
-                    yield name, archive.extractfile(member)
-                elif member.isdir():
-                    self.listed_folders.append(name)
-                elif member.islnk() or member.issym():
-                    folder = posixpath.dirname(name) if member.issym() else ""
-                    links[name] = self._inside(posixpath.join(folder, member.linkname))
-            # tarfile takes a missing header for the end, so look for the closing blocks, then reach the checksum.
-            if file.read(512) != bytes(512):
-                raise EOFError("it has no end mark")
-            while file.read(2**20):
-                check_unpacked(self.root, file.tell())
-        self._spans |= {name: self._spans[target] for name, target in links.items() if target in self._spans}
 
     def read(self, name: str) -> bytes:
         start, size = self._spans[name]
@@ -222,3 +212,21 @@ class Archive(Files):
         with path.open("wb") as file:
             shutil.copyfileobj(self._spool.get_stream(start, size), file)
         return path
+
+
+def _unzip(path: Path) -> Iterator[_Member]:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            yield member.filename, member.file_size, None if member.is_dir() else archive.open(member)
+
+
+def _untar(path: Path) -> Iterator[_Member]:
+    with open_bytes(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
+        for member in archive:
+            target = posixpath.join(member.name, "..", member.linkname) if member.issym() else member.linkname
+            yield member.name, member.size, target or archive.extractfile(member)
+        # tarfile takes a missing header for the end, so look for the closing blocks, then reach the checksum.
+        if file.read(512) != bytes(512):
+            raise EOFError("it has no end mark")
+        while file.read(2**20):
+            check_unpacked(path, file.tell())

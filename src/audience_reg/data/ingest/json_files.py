@@ -5,7 +5,7 @@ import mmap
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice, tee
+from itertools import chain, islice, repeat, tee
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -20,16 +20,17 @@ from audience_reg.data.ingest.tables import (
     Edit,
     Pieces,
     StagedTable,
+    all_rows,
     json_pointer,
     no_rows,
     nth_filled_line,
 )
-from audience_reg.data.schema import MAX_CELL, plain
+from audience_reg.data.schema import MAX_CELL, plain, plain_names
 from audience_reg.errors import InputError
 
 TASK_DATA = "data"  # Label Studio keeps the columns that it was given in a record of this name
 _MOST_SHAPES = 1000
-_WRAPPERS = ("data", "rows", "records", "items", "results")
+_WRAPPERS = {"data", "rows", "records", "items", "results"}
 
 
 def _texts(lines: Iterator[str]) -> Iterator[tuple[int, str, bool]]:
@@ -60,35 +61,34 @@ def rows_of(value: Any, wanted: list[str], is_a_line: bool = False) -> tuple[lis
     single = [value], itemgetter(0)
     if not isinstance(value, dict) or isinstance(value.get("text"), str):  # whatever it holds, as Prodigy's options
         return single
-    names = {plain(part) for name in wanted for part in (name, name.partition(".")[0])}
+    match value:
+        case {"columns": list(titles), "data": list(data)} if all(
+            isinstance(row, list) and len(row) == len(titles) for row in data
+        ):
+            index = [{NAMELESS: key} for key in value.get("index") or ()] or repeat({})
+            rows = [key | dict(zip(titles, row, strict=True)) for key, row in zip(index, data, strict=False)]
+            return rows, partial(_as_split, value)
+    names = plain_names(part for name in wanted for part in (name, name.partition(".")[0]))
     ours = [key for key in value if plain(key) in names]
     kinds = set(map(type, value.values()))
-    if kinds == {dict} and is_a_line:
-        return single
-    titles: Any = value.get("columns")
-    data: Any = value.get("data")
-    is_split = isinstance(titles, list) and isinstance(data, list)
-    if is_split and all(isinstance(row, list) and len(row) == len(titles) for row in data):
-        index = [{NAMELESS: key} for key in value.get("index") or ()] or [{}] * len(data)
-        rows = [key | dict(zip(titles, row, strict=True)) for key, row in zip(index, data, strict=False)]
-        return rows, partial(_as_split, value)
-    if kinds == {dict} and ours and len({tuple(column) for column in value.values()}) == 1:
-        rows = [{NAMELESS: key} | {name: value[name][key] for name in value} for key in value[ours[0]]]
-        return rows, lambda new: {name: dict(zip(value[name], _column(new, name), strict=True)) for name in value}
+    if kinds == {dict}:
+        if is_a_line:
+            return single
+        if not ours:
+            return [{NAMELESS: key} | row for key, row in value.items()], partial(_as_indexed, value)
+        if len(set(map(tuple, value.values()))) == 1:
+            rows = [{NAMELESS: key} | {name: value[name][key] for name in value} for key in value[ours[0]]]
+            return rows, lambda new: {name: dict(zip(value[name], _column(new, name), strict=True)) for name in value}
     if kinds == {list} and ours and len(set(map(len, value.values()))) == 1 and not _is_rows(value[ours[0]]):
         rows = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
         return rows, lambda new: {name: _column(new, name) for name in value}
-    if kinds == {dict} and not ours:
-        return [{NAMELESS: key} | row for key, row in value.items()], partial(_as_indexed, value)
-    lists = [key for key in value if _is_rows(value[key]) and (value[key] or key in _WRAPPERS)]
-    if len(lists) > 1:
-        lists = [key for key in lists if key in _WRAPPERS]
-    if len(lists) == 1:
-        [wrapper] = lists
-        # A row may have a list of records in it, too. Then it is the row that has our columns.
-        inside = names & set(map(plain, next(iter(value[wrapper]), {})))
-        if len(set(ours) - {wrapper}) < max(len(inside), 1):
-            return value[wrapper], lambda new: value | {wrapper: new}
+    lists = [key for key, content in value.items() if _is_rows(content) and (content or key in _WRAPPERS)]
+    match lists if len(lists) == 1 else list(_WRAPPERS.intersection(lists)):
+        case [wrapper]:
+            # A row may have a list of records in it, too. Then it is the row that has our columns.
+            inside = names & plain_names(chain(*value[wrapper][:1]))
+            if len(set(ours) - {wrapper}) < max(len(inside), 1):
+                return value[wrapper], lambda new: value | {wrapper: new}
     return single
 
 
@@ -143,12 +143,12 @@ def _as_lines(path: Path, name: str, wanted: list[str]) -> tuple[Path, bool]:
 def _source(path: Path) -> str:
     with path.open("rb") as file:
         layout = "array" if file.read(2**16).lstrip().startswith(b"[") else "newline_delimited"
-    return f"read_json_objects($path, format='{layout}', maximum_object_size={2 * MAX_CELL}, hive_partitioning=false)"
+    return f"read_json_objects($1, format='{layout}', maximum_object_size={2 * MAX_CELL}, hive_partitioning=false)"
 
 
 def _shapes(db: duckdb.DuckDBPyConnection, path: Path) -> list[Any]:
-    query = f"SELECT DISTINCT json_structure(json) FROM {_source(path)}"
-    return [json.loads(shape) for (shape,) in db.execute(query, {"path": str(path)}).fetchall()]
+    shapes = all_rows(db, f"SELECT DISTINCT json_structure(json) FROM {_source(path)}", str(path))
+    return [json.loads(shape) for (shape,) in shapes]
 
 
 def _plain_shapes(db: duckdb.DuckDBPyConnection, path: Path, wanted: list[str]) -> list[Any] | None:
@@ -185,7 +185,7 @@ def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list
         shapes = _shapes(db, path)
     if not all(isinstance(shape, dict) for shape in shapes):
         raise InputError(f"{name} holds JSON that is not an object. Write one object a row.")
-    keys = sorted({key for shape in shapes for key in shape})
+    keys = sorted(set().union(*shapes))
     if not keys:
         return no_rows(db, name)
     # Keys such as "userId" and "user_id" are one column, unless some row has both.
@@ -201,8 +201,8 @@ def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list
         raw.place = partial(nth_filled_line, path)
     choices = (", ".join(f"v[{keys.index(key) + 1}]" for key in spellings) for spellings in groups.values())
     values = ", ".join(f"coalesce({choice}) AS c{i}" for i, choice in enumerate(choices))
-    rows = f"SELECT json_extract_string(json, $keys) v FROM {_source(path)}"
-    parameters = {"path": str(path), "keys": [json_pointer([key]) for key in keys]}
+    rows = f"SELECT json_extract_string(json, $2) v FROM {_source(path)}"
+    parameters = [str(path), [json_pointer([key]) for key in keys]]
     db.execute(f"CREATE TABLE {raw.table} AS SELECT {values} FROM ({rows})", parameters)
     raw.add_fields(wanted)
     if "text" not in groups:

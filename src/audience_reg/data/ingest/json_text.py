@@ -4,8 +4,8 @@ import codecs
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from itertools import chain, pairwise
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +16,10 @@ from audience_reg.data.ingest.tables import GONE
 from audience_reg.errors import InputError
 from audience_reg.storage import open_bytes
 
-_BETWEEN_VALUES = re.compile(r"[^\s,\ufeff]")
-_BETWEEN_ITEMS = re.compile(r"[^\s,\[\]\ufeff\0]")
+# Where the next value starts: at the top, among the members of a list or an object, and in lists that are passed over.
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
+_NEXT_MEMBER = re.compile(r"[^\s,:]")
+NEXT_RECORD = re.compile(r"[^\s,\[\]\ufeff\0]")
 _STRING_OR_SPARE_COMMA = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|,(?=\s*[\]}])')
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None, strict=False)  # NaN is how Python writes an empty cell
 
@@ -30,13 +32,7 @@ _UNDECODED = "\udcff"  # stands in for bytes that are not UTF-8
 codecs.register_error("audience_reg.mark", lambda error: (_UNDECODED, error.end))
 
 
-_STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"'
-_TOKEN = re.compile(rf"{_STRING}|[\[\]{{}},]")
-_KEY = re.compile(rf"({_STRING})\s*:\s*")
 _CHARACTER = re.compile(r"(?is)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|.")
-_DEPTH = {"[": 1, "{": 1, "]": -1, "}": -1}
-
-Span = tuple[int, int]
 
 
 class Found(NamedTuple):
@@ -48,12 +44,11 @@ class Found(NamedTuple):
     problem: str = ""
 
 
-def values_in(text: str, inside_lists: bool = False) -> Iterator[Found]:
+def values_in(text: str, next_value: re.Pattern[str] = _NEXT_VALUE) -> Iterator[Found]:
     """Each value at the top of `text`. After a broken one, goes on at the next line that is as far indented.
 
-    With `inside_lists`, a list gives its items one by one, so that one which is cut off still gives the others.
+    With `NEXT_RECORD`, a list gives its items one by one, so that one which is cut off still gives the others.
     """
-    next_value = _BETWEEN_ITEMS if inside_lists else _BETWEEN_VALUES
     mended = False
     opening = next_value.search(text)
     while opening:
@@ -63,7 +58,7 @@ def values_in(text: str, inside_lists: bool = False) -> Iterator[Found]:
             mended = True
             continue
         yield found
-        is_damage = found.problem or (inside_lists and not isinstance(found.value, dict))
+        is_damage = found.problem or (next_value is NEXT_RECORD and not isinstance(found.value, dict))
         opening = next_value.search(text, _after_damage(text, found.start) if is_damage else found.end)
 
 
@@ -94,10 +89,10 @@ def json_objects(
     blocks = _blocks(_chunks(path, name, skipped, progress, most), name)
     first = next((block for block in blocks if block.strip()), b"")
     if spans_lines(first):
-        text = bytearray()
-        for block in chain([first], blocks):
+        text = bytearray(first)
+        for block in blocks:
             text += block
-            _check_size(len(text), name)
+            _check_size(text, name)
         yield from _objects_in(text, skipped)
         return
     for block in chain([first], blocks):
@@ -158,12 +153,12 @@ def _blocks(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
             yield bytes(pending) + chunk[:end]
             pending.clear()
         pending += chunk[end:]
-        _check_size(len(pending), name)
+        _check_size(pending, name)
     yield bytes(pending)
 
 
-def _check_size(size: int, name: str) -> None:
-    if size > MAX_DOCUMENT:
+def _check_size(text: bytearray, name: str) -> None:
+    if len(text) > MAX_DOCUMENT:
         raise InputError(
             f"{name} has a line or an indented document of more than {MAX_DOCUMENT // 2**20} MiB, the limit. "
             "Write one JSON object a line."
@@ -173,7 +168,7 @@ def _check_size(size: int, name: str) -> None:
 def _objects_in(content: bytes | bytearray, skipped: Counter[str]) -> Iterator[dict[str, Any]]:
     """Objects that follow each other or stand in lists."""
     text = content.decode(errors="audience_reg.mark")
-    for found in values_in(text, inside_lists=True):
+    for found in values_in(text, NEXT_RECORD):
         source = text[found.start : found.end]
         if not isinstance(found.value, dict):
             skipped[NOT_JSON] += 1
@@ -187,14 +182,11 @@ def _objects_in(content: bytes | bytearray, skipped: Counter[str]) -> Iterator[d
 
 def edit_json(text: str, edit: Callable[[Any], Any]) -> str:
     """Pass each value at the top of `text` through `edit`. Gives "" if all go; a broken one is a ValueError."""
-    spans = []
-    pieces = []
-    for found in values_in(text):
-        if found.problem:
-            raise ValueError(found.problem)
-        spans.append((found.start, found.end))
-        pieces.append(_splice(text[found.start : found.end], found.value, edit(found.value)))
-    return "" if pieces and not any(pieces) else _join(text, spans, pieces)
+    values = list(values_in(text))
+    edited = [found.problem or edit(found.value) for found in values]
+    if all(value is GONE for value in edited):
+        return "" if values else text
+    return _join(text, values, values, edited)
 
 
 def without_gone(value: Any) -> Any:
@@ -207,46 +199,31 @@ def without_gone(value: Any) -> Any:
 
 def _splice(source: str, old: Any, new: Any) -> str:
     """The source of `new`, which is as much like `source`, that of `old`, as it can be."""
-    if new is GONE:
-        return ""
     if new == old:
         return source
-    if isinstance(old, str) and isinstance(new, str):
-        spelled = {json.loads(f'"{raw}"', strict=False): raw for raw in set(_CHARACTER.findall(source[1:-1]))}
-        return '"' + "".join(spelled.get(character) or json.dumps(character)[1:-1] for character in new) + '"'
-    spans = list(_members(source))
-    members = [source[start:end] for start, end in spans]
-    if isinstance(old, list) and isinstance(new, list):
-        return _join(source, spans, [_splice(*item) for item in zip(members, old, new, strict=True)])
-    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
-        if len(members) != len(old):
-            raise ValueError("a record has the same key twice")
-        return _join(source, spans, [_member(*item, old, new) for item in zip(members, old, strict=True)])
+    inner = source[1:-1]
+    match old, new:
+        case str(), str():
+            spelled = {json.loads(f'"{raw}"', strict=False): raw for raw in set(_CHARACTER.findall(inner))}
+            return '"' + "".join(spelled.get(character) or json.dumps(character)[1:-1] for character in new) + '"'
+        case list(), list():
+            items = list(values_in(inner))
+            return f"[{_join(inner, items, items, new)}]"
+        case dict(), dict() if old.keys() == new.keys():
+            members = list(values_in(inner, _NEXT_MEMBER))
+            if len(members) != 2 * len(old):
+                raise ValueError("a record has the same key twice")
+            return f"{{{_join(inner, members[::2], members[1::2], map(new.get, old))}}}"
     return json.dumps(without_gone(new))
 
 
-def _member(source: str, key: str, old: dict[str, Any], new: dict[str, Any]) -> str:
-    _, _, value = _KEY.split(source, maxsplit=1)
-    return "" if new[key] is GONE else source.removesuffix(value) + _splice(value, old[key], new[key])
-
-
-def _members(source: str) -> Iterator[Span]:
-    """Where the items of a list lie, or the members of an object."""
-    depth = 0
-    start = 1
-    for token in _TOKEN.finditer(source):
-        depth += _DEPTH.get(token[0], 0)
-        if (token[0], depth) in ((",", 1), ("]", 0), ("}", 0)):
-            member = source[start : token.start()]
-            if member.strip():
-                yield token.start() - len(member.lstrip()), start + len(member.rstrip())
-            start = token.end()
-
-
-def _join(source: str, spans: list[Span], pieces: list[str]) -> str:
-    """`source` with a piece in each span. An empty piece takes one separator with it."""
-    if not spans:
-        return source
-    separators = [source[end:start] for (_, end), (start, _) in pairwise(spans)]
-    kept = [part for pair in zip(pieces, [*separators, ""], strict=True) if pair[0] for part in pair]
-    return source[: spans[0][0]] + "".join(kept[:-1]) + source[spans[-1][1] :]
+def _join(text: str, keys: list[Found], values: list[Found], edited: Iterable[Any]) -> str:
+    """`text` with its `values` edited. One that goes takes its key and one separator with it."""
+    kept = []
+    following = [*(key.start for key in keys[1:]), None]
+    for key, (start, end, old, problem), new, next_key in zip(keys, values, edited, following, strict=True):
+        if problem:
+            raise ValueError(problem)
+        if new is not GONE:
+            kept += [text[key.start : start] + _splice(text[start:end], old, new), text[end:next_key]]
+    return text[: keys[0].start] + "".join(kept[:-1]) + text[end:]

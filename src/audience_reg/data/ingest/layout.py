@@ -1,29 +1,20 @@
 """Which files of a folder are parts of which table, and which only look so."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from audience_reg.data.ingest.files import DAMAGED, is_workbook
-from audience_reg.data.ingest.table_files import COMPRESSED, ENDING
-from audience_reg.data.ingest.workbooks import open_workbook
-from audience_reg.data.schema import READ, plain
-from audience_reg.errors import InputError
-from audience_reg.storage import open_bytes
+from audience_reg.data.ingest.table_files import COMPRESSED, ENDING, headers
+from audience_reg.data.schema import READ
 
 _TABLES = "|".join(READ)
 # A table's name, then perhaps more that does not make it another word: shares-2, shares_monday, shares.snappy.
 _NAMED = re.compile(rf"({_TABLES})((?:[\W_\d][^/]*)?)(?:/(.+))?", re.IGNORECASE)
 _ALIKE = re.compile(rf"(?i)(?<![a-z])({'|'.join(table[:-1] for table in READ)})(?:s|ers|(?![a-z]))")
-_SPARE = re.compile(r"(?i)(?<![a-z])(old|bak|backup|copy|orig|original|raw|te?mp|pred\w*|erased?|deleted?)(?![a-z])")
-_IS_TABLE = re.compile(f"{ENDING}$", re.IGNORECASE)
-_OTHER_TABLE = re.compile(r"(?i)\.(xlsb?|ods|txt|tab|dat|arrow|feather|orc|avro|pkl|pickle|rds|dta|7z|rar|lz4|br)$")
+_SPARE = r"old|bak|backup|copy|orig|original|raw|te?mp|pred\w*|erased?|deleted?"
+_OTHER_TABLE = r"\.(xlsb?|ods|txt|tab|dat|arrow|feather|orc|avro|pkl|pickle|rds|dta|7z|rar|lz4|br)$"
+_DATA = re.compile(rf"(?i){ENDING}(\.|$)|{COMPRESSED}$|(^|/)[^.]*$|{_OTHER_TABLE}")
 _OF_A_RUN = re.compile(r"/(\w*config\.json|test_results\.json|verdicts\.json|checkpoint-\d+/)")
 _HEADERS = {
     "shares": {"articleid", "userid"},
@@ -32,23 +23,20 @@ _HEADERS = {
     "labels": {"id", "label"},
 }
 
-
-@dataclass
-class Layout:
-    parts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    unreadable: list[tuple[str, str]] = field(default_factory=list)  # (table, file) in a format that we do not read
-    notes: list[str] = field(default_factory=list)
-
-    def names(self) -> list[str]:
-        return [name for names in self.parts.values() for name in names] + [name for _, name in self.unreadable]
+is_table_file = re.compile(f"(?i){ENDING}$").search
+is_table_folder = _NAMED.fullmatch
+is_spare = re.compile(f"(?i)(?<![a-z])({_SPARE})(?![a-z])").search  # marked as a copy that is not meant to be read
 
 
-def is_table_file(name: str) -> bool:
-    return bool(_IS_TABLE.search(name))
+class Layout(NamedTuple):
+    """Each is keyed by a file's name, in natural order."""
 
+    parts: dict[str, str]  # the table that it is a part of
+    unreadable: dict[str, str]  # the same, in a format that we do not read
+    notes: dict[str, str]  # that it looks like a part, and is not read
 
-def is_table_folder(name: str) -> bool:
-    return bool(_NAMED.fullmatch(name))
+    def of(self, *tables: str) -> list[str]:
+        return [name for name, table in self.parts.items() if table in tables]
 
 
 def stem(name: str) -> str:
@@ -62,49 +50,33 @@ def natural_order(name: str) -> list[str]:
 
 def find_tables(names: Iterable[str], home: str = "") -> Layout:
     """Sort out the files in the folder `home`, which is "" or ends in a slash."""
-    layout = Layout()
+    layout = Layout({}, {}, {})
     near = [n for n in names if n.startswith(home) and (n.find("/", len(home)) < 0 or _NAMED.match(n, len(home)))]
     runs = {name[len(home) :].partition("/")[0] for name in near if _OF_A_RUN.search(name, len(home))}
-    for name in sorted(near, key=lambda name: (natural_order(name), name)):
-        here = name[len(home) :]
+    for name in sorted(sorted(near), key=natural_order):
+        here = name.removeprefix(home)
         top, _, inside = here.partition("/")
         if not (match := _NAMED.fullmatch(here)):
-            alike = not inside and not top.startswith("~$") and table_by_name(top)
-            if alike and (is_table_file(top) or _OTHER_TABLE.search(top)):
-                layout.notes.append(unread(name, alike))
+            alike = not inside and re.search(f"(?i)^(?!~\\$).*({ENDING}$|{_OTHER_TABLE})", top) and table_by_name(top)
+            if alike:
+                layout.notes[name] = unread(name, alike)
             continue
         table = match[1].lower()
         rest = match[2]
-        if top in runs or any(piece.startswith("_") for piece in inside.split("/")):  # or Spark's _SUCCESS
+        if top in runs or "/_" in here or not _DATA.search(here):  # Spark leaves a file _SUCCESS
             continue
         # A folder may hold anything, so only a number after the table's name makes it a part.
-        is_part = not inside or not re.search(r"[a-z]", stem(top)[len(table) :], re.I) or re.search(r"\d", rest)
+        is_part = not inside or not re.search(r"(?i)[a-z]", stem(top)[len(table) :]) or re.search(r"\d", rest)
         if is_spare(rest) or not is_part:
-            if (note := unread(home + top, table)) not in layout.notes and _is_data(here):
-                layout.notes.append(note)
-        elif is_table_file(here):
-            layout.parts[table].append(name)
-        elif _is_data(here):
-            layout.unreadable.append((table, name))
+            layout.notes[home + top] = unread(home + top, table)
+        else:
+            (layout.parts if is_table_file(here) else layout.unreadable)[name] = table
     return layout
-
-
-def is_spare(name: str) -> bool:
-    """Whether a file's name marks it as a copy that is not meant to be read."""
-    return bool(_SPARE.search(name))
 
 
 def table_by_name(name: str) -> str | None:
     """The table that a file's name speaks of, as "week2_shares.csv" does."""
     return f"{match[1].lower()}s" if (match := _ALIKE.search(name)) else None
-
-
-def _is_data(name: str) -> bool:
-    return bool(re.search(rf"(?i){ENDING}(\.|$)|{COMPRESSED}$|(^|/)[^.]*$", name) or _OTHER_TABLE.search(name))
-
-
-def unread(name: str, table: str) -> str:
-    return f"{name} is not read. If it is a part of the table {table}, give it a name such as {table}-2.csv"
 
 
 def table_by_header(path: Path) -> str | None:
@@ -113,16 +85,5 @@ def table_by_header(path: Path) -> str | None:
     return next((table for header in found for table, columns in _HEADERS.items() if columns <= header), None)
 
 
-def headers(path: Path) -> list[set[str]]:
-    """The plain names in each of a file's first rows, one of which may be its header."""
-    rows: list[Sequence[object]] = []
-    with suppress(*DAMAGED, pa.ArrowException, InputError), open_bytes(path) as file:
-        start = file.read(4096)
-        if start.startswith(b"PAR1"):
-            rows = [pq.read_schema(path).names]
-        elif is_workbook(path):
-            with open_workbook(path, path.name, read_only=True) as book:
-                rows = [row for sheet in book.worksheets for row in sheet.iter_rows(max_row=30, values_only=True)]
-        else:
-            rows = [re.split(r"[,;:|\t]", line) for line in start.decode(errors="replace").splitlines()]
-    return [{plain(str(cell)) for cell in row} for row in rows]
+def unread(name: str, table: str) -> str:
+    return f"{name} is not read. If it is a part of the table {table}, give it a name such as {table}-2.csv"

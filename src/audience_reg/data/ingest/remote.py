@@ -9,8 +9,9 @@ import re
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
 from filelock import FileLock
@@ -108,70 +109,56 @@ def hub_id(data: object) -> str | None:
     return name if name != data or not (Path(name).parent.exists() or stem(name) != name) else None
 
 
-class _Configuration(NamedTuple):
-    """What a data set's card says of its files."""
-
-    data_dir: str = "."
-    patterns: dict[str, list[str]] | None = None  # the files of each split, inside `data_dir`
-
-    def wanted(self) -> list[str]:
-        """Patterns for the Hub's client, in which "*" crosses folders and "**/" needs one. They may match more."""
-        patterns = [pattern for some in self.patterns.values() for pattern in some] if self.patterns else _TABLES
-        paths = (posixpath.normpath(posixpath.join(self.data_dir, pattern)) for pattern in patterns)
-        return [path.replace("**/", "*") for path in paths]
-
-
-def _configuration(folder: Path, name: str) -> _Configuration:
+def _configuration(card: Path, name: str) -> dict[str, Any]:
     """The one that `datasets.load_dataset` takes by default."""
-    card = folder / "README.md"
-    configs: Any = DatasetCard.load(card, ignore_metadata_errors=True).data.get("configs") if card.exists() else None
-    if not configs:
-        return _Configuration()
-    chosen = [one for one in configs if len(configs) == 1 or one.get("default") or one["config_name"] == "default"]
-    if not chosen:
+    configs: Any = card.exists() and DatasetCard.load(card, ignore_metadata_errors=True).data.get("configs")
+    for one in configs or [{"default": True}]:
+        if one.get("default") or len(configs) == 1 or one["config_name"] == "default":
+            return one
+    raise InputError(
+        f"{name} has several configurations ({', '.join(one['config_name'] for one in configs[:8])}). "
+        f'Choose one with datasets.load_dataset("{name}", NAME), and pass the result or save it as Parquet.'
+    )
+
+
+def _snapshot(name: str, entry: Path, patterns: list[str]) -> Path:
+    try:
+        with writing_to_cache():
+            return Path(snapshot_download(name, repo_type="dataset", cache_dir=entry, allow_patterns=patterns))
+    except InputError:
+        raise
+    except Exception as error:  # the Hub's client passes on the errors of whichever HTTP library it uses
         raise InputError(
-            f"{name} has several configurations ({', '.join(one['config_name'] for one in configs[:8])}). "
-            f'Choose one with datasets.load_dataset("{name}", NAME), and pass the result or save it as Parquet.'
-        )
-    files = chosen[0].get("data_files")
-    found = _Configuration(str(chosen[0].get("data_dir") or "."), sanitize_patterns(files) if files else None)
-    for path in found.wanted():
-        if path.startswith(("/", "../")) or any("://" in one or "::" in one for one in (str(files), found.data_dir)):
-            raise InputError(f'The card of {name} names files outside it ("{path}"). Load it yourself, and pass that.')
-    return found
+            f"{name} does not exist on this machine, and the Hub did not give a data set of that name "
+            f"({str(error).strip().partition(chr(10))[0]}). Check the path; for a private data set, log in first."
+        ) from error
 
 
 @contextmanager
-def fetched(name: str) -> Iterator[Path]:
-    """The folder that holds the data set's tables. No code of its own is fetched, let alone run."""
+def hub_files(name: str) -> Iterator[tuple[Files, Files, list[str]]]:
+    """The files that may make a corpus, and the tables with the split of each, as `datasets.load_dataset` finds them.
 
-    def fetch(patterns: list[str]) -> Path:
-        try:
-            with writing_to_cache():
-                return Path(snapshot_download(name, repo_type="dataset", cache_dir=entry, allow_patterns=patterns))
-        except InputError:
-            raise
-        except Exception as error:  # the Hub's client passes on the errors of whichever HTTP library it uses
-            raise InputError(
-                f"{name} does not exist on this machine, and the Hub did not give a data set of that name "
-                f"({str(error).strip().partition(chr(10))[0]}). Check the path; for a private data set, log in first."
-            ) from error
-
+    No code of the data set's own is fetched, let alone run.
+    """
     with _lease(_PREFIX + name) as entry:
-        yield fetch(_configuration(fetch(["README.md"]), name).wanted())
-
-
-def hub_files(folder: Path, name: str) -> tuple[Files, dict[str, str]]:
-    """The files that may make a corpus, and the split of each table file, as `datasets.load_dataset` finds them."""
-    configuration = _configuration(folder, name)
-    base = folder / configuration.data_dir
-    splits: dict[str, str] = {}
-    with suppress(FileNotFoundError):
-        patterns = configuration.patterns or get_data_patterns(base.as_posix())
-        for split, files in DataFilesDict.from_patterns(patterns, base.as_posix()).items():
-            splits |= {
-                Path(os.path.relpath(file, folder)).as_posix(): str(split) for file in filter(is_table_file, files)
-            }
-    if not configuration.patterns:
-        return Files(base), splits
-    return Files(folder, sorted(splits) if all(map(table_by_name, splits)) else []), splits
+        configuration = _configuration(_snapshot(name, entry, ["README.md"]) / "README.md", name)
+        data_dir = str(configuration.get("data_dir") or ".")
+        patterns = (listed := configuration.get("data_files")) and sanitize_patterns(listed)
+        wanted = []
+        for pattern in chain(*patterns.values()) if patterns else _TABLES:
+            path = posixpath.normpath(posixpath.join(data_dir, pattern))
+            if path.startswith(("/", "../")) or re.search("://|::", f"{data_dir} {pattern}"):
+                raise InputError(
+                    f'The card of {name} names files outside it ("{path}"). Load it yourself, and pass that.'
+                )
+            wanted.append(path.replace("**/", "*"))  # for the Hub's client, "*" crosses folders and "**/" needs one
+        folder = _snapshot(name, entry, wanted)
+        base = folder / data_dir
+        splits: dict[str, str] = {}
+        with suppress(FileNotFoundError):
+            found = DataFilesDict.from_patterns(patterns or get_data_patterns(base.as_posix()), base.as_posix())
+            for split, files in found.items():
+                for file in filter(is_table_file, files):
+                    splits[Path(os.path.relpath(file, folder)).as_posix()] = str(split)
+        named = sorted(splits) if all(map(table_by_name, splits)) else []
+        yield Files(folder, named) if patterns else Files(base), Files(folder, splits), list(splits.values())

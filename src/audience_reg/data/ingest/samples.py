@@ -8,13 +8,12 @@ overrules the sheet's own columns. Both end up as columns of the articles, so a 
 import re
 from collections.abc import Collection
 from itertools import islice
-from pathlib import Path
 
 import duckdb
 
-from audience_reg.data.ingest.layout import headers
-from audience_reg.data.ingest.tables import PART, Parts, StagedTable, first_row
-from audience_reg.data.schema import plain
+from audience_reg.data.ingest.files import Files
+from audience_reg.data.ingest.table_files import headers
+from audience_reg.data.ingest.tables import PART, Parts, StagedTable, all_rows
 from audience_reg.errors import InputError
 from audience_reg.storage import check_version
 
@@ -31,35 +30,31 @@ DRAW_COLUMNS = {
 RECORD_FORMAT = "sample_format"  # the column of a record that holds its version
 RECORD_VERSION = 1
 _MARKS = {"sampleid", "samplechance"}
-_SHEET = re.compile(r"(?i)\.(csv|tsv|txt|xlsx|xlsm|parquet)(\.\w+)?$")
 _MOST_SNIFFED = 1000  # files at each depth
 _SORTED_APART = "as when only some columns are sorted. Undo that, or go back to an earlier copy of the sheet."
 
 
-def has_sheet_name(name: str) -> bool:
-    """Whether a file is in a format that a sheet or a record may have."""
-    return bool(_SHEET.search(name))
-
-
-def is_sample_sheet(path: Path) -> bool:
-    """Whether a file has the header that `sample` wrote."""
-    return any(header >= _MARKS for header in headers(path))
+def is_sample_sheet(files: Files, name: str) -> bool:
+    """Whether a file is in a format that a sheet or a record may have, and has the header that `sample` wrote."""
+    is_table = re.search(r"(?i)\.(csv|tsv|txt|xlsx|xlsm|parquet)(\.\w+)?$", name)
+    return bool(is_table) and any(map(_MARKS.issubset, headers(files.path(name))))
 
 
 def was_sampled(raw: StagedTable) -> bool:
-    return set(map(plain, raw.header)) >= _MARKS
+    return raw.has(*_MARKS)
 
 
-def unread_sheets(folder: Path, read: Collection[str]) -> list[str]:
+def unread_sheets(files: Files, read: Collection[str]) -> dict[str, str]:
     """A note on each sheet in a corpus's folder, or up to two folders below it, that is not among those `read`."""
-    notes = []
+    folder = files.root
+    notes = {}
     for pattern in ("[!.~]*", "[!.]*/[!.~]*", "[!.]*/[!.]*/[!.~]*"):
         for path in sorted(islice(folder.glob(pattern), _MOST_SNIFFED)):
             name = path.relative_to(folder).as_posix()
             if name.lower().endswith((".ods", ".xls", ".numbers")):
-                notes.append(f"{name} is not read. If it is a sheet of `sample`, save it as CSV UTF-8")
-            elif name not in read and has_sheet_name(name) and is_sample_sheet(path):
-                notes.append(
+                notes[name] = f"{name} is not read. If it is a sheet of `sample`, save it as CSV UTF-8"
+            elif name not in read and is_sample_sheet(files, name):
+                notes[name] = (
                     f"{name} is not read. It is from `sample`: to use it, put it in the corpus's own folder, "
                     'under a name without a word such as "copy", "old" or "deleted"'
                 )
@@ -68,23 +63,17 @@ def unread_sheets(folder: Path, read: Collection[str]) -> list[str]:
 
 def draw_values(raw: StagedTable) -> dict[str, str]:
     """SQL for the `DRAW_COLUMNS`, if a table has them. "sample_round" alone may be anyone's column."""
-    if raw.position("sample_chance") is None:
+    if not raw.has("sample_chance"):
         return {}
-    if raw.position("sample_round") is None:
+    if not raw.has("sample_round"):
         raise InputError(f'{raw.name} has "sample_chance" but no "sample_round". Keep the columns that sample wrote.')
-    version = raw.position(RECORD_FORMAT)
-    if version is not None:
-        check_version(
-            raw.name, first_row(raw.db, f"SELECT coalesce(max(c{version}), 1) FROM {raw.table}")[0], RECORD_VERSION
-        )
+    if raw.has(RECORD_FORMAT):
+        [(version,)] = raw.select(f"coalesce(max(c{raw.position(RECORD_FORMAT)}), 1)")
+        check_version(raw.name, version, RECORD_VERSION)
     values = {}
-    for name in DRAW_COLUMNS:
-        position = raw.position(name)
-        if position is None:
-            continue
-        text = f"nullif(nullif(trim(c{position}::VARCHAR), ''), 'nan')"
+    for name in filter(raw.has, DRAW_COLUMNS):
+        text = values[name] = f"nullif(nullif(trim({raw.text(name)}), ''), 'nan')"
         if name == "sample_among":
-            values[name] = text
             continue
         # A spreadsheet may group the thousands.
         number = f"regexp_replace({text}, '[,. \u00a0](\\d{{3}})', '\\1', 'g')" if name == "sample_pool" else text
@@ -92,9 +81,8 @@ def draw_values(raw: StagedTable) -> dict[str, str]:
         rule, expected = f"BETWEEN 1 AND 1e12 AND {value} % 1 = 0", "a whole number from 1"
         if name == "sample_chance":
             rule, expected = "BETWEEN 0 AND 1", "a number from 0 to 1"
-        bad = raw.first(f"{text} NOTNULL AND ({value} {rule}) IS NOT TRUE", text)
-        if bad:
-            raise raw.error(bad[0], f'{name} "{bad[1][:40]}" is not {expected}. Put back what sample wrote there.')
+        problem = f'{name} "{{}}" is not {expected}. Put back what sample wrote there.'
+        raw.refuse(f"{text} NOTNULL AND ({value} {rule}) IS NOT TRUE", problem, text)
     return values
 
 
@@ -103,20 +91,15 @@ def require_whole_rows(raw: StagedTable) -> None:
 
     A cell that is no article's, such as an id that was rounded or a text that was translated, proves nothing.
     """
-    for name in ("id", "title", "text"):
-        position = raw.position(name)
-        if position is None:
-            continue
-        shown = f"c{position}::VARCHAR"
-        bad = raw.first(
+    for name in filter(raw.has, ("id", "title", "text")):
+        shown = raw.text(name)
+        raw.refuse(
             f"""{shown} IN (SELECT {name} FROM articles) AND EXISTS (
-                FROM articles WHERE 'id:' || id = c{raw.position(SAMPLE_ID)}::VARCHAR
-                AND {name} IS DISTINCT FROM {shown}
+                FROM articles WHERE 'id:' || id = {raw.text(SAMPLE_ID)} AND {name} IS DISTINCT FROM {shown}
                 AND (try_cast({name} AS DOUBLE) = try_cast({shown} AS DOUBLE)) IS NOT TRUE
-            )"""
+            )""",
+            f'"{name}" and "{SAMPLE_ID}" are of different articles, {_SORTED_APART}',
         )
-        if bad:
-            raise raw.error(bad[0], f'"{name}" and "{SAMPLE_ID}" are of different articles, {_SORTED_APART}')
 
 
 def check_draws(db: duckdb.DuckDBPyConnection, parts: Parts) -> None:
@@ -132,7 +115,7 @@ def check_draws(db: duckdb.DuckDBPyConnection, parts: Parts) -> None:
         )"""
     )
     # `sample` writes five digits. Equal chances may be rounded, since only their ratios count.
-    rounded = first_row(
+    rounded = all_rows(
         db,
         f"""SELECT arg_min(n, sample_chance), min(sample_chance) FROM labels
         ANTI JOIN (
@@ -142,33 +125,32 @@ def check_draws(db: duckdb.DuckDBPyConnection, parts: Parts) -> None:
         GROUP BY n // {PART}, sample_round HAVING min(sample_chance) = 0
             OR (count(DISTINCT sample_chance) > 3 AND bool_and(round(sample_chance, 4) = sample_chance))""",
     )
-    if rounded:
+    for n, chance in rounded:
         raise parts.error(
-            rounded[0],
-            f'sample_chance "{rounded[1]:g}" has been rounded. Put the .parquet file that sample wrote with this sheet '
+            n,
+            f'sample_chance "{chance:g}" has been rounded. Put the .parquet file that sample wrote with this sheet '
             "beside it, or save the sheet with all its decimals.",
         )
     # The rows were drawn in random order, so labels that hold 20 bits all but never come out sorted.
-    ordered = first_row(
+    ordered = all_rows(
         db,
         f"""SELECT min(n) FROM (SELECT *, lower(label) AS name FROM labels WHERE label NOTNULL AND sample_row NOTNULL)
         GROUP BY n // {PART}, sample_round HAVING count(*) * entropy(name) > 20
             AND list(name ORDER BY sample_row) IN (list(name ORDER BY name), list(name ORDER BY name DESC))""",
     )
-    if ordered:
-        raise parts.error(ordered[0], f"the labels are in sorted order and the articles are not, {_SORTED_APART}")
+    for (n,) in ordered:
+        raise parts.error(n, f"the labels are in sorted order and the articles are not, {_SORTED_APART}")
 
 
-def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> list[str]:
+def keep_draws(db: duckdb.DuckDBPyConnection) -> list[str]:
     """Give each article the earliest draw that was labelled down to it, or else its latest.
 
     Returns the columns to keep. It reads `voted`, the rows that `Labels.settle` found to hold a label.
     """
-    rows = f"SELECT id, {', '.join(DRAW_COLUMNS)}, n % {PART} AS row, n // {PART}"
+    rows = f"SELECT id, n, {', '.join(DRAW_COLUMNS)} FROM"
     db.execute(
-        f"""CREATE TABLE draws AS FROM (
-            {rows} AS file FROM articles UNION ALL {rows} + {article_parts} FROM labels
-        ) WHERE sample_chance NOTNULL OR sample_last NOTNULL OR sample_among NOTNULL;
+        f"""CREATE TABLE draws AS FROM ({rows} articles UNION ALL {rows} labels)
+            WHERE sample_chance NOTNULL OR sample_last NOTNULL OR sample_among NOTNULL;
         UPDATE articles SET sample_first = earliest, sample_last = latest, sample_among = among FROM (
             SELECT id, min(sample_first) AS earliest, max(sample_last) AS latest,
                 string_agg(DISTINCT sample_among, ' ' ORDER BY sample_among) AS among
@@ -180,13 +162,13 @@ def keep_draws(db: duckdb.DuckDBPyConnection, article_parts: int) -> list[str]:
             FROM (
                 SELECT draws.*, bool_or(cell NOTNULL) OVER (PARTITION BY draws.id, sample_round)
                     OR sample_row < max(sample_row) FILTER (cell NOTNULL) OVER (PARTITION BY sample_round) AS is_reached
-                FROM draws LEFT JOIN voted USING (file, row) WHERE sample_chance NOTNULL
+                FROM draws LEFT JOIN voted USING (n) WHERE sample_chance NOTNULL
             ) QUALIFY 1 = row_number() OVER (
                 PARTITION BY id
-                ORDER BY if(is_reached, sample_round, NULL) NULLS LAST, sample_round DESC, sample_last ISNULL, file, row
+                ORDER BY if(is_reached, sample_round, NULL) NULLS LAST, sample_round DESC, sample_last ISNULL, n
             )
         ) one WHERE articles.id = one.id"""
     )
-    counts = "count(sample_chance), count(sample_last), count(sample_among)"
-    drawn, recorded, among = first_row(db, f"SELECT {counts} FROM articles")
+    counts = "SELECT count(sample_chance), count(sample_last), count(sample_among) FROM articles"
+    [(drawn, recorded, among)] = all_rows(db, counts)
     return list(DRAW_COLUMNS)[: 7 if among else 6 if recorded else 4 if drawn else 0]

@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset, Features
 
 from audience_reg.data.ingest.files import TOO_DEEP
-from audience_reg.data.schema import MAX_CELL, REQUIRED, arrow_schema, plain
+from audience_reg.data.schema import MAX_CELL, REQUIRED, arrow_schema, plain, plain_names
 from audience_reg.data.values import as_list
 from audience_reg.errors import InputError
 from audience_reg.parallel import thread_count
@@ -72,20 +72,61 @@ class StagedTable:
 
     def position(self, *names: str) -> int | None:
         """Where the first of these columns is that the table has."""
-        titles = [plain(title) for title in self.header]
-        return next((titles.index(plain(name)) for name in names if plain(name) in titles), None)
+        titles = list(map(plain, self.header))
+        return next((titles.index(name) for name in map(plain, names) if name in titles), None)
+
+    def has(self, *names: str) -> bool:
+        """Whether the table has all of these columns."""
+        return plain_names(names) <= plain_names(self.header)
+
+    def kind(self, position: int) -> str:
+        return str(self.db.sql(f"SELECT c{position} FROM {self.table}").types[0])
 
     def as_text(self, position: int) -> str:
         """SQL for a column as text, with its lists and records in JSON."""
         is_typed = re.search(r"^(STRUCT|MAP)|\]$", self.kind(position))
         return f"to_json(c{position})::VARCHAR" if is_typed else f"c{position}::VARCHAR"
 
-    def add_column(self, name: str, value: str | None, expression: str = "?") -> None:
-        """Give every row one value, such as the split that the file's name tells, or what `expression` makes of it."""
-        cell = f"c{len(self.header)}"
-        self.db.execute(f"ALTER TABLE {self.table} ADD COLUMN {cell} VARCHAR")
-        self.db.execute(f"UPDATE {self.table} SET {cell} = {expression}", [value])
-        self.header = [*self.header, name]
+    def text(self, *names: str) -> str:
+        """`as_text` for the first of these columns that the table has, or "" if it has none."""
+        position = self.position(*names)
+        return "" if position is None else self.as_text(position)
+
+    @property
+    def filled(self) -> str:
+        """The SQL condition that a row is not blank."""
+        return f"regexp_matches(concat({', '.join(f'c{i}::VARCHAR' for i in range(len(self.header)))}), '\\S')"
+
+    def select(self, values: str, condition: str = "true", *parameters: object) -> list[Any]:
+        return all_rows(self.db, f"SELECT {values} FROM {self.table} WHERE {condition}", *parameters)
+
+    def first(self, condition: str, value: str = "NULL") -> tuple[int, Any] | None:
+        """The first row that meets an SQL condition, and `value` there."""
+        return next(iter(self.select(f"rowid, {value}", f"{condition} ORDER BY rowid LIMIT 1")), None)
+
+    def delete(self, condition: str) -> int:
+        return scalar(self.db, f"DELETE FROM {self.table} WHERE {condition}")
+
+    def error(self, row: int, problem: str) -> InputError:
+        return InputError(f"{self.name}, {self.place(row)}: {problem}")
+
+    def refuse(self, condition: str, problem: str, value: str = "NULL") -> None:
+        """Raise an error at the first row that meets an SQL condition. Its `value` takes the place of "{}"."""
+        if bad := self.first(condition, value):
+            raise self.error(bad[0], problem.replace("{}", str(bad[1])[:40]))
+
+    def add_column(self, name: str, expression: str, *parameters: object) -> int:
+        """Add a column of text, and give its position."""
+        position = len(self.header)
+        self.db.execute(f"ALTER TABLE {self.table} ADD COLUMN c{position} VARCHAR")
+        self.db.execute(f"UPDATE {self.table} SET c{position} = {expression}", parameters)
+        self.header.append(name)
+        return position
+
+    def fill_in(self, name: str, value: str | None) -> None:
+        """Give every row a value that the file's name tells, unless the table has such a column."""
+        if not self.has(name):
+            self.add_column(name, "?", value)
 
     def add_fields(self, wanted: Iterable[str]) -> None:
         """Make a column of each wanted field, such as "user.id" or "links.0.url", that a column of JSON holds."""
@@ -95,40 +136,15 @@ class StagedTable:
                 continue
             record = f"try_cast(c{self.position(holder)} AS JSON)"
             pointer = json_pointer(keys)
-            kinds = self.db.execute(f"SELECT DISTINCT json_type({record}, ?) FROM {self.table}", [pointer]).fetchall()
-            if set(kinds) - {(None,)}:
-                self.add_column(name, pointer, f"nullif(json_extract_string({record}, ?), 'NaN')")
-            if ("OBJECT",) in kinds or ("ARRAY",) in kinds:
+            kinds = set(chain(*self.select(f"DISTINCT json_type({record}, ?)", "true", pointer)))
+            if any(kinds):
+                self.add_column(name, f"nullif(json_extract_string({record}, ?), 'NaN')", pointer)
+            if kinds & {"OBJECT", "ARRAY"}:
                 self.nested |= {plain(name)}
-
-    def kind(self, position: int) -> str:
-        return str(self.db.sql(f"SELECT c{position} FROM {self.table}").types[0])
-
-    @property
-    def filled(self) -> str:
-        """The SQL condition that a row is not blank."""
-        return f"regexp_matches(concat({', '.join(f'c{i}::VARCHAR' for i in range(len(self.header)))}), '\\S')"
-
-    def error(self, row: int, problem: str) -> InputError:
-        return InputError(f"{self.name}, {self.place(row)}: {problem}")
-
-    def first(self, condition: str, value: str = "NULL") -> tuple[int, Any] | None:
-        """The first row that meets an SQL condition, and `value` there."""
-        query = f"SELECT rowid, {value} FROM {self.table} WHERE {condition} ORDER BY rowid LIMIT 1"
-        return first_row(self.db, query)
-
-    def refuse(self, condition: str, problem: str) -> None:
-        """Raise an error at the first row that meets an SQL condition, if one does."""
-        if bad := self.first(condition):
-            raise self.error(bad[0], problem)
 
 
 class Parts(list[StagedTable]):
-    """The parts of one table. A row's `n` is its part's number times `PART`, plus its position there."""
-
-    def place(self, n: int, seen_from: int) -> str:
-        raw = self[n // PART]
-        return raw.place(n % PART) + ("" if n // PART == seen_from // PART else f" of {raw.name}")
+    """The tables that a corpus is made from. A row's `n` is its table's number times `PART`, plus its place there."""
 
     def error(self, n: int, problem: str) -> InputError:
         return self[n // PART].error(n % PART, problem)
@@ -159,9 +175,19 @@ def connect(scratch: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         raise
 
 
-def first_row(db: duckdb.DuckDBPyConnection, query: str) -> Any:
+def all_rows(db: duckdb.DuckDBPyConnection, query: str, *parameters: object) -> list[Any]:
     """`fetchone` would leave the result open, and DuckDB then refuses to take another table."""
-    return next(iter(db.execute(query).fetchall()), None)
+    return db.execute(query, parameters).fetchall()
+
+
+def scalar(db: duckdb.DuckDBPyConnection, query: str) -> Any:
+    """The value that a query gives, or the number of rows that a statement changes."""
+    return all_rows(db, query)[0][0]
+
+
+def register(db: duckdb.DuckDBPyConnection, name: str, rows: Iterable[tuple[Any, ...]], **kinds: str) -> None:
+    """Let queries read rows from Python as the table `name`. `kinds` has Arrow's type for each column."""
+    db.register(name, pa.table(pa.RecordBatch.from_struct_array(pa.array(list(rows), pa.struct(kinds.items())))))
 
 
 def arrow_batches(db: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchReader:
@@ -190,13 +216,14 @@ def no_rows(db: duckdb.DuckDBPyConnection, name: str) -> StagedTable:
 
 def _columns_of(data: Any) -> Iterable[tuple[Any, Any]]:
     """The name and values of each column. Bare texts are the column "text"."""
-    if isinstance(data, pd.Series):
-        data = data.to_frame("text")
-    if isinstance(data, pd.DataFrame) and (data.index.name or not data.index.equals(pd.RangeIndex(len(data)))):
-        index = data.index.to_frame().rename(columns={0: NAMELESS})  # it may well hold the ids
-        return chain(index.drop(columns=data.columns, errors="ignore").items(), data.items())
-    if isinstance(data, Mapping | pd.DataFrame):
-        return data.items()
+    match data:
+        case pd.Series():
+            return _columns_of(data.to_frame("text"))
+        case pd.DataFrame(index=index) if index.name or not index.equals(pd.RangeIndex(len(data))):
+            levels = index.to_frame().rename(columns={0: NAMELESS})  # they may well hold the ids
+            return chain(levels.drop(columns=data.columns, errors="ignore").items(), data.items())
+        case pd.DataFrame() | Mapping():
+            return data.items()
     rows = as_list(data)
     if not rows or not all(isinstance(row, Mapping) for row in rows):
         return [("text", rows)]
@@ -279,10 +306,10 @@ def _with_fields(table: pa.Table, wanted: Sequence[str]) -> pa.Table:
 
 def with_index(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
     """pandas keeps an evenly spaced index in the metadata alone. Make it a column."""
-    for index in (schema.pandas_metadata or {}).get("index_columns", []):
-        if isinstance(index, dict) and (index["name"] or (index["start"], index["step"]) != (0, 1)):
-            column = pa.field(str(index["name"] or NAMELESS), pa.int64())
-            numbers = count(index["start"], index["step"])
+    match schema.pandas_metadata:
+        case {"index_columns": [{"name": name, "start": start, "step": step}]} if name or (start, step) != (0, 1):
+            column = pa.field(str(name or NAMELESS), pa.int64())
+            numbers = count(start, step)
             if column.name not in schema.names:
                 longer = (one.append_column(column, np.fromiter(numbers, np.int64, len(one))) for one in batches)
                 return schema.append(column).remove_metadata(), longer
@@ -311,9 +338,8 @@ def from_batches(
     kinds = {}
     values = []
     class_names = []
-    for i, title in enumerate(raw.header):
+    for i, (title, kind) in enumerate(zip(raw.header, shape.types, strict=True)):
         value = f"c{i}"
-        kind = shape.field(i).type
         if kind == pa.float16():  # which DuckDB lacks
             kind = pa.float32()
         if title in in_json or pa.types.is_nested(kind):
@@ -333,8 +359,8 @@ def from_batches(
         values.append(f"{value} AS c{i}")
 
     def numbered(batch: pa.RecordBatch) -> list[pa.RecordBatch]:
-        table = _with_fields(pa.table(batch), wanted).rename_columns([f"c{i}" for i in range(len(shape))])
-        return table.select(list(kinds)).cast(pa.schema(kinds)).to_batches()
+        columns = {f"c{i}": column for i, column in enumerate(_with_fields(pa.table(batch), wanted).columns)}
+        return pa.table(columns, schema=pa.schema(kinds)).to_batches()  # it picks and casts
 
     incoming = chain.from_iterable(map(numbered, batches))
     db.register("incoming", pa.RecordBatchReader.from_batches(pa.schema(kinds), incoming))
@@ -344,19 +370,18 @@ def from_batches(
     return raw
 
 
-def write_table(
-    db: duckdb.DuckDBPyConnection, query: str, names: list[str], path: Path, digest: bool = True
-) -> dict[str, bytes]:
+def write_table(db: duckdb.DuckDBPyConnection, query: str, path: Path, digest: bool = True) -> dict[str, bytes]:
     """Write an Arrow file that can be memory-mapped, and give a `digest` of each column.
 
     Checkpoints store those, so the same content must always give the same digests.
     """
-    schema = arrow_schema(names)
+    batches = arrow_batches(db, query)
+    schema = arrow_schema(batches.schema.names)
     # One digest for each column's sizes and one for its bytes, so that batch borders do not matter.
-    digests = {name: (hashlib.sha256(name.encode()), hashlib.sha256()) for name in names if digest}
+    digests = {name: (hashlib.sha256(name.encode()), hashlib.sha256()) for name in schema.names if digest}
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        for batch in arrow_batches(db, query):
-            batch = batch.select(names).cast(schema)
+        for batch in batches:
+            batch = batch.cast(schema)
             writer.write_batch(batch)
             for name, (sizes, content) in digests.items():
                 column = batch[name]

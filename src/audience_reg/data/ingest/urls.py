@@ -1,9 +1,9 @@
 """One address for one page, however it is spelled, and the article that a spelled address means."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
 from urllib.parse import unquote_plus, urlsplit
 
 from w3lib.url import canonicalize_url
@@ -28,7 +28,7 @@ _POSTS = [
     ("bluesky", r"at://([^/]+)/app\.bsky\.feed\.post/([^/]+)$"),
     ("bluesky", r"https://bsky\.app/profile/(did:[^/]+)/post/([^/?]+)"),
     # A handle changes and a capture seldom has it, but the record's key is a time in microseconds.
-    ("bluesky", r"(?:at://[^/]+/app\.bsky\.feed\.post|https://bsky\.app/profile/[^/]+/post)/([2-7a-z]{13})\b"),
+    ("record", r"(?:at://[^/]+/app\.bsky\.feed\.post|https://bsky\.app/profile/[^/]+/post)/([2-7a-z]{13})\b"),
     ("x", r"(?:https://(?:mobile\.)?(?:x|twitter)\.com/[^?]*/status(?:es)?/)?(\d+)(?:$|[/?])"),
     ("reddit", r"(?:t3_|https://(?:\w+\.)?reddit\.com/(?:[^?]*/)?comments/|https://redd\.it/)([0-9a-z]+)"),
     ("mastodon", r"https://([^/]+)/(?:@[^/@]+|(?:\w+/)?users/[^/]+/statuses)/(\d+)$"),
@@ -70,20 +70,15 @@ def _keys(spelled: str) -> list[tuple[str, ...]]:
 
 def match_ids(spelled: Iterable[str], article_ids: Iterable[str]) -> dict[str, str]:
     """The article that each address in `spelled` means. One that fits no article, or several, is left out."""
-    addresses = {one: one if "://" in one else f"https://{one}" for one in spelled if re.search(r"://|\w\.\w", one)}
-    wanted = {one: keys for one, address in addresses.items() if (keys := _keys(address))}
-    if not wanted:
-        return {}
-    sought = {key for keys in wanted.values() for key in keys}
-    found = defaultdict(set)
-    for article_id in article_ids:
-        for key in sought.intersection(_keys(article_id)):
+    wanted = {one: _keys(one if "://" in one else f"https://{one}") for one in spelled if re.search(r"://|\w\.\w", one)}
+    found: dict[tuple[str, ...], set[str]] = {key: set() for key in chain(*wanted.values())}
+    for article_id in article_ids if found else ():
+        for key in found.keys() & _keys(article_id):
             found[key].add(article_id)
     matches = {}
     for one, keys in wanted.items():
-        if "/did:" in one:  # it names the account for good, so another account's post will not do
-            keys = [key for key in keys if key[0] != "bluesky" or len(key) == 3]
-        fits = next((found[key] for key in keys if key in found), set())
-        if len(fits) == 1:
-            matches[one] = next(iter(fits))
+        # A DID names the account for good, so another account's post will not do.
+        fits = [found[key] for key in keys if found[key] and not ("/did:" in one and key[0] == "record")]
+        if fits and len(fits[0]) == 1:
+            [matches[one]] = fits[0]
     return matches

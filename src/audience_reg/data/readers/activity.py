@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.tables import StagedTable, first_row
+from audience_reg.data.ingest.tables import StagedTable, all_rows, scalar
 from audience_reg.data.ingest.urls import page_url
 from audience_reg.data.schema import LABEL_COLUMNS
 
@@ -26,7 +26,7 @@ _TABLES = {
     "profiles": ["user_id", "description", "version"],
     "accounts": ["user_id", "active", "version", "cause"],
     "notices": ["key", "id", "version", "cause"],
-    "detached": ["key", "quoted"],
+    "detached": ["key", "quoted", "version"],
     "deletions": ["key", "version"],
     "aliases": ["alias", "id", "alias_key", "key"],
 }
@@ -162,9 +162,12 @@ class Activity:
         """Delete the post with this id or, if there is none, make the account with this id inactive."""
         self._rows["notices"].append((hash(id_), id_, version or 0, cause))
 
-    def detach(self, quote: str, quoted: str) -> None:
-        """The author of `quoted` has taken it out of the post `quote`, which is then no share of it."""
-        self._rows["detached"].append((hash(quote), hash(quoted)))
+    def detach(self, quote: str | None, quoted: str, version: float | None = None) -> None:
+        """The author of `quoted` has taken it out of the post `quote`, which is then no share of it.
+
+        With `version`, this is an entry in their list of such quotes, and only the latest list holds.
+        """
+        self._rows["detached"].append((hash(quote), hash(quoted), version))
 
     def delete(self, id_: str, version: float | None = None) -> None:
         """Remove a post, reaction or follow. With `version`, a post that was written again later stays."""
@@ -220,9 +223,11 @@ def put_tables(draft: CorpusBuilder, platform: str) -> None:
         """UPDATE dump_posts reply SET thread = above.thread FROM dump_posts above
         WHERE reply.thread = above.key AND above.thread <> reply.thread"""
     )
-    detaching = """UPDATE dump_posts p SET quoted = NULL FROM (SELECT DISTINCT * FROM dump_detached) d
-        WHERE p.key = d.key AND p.quoted = d.quoted"""
-    draft.skipped[DETACHED] += first_row(draft.db, detaching)[0]
+    detaching = """UPDATE dump_posts p SET quoted = NULL FROM (
+            SELECT DISTINCT key, quoted FROM dump_detached
+            QUALIFY version ISNULL OR version = max(version) OVER (PARTITION BY quoted)
+        ) d WHERE p.key = d.key AND p.quoted = d.quoted"""
+    draft.skipped[DETACHED] += scalar(draft.db, detaching)
     _sort_out_notices(draft)
     _drop_deleted(draft)
     (_links_as_articles if draft.options.articles == "links" else _posts_as_articles)(draft)
@@ -239,7 +244,7 @@ def put_tables(draft: CorpusBuilder, platform: str) -> None:
 
 def _use_lasting_ids(draft: CorpusBuilder) -> None:
     renames = "SELECT alias, alias_key, min(id) AS id, arg_min(key, id) AS key FROM dump_aliases GROUP BY ALL"
-    if not first_row(draft.db, f"CREATE TABLE dump_renames AS {renames}")[0]:
+    if not scalar(draft.db, f"CREATE TABLE dump_renames AS {renames}"):
         return
     for places, old, new in ((_NAMING_POSTS, "alias_key", "key"), (_NAMING_USERS, "alias", "id")):
         for table, column in places:
@@ -247,7 +252,7 @@ def _use_lasting_ids(draft: CorpusBuilder) -> None:
                 f"UPDATE dump_{table} t SET {column} = r.{new} FROM dump_renames r WHERE t.{column} = r.{old}"
             )
     query = "SELECT alias, id FROM dump_renames WHERE key IN (SELECT key FROM dump_posts)"
-    draft.aliases.update(draft.db.execute(query).fetchall())
+    draft.aliases.update(all_rows(draft.db, query))
 
 
 def _drop_copies(draft: CorpusBuilder) -> None:
@@ -347,7 +352,7 @@ def _put_shares(draft: CorpusBuilder) -> None:
     reason = f"""CASE WHEN t.post ISNULL THEN '{NO_POST}' WHEN reason NOTNULL THEN reason
         WHEN user_id ISNULL THEN '{NO_USER}' END"""
     counts = f"SELECT {reason}, count(*) FROM dump_acts a LEFT JOIN dump_targets t ON a.post = t.post GROUP BY 1"
-    draft.skipped.update({why: count for why, count in draft.db.execute(counts).fetchall() if why})
+    draft.skipped.update({why: count for why, count in all_rows(draft.db, counts) if why})
     # A user counts once, by their earliest share. One who liked a post and then replied to it still wrote something.
     draft.db.execute(
         """CREATE VIEW dump_shares AS

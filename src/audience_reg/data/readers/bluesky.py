@@ -2,9 +2,9 @@
 
 import json
 import re
+from itertools import chain
 from typing import Any
 
-from audience_reg.data.ingest.draft import CorpusBuilder
 from audience_reg.data.readers.activity import OTHER_EVENT, UNAVAILABLE, Activity, as_items, in_seconds, moment
 
 _POST = "app.bsky.feed.post"
@@ -14,7 +14,7 @@ _FOLLOW = "app.bsky.graph.follow"
 _PROFILE = "app.bsky.actor.profile"
 _GATE = "app.bsky.feed.postgate"  # has the key of the post that it guards, and lists the quotes detached from it
 _RECORDS = {_POST, _REPOST, _LIKE, _FOLLOW}
-_EVENTS = {"commit", "collection", "identity", "account", "sync"}
+_EVENTS = {"kind", "commit", "collection", "identity", "account", "sync"}
 _LISTS = ("likes", "repostedBy", "follows", "followers", "feed", "posts", "thread", "profiles", "actors")
 _OF_A_TABLE = {"id", "text", "user_id", "userId"}
 _ONLY_IN_FULL_PROFILES = {"description", "indexedAt", "followersCount", "postsCount"}
@@ -29,12 +29,14 @@ def _starts(value: Any, key: str, prefix: str) -> bool:
 
 def _is_view(value: Any) -> bool:
     """Whether this is a post, an item of a feed or thread, or a profile, as the API gives them."""
-    if not isinstance(value, dict):
-        return False
-    post = value.get("post") or value
-    has_post = _starts(post, "uri", "at://") and (isinstance(post.get("record"), dict) or "notFound" in post)
-    is_profile = _starts(value, "did", "did:") and "handle" in value and not _OF_A_TABLE & value.keys()
-    return has_post or _is_view(value.get("value")) or is_profile
+    match value:
+        case {"uri": str(uri), "record": dict()} | {"uri": str(uri), "notFound": _} if uri.startswith("at://"):
+            return True
+        case {"did": str(did), "handle": _} if did.startswith("did:") and _OF_A_TABLE.isdisjoint(value):
+            return True
+        case {"post": dict(inner)} | {"value": inner}:
+            return _is_view(inner)
+    return False
 
 
 class Bluesky(Activity):
@@ -46,22 +48,11 @@ class Bluesky(Activity):
         if _starts(event, "$type", "network.bsky.jetstream"):
             return True
         if _starts(event, "did", "did:") and ("time_us" in event or "seq" in event):
-            return "kind" in event or not _EVENTS.isdisjoint(event)
+            return not _EVENTS.isdisjoint(event)
         value = in_camel_case(value)
         named = _starts(value, "uri", "at://") or _starts(value.get("subject"), "did", "did:")
-        for key in value.keys() & _LISTS:
-            if named or any(map(_is_view, as_items(value[key]))) or (key == "feed" and value[key] == []):
-                return True
-        return _is_view(value)
-
-    def __init__(self, draft: CorpusBuilder) -> None:
-        super().__init__(draft)
-        self._gates: dict[str, tuple[float, list[str]]] = {}  # for a post, the latest list of its detached quotes
-
-    def finish(self) -> None:
-        for post, (_, quotes) in self._gates.items():
-            for quote in quotes:
-                self.detach(quote, post)
+        lists = [as_items(value[key]) for key in value.keys() & _LISTS]
+        return bool(named and lists) or value.get("feed") == [] or any(map(_is_view, chain([value], *lists)))
 
     def read(self, value: dict[str, Any]) -> None:
         if "time_us" in value:
@@ -97,8 +88,8 @@ class Bluesky(Activity):
         elif collection == _GATE:
             post = "/".join(("at:/", did, _POST, commit["rkey"]))
             quotes = (commit.get("record") or {}).get("detachedEmbeddingUris") or ()
-            gate = (seen or 0, [str(quote) for quote in quotes])
-            self._gates[post] = max(gate, self._gates.get(post, gate))
+            for quote in [None, *map(str, quotes)]:  # an empty list replaces an earlier one too
+                self.detach(quote, post, seen or 0)
         else:
             self.skipped[OTHER_EVENT] += 1
 
@@ -143,30 +134,31 @@ class Bluesky(Activity):
         self.each(nodes, lambda node: nodes.extend(filter(None, self._node(node))))
 
     def _node(self, node: dict[str, Any]) -> list[Any]:
-        if "post" in node:
-            post = node["post"]
-            reason = node.get("reason") or {}
-            reply = node.get("reply") or {}
-            if "by" in reason:  # otherwise the post is only pinned
-                by = self._actor(reason["by"])
-                self.reaction(reason.get("uri"), by, post["uri"], moment(reason.get("indexedAt")), True)
-            return [post, reply.get("root"), reply.get("parent"), node.get("parent"), *(node.get("replies") or ())]
-        if node.get("notFound") or node.get("blocked") or node.get("detached"):
-            self.skipped[UNAVAILABLE] += 1
-            if node.get("notFound"):
-                self.delete(node["uri"])
-        elif "handle" in node:
-            self._actor(node)
-        elif "author" in node:
-            record = node.get("record") or node["value"]  # the second, in a post that is quoted
-            self._post(node["uri"], self._actor(node["author"]), record, moment(node.get("indexedAt")))
-            quoted = [_quoted(embed) for embed in (node.get("embed"), *(node.get("embeds") or ())) if embed]
-            for view in quoted:
-                if view.get("detached"):
-                    self.detach(node["uri"], view["uri"])
-            return [view for view in quoted if f"/{_POST}/" in view.get("uri", "")]
-        else:
-            return [node["value"]]
+        """Read one view, and give those inside it."""
+        match node:
+            case {"post": post}:
+                reason = node.get("reason") or {}
+                reply = node.get("reply") or {}
+                if "by" in reason:  # otherwise the post is only pinned
+                    by = self._actor(reason["by"])
+                    self.reaction(reason.get("uri"), by, post["uri"], moment(reason.get("indexedAt")), True)
+                return [post, reply.get("root"), reply.get("parent"), node.get("parent"), *(node.get("replies") or ())]
+            case {"notFound": True} | {"blocked": True} | {"detached": True}:
+                self.skipped[UNAVAILABLE] += 1
+                if node.get("notFound"):
+                    self.delete(node["uri"])
+            case {"handle": _}:
+                self._actor(node)
+            case {"author": author, "uri": uri}:
+                record = node.get("record") or node["value"]  # the second, in a post that is quoted
+                self._post(uri, self._actor(author), record, moment(node.get("indexedAt")))
+                quoted = [_quoted(embed) for embed in (node.get("embed"), *(node.get("embeds") or ())) if embed]
+                for view in quoted:
+                    if view.get("detached"):
+                        self.detach(uri, view["uri"])
+                return [view for view in quoted if f"/{_POST}/" in view.get("uri", "")]
+            case _:
+                return [node["value"]]
         return []
 
 

@@ -16,7 +16,6 @@ PRIVATE = "post that is not public"
 UNNAMED_LIST = "account in a list whose file name has no known status or account id"
 UNCLEAR_DELETION = "deletion that names no known status"
 
-MASTODON_PY = "_mastopy_data"  # where Mastodon.py's `to_json` puts a record, or a list of them
 _PUBLIC = ("public", "unlisted", None)  # None where a dump was trimmed. Forks have more kinds, all of them restricted
 _APPROVED_QUOTES = ("accepted", "blocked_account", "blocked_domain", "muted_account", None)
 _MONTH = r"(?:0[1-9]|1[0-2])"
@@ -27,18 +26,17 @@ _NO_ID = re.compile(rf"(?i)(?<!\d)(?:{_DATE}|{_DAY_FIRST}|(?:page|part|day|week)
 
 
 def _is_account(value: Any) -> bool:
-    return isinstance(value, dict) and "acct" in value and "text" not in value and bool({"url", "uri"} & value.keys())
+    match value:
+        case {"acct": _, "url": _} | {"acct": _, "uri": _}:
+            return "text" not in value
+    return False
 
 
 def _is_status(value: Any) -> bool:
-    if not isinstance(value, dict) or "uri" not in value or not isinstance(value.get("account"), dict):
-        return False
-    return "content" in value or ("text" in value and "visibility" in value)
-
-
-def _is_deleted(status: dict[str, Any]) -> bool:
-    """In answer to a deletion, the server gives the status with its source `text` in place of its `content`."""
-    return status.get("content") is None and status.get("text") is not None
+    match value:
+        case {"uri": _, "account": dict()}:
+            return "content" in value or {"text", "visibility"} <= value.keys()
+    return False
 
 
 def _ids_in(file: str) -> list[str]:
@@ -77,13 +75,13 @@ class Mastodon(Activity):
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
-        if MASTODON_PY in value:
-            return True
-        if "event" in value and isinstance(value.get("payload"), str | dict):
-            return "stream" in value or value["event"] in ("update", "status.update", "delete")
-        found = [item for key in ("statuses", "accounts") if isinstance(value.get(key), list) for item in value[key]]
-        is_context = isinstance(value.get("ancestors"), list) and "descendants" in value
-        return is_context or any(_is_status(item) or _is_account(item) for item in [value, *found])
+        match value:
+            case {"_mastopy_data": _} | {"ancestors": list(), "descendants": _}:
+                return True
+            case {"event": event, "payload": str() | dict()}:
+                return "stream" in value or event in ("update", "status.update", "delete")
+        found = [value, *as_items(value.get("statuses")), *as_items(value.get("accounts"))]
+        return any(_is_status(item) or _is_account(item) for item in found)
 
     def __init__(self, draft: CorpusBuilder) -> None:
         super().__init__(draft)
@@ -94,27 +92,27 @@ class Mastodon(Activity):
         self._waiting: list[Callable[[], None]] = []
 
     def read(self, value: dict[str, Any]) -> None:
-        if MASTODON_PY in value:
-            self.each(as_items(value[MASTODON_PY]), self.read)
-        elif _is_status(value):
-            self._status(value)
-        elif _is_account(value):
-            self._listed[self.file].append(self._account(value))
-        elif "descendants" in value:
-            # A context leaves out the status that was asked about, but its first ancestor began the thread.
-            above = value.get("ancestors") or []
-            first = above[0]["uri"] if above else None
-            self.each(above, self._status)
-            self.each(value["descendants"], partial(self._status, first=first))
-        elif "statuses" in value or "accounts" in value:
-            self.each(value.get("statuses"), self._status)
-            self.each(value.get("accounts"), self._account)
-        elif value.get("event") == "delete":
-            self._waiting.append(partial(self._delete, str(value["payload"]), self.file))
-        elif value.get("event") in ("update", "status.update"):
-            self._status(_unwrapped(value["payload"]))
-        else:
-            self.skipped[OTHER_EVENT] += 1
+        match value:
+            case {"_mastopy_data": records}:  # as Mastodon.py's `to_json` saves a record, or a list of them
+                self.each(as_items(records), self.read)
+            case _ if _is_status(value):
+                self._status(value)
+            case _ if _is_account(value):
+                self._listed[self.file].append(self._account(value))
+            case {"descendants": below}:
+                # A context leaves out the status that was asked about, but its first ancestor began the thread.
+                above = value.get("ancestors")
+                self.each(above, self._status)
+                self.each(below, partial(self._status, first=above[0]["uri"] if above else None))
+            case {"statuses": _} | {"accounts": _}:
+                self.each(value.get("statuses"), self._status)
+                self.each(value.get("accounts"), self._account)
+            case {"event": "delete"}:
+                self._waiting.append(partial(self._delete, str(value["payload"]), self.file))
+            case {"event": "update" | "status.update"}:
+                self._status(_unwrapped(value["payload"]))
+            case _:
+                self.skipped[OTHER_EVENT] += 1
 
     def _account(self, account: dict[str, Any]) -> str:
         user = account.get("uri") or account["url"]
@@ -135,7 +133,8 @@ class Mastodon(Activity):
         if status.get("visibility") not in _PUBLIC:
             self.skipped[PRIVATE] += 1
             return uri
-        if _is_deleted(status):
+        # In answer to a deletion, the server gives the status with its source `text` in place of its `content`.
+        if status.get("content") is None and status.get("text") is not None:
             self.delete(uri)
             return uri
         user = self._account(status["account"])

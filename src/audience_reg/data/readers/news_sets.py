@@ -3,12 +3,14 @@
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from datetime import datetime, timedelta
+from itertools import product
 from typing import Any
 from urllib.parse import urlsplit
 
 from audience_reg.data.ingest.files import Files
-from audience_reg.data.readers.public_sets import Rows, by_folder
+from audience_reg.data.readers.public_sets import Rows, Tweet, by_folder
 from audience_reg.errors import InputError
 from audience_reg.parallel import progress
 
@@ -60,17 +62,15 @@ def add_article(out: Rows, content: Any, id_: str, label: str | None, source: st
     if not isinstance(content, dict):
         out.skipped["article without a readable JSON file"] += 1
         return None
-    if not str(content.get("text") or "").strip():
-        out.skipped["article without text"] += 1
+    if not out.has_text(content.get("text")):
         return None
-    group = publisher(content.get("url") or content.get("source"))
     return out.article(
         id_,
         title=content.get("title"),
         text=content["text"],
         label=label,
         source=source,
-        group=group,
+        group=publisher(content.get("url") or content.get("source")),
         time=_published(content.get("publish_date")),
     )
 
@@ -80,12 +80,8 @@ def read_fakenewsnet(files: Files, out: Rows) -> None:
     for folder, place in progress("Reading articles", crawled_articles(files).items()):
         content = next(map(files.json, parts[folder]["content"]), None)
         article_id = add_article(out, content, place[3], place[2], (place[1] or place[4]).lower())
-        for kind in ("retweets", "tweets"):
-            for tweet in out.tweets(files, parts[folder][kind]):
-                if article_id:
-                    out.share(article_id, tweet, is_retweet=kind == "retweets")
-                else:
-                    out.skipped["share of a skipped article"] += 1
+        for tweet in out.tweets(files, parts[folder]["retweets"] + parts[folder]["tweets"]):
+            out.share(article_id, tweet)
     read_users(files, out)
 
 
@@ -104,54 +100,42 @@ def read_users(files: Files, out: Rows) -> None:
         elif kind == "profiles":
             out.user(user_id, content.get("profile_info", content).get("description"))
         elif kind == "following":
-            for other in content.get("following") or content.get("followees") or []:
-                out.add("follows", follower=user_id, followee=other)
+            out.follows(product([user_id], content.get("following") or content.get("followees") or []))
         else:
-            for other in content.get("followers") or []:
-                out.add("follows", follower=other, followee=user_id)
-
-
-def _numbered(files: Files, name: str) -> dict[str, str]:
-    return {str(number): line.strip() for number, line in enumerate(files.lines(name), 1) if line.strip()}
+            out.follows(product(content.get("followers") or [], [user_id]))
 
 
 def read_fakenewsnet_2017(files: Files, out: Rows) -> None:
     kept = {m[1]: add_article(out, files.json(m.string), m[1], m[3], m[2].lower()) for m in files.find(CONTENT_2017)}
-    for listing in files.named(r"News\.txt"):
-        folder = listing[: -len("News.txt")]
-        beside = Files(files.root, [name for name in files.names if name.startswith(folder)])
-        news = _numbered(files, listing)
-        # The names are hashes, the same in both halves, so a user of both is one user.
-        users = {number: name for file in beside.named(r"User\.txt") for number, name in _numbered(files, file).items()}
+
+    def named(names: list[str], firsts: dict[str, str], seconds: dict[str, str]) -> Iterator[tuple[str, str]]:
+        """The pairs of line numbers in these files, as what stands on those lines."""
+        for first, second in out.fields(files, names, 2):
+            if first in firsts and second in seconds:
+                yield firsts[first], seconds[second]
+            else:
+                out.skipped["line number that News.txt or User.txt lacks"] += 1
+
+    for parts in by_folder(files, r"(News|User)\.txt|[a-z]*(NewsUser|UserUser)\.txt").values():
+        # The users' names are hashes, the same in both halves, so a user of both is one user.
+        news, users = (
+            {str(number): line.strip() for number, line in files.lines(parts[kind]).items()}
+            for kind in ("news", "user")
+        )
         for user_id in users.values():
             out.user(user_id)
-        for id_ in set(news.values()) - set(kept):
+        for id_ in set(news.values()) - kept.keys():
             kept[id_] = add_article(out, None, id_, None, "")
-        for table in beside.find(r"[a-z]*(News|User)User\.txt"):
-            is_shares = table[1].lower() == "news"
-            for first, second in out.fields(files, table.string, 2):
-                if first not in (news if is_shares else users) or second not in users:
-                    out.skipped["line number that News.txt or User.txt lacks"] += 1
-                elif not is_shares:
-                    out.add("follows", follower=users[first], followee=users[second])
-                elif kept[news[first]]:
-                    out.add("shares", article_id=kept[news[first]], user_id=users[second])
-                else:
-                    out.skipped["share of a skipped article"] += 1
+        for id_, user_id in named(parts["newsuser"], news, users):
+            out.share(kept[id_], Tweet(user_id))
+        out.follows(named(parts["useruser"], users, users))
 
 
 def read_fakenewsnet_index(files: Files, out: Rows) -> None:
-    seen = set()
     for match in files.find(INDEX):
-        source = match[1].lower()
-        label = match[2].lower()
+        source, label = map(str.lower, match.group(1, 2))
         for row in out.table(files, match.string, "id", "title"):
-            if not row["title"].strip():
-                out.skipped["article without text"] += 1
-            elif (row["id"], label) in seen:
-                out.skipped["repeated article"] += 1
-            else:
-                seen.add((row["id"], label))
+            if out.has_text(row["title"]) and out.is_new(row["id"], label):
                 group = publisher(row.get("newsurl"))
                 out.article(row["id"], text=row["title"], label=label, source=source, group=group)
                 out.skipped["tweet id without its user"] += len(row.get("tweetids", "").split())
@@ -168,8 +152,7 @@ def read_recovery(files: Files, out: Rows) -> None:
             news_ids[news_id] += 1
             if reliability not in _LABELS:
                 raise InputError(f'{match.string}, news_id {news_id}: reliability is "{reliability}". Use 0 or 1.')
-            if not row["bodytext"].strip():
-                out.skipped["article without text"] += 1
+            if not out.has_text(row["bodytext"]):
                 continue
             kept.add(news_id)
             out.article(
@@ -212,8 +195,9 @@ def _splits(files: Files, known: set[str], out: Rows) -> dict[str, dict[str, str
         parts = files.json(match.string)
         if not isinstance(parts, dict) or not all(isinstance(ids, list) for ids in parts.values()):
             raise InputError(f"{match.string} is not JSON with lists of train, val and test ids. Download it again.")
-        parts = {"validation" if part == "val" else part: ids for part, ids in parts.items()}
-        splits[f"split_{match[1]}"] = {id_: part for part, ids in parts.items() for id_ in ids}
+        splits[f"split_{match[1]}"] = {
+            id_: "validation" if part == "val" else part for part, ids in parts.items() for id_ in ids
+        }
     out.skipped["id in a split that names no article"] += len(set().union(*splits.values()) - known)
     return splits
 
@@ -226,10 +210,10 @@ def _delay(text: str) -> float:
 
 
 def read_fang(files: Files, out: Rows) -> None:
-    def rows(pattern: str, count: int) -> list[list[str]]:
-        return [row for name in files.named(rf"({pattern})\.tsv") for row in out.fields(files, name, count)]
+    def rows(pattern: str, count: int) -> list[tuple[str, ...]]:
+        return list(out.fields(files, files.named(rf"({pattern})\.tsv"), count))
 
-    lines = [line for name in files.named(FANG) for line in files.lines(name) if line.strip()]
+    lines = files.lines(files.named(FANG)).values()
     news = [[*line.split("\t", 2), "", ""][:3] for line in lines]  # an empty title may have lost its tab
     publishers = {id_: publisher.removeprefix("source_") for publisher, id_ in rows("source_publication", 2)}
     splits = _splits(files, {row[0] for row in news}, out)
@@ -242,9 +226,7 @@ def read_fang(files: Files, out: Rows) -> None:
     # Times are seconds since publication, of which no date is given; they live on as the order of the rows.
     shares = sorted(rows("report|deny|support_neutral|support_negative", 3), key=lambda row: (_delay(row[2]), row[0]))
     for user_id, article_id, _ in shares:
-        out.add("shares", article_id=article_id, user_id=user_id)
-        out.user(user_id)
+        out.share(article_id, Tweet(user_id))
     # FANG's own code takes each line as a link in both directions.
-    pairs = list(map(tuple, rows("user_relationships", 2)))
-    for follower, followee in dict.fromkeys(pairs + [pair[::-1] for pair in pairs]):
-        out.add("follows", follower=follower, followee=followee)
+    pairs = rows("user_relationships", 2)
+    out.follows(dict.fromkeys(pairs + [pair[::-1] for pair in pairs]))

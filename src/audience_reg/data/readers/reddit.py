@@ -19,13 +19,14 @@ def things(value: Any) -> Iterator[dict[str, Any]]:
     """The submissions and comments in a value: itself, or those under "data", "children" and "replies"."""
     waiting = [value]
     for item in waiting:
-        if isinstance(item, list):
-            waiting += item
-        elif isinstance(item, dict) and ("title" in item or "body" in item):
-            yield item
-            waiting.append(item.get("replies"))
-        elif isinstance(item, dict):
-            waiting += [item.get("data"), item.get("children")]
+        match item:
+            case list():
+                waiting += item
+            case {"title": _} | {"body": _}:
+                yield item
+                waiting.append(item.get("replies"))
+            case dict():
+                waiting += map(item.get, ("data", "children"))
 
 
 def text_of(thing: dict[str, Any], key: str) -> str | None:

@@ -4,7 +4,7 @@ import html
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -37,16 +37,17 @@ def _source_tweet(files: Files, parts: dict[str, list[str]], out: Rows) -> Tweet
     return None
 
 
-def _add_thread(files: Files, parts: dict[str, list[str]], out: Rows, id_: str, first: Tweet, **article: Any) -> None:
+def _add_thread(out: Rows, id_: str, first: Tweet, replies: Iterable[Tweet], **article: Any) -> None:
     id_ = out.article(id_, text=first.text, time=first.time, author=first.user_id, **article)
-    for kind in ("reactions", "replies", "retweets"):
-        for tweet in out.tweets(files, parts[kind]):
-            if tweet.id == first.id:
-                out.skipped["source tweet repeated among its reactions"] += 1
-            elif tweet.user_id == first.user_id:
-                out.skipped[_AUTHOR] += 1
-            else:
-                out.share(id_, tweet, is_retweet=kind == "retweets")
+    for tweet in replies:
+        if tweet.id and tweet.id == first.id:
+            out.skipped["source tweet repeated among its reactions"] += 1
+        elif not tweet.user_id:
+            out.skipped["comment that is unreadable, or by a deleted or automatic account"] += 1
+        elif tweet.user_id == first.user_id:
+            out.skipped[_AUTHOR] += 1
+        else:
+            out.share(id_, tweet)
 
 
 def _veracity(annotation: dict[str, Any]) -> str | None:
@@ -78,11 +79,10 @@ def read_pheme(files: Files, out: Rows) -> None:
         event = (above if parent in _CLASSES else parent).removesuffix("-all-rnr-threads")
         story = note.get("category")
         _add_thread(
-            files,
-            parts,
             out,
             thread,
             source,
+            out.tweets(files, parts["reactions"] + parts["retweets"]),
             label=_veracity(note) if by_veracity else is_rumour,
             source="pheme",
             group=event if parent in _CLASSES else story or event,
@@ -90,9 +90,7 @@ def read_pheme(files: Files, out: Rows) -> None:
             story=story,
             is_rumour=is_rumour,
         )
-        for name in parts["who-follows-whom"]:
-            for follower, followee in out.fields(files, name, 2):
-                out.add("follows", follower=follower, followee=followee)
+        out.follows(out.fields(files, parts["who-follows-whom"], 2))
 
 
 def is_rumoureval(files: Files) -> bool:
@@ -113,96 +111,72 @@ def read_rumoureval(files: Files, out: Rows) -> None:
             done.add(id_)
             answer = answers.get(id_, {})
             if submission := next(reddit.things(list(map(place.json, parts["source-tweet"]))), None):
-                _add_reddit_thread(map(place.json, parts["replies"]), out, id_, submission, **answer)
+                # The comments under a reply have files of their own.
+                comments = (
+                    _from_reddit(next(reddit.things(place.json(name)), {}), "body") for name in parts["replies"]
+                )
+                article = {"title": reddit.text_of(submission, "title"), "group": submission.get("subreddit")}
+                _add_thread(
+                    out, id_, _from_reddit(submission, "selftext"), comments, source="reddit", **article, **answer
+                )
             elif first := _source_tweet(place, parts, out):
-                _add_thread(place, parts, out, id_, first, source="twitter", group=event, **answer)
+                _add_thread(
+                    out, id_, first, out.tweets(place, parts["replies"]), source="twitter", group=event, **answer
+                )
     out.skipped["id in a key that names no thread"] += len(answers.keys() - done)
 
 
 def _answers(files: Files) -> Iterator[tuple[str, dict[str, Any]]]:
-    for match in files.find(_KEY):
-        key = files.json(match.string)
-        if not isinstance(key, dict) or not isinstance(key.get("subtaskbenglish"), dict):
-            raise InputError(f'{match.string} is not JSON with the labels under "subtaskbenglish". Download it again.')
-        for id_, label in key["subtaskbenglish"].items():
-            yield id_, {"label": label, "split": _SPLITS[match[1].lower()]}
+    for found in files.find(_KEY):
+        match files.json(found.string):
+            case {"subtaskbenglish": dict(labels)}:
+                for id_, label in labels.items():
+                    yield id_, {"label": label, "split": _SPLITS[found[1].lower()]}
+            case _:
+                problem = 'is not JSON with the labels under "subtaskbenglish". Download it again.'
+                raise InputError(f"{found.string} {problem}")
 
 
-def _time(thing: dict[str, Any]) -> str | None:
-    seconds = moment(thing.get("created_utc"))
-    return datetime.fromtimestamp(seconds, UTC).isoformat() if seconds else None
-
-
-def _add_reddit_thread(replies: Iterable[Any], out: Rows, id_: str, first: dict[str, Any], **article: Any) -> None:
-    author = _redditor(first)
-    out.article(
-        id_,
-        title=reddit.text_of(first, "title"),
-        text=reddit.text_of(first, "selftext"),
-        source="reddit",
-        group=first.get("subreddit"),
-        time=_time(first),
-        author=author,
-        **article,
-    )
-    for value in replies:
-        reply = next(reddit.things(value), {})  # the comments under it have files of their own
-        user_id = _redditor(reply)
-        if not user_id:
-            out.skipped["comment that is unreadable, or by a deleted or automatic account"] += 1
-        elif user_id == author:
-            out.skipped[_AUTHOR] += 1
-        else:
-            out.add("shares", article_id=id_, user_id=user_id, time=_time(reply), text=reddit.text_of(reply, "body"))
-            out.user(user_id)
-
-
-def _redditor(thing: dict[str, Any]) -> str | None:
+def _from_reddit(thing: dict[str, Any], text_key: str) -> Tweet:
     name = reddit.author_of(thing)
-    return name and f"u/{name}"  # a name can be all digits, like a Twitter id
+    seconds = moment(thing.get("created_utc"))
+    return Tweet(
+        f"u/{name}" if name else "",  # a name can be all digits, like a Twitter id
+        time=datetime.fromtimestamp(seconds, UTC).isoformat() if seconds else None,
+        text=reddit.text_of(thing, text_key) or "",
+    )
 
 
-def twitter15_folders(files: Files) -> list[str]:
-    """Those with `label.txt`, and beside it the texts or the trees. Each is empty or ends in a slash."""
-    marked = {match.string[: match.start(1)] for match in files.find(r"(source_tweets\.txt|tree/\d+\.txt)")}
-    return [folder for match in files.find(r"(label\.txt)") if (folder := match.string[: match.start(1)]) in marked]
+def twitter15_folders(files: Files) -> dict[str, dict[str, list[str]]]:
+    """Those with `label.txt`, and beside it the texts or the trees."""
+    folders = by_folder(files, r"(label|source_tweets)\.txt|(tree)/\d+\.txt")
+    return {folder: parts for folder, parts in folders.items() if "label" in parts and len(parts) > 1}
 
 
 def read_twitter15(files: Files, out: Rows) -> None:
+    trees = by_folder(files, r"tree/(\d+)\.txt")
     labelled = set()
-    for folder in twitter15_folders(files):
-        names = {name[len(folder) :].lower(): name for name in files.names if name.startswith(folder)}
-        if "source_tweets.txt" not in names:
-            raise InputError(f"{files.root}: {folder}source_tweets.txt is missing. It has the texts; add it.")
-        texts = dict(line.partition("\t")[::2] for line in files.lines(names["source_tweets.txt"]) if line.strip())
-        source = posixpath.basename(folder.rstrip("/")) or files.root.name.partition(".")[0]
-        for line in progress("Reading trees", list(filter(str.strip, files.lines(names["label.txt"])))):
-            label, _, id_ = (part.strip() for part in line.rpartition(":"))
+    for folder, parts in twitter15_folders(files).items():
+        if not parts["source_tweets"]:
+            missing = posixpath.join(folder, "source_tweets.txt")
+            raise InputError(f"{files.root}: {missing} is missing. It has the texts; add it.")
+        texts = dict(line.partition("\t")[::2] for line in files.lines(parts["source_tweets"]).values())
+        source = posixpath.basename(folder) or files.root.name.partition(".")[0]
+        for line in progress("Reading trees", files.lines(parts["label"]).values()):
+            label, _, id_ = map(str.strip, line.rpartition(":"))
             if not label or not id_:
                 out.skipped["incomplete line in label.txt"] += 1
-            elif (id_, label) in labelled:  # the two sets overlap
-                out.skipped["repeated article"] += 1
-            elif not texts.get(id_, "").strip():
-                out.skipped["article without text"] += 1
-            else:
-                labelled.add((id_, label))
-                tree = names.get(f"tree/{id_}.txt")
-                _add_tree(
-                    files.lines(tree) if tree else [],
-                    out,
-                    id_,
-                    text=html.unescape(texts[id_]),
-                    label=label,
-                    source=source,
-                )
-        out.skipped["source tweet without a label"] += len(texts.keys() - {id_ for id_, _ in labelled})
+            elif out.has_text(texts.get(id_)) and out.is_new(id_, label):  # the two sets overlap
+                labelled.add(id_)
+                tree = files.lines(trees[folder][id_]).values()
+                _add_tree(tree, out, id_, text=html.unescape(texts[id_]), label=label, source=source)
+        out.skipped["source tweet without a label"] += len(texts.keys() - labelled)
 
 
-def _add_tree(lines: list[str], out: Rows, id_: str, **article: Any) -> None:
+def _add_tree(lines: Collection[str], out: Rows, id_: str, **article: Any) -> None:
     """Each line is "parent->child", and each of those ['user', 'tweet', 'minutes since the source tweet']."""
-    edges = [_NODE.findall(line) for line in lines if line.strip()]
-    out.skipped["incomplete line in a tree"] += sum(len(edge) != 2 for edge in edges)
-    edges = [edge for edge in edges if len(edge) == 2]
+    edges = [edge for edge in map(_NODE.findall, lines) if len(edge) == 2]
+    out.skipped["incomplete line in a tree"] += len(lines) - len(edges)
     authors = {child[0] for parent, child in edges if parent[0] == "ROOT"}
     id_ = out.article(id_, author=min(authors, default=None), **article)
     # No date is given, and a retweet bears its original's id, so the delays live on as the order of the rows.

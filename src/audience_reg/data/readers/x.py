@@ -31,6 +31,8 @@ _ACCOUNT_EVENTS = {
 }
 _OTHER_EVENTS = {"scrub_geo", "withheld", "status_withheld", "user_withheld", "tweet_edit", "user_profile_modification"}
 _EVENTS = {"delete", "drop", "undrop", *_ACCOUNT_EVENTS, *_OTHER_EVENTS}
+_SUBJECTS = {"tweet", "status", "user", "id", "user_id"}
+_JOB = "job"
 _OWN_SITE = re.compile(r"https?://([^/]+\.)?(twitter\.com|x\.com|t\.co)(/|$)", re.IGNORECASE)
 _ASKED = re.compile(r"/(?:tweets|users)/(\d+)/(retweeted_by|liking_users|liked_tweets|followers|following)\b")
 
@@ -59,30 +61,26 @@ def _has_text(record: dict[str, Any]) -> bool:
 
 def _is_post(value: Any) -> bool:
     """A table of one's own may have `id` and `text` too, so more is needed. With labels, it is such a table."""
-    if not isinstance(value, dict) or not id_of(value) or is_labelled(value):
-        return False
-    in_version_1 = "created_at" in value and isinstance(value.get("user"), dict) and "id_str" in value
-    in_version_2 = "author_id" in value and (
-        isinstance(value.get("author"), dict) or {"conversation_id", "created_at"} <= value.keys()
-    )
-    return _has_text(value) and (in_version_1 or in_version_2 or bool(_MARKS & value.keys()))
+    match value:
+        case {"id_str": _, "created_at": _, "user": dict()}:  # version 1.1
+            pass
+        case {"author_id": _, "author": dict()} | {"author_id": _, "conversation_id": _, "created_at": _}:
+            pass
+        case _ if not (isinstance(value, dict) and _MARKS & value.keys()):
+            return False
+    return bool(id_of(value)) and _has_text(value) and not is_labelled(value)
 
 
-def _is_job_result(value: dict[str, Any]) -> bool:
-    """A line from a batch compliance job. It does not say whether its id is a post's or a user's."""
-    return value.get("action") == "delete" and "reason" in value and bool(id_of(value))
-
-
-def _event_in(value: dict[str, Any]) -> str | None:
-    """The kind of a compliance event, from the stream of either version."""
-    kind = next((key for key in value if key in _EVENTS), None)
-    if kind is None or id_of(value) or not isinstance(value[kind], dict):
-        return None
-    return kind if {"tweet", "status", "user", "id", "user_id"} & value[kind].keys() else None
-
-
-def _is_notice(value: Any) -> bool:
-    return isinstance(value, dict) and (_is_job_result(value) or _event_in(value) is not None)
+def _notice_in(value: Any) -> str | None:
+    """The kind of a compliance event, from the stream of either version, or `_JOB` for a line from a batch job."""
+    match value:
+        case {"action": "delete", "reason": _} if id_of(value):
+            return _JOB
+        case dict() if not id_of(value):
+            for kind, event in value.items():
+                if kind in _EVENTS and isinstance(event, dict) and _SUBJECTS & event.keys():
+                    return kind
+    return None
 
 
 class X(Activity):
@@ -90,15 +88,15 @@ class X(Activity):
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
-        if "__twarc" in value and not is_labelled(value):
-            return True
-        is_page = "includes" in value or "matching_rules" in value
-        if ("data" in value and is_page) or (isinstance(value.get("meta"), dict) and "result_count" in value["meta"]):
-            return True
+        match value:
+            case {"data": _, "includes": _} | {"data": _, "matching_rules": _} | {"meta": {"result_count": _}}:
+                return True
+            case {"__twarc": _} if not is_labelled(value):
+                return True
         if any(isinstance(error, dict) and "resource_type" in error for error in as_items(value.get("errors"))):
             return True
         items = [value, *as_items(value.get("data"))[:1], *as_items(value.get("statuses"))[:1]]
-        return any(_is_post(item) or _is_notice(item) for item in items)
+        return any(_is_post(item) or _notice_in(item) for item in items)
 
     def __init__(self, draft: CorpusBuilder) -> None:
         super().__init__(draft)
@@ -136,37 +134,37 @@ class X(Activity):
     def _error(self, error: dict[str, Any]) -> None:
         is_missing = error.get("type", "").endswith("/resource-not-found")
         is_suspended = "been suspended" in error.get("detail", "")
-        if error.get("resource_type") == "tweet":
-            self.skipped[UNAVAILABLE] += 1
-            if is_missing:
-                self.delete(error.get("resource_id") or error["value"])
-        elif error.get("resource_type") == "user" and (is_missing or is_suspended):
-            named = str(error.get("resource_id") or error["value"])
-            if named.isdigit() and "username" not in error.get("parameter", ""):
-                self.account(named, False, self._seen, "suspended" if is_suspended else "deleted")
-            elif is_suspended:  # a name that is only not found may have been changed
-                self._suspended_names.append((named.lower(), self._seen))
+        match error:
+            case {"resource_type": "tweet"}:
+                self.skipped[UNAVAILABLE] += 1
+                if is_missing:
+                    self.delete(error.get("resource_id") or error["value"])
+            case {"resource_type": "user"} if is_missing or is_suspended:
+                named = str(error.get("resource_id") or error["value"])
+                if named.isdigit() and "username" not in error.get("parameter", ""):
+                    self.account(named, False, self._seen, "suspended" if is_suspended else "deleted")
+                elif is_suspended:  # a name that is only not found may have been changed
+                    self._suspended_names.append((named.lower(), self._seen))
 
-    def _job_result(self, line: dict[str, Any]) -> None:
-        if line["reason"] in _OTHER_EVENTS:  # only its place, which we do not read, has to go
+    def _notice(self, kind: str, item: dict[str, Any]) -> None:
+        if kind in _OTHER_EVENTS or item.get("reason") in _OTHER_EVENTS:  # such as a place, which we do not read
             self.skipped[OTHER_EVENT] += 1
-        else:
-            cause = line["reason"] if line["reason"] in ("suspended", "protected") else "deleted"
-            self.remove(id_of(line), moment(line.get("redacted_at")) or math.inf, cause)
-
-    def _event(self, kind: str, event: dict[str, Any]) -> None:
+            return
+        if kind == _JOB:  # it does not say whether its id is a post's or a user's
+            cause = item["reason"] if item["reason"] in ("suspended", "protected") else "deleted"
+            self.remove(id_of(item), moment(item.get("redacted_at")) or math.inf, cause)
+            return
+        event = item[kind]
         time = in_seconds(event.get("timestamp_ms"), 1e3) or moment(event.get("event_at") or event.get("timestamp_ms"))
-        if kind in _OTHER_EVENTS:
-            self.skipped[OTHER_EVENT] += 1
-        elif kind in _ACCOUNT_EVENTS:
+        if kind in _ACCOUNT_EVENTS:
             active, cause = _ACCOUNT_EVENTS[kind]
-            undated = 0 if active else math.inf
-            self.account(id_of(event.get("user") or event), active, time or undated, cause)
-        elif kind == "delete":
-            self.delete(id_of(event.get("tweet") or event["status"]))
+            self.account(id_of(event.get("user") or event), active, time or (0 if active else math.inf), cause)
+            return
+        post = id_of(event.get("tweet") or event["status"])
+        if kind == "delete":
+            self.delete(post)
         else:
-            post = id_of(event.get("tweet") or event["status"])
-            state = (time or 0, kind == "drop")
+            state = time or 0, kind == "drop"
             self._drops[post] = max(state, self._drops.get(post, state))
 
     def _item(self, item: dict[str, Any]) -> None:
@@ -174,13 +172,9 @@ class X(Activity):
         if _has_text(item):
             self._post(item)
             if kind == "liked_tweets":
-                self.reaction(None, subject, id_of(item), None, False)
-            return
-        event = _event_in(item)
-        if event:
-            self._event(event, item[event])
-        elif _is_job_result(item):
-            self._job_result(item)
+                self.listed(kind, id_of(item), subject)
+        elif notice := _notice_in(item):
+            self._notice(notice, item)
         elif "username" in item:
             user = self._user(item)
             if kind:
@@ -194,8 +188,7 @@ class X(Activity):
             self.profile(id_, html.unescape(user["description"] or ""), self._seen or time)
         if user.get("protected") is True or (user.get("protected") is False and self._seen):
             self.account(id_, not user["protected"], self._seen or time, "protected")
-        name = user.get("username") or user.get("screen_name")
-        if name:
+        if name := user.get("username") or user.get("screen_name"):
             self._ids_by_name[name.lower()] = id_
         return id_
 
