@@ -117,7 +117,7 @@ def reads_words(tokenizer: PreTrainedTokenizerBase) -> bool:
     return isinstance(getattr(backend, "model", None), WordLevel)
 
 
-def sentence_files(name: ModelName) -> dict[str, bytes]:
+def _sentence_files(name: ModelName) -> dict[str, bytes]:
     """The contents of the `SENTENCE_FILES` that this model has."""
     files = {}
     for file in SENTENCE_FILES:
@@ -128,6 +128,13 @@ def sentence_files(name: ModelName) -> dict[str, bytes]:
     return files
 
 
+def copy_sentence_files(name: ModelName, folder: Path) -> None:
+    """Beside the weights of a model that was tuned from this one, so that it pools and reads as before."""
+    for file, content in _sentence_files(name).items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_bytes(content)
+
+
 class SentenceSettings:
     """How a model of sentence-transformers makes a text's vector. Any other model has none of these.
 
@@ -136,7 +143,7 @@ class SentenceSettings:
     """
 
     def __init__(self, name: ModelName | None) -> None:
-        files = sentence_files(name) if name else {}
+        files = _sentence_files(name) if name else {}
         contents: list[Any] = [json.loads(files.get(file, "{}")) for file in SENTENCE_FILES]
         modules, pooling, reading, general = contents
         kinds = [module["type"].rpartition(".")[2] for module in modules]

@@ -10,6 +10,7 @@ from transformers import TrainingArguments
 from audience_reg.data.audiences import CONTROLS, POST_SELECTIONS, SELECTIONS, USER_TEXTS
 from audience_reg.errors import InputError
 from audience_reg.models.pooling import POOLINGS
+from audience_reg.models.recipes import WholeUpdate
 from audience_reg.training.options import AUTOMATIC, AudienceOptions
 
 WEIGHTS = ("prediction_weight", "teacher_weight", "article_user_weight", "user_user_weight")
@@ -81,6 +82,16 @@ def with_values(args: TrainingArguments, **values: Any) -> AudienceTrainingArgum
         vars(args).update(lacking | values)
     check_arguments(args)
     return args
+
+
+def for_trainer(args: TrainingArguments | None, of_collator: dict[str, Any]) -> AudienceTrainingArguments:
+    """With a collator's settings, and with a recipe's batch size divided among the devices."""
+    args = with_values(args or AudienceTrainingArguments("tmp_trainer"), **of_collator)
+    batch_size = args.per_device_train_batch_size
+    if not isinstance(batch_size, WholeUpdate) or args.deepspeed:  # DeepSpeed has copied it into its config by now
+        return args
+    batches = args.world_size * max(args.n_gpu, 1) * args.gradient_accumulation_steps
+    return with_values(args, per_device_train_batch_size=batch_size.per_batch(batches))
 
 
 def wants_cosine_losses(args: AudienceTrainingArguments) -> bool:

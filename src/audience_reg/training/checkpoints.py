@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from audience_reg.data.audience_data import AudienceData
 from audience_reg.data.labels import REGRESSION
 from audience_reg.errors import InputError
-from audience_reg.models.recipes import Recipe
+from audience_reg.models.recipes import recipe_for
 from audience_reg.parallel import blocks
 from audience_reg.storage import check_version
 from audience_reg.storage.memo import content_hash
@@ -72,20 +73,21 @@ def checkpoint_to_resume(folder: str, asked: str | bool | None) -> Path | None:
     return found[-1]
 
 
-def set_aside_earlier_run(folder: str) -> None:
-    """Move the folder's checkpoints into a new subfolder.
+def set_aside_earlier_run(args: AudienceTrainingArguments) -> None:
+    """Move the output folder's checkpoints into a new subfolder.
 
     A new run would overwrite some, delete others for `save_total_limit`, and later resume from one that is not its own.
     """
-    earlier = numbered_checkpoints(folder)
-    if not earlier:
-        return
-    candidates = (Path(folder) / f"earlier-run-{number}" for number in itertools.count(1))
-    aside = next(path for path in candidates if not path.exists())
-    aside.mkdir()
-    for checkpoint in earlier:
-        checkpoint.rename(aside / checkpoint.name)
-    logger.warning("%s held the checkpoints of an earlier run. They are now in %s.", folder, aside)
+    folder = Path(args.output_dir)
+    with args.main_process_first(local=args.save_on_each_node):
+        earlier = numbered_checkpoints(folder)
+        if earlier and args.should_save and args.save_strategy != "no":
+            candidates = (folder / f"earlier-run-{number}" for number in itertools.count(1))
+            aside = next(itertools.filterfalse(Path.exists, candidates))
+            aside.mkdir()
+            for checkpoint in earlier:
+                checkpoint.rename(aside / checkpoint.name)
+            logger.warning("%s held the checkpoints of an earlier run. They are now in %s.", folder, aside)
 
 
 def trains_jointly(args: AudienceTrainingArguments, checkpoint: Path | None) -> bool:
@@ -176,7 +178,7 @@ class Resumed:
             check_version(path, self._notes["format_version"], FORMAT_VERSION)
         self.is_before_version_2 = "choices" not in self._notes
 
-    def choices(self, args: AudienceTrainingArguments, recipe: Recipe, training_set: TrainingSet) -> dict[str, Any]:
+    def choices(self, args: AudienceTrainingArguments, model: nn.Module, training_set: TrainingSet) -> dict[str, Any]:
         """The values that the run gave the arguments that were left open."""
         if not self.is_before_version_2:
             pooling = {"article_pooling": "mean"} if "projection_matrix" in self._arrays else {}
@@ -189,6 +191,7 @@ class Resumed:
         }
         if trains_jointly(args, self._path):
             return choices | {"teacher_weight": TEACHER_WEIGHT * ("judgements" in self._arrays)}
+        recipe = recipe_for(model)
         is_taught = args.teacher_weight != 0 and not training_set.labelled.all()
         pull = LEAST_PULL if recipe.is_pretrained and is_taught else usual_pull(training_set.labelled)
         choices |= {"prediction_weight": 1.0, "teacher_weight": TEACHER_WEIGHT, "article_user_weight": pull}

@@ -1,21 +1,23 @@
-"""From rows to batches: what the trainer does around any collator, and the collator for a loop of one's own."""
+"""From rows to batches: what the trainer's loaders do around any collator, and the collator for one's own loop."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch.utils.data import Sampler
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, Trainer, default_data_collator
 
 from audience_reg.data.audiences import parse_audiences
-from audience_reg.data.labels import SINGLE_LABEL, UNLABELLED, Task
+from audience_reg.data.labels import SINGLE_LABEL, UNLABELLED, Task, is_labelled
 from audience_reg.data.values import is_missing, to_python
 from audience_reg.errors import InputError
 from audience_reg.models.last_layer import TargetScale
 from audience_reg.models.pooling import without_adapter
 from audience_reg.training.arguments import WRITERS
 from audience_reg.training.options import AUTOMATIC
+from audience_reg.training.plan import Plan
 from audience_reg.training.rows import (
     AUDIENCE_COLUMNS,
     HAS_LABEL,
@@ -26,11 +28,19 @@ from audience_reg.training.rows import (
     Batch,
     Collate,
     Row,
+    RowSource,
+    as_dataset,
     has_label,
+    is_stream,
+    labels_of,
+    numbered,
 )
 from audience_reg.training.targets.encoders import pad_in_groups, tokenize
 from audience_reg.training.targets.users import NEEDS_IDS, UserSource, UserTable, as_users
 from audience_reg.training.training_set import TrainingSet
+
+MakeSampler: TypeAlias = Callable[[RowSource], Sampler]
+Loading: TypeAlias = tuple[RowSource, Collate, MakeSampler, int]  # what a loader is made of; the last is its workers
 
 FROM_TRAINER = "from_trainer"  # a column that marks the trainer's rows: it has read their labels and audiences itself
 
@@ -99,6 +109,43 @@ class TrainingBatcher(Batcher):
         batch[ROW_NUMBER] = np.array([row[ROW_NUMBER] for row in rows])
         batch[HAS_LABEL] = has_label(batch["labels"]) if "labels" in batch else np.zeros(len(rows), bool)
         return batch
+
+
+def for_training(
+    trainer: Trainer, training_set: TrainingSet, plan: Plan, scale: TargetScale | None, stock: MakeSampler
+) -> Loading:
+    """Rows that no loss reads are left out, and labels are kept in every batch, unless the caller picks the rows."""
+    args = trainer.args
+    batcher = TrainingBatcher(trainer, training_set, scale)
+    has_own_sampler = type(trainer)._get_train_sampler is not Trainer._get_train_sampler
+    is_read = training_set.labelled | plan.uses_unlabelled_rows | has_own_sampler
+    dataset = numbered(training_set.given, batcher.passes, np.flatnonzero(is_read), training_set.dataset)
+
+    def sampler(chosen: RowSource) -> Sampler:
+        if not is_read.all():
+            return stock(chosen)
+        is_mixed = 0 < training_set.labelled.mean() < 1
+        if not is_mixed or has_own_sampler or args.train_sampling_strategy == "sequential":
+            return stock(training_set.dataset)  # the caller's may have a `length` column
+        return training_set.mixed_sampler(
+            args, plan.choices["min_labelled_share"], lambda: int(trainer.state.epoch or 0)
+        )
+
+    workers = args.dataloader_num_workers
+    if is_stream(dataset) and plan.uses_unlabelled_rows:
+        workers = min(workers, 1)  # more would draw other rows than those that have targets
+    return dataset, batcher, sampler, workers
+
+
+def for_evaluation(
+    trainer: Trainer, dataset: RowSource, task_of: Callable[[Any], Task], stock: MakeSampler, only_labelled: bool
+) -> Loading:
+    dataset = as_dataset(dataset)
+    labels = labels_of(dataset)
+    batcher = Batcher(trainer, task_of(labels))
+    labelled = np.flatnonzero(is_labelled(batcher.task.read(labels)))
+    dataset = numbered(dataset, batcher.passes, labelled if only_labelled and len(labelled) else None)
+    return dataset, batcher, stock, trainer.args.dataloader_num_workers
 
 
 class AudienceCollator:

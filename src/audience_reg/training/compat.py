@@ -16,18 +16,24 @@ from audience_reg import processes
 OLD_LAYER_NORM_NAMES = {"LayerNorm.gamma", "LayerNorm.beta"}
 
 
-def leave_scaling_to_us(trainer: Trainer) -> None:
-    """Our loss is a part of the whole update's mean already, so nothing may divide it by the accumulation steps."""
+def adapt(trainer: Trainer) -> None:
+    """Before the first step."""
+    model = trainer.model
+    # Our loss is a part of the whole update's mean already, so nothing may divide it by the accumulation steps.
     trainer.loss_is_scaled_for_ga = True  # from 5.20
     trainer.model_accepts_loss_kwargs = True  # what earlier releases go by
     if not trainer.is_deepspeed_enabled:  # which is told not to scale, and counts its steps by this number
         trainer.accelerator.gradient_accumulation_steps = 1  # up to 5.5.0, accelerate divides a second time
 
-
-def keep_names_of_layer_norms(model: object) -> None:
-    """Early releases save a loaded model's layer norms as `gamma` and `beta`, and then resume without them."""
+    # Early releases save a loaded model's layer norms as `gamma` and `beta`, and then resume without them.
     conversions = getattr(model, "_weight_conversions", None) or []
-    conversions[:] = [one for one in conversions if not OLD_LAYER_NORM_NAMES.intersection(one.source_patterns)]
+    conversions[:] = [one for one in conversions if OLD_LAYER_NORM_NAMES.isdisjoint(one.source_patterns)]
+
+    # accelerate gives the input embeddings an FSDP unit of their own, and fails if they lie in one already.
+    # BERT and its kin name the module around them as a unit, so that name goes.
+    if trainer.is_fsdp_enabled and getattr(model, "_no_split_modules", None):
+        around = {type(part).__name__ for part in model.modules() if model.get_input_embeddings() in part.children()}
+        model._no_split_modules = [name for name in model._no_split_modules if name not in around]
 
 
 class EpochToSampler(TrainerCallback):
@@ -69,19 +75,6 @@ def before_training(trainer: Trainer) -> Iterator[None]:
         patch_environment(fsdp_cpu_ram_efficient_loading="false"),
     ):
         yield
-
-
-def shard_embeddings_once(trainer: Trainer) -> None:
-    """accelerate gives the input embeddings an FSDP unit of their own, and fails if they lie in one already.
-
-    BERT and its kin name the module around them as a unit, so that name goes.
-    """
-    model = trainer.model
-    if not trainer.is_fsdp_enabled or not getattr(model, "_no_split_modules", None):
-        return
-    embeddings = model.get_input_embeddings()
-    around = {type(module).__name__ for module in model.modules() if embeddings in module.children()}
-    model._no_split_modules = [name for name in model._no_split_modules if name not in around]
 
 
 def is_sharded(trainer: Trainer) -> bool:

@@ -19,6 +19,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss, pad
+from transformers import Trainer
 
 from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, Task
 from audience_reg.errors import InputError
@@ -163,21 +164,17 @@ def summed_loss(task: Task, logits: Tensor, targets: Tensor, known: np.ndarray) 
     return (loss(logits, targets, reduction="none") * on_device_of(known[:, None] / logits.shape[1], logits)).sum()
 
 
-@dataclass(frozen=True)
 class LabelLoss:
     """The loss on labels, summed over the `known` rows of a batch. It is the model's own wherever it can be.
 
     A loss ignores the class -100. No float can be ignored, so for other tasks unlabelled rows must be left out here.
-
-    Attributes:
-        smoothing: The `label_smoothing_factor`, where the task has classes.
-        custom: The caller's `compute_loss_func`.
     """
 
-    task: Task
-    model: nn.Module
-    smoothing: float
-    custom: Callable[..., Tensor] | None
+    def __init__(self, trainer: Trainer, task: Task) -> None:
+        self.task = task
+        self.model = trainer.model
+        self.smoothing = trainer.args.label_smoothing_factor if task.kind == SINGLE_LABEL else 0
+        self.custom = trainer.compute_loss_func
 
     def model_inputs(self, batch: Batch, known: np.ndarray) -> dict[str, Any]:
         """What the model reads of the batch. It gets the labels only if its own loss is wanted."""

@@ -18,7 +18,8 @@ from audience_reg.models.loading import SentenceSettings
 from audience_reg.models.ngrams import NgramsForSequenceClassification
 from audience_reg.models.pooling import backbone_of, is_bare_encoder, setting
 from audience_reg.models.recipes import COUNTED_SHARE, LABELLED_SHARE, recipe_for
-from audience_reg.training.arguments import WEIGHTS, AudienceTrainingArguments, wants_cosine_losses
+from audience_reg.training.arguments import WEIGHTS, wants_cosine_losses
+from audience_reg.training.compat import is_sharded
 from audience_reg.training.options import AUTOMATIC
 from audience_reg.training.training_set import TrainingSet
 
@@ -56,24 +57,16 @@ class Plan:
     """
 
     def __init__(
-        self,
-        args: AudienceTrainingArguments,
-        model: nn.Module,
-        training_set: TrainingSet,
-        began_with: Mapping[str, Any],
-        *,
-        is_joint: bool,
-        is_sharded: bool,
-        has_own_loss: bool,
-        has_own_audience_loss: bool,
-        has_user_encoder: bool,
+        self, trainer: Any, training_set: TrainingSet, began_with: Mapping[str, Any], *, is_joint: bool
     ) -> None:
-        self.args = args
+        model = trainer.model
+        self.args = args = trainer.args
         self.recipe = recipe = recipe_for(model)
         self.task = task = training_set.task
         self.is_joint = is_joint
-        self.is_sharded = is_sharded
-        self.has_own_loss = has_own_loss
+        self.is_sharded = is_sharded(trainer)
+        self.has_own_loss = has_own_loss = trainer.compute_loss_func is not None
+        has_own_audience_loss = trainer.audience_loss is not None
         labelled = training_set.labelled
         has_labels = bool(labelled.any())
         if task.kind == REGRESSION and has_labels and not began_with:
@@ -104,7 +97,7 @@ class Plan:
 
         # The cosine losses.
         has_article_vector = backbone_of(model) is not model or is_bare_encoder(model)
-        self.reads_rows = recipe.is_pretrained and has_article_vector and not is_sharded
+        self.reads_rows = recipe.is_pretrained and has_article_vector and not self.is_sharded
         self.tests_audiences = args.article_user_weight is None and not args.user_user_weight
         self.chooses_cosine_weight = self.tests_audiences and has_labels and not (is_taught or began_with)
         self.makes_audience_vectors = training_set.has_audiences and wants_cosine_losses(args) and not is_joint
@@ -116,7 +109,7 @@ class Plan:
         # Steps would undo what a direct solution holds of the audiences, so they pull only if the caller asks for it.
         pulls = began_with.get("pulls_in_steps", has_own_audience_loss or not (self.solves and self.tests_audiences))
         is_as_usual = (args.user_source, args.audience_size, args.freeze_user_encoder) == ("auto", AUTOMATIC, None)
-        if is_taught and not pulls and is_as_usual and not has_user_encoder:
+        if is_taught and not pulls and is_as_usual and trainer.encoders.user_encoder is None:
             self.makes_audience_vectors = False  # beside a teacher they add nothing to the solution
 
         fits_projection = self.reads_rows and began_with.get("fits_projection", True)

@@ -95,6 +95,10 @@ def labels_in(columns: Mapping[str, Any]) -> list[Any]:
     return next((as_list(columns[name]) for name in LABEL_COLUMNS if name in columns), [])
 
 
+def labels_of(dataset: RowSource) -> list[Any]:
+    return labels_in(read_columns(dataset, LABEL_COLUMNS))
+
+
 def row_key(row: Row) -> bytes:
     """What tells the rows of a stream apart, in whatever order it gives them."""
     parts = [next((to_python(row[name]) for name in names if row.get(name) is not None), None) for names in KEY_COLUMNS]

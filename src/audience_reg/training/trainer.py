@@ -8,31 +8,28 @@ import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput
 
 from audience_reg import processes
 from audience_reg.data.audience_data import AudienceData
-from audience_reg.data.labels import PROBLEM_TYPES, SINGLE_LABEL, Task, is_labelled
+from audience_reg.data.labels import Task
 from audience_reg.errors import InputError
-from audience_reg.models.adapters import complete_adapter
-from audience_reg.models.loading import sentence_files
-from audience_reg.models.pooling import backbone_of, setting, without_adapter
-from audience_reg.models.recipes import WholeUpdate, recipe_for
+from audience_reg.models.pooling import setting
 from audience_reg.parallel import hidden_progress
-from audience_reg.training import checkpoints, compat, rows
-from audience_reg.training.arguments import AudienceTrainingArguments, with_values
-from audience_reg.training.collator import AudienceCollator, Batcher, TrainingBatcher
+from audience_reg.training import checkpoints, collator, compat, rows
+from audience_reg.training.arguments import for_trainer, with_values
+from audience_reg.training.collator import AudienceCollator, Batcher
 from audience_reg.training.head import output_map
 from audience_reg.training.head.finishing import Head
 from audience_reg.training.hub.model_card import evaluate_for_card, model_card
@@ -48,6 +45,9 @@ from audience_reg.training.targets.table import Encoders, Targets, build_targets
 from audience_reg.training.targets.users import UserSource, as_users
 from audience_reg.training.teacher import AudienceTeacher
 from audience_reg.training.training_set import TrainingSet, task_of_model
+
+if TYPE_CHECKING:
+    from audience_reg.training.joint import JointTraining
 
 logger = logging.getLogger(__name__)
 
@@ -94,9 +94,13 @@ class AudienceTrainer(Trainer):
     push_in_progress: Any = None
     outdated_logs = 0  # so many entries of the log are of earlier weights, and the card leaves them out
     # What `prepare` makes, and all that it went by:
-    _loss: Any = None
-    _head: Any = None
-    _joint: Any = None  # the `JointTraining` of a run that trains a user encoder
+    _training_set: TrainingSet
+    _plan: Plan
+    _targets = Targets()
+    _head: Head
+    _loss: Loss
+    _joint: "JointTraining | None" = None  # where a user encoder is trained
+    _is_prepared = False
     _prepared_for: list[object] | None = None
     # While `train` runs:
     _resume_from: Path | None = None
@@ -127,12 +131,7 @@ class AudienceTrainer(Trainer):
         self._quiet = quiet
         self._was_trained = getattr(model, "_is_accelerate_prepared", False)  # as any `Trainer` has accelerate do
 
-        args = args or AudienceTrainingArguments("tmp_trainer")
-        args = with_values(args, **getattr(data_collator, "chosen_settings", {}))
-        batch_size = args.per_device_train_batch_size
-        if isinstance(batch_size, WholeUpdate) and not args.deepspeed:  # DeepSpeed has copied it into its config by now
-            batches = args.world_size * max(args.n_gpu, 1) * args.gradient_accumulation_steps
-            args = with_values(args, per_device_train_batch_size=batch_size.per_batch(batches))
+        args = for_trainer(args, getattr(data_collator, "chosen_settings", {}))
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
         self.add_callback(compat.EpochToSampler)
         finish: Any = TrainerCallback()
@@ -147,12 +146,12 @@ class AudienceTrainer(Trainer):
         users = users if isinstance(users, list | tuple) else [users]
         self._users = [as_users(one) for one in users if one is not None]
         self._shares = shares
-        self._audience_loss = audience_loss
+        self.audience_loss = audience_loss
 
     @property
     def teacher(self) -> AudienceTeacher | None:
         """The teacher that was fitted, or None."""
-        return self._loss and self._loss.targets.teacher
+        return self._targets.teacher
 
     @property
     def audience_summary(self) -> list[str]:
@@ -162,22 +161,22 @@ class AudienceTrainer(Trainer):
     @property
     def loss_weights(self) -> dict[str, float]:
         """The weights in use, by their arguments' names, with 0 for a term that is off. Empty until `prepare`."""
-        return self._plan.weights if self._loss else {}
+        return self._plan.weights if self._is_prepared else {}
 
     @property
     def user_encoder(self) -> nn.Module | None:
         """The user encoder that is being trained; None before training, and where users' vectors are fixed."""
-        return self._joint and self._joint.user_encoder
+        return self._joint.user_encoder if self._joint else None
 
     @property
     def is_label_free(self) -> bool:
         """Whether there was no label to learn from, so that the cosine losses alone tune an encoder."""
-        return bool(self._loss and self._training_set.is_label_free)
+        return self._is_prepared and self._training_set.is_label_free
 
     @property
     def uses_unlabelled_rows(self) -> bool:
         """Whether any loss reads the unlabelled rows. False until `prepare`."""
-        return bool(self._loss and self._plan.uses_unlabelled_rows)
+        return self._is_prepared and self._plan.uses_unlabelled_rows
 
     # 1. Before the first step
 
@@ -187,44 +186,37 @@ class AudienceTrainer(Trainer):
         `train` calls this. Call it yourself to see `audience_summary`, `teacher` and `loss_weights` first; `train` then
         reuses the work, unless the rows, the model or an argument has changed.
         """
-        args = with_values(self.args)  # checks them again, since a search may have changed them
-        model = self.model
+        args = self.args = with_values(self.args)  # checks them again, since a search may have changed them
         dataset = rows.as_dataset(self.train_dataset)
-        training_set = TrainingSet(dataset, model, self.encoders.tokenizer, args, has_shares=self._shares is not None)
+        has_shares = self._shares is not None
+        training_set = TrainingSet(dataset, self.model, self.encoders.tokenizer, args, has_shares=has_shares)
         resumed = self._resume_from and checkpoints.Resumed(self._resume_from)
-        plan = Plan(
-            args,
-            model,
-            training_set,
-            resumed.choices(args, recipe_for(model), training_set) if resumed else {},
-            is_joint=bool(self._joint) or checkpoints.trains_jointly(args, self._resume_from),
-            is_sharded=compat.is_sharded(self),
-            has_own_loss=self.compute_loss_func is not None,
-            has_own_audience_loss=self._audience_loss is not None,
-            has_user_encoder=self.encoders.user_encoder is not None,
-        )
-        reader = self._reader(training_set.dataset, plan.task)
+        began_with = resumed.choices(args, self.model, training_set) if resumed else {}
+        is_joint = bool(self._joint) or checkpoints.trains_jointly(args, self._resume_from)
+        plan = Plan(self, training_set, began_with, is_joint=is_joint)
+        reader = RowReader(self, training_set.dataset, Batcher(self, plan.task))  # runs the model over rows
 
         with hidden_progress(args.disable_tqdm), compat.before_training(self):
             targets = Targets(training_set.pseudo_labels)
             if plan.fits_teacher or plan.makes_audience_vectors or plan.is_joint:
-                audiences = gather_audiences(training_set, self._shares, self._users, plan)
+                audiences = gather_audiences(training_set, self._shares, self._users, plan)  # who shared what
             if plan.fits_teacher or plan.makes_audience_vectors:
-                targets = self._targets_for(training_set, audiences, plan, reader, resumed)
+                targets = self._targets_for(training_set, audiences, plan, reader, resumed)  # what that teaches
             if plan.makes_audience_vectors and targets.vectors is None:  # the audiences have failed their test
                 plan.set_cosine_weight(0.0)
             if plan.is_joint:
                 from audience_reg.training.joint import JointTraining
 
-                joint = self._joint or JointTraining(self, self._audience_loss)
-                joint.read(training_set, audiences, plan, self.encoders, reader, self._resume_from)
+                joint = self._joint or JointTraining(self)
+                joint.read(training_set, audiences, plan, reader, self._resume_from)
                 self._joint = joint
             head = Head(training_set, targets, plan, reader, was_trained=self._was_trained)
 
-        self._loss = Loss(plan, targets, self._label_loss(plan.task), head.scale, self._audience_loss, self._joint)
-        self._training_set, self._plan, self._head = training_set, plan, head
+        self._loss = Loss(plan, targets, LabelLoss(self, plan.task), head.scale, self.audience_loss, self._joint)
+        self._training_set, self._plan, self._targets, self._head = training_set, plan, targets, head
+        self._is_prepared = True
         self._prepared_for = self._inputs_of_prepare()
-        self._say([*targets.summary, head.start.remark, training_set.is_label_free and WITHOUT_LABELS])
+        self._say([*targets.summary, head.start.remark, WITHOUT_LABELS if training_set.is_label_free else ""])
 
     def _targets_for(
         self, training_set: TrainingSet, audiences: AudienceData, plan: Plan, reader: RowReader, resumed: Any
@@ -232,14 +224,9 @@ class AudienceTrainer(Trainer):
         """Those of the previous run or of the checkpoint, if they were made from all the same. Otherwise new ones."""
         classes = setting(self.model, "id2label"), self.encoders.class_descriptions
         keys = checkpoints.keys_of_targets(training_set, audiences, plan, classes)
-        last = self._loss
-        if (
-            last
-            and last.targets.keys == keys
-            and last.on_labels.model is self.model
-            and training_set.pseudo_labels is None
-        ):
-            return last.targets
+        is_as_before = self._targets.keys == keys and self._loss.on_labels.model is self.model
+        if is_as_before and training_set.pseudo_labels is None:
+            return self._targets
         stored = resumed and processes.once(lambda: resumed.targets(keys, training_set, audiences, plan))
         targets = stored or build_targets(training_set, audiences, plan, self.encoders, reader)
         targets.keys = keys
@@ -251,7 +238,7 @@ class AudienceTrainer(Trainer):
         weights = [(weight._version, weight.requires_grad) for weight in self.model.parameters()]
         return [dataset, self.model, weights, self.compute_loss_func, self._resume_from, vars(self.args).copy()]
 
-    def _say(self, sentences: list[Any]) -> None:
+    def _say(self, sentences: list[str]) -> None:
         earlier = self._summary
         self._summary = list(filter(None, sentences))
         if self._summary and self._summary != earlier and not self._quiet and self.is_world_process_zero():
@@ -294,25 +281,18 @@ class AudienceTrainer(Trainer):
         return super().get_train_dataloader()
 
     def _before_first_step(self, *, is_new_run: bool) -> None:
-        args = self.args
         self._was_trained = True
         self.seen.note(self.model, self._training_set.dataset)
-        if args.load_best_model_at_end:
+        if self.args.load_best_model_at_end:
             self.seen.note(self.model, self.eval_dataset)
-        if is_new_run and args.save_strategy != "no":
-            with args.main_process_first(local=args.save_on_each_node):
-                if args.should_save:
-                    checkpoints.set_aside_earlier_run(args.output_dir)
-        if not self._plan.takes_steps:
+        if is_new_run:
+            checkpoints.set_aside_earlier_run(self.args)
+        if not self._plan.takes_steps:  # the model is solved directly
             for name, value in (("num_train_epochs", 0), ("max_steps", -1)):
-                self._when_train_ends.enter_context(compat.swapped(args, name, value))
-        compat.leave_scaling_to_us(self)
-        compat.shard_embeddings_once(self)
-        compat.keep_names_of_layer_norms(self.model)
-        if hasattr(self.model, "config") and not self.is_label_free:
-            self.model.config.problem_type = PROBLEM_TYPES[self._plan.task.kind]
+                self._when_train_ends.enter_context(compat.swapped(self.args, name, value))
+        compat.adapt(self)
         self._head.begin(is_resumed=bool(self._resume_from))
-        self._when_train_ends.callback(lambda: self._head.restore_unit(self.model))  # also after an interruption
+        self._when_train_ends.callback(self._head.restore_unit)  # also after an interruption
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if not self._joint:
@@ -321,6 +301,26 @@ class AudienceTrainer(Trainer):
             return self._joint.add_weights_to(super().create_optimizer())
 
     # 2. Each step
+
+    def _get_dataloader(
+        self, dataset: RowSource, description: str, batch_size: int, sampler_fn: Any = None, *args: Any, **kwargs: Any
+    ) -> DataLoader:
+        """Private, but the only place that every loader passes: no public hook can change its rows and its sampler."""
+        if kwargs.get("is_training"):
+            loading = collator.for_training(self, self._training_set, self._plan, self._head.scale, sampler_fn)
+        else:
+            loading = collator.for_evaluation(self, dataset, self._task, sampler_fn, description == "Evaluation")
+        dataset, batcher, sampler_fn, workers = loading
+        self.accelerator.dataloader_config.dispatch_batches = False  # or it would join batches of unequal lengths
+        with (
+            compat.swapped(self, "data_collator", batcher),
+            compat.swapped(self.args, "remove_unused_columns", False),
+            compat.swapped(self.args, "dataloader_num_workers", workers),
+        ):
+            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *args, **kwargs)
+
+    def _task(self, labels: Any) -> Task:
+        return self._plan.task if self._is_prepared else task_of_model(self.model, labels)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -352,7 +352,7 @@ class AudienceTrainer(Trainer):
         if rows.ROW_NUMBER in inputs:  # a training batch
             loss, output = self._loss(model, inputs, num_items_in_batch)
         else:
-            loss, output = self._label_loss(self._task(inputs.get("labels", []))).evaluate(model, inputs)
+            loss, output = LabelLoss(self, self._task(inputs.get("labels", []))).evaluate(model, inputs)
             loss = loss.to(self.args.device)
         return (loss, output) if return_outputs else loss
 
@@ -365,9 +365,9 @@ class AudienceTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add the loss terms, before weighting, to each entry on training."""
-        if self._loss and ("loss" in logs or "train_loss" in logs):
+        if self._is_prepared and ("loss" in logs or "train_loss" in logs):
             since_last_entry = self._loss.logged.take(self.accelerator)
-            logs |= self._joint.take_spread() if self._joint else self._loss.targets.terms
+            logs |= self._joint.take_spread() if self._joint else self._targets.terms
             logs |= self._loss.logged.latest if "train_loss" in logs else since_last_entry
         super().log(logs, start_time)
 
@@ -376,7 +376,7 @@ class AudienceTrainer(Trainer):
     def _after_last_step(self, *_: object, **__: object) -> None:
         if self._joint and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             self._joint.tower.load(Path(self.state.best_model_checkpoint))
-        caution = self._head.finish(self.model, self.state.global_step)
+        caution = self._head.finish(self.state.global_step)
         if caution and self.is_world_process_zero():
             self._summary.append(caution)
             logger.warning(caution)
@@ -398,11 +398,10 @@ class AudienceTrainer(Trainer):
             >>> trainer.calibrate(validation)
         """
         dataset = rows.in_fixed_order(rows.as_dataset(dataset))
-        columns = rows.read_columns(dataset, [*rows.LABEL_COLUMNS, "sample_chance"])
-        given = rows.labels_in(columns)
+        given = rows.labels_of(dataset)
         task = task_of_model(self.model, given)
-        logits = partial(self._reader(dataset, task).logits, np.arange(len(given)))
-        chances = columns.get("sample_chance")
+        logits = partial(RowReader(self, dataset, Batcher(self, task)).logits, np.arange(len(given)))
+        chances = rows.read_column(dataset, "sample_chance")
         self.card_facts["calibration"], figures = output_map.calibrate(self.model, task.read(given), logits, chances)
         self.outdated_logs = len(self.state.log_history)
         self.seen.note(self.model, dataset, "calibration")
@@ -412,7 +411,7 @@ class AudienceTrainer(Trainer):
 
     def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """As in `Trainer`, with the logits only: BART also returns its states, which exhaust memory over a data set."""
-        scale = self._head and self._head.is_standardised and self._head.scale
+        scale = self._is_prepared and self._head.is_standardised and self._head.scale
         if scale and "labels" in inputs:
             inputs = {**inputs, "labels": scale.standardise(inputs["labels"])}
         loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
@@ -448,27 +447,12 @@ class AudienceTrainer(Trainer):
         """
         folder = Path(output_dir or self.args.output_dir)
         is_checkpoint = _internal_call and output_dir is not None and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
-        is_encoder = self.is_label_free and not is_checkpoint
-        # Tuning without labels leaves a head untrained, which would later pass for a trained one.
-        drops_head = is_encoder and without_adapter(self.model) is self.model and not compat.is_sharded(self)
-        with (
-            compat.swapped(self, "model", backbone_of(self.model) if drops_head else self.model),
-            compat.swapped(self.args, "hub_token", None),  # or `training_args.bin` would hold it
-            nullcontext() if is_checkpoint else compat.saving_whole_weights(self),
-        ):
+        with self._publisher.saving(folder, is_checkpoint=is_checkpoint):
             super().save_model(output_dir, _internal_call=True)
-        if self.args.should_save:
-            complete_adapter(self, folder, is_checkpoint=is_checkpoint)
-            if is_encoder:  # it pools and reads as the model that it started from
-                for name, content in sentence_files(self.model.name_or_path).items():
-                    (folder / name).parent.mkdir(exist_ok=True)
-                    (folder / name).write_bytes(content)
-            elif not is_checkpoint:
-                self.seen.write(folder, self.encoders.tokenizer)
-            elif self._loss:
-                checkpoints.save_targets(folder, self._loss.targets, self._plan)
-                if self._joint:
-                    self._joint.tower.save(folder)
+        if is_checkpoint and self._is_prepared and self.args.should_save:
+            checkpoints.save_targets(folder, self._targets, self._plan)
+            if self._joint:
+                self._joint.tower.save(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
@@ -502,62 +486,3 @@ class AudienceTrainer(Trainer):
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Private, but `Trainer`'s uploads the output folder and the optimizer's state, and passes no public hook."""
         self._publisher.push_checkpoint(Path(checkpoint_folder))
-
-    # From rows to batches
-
-    def _get_dataloader(
-        self, dataset: RowSource, description: str, batch_size: int, sampler_fn: Any = None, *args: Any, **kwargs: Any
-    ) -> DataLoader:
-        """Private, but the only place that every loader passes: no public hook can change its rows and its sampler."""
-        workers = self.args.dataloader_num_workers
-        if kwargs.get("is_training"):  # rows that no loss reads are left out, unless the caller picks the rows
-            training_set = self._training_set
-            batcher: Batcher = TrainingBatcher(self, training_set, self._head.scale)
-            chosen = np.flatnonzero(training_set.labelled | self.uses_unlabelled_rows | self._has_own_sampler)
-            dataset = rows.numbered(training_set.given, batcher.passes, chosen, training_set.dataset)
-            sampler_fn = partial(self._training_sampler, sampler_fn)
-            if rows.is_stream(dataset) and self.uses_unlabelled_rows:
-                workers = min(workers, 1)  # more would draw other rows than those that have targets
-        else:
-            dataset = rows.as_dataset(dataset)
-            labels = rows.labels_in(rows.read_columns(dataset, rows.LABEL_COLUMNS))
-            batcher = Batcher(self, self._task(labels))
-            labelled = np.flatnonzero(is_labelled(batcher.task.read(labels)))
-            dataset = rows.numbered(
-                dataset, batcher.passes, labelled if description == "Evaluation" and len(labelled) else None
-            )
-        # Dispatching would join the processes' batches, each padded to a length of its own.
-        self.accelerator.dataloader_config.dispatch_batches = False
-        with (
-            compat.swapped(self, "data_collator", batcher),
-            compat.swapped(self.args, "remove_unused_columns", False),
-            compat.swapped(self.args, "dataloader_num_workers", workers),
-        ):
-            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, *args, **kwargs)
-
-    def _training_sampler(self, stock: Callable[[RowSource], Sampler], chosen: RowSource) -> Sampler:
-        """One that keeps labels in every batch, or else `Trainer`'s own."""
-        training_set = self._training_set
-        if len(chosen) < len(training_set.labels):
-            return stock(chosen)
-        is_mixed = 0 < training_set.labelled.mean() < 1
-        if not is_mixed or self._has_own_sampler or self.args.train_sampling_strategy == "sequential":
-            return stock(training_set.dataset)  # the caller's may have a `length` column
-        share = self._plan.choices["min_labelled_share"]
-        return training_set.mixed_sampler(self.args, share, lambda: int(self.state.epoch or 0))
-
-    @property
-    def _has_own_sampler(self) -> bool:
-        return type(self)._get_train_sampler is not Trainer._get_train_sampler
-
-    def _reader(self, dataset: RowSource, task: Task) -> RowReader:
-        recipe = recipe_for(self.model)
-        batch_size = recipe.eval_batch_size if recipe.is_ours else self.args.per_device_eval_batch_size
-        return RowReader(self.model, dataset, Batcher(self, task), batch_size, self.accelerator.autocast)
-
-    def _task(self, labels: Any) -> Task:
-        return self._plan.task if self._loss else task_of_model(self.model, labels)
-
-    def _label_loss(self, task: Task) -> LabelLoss:
-        smoothing = self.args.label_smoothing_factor if task.kind == SINGLE_LABEL else 0
-        return LabelLoss(task, self.model, smoothing, self.compute_loss_func)

@@ -3,14 +3,12 @@
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from audience_reg import processes
-from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, task_of
+from audience_reg.data.labels import PROBLEM_TYPES, REGRESSION, SINGLE_LABEL, task_of
 from audience_reg.data.probabilities import matching_shift
 from audience_reg.models.last_layer import TargetScale, output_layer, transform_outputs
 from audience_reg.models.ngrams import NgramsConfig
-from audience_reg.models.pooling import setting
 from audience_reg.training.head.output_map import OutputMap, rare_class_shift
 from audience_reg.training.head.probe import HeadStart, checked_rows, start_head, was_head_loaded
 from audience_reg.training.head.solution import audiences_help, solve
@@ -45,6 +43,7 @@ class Head:
     ) -> None:
         """Without a teacher, the labels also have their say on the `plan`'s cosine weight here."""
         self._run = training_set, targets, plan, reader
+        self._reader = reader
         self._hooks: list[Any] = []
         self.is_standardised = False
         self.start = HeadStart()
@@ -75,9 +74,10 @@ class Head:
         training_set, _, plan, reader = self._run
         model = reader.model
         scale = self.scale
-        for name in ("decision_shift", "uninformed_logits"):  # those of an earlier training
-            if setting(model, name) is not None:
-                delattr(model.config, name)
+        if hasattr(model, "config") and not training_set.is_label_free:
+            model.config.problem_type = PROBLEM_TYPES[plan.task.kind]
+            for name in ("decision_shift", "uninformed_logits"):  # those of an earlier training
+                vars(model.config).pop(name, None)
         if self.start.probe:
             self.start.probe.write_into(model, *(scale.to_standard if scale else ()))
         if not scale:
@@ -97,18 +97,18 @@ class Head:
         self._hooks = [] if saves_standardised else scale.convert_saved_state(layer)
         self.is_standardised = True
 
-    def restore_unit(self, model: nn.Module) -> None:
+    def restore_unit(self) -> None:
         if self.is_standardised:
             for hook in self._hooks:
                 hook.remove()
-            self.scale.restore_model(model)
+            self.scale.restore_model(self._reader.model)
         self.is_standardised = False
 
-    def finish(self, model: nn.Module, steps: int) -> str | None:
+    def finish(self, steps: int) -> str | None:
         """Refit the bias and set the decision shift. Gives a caution if the classifier is far from its teacher."""
         training_set, targets, plan, reader = self._run
-        reader.model = model  # sharding may have wrapped it
-        self.restore_unit(model)
+        model = reader.model
+        self.restore_unit()
         config = getattr(model, "config", None)
         if isinstance(config, NgramsConfig):
             config.short_tokens = _short_length(training_set, config.max_tokens)

@@ -7,7 +7,9 @@ which words users wrote), and pickles the Hub token into training_args.bin.
 import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,10 @@ from transformers.trainer_utils import HubStrategy
 from transformers.utils import PushInProgress
 
 from audience_reg.errors import InputError
+from audience_reg.models.adapters import complete_adapter
+from audience_reg.models.loading import copy_sentence_files
+from audience_reg.models.pooling import backbone_of, without_adapter
+from audience_reg.training import compat
 from audience_reg.training.hub.files import REPLACED, has_same_weights, stage, weight_files
 from audience_reg.training.hub.model_card import evaluate_for_card, model_card
 from audience_reg.training.hub.seen import THRESHOLDS
@@ -30,11 +36,32 @@ NO_WEIGHTS = (
 
 
 class Publisher:
-    """Uploads a fixed list of a trainer's files, with our card."""
+    """Saves a trainer's plain classifier, and uploads a fixed list of its files with our card."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._repository_was_empty = False
+
+    @contextmanager
+    def saving(self, folder: Path, *, is_checkpoint: bool) -> Iterator[None]:
+        """Around `Trainer.save_model`, which then writes whole weights and no token. Adds what that leaves out."""
+        trainer = self._trainer
+        model = trainer.model
+        is_encoder = trainer.is_label_free and not is_checkpoint
+        # Tuning without labels leaves a head untrained, which would later pass for a trained one.
+        drops_head = is_encoder and without_adapter(model) is model and not compat.is_sharded(trainer)
+        with (
+            compat.swapped(trainer, "model", backbone_of(model) if drops_head else model),
+            compat.swapped(trainer.args, "hub_token", None),  # or `training_args.bin` would hold it
+            nullcontext() if is_checkpoint else compat.saving_whole_weights(trainer),
+        ):
+            yield
+        if trainer.args.should_save:
+            complete_adapter(trainer, folder, is_checkpoint=is_checkpoint)
+            if is_encoder:
+                copy_sentence_files(model.name_or_path, folder)
+            elif not is_checkpoint:
+                trainer.seen.write(folder, trainer.encoders.tokenizer)
 
     def open_repository(self, token: str | None, private: bool | None) -> None:
         """Make the repository if there is none. If it should be private, see that it is: `Trainer` never looks."""

@@ -19,11 +19,10 @@ from audience_reg.models.pooling import classify_and_pool
 from audience_reg.training import compat
 from audience_reg.training.arguments import audience_size
 from audience_reg.training.joint.tower import UserTower
-from audience_reg.training.loss import AudienceLoss, RunningMeans
+from audience_reg.training.loss import RunningMeans
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets.audiences import source_kind
 from audience_reg.training.targets.first_pass import RowReader
-from audience_reg.training.targets.table import Encoders
 from audience_reg.training.targets.users import UserVectors
 from audience_reg.training.training_set import TrainingSet
 
@@ -43,11 +42,10 @@ class JointTraining(nn.Module):
 
     tower: UserTower
 
-    def __init__(self, trainer: Trainer, audience_loss: AudienceLoss | None) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self.classifier = trainer.model
         self._trainer = trainer
-        self._audience_loss = audience_loss
         self._spread = RunningMeans(["user_spread"])
         self._previous: losses.AudienceSums | None = None
         self._has_warned = False
@@ -57,13 +55,7 @@ class JointTraining(nn.Module):
         return self.tower.encoder.backbone if self.tower.encoder else self.tower.user_module
 
     def read(
-        self,
-        training_set: TrainingSet,
-        known: AudienceData,
-        plan: Plan,
-        encoders: Encoders,
-        reader: RowReader,
-        checkpoint: Path | None,
+        self, training_set: TrainingSet, known: AudienceData, plan: Plan, reader: RowReader, checkpoint: Path | None
     ) -> None:
         """Choose each article's users. The first call also builds the tower, which later runs train further."""
         _check_devices(self._trainer, plan)
@@ -73,6 +65,7 @@ class JointTraining(nn.Module):
         if hasattr(self, "tower"):
             self.tower.read(audiences)
         else:
+            encoders = self._trainer.encoders
             if self._trainer.model_init:  # every trial of a search starts from the same weights
                 encoders = encoders._replace(user_encoder=_copied(encoders.user_encoder))
                 vectors = vectors and UserVectors(_copied(vectors.encoder))
@@ -102,7 +95,7 @@ class JointTraining(nn.Module):
         if numbers is None:
             return self.classifier(**inputs)
         output, articles = classify_and_pool(self.classifier, inputs, self._pooling)
-        to_users, sums = self.tower(articles, self._article_of_row[numbers], self._audience_loss)
+        to_users, sums = self.tower(articles, self._article_of_row[numbers], self._trainer.audience_loss)
         self._note_spread(losses.AudienceSums(*(part.detach() for part in sums)))
         return output, {"article_user": to_users.sum(), "user_user": losses.user_user_loss_from_sums(sums).sum()}
 

@@ -38,7 +38,8 @@ Shares: TypeAlias = Any  # a `Corpus`, or anything that `read_shares` takes
 def gather_audiences(training_set: TrainingSet, shares: Shares, users: Sequence[Users], plan: Plan) -> AudienceData:
     """The audience of each of `training_set.articles`. Shares of other articles are never read.
 
-    With no source of audiences, the result is empty.
+    The result's `ids` lists who shared each article, and its `texts` and `encoder` hold what else is known of those
+    users. With no source of audiences, it is empty.
     """
     args = plan.args
     if shares is not None and "audience_ids" in training_set.columns:
@@ -66,28 +67,6 @@ def gather_audiences(training_set: TrainingSet, shares: Shares, users: Sequence[
     return audiences.with_control(args.control, args.seed)
 
 
-def source_kind(audiences: AudienceData, user_source: str) -> str | None:
-    """The kind of knowledge in `audiences` that the argument `user_source` names, or None for all."""
-    if user_source == "auto":
-        return None
-    kind = user_source
-    if user_source == "graph":
-        kind = USER_IDS if audiences.encoder is None else USER_VECTORS
-    if kind not in audiences.kinds:
-        raise InputError(
-            f"user_source is {user_source!r}, and the training rows have {audiences.describe()}. "
-            'Pass a `Corpus` that has it as `shares=`, or leave user_source at "auto".'
-        )
-    return kind
-
-
-def _from_column(training_set: TrainingSet, name: str) -> Audiences | None:
-    if name not in training_set.columns:
-        return None
-    of_rows = parse_audiences(training_set.columns[name], f"`{name}`", texts=name == "audience_texts")
-    return of_rows.take(training_set.articles.first_row)
-
-
 def _from_log(ids: pa.Array, log: Shares) -> AudienceData:
     """Who shared each of these articles, in the log's order, and what they wrote when sharing."""
     try:
@@ -106,6 +85,13 @@ def _from_log(ids: pa.Array, log: Shares) -> AudienceData:
     written = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(shares["text"]), "").fill_null(False))
     comments = {"comment": group_comments(shares, written, articles[written], len(ids))} if len(written) else {}
     return AudienceData(sharers, comments)
+
+
+def _from_column(training_set: TrainingSet, name: str) -> Audiences | None:
+    if name not in training_set.columns:
+        return None
+    of_rows = parse_audiences(training_set.columns[name], f"`{name}`", texts=name == "audience_texts")
+    return of_rows.take(training_set.articles.first_row)
 
 
 def _from_corpus(ids: pa.Array, corpus: "Corpus", plan: Plan, users: Sequence[Users]) -> AudienceData:
@@ -185,3 +171,18 @@ def _with_table_texts(ids: Audiences, table: UserTable) -> Audiences:
     if is_unknown.any():
         logger.warning("%d ids in the audiences match no user in `users`, so they have no text.", is_unknown.sum())
     return writers
+
+
+def source_kind(audiences: AudienceData, user_source: str) -> str | None:
+    """The kind of knowledge in `audiences` that the argument `user_source` names, or None for all."""
+    if user_source == "auto":
+        return None
+    kind = user_source
+    if user_source == "graph":
+        kind = USER_IDS if audiences.encoder is None else USER_VECTORS
+    if kind not in audiences.kinds:
+        raise InputError(
+            f"user_source is {user_source!r}, and the training rows have {audiences.describe()}. "
+            'Pass a `Corpus` that has it as `shares=`, or leave user_source at "auto".'
+        )
+    return kind

@@ -5,20 +5,21 @@ A pretrained model's first pass serves three readers: the teacher's pretrained v
 
 import hashlib
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from transformers import Trainer
 
 from audience_reg import processes
 from audience_reg.models.last_layer import output_layer
 from audience_reg.models.pooling import classify_and_pool, is_bare_encoder, logits_of, without_adapter
+from audience_reg.models.recipes import recipe_for
 from audience_reg.parallel import blocks, progress
 from audience_reg.training import rows
 from audience_reg.training.rows import Collate, Row
@@ -29,25 +30,22 @@ BATCH_ROWS = 32
 
 @dataclass
 class RowReader:
-    """Reads rows by their numbers.
+    """Runs a trainer's model on rows, by their numbers. `collate` makes a batch of rows as the caller has them."""
 
-    Attributes:
-        collate: Makes a batch of rows as the caller has them.
-        autocast: The precision of training.
-    """
-
-    model: nn.Module
+    trainer: Trainer
     dataset: rows.RowSource
     collate: Collate
-    batch_size: int
-    autocast: Callable[[], AbstractContextManager[Any]]
     pooling: str = "mean"
+
+    @property
+    def model(self) -> nn.Module:
+        return self.trainer.model  # which sharding may wrap in the course of a run
 
     def logits(self, numbers: np.ndarray) -> np.ndarray:
         """(n, outputs), of the model as it now is. Unlike `Trainer.predict`, it keeps every row and their order."""
-        batches = rows.iterate_rows(self.dataset, numbers, self.batch_size)
         with predicting(self.model):
-            return torch.cat([logits_of(self.model(**self._on_device(batch))).cpu() for batch in batches]).numpy()
+            outputs = (self.model(**self._on_device(batch)) for batch in self._batches(numbers))
+            return torch.cat([logits_of(output).cpu() for output in outputs]).numpy()
 
     def article_vectors(self, numbers: np.ndarray) -> np.ndarray:
         """(n, width): the backbone's last states, pooled."""
@@ -59,12 +57,16 @@ class RowReader:
 
     def head_inputs_in_training(self, numbers: np.ndarray) -> np.ndarray:
         """`head_inputs` with dropout on."""
-        batches = rows.iterate_rows(self.dataset, numbers, self.batch_size)
-        return np.concatenate([self._run(batch, dropout=True)[1] for batch in batches])
+        return np.concatenate([self._run(batch, dropout=True)[1] for batch in self._batches(numbers)])
 
     @cached_property
     def width(self) -> int:
         return self._run([self.dataset[0]])[0].shape[1]
+
+    def _batches(self, numbers: np.ndarray) -> Iterable[list[Row]]:
+        recipe = recipe_for(self.model)
+        size = recipe.eval_batch_size if recipe.is_ours else self.trainer.args.per_device_eval_batch_size
+        return rows.iterate_rows(self.dataset, numbers, size)
 
     def _read(self, numbers: np.ndarray, columns: slice) -> np.ndarray:
         """Both kinds of vector are cached side by side, under the untouched model's weights and each row's tokens."""
@@ -78,7 +80,7 @@ class RowReader:
 
     @cached_property
     def _cache(self) -> VectorCache:
-        with self.autocast():
+        with self.trainer.accelerator.autocast():
             device = next(self.model.parameters()).device.type
             precision = torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device))
         return VectorCache(self.model, None, "first pass", self.pooling, precision, without=self._head)
@@ -111,7 +113,7 @@ class RowReader:
         calls: list[tuple[Tensor, Tensor]] = []
         head = self._head
         watching = head.register_forward_hook(lambda _, x, y: calls.append((x[0], y))) if head else nullcontext()
-        with watching, predicting(self.model, dropout=dropout), self.autocast():
+        with watching, predicting(self.model, dropout=dropout), self.trainer.accelerator.autocast():
             output, articles = classify_and_pool(self.model, self._on_device(batch_rows), self.pooling)
         head_inputs = _head_inputs(*calls[0], logits_of(output)) if len(calls) == 1 else articles[:, :0]
         return [part.float().cpu().numpy() for part in (articles, head_inputs)]

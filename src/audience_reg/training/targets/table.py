@@ -171,18 +171,21 @@ def _add_pseudo_labels(
     reader: RowReader,
 ) -> None:
     articles = training_set.articles
-    names = setting(reader.model, "id2label") or dict.fromkeys(range(plan.task.outputs))
-    descriptions = describe_classes([names[number] or number for number in sorted(names)], encoders.class_descriptions)
-    known: dict[str, Any] = {"class_descriptions": descriptions}
+    names = setting(reader.model, "id2label") or dict(enumerate(range(plan.task.outputs)))
+    descriptions = describe_classes([names[number] for number in sorted(names)], encoders.class_descriptions)
+    vectors = None  # the teacher's pretrained view of the articles
     encode = None
-    if encoders.text_encoder in (None, True) and plan.reads_rows:
-        known["text_vectors"] = reader.article_vectors(articles.first_row)
-        encode = encoders.tokenizer and partial(encode_texts, backbone_of(reader.model), tokenizer=encoders.tokenizer)
-    elif encoders.text_encoder not in (None, True, False):
+    if not isinstance(encoders.text_encoder, bool | None):
         encode = partial(encode_texts, encoders.text_encoder)
-        known["text_vectors"] = encode(training_set.article_texts)
-    if encode:
-        known["class_vectors"] = encode_descriptions(encode, descriptions)
+        vectors = encode(training_set.article_texts)
+    elif plan.reads_rows and encoders.text_encoder is not False:
+        encode = encoders.tokenizer and partial(encode_texts, backbone_of(reader.model), tokenizer=encoders.tokenizer)
+        vectors = reader.article_vectors(articles.first_row)
+    known = {
+        "text_vectors": vectors,
+        "class_descriptions": descriptions,
+        "class_vectors": encode and encode_descriptions(encode, descriptions),
+    }
     apart = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
     teacher = targets.teacher = _fit_teacher(training_set, replace(audiences, texts=apart), plan, **known)
     of_articles = without_blanks(teacher.probabilities, training_set.labels[articles.first_row], plan.task)

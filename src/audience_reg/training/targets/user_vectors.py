@@ -10,7 +10,7 @@ import torch
 from scipy import linalg
 from scipy.sparse import csr_matrix, diags
 from sklearn.preprocessing import normalize
-from sklearn.utils.extmath import randomized_svd
+from sklearn.utils.extmath import randomized_svd, svd_flip
 
 from audience_reg import losses
 from audience_reg.data.audiences import Audiences
@@ -172,8 +172,7 @@ def merge(parts: list[Pulled]) -> Pulled:
 def main_directions(vectors: np.ndarray) -> np.ndarray:
     """(D, at most SIZE), for centred vectors. Signs are settled, since libraries differ in them."""
     directions = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))[1][:, ::-1][:, :SIZE]
-    largest = np.take_along_axis(directions, np.abs(directions).argmax(0)[None], 0)
-    return (directions * np.sign(largest)).astype(np.float32)
+    return svd_flip(directions, directions.T.copy())[0].astype(np.float32)
 
 
 def _sample(count: int, size: int = SAMPLE) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -24,10 +25,7 @@ NEEDS_IDS = "`users=` is for rows with `audience_ids`, and these have `audience_
 
 
 class UserTable:
-    """A table with `id`, and `text` or `description`.
-
-    Ids are searched in a sorted array and texts stay in Arrow, so loader workers copy neither.
-    """
+    """A table with `id`, and `text` or `description`. The texts stay in Arrow."""
 
     def __init__(self, table: UserSource) -> None:
         try:
@@ -41,29 +39,23 @@ class UserTable:
             raise InputError("`users` has no rows.")
         if pa.types.is_floating(table["id"].type):
             raise InputError("`users` has floating-point ids, which lose the digits of long ids. Use text.")
-        self._ids, self._rows, counts = np.unique(_as_bytes(table["id"]), return_index=True, return_counts=True)
-        if counts.max() > 1:
+        self._ids = pd.Index(table["id"].cast(pa.large_string()).fill_null("").to_numpy(), object)
+        if self._ids.has_duplicates:
             raise InputError(
-                f"`users` has the id {self._ids[counts.argmax()].decode()!r} twice. Keep one row per user."
+                f"`users` has the id {self._ids[self._ids.duplicated()][0]!r} twice. Keep one row per user."
             )
         self._texts = table[text].cast(pa.large_string()).fill_null("").combine_chunks()
         self._is_written = np.asarray(pc.match_substring_regex(self._texts, r"[^\s\p{Z}]"))
 
     def find(self, ids: pa.Array) -> np.ndarray:
         """The row of each id, or -1."""
-        wanted = _as_bytes(ids)
-        places = np.searchsorted(self._ids, wanted.astype(self._ids.dtype)).clip(max=len(self._ids) - 1)
-        return np.where(self._ids[places] == wanted, self._rows[places], -1)
+        return self._ids.get_indexer(ids.to_pylist())
 
     def writers(self, audiences: Audiences) -> Audiences:
         """The same audiences with their users' text. A user without any takes no place."""
         rows = self.find(audiences.user_ids)
         has_text = (rows >= 0) & self._is_written[rows]
         return replace(audiences, texts=self._texts.take(rows.clip(min=0))).only(has_text).compact()
-
-
-def _as_bytes(ids: pa.Array) -> np.ndarray:
-    return np.array(ids.cast(pa.large_string()).fill_null("").cast(pa.large_binary()).to_pylist(), "S")
 
 
 class UserVectors:
