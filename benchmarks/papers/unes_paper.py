@@ -1,188 +1,193 @@
-"""The UNES paper's tables and figures, by its method and by our default.
+"""The UNES paper's tables and claims.
 
-Its follow graph is not published. FANG runs on who shared what, and two other corpora on their real follows.
+Its follow graph is not published. So FANG runs on who shared what, and two other corpora on their real follows.
 """
 
 import sys
-from itertools import product
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from audience_reg import Corpus, Run, make_splits
+from audience_reg import Corpus, FollowGraph, Run, UNESClassifier, UserGraphEncoder, make_splits, select_audiences
 from audience_reg.data import synthetic_corpus
+from audience_reg.study.scoring.significance import intervals
+from audience_reg.study.scoring.test_set import TestSet, held_out_groups
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib import unes_report as report
-from _lib.common import data, own_data, parser, record
-from _lib.paper_runs import Part, Study, run_command
-from _lib.unes_report import METHODS, OFFICIAL, PAPER, PERCENTS, PRESETS, WITH_FOLLOWS
+from _lib.common import data, has_bf16, kept, own_data, parser, record
+from _lib.paper_runs import PUBLISHED, gain, predicted, score, shortened, with_interval
 
-TABLES = report.TABLES
+PAPER = PUBLISHED["unes"]
 BERT = "google-bert/bert-base-uncased"
-METRICS = tuple(PAPER["metrics"])
-AGAINST = {"svm": "svm", "followers": {"relation": "followers"}, "deepwalk": {"graph_method": "deepwalk"}}
+METRICS = {"Accuracy": "accuracy", "Precision": "macro_precision", "Recall": "macro_recall", "F1": "macro_f1"}
+METHODS = {"DeepWalk": "deepwalk", "Cluster-GCN": "cluster_gcn", "GraphSAGE": "graphsage"}
+ON_FOLLOWS = [name.split(", ") for name in PAPER["table3"] if name.startswith(tuple(METHODS))]
+WITH_FOLLOWS = {"buzzfeed-follows": "kfold", "pheme-scheme": "group-kfold"}  # a story nearly always has one label
 
 
 def load(name, args):
-    if args.quick:
-        corpus = synthetic_corpus(80)
-        parts = [["train", "train", "train", "test"] * 20]
-        articles = corpus.table("articles").append_column("split_90", parts).append_column("split_50", parts)
-        return Corpus.from_tables(articles, corpus.shares, follows=corpus.follows)
-    return Corpus.load(own_data(args.fang) if name == "fang" and args.fang else data(name))
+    if not args.quick:
+        return Corpus.load(own_data(args.fang) if name == "fang" and args.fang else data(name))
+    corpus = synthetic_corpus(80)
+    articles = corpus.table("articles").append_column("split_90", [["train", "train", "train", "test"] * 20])
+    return Corpus.from_tables(articles, corpus.shares, follows=None if name == "fang" else corpus.follows)
 
 
-def load_official(study, args):
-    """The official splits as they are: the paper did not remove copies of test titles from training."""
-    corpus = load("fang", args)
-    names = [f"given:{percent}" for percent in ([90] if args.quick else PERCENTS)]
-    return corpus, {name: make_splits(corpus, name, keep_duplicates_together=False) for name in names}
-
-
-def load_folds(study, args):
-    name = study.picked_by["corpora"]
-    corpus = load(name, args)
-    if name == "fang":  # our defaults were chosen on the training half of the official 50% split
-        articles = corpus.table("articles").to_pandas()
-        articles["source"] = np.where(articles["split_50"] == "train", "tuning", "untouched")
-        corpus = Corpus.from_tables(articles, corpus.shares, follows=corpus.follows, name=corpus.name)
-    method = "group-kfold" if name == "pheme-scheme" else "kfold"  # a story nearly always has one label
-    return corpus, {method: make_splits(corpus, method, folds=2 if args.quick else 5)}
+def pruned(corpus):
+    """As in the paper, a user with under two edges stays only if they shared an article."""
+    return FollowGraph.from_corpus(corpus).prune(keep=corpus.table("shares")["user_id"])
 
 
 def table1(args):
     corpus = load("fang", args)
-    articles = corpus.table("articles").to_pandas()
-    users = articles["id"].map(corpus.table("shares")["article_id"].to_pandas().value_counts()).fillna(0)
-    figures = {"Articles": len, "Without tweets": lambda n: (n == 0).sum(), "Mean users": np.mean, "Most users": np.max}
-    rows = []
-    for name, published in PAPER["table1"].items():
-        row = {"": name}
-        for column, theirs in zip(PAPER["table1_columns"], published, strict=True):
-            part = users if column == "all" else users[articles["label"] == column]
-            ours = f"{figures[name](part):.4g}" if name in figures else "–"
-            row[f"{column}: paper / ours"] = f"{theirs:g} / {ours}"
-        rows.append(row)
-    record("unes_paper-table1", rows, args.quick)
-
-
-def edges_per_sharer(corpus):
-    """The figures of table 2, by relation. A sharer's friends are their mutual follows."""
-    edges = corpus.table("follows").to_pandas()
-    mutual = edges.merge(edges.rename(columns={"follower": "followee", "followee": "follower"}))
-    sharers = corpus.table("shares")["user_id"].unique().to_pylist()
-    found = {}
-    for relation, own in {"friends": mutual, "followers": edges}.items():
-        counts = own["followee"].value_counts().reindex(sharers, fill_value=0)
-        figures = [counts.mean(), counts.max(), counts.std(), *counts.quantile([0.25, 0.5, 0.75]), sum(counts > 5000)]
-        found[relation] = [f"{round(figure, 2):g}" for figure in figures]
-    return found
+    users = pd.Series(np.diff(corpus.share_offsets))
+    is_fake = corpus.labels() == corpus.label_names.index("fake")
+    for name, own in {"all": users, "fake": users[is_fake], "real": users[~is_fake]}.items():
+        ours = [len(own), sum(own == 0), own.mean(), own.max()]
+        pairs = zip(PAPER["table1"][name].items(), ours, strict=True)
+        yield {"Paper / ours": name} | {heading: f"{theirs:g} / {figure:.4g}" for (heading, theirs), figure in pairs}
 
 
 def table2(args):
-    columns = {"Edges per sharer": list(PAPER["table2"])}
-    for place, relation in enumerate(PAPER["table2_columns"]):
-        columns[f"The paper's {relation}"] = [f"{published[place]:g}" for published in PAPER["table2"].values()]
-    for name in ["fang", *WITH_FOLLOWS] if args.fang else WITH_FOLLOWS:
-        for relation, figures in edges_per_sharer(load(name, args)).items():
-            columns[f"{name} {relation}"] = figures
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    record("unes_paper-table2", rows, args.quick)
+    for relation, published in PAPER["table2"].items():
+        yield {"Edges per sharer": f"Paper, {relation}"} | published
+    for name in WITH_FOLLOWS:
+        corpus = load(name, args)
+        graph = pruned(corpus)
+        sharers = corpus.table("shares")["user_id"].to_pandas()
+        for relation in PAPER["table2"]:
+            edges = graph.adjacency(relation)
+            counts = pd.DataFrame({"in": edges.sum(axis=0), "out": edges.sum(axis=1)}, graph.user_ids.to_pandas())
+            own = counts["in"].reindex(sharers.unique(), fill_value=0)
+            is_alone = ~counts.reindex(sharers, fill_value=0).any(axis=1)
+            yield {
+                "Edges per sharer": f"{name}, {relation}",
+                "Mean": f"{own.mean():.2f}",
+                "Quartiles": "{:g}, {:g}, {:g}".format(*own.quantile([0.25, 0.5, 0.75])),
+                "Most": int(own.max()),
+                "Shares by users without an edge": f"{is_alone.mean():.0%}",
+            }
 
 
-def graph_runs(corpus, preset, args):
-    """UNES by each method and relation, and the cheap models of the text."""
-    relations = []
-    if corpus != "fang" or args.fang:
-        relations += ["friends", "followers"]
-    if corpus == "fang":
-        relations += ["co-share"]
-    methods = ["prone"] if args.quick else METHODS
-    settings = {"preset": "paper"} if preset == "paper" else {}
-    runs = [Run("unes", graph_method=one, relation=other, **settings) for one, other in product(methods, relations)]
-    if corpus == "fang":
-        runs.append(Run("unes+text", relation="co-share", **settings))
-    return [*runs, Run("random"), Run("svm"), Run("tfidf")]
+def on_follows(corpus, splits, method, relation):
+    """Every fold's probabilities by the paper's classifier: exactly, and without the users who have no vector.
+
+    The graph is embedded once, since that reads no label.
+    """
+    key = f"{method}-{relation}-{corpus.fingerprint[:8]}"
+    encoder = kept(key, lambda: UserGraphEncoder(method, relation, preset="paper").fit(pruned(corpus)))
+    shares = corpus.table("shares")
+    known = Corpus.from_tables(corpus.table("articles"), shares.filter(encoder.rows(shares["user_id"]) >= 0))
+    groups = held_out_groups(corpus, splits)
+
+    def classify(version):
+        found = []
+        for split in splits:
+            train, test = (select_audiences(version, rows, size=None) for rows in (split.train, split.test))
+            model = UNESClassifier(encoder, pooling="sum", history=False, calibrate=False)
+            model.fit(train, corpus.labels()[split.train], groups=None if groups is None else groups[split.train])
+            found.append(model.predict_proba(test))
+        return np.concatenate(found)
+
+    return kept(f"{key}-{splits[0].name}", lambda: (classify(corpus), classify(known)))
 
 
-def bert_run(setup, args):
-    if args.quick and not args.plan:
-        from _lib import invented
-
-        return Run(setup, invented.tiny_bert())
-    return Run(setup, BERT)
-
-
-def graphs_in_folds(corpus, preset, args, minutes):
-    picked_by = {"corpora": corpus, "parts": "graph", "preset": preset}
-    runs = graph_runs(corpus, preset, args)
-    name = report.folds_study(corpus, preset)
-    return Study(name, load_folds, runs, minutes, picked_by, metrics=METRICS, against=AGAINST)
-
-
-def bert_in_folds(corpus, setup, args, minutes, max_length):
-    name = report.folds_study(corpus, "bert")
-    picked_by = {"corpora": corpus, "parts": "bert"}
-    limits = {"num_train_epochs": 2, "bf16": True, "max_length": max_length}
-    return Study(name, load_folds, [bert_run(setup, args)], minutes, picked_by, limits=limits, metrics=METRICS)
+def by_model(corpus, splits, args):
+    """Each model's probabilities, by its name. Only a corpus with follows has the rows "without −1s"."""
+    run = partial(predicted, corpus, splits)
+    methods = dict.fromkeys(METHODS, "prone") if args.quick else METHODS
+    found = {"SVM on TF-IDF": run(Run("svm"))}
+    if len(corpus.follows):
+        for method, relation in ON_FOLLOWS:
+            name = f"{method}, {relation}"
+            found[name], found[f"{name}, without −1s"] = on_follows(corpus, splits, methods[method], relation)
+    else:
+        for name, method in methods.items():
+            found[f"{name}, co-share"] = run(Run("unes", graph_method=method, preset="paper"))
+    return found | {f"`{setup}`": run(Run(setup)) for setup in ("unes", "unes+text")}
 
 
-def parts(args):
-    official = [
-        Study(OFFICIAL, load_official, graph_runs("fang", "paper", args), 12, {"parts": "graph"}, metrics=METRICS),
-        Study(
-            f"{OFFICIAL}-bert",
-            load_official,
-            [bert_run("base", args)],
-            7,
-            {"parts": "bert"},
-            limits={"num_train_epochs": 2, "bf16": True, "max_length": 32},
-            metrics=METRICS,
-        ),
-    ]
-    fang = graphs_in_folds("fang", "default", args, 1)
-    buzzfeed = graphs_in_folds("buzzfeed-follows", "default", args, 3)
-    folds = [fang, graphs_in_folds("fang", "paper", args, 15), bert_in_folds("fang", "base", args, 10, max_length=32)]
-    follows = [
-        buzzfeed,
-        graphs_in_folds("pheme-scheme", "default", args, 4),
-        graphs_in_folds("buzzfeed-follows", "paper", args, 20),
-        graphs_in_folds("pheme-scheme", "paper", args, 20),
-        bert_in_folds("pheme-scheme", "replies", args, 6, max_length=64),
-    ]
-    graphs = [study for study in folds + follows if study.picked_by["parts"] == "graph"]
-    return {
-        "table1": Part("articles and users", count=table1),
-        "table2": Part("edges per sharer", count=table2),
-        "table3": Part("FANG's official split with 90% for training", official, (report.table3,)),
-        "figure4": Part("the same runs: all five official splits", official, (report.figure4,)),
-        "folds": Part("FANG in five folds", folds, (report.folds,)),
-        "follows": Part("friends against followers, in five folds", follows, (report.follows, report.follows_text)),
-        "figure3": Part("users' vectors beside random ones", [buzzfeed], figures=("users/graph", "users/random")),
-        "figure5": Part("the audiences of two articles", [buzzfeed], figures=("users/two-articles",)),
-        "table4": Part("articles on which text and audience disagree", [fang], report=True),
-        "claims": Part("each claim's outcome", graphs, (report.claims,)),
-    }
+def official(corpus, percent):
+    """The official split as it is: the paper did not remove copies of test titles from training."""
+    return make_splits(corpus, f"given:{percent}", keep_duplicates_together=False)
 
 
-QUICK_SAMPLE = {
-    ("table3", OFFICIAL),
-    ("figure4", f"{OFFICIAL}-bert"),
-    ("folds", "unes_paper-fang-default"),
-    ("follows", "unes_paper-pheme-scheme-bert"),
-    ("follows", "unes_paper-pheme-scheme-paper"),
-    ("claims", "unes_paper-pheme-scheme-paper"),
-}
+def table3(args):
+    for name, published in PAPER["table3"].items():
+        figures = {heading: f"{figure:.3f}" for heading, figure in zip([*METRICS, "AUC"], published, strict=True)}
+        yield {"By": "Paper", "Model": name} | figures
+    corpus = load("fang", args)
+    splits = official(corpus, 90)
+    sample = TestSet.of(corpus, splits)
+    bert = shortened(Run("base", BERT), args.quick, max_length=32, bf16=has_bf16(), num_train_epochs=2)
+    found = {"BERT on titles": predicted(corpus, splits, bert)} | by_model(corpus, splits, args)
+    flagged = {name: own.argmax(axis=1) == corpus.label_names.index("fake") for name, own in found.items()}
+    by_graphsage = next(own for name, own in flagged.items() if name.startswith("GraphSAGE"))
+    for name, probabilities in found.items():
+        scores = intervals(sample, probabilities)
+        row = {"By": "Us", "Model": name} | {heading: f"{scores[key].estimate:.3f}" for heading, key in METRICS.items()}
+        row["AUC"] = with_interval(scores["auc"])
+        row["Called fake (by GraphSAGE too)"] = f"{flagged[name].sum()} ({(flagged[name] & by_graphsage).sum()})"
+        yield row
+
+
+def figure4(args):
+    """AUC on each official split, and in five folds."""
+    corpus = load("fang", args)
+    columns = {}
+    for percent in [90] if args.quick else [10, 30, 50, 70]:
+        splits = official(corpus, percent)
+        sample = TestSet.of(corpus, splits)
+        found = by_model(corpus, splits, args)
+        columns[f"{percent}%"] = {name: f"{intervals(sample, own)['auc'].estimate:.3f}" for name, own in found.items()}
+    splits = make_splits(corpus, "kfold", folds=2 if args.quick else 5)
+    sample = TestSet.of(corpus, splits)
+    found = by_model(corpus, splits, args)
+    columns["Five folds"] = {name: score(sample, own, "auc") for name, own in found.items()}
+    for rival in ("SVM", "DeepWalk"):
+        theirs = next(own for name, own in found.items() if name.startswith(rival))
+        columns[f"− {rival}"] = {
+            name: gain(sample, own, theirs, "auc") for name, own in found.items() if own is not theirs
+        }
+    return as_rows(columns, "AUC")
+
+
+def follows(args):
+    """AUC in five folds, and the differences that the paper claims for GraphSAGE on friends."""
+    columns = {}
+    for corpus_name, method in WITH_FOLLOWS.items():
+        corpus = load(corpus_name, args)
+        splits = make_splits(corpus, "kfold" if args.quick else method, folds=2 if args.quick else 5)
+        sample = TestSet.of(corpus, splits)
+        found = by_model(corpus, splits, args)
+        for suffix in ("", ", without −1s"):
+            own = {name: found.get(name + suffix, found[name]) for name in found if "−1s" not in name}
+            column = {name: score(sample, one, "auc") for name, one in own.items() if name + suffix in found}
+            for rival in ("SVM on TF-IDF", "DeepWalk, friends", "GraphSAGE, followers"):
+                column[f"GraphSAGE, friends − {rival}"] = gain(sample, own["GraphSAGE, friends"], own[rival], "auc")
+            if not suffix:
+                column["`unes` − SVM on TF-IDF"] = gain(sample, own["`unes`"], own["SVM on TF-IDF"], "auc")
+            columns[corpus_name + suffix] = column
+    return as_rows(columns, "AUC")
+
+
+def as_rows(columns, heading):
+    names = next(iter(columns.values()))
+    return [{heading: name} | {title: column.get(name, "") for title, column in columns.items()} for name in names]
+
+
+PARTS = {part.__name__: part for part in (table1, table2, table3, figure4, follows)}
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--corpora", nargs="+", choices=["fang", *WITH_FOLLOWS])
-    options.add_argument("--parts", nargs="+", choices=["graph", "bert"])
-    options.add_argument("--preset", nargs="+", choices=PRESETS, help="of the graphs and the classifier, in folds")
+    options.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; by default all")
     options.add_argument("--fang", help="a copy of FANG with its follows, as `benchmarks/data.py fang-follows` builds")
-    run_command(options, parts, QUICK_SAMPLE)
+    args = options.parse_args()
+    for name in args.parts or PARTS:
+        record(f"unes_paper-{name}", list(PARTS[name](args)), args.quick)
 
 
 if __name__ == "__main__":
