@@ -275,6 +275,20 @@ def half_precisions():
     return ["bf16", "fp16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
 
 
+def merged(rows):
+    """Differences that passed one check in one precision share a row, which shows the largest."""
+    groups = {}
+    for number, line in enumerate(rows):
+        can_merge = line["Wanted"].startswith("differs") and line["Passed"] == "yes"
+        groups.setdefault((line["Check"], line["Precision"]) if can_merge else number, []).append(line)
+    return [
+        max(lines, key=lambda line: float(line["Result"])) | {"Model": f"worst of {len(lines)}"}
+        if len(lines) > 1
+        else lines[0]
+        for lines in groups.values()
+    ]
+
+
 def main():
     options = parser(__doc__)
     options.add_argument("--sharded", type=Path, metavar="FILE", help="run only the checks of FSDP, under a launcher")
@@ -304,7 +318,7 @@ def main():
     for task in tasks:  # last, when nothing else uses the GPU
         rounds = 3 if task.name == "DistilBERT" and not quick else 1
         rows += attempt(task.name, step_cost(task, halves[0], 4 if quick else 60, rounds))
-    record("gpu", rows, quick)
+    record("gpu", merged(rows), quick)
     if any(line["Passed"] == "no" for line in rows):
         sys.exit("A check failed. See the last column.")
 

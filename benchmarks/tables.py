@@ -31,8 +31,6 @@ def pages() -> dict[Path, str]:
 
     def filled(match: re.Match) -> str:
         start, names, end = match.groups()
-        if not all("rows" in results.get(name, {}) and "package" in results[name] for name in names.split()):
-            return match[0]
         return f"{start}{table([results[name] for name in names.split()])}\n{end}"
 
     paths = [HERE.parent / "README.md", *HERE.glob("*.md")]
@@ -41,15 +39,15 @@ def pages() -> dict[Path, str]:
 
 def main() -> None:
     # A command may record several results. The time of each includes that of those before it.
-    results = sorted(recorded().values(), key=lambda result: result.get("cpu_seconds", 0))
+    results = sorted(recorded().values(), key=lambda result: result["cpu_seconds"])
     last = {result["command"]: result for result in results}
     rows = []
     total = 0
     for command, result in sorted(last.items()):
-        minutes = result.get("cpu_seconds", 0) / 60
+        minutes = result["cpu_seconds"] / 60
         on_gpu = "NVIDIA" in result["hardware"]
-        cost = "needs a GPU" if on_gpu else f"{minutes:.1f}" if minutes else "not recorded"
-        rows.append({"Command": command, "Release": result.get("package", ""), "CPU minutes": cost})
+        cost = "needs a GPU" if on_gpu else f"{minutes:.1f}"
+        rows.append({"Command": command, "Release": result["package"], "CPU minutes": cost})
         total += 0 if on_gpu else minutes
     print(markdown(rows))
     print(f"\nIn all, {total / 60:.1f} CPU hours.")

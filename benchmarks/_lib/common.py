@@ -149,7 +149,7 @@ def record(name, rows, quick):
         result_path(name).write_text(text + "\n", encoding="utf-8")
 
 
-def result_path(name, **_):
+def result_path(name):
     """Where this run's result goes: into results/, unless it is on other data than the benchmarks'."""
     from _lib.corpora import store
 

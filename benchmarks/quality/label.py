@@ -1,17 +1,15 @@
 """How good is `label` with few labels, how well does `doubt` find flipped ones, and how fast is it?
 
-scores  five draws of the labels; the score covers the articles whose labels were hidden
-random  ten draws of 64 labels without regard to class: `label` beside its teacher, and a rare class's mean score
-doubt   a tenth of 200 labels is flipped, and cleanlab on MiniLM vectors is the rival (pip install cleanlab)
-speed   CPU time beside scikit-learn's TF-IDF of the same features with LabelSpreading
-cores   the teacher's wall-clock time on one core and on two; run it on an idle machine
-large   the path for large corpora, forced on corpora small enough for the exact one
-parts   the teacher in four parts, forced on corpora that fit in one; three draws of the labels
+scores     five draws of the labels; the score covers the articles whose labels were hidden
+random     ten draws of 64 labels without regard to class, and a rare class's mean score
+doubt      a tenth of 200 labels is flipped, and cleanlab on MiniLM vectors is the rival (pip install cleanlab)
+speed      CPU time beside scikit-learn's TF-IDF of the same features with LabelSpreading
+shortcuts  the ways of judging a large corpus, forced on small ones; three draws of the labels
 """
 
-import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,20 +22,18 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 from sklearn.model_selection import cross_val_predict
 from sklearn.semi_supervised import LabelSpreading
-from threadpoolctl import threadpool_limits
 
 from audience_reg.data import Corpus, Split, synthetic_corpus, visible_labels
 from audience_reg.features import CHARACTERS, TOKEN, WORDS
 from audience_reg.storage import memo
 from audience_reg.study.label import doubts, label
-from audience_reg.training.teacher import neighbours, teach, terms
-from audience_reg.training.teacher import parts as in_parts
+from audience_reg.training.teacher import neighbours, parts, teach, terms, views
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib.common import parser, record
 from _lib.held_out import kept_back, load
+from _lib.rivals import MINILM
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # Accuracy of Prompt-and-Align (Wu et al., CIKM 2023), from its authors' logs, on their own balanced test sets.
 PUBLISHED = {"gossipcop": {16: 61.1, 64: 74.6}, "politifact": {16: 85.3, 64: 86.8}}
 PROLIFIC = 50
@@ -143,18 +139,15 @@ def random(quick):
             hidden = hidden_at_random(truth, seed)
             corpus = Corpus.from_tables(articles.append_column("label", pa.array(truth, mask=hidden)), shares)
             lines = list(label(corpus, seed=seed))
-            teacher = teach(corpus, np.arange(len(rows)), corpus.labels(), seed=seed)
-            guesses = [line["label"] for line in lines], np.array(corpus.label_names)[teacher.judged.argmax(1)]
-            accuracies = [100 * np.mean((truth == one)[hidden]) for one in guesses]
+            accuracy = 100 * np.mean((truth == [line["label"] for line in lines])[hidden])
             score = np.mean([line["scores"].get(rarest, 0) for line in lines])
-            found.append([*accuracies, score, np.mean(truth[~hidden] == rarest)])
-        own, taught, score, among_labels = np.array(found).T
+            found.append([accuracy, score, np.mean(truth[~hidden] == rarest)])
+        own, score, among_labels = np.array(found).T
         prevalence = np.mean(truth == rarest)
         yield {
             "Corpus": name,
-            "Accuracy of `label`": f"{own.mean():.1f}",
+            "Accuracy": f"{own.mean():.1f}",
             "Its worst draw": f"{own.min():.1f}",
-            "Most points under its teacher": f"{(taught - own).max():.1f}",
             "Share of the rarest class": f"{prevalence:.3f}",
             "Its mean score": f"{score.mean():.3f}",
             "Typical error of that": f"{np.abs(score - prevalence).mean():.3f}",
@@ -197,9 +190,10 @@ def doubt(quick):
 def label_spreading(corpus, given):
     texts = [text[: terms.MAX_CHARACTERS] for text in corpus.texts()]
     shared = {"token_pattern": TOKEN, "min_df": 2, "sublinear_tf": True, "dtype": np.float32}
-    parts = [TfidfVectorizer(**shared | options).fit_transform(texts) for options in (WORDS, CHARACTERS)]
+    kinds = WORDS, CHARACTERS | {"ngram_range": views.RUNS}
+    features = [TfidfVectorizer(**shared | options).fit_transform(texts) for options in kinds]
     reading = time.process_time()
-    return LabelSpreading("knn", n_neighbors=20, alpha=0.9).fit(sparse.hstack(parts, "csr"), given), reading
+    return LabelSpreading("knn", n_neighbors=20, alpha=0.9).fit(sparse.hstack(features, "csr"), given), reading
 
 
 def warm_up():
@@ -225,46 +219,27 @@ def speed(quick):
             yield {"Method": name, "CPU seconds": f"{seconds:.1f}", "Macro-F1": score}
 
 
-def cores(quick):
-    for name, corpus in corpora(["gossipcop", "reddit-college"], quick):
-        given, seconds = drawn(corpus, 64, 0), {1: [], 2: []}
-        _ = corpus.copies, corpus.sharers  # the corpus works these out once, for whatever reads it
-        for count in [1, 2] * (1 if quick else 3):
-            with patch.dict(os.environ, OMP_NUM_THREADS=str(count)), threadpool_limits(1 if quick else count):
-                warm_up()
-                start = time.perf_counter()
-                teach(corpus, np.arange(len(given)), given)
-                seconds[count].append(time.perf_counter() - start)
-        one, two = min(seconds[1]), min(seconds[2])
-        yield {"Corpus": name, "One core (s)": f"{one:.1f}", "Two cores (s)": f"{two:.1f}", "Ratio": f"{one / two:.2f}"}
-
-
-def large(quick):
-    for name, corpus in corpora(["gossipcop", "reddit-college"], quick):
-        truth, found = corpus.labels(), []
-        for limits in ({"MAX_EXACT": neighbours.MAX_EXACT}, {"MAX_EXACT": 0, "MAX_PRODUCTS": 0}):
-            with patch.multiple(neighbours, **limits):
-                draws = [judged(corpus, 64, seed) for seed in seeds(quick)]
-            memo.forget()
-            found.append(np.array([macro_f1(truth[rows], guesses) for rows, guesses, _ in draws]))
-        means = {"Exact": f"{found[0].mean():.1f}", "Large-corpus path": f"{found[1].mean():.1f}"}
-        yield {"Corpus": name, **means, "Difference": interval(found[1] - found[0], "+")}
-
-
-def parts(quick):
-    for name, corpus in corpora(["gossipcop", "reddit-college", "twitter15"], quick):
+def shortcuts(quick):
+    for name, corpus in corpora(["gossipcop", "reddit-college", "twitter15", "movielens"], quick):
         truth = corpus.labels()
-        found = []
-        for most in (len(truth), len(truth) // 4 + 1):
-            with patch.object(in_parts, "PART_ARTICLES", most):
+        ways = {
+            "Exact": nullcontext(),
+            "Gain from the bounds": patch.multiple(neighbours, MAX_EXACT=0, MAX_PRODUCTS=0),
+            "Gain from four parts": patch.object(parts, "PART_ARTICLES", len(truth) // 4 + 1),
+        }
+        found = {}
+        for heading, way in ways.items():
+            with way:
                 draws = [judged(corpus, 64, seed) for seed in seeds(quick)[:3]]
-            found.append(np.array([macro_f1(truth[rows], guesses) for rows, guesses, _ in draws]))
-        means = {"Whole": f"{found[0].mean():.1f}", "In four parts": f"{found[1].mean():.1f}"}
-        yield {"Corpus": name, **means, "Difference": interval(found[1] - found[0], "+")}
+            memo.forget()
+            found[heading] = np.array([macro_f1(truth[rows], guesses) for rows, guesses, _ in draws])
+        exact = found.pop("Exact")
+        gains = {heading: interval(scores - exact, "+") for heading, scores in found.items()}
+        yield {"Corpus": name, "Exact": f"{exact.mean():.1f}", **gains}
 
 
 def main():
-    studies = {study.__name__: study for study in (scores, random, doubt, speed, cores, large, parts)}
+    studies = {study.__name__: study for study in (scores, random, doubt, speed, shortcuts)}
     options = parser(__doc__)
     options.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(studies)}; default: all")
     args = options.parse_args()

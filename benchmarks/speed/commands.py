@@ -1,9 +1,8 @@
 """How long do people wait for each command? CPU seconds of a new process on one thread, imports included.
 
-help     every `--help`, against `import torch`
-train    the default `train` on gossipcop with 64 labels, folds included
-serving  from a cold start to the first answer of the default model: by `predict`, by `pipeline` and by its export
 every    each command on a small and a large corpus
+train    `train` and `compare` with their defaults and 64 labels, on 3,000 articles of gossipcop and on all
+serving  from a cold start to the first answer of the default model: by `predict`, by `pipeline` and by its export
 """
 
 import os
@@ -15,7 +14,6 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib.common import data, parser, record, scratch
 
 from audience_reg import Corpus
-from audience_reg.cli.options import COMMANDS
 
 CLI = "from audience_reg.cli import main; main()"
 PIPELINE = """
@@ -48,21 +46,22 @@ def seconds(code, *arguments):
     return usage.ru_utime + usage.ru_stime
 
 
-def helps(quick=False):
-    torch = seconds("import torch")
-    for command in ["train"] if quick else ["", *COMMANDS]:
-        taken = seconds(CLI, *command.split(), "--help")
-        name = " ".join([*command.split(), "--help"])
-        yield {"Command": f"`{name}`", "CPU seconds": f"{taken:.2f}", "Share of `import torch`": f"{taken / torch:.2f}"}
-
-
 def train():
-    corpus = data("gossipcop")
-    seconds(CLI, "train", data("twitter15"), "--labels", 64, "--output_dir", scratch() / "first")  # compiles the loops
-    seconds("import sys, audience_reg; audience_reg.Corpus.load(sys.argv[1])", corpus)  # caches it
-    taken = seconds(CLI, "train", corpus, "--labels", 64, "--output_dir", scratch() / "default")
+    whole = Corpus.load(data("gossipcop"))
+    articles = whole.table("articles").to_pandas().sample(3000, random_state=0).sort_index()
+    shares = whole.table("shares").to_pandas()
+    part = scratch() / "part"
+    part.mkdir()
+    articles.to_parquet(part / "articles.parquet", index=False)
+    shares[shares["article_id"].isin(articles["id"])].to_parquet(part / "shares.parquet", index=False)
+    seconds(CLI, "demo", "--output_dir", scratch() / "demo")  # compiles the loops
     imports = seconds("from transformers import Trainer")
-    yield {"Corpus": "gossipcop", "CPU seconds": f"{taken:.1f}", "Of these, importing `Trainer`": f"{imports:.1f}"}
+    for size, corpus in {len(articles): part, len(whole.articles): data("gossipcop")}.items():
+        row = {"Articles": f"{size:,}", "Importing `Trainer`": f"{imports:.1f}"}
+        for command in ("train", "compare"):
+            taken = seconds(CLI, command, corpus, "--labels", 64, "--output_dir", scratch() / f"{command}-{size}")
+            row[f"`{command}`"] = f"{taken:.1f}"
+        yield row
 
 
 def serving():
@@ -91,27 +90,15 @@ def some_user(name):
     return Corpus.load(data(name)).sharers[0][0].as_py()
 
 
-def half_labelled(name):
-    """A folder with this corpus's articles and shares, in which `sample` finds articles to draw."""
-    corpus = Corpus.load(data(name))
-    folder = scratch() / f"{name}-half-labelled"
-    folder.mkdir()
-    articles = corpus.table("articles").to_pandas()[["id", "title", "text", "label"]]
-    articles.loc[::2, "label"] = None
-    articles.to_parquet(folder / "articles.parquet")
-    corpus.table("shares").to_pandas().to_parquet(folder / "shares.parquet")
-    return folder
-
-
 def every_command(name):
     """Each command's arguments, in an order in which it finds what it reads."""
     folder = scratch() / name
     corpus = folder / "corpus"
     few = ["--labels", 256]
     return {
+        "--help": [],
         "convert": [data(name), "--output_dir", corpus],
         "inspect": [corpus],
-        "sample": [half_labelled(name), "--size", 50, "--output", folder / "sheet.csv"],
         "label": [corpus, *few],
         "embed": [corpus, "--output_dir", folder / "encoder"],
         "train": [corpus, "--split", "stratified", "--validation_size", 0.1, "--output_dir", folder / "model"],
@@ -126,18 +113,18 @@ def every():
     for name, size in corpora.items():
         for command, arguments in every_command(name).items():
             row = rows.setdefault(command, {"Command": f"`{command}`"})
-            row[f"{name}, {size} (CPU s)"] = f"{seconds(CLI, command, *arguments):.1f}"
+            row[f"{name}, {size}"] = f"{seconds(CLI, command, *arguments):.1f}"
             print(row, file=sys.stderr, flush=True)
     return rows.values()
 
 
 def main():
-    parts = {"help": helps, "train": train, "serving": serving, "every": every}
+    parts = {"train": train, "every": every, "serving": serving}
     options = parser(__doc__)
     options.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; default: all")
     args = options.parse_args()
     if args.quick:
-        record("commands-help", list(helps(quick=True)), quick=True)
+        record("commands", [{"`--help`": seconds(CLI, "--help")}], quick=True)
         return
     for name in args.parts or parts:
         record(f"commands-{name}", list(parts[name]()), quick=False)

@@ -19,7 +19,7 @@ from audience_reg import AudienceTrainer, AudienceTrainingArguments, Corpus
 from audience_reg.data import select_audiences, synthetic_corpus
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from _lib.common import data, parser, record
+from _lib.common import data, has_bf16, parser, record
 from _lib.invented import tiny_bert
 
 BATCH, SIZE = 16, 10
@@ -64,9 +64,7 @@ def seconds(steppers, steps):
 
 
 def main():
-    options = parser(__doc__)
-    options.add_argument("--bf16", action="store_true")
-    args = options.parse_args()
+    args = parser(__doc__).parse_args()
     torch.set_num_threads(1)
     corpus = synthetic_corpus(64) if args.quick else Corpus.load(data("pheme-rnr.tar.xz"))
     rng = np.random.default_rng(0)
@@ -86,7 +84,7 @@ def main():
     crowded = articles.add_column("audience_ids", crowds)
 
     def make(kind, rows, users=None, **settings):
-        return Stepper(kind, model, tokenizer, rows, args.bf16, users, **settings)
+        return Stepper(kind, model, tokenizer, rows, has_bf16(), users, **settings)
 
     stock = "Stock `Trainer`"
     light = {
@@ -102,7 +100,7 @@ def main():
     times = seconds({stock: light[stock], "joint": make(AudienceTrainer, by_id, users, **JOINT)}, steps // 2)
     ratio = f"{times['joint'] / times[stock]:.2f}"
     rows.append({"Step": "`freeze_user_encoder=False`, 10 users", "ms": round(1000 * times["joint"]), "× stock": ratio})
-    record("trainer_step-bf16" if args.bf16 else "step", rows, args.quick)
+    record("trainer_step", rows, args.quick)
 
 
 if __name__ == "__main__":
