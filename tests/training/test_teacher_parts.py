@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
@@ -69,6 +71,16 @@ def test_no_article_is_judged_by_its_own_label(labelled):
     given[flipped] = 1 - given[flipped]
     judged = AudienceTeacher().fit(corpus.texts(), given, audiences=sparse_audiences(truth)).judged
     assert (judged.argmax(1) == truth)[flipped].mean() >= 0.8
+
+
+def test_the_texts_of_a_corpus_are_read_a_part_at_a_time_and_judged_as_if_they_were_held():
+    corpus = synthetic_corpus(ARTICLES)
+    given = hide(corpus.labels(), ROWS[40:])
+    with patch.object(corpus, "text_column", wraps=corpus.text_column) as read:
+        stored = teach(corpus, ROWS, given, use_audience=False)
+    assert max(len(call.args[0]) for call in read.call_args_list) == 40 + (ARTICLES - 40) / 4
+    held = AudienceTeacher(use_audience=False).fit(corpus.texts(), given, class_descriptions=corpus.label_names)
+    np.testing.assert_array_equal(stored.judged, held.judged)
 
 
 def test_parts_are_of_equal_size_and_every_part_has_every_class():

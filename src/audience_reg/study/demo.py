@@ -62,7 +62,7 @@ def _invented(articles: int) -> "audience_reg.Corpus":
 
 
 def compile_loops() -> None:
-    """After an install, each loop is compiled at its first call. A second core does that while the first loads torch."""
+    """After an install, each loop is compiled at its first call. A second core does that while torch is loading."""
     from audience_reg.data import synthetic_corpus
     from audience_reg.data.labels import hide
     from audience_reg.training.teacher import teach

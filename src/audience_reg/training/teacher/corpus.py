@@ -16,9 +16,10 @@ from audience_reg.data.audiences import Audiences, select_audiences
 from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage.memo import memoize
-from audience_reg.training.teacher import views
+from audience_reg.training.teacher import parts, views
 from audience_reg.training.teacher.classes import describe_classes
 from audience_reg.training.teacher.fitting import AudienceTeacher
+from audience_reg.training.teacher.inputs import StoredTexts
 
 if TYPE_CHECKING:
     from audience_reg.data.corpus import Corpus
@@ -77,7 +78,7 @@ def teach(
         follows = user_vectors is None and not is_labelled(labels).all()
         audiences = corpus_audiences(corpus, rows, follows=follows).with_control(control, seed)
     return AudienceTeacher(use_audience, seed).fit(
-        corpus.text_column(rows),
+        StoredTexts(corpus, rows) if len(rows) > parts.PART_ARTICLES else corpus.text_column(rows),
         labels,
         audiences=audiences.ids,
         user_texts=audiences.texts,

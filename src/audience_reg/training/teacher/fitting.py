@@ -13,7 +13,6 @@ from audience_reg.errors import InputError
 from audience_reg.training.teacher import inputs, parts, views
 from audience_reg.training.teacher.classes import Descriptions, checked_descriptions
 from audience_reg.training.teacher.inputs import UserLists
-from audience_reg.training.teacher.views import CommonTexts
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +48,9 @@ class AudienceTeacher:
     informative_views: list[str]
     audience_graph: csr_matrix | None
 
-    def __init__(self, use_audience: bool = True, seed: int = 0, *, common_texts: CommonTexts | None = None) -> None:
+    def __init__(self, use_audience: bool = True, seed: int = 0) -> None:
         self.use_audience = use_audience
         self.seed = seed
-        self._common_texts = common_texts
 
     def fit(
         self,
@@ -103,7 +101,7 @@ class AudienceTeacher:
             users = inputs.checked_audiences(len(texts), audiences, user_texts, user_vectors)
             if not users.kinds:
                 logger.warning("The teacher was given no audiences, so it judges by the text alone.")
-        common = self._common_texts or views.common_texts.get()
+        common = views.common_texts.get()
         articles = inputs.Articles(
             texts, labels, outputs, copies, text_vectors, users, descriptions, class_vectors, common
         )

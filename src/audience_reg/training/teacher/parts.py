@@ -22,7 +22,7 @@ from audience_reg.errors import InputError
 from audience_reg.parallel import hidden_progress, processes_on_this_machine, progress
 from audience_reg.storage.memo import content_hash, remembering_nothing
 from audience_reg.training.teacher.ensemble import Judgement, judge_whole, random_stream
-from audience_reg.training.teacher.inputs import Articles
+from audience_reg.training.teacher.inputs import Articles, StoredTexts
 from audience_reg.training.teacher.views import USER_ACTIVITY_POWER, memberships, reading_limits
 
 logger = logging.getLogger(__name__)
@@ -52,10 +52,8 @@ RECORD_DEVIATIONS = 6  # above chance, for records to count. Each link is counte
 def judge(articles: Articles, seed: int, only_test: bool) -> Judgement:
     """As `judge_whole`, in as many parts as the articles need."""
     sizes = [len(audiences.indices) for audiences in articles.audiences.parts]
-    if (
-        len(set(processes.gather(content_hash(articles.labels, pc.binary_length(articles.texts).to_numpy(), sizes))))
-        > 1
-    ):
+    texts = articles.texts if isinstance(articles.texts, StoredTexts) else pc.binary_length(articles.texts).to_numpy()
+    if len(set(processes.gather(content_hash(articles.labels, texts, sizes)))) > 1:
         raise InputError(
             "The processes of this launch were given different articles, labels or shares. Give every machine the "
             "same data and the same options."
