@@ -1,5 +1,7 @@
 """The few-label corpora, the fifth of each that is kept out of every choice of a setting, and scores on it."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from _lib.common import data
@@ -26,16 +28,23 @@ def subset(corpus, train=2400, test=600):
     return np.sort(order[~is_test][:train]), np.sort(order[is_test][:test])
 
 
+@lru_cache(2)
+def resampled(articles, count):
+    """For each resample, the articles' weights and the numbers of `count` draws. The first leaves both as they are."""
+    rng = np.random.default_rng(articles)
+    weights = rng.poisson(1, (RESAMPLES, articles))
+    weights[0] = 1
+    draws = rng.integers(count, size=(RESAMPLES, count))
+    draws[0] = np.arange(count)
+    return weights, draws
+
+
 def macro_f1(labels, tests, answers):
     """(RESAMPLES,) percentages: the mean over the draws, and then the same after resampling both draws and articles.
 
     Each draw has its test rows, and the answers for those. A corpus is always resampled alike, so gains are paired.
     """
-    rng = np.random.default_rng(len(labels))
-    weights = rng.poisson(1, (RESAMPLES, len(labels)))
-    weights[0] = 1
-    draws = rng.integers(len(answers), size=(RESAMPLES, len(answers)))
-    draws[0] = np.arange(len(answers))
+    weights, draws = resampled(len(labels), len(answers))
     classes = np.arange(labels.max() + 1)
 
     def of_draw(test, given):

@@ -25,7 +25,7 @@ class AudienceOptions:
         "How many users of each article the cosine losses use. -1 takes all, but reads the text of only some.",
     )
     article_pooling: str | None = _option(
-        None, "How token states become an article vector: max, mean, first or last. Default: as the model's head."
+        None, "How token states become an article vector: max, mean, first or last. Default: by the model."
     )
     user_pooling: str | None = _option(None, "The same for users. Default: as articles; mean for another encoder.")
     freeze_user_encoder: bool | None = _option(
