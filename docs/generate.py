@@ -33,11 +33,12 @@ SECTIONS = {
         "Run",
         "score",
         "predict",
+        "decide",
         "label",
         "study.sample.sample",
         "compare",
         "study.compare.run_comparison",
-        "study.export.export",
+        "export",
         "study.erase.erase",
         "study.erase.Erasure",
     ],
@@ -73,7 +74,6 @@ SECTIONS = {
     ],
     "Graphs": ["FollowGraph", "UserGraphEncoder", "UNESClassifier"],
 }
-SAVING = ["save_pretrained", "from_pretrained", "push_to_hub"]
 # A class's other methods may change without notice.
 MEMBERS = {
     "AudienceTrainer": [
@@ -93,8 +93,40 @@ MEMBERS = {
     "Corpus": ["load", "from_tables", "save", "table", "labels", "texts"],
     "PooledTransformerForSequenceClassification": ["from_backbone"],
     "FollowGraph": ["from_edges", "from_shares", "from_corpus", "from_data", "to_data", "adjacency", "prune"],
-    "UserGraphEncoder": ["fit", "encode", "to_module", "erase_users", *SAVING],
-    "UNESClassifier": ["fit", "predict", "predict_proba", "erase_users", *SAVING],
+    "UserGraphEncoder": [
+        "fit",
+        "encode",
+        "to_module",
+        "erase_users",
+        "save_pretrained",
+        "from_pretrained",
+        "push_to_hub",
+    ],
+    "UNESClassifier": ["fit", "predict", "predict_proba", "erase_users"],
+}
+# These names' fields have a table with their defaults on another page, so only the link to it is given.
+FIELDS_ELSEWHERE = {
+    "AudienceTrainingArguments": "trainer.md#arguments",
+    "Run": "cli.md#options-of-train-and-compare",
+    "NgramsConfig": "models.md#ngrams",
+    "CNNConfig": "models.md#cnn-and-han",
+    "HANConfig": "models.md#cnn-and-han",
+}
+# The first takes every field of `TrainingArguments`, and no caller makes the others.
+WITHOUT_SIGNATURE = {"AudienceTrainingArguments", "Corpus", "study.erase.Erasure", "FollowGraph"}
+# These subjects' pages have examples that run, which take the place of the docstrings'.
+EXAMPLES_ELSEWHERE = {
+    "The teacher": "teacher.md#from-python",
+    "Data": "corpus.md",
+    "Models": "models.md",
+    "Graphs": "graphs.md",
+}
+# Arguments that many functions describe in these very words. The introduction has them once.
+COMMON_ARGUMENTS = {
+    "data": "A `Corpus`, or anything that `Corpus.load` takes.",
+    "columns": "As in `Corpus.load`.",
+    "reading": 'Other options of `Corpus.load`, such as `articles="links"`.',
+    "model": "A folder that `train` or `save_model` wrote, or a Hub id.",
 }
 INTRODUCTION = """\
 # API
@@ -104,9 +136,10 @@ INTRODUCTION = """\
 These names, and what the manual and the other look-up pages say of them, are the public interface. Anything else may
 change. Import each from `audience_reg`, or from the submodule that its name starts with.
 
-Six of them are also at home in a submodule: `data.make_splits`, `data.select_audiences`, `training.teacher.teach`,
-`study.setups.Run`, `study.fit.train` and `study.predict.predict`. `models.DEFAULTS` holds the
-[training arguments of our own models](models.md). `InputError` is a `ValueError`.
+Seven of them are also at home in a submodule: `data.make_splits`, `data.select_audiences`, `training.teacher.teach`,
+`study.setups.Run`, `study.fit.train`, `study.predict.predict` and `study.export.export`. `models.DEFAULTS` holds the
+[training arguments of our own models](models.md). `InputError` is a `ValueError`. `UNESClassifier` has the same
+`save_pretrained`, `from_pretrained` and `push_to_hub` as `UserGraphEncoder`.
 """
 
 
@@ -128,7 +161,7 @@ def signature(name: str, parameters: griffe.Parameters) -> str:
     """The call with its defaults. The types are left to the descriptions."""
     parts = []
     for parameter in parameters:
-        if parameter.name in ("self", "cls"):
+        if parameter.name in ("self", "cls") or parameter.name.startswith("_"):
             continue
         if parameter.kind is griffe.ParameterKind.var_positional:
             parts.append(f"*{parameter.name}")
@@ -149,14 +182,26 @@ def cell(text: str) -> str:
     return " ".join(text.split()).replace("|", r"\|")
 
 
-def render_section(section: griffe.DocstringSection) -> str:
+def table(heading: str, meanings: dict[str, str]) -> str:
+    rows = [f"| `{name}` | {meaning} |" for name, meaning in meanings.items()]
+    return "\n".join([f"| {heading} | Meaning |", "|---|---|", *rows])
+
+
+def is_example(section: griffe.DocstringSection) -> bool:
+    kind = section.kind.value
+    return kind == "examples" or (kind == "admonition" and ">>>" in section.value.description)
+
+
+def render_section(section: griffe.DocstringSection, owner: str) -> str:
     kind = section.kind.value
     if kind == "text":
         return section.value
     if kind in ("parameters", "other parameters", "attributes"):
-        heading = "Attribute" if kind == "attributes" else "Argument"
-        rows = [f"| `{entry.name}` | {cell(entry.description)} |" for entry in section.value]
-        return "\n".join([f"| {heading} | Meaning |", "|---|---|", *rows])
+        if owner in FIELDS_ELSEWHERE:
+            return f"See [the fields and their defaults]({FIELDS_ELSEWHERE[owner]})."
+        meanings = {entry.name: cell(entry.description) for entry in section.value}
+        own = {name: meaning for name, meaning in meanings.items() if meaning != COMMON_ARGUMENTS.get(name)}
+        return table("Attribute" if kind == "attributes" else "Argument", own)
     if kind == "examples":
         return "\n\n".join(f"```pycon\n{text}\n```" if text.startswith(">>>") else text for _, text in section.value)
     if kind == "admonition":
@@ -167,18 +212,18 @@ def render_section(section: griffe.DocstringSection) -> str:
     return f"**{kind.capitalize()}:** " + " ".join(cell(entry.description) for entry in section.value)
 
 
-def render(name: str, documented: griffe.Object, level: int) -> str:
+def render(name: str, documented: griffe.Object, level: int, with_examples: bool) -> str:
     parts = [f"{'#' * level} `{name}`"]
-    is_dataclass = "dataclass" in documented.labels  # its fields are in its docstring
-    has_own_init = documented.is_class and "__init__" in documented.members and not is_dataclass
+    has_own_init = documented.is_class and "__init__" in documented.members and name not in WITHOUT_SIGNATURE
     if documented.is_function or has_own_init:
         parts.append(f"```text\n{signature(documented.name, documented.parameters)}\n```")
     if documented.docstring:
         sections = documented.docstring.parse(
             "google", warnings=False, returns_multiple_items=False, returns_named_value=False
         )
-        parts += [render_section(section) for section in sections]
-    parts += [render(f"{name}.{member}", documented[member], level + 1) for member in MEMBERS.get(name, [])]
+        parts += [render_section(section, name) for section in sections if with_examples or not is_example(section)]
+    for member in MEMBERS.get(name, []):
+        parts.append(render(f"{name}.{member}", documented[member], level + 1, with_examples))
     return "\n\n".join(parts)
 
 
@@ -197,8 +242,12 @@ def api_page() -> str:
         links = ", ".join(f"[`{name}`](#{anchor(name)})" for name in names)
         contents.append(f"| {title} | {links} |")
         body.append(f"## {title}")
-        body += [render(name, find(package, name), level=3) for name in names]
-    return "\n\n".join([INTRODUCTION + "\n" + "\n".join(contents), *body]) + "\n"
+        examples = EXAMPLES_ELSEWHERE.get(title)
+        if examples:
+            body.append(f"See [the examples]({examples}).")
+        body += [render(name, find(package, name), level=3, with_examples=not examples) for name in names]
+    common = ["Where a function's table leaves out one of these, it means:", table("Argument", COMMON_ARGUMENTS)]
+    return "\n\n".join([INTRODUCTION + "\n" + "\n".join(contents), *common, *body]) + "\n"
 
 
 def main() -> None:
