@@ -90,3 +90,16 @@ def test_random_chains_in_several_files_equal_a_plain_loop(folder, seed):
     assert sorted(map(int, corpus.articles["id"])) == sorted(set(first_post.values()))
     expected = {(str(first_post[row["id"]]), row["user_id"]) for row in rows if row["parent"]}
     assert sorted(share[:2] for share in shares(corpus)) == sorted(expected)
+
+
+def test_two_columns_of_written_dates_both_keep_their_times():
+    table = {
+        "id": ["1", "2"],
+        "text": ["Kites fly", "Do they?"],
+        "user_id": ["ann", "bob"],
+        "reply_id": [None, "1"],
+        "time": ["5 March 2024", "6 March 2024"],
+        "sent": [None, "9 March 2024"],
+    }
+    corpus = Corpus.load(table, {"shares.article_id": "reply_id", "shares.time": "sent"})
+    assert (corpus.articles[0]["time"].day, corpus.shares[0]["time"].day) == (5, 9)

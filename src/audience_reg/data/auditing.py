@@ -272,6 +272,7 @@ def score_shortcuts(corpus: Corpus) -> list[dict[str, Any]]:
                 {
                     "shortcut": name,
                     "macro_f1": round(score, 3),
+                    "accuracy": round(float(np.mean(guesses == labels)), 3),
                     "chance": round(chance, 3),
                     "counts": score > chance + max(MARGIN, luck),
                 }

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from dateutil import parser
 
 from audience_reg.data.ingest.samples import SAMPLE_ID, was_sampled
-from audience_reg.data.ingest.tables import TOO_LONG, StagedTable, register
+from audience_reg.data.ingest.tables import TOO_LONG, StagedTable, new_table, register
 from audience_reg.data.schema import (
     AUTHOR_COLUMNS,
     ID_COLUMNS,
@@ -124,8 +124,9 @@ def _time(raw: StagedTable, text: str) -> str:
         value, problem = error.args
         fix = "Write times as 2024-02-01 or 2024-02-01T13:30:00Z."
         raise raw.error(others[value], f'time "{value[:80]}" {problem}. {fix}') from None
-    register(raw.db, f"{raw.table}_times", times, spelled="string", parsed="timestamp[us]")
-    return f"coalesce({known}, (SELECT parsed FROM {raw.table}_times WHERE spelled = {text}))"
+    table = new_table()
+    register(raw.db, table, times, spelled="string", parsed="timestamp[us]")
+    return f"coalesce({known}, (SELECT parsed FROM {table} WHERE spelled = {text}))"
 
 
 def _from_number(raw: StagedTable, text: str) -> str:

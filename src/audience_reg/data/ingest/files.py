@@ -216,6 +216,7 @@ class Archive(Files):
 
 def _unzip(path: Path) -> Iterator[_Member]:
     with zipfile.ZipFile(path) as archive:
+        check_unpacked(path, sum(member.file_size for member in archive.infolist()))  # before any is written
         for member in archive.infolist():
             yield member.filename, member.file_size, None if member.is_dir() else archive.open(member)
 
