@@ -114,11 +114,11 @@ def test_direction_matters_to_deepwalk_only_when_asked(edges, graph):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "node2vec"}, "Choose from: prone"),
-        ({"relation": "likes"}, "Unknown relation"),
+        ({"method": "node2vec"}, "Choose from prone"),
+        ({"relation": "likes"}, "no relation"),
         ({"dim": 0}, "dim must"),
         ({"seed": -1}, "seed must"),
-        ({"epochs": 3}, "Unknown prone setting"),
+        ({"epochs": 3}, "no prone setting"),
         ({"method": "deepwalk", "learning_rate": -1}, "positive"),
     ],
 )

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
+from audience_reg.data.labels import deal_folds
 from audience_reg.errors import InputError
 from audience_reg.graph import UNESClassifier, UserGraphEncoder
-from audience_reg.graph.unes.inputs import audience_matrix, deal_folds
+from audience_reg.graph.unes.inputs import audience_matrix
 from audience_reg.graph.unes.views import Views, first_sharers
 
 

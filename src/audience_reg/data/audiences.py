@@ -14,8 +14,8 @@ from datasets import Dataset
 from scipy.sparse import csr_matrix
 
 from audience_reg.data.schema import SCIENTIFIC
-from audience_reg.data.values import as_list, is_missing, to_python
-from audience_reg.errors import InputError
+from audience_reg.data.values import as_list, is_missing, places, to_python
+from audience_reg.errors import InputError, require_choice
 
 if TYPE_CHECKING:
     from audience_reg.data.corpus import Corpus
@@ -71,8 +71,8 @@ class Audiences:
     def _cut(self, starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> "Audiences":
         """Audiences of these `sizes`, each read from its place in `indices` onwards, or backwards."""
         indptr = _offsets(sizes)
-        places = np.repeat(starts - step * indptr[:-1], sizes) + step * np.arange(indptr[-1])
-        return replace(self, indptr=indptr, indices=self.indices[places])
+        read = np.repeat(starts - step * indptr[:-1], sizes) + step * np.arange(indptr[-1])
+        return replace(self, indptr=indptr, indices=self.indices[read])
 
     def compact(self) -> "Audiences":
         """Without the ids and texts of users who are in no audience."""
@@ -81,8 +81,8 @@ class Audiences:
         if used.all():
             return self
         texts = None if self.texts is None else self.texts.filter(used)
-        places = np.cumsum(used, dtype=self.indices.dtype) - 1
-        return Audiences(self.indptr, places[self.indices], self.user_ids.filter(used), texts)
+        numbers = np.cumsum(used, dtype=self.indices.dtype) - 1
+        return Audiences(self.indptr, numbers[self.indices], self.user_ids.filter(used), texts)
 
     def only(self, users: np.ndarray) -> "Audiences":
         """Without the users for whom this mask is false."""
@@ -93,10 +93,10 @@ class Audiences:
 
     def padded(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The numbers of the distinct users; (articles, S) places among those; and the mask of the places in use."""
-        users, places = np.unique(self.indices, return_inverse=True)
+        users, numbers = np.unique(self.indices, return_inverse=True)
         mask = np.arange(self.sizes.max()) < self.sizes[:, None]
         index = np.zeros(mask.shape, np.int64)
-        index[mask] = places
+        index[mask] = numbers
         return users, index, mask
 
     def users(self) -> Dataset:
@@ -111,9 +111,7 @@ def members(audience: Any, name: str, *, texts: bool = False) -> list[str]:
         return []
     if isinstance(audience, str | bytes | dict) or not hasattr(audience, "__iter__"):
         raise InputError(f"{name} holds a {type(audience).__name__}. Give a list for each article, even [].")
-    users = [
-        user for user in to_python(audience) if not is_missing(user) and (not isinstance(user, str) or user.strip())
-    ]
+    users = [user for user in to_python(audience) if not is_missing(user) and str(user).strip()]
     for user in users:
         if texts and not isinstance(user, str):
             raise InputError(f"{name} must hold strings, not {user!r}. Ids go in `audience_ids` or `audiences`.")
@@ -124,23 +122,26 @@ def members(audience: Any, name: str, *, texts: bool = False) -> list[str]:
 
 def parse_audiences(audiences: Any, name: str = "audiences", *, texts: bool = False) -> Audiences:
     """`Audiences` from a list of ids for each article, or of `texts`. Users are numbered in sorted order."""
-    if isinstance(audiences, Audiences):
-        if texts and audiences.texts is None:
+    match audiences:
+        case Audiences(texts=None) if texts:
             raise InputError(f"{name} holds no texts. Choose them with `select_audiences(..., text=...)`.")
-        return audiences
-    if isinstance(audiences, pa.Array | pa.ChunkedArray) and not texts and _lists_ids(audiences.type):
-        articles = pc.list_parent_indices(audiences).to_numpy()
-        return group_shares(articles, pc.list_flatten(audiences), len(audiences), name)
+        case Audiences():
+            return audiences
+        case pa.Array() | pa.ChunkedArray() if not texts and _lists_ids(audiences.type):
+            articles = pc.list_parent_indices(audiences).to_numpy()
+            return group_shares(articles, pc.list_flatten(audiences), len(audiences), name)
     lists = [members(users, f"{name}[{row}]", texts=texts) for row, users in enumerate(as_list(audiences))]
     flat = pa.array([user for users in lists for user in users], pa.large_string())
     users = flat.unique().sort()
     offsets = _offsets(list(map(len, lists)))
-    return Audiences(offsets, pc.index_in(flat, users).to_numpy().astype(np.int64), users, users if texts else None)
+    return Audiences(offsets, places(flat, users).astype(np.int64), users, users if texts else None)
 
 
 def _lists_ids(kind: pa.DataType) -> bool:
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
-    return is_list and (pa.types.is_integer(kind.value_type) or kind.value_type in (pa.string(), pa.large_string()))
+    match kind:
+        case pa.ListType(value_type=item) | pa.LargeListType(value_type=item):
+            return pa.types.is_integer(item) or item in (pa.string(), pa.large_string())
+    return False
 
 
 def group_shares(articles: np.ndarray, users: Any, count: int, name: str) -> Audiences:
@@ -149,7 +150,7 @@ def group_shares(articles: np.ndarray, users: Any, count: int, name: str) -> Aud
     ids = users.unique()
     members(ids.filter(pc.match_substring_regex(ids, f"^{SCIENTIFIC}$"))[:1].to_pylist(), name)  # refuses
     ids = ids.filter(pc.not_equal(pc.utf8_trim_whitespace(ids), "")).sort()
-    indices = pc.index_in(users, ids).fill_null(-1).to_numpy().astype(np.int64)
+    indices = places(users, ids).astype(np.int64)
     is_repeated = pd.Index(indices * count + articles).duplicated()
     kept = (indices >= 0) & ~is_repeated
     return _grouped(articles[kept], indices[kept], count, ids)
@@ -166,11 +167,6 @@ def group_comments(shares: pa.Table, chosen: np.ndarray, articles: np.ndarray, c
 def _grouped(groups: np.ndarray, indices: np.ndarray, count: int, ids: pa.Array) -> Audiences:
     """Within each of the `count` groups, the order is kept."""
     return Audiences(_offsets(np.bincount(groups, minlength=count)), indices[np.argsort(groups, kind="stable")], ids)
-
-
-def _require(name: str, value: object, options: Sequence[object]) -> None:
-    if value not in options:
-        raise InputError(f"{name} is {value!r}. Choose from {', '.join(map(str, options))}.")
 
 
 def _offsets(sizes: Any) -> np.ndarray:
@@ -213,9 +209,9 @@ def select_audiences(
         >>> audiences = select_audiences(corpus, range(8), text="description")
         >>> user_ids_per_article = audiences.to_arrow().to_pylist()
     """
-    _require("text", text, (None, *USER_TEXTS))
-    _require("selection", selection, SELECTIONS)
-    _require("post_selection", post_selection, POST_SELECTIONS)
+    require_choice("kind of text", text, (None, *USER_TEXTS))
+    require_choice("selection", selection, SELECTIONS)
+    require_choice("post_selection", post_selection, POST_SELECTIONS)
     if size is not None and size < 1:
         raise InputError(f"The audience size is {size}. It must be at least 1.")
     rows = np.arange(len(corpus.articles))[rows if len(rows) else slice(0)]
@@ -243,7 +239,7 @@ def select_audiences(
 def _visible_posts(corpus: "Corpus", rows: np.ndarray) -> pa.Table:
     """The posts, except those that are shares of other articles than these: a timeline can quote a test article."""
     posts = corpus.table("posts")
-    is_other = np.repeat(~np.isin(np.arange(len(corpus.articles)), rows), np.diff(corpus.share_offsets))
+    is_other = np.isin(corpus.shared_articles(), rows, invert=True)
     hidden = corpus.table("shares").select(["user_id", "id"]).filter(is_other).drop_null()
     found = pc.is_in(*(_join(table["user_id"], table["id"], "\t") for table in (posts, hidden)))
     return posts.filter(pc.invert(found)) if pc.any(found).as_py() else posts
@@ -251,8 +247,9 @@ def _visible_posts(corpus: "Corpus", rows: np.ndarray) -> pa.Table:
 
 def _timelines(posts: pa.Table, user_ids: pa.Array, post_selection: str) -> pa.Array:
     """Each user's chosen posts, one a line. The preferred end comes first, so that truncation keeps it."""
-    owners = pc.index_in(posts["user_id"], user_ids)
-    chosen = _grouped(owners.drop_null().to_numpy(), np.flatnonzero(owners.is_valid()), len(user_ids), user_ids)
+    owners = places(posts["user_id"], user_ids)
+    theirs = np.flatnonzero(owners >= 0)
+    chosen = _grouped(owners[theirs], theirs, len(user_ids), user_ids)
     chosen = (chosen.latest_first() if post_selection == "newest" else chosen).first(MAX_POSTS)
     lines = _wide(posts["text"]).take(chosen.indices).combine_chunks()
     lists = pa.LargeListArray.from_arrays(chosen.indptr, lines, mask=pa.array(chosen.sizes == 0))
@@ -283,7 +280,7 @@ def recompose_audiences(audiences: Audiences, rng: np.random.Generator) -> Audie
 
 def apply_control(audiences: Audiences, control: str, seed: int) -> Audiences:
     """Apply a control. "recomposed" shuffles first, as the paper does, so that not even an audience's size is left."""
-    _require("control", control, CONTROLS)
+    require_choice("control", control, CONTROLS)
     if control == "none":
         return audiences
     rng = np.random.default_rng(seed)

@@ -1,6 +1,6 @@
 """Count a corpus, and look for what would make a score on it misleading, such as ways to guess a label unread."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -11,11 +11,13 @@ import pyarrow.compute as pc
 from sklearn.metrics import f1_score
 from sklearn.tree import DecisionTreeClassifier
 
+from audience_reg.data.audiences import Audiences
 from audience_reg.data.corpus import Corpus
-from audience_reg.data.duplicates import first_id
+from audience_reg.data.duplicates import first_ids
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, is_labelled, strata
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.schema import COLUMNS, PARTS, UNKNOWN_ARTICLE
+from audience_reg.data.values import places
 
 BOILERPLATE_TITLES = 5
 _EXAMPLES = 5
@@ -26,6 +28,50 @@ MARGIN = 0.05
 _FOLDS = 5
 _MAX_ARTICLES = 200_000
 
+# Each may show a finding's `count`, its `examples` and its other figures.
+_MESSAGES = {
+    "duplicate_texts": (
+        "Articles that are a duplicate of an earlier one: {count:,} (distinct texts: {texts:,}). "
+        "A plain random split would test on texts that it trained on; the default splits do not."
+    ),
+    "near_copies": (
+        "Articles that are a near copy of an earlier one, as with another handle or link: {count:,}. "
+        "The default splits keep them together, and intervals count them as one."
+    ),
+    "boilerplate": (
+        f"Articles whose text stands under {BOILERPLATE_TITLES} titles or more: "
+        "{count:,} (distinct texts: {texts:,}). That is a site's boilerplate, crawled in place of the article."
+    ),
+    "text_under_two_labels": (
+        "Articles whose text also stands under another label: {count:,} (distinct texts: {texts:,}). "
+        "No model can get all of these conflicting labels right."
+    ),
+    "id_under_two_labels": "Ids that stand under two labels: {count:,} ({examples}). Both are kept.",
+    "given_split_leak": (
+        "Articles whose text is in several parts of the given split: {count:,} (distinct texts: {texts:,}). "
+        "By default, the training copies are left out."
+    ),
+    "empty_texts": "Articles with no title and no text: {count:,}. Only their audience can tell their class.",
+    "rare_labels": (
+        "Labels with fewer than 3 articles: {count:,} ({examples}). Each weighs on macro-F1 "
+        "as much as any class, though it can hardly be learned. Check them for typing errors."
+    ),
+    "one_class": "Every label is of one class, and training needs two. `audience-reg sample` draws articles to label.",
+    "unknown_articles": (
+        "Shares that name an unknown article, and were left out: {count:,}. Check how the ids are spelled."
+    ),
+    "rounded_ids": "All long user ids end in zeros, as when a spreadsheet keeps 15 digits. Export the column as text.",
+    "unknown_users": (
+        "Shares by an unknown user, whom the users table lacks: {count:,} (distinct users: {users:,}). "
+        "They are kept, without a description."
+    ),
+    "shares_before_article": (
+        "Shares that are older than their article: {count:,} (articles: {articles:,}). Either the dates are "
+        "wrong, or these users shared something else; the earliest users are the ones chosen by default."
+    ),
+}
+
+_CATEGORIES = ("group", "source", "has_users")  # the other shortcuts have an order
 _ADVICE = {
     "group": "Split by group, or a model is rewarded for recognising the event or publisher.",
     "source": "Read the results for each source.",
@@ -74,8 +120,7 @@ def audit(corpus: Corpus) -> dict[str, Any]:
         "skipped": corpus.skipped,
         "shortcuts": shortcuts,
         "findings": [
-            *_text_findings(corpus),
-            *_share_findings(corpus),
+            *(finding for finding in _text_findings(corpus) + _share_findings(corpus) if finding["count"]),
             *(_shortcut_finding(**score) for score in shortcuts if score["counts"]),
         ],
     }
@@ -98,14 +143,11 @@ def _among(ids: pa.Array, others: pa.ChunkedArray) -> int:
     return pc.is_in(ids, others.unique()).true_count
 
 
-def _finding(kind: str, count: int, message: str, examples: Iterable[str] = (), **figures: int) -> Iterator[_Finding]:
-    """One finding, or none if there is nothing to count. `message` may show `count`, `examples` and the `figures`."""
-    if count:
-        shown = list(islice(examples, _EXAMPLES))
-        message = message.format(count=count, examples=", ".join(shown), **figures)
-        yield {"kind": kind, "message": message, "count": int(count), **figures} | (
-            {"examples": shown} if shown else {}
-        )
+def _finding(kind: str, count: int, examples: Iterable[str] = (), **figures: int) -> _Finding:
+    """With a `count` of 0, nothing of this kind was found."""
+    shown = list(islice(examples, _EXAMPLES))
+    message = _MESSAGES[kind].format(count=count, examples=", ".join(shown), **figures)
+    return {"kind": kind, "message": message, "count": int(count), **figures} | ({"examples": shown} if shown else {})
 
 
 def _shortcut_finding(counts: bool, **score: Any) -> _Finding:
@@ -117,7 +159,7 @@ def _shortcut_finding(counts: bool, **score: Any) -> _Finding:
     return {"kind": "shortcut", "message": message} | score
 
 
-def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
+def _text_findings(corpus: Corpus) -> list[_Finding]:
     articles = corpus.table("articles")
     frame = articles.select(["id", "title", "label", "split"]).to_pandas().assign(copy=corpus.copies)
     if corpus.task == MULTI_LABEL:
@@ -127,114 +169,70 @@ def _text_findings(corpus: Corpus) -> Iterator[_Finding]:
     frame["part"] = frame["split"].map({name: part for part, names in PARTS.items() for name in names})
     distinct = frame.groupby("copy")[["title", "label", "part"]].transform("nunique")
 
-    def about(kind: str, rows: pd.Series, message: str) -> Iterator[_Finding]:
+    def about(kind: str, rows: pd.Series) -> _Finding:
         examples = frame[rows].drop_duplicates("copy")["id"]
-        return _finding(kind, rows.sum(), message, examples, texts=len(examples))
+        return _finding(kind, rows.sum(), examples, texts=len(examples))
 
-    yield from about(
-        "duplicate_texts",
-        frame["copy"].duplicated(),
-        "Articles that are a duplicate of an earlier one: {count:,} (distinct texts: {texts:,}). "
-        "A plain random split would test on texts that it trained on; the default splits do not.",
-    )
-    near = frame.assign(near=near_copies(corpus)).drop_duplicates("copy")
-    repeats = near["id"][near["near"].duplicated()]
-    message = (
-        "Articles that are a near copy of an earlier one, as with another handle or link: {count:,}. "
-        "The default splits keep them together, and intervals count them as one."
-    )
-    yield from _finding("near_copies", len(repeats), message, repeats)
-    yield from about(
-        "boilerplate",
-        distinct["title"] >= BOILERPLATE_TITLES,
-        f"Articles whose text stands under {BOILERPLATE_TITLES} titles or more: "
-        "{count:,} (distinct texts: {texts:,}). That is a site's boilerplate, crawled in place of the article.",
-    )
-    yield from about(
-        "text_under_two_labels",
-        distinct["label"] > 1,
-        "Articles whose text also stands under another label: {count:,} (distinct texts: {texts:,}). "
-        "No model can get all of these conflicting labels right.",
-    )
-    known = set(frame["id"])
-    labels = frame["label"].groupby([first_id(id_, known) for id_ in frame["id"]]).nunique()
-    twice = labels.index[labels > 1]
-    message = "Ids that stand under two labels: {count:,} ({examples}). Both are kept."
-    yield from _finding("id_under_two_labels", len(twice), message, twice)
-
-    yield from about(
-        "given_split_leak",
-        (distinct["part"] > 1) & frame["part"].notna(),
-        "Articles whose text is in several parts of the given split: {count:,} (distinct texts: {texts:,}). "
-        "By default, the training copies are left out.",
-    )
-    empty = pc.and_(pc.equal(articles["text"], ""), articles["title"].is_null()).to_numpy()
-    message = "Articles with no title and no text: {count:,}. Only their audience can tell their class."
-    yield from _finding("empty_texts", empty.sum(), message, frame["id"][empty])
+    ids = frame["id"]
+    near = ids[pd.Series(near_copies(corpus)).duplicated() & ~frame["copy"].duplicated()]
+    labels_per_id = frame["label"].groupby(first_ids(ids.tolist())).nunique()
+    twice = labels_per_id.index[labels_per_id > 1]
+    empty = ids[pc.equal(articles["text"], "").to_numpy() & frame["title"].isna()]
     counts = {} if corpus.task == REGRESSION else _label_counts(corpus, corpus.labels())
     rare = [name for name, count in counts.items() if count < 3]
-    message = (
-        "Labels with fewer than 3 articles: {count:,} ({examples}). Each weighs on macro-F1 "
-        "as much as any class, though it can hardly be learned. Check them for typing errors."
-    )
-    yield from _finding("rare_labels", len(rare), message, rare)
-    if corpus.task == SINGLE_LABEL and len(counts) == 1:
-        message = "Every label is of one class, and training needs two. `audience-reg sample` draws articles to label."
-        yield from _finding("one_class", sum(counts.values()), message)
+    has_one_class = corpus.task == SINGLE_LABEL and len(counts) == 1
+    return [
+        about("duplicate_texts", frame["copy"].duplicated()),
+        _finding("near_copies", len(near), near),
+        about("boilerplate", distinct["title"] >= BOILERPLATE_TITLES),
+        about("text_under_two_labels", distinct["label"] > 1),
+        _finding("id_under_two_labels", len(twice), twice),
+        about("given_split_leak", (distinct["part"] > 1) & frame["part"].notna()),
+        _finding("empty_texts", len(empty), empty),
+        _finding("rare_labels", len(rare), rare),
+        _finding("one_class", sum(counts.values()) if has_one_class else 0),
+    ]
 
 
-def _share_findings(corpus: Corpus) -> Iterator[_Finding]:
-    sharers = corpus.sharers[0]
+def _share_findings(corpus: Corpus) -> list[_Finding]:
     articles, shares, users = map(corpus.table, ("articles", "shares", "users"))
-    message = "Shares that name an unknown article, and were left out: {count:,}. Check how the ids are spelled."
-    yield from _finding("unknown_articles", corpus.skipped.get(UNKNOWN_ARTICLE, 0), message)
+    sharers, numbers = corpus.sharers
     long_ids = sharers.filter(pc.match_substring_regex(sharers, r"^\d{17,}$"))
-    if len(long_ids) >= 3 and not pc.match_substring_regex(long_ids, r"^\d{15}0+$").false_count:
-        message = "All long user ids end in zeros, as when a spreadsheet keeps 15 digits. Export the column as text."
-        yield from _finding("rounded_ids", len(long_ids), message)
-    if users.num_rows:
-        unknown = shares.filter(~pc.field("user_id").isin(users["id"].unique()))["user_id"]
-        message = (
-            "Shares by an unknown user, whom the users table lacks: {count:,} (distinct users: {users:,}). "
-            "They are kept, without a description."
-        )
-        yield from _finding("unknown_users", len(unknown), message, users=len(unknown.unique()))
-
-    article = np.repeat(np.arange(articles.num_rows), np.diff(corpus.share_offsets))
-    early = article[shares["time"].to_numpy() < articles["time"].to_numpy()[article]]
+    are_rounded = len(long_ids) >= 3 and not pc.match_substring_regex(long_ids, r"^\d{15}0+$").false_count
+    is_unknown = (places(sharers, users["id"]) < 0) & bool(users)
+    shared = corpus.shared_articles()
+    early = shared[shares["time"].to_numpy() < articles["time"].to_numpy()[shared]]
     ids = articles["id"].take(np.unique(early)).to_pylist()
-    message = (
-        "Shares that are older than their article: {count:,} (articles: {articles:,}). Either the dates are "
-        "wrong, or these users shared something else; the earliest users are the ones chosen by default."
-    )
-    yield from _finding("shares_before_article", len(early), message, ids, articles=len(ids))
+    return [
+        _finding("unknown_articles", corpus.skipped.get(UNKNOWN_ARTICLE, 0)),
+        _finding("rounded_ids", len(long_ids) if are_rounded else 0),
+        _finding("unknown_users", is_unknown[numbers].sum(), users=int(is_unknown.sum())),
+        _finding("shares_before_article", len(early), ids, articles=len(ids)),
+    ]
 
 
-def _shortcuts(corpus: Corpus) -> Iterator[tuple[str, np.ndarray, bool]]:
-    """Each shortcut's name, its value for every article, and whether the values are categories."""
+def _shortcuts(corpus: Corpus) -> dict[str, np.ndarray]:
+    """Each shortcut's value for every article."""
     articles = corpus.table("articles")
-    for name in ("group", "source"):
-        yield name, pd.factorize(articles[name].to_pandas())[0], True
-    # Padded, so that numbers sort as numbers.
-    yield "id", pc.rank(pc.utf8_lpad(articles["id"], 40, "0")).to_numpy(), False
-    yield "time", pc.rank(articles["time"], tiebreaker="dense").to_numpy(), False
-    offsets = corpus.share_offsets
-    sizes = np.diff(offsets)
-    yield "audience_size", sizes, False
-    yield "has_users", sizes > 0, True
-    if corpus.follows:
-        in_graph = corpus.user_ids(["follows"])
-        sharers, numbers = corpus.sharers
-        known = np.r_[0, pc.is_in(sharers, in_graph).to_numpy(zero_copy_only=False)[numbers].cumsum()]
-        yield "has_follows", np.diff(known[offsets]) / sizes.clip(1), False
+    sharers, numbers = corpus.sharers
+    audiences = Audiences(corpus.share_offsets, numbers, sharers)
+    in_graph = audiences.only(places(sharers, corpus.user_ids(["follows"])) >= 0)
+    return {
+        **{name: pd.factorize(articles[name].to_pandas())[0] for name in ("group", "source")},
+        "id": pc.rank(pc.utf8_lpad(articles["id"], 40, "0")).to_numpy(),  # padded, so that numbers sort as numbers
+        "time": pc.rank(articles["time"], tiebreaker="dense").to_numpy(),
+        "audience_size": audiences.sizes,
+        "has_users": audiences.sizes > 0,
+        "has_follows": in_graph.sizes / audiences.sizes.clip(1),
+    }
 
 
-def _guess(values: np.ndarray, labels: np.ndarray, categories: bool, folds: np.ndarray) -> np.ndarray:
+def _guess(values: np.ndarray, labels: np.ndarray, categories: bool) -> np.ndarray:
     """Out-of-fold guesses: the likeliest class in the article's category, or in its range of values."""
     guesses = np.empty_like(labels)
-    for fold in np.unique(folds):
-        train = folds != fold
-        cells = values.astype(np.int64) - int(values.min())
+    for fold in range(_FOLDS):
+        train = np.arange(len(labels)) % _FOLDS != fold
+        cells = values + 1  # the category -1 stands for none
         if not categories:
             tree = DecisionTreeClassifier(max_leaf_nodes=64, min_samples_leaf=10, random_state=0)
             cells = tree.fit(values[train, None], labels[train]).apply(values[:, None])
@@ -257,17 +255,16 @@ def score_shortcuts(corpus: Corpus) -> list[dict[str, Any]]:
     rows = np.random.default_rng(0).permutation(np.flatnonzero(classes >= 0))[:_MAX_ARTICLES]
     if classes.max() < 1 or len(rows) < 2 * _FOLDS:
         return []
-    rows = rows[np.argsort(classes[rows], kind="stable")]
+    rows = rows[np.argsort(classes[rows], kind="stable")]  # so that each fold gets its share of every class
     labels = classes[rows]
-    folds = np.arange(len(rows)) % _FOLDS
-    present = np.unique(labels)
-    chance = 1 / len(present)
-    luck = 3 * chance * ((len(present) - 1) / (len(labels) - 1)) ** 0.5  # three deviations of shuffled labels' score
+    present = len(np.unique(labels))
+    chance = 1 / present
+    luck = 3 * chance * ((present - 1) / (len(labels) - 1)) ** 0.5  # three deviations of shuffled labels' score
     scores = []
-    for name, values, categories in _shortcuts(corpus):
+    for name, values in _shortcuts(corpus).items():
         if len(np.unique(values[rows])) > 1:
-            guesses = _guess(values[rows], labels, categories, folds)
-            score = float(f1_score(labels, guesses, labels=present, average="macro"))
+            guesses = _guess(values[rows], labels, name in _CATEGORIES)
+            score = float(f1_score(labels, guesses, average="macro"))
             scores.append(
                 {
                     "shortcut": name,

@@ -25,7 +25,8 @@ from audience_reg.data.ingest.draft import Options
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from audience_reg.data.loading import cached, cached_draft, is_path, local_path, new_draft, put_all
 from audience_reg.data.schema import AUTHOR_COLUMNS, COLUMNS, FORMAT_VERSION, MANIFEST, UNKNOWN_ARTICLE, USER_COLUMNS
-from audience_reg.errors import InputError
+from audience_reg.data.values import number_ids, places
+from audience_reg.errors import InputError, require_choice
 from audience_reg.storage import hold, new_folder
 from audience_reg.storage.cache import Lease
 
@@ -72,15 +73,14 @@ class Corpus:
                 self.table("shares").filter(known | pc.field("article_id").isin(later))
             )
             self._tables["posts"] = InMemoryTable(self.table("posts").filter(known))
-        self.articles, self.shares, self.users, self.posts, self.follows = (
-            Dataset(table, fingerprint=f"{self.fingerprint}-{name}") for name, table in self._tables.items()
-        )
-        hold(folder, self, self.articles, self.shares, self.users, self.posts, self.follows)
+        datasets = [Dataset(table, fingerprint=f"{self.fingerprint}-{name}") for name, table in self._tables.items()]
+        self.articles, self.shares, self.users, self.posts, self.follows = datasets
+        hold(folder, self, *datasets)
         articles = self.table("articles")
         self.task = SINGLE_LABEL
         names = articles["label"]
         # An empty column only says how to head the sheets of `sample`.
-        if "labels" in articles.column_names and articles["labels"].null_count < len(articles):
+        if self.fills("labels"):
             self.task = MULTI_LABEL
             names = pc.list_flatten(articles["labels"])
         elif "target" in articles.column_names:
@@ -118,7 +118,7 @@ class Corpus:
         Example:
             >>> corpus = Corpus.load("corpus", unlabelled=["unknown"])
         """
-        unlabelled, classes = ([str(n) for n in ([x] if np.isscalar(x) else x or ())] for x in (unlabelled, classes))
+        unlabelled, classes = ([str(one)] if np.isscalar(one) else list(one or ()) for one in (unlabelled, classes))
         sheet = labels if is_path(labels) else None
         options = Options(columns, articles, sheet, unlabelled, classes)
         if is_path(data):
@@ -132,6 +132,7 @@ class Corpus:
             return data
         with new_draft(options) as draft:
             if isinstance(data, Corpus):
+                draft.name = data.name
                 draft.twitter_ids = data.twitter_ids
                 draft.joined = data.joined
                 draft.skipped.update(data.skipped)
@@ -143,8 +144,7 @@ class Corpus:
                 sources.put_parts("labels", sources.labels_at(local_path(labels)), draft)
             elif labels is not None:
                 draft.put_data("labels", labels)
-            name = data.name if isinstance(data, Corpus) else "corpus"
-            return cls(cached_draft(draft, name))._checked(name)
+            return cls(cached_draft(draft, "corpus"))._checked("corpus")
 
     @classmethod
     def read(cls, data: str | os.PathLike[str], options: Options) -> "Corpus":
@@ -183,8 +183,8 @@ class Corpus:
         """Write a corpus folder in Parquet. `directory` must be new or empty."""
         with new_folder(directory) as folder:
             for name in COLUMNS:
-                if self.table(name).num_rows:
-                    pq.write_table(self.table(name), folder / f"{name}.parquet", compression="zstd")
+                if table := self.table(name):
+                    pq.write_table(table, folder / f"{name}.parquet", compression="zstd")
             # Any release reads a corpus with one label an article. An early one would find no labels in the others.
             version = 1 if self.task == SINGLE_LABEL else FORMAT_VERSION
             manifest = {"format_version": version, "twitter_ids": self.twitter_ids, "skipped": self.skipped}
@@ -194,6 +194,11 @@ class Corpus:
     def table(self, name: str) -> pa.Table:
         """One of the five tables in Arrow, without a copy."""
         return self._tables[name].table
+
+    def fills(self, column: str) -> bool:
+        """Whether the articles have this column, with a value in some row."""
+        articles = self.table("articles")
+        return column in articles.column_names and articles[column].null_count < len(articles)
 
     def labels(self) -> np.ndarray:
         """The articles' labels, in the form that the task has.
@@ -205,13 +210,13 @@ class Corpus:
         articles = self.table("articles")
         names = pa.array(self.label_names, pa.string())
         if self.task == REGRESSION:
-            return articles["target"].fill_null(np.nan).to_numpy().copy()
+            return articles["target"].to_numpy().copy()
         if self.task == SINGLE_LABEL:
-            return pc.index_in(articles["label"], names).fill_null(-1).to_numpy().astype(np.int64)
+            return places(articles["label"], names).astype(np.int64)
         lists = articles["labels"].combine_chunks()
         found = np.zeros((len(lists), len(names)), np.float32)
-        found[pc.list_parent_indices(lists).to_numpy(), pc.index_in(pc.list_flatten(lists), names).to_numpy()] = 1
-        found[lists.is_null().to_numpy(zero_copy_only=False)] = np.nan
+        found[pc.list_parent_indices(lists), places(lists.flatten(), names)] = 1
+        found[np.asarray(lists.is_null())] = np.nan
         return found
 
     def text_column(self, rows: np.ndarray | None = None) -> pa.Array:
@@ -219,9 +224,9 @@ class Corpus:
         articles = self.table("articles").select(["title", "text"])
         every_row = np.arange(len(articles))
         if rows is not None and not np.array_equal(rows, every_row):
-            distinct, places = np.unique(rows, return_inverse=True)
+            distinct, order = np.unique(rows, return_inverse=True)
             # `take` would first copy all of the table's chunks into one.
-            return joined_texts(articles.filter(np.isin(every_row, distinct))).take(places)
+            return joined_texts(articles.filter(np.isin(every_row, distinct))).take(order)
         column = self._text_column()
         if column is None:
             column = joined_texts(articles)
@@ -240,16 +245,17 @@ class Corpus:
     @cached_property
     def share_offsets(self) -> np.ndarray:
         """The shares of article i are the rows `share_offsets[i]:share_offsets[i + 1]`."""
-        ids = self.table("articles")["id"].combine_chunks()
-        article = pc.index_in(self.table("shares")["article_id"], ids).to_numpy()
-        return np.searchsorted(article, np.arange(len(ids) + 1))
+        ids = self.table("articles")["id"]
+        return np.searchsorted(places(self.table("shares")["article_id"], ids), np.arange(len(ids) + 1))
+
+    def shared_articles(self) -> np.ndarray:
+        """The row of each share's article."""
+        return np.arange(len(self.articles)).repeat(np.diff(self.share_offsets))
 
     @cached_property
     def sharers(self) -> tuple[pa.Array, np.ndarray]:
         """The distinct ids of those who shared anything, sorted, and each share's place among them."""
-        numbered = self.table("shares")["user_id"].dictionary_encode().combine_chunks()
-        order = pc.sort_indices(numbered.dictionary)
-        return numbered.dictionary.take(order), np.argsort(order).astype(np.int32)[numbered.indices]
+        return number_ids(self.table("shares")["user_id"], pa.string())
 
     @cached_property
     def _copies_and_keys(self) -> tuple[np.ndarray, np.ndarray]:
@@ -283,7 +289,7 @@ def joined_texts(articles: pa.Table) -> pa.Array:
     title, text = (articles[name].cast(pa.large_string()) for name in ("title", "text"))
     if title.null_count < len(title):
         both = pc.binary_join_element_wise(title, text, pa.scalar("\n", pa.large_string()))
-        text = pc.if_else(title.is_null(), text, pc.if_else(pc.equal(text, ""), title, both))
+        text = pc.coalesce(pc.if_else(pc.equal(text, ""), title, both), text)
     return text.combine_chunks()
 
 
@@ -298,8 +304,7 @@ def join_corpora(corpora: Sequence[Corpus], users: str | None = None) -> Corpus:
     Example:
         >>> corpus = join_corpora([Corpus.load("monday"), Corpus.load("tuesday")], users="same")
     """
-    if users not in (None, "same", "separate"):
-        raise InputError(f'users is "{users}". Choose "same" or "separate".')
+    require_choice("way to join users", users, (None, "same", "separate"))
     if not corpora:
         raise InputError("There is no corpus to join. Pass at least one.")
     if len(corpora) == 1:
@@ -320,8 +325,6 @@ def join_corpora(corpora: Sequence[Corpus], users: str | None = None) -> Corpus:
         base = corpus.name.replace(":", "-")
         names.append(next(n for k in range(len(corpora)) if (n := f"{base}-{k + 1}" if k else base) not in names))
     first: dict[tuple[str, int], str] = {}
-    articles = [corpus.table("articles") for corpus in corpora]
-    filled = [{name for name in one.column_names if one[name].null_count < len(one)} for one in articles]
     with new_draft() as draft:
         draft.twitter_ids = users != "separate" and all(corpus.twitter_ids for corpus in corpora)
         draft.joined = list(dict.fromkeys(chain(names, *(corpus.joined for corpus in corpora))))
@@ -335,7 +338,8 @@ def join_corpora(corpora: Sequence[Corpus], users: str | None = None) -> Corpus:
             parts.append(_renamed(corpus, name, pa.array(ids), users == "separate", MULTI_LABEL in tasks))
         for table, pieces in zip(COLUMNS, zip(*parts, strict=True), strict=True):
             data = pa.concat_tables(pieces, promote_options="default")
-            lacking = [c for c in data.column_names if c.startswith("split") and not all(c in one for one in filled)]
+            splits = (name for name in data.column_names if name.startswith("split"))
+            lacking = [name for name in splits if not all(corpus.fills(name) for corpus in corpora)]
             draft.put_data(table, data.drop_columns(lacking)).stored = True
         return Corpus(cached_draft(draft, "+".join(names)))
 
@@ -360,7 +364,7 @@ def _renamed(corpus: Corpus, name: str, ids: pa.Array, separate: bool, lists: bo
         for column in columns.keys() & USER_COLUMNS.get(table, AUTHOR_COLUMNS) if separate else ():
             columns[column] = pc.binary_join_element_wise(name, columns[column], ":")
         if table == "shares":
-            columns["article_id"] = ids.take(np.repeat(np.arange(len(ids)), np.diff(corpus.share_offsets)))
+            columns["article_id"] = ids.take(corpus.shared_articles())
         if table == "articles":
             columns |= {"id": ids, "source": data["source"].fill_null(name)}
             if lists and corpus.task == SINGLE_LABEL:

@@ -23,14 +23,14 @@ def _words(text: str | None) -> list[str]:
     return _SHORT_LINK.sub("", text).split() or text.split()  # Twitter shortens the same link anew in each tweet
 
 
-def first_id(id_: str, ids: set[str]) -> str:
-    """The id under which an article was listed, before a second label made it "ID~2"."""
-    base = SECOND_LABEL.sub("", id_)
-    return base if base in ids else id_
+def first_ids(ids: list[str]) -> list[str]:
+    """The id under which each article was listed, before a second label made it "ID~2"."""
+    known = set(ids)
+    return [base if (base := SECOND_LABEL.sub("", id_)) in known else id_ for id_ in ids]
 
 
-def text_key(text: str) -> np.uint64:
-    return np.uint64(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little"))
+def text_key(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
 def copies_among(texts: pa.Array) -> np.ndarray:
@@ -53,21 +53,24 @@ def copy_groups(articles: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     that is a placeholder: a few words that fill much of the corpus, where the titles are the real texts.
     """
     ids = articles["id"].to_pylist()
-    known = set(ids)
     short = articles["text"].filter(pc.less(pc.utf8_length(articles["text"]), _SHORT_TEXT))
     counts = Counter(" ".join(_words(text)) for text in short.to_pylist())
     placeholders = {text for text, count in counts.items() if count > max(10, len(ids) / 20)}
-    first: dict[str | bytes, int] = {}
+    first: dict[str | int, int] = {}  # the first article with each id, and with each text's key
     links = []
-    keys = bytearray()
+    keys = []
     rows = (row for batch in articles.select(["title", "text"]).to_batches(1024) for row in batch.to_pylist())
-    for i, row in enumerate(progress("Finding copies", rows, total=len(ids))):
+    for i, (id_, row) in enumerate(zip(progress("Finding copies", first_ids(ids)), rows, strict=True)):
         title = _words(row["title"])
         body = _words(row["text"])
-        links.append((i, first.setdefault(first_id(ids[i], known), i)))
         texts = {" ".join(title + body), " ".join(body)} - {""} - (placeholders if title else set())
-        digests = [hashlib.sha256(text.encode()).digest() for text in sorted(texts, key=len)]
-        links += [(i, first.setdefault(digest, i)) for digest in digests]
-        keys += (digests[0] if digests else hashlib.sha256(ids[i].encode()).digest())[:8]
-    graph = coo_array((np.ones(len(links)), np.array(links).T), shape=(len(ids), len(ids)))
-    return connected_components(graph, directed=False)[1].astype(np.int64), np.frombuffer(keys, "<u8")
+        own = list(map(text_key, sorted(texts, key=len)))
+        links += [(i, first.setdefault(key, i)) for key in (id_, *own)]
+        keys.append(own[0] if own else text_key(ids[i]))
+    return linked_groups(np.array(links).T, len(ids)), np.array(keys, np.uint64)
+
+
+def linked_groups(links: np.ndarray, count: int) -> np.ndarray:
+    """A number for each of `count` things, the same for those that a chain of (2, n) `links` joins."""
+    graph = coo_array((np.ones(links.shape[1]), links), shape=(count, count))
+    return connected_components(graph, directed=False)[1].astype(np.int64)

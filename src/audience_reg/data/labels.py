@@ -133,11 +133,9 @@ class Task:
             numbers = [label for label in given if isinstance(label, int | float) and np.isfinite(label)]
             has_fractions = any(number % 1 for number in numbers)
             outputs = 1 if has_fractions else int(max([1, *numbers])) + 1
-        if kind:
-            return cls(kind, outputs)
         if outputs == 1:
-            return cls(REGRESSION, outputs)
-        return cls(MULTI_LABEL if widths else SINGLE_LABEL, outputs)
+            return cls(kind or REGRESSION, outputs)
+        return cls(kind or (MULTI_LABEL if widths else SINGLE_LABEL), outputs)
 
     @property
     def width(self) -> int:
@@ -185,10 +183,9 @@ class Task:
 
     def _as_table(self, labels: Sequence[Any] | np.ndarray) -> np.ndarray:
         """(n, width) floats, with NaN for what is missing."""
-        is_numeric = isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf"
-        if is_numeric and np.size(labels) == len(labels) * self.width:
-            return np.array(labels, np.float64).reshape(len(labels), self.width)
         values = np.full((len(labels), self.width), np.nan)
+        if isinstance(labels, np.ndarray) and labels.dtype.kind in "biuf" and labels.size == values.size:
+            return labels.astype(np.float64).reshape(values.shape)
         for row, label in enumerate(map(to_python, as_list(labels))):
             parts = label if isinstance(label, list | tuple) else [label]
             if any(isinstance(part, str) for part in parts):
@@ -220,9 +217,8 @@ class Task:
             raise InputError(f"`labels` holds {known.max():g}. Give 0 or 1 for each label.")
         if self.kind != SINGLE_LABEL:
             return
-        fractions = known[known % 1 > 0]
-        if len(fractions):
-            raise InputError(f"`labels` holds {fractions[0]:g}, no class number. For regression, set num_labels=1.")
+        for fraction in known[known % 1 > 0]:
+            raise InputError(f"`labels` holds {fraction:g}, no class number. For regression, set num_labels=1.")
         if (known >= self.outputs).any():
             raise InputError(
                 f"`labels` holds {known.max():g}, and there are {self.outputs} classes, numbered from 0. "
@@ -232,6 +228,7 @@ class Task:
 
 def _is_blank(parts: Sequence[Any]) -> bool:
     """Whether this stands for a whole unlabelled row: an empty list, or one missing or negative value."""
-    if len(parts) != 1:
-        return not parts
-    return is_missing(parts[0]) or parts[0] < 0
+    match parts:
+        case [only]:
+            return is_missing(only) or only < 0
+    return not parts

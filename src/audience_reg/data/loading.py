@@ -21,7 +21,7 @@ from audience_reg.data.ingest.draft import CorpusBuilder, Options
 from audience_reg.data.ingest.files import Files, one_file
 from audience_reg.data.ingest.layout import stem
 from audience_reg.data.schema import MANIFEST
-from audience_reg.errors import InputError
+from audience_reg.errors import InputError, require_choice
 from audience_reg.parallel import on_every_core
 from audience_reg.storage.cache import Lease, cache_folder, note_source, prune_cache, writing_to_cache
 from audience_reg.storage.writing import discard, file_digest, remove, stamp
@@ -52,8 +52,7 @@ def _entry(build: Callable[[Path], object], origin: Path | None, state: str, *mo
 
 @contextmanager
 def new_draft(options: Options = Options()) -> Iterator[CorpusBuilder]:  # noqa: B008 (it is frozen)
-    if options.articles not in ("posts", "links"):
-        raise InputError(f'articles is "{options.articles}". Choose "posts" or "links".')
+    require_choice("kind of articles", options.articles, ("posts", "links"))
     with opening(), writing_to_cache(), Lease(cache_folder("scratch") / uuid.uuid4().hex) as scratch:
         scratch.mkdir(mode=0o700)
         try:

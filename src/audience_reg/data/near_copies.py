@@ -6,10 +6,10 @@ A model that trained on one knows the others, so they must stay on one side of a
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.sparse import coo_array, csr_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse import csr_array
 
 from audience_reg.data.corpus import Corpus
+from audience_reg.data.duplicates import linked_groups
 from audience_reg.data.labels import is_labelled
 from audience_reg.storage.memo import memoize
 
@@ -35,13 +35,9 @@ def near_copies(corpus: Corpus) -> np.ndarray:
     labelled = is_labelled(corpus.labels())
     rows = np.arange(len(copies)) if len(copies) <= ALL_READ_UP_TO else np.flatnonzero(labelled)[:MOST_READ]
     rows = rows[np.unique(copies[rows], return_index=True)[1]]
-    first, second = _alike(_word_pairs(corpus.text_column(rows)))
-    if not len(first):
-        return copies
-
+    links = _alike(_word_pairs(corpus.text_column(rows)))
     count = copies.max() + 1
-    links = coo_array((np.ones(len(first)), (copies[rows[first]], copies[rows[second]])), shape=(count, count))
-    groups = connected_components(links, directed=False)[1].astype(np.int64)
+    groups = linked_groups(copies[rows[links]], count)
     texts_labelled = np.bincount(groups[np.unique(copies[labelled])], minlength=count)
     is_template = texts_labelled > max(LARGEST_GROUP * texts_labelled.sum(), ALWAYS_A_GROUP)
     groups = np.where(is_template[groups], count + np.arange(count), groups)
@@ -63,12 +59,12 @@ def _word_pairs(texts: pa.Array) -> csr_array:
     return counts.sign()
 
 
-def _alike(pairs: csr_array) -> tuple[np.ndarray, np.ndarray]:
-    """The two ends of links between rows that are alike. MinHash proposes them, and each is then checked."""
+def _alike(pairs: csr_array) -> np.ndarray:
+    """(2, n): the two ends of links between rows that are alike. MinHash proposes them, and each is then checked."""
     sizes = np.diff(pairs.indptr)
     rows = np.flatnonzero(sizes)
     if not len(rows):
-        return rows, rows
+        return np.zeros((2, 0), int)
     rng = np.random.default_rng(0)
     proposed = []
     for _ in range(BANDS):
@@ -77,10 +73,9 @@ def _alike(pairs: csr_array) -> tuple[np.ndarray, np.ndarray]:
             hashes = rng.integers(2**32, size=pairs.shape[1], dtype=np.uint32)
             keys = keys * np.uint64(1_000_003) + np.minimum.reduceat(hashes[pairs.indices], pairs.indptr[rows])
         _, leaders, buckets = np.unique(keys, return_index=True, return_inverse=True)
-        links = np.column_stack([rows[leaders[buckets]], rows])
-        proposed.append(links[links[:, 0] != links[:, 1]])
+        partners = rows[leaders[buckets]]
+        proposed.append(np.stack([partners, rows])[:, partners != rows])
 
-    first, second = np.unique(np.vstack(proposed), axis=0).T
+    first, second = links = np.unique(np.hstack(proposed), axis=1)
     common = pairs[first].multiply(pairs[second]).sum(axis=1)
-    is_alike = common >= ALIKE * (sizes[first] + sizes[second] - common)
-    return first[is_alike], second[is_alike]
+    return links[:, common >= ALIKE * (sizes[first] + sizes[second] - common)]

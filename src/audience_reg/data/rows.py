@@ -23,7 +23,7 @@ from audience_reg.data.ingest.layout import is_table_file
 from audience_reg.data.ingest.table_files import bare_lines
 from audience_reg.data.ingest.tables import PART, arrow_batches, write_table
 from audience_reg.data.loading import cached, is_path, is_url, local_path, new_draft, put_all
-from audience_reg.data.readers import is_dump
+from audience_reg.data.readers import dumps_in, is_dump
 from audience_reg.data.schema import arrow_schema
 from audience_reg.storage import cache_entry, hold
 from audience_reg.storage.writing import discard
@@ -126,7 +126,7 @@ def read_shares(source: Any, columns: Mapping[str, str] | None = None) -> pa.Tab
             sources.put_parts("shares", one_file(path), draft)
         elif Path(source).expanduser().is_dir():
             files = sources.shares_in(local_path(source))
-            if not any(is_dump(files.path(name), options) for name in files.names):
+            if not any(dumps_in(files, options)):
                 sources.put_parts("shares", files, draft)
         if not draft.parts["shares"]:
             return Corpus.read(source, options).table("shares")

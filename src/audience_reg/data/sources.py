@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from audience_reg.data.ingest import remote, samples
@@ -25,7 +26,7 @@ from audience_reg.data.ingest.layout import (
 )
 from audience_reg.data.ingest.table_files import ENDING, sheet_names
 from audience_reg.data.ingest.tables import StagedTable
-from audience_reg.data.readers import is_dump, read_dumps, read_public_set
+from audience_reg.data.readers import dumps_in, is_dump, read_dumps, read_public_set
 from audience_reg.data.schema import COLUMNS, FORMAT_VERSION, MANIFEST, READ
 from audience_reg.errors import InputError
 from audience_reg.storage import check_version
@@ -76,8 +77,10 @@ class File(Source):
                 draft.name = _home(archive).partition("/")[0]
             _read_folder(archive, draft)
         elif self.url and not (is_table_file(self.name) or is_dump(path, draft.options)):
-            problem = f"{self.url} did not give a tar or zip archive, a table or a dump."
-            raise InputError(f"{problem} Use the link to the file, not to a web page about it.")
+            raise InputError(
+                f"{self.url} did not give a tar or zip archive, a table or a dump. "
+                "Use the link to the file, not to a web page about it."
+            )
         else:
             _read_one_file(self.files, draft)
 
@@ -204,7 +207,7 @@ def _has_articles(files: Files, layout: Layout, options: Options) -> bool:
 
 def _has_dump(files: Files, options: Options) -> bool:
     names = sorted(files.names, key=lambda name: name.count("/"))
-    return any(is_dump(files.path(name), options) for name in names[:_MOST_SNIFFED])
+    return any(dumps_in(files.only(names[:_MOST_SNIFFED]), options))
 
 
 def homes(files: Files) -> list[str]:
@@ -271,8 +274,9 @@ def _read_one_file(file: Files, draft: CorpusBuilder) -> None:
 def _read_corpus(files: Files, home: str, draft: CorpusBuilder) -> None:
     """Our own tables. If `Corpus.save` wrote some of them, it wrote a manifest too."""
     name = home + MANIFEST
-    match name in files.names and files.json(name):
-        case {"format_version": version} as manifest:
+    manifest: Any = name in files.names and files.json(name)
+    match manifest:
+        case {"format_version": version}:
             check_version(files.root, version, FORMAT_VERSION)
             skipped = manifest.get("skipped", {})
             if not isinstance(skipped, dict) or not all(isinstance(count, int) for count in skipped.values()):

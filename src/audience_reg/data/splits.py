@@ -11,10 +11,10 @@ import pandas as pd
 
 from audience_reg.data.corpus import Corpus
 from audience_reg.data.duplicates import text_key
-from audience_reg.data.labels import SINGLE_LABEL, hide, is_labelled, strata
+from audience_reg.data.labels import SINGLE_LABEL, can_learn, hide, is_labelled, strata
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.schema import PARTS
-from audience_reg.errors import InputError
+from audience_reg.errors import InputError, require_choice
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +74,8 @@ def make_splits(
         >>> [split] = make_splits(corpus, "stratified", test_size=0.2)
         >>> test_labels = corpus.labels()[split.test]
     """
-    if method not in SPLIT_METHODS and not method.startswith("given:"):
-        raise InputError(f'There is no split method "{method}". Choose from {", ".join(SPLIT_METHODS)}, given:NAME.')
+    if not method.startswith("given:"):
+        require_choice("split method", method, (*SPLIT_METHODS, "given:NAME"))
     if not (test_size > 0 and validation_size >= 0 and test_size + validation_size < 1):
         raise InputError("test_size must be above 0, validation_size at least 0, and their sum below 1.")
     if folds < 2 and method.endswith("kfold"):
@@ -84,7 +84,7 @@ def make_splits(
         found = f'only the label "{corpus.label_names[0]}"' if corpus.label_names else "no labels"
         raise InputError(f'{corpus.name} has {found}. Give the articles a "label" column with two classes or more.')
     if method == "auto":
-        method = "given" if corpus.table("articles")["split"].null_count < len(corpus.articles) else "stratified"
+        method = "given" if corpus.fills("split") else "stratified"
     kind = _Splitter if version > 1 else _SplitterByPosition
     copies = near_copies(corpus) if version > 2 and keep_duplicates_together else corpus.copies
     splitter = kind(
@@ -140,7 +140,7 @@ class _Splitter:
 
     def _column(self, name: str, method: str) -> pd.Series:
         articles = self.corpus.table("articles")
-        if name not in articles.column_names or articles[name].null_count == len(articles):
+        if not self.corpus.fills(name):
             others = [f"given:{column[6:]}" for column in articles.column_names if column.startswith("split_")]
             raise InputError(
                 f'The split "{method}" needs a "{name}" column in the articles, and {self.corpus.name} has none. '
@@ -151,15 +151,18 @@ class _Splitter:
     def _order(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
         return np.argsort(self._luck(units, ids, draw), kind="stable")
 
+    @cached_property
+    def unit_keys(self) -> np.ndarray:
+        """A hash of each unit's text."""
+        keys = self.corpus.text_keys
+        if self.together:
+            return pd.Series(keys).groupby(self.units).min().to_numpy()
+        return keys + _mix(pd.Series(keys).groupby(keys).cumcount().to_numpy(np.uint64))  # copies part as if by chance
+
     def _luck(self, units: np.ndarray, ids: np.ndarray, draw: int) -> np.ndarray:
         """A random 64-bit number for each of these units, which is the same whatever else the corpus holds."""
-        keys = self.corpus.text_keys if units is self.units else self.group_keys
-        if units is self.units and not self.together:  # copies must fall apart as if by chance
-            keys = keys + _mix(pd.Series(keys).groupby(keys).cumcount().to_numpy().astype(np.uint64))
-        rows = units >= 0
-        lowest = np.full(units.max() + 1, 2**64 - 1, np.uint64)
-        np.minimum.at(lowest, units[rows], keys[rows])
-        return _mix(lowest[ids] ^ text_key(f"{self.seed} {draw}"))
+        keys = self.unit_keys if units is self.units else self.group_keys
+        return _mix(keys[ids] ^ np.uint64(text_key(f"{self.seed} {draw}")))
 
     def _counts(self, units: np.ndarray, pool: np.ndarray, draw: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The units with a labelled article in `pool`, in random order, and their articles per class."""
@@ -172,13 +175,15 @@ class _Splitter:
 
     def _sample(self, pool: np.ndarray, share: float, draw: int = 1, loosely: bool = False) -> np.ndarray:
         """About `share` of each class, drawn from `pool` in whole units. Every class keeps a unit for training."""
+        if not share:
+            return np.zeros_like(pool)
         ids, counts = self._counts(self.units, pool, draw)
-        room = np.maximum(np.round(self.totals * share), 1) if share else np.zeros(len(self.totals))
+        room = np.round(self.totals * share).clip(1)
         if loosely:
             # An exact count would push old articles out as new ones come, which a small test set feels. So it takes
             # those whose own luck is good enough, as long as that is within two articles of the count.
             lucky = counts[self._luck(self.units, ids, draw) < share * 2.0**64].sum(0)
-            slack = np.where(room <= _SMALL, np.minimum((room + 1) // 4, 2), 0)
+            slack = np.where(room <= _SMALL, ((room + 1) // 4).clip(max=2), 0)
             room = lucky.clip(room - slack, room + slack)
         room = np.minimum(room, counts.sum(0) - 1).clip(0)
         chosen = np.zeros(len(ids), bool)
@@ -188,9 +193,9 @@ class _Splitter:
                 room -= count
                 if not room.any():
                     break
-        for label in range(len(self.totals)) if share else ():
+        for of_class in counts.T:
             # A class whose every text has more copies than there is room for still has to be tested.
-            holders = np.flatnonzero(counts[:, label])
+            holders = np.flatnonzero(of_class)
             if len(holders) > 1 and not chosen[holders].any():
                 chosen[holders[counts[holders].sum(1).argmin()]] = True
         return pool & self.labelled & np.isin(self.units, ids[chosen])
@@ -222,9 +227,9 @@ class _Splitter:
             if (counts[i] > room[fold[i]].clip(0)).any():
                 fold[i] = (room @ counts[i]).argmax()
             room[fold[i]] -= counts[i]
-        for label in range(len(self.totals)):
-            singles = np.flatnonzero((sizes == 1) & (counts[:, label] == 1))
-            places = np.repeat(np.arange(self.folds), room[:, label].clip(0))
+        for of_class, left in zip(counts.T, room.T, strict=True):
+            singles = np.flatnonzero((sizes == 1) & (of_class == 1))
+            places = np.arange(self.folds).repeat(left.clip(0))
             fold[singles] = places[np.arange(len(singles)) * len(places) // max(len(singles), 1)]
         if len(np.unique(fold)) < self.folds:
             return self._deal(self.units, self.labelled)
@@ -246,7 +251,7 @@ class _Splitter:
     def _read_groups(self, method: str) -> dict[str, int]:
         """Number each article's group (-1 for none, which only trains). Gives the numbers of those that have labels."""
         self.groups, names = pd.factorize(self._column("group", method), sort=True)
-        self.group_keys = np.array(list(map(text_key, names)), np.uint64)[self.groups]
+        self.group_keys = np.array(list(map(text_key, names)), np.uint64)
         present = {names[group]: group for group in np.unique(self.groups[self.labelled]) if group >= 0}
         if len(present) < 2:
             raise InputError(f"{self.corpus.name} has labels in fewer than two groups. Use a stratified split.")
@@ -287,12 +292,13 @@ class _Splitter:
         if undated := times.isna().sum():
             logger.warning("%s: the split by time leaves out %d articles without a time", self.corpus.name, undated)
         known = times[self.labelled].dropna().sort_values()
-        if known.nunique() < 2:
+        distinct = known.unique()
+        if len(distinct) < 2:
             raise InputError(f"{self.corpus.name} has fewer than two distinct times with labels. Use another split.")
-        second = known[known > known.iloc[0]].iloc[0]  # equal times stay together, and the first always trains
         n_test = max(round(len(known) * self.test_size), 1)
         n_held = min(n_test + round(len(known) * self.validation_size), len(known))
-        test, held = ((times >= max(known.iloc[-n], second)).to_numpy() for n in (n_test, n_held))
+        # Equal times stay together, and the first always trains.
+        test, held = ((times >= max(known.iloc[-n], distinct[1])).to_numpy() for n in (n_test, n_held))
         return [replace(self._finish("time", test, held & ~test, times.notna().to_numpy()), cut=times[test].min())]
 
     def given(self, method: str) -> list[Split]:
@@ -319,8 +325,7 @@ class _Splitter:
             level = logging.DEBUG if name.startswith("fold-") else logging.INFO  # or each fold would say it
             logger.log(level, "%d copies of held-out texts are left out of training (%s split).", dropped, name)
         train = train & ~leaking
-        taught = self.corpus.labels()[train & self.labelled]
-        if not test.any() or (taught == taught[:1]).all():
+        if not (test.any() and can_learn(self.corpus.labels()[train])):
             kinds = "classes" if self.corpus.task == SINGLE_LABEL else "different labels"
             lack = f"fewer than two {kinds} to train on" if test.any() else "no labelled article to test on"
             raise InputError(

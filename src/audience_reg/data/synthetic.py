@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from audience_reg.data.corpus import Corpus
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
-from audience_reg.errors import InputError
+from audience_reg.data.labels import MULTI_LABEL, PROBLEM_TYPES, REGRESSION, SINGLE_LABEL
+from audience_reg.errors import InputError, require_choice
 
 _CUES = 60  # words that point to one class: too many to learn from a few labels
 _FILLERS = 200
@@ -34,8 +34,7 @@ def synthetic_corpus(
     With `task="multi_label"`, a third of the articles have a second class, which takes half their words and sharers.
     With `task="regression"`, every article is a blend of the first and the last class, and `target` says how much.
     """
-    if task not in (SINGLE_LABEL, MULTI_LABEL, REGRESSION):
-        raise InputError(f'There is no task "{task}". Choose from {SINGLE_LABEL}, {MULTI_LABEL}, {REGRESSION}.')
+    require_choice("task", task, PROBLEM_TYPES)
     n_users = max(n_articles // 2, 20 * n_classes) if n_users is None else n_users
     if not (2 <= n_classes <= min(n_articles, n_users, 50) and 0 <= audience_signal <= 1 and 0 <= text_signal <= 1):
         raise InputError(

@@ -9,9 +9,10 @@ import pandas as pd
 import pyarrow as pa
 from scipy.sparse import block_array, csr_array
 
-from audience_reg.errors import InputError
+from audience_reg.data.values import places
+from audience_reg.errors import InputError, require_choice
 from audience_reg.graph.files import Json, Saved
-from audience_reg.graph.follow_graph import NO_IDS, RELATIONS, TEXT, FollowGraph, as_text, places
+from audience_reg.graph.follow_graph import NO_IDS, RELATIONS, TEXT, FollowGraph, as_text
 from audience_reg.graph.methods.deepwalk import deepwalk
 from audience_reg.graph.methods.networks import Tensors, cluster_gcn_batches, graphsage_batches, layer
 from audience_reg.graph.methods.prone import prone
@@ -20,7 +21,6 @@ from audience_reg.graph.settings import (
     NetworkSettings,
     ProNESettings,
     make_settings,
-    require_choice,
     require_count,
 )
 from audience_reg.graph.sparse import degrees, induced, neighbour_mean, selection

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from audience_reg.errors import InputError
-from audience_reg.graph.settings import require_choice
+from audience_reg.data.values import number_ids, places
+from audience_reg.errors import InputError, require_choice
 from audience_reg.graph.sparse import edge_counts, from_pairs, induced
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class FollowGraph:
         if followers.type != followees.type:
             followers = followers.cast(TEXT)
             followees = followees.cast(TEXT)
-        ids, numbers = _number(pa.chunked_array(followers.chunks + followees.chunks))
+        ids, numbers = number_ids(pa.chunked_array(followers.chunks + followees.chunks), TEXT)
         sources, targets = np.split(numbers, 2)
         edges = csr_array((sources != targets, (sources, targets)), (len(ids), len(ids)))
         edges.eliminate_zeros()
@@ -64,8 +64,8 @@ class FollowGraph:
         Articles are nodes of their own, so an audience of n costs n edges where a clique would cost n².
         """
         users, articles = _columns(user_ids=user_ids, article_ids=article_ids)
-        users, rows = _number(users)
-        articles, columns = _number(articles)
+        users, rows = number_ids(users, TEXT)
+        articles, columns = number_ids(articles, TEXT)
         return cls(users, from_pairs(rows, columns, (len(users), len(articles))), articles)
 
     @classmethod
@@ -79,8 +79,7 @@ class FollowGraph:
             return cls.from_edges(follows["follower"], follows["followee"])
         shares = corpus.table("shares").select(["user_id", "article_id"])
         if rows is not None:
-            articles = corpus.table("articles")["id"].take(np.asarray(rows, np.int64))
-            shares = shares.filter(pc.is_in(shares["article_id"], articles))
+            shares = shares.filter(np.isin(corpus.shared_articles(), rows))
         if not len(shares):
             raise InputError(f"{corpus.name} has no shares of training articles to build a graph from. Add `shares`.")
         return cls.from_shares(shares["user_id"], shares["article_id"])
@@ -164,22 +163,6 @@ def _columns(**named: Any) -> list[pa.ChunkedArray]:
     return [first, second]
 
 
-def _number(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
-    """The distinct ids as sorted text, and each row's place among them.
-
-    Sorting as text makes the numbering, and so a fit, the same for any order of rows and either type of id.
-    """
-    encoded = column.dictionary_encode().combine_chunks()
-    text = encoded.dictionary.cast(TEXT)
-    numbers = pc.subtract(pc.rank(text), 1).cast(pa.int32())
-    return text.sort(), numbers.take(encoded.indices).to_numpy()
-
-
-def places(wanted: pa.Array, ids: pa.Array) -> np.ndarray:
-    """Where each wanted id stands in `ids`; -1 if nowhere."""
-    return pc.index_in(wanted, ids).fill_null(-1).to_numpy()
-
-
 def as_text(values: Any, name: str) -> pa.Array:
     return _id_column(values, name).cast(TEXT).combine_chunks()
 
@@ -200,7 +183,7 @@ def _id_column(values: Any, name: str) -> pa.ChunkedArray:
     is_text = column.type in (pa.string(), TEXT)
     missing = pc.equal(column, "").fill_null(True) if is_text else column.is_null()
     if pc.any(missing).as_py():
-        raise InputError(f"{name}[{pc.index(missing, True).as_py()}] is empty. Drop the rows that have no id.")
+        raise InputError(f"{name}[{pc.index(missing, True)}] is empty. Drop the rows that have no id.")
     if not is_text and not pa.types.is_integer(column.type):
         raise InputError(
             f"{name} holds {column.type} values, but ids are strings or integers: long ids lose digits as floats. "

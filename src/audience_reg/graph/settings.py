@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from audience_reg.errors import InputError
+from audience_reg.errors import InputError, require_choice
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,6 @@ PAPER: dict[str, dict[str, Any]] = {
 }
 
 
-def require_choice(name: str, value: Any, choices: Any) -> None:
-    if value not in list(choices):
-        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(map(str, choices))}.")
-
-
 def require_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -86,15 +81,14 @@ def make_settings(method: str, preset: str | None, given: dict[str, Any]) -> Set
     chosen = dict(PAPER.get(method, {})) if preset else {}
     for name, value in given.items():
         require_choice(f"{method} setting", name, vars(kind()))
-        default = getattr(kind, name)
-        if isinstance(default, bool):
-            chosen[name] = bool(value)
-        elif isinstance(default, float):
-            if not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise InputError(f"{name} must be a positive number, not {value!r}.")
-            chosen[name] = float(value)
-        elif name == "max_steps" and value is None:
-            chosen[name] = None
-        else:
-            chosen[name] = require_count(name, value, 2 if name in ("walk_length", "batch_size", "cluster_size") else 1)
+        match getattr(kind, name):  # the default shows what kind of value it takes
+            case bool():
+                value = bool(value)
+            case float():
+                if not isinstance(value, int | float) or not 0 < value < math.inf:
+                    raise InputError(f"{name} must be a positive number, not {value!r}.")
+                value = float(value)
+            case _ if value is not None or name != "max_steps":
+                value = require_count(name, value, 2 if name in ("walk_length", "batch_size", "cluster_size") else 1)
+        chosen[name] = value
     return kind(**chosen)

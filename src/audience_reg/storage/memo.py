@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import psutil
 import pyarrow as pa
-from scipy import sparse
+from scipy.sparse import csr_array, csr_matrix
 
 from audience_reg.parallel import switched_on
 
@@ -72,36 +72,45 @@ def _remember(key: str, result: object) -> None:
 
 
 def _bytes_of(value: Any) -> Iterator[Any]:
-    if value is None or isinstance(value, str | int | float | np.generic):
-        yield f"{value!r},".encode()
-    elif isinstance(value, tuple | list):
-        yield f"{len(value)}:".encode()
-        for item in value:
-            yield from _bytes_of(item)
-    elif isinstance(value, Mapping):
-        yield from _bytes_of(list(value.items()))
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        yield from _bytes_of((value.shape, str(value.dtype)))
-        yield np.ascontiguousarray(value).data
-    elif sparse.issparse(value) and value.format == "csr":
-        yield from _bytes_of((value.shape, value.indptr, value.indices, value.data))
-    elif isinstance(value, pa.ChunkedArray):
-        yield from _bytes_of(value.chunks)
-    elif isinstance(value, pa.Array):
-        yield from _bytes_of((str(value.type), len(value), value.offset))
-        yield from filter(None, value.buffers())
-    elif hasattr(value, "fingerprint"):
-        yield from _bytes_of(value.fingerprint)
-    elif dataclasses.is_dataclass(value):
-        yield from _bytes_of((type(value).__name__, vars(value)))
-    else:
-        raise TypeError(f"A {type(value).__name__} cannot be hashed by its content.")
+    match value:
+        case None | str() | int() | float() | np.generic():
+            yield f"{value!r},".encode()
+        case tuple() | list():
+            yield f"{len(value)}:".encode()
+            for item in value:
+                yield from _bytes_of(item)
+        case np.ndarray() if value.dtype != object:
+            yield from _bytes_of((value.shape, str(value.dtype)))
+            yield np.ascontiguousarray(value).data
+        case pa.Array():
+            yield from _bytes_of((str(value.type), len(value), value.offset))
+            yield from filter(None, value.buffers())
+        case _:
+            yield from _bytes_of(_content_of(value))
+
+
+def _content_of(value: Any) -> Any:
+    """A compound value as simpler ones."""
+    match value:
+        case Mapping():
+            return list(value.items())
+        case csr_array() | csr_matrix():
+            return value.shape, value.indptr, value.indices, value.data
+        case pa.ChunkedArray():
+            return value.chunks
+        case object(fingerprint=fingerprint):
+            return fingerprint
+        case _ if dataclasses.is_dataclass(value):
+            return type(value).__name__, vars(value)
+    raise TypeError(f"A {type(value).__name__} cannot be hashed by its content.")
 
 
 def _size_of(value: Any) -> int:
-    if hasattr(value, "nbytes"):
-        return int(value.nbytes)
-    if isinstance(value, tuple):
-        return sum(map(_size_of, value))
-    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return sum(map(_size_of, parts.values()))
+    match value:
+        case object(nbytes=size):
+            return int(size)
+        case tuple():
+            return sum(map(_size_of, value))
+        case dict(parts) | object(__dict__=parts):
+            return _size_of(tuple(parts.values()))
+    return 0

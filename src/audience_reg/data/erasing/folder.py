@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 from itertools import filterfalse
-from operator import methodcaller
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -27,9 +26,9 @@ from audience_reg.data.ingest.files import DAMAGED, check_unpacked, holds_severa
 from audience_reg.data.ingest.layout import find_tables
 from audience_reg.data.ingest.samples import was_sampled
 from audience_reg.data.ingest.table_files import rewrite_table, rewrite_text
-from audience_reg.data.ingest.tables import Edit, StagedTable, arrow_batches
+from audience_reg.data.ingest.tables import Edit, StagedTable, all_rows, arrow_batches
 from audience_reg.data.loading import local_path, new_draft
-from audience_reg.data.readers import is_dump
+from audience_reg.data.readers import dumps_in, is_dump
 from audience_reg.data.readers.activity import DUMP_USERS
 from audience_reg.data.schema import AUTHOR_COLUMNS, USER_COLUMNS, plain
 from audience_reg.errors import InputError
@@ -90,8 +89,8 @@ def erase_users(
     with Swaps(dry_run) as swaps:
         removed, found, left, shared_names = prepare_corpus(path, swaps.open(path), wanted, columns, skip)
         swaps.commit()
-    if wanted - found:
-        logger.warning("%s has no user with the id %s", folder, ", ".join(map(repr, sorted(wanted - found))))
+    if unknown := sorted(wanted - found):
+        logger.warning("%s has no user with the id %s", folder, ", ".join(map(repr, unknown)))
     if shared_names:
         logger.warning("%s: %s", SHARED_NAMES, ", ".join(sorted(shared_names)))
     for file in left:
@@ -113,7 +112,7 @@ def prepare_corpus(
     options = Options(columns)
     source = sources.local(path, options)
     files = source.files = source.files.without(filter(is_skipped, source.files.names))
-    is_ours = (sources.homes(files) or _dumps(source, options)) if path.is_dir() else not holds_several(path)
+    is_ours = (sources.homes(files) or any(dumps_in(files, options))) if path.is_dir() else not holds_several(path)
     if not is_ours:
         raise InputError(f"{path} holds neither our tables nor a platform's dump, so we cannot rewrite it. {_CONVERT}")
     swap.watch([*files.names, *source.beside.names])
@@ -128,12 +127,8 @@ def prepare_corpus(
     for name in sorted(set(sources.local(path, options).files.names) - {*present, *files.names}):
         if find_tables([name]).parts or is_dump(root / name, options):
             raise InputError(f"{root / name} arrived meanwhile. Stop what writes to the folder, and erase again.")
-    others = [name for name in sorted({*present, *read}) if not is_skipped(name)]
+    others = sorted(filterfalse(is_skipped, {*present, *read}))
     return Findings(removed, editor.found, _still_naming(editor, others, read, swap), editor.names.shared)
-
-
-def _dumps(source: sources.Source, options: Options) -> list[str]:
-    return [name for name in source.files.names if is_dump(source.files.path(name), options)]
 
 
 class Survey:
@@ -163,10 +158,10 @@ class Survey:
                         self._note_users(name, _values(raw, title, "user_id"))
                     authors += [_values(raw, columns.titles[c], c) for c in AUTHOR_COLUMNS if c in columns.titles]
         if "shares" in draft.queries:
-            self.dumps = [name for name in _dumps(source, draft.options) if name not in self.tables]
+            self.dumps = list(dumps_in(source.files.without(self.tables), draft.options))
             self._note_users("A dump", DUMP_USERS)
             query = "SELECT id FROM dump_posts WHERE user_id IN (FROM erased)"
-            self.posts = {id_ for (id_,) in draft.db.execute(query).fetchall()}
+            self.posts = {id_ for (id_,) in all_rows(draft.db, query)}
             self.posts |= {alias for alias, id_ in draft.aliases.items() if id_ in self.posts}
         for query in authors:  # a column of authors holds ids, and no handles, if one of them is a user's id
             draft.db.execute(f"INSERT INTO everyone FROM ({query}) WHERE EXISTS ({query} INTERSECT FROM everyone)")
@@ -184,8 +179,8 @@ class Survey:
     def users_called(self, name: str) -> list[str]:
         """The user ids that spell this name, in any case."""
         names, ids = self._by_name
-        key = methodcaller("as_py")
-        return ids[bisect_left(names, name.lower(), key=key) : bisect_right(names, name.lower(), key=key)].to_pylist()
+        start, end = (find(names, name.lower(), key=str) for find in (bisect_left, bisect_right))
+        return ids[start:end].to_pylist()
 
 
 def _values(raw: StagedTable, title: str, column: str) -> str:
@@ -212,13 +207,14 @@ def _rewrite_all(survey: Survey, swap: Swap, editor: Editor) -> dict[str, int]:
     while name := next((name for name in names if knowledge.get(name) != editor.knowledge), None):
         knowledge[name] = editor.knowledge
         editor.start_file()
-        (swap.new / name).parent.mkdir(parents=True, exist_ok=True)
-        if _rewrite(swap.folder / name, swap.new / name, name, survey, editor):
+        new = swap.new / name
+        new.parent.mkdir(parents=True, exist_ok=True)
+        if _rewrite(swap.folder / name, new, name, survey, editor):
             removed[name] = editor.removed
         else:
             removed.pop(name, None)
-            (swap.new / name).unlink(missing_ok=True)
-        teaches[name] = editor.lessons > 0 or (kinds[name] == "dump" and bool(survey.posts))
+            new.unlink(missing_ok=True)
+        teaches[name] = editor.has_learned or (name in survey.dumps and bool(survey.posts))
     # What shows an article or a handle to be theirs goes last, so that a run after a kill can learn it again.
     for name in sorted(removed, key=lambda name: (teaches[name], -names.index(name))):
         swap.add(name)
@@ -247,7 +243,7 @@ def _rewrite(path: Path, new: Path, name: str, survey: Survey, editor: Editor) -
 
 def _require_absent(name: str, raw: StagedTable, edit: Edit) -> None:
     """A workbook's links, formulas and formats would not survive its rewriting."""
-    for cells in raw.db.execute(f"FROM {raw.table}").fetchall():
+    for cells in raw.select("*"):
         row = dict(zip(raw.header, cells, strict=True))
         if edit.may_concern(" ".join(map(str, cells))) and edit.row(row) != row:
             raise InputError(
@@ -261,7 +257,7 @@ def _check(source: sources.Source, swap: Swap, before: Survey, removed: dict[str
     options = before.draft.options
     for files in (source.files, source.beside):
         files.elsewhere = {name: swap.path(name) for name in files.names}
-    if before.dumps and not _dumps(source, options):
+    if before.dumps and not any(dumps_in(source.files, options)):
         return  # they were all that the dumps held
     try:
         with new_draft(options) as draft:

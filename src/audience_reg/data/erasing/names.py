@@ -39,11 +39,12 @@ _WORD_BYTES = bytes(byte if chr(byte).isalnum() and byte < 128 else 32 for byte 
 
 def as_id(value: Any) -> str:
     """A cell's value as a corpus holds it, or "" if it can be no id."""
-    if isinstance(value, bytes):
-        text = value.decode(errors="replace")
-        value = text if text.isprintable() and "\ufffd" not in text else value.hex()
-    if value is None or isinstance(value, bool | list | dict):
-        return ""
+    match value:
+        case None | bool() | list() | dict():
+            return ""
+        case bytes():
+            text = value.decode(errors="replace")
+            value = text if text.isprintable() and "\ufffd" not in text else value.hex()
     text = str(value).strip(" \t\r\n\u00a0")
     return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", text) else text
 
@@ -74,7 +75,7 @@ class Names:
         self.handles = set(map(as_handle, self.ids))
         self.learned: set[str] = set()  # the handles that their own records gave
         self.shared: set[str] = set()  # those that someone else has too, which are no longer among the others
-        self._on_mastodon = {as_handle(id_): id_ for id_ in self.ids if "@" in as_handle(id_)}
+        self._on_mastodon = {handle: id_ for id_ in self.ids if "@" in (handle := as_handle(id_))}
         self._prefixes = re.compile("(?:{})*".format("|".join(re.escape(f"{name}:") for name in joined)))
 
     def id_in(self, value: Any) -> str | None:
@@ -82,8 +83,8 @@ class Names:
         id_ = as_id(value)
         if id_ in self.ids:
             return id_
-        if id_.startswith("http") and as_handle(id_) in self._on_mastodon:
-            return self._on_mastodon[as_handle(id_)]
+        if id_.startswith("http") and (theirs := self._on_mastodon.get(as_handle(id_))):
+            return theirs
         id_ = self._prefixes.sub("", id_, count=1)
         return id_ if id_ in self.ids and not COUNTED.fullmatch(id_) else None
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
+from functools import reduce
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -26,8 +27,8 @@ _HANDLES = ("handle", "username", "screenname")
 _PHRASE = re.compile(r"\w+(?: \w+){2,7}")  # every format spells such a run of words alike
 _FIRST_AUTHOR = re.compile(r'"(?:did|author|author_id)":\s*"([^"]+)"')
 _ACCOUNTS = ("author", "user", "account", "actor", "by")
-# A record goes with what stands under these keys: it wraps that, or only points at it.
-_WRAPPED = ("payload", "data", "post", "commit", "subject", "reblog", "retweeted_status", "_mastopy_data")
+# A record goes with what stands under these keys: it is by that, wraps it, or only points at it.
+_LEADING = (*_ACCOUNTS, "payload", "data", "post", "commit", "subject", "reblog", "retweeted_status", "_mastopy_data")
 _THREAD = ("replies", "parent", "reply")  # other people's posts, which stay
 _POINTERS = ("root", "parent", "record")  # what makes a post on Bluesky a reply or a quote, which it still is
 _NOT_FOUND = {"uri": f"at://{MARK}", "notFound": True}  # how Bluesky shows a gap in a thread
@@ -46,19 +47,27 @@ class Columns(NamedTuple):
 
 def cell(row: Record, title: str | None) -> Any:
     """The value under a title, which in JSON may be a path such as "user.id", or be spelled otherwise in some rows."""
-    if not title or title in row:
-        return row[title] if title else None
-    value: Any = row
-    for key in title.split("."):
-        value = {str(place): item for place, item in enumerate(value)} if isinstance(value, list) else value
-        value = value.get(key) if isinstance(value, dict) else None
+    if not title:
+        return None
+    if title in row:
+        return row[title]
+    value = reduce(_inside, title.split("."), row)
     return value if value is not None else next((row[key] for key in row if plain(key) == plain(title)), None)
+
+
+def _inside(value: Any, key: str) -> Any:
+    match value:
+        case dict():
+            return value.get(key)
+        case list() if key.isdecimal() and int(key) < len(value):
+            return value[int(key)]
+    return None
 
 
 def _authors_of(row: Record, columns: Columns) -> Record:
     # Labelling tools keep an article's fields one level down.
     holder, _, own_id = columns.titles.get("id", "").rpartition(".")
-    fields = cell(row, holder) if isinstance(cell(row, holder), dict) else row
+    fields = inner if isinstance(inner := cell(row, holder), dict) else row
     authors = {plain(key): value for key, value in fields.items() if key != own_id and AUTHOR.fullmatch(plain(key))}
     mapped = columns.titles.get("author", "")
     authors.setdefault(plain(mapped), cell(row, mapped))
@@ -88,13 +97,10 @@ class Editor:
         self.articles = set(posts)
         self.phrases: set[str] = set()  # some words of each article that goes, by which a copy of it shows
         self.found: set[str] = set()
-        self.removed = 0
-        self.lessons = 0  # how often a handle or an article was learned, even if it was known
         self._posts = posts
         self._users_called = users_called
         self._also_by_others: set[str] = set()
-        self._keys: set[bytes] | None = None
-        self._give_up(filter(self._is_another_id, list(names.handles)))
+        self._give_up(filter(self._is_another_id, names.handles))
 
     @property
     def knowledge(self) -> list[int]:
@@ -102,8 +108,9 @@ class Editor:
         return list(map(len, [self.names.shared, self.names.learned, self.articles, self._also_by_others]))
 
     def start_file(self) -> None:
+        """Call this before each file, so that `removed` and `has_learned` are about that one."""
         self.removed = 0
-        self.lessons = 0
+        self.has_learned = False  # whether it showed a handle or an article to be theirs, even a known one
         wanted = [*self.names.handles, *self.names.shared, *self.articles]
         is_searchable = all(name.isascii() and words(name) for name in wanted)
         self._keys = {max(words(name), key=len) for name in wanted} if is_searchable else None
@@ -127,9 +134,10 @@ class Editor:
         if self._row_goes(row, columns) or any(edited.get(holder) is GONE for holder in holders):
             self.removed = before + 1
             return GONE
-        if isinstance(row.get("audience_texts"), list) and isinstance(row.get("audience_ids"), list):
-            pairs = zip(edited["audience_ids"], edited["audience_texts"], strict=False)
-            edited["audience_texts"] = [GONE if user is GONE else text for user, text in pairs]
+        match edited:
+            case {"audience_ids": list(users), "audience_texts": list(texts)}:
+                pairs = zip(users, texts, strict=False)
+                edited["audience_texts"] = [GONE if user is GONE else text for user, text in pairs]
         self.removed = before
         return _emptied(edited)
 
@@ -150,7 +158,7 @@ class Editor:
             self._learn(_handles_in(row))
             self.articles.update([id_] if id_ else [])
             self.phrases.add(max(_PHRASE.findall(str(cell(row, columns.titles["text"]))), key=len, default=""))
-            self.lessons += 1
+            self.has_learned = True
             return True
         if id_ in self.articles and (authors or any(users)):
             self._also_by_others.add(id_)
@@ -185,34 +193,35 @@ class Editor:
         return not all(map(self.names.id_in, self._users_called(handle)))
 
     def _learn(self, handles: list[str]) -> None:
-        self.lessons += len(handles)
-        for handle in set(handles) - self.names.shared:
-            self.names.handles.add(handle)
-            self.names.learned.add(handle)
-            if self._is_another_id(handle):
-                self._give_up([handle])
+        self.has_learned |= bool(handles)
+        new = set(handles) - self.names.shared
+        self.names.handles |= new
+        self.names.learned |= new
+        self._give_up(filter(self._is_another_id, new))
 
     def _give_up(self, handles: Iterable[str]) -> None:
         """Someone else has these. Forget any that seemed theirs alone, and the articles that were put down to it."""
-        for handle in self.names.handles.intersection(handles):
-            self.names.handles.remove(handle)
-            self.names.learned.discard(handle)
-            self.names.shared.add(handle)
+        if lost := self.names.handles.intersection(handles):
+            self.names.handles -= lost
+            self.names.learned -= lost
+            self.names.shared |= lost
             self.articles = set(self._posts)
             self.phrases.clear()
 
     def value(self, value: Any, key: str = "") -> Any:
         """Any JSON value. `key` is the plain name of the field that holds it."""
-        if isinstance(value, dict):
-            return self._record(value, key)
-        if isinstance(value, list):
-            return [GONE if key in _LIST_OF_USERS and self.is_user(one) else self.value(one) for one in value]
-        if isinstance(value, str) and key in ("payload", *_LIST_OF_USERS) and value.startswith(("{", "[")):
-            return self._json_in_a_string(value, key)
+        match value:
+            case dict():
+                return self._record(value, key)
+            case list():
+                return [GONE if key in _LIST_OF_USERS and self.is_user(one) else self.value(one) for one in value]
+            case str() if key in ("payload", *_LIST_OF_USERS) and value.startswith(("{", "[")):
+                return self._json_in_a_string(value, key)
         refers = _REFERENCE.fullmatch(key) or (key == "replyto" and not as_id(value).isdigit())
-        if refers and self.names.has(value):
-            return MARK if isinstance(value, str) else None
-        return self.names.without_mentions(value) if isinstance(value, str) else value
+        is_them = refers and self.names.has(value)
+        if isinstance(value, str):
+            return MARK if is_them else self.names.without_mentions(value)
+        return None if is_them else value
 
     def _json_in_a_string(self, text: str, key: str) -> Any:
         try:
@@ -229,7 +238,7 @@ class Editor:
         before = self.removed
         edited = self._members(record)
         is_event = "collection" in record or cell(record, "record.collection") is not None
-        leading = (*_ACCOUNTS, *_WRAPPED, "record") if is_event else (*_ACCOUNTS, *_WRAPPED)
+        leading = (*_LEADING, "record") if is_event else _LEADING
         if self._is_theirs(record, key) or any(edited.get(name) is GONE for name in leading):
             self.removed = before + 1
             if not any(isinstance(edited.get(name), dict | list) and edited[name] for name in _THREAD):

@@ -33,14 +33,14 @@ class Swap:
         self.names: list[str] = []  # those that are replaced, in order
         self.together = False  # whether they only make sense together
         self.has_begun = False
-        self._stamps: dict[str, list[int]] = {}
+        self.stamps: dict[str, list[int]] = {}  # of the files that were read
 
     def watch(self, names: Iterable[str]) -> None:
         """Call this before the files are read."""
-        self._stamps |= {name: stamp(self.folder / name) for name in names}
+        self.stamps = {name: stamp(self.folder / name) for name in names}
 
     def watch_only(self, names: Iterable[str]) -> None:
-        self._stamps = {name: self._stamps[name] for name in names}
+        self.stamps = {name: self.stamps[name] for name in names}
 
     def add(self, name: str) -> None:
         """Have a file replaced by its successor."""
@@ -54,28 +54,29 @@ class Swap:
 
     def path(self, name: str) -> Path:
         """A file as it will be."""
-        return self.new / name if (self.new / name).is_file() else self.folder / name
+        return new if (new := self.new / name).is_file() else self.folder / name
 
     def prepare(self) -> None:
         """Give each successor its file's owner and permissions, and see that nobody else is writing."""
         for name in self.names:
             present = self.folder / name
-            with (self.new / name).open("r+b") as file:
+            new = self.new / name
+            with new.open("r+b") as file:
                 os.fsync(file.fileno())
-            shutil.copystat(present, self.new / name)
-            os.utime(self.new / name)
+            shutil.copystat(present, new)
+            new.touch()
             if not os.access(present.parent, os.W_OK):
                 raise InputError(f"{present.parent} is read-only. Make it a folder that you may write to.")
             try:
                 if psutil.POSIX:
-                    os.chown(self.new / name, present.stat().st_uid, present.stat().st_gid)
+                    os.chown(new, present.stat().st_uid, present.stat().st_gid)
             except PermissionError as error:
                 raise InputError(f"{present} would get another owner. Run erase as the one that it has.") from error
         _require_no_writer({str(self.folder / name) for name in self.names})
 
-    def require_unchanged(self, names: Iterable[str] | None = None) -> None:
-        for name in self._stamps if names is None else names:
-            if stamp(self.folder / name) != self._stamps[name]:
+    def require_unchanged(self, names: Iterable[str]) -> None:
+        for name in names:
+            if stamp(self.folder / name) != self.stamps[name]:
                 raise InputError(f"{self.folder / name} changed meanwhile. Stop what writes to it, and erase again.")
 
     def commit(self) -> None:
@@ -119,7 +120,7 @@ class Swaps(ExitStack):
             swap.prepare()
         freed = clear_cache()
         for swap in self._swaps.values():
-            swap.require_unchanged()
+            swap.require_unchanged(swap.stamps)
         for swap in self._swaps.values():
             swap.commit()
         return freed

@@ -3,7 +3,7 @@
 import json
 import mmap
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice, repeat, tee
 from operator import itemgetter
@@ -65,7 +65,7 @@ def rows_of(value: Any, wanted: list[str], is_a_line: bool = False) -> tuple[lis
         case {"columns": list(titles), "data": list(data)} if all(
             isinstance(row, list) and len(row) == len(titles) for row in data
         ):
-            index = [{NAMELESS: key} for key in value.get("index") or ()] or repeat({})
+            index: Iterable[dict[str, Any]] = [{NAMELESS: key} for key in value.get("index") or ()] or repeat({})
             rows = [key | dict(zip(titles, row, strict=True)) for key, row in zip(index, data, strict=False)]
             return rows, partial(_as_split, value)
     names = plain_names(part for name in wanted for part in (name, name.partition(".")[0]))
@@ -171,10 +171,11 @@ def _plain_shapes(db: duckdb.DuckDBPyConnection, path: Path, wanted: list[str]) 
 def _fields(shape: dict[str, Any], depth: int = 6) -> Iterator[str]:
     """The paths to the values in a record, such as "user.id"."""
     for key, inner in shape.items():
-        if isinstance(inner, dict) and depth:
-            yield from (f"{key}.{field}" for field in _fields(inner, depth - 1))
-        elif isinstance(inner, str) and inner != "NULL":
-            yield key
+        match inner:
+            case dict() if depth:
+                yield from (f"{key}.{field}" for field in _fields(inner, depth - 1))
+            case str() if inner != "NULL":
+                yield key
 
 
 def from_json(db: duckdb.DuckDBPyConnection, path: Path, name: str, wanted: list[str]) -> StagedTable:

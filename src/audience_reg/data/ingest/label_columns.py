@@ -146,18 +146,19 @@ class Cell:
                 case dict():
                     raise self._no_class(record)
                 case _:
-                    fix = "Give each article a label as a whole."
-                    raise self.error(f"the label holds lists or records in a list, such as spans. {fix}")
+                    raise self.error(
+                        "the label holds lists or records in a list, such as spans. "
+                        "Give each article a label as a whole."
+                    )
 
     def _annotation(self, results: list[Any]) -> Iterator[list[str]]:
         """Label Studio's. Its notes and spans are no labels of the article."""
         for result in results:
             match result:
-                case {"value": dict(value)} if (chosen := self._chosen(value)) is not None and value.get(
-                    "start"
-                ) is None:
-                    self.column.questions |= {str(result.get("from_name"))}
-                    yield chosen
+                case {"value": dict(value)} if value.get("start") is None:
+                    if (chosen := self._chosen(value)) is not None:
+                        self.column.questions |= {str(result.get("from_name"))}
+                        yield chosen
 
     def _chosen(self, record: dict[str, Any]) -> list[str] | None:
         """The names under "choices", or the paths under "taxonomy"."""
@@ -177,8 +178,9 @@ class Cell:
                 continue
             if number_of(mark) is None and "," not in self.column.title:
                 raise self._no_class(record)
-            problem = f'the label "{name[:40]}" has the value "{mark[:40]}" in this record.'
-            raise self.error(f"{problem} Write 1 or 0 for each label.")
+            raise self.error(
+                f'the label "{name:.40}" has the value "{mark:.40}" in this record. Write 1 or 0 for each label.'
+            )
         self.denies = not _NO.isdisjoint(marks.values())
         self.has_blanks = not (marks and _BLANK.isdisjoint(marks.values()))
         return [name for name, mark in marks.items() if mark in _YES]
@@ -235,8 +237,10 @@ class LabelNames:
             if number is not None:
                 cell.votes = [(repr(number + 0.0),)]
             elif (name := name_of(cell.text)) not in MISSING and not _DOUBTFUL.fullmatch(name):
-                fix = "Write it as 1500 or 1.5. If the column holds classes, say so: --columns label=target."
-                raise cell.error(f'target "{cell.text[:80]}" is not a plain number. {fix}')
+                raise cell.error(
+                    f'target "{cell.text[:80]}" is not a plain number. '
+                    "Write it as 1500 or 1.5. If the column holds classes, say so: --columns label=target."
+                )
         if {number for cell in cells for (number,) in cell.votes} == {"0.0", "1.0"}:
             self.notes.append("target is read as a number to predict. If 0 and 1 are classes: --columns label=target")
 
@@ -349,18 +353,25 @@ class LabelNames:
             cell = first[name]
             keep = f'classes=["{name}"] (--classes="{name}")'
             if _DOUBTFUL.fullmatch(name) or (name == "-1" and len(counts) > 2):
-                fix = f'Say which: unlabelled=["{name}"] (--unlabelled="{name}"), or {keep}.'
-                raise cell.error(f'label "{name}" could be a class, or mean that the article has none. {fix}')
-            if usual.setdefault(_bare(name), name) != name:
-                problem = f'label "{name}" looks like another spelling of "{usual[_bare(name)]}".'
-                raise cell.error(f"{problem} Spell them alike, or keep both with {keep}.")
+                raise cell.error(
+                    f'label "{name}" could be a class, or mean that the article has none. '
+                    f'Say which: unlabelled=["{name}"] (--unlabelled="{name}"), or {keep}.'
+                )
+            if (other := usual.setdefault(_bare(name), name)) != name:
+                raise cell.error(
+                    f'label "{name}" looks like another spelling of "{other}". '
+                    f"Spell them alike, or keep both with {keep}."
+                )
             if _looks_like_several(name, cell.column, counts):
                 place = "" if cell.column.name == "labels" else ' in a column "labels" (--columns labels=NAME)'
-                fix = f'Write them as "a|b"{place}, or keep it with {keep}.'
-                raise cell.error(f'label "{name}" looks like several labels. {fix}')
+                raise cell.error(
+                    f'label "{name}" looks like several labels. Write them as "a|b"{place}, or keep it with {keep}.'
+                )
             if is_measured and "." in name:
-                fix = 'To predict a number, call the column "target" (--columns target=label).'
-                raise cell.error(f'label "{name}" is one of {len(counts):,} numbers, not a class. {fix}')
+                raise cell.error(
+                    f'label "{name}" is one of {len(counts):,} numbers, not a class. '
+                    'To predict a number, call the column "target" (--columns target=label).'
+                )
 
     def _check_sheets(self, named: list[tuple[str, Cell]]) -> None:
         """Refuse a sheet of `sample` that has words of its own for the classes, such as Y and N for yes and no."""

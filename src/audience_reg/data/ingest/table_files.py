@@ -294,7 +294,7 @@ def _edit_rows(columns: dict[str, pa.Array], edit: Edit) -> tuple[np.ndarray, di
     kept = ~np.any([_may_concern(column, edit) for column in read.values()], axis=0)
     numbers = np.flatnonzero(~kept)
     cells: dict[str, dict[int, Any]] = defaultdict(dict)
-    for number, row in zip(numbers, pa.table(read).take(numbers).to_pylist(), strict=True):
+    for number, row in zip(numbers.tolist(), pa.table(read).take(numbers).to_pylist(), strict=True):
         edited = edit.row(row)
         kept[number] = edited is not GONE
         for title, old in row.items() if kept[number] else ():

@@ -187,7 +187,7 @@ def scalar(db: duckdb.DuckDBPyConnection, query: str) -> Any:
 
 def register(db: duckdb.DuckDBPyConnection, name: str, rows: Iterable[tuple[Any, ...]], **kinds: str) -> None:
     """Let queries read rows from Python as the table `name`. `kinds` has Arrow's type for each column."""
-    db.register(name, pa.table(pa.RecordBatch.from_struct_array(pa.array(list(rows), pa.struct(kinds.items())))))
+    db.register(name, pa.Table.from_struct_array(pa.array(list(rows), pa.struct(kinds.items()))))
 
 
 def arrow_batches(db: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchReader:

@@ -4,7 +4,7 @@ import logging
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import islice, product
 from operator import methodcaller
@@ -104,6 +104,10 @@ def is_dump(path: Path, options: Options) -> bool:
     if not path.is_file() or {"text", "articles.text"} & {key.strip().lower() for key in options.columns or {}}:
         return False
     return _platform(_first_objects(path, path.name)) is not None
+
+
+def dumps_in(files: Files, options: Options) -> Iterator[str]:
+    return (name for name in files.names if is_dump(files.path(name), options))
 
 
 def read_dumps(files: Files, draft: CorpusBuilder) -> bool:

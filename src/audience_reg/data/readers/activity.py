@@ -202,7 +202,7 @@ class Activity:
         if array is None:
             array = _array([row for row in rows if _array([row], shape) is not None], shape)
             self.skipped[MALFORMED] += len(rows) - len(array)
-        self.db.register("dump_batch", pa.Table.from_batches([pa.RecordBatch.from_struct_array(array)]))
+        self.db.register("dump_batch", pa.Table.from_struct_array(array))
         self.db.execute(f"{statement} FROM dump_batch")
         self.db.unregister("dump_batch")
         rows.clear()

@@ -39,10 +39,9 @@ def crawled_articles(files: Files) -> dict[str, re.Match[str]]:
 def publisher(url: Any) -> str | None:
     """The site of an address, looking through the Wayback Machine's."""
     address = str(url or "").strip().lower()
-    if "web.archive.org/web/" in address:
-        address = address.partition("web.archive.org/web/")[2].partition("/")[2]
+    address = re.sub(r"^.*?web\.archive\.org/web/[^/]*/?", "", address)
     try:
-        host = urlsplit("//" + address.removeprefix("https:").removeprefix("http:").lstrip("/")).hostname
+        host = urlsplit(re.sub("^(https?:)?/*", "//", address)).hostname
     except ValueError:
         return None
     return host.removeprefix("www.") if host else None

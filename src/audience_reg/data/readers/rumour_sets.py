@@ -133,8 +133,9 @@ def _answers(files: Files) -> Iterator[tuple[str, dict[str, Any]]]:
                 for id_, label in labels.items():
                     yield id_, {"label": label, "split": _SPLITS[found[1].lower()]}
             case _:
-                problem = 'is not JSON with the labels under "subtaskbenglish". Download it again.'
-                raise InputError(f"{found.string} {problem}")
+                raise InputError(
+                    f'{found.string} is not JSON with the labels under "subtaskbenglish". Download it again.'
+                )
 
 
 def _from_reddit(thing: dict[str, Any], text_key: str) -> Tweet:

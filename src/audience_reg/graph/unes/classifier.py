@@ -11,13 +11,15 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from audience_reg.errors import InputError
+from audience_reg.data.labels import deal_folds
+from audience_reg.data.values import places
+from audience_reg.errors import InputError, require_choice
 from audience_reg.features import Tfidf
 from audience_reg.graph.encoder import UserGraphEncoder
 from audience_reg.graph.files import Json, Saved
-from audience_reg.graph.follow_graph import NO_IDS, TEXT, FollowGraph, as_text, places
+from audience_reg.graph.follow_graph import NO_IDS, TEXT, FollowGraph, as_text
 from audience_reg.graph.methods.networks import Tensors
-from audience_reg.graph.settings import require_choice, require_count
+from audience_reg.graph.settings import require_count
 from audience_reg.graph.sparse import selection
 from audience_reg.graph.unes import views
 from audience_reg.graph.unes.calibration import stage_of
@@ -25,14 +27,13 @@ from audience_reg.graph.unes.inputs import (
     TEXT_VIEWS,
     VERSION_1_TOKENS,
     audience_matrix,
-    deal_folds,
     little_overlap,
     number_labels,
     read_texts,
     require_overlap,
 )
-from audience_reg.graph.unes.views import Teacher, has_vector
-from audience_reg.linalg import unit_rows
+from audience_reg.graph.unes.views import Teacher
+from audience_reg.linalg import has_vector, unit_rows
 from audience_reg.masking import WORD_MASKS, Masks
 from audience_reg.parallel import blocks
 
@@ -136,12 +137,14 @@ class UNESClassifier(Saved):
         if teacher is not None:
             rows = np.union1d(rows, rng.permutation(np.flatnonzero(numbers < 0))[:MAX_UNLABELLED])
         characters = MAX_CHARACTERS if self.calibrate else None
-        texts = None if texts is None else read_texts(texts, rows, characters, WORD_MASKS)
-        if texts is not None and not any(texts):
-            raise InputError("No labelled article has any text. Leave `texts` out to use the audience alone.")
+        vectorizers = {}
+        if texts is not None:
+            texts = read_texts(texts, rows, characters, WORD_MASKS)
+            if not any(texts):
+                raise InputError("No labelled article has any text. Leave `texts` out to use the audience alone.")
+            vectorizers = {view: Tfidf(**options, max_features=200_000) for view, options in TEXT_VIEWS.items()}
 
         vectors_for = self._fit_encoder(user_ids, matrix, graph, folds)
-        vectorizers = {} if texts is None else {v: Tfidf(**TEXT_VIEWS[v], max_features=200_000) for v in TEXT_VIEWS}
         features = {view: vectorizer.fit_transform(texts or ()) for view, vectorizer in vectorizers.items()}
         training = views.Views(matrix, numbers, folds, rows, features, vectors_for, self._pool, self.history)
         tensors, weights = training.fit_calibrated(teacher) if self.calibrate else training.fit_plain()
@@ -260,7 +263,7 @@ class UNESClassifier(Saved):
         return removed
 
     def _restore(self, view: str, terms: list[str], token_pattern: str | None) -> None:
-        options = TEXT_VIEWS[view] | {"token_pattern": token_pattern}
+        options: dict[str, Any] = TEXT_VIEWS[view] | {"token_pattern": token_pattern}
         self._vectorizers[view] = Tfidf(terms, self.tensors[f"{view}.idf"], **options)
 
     def _write(self, folder: Path) -> None:

@@ -87,12 +87,3 @@ def number_labels(labels: Any) -> tuple[list[Any], np.ndarray]:
     if len(names) < 2:
         raise InputError(f"Training needs labels of two classes or more, and these have {names.tolist()}.")
     return names.tolist(), numbers
-
-
-def deal_folds(labels: np.ndarray, groups: Any, rng: np.random.Generator, count: int) -> np.ndarray:
-    """A fold for each article. Groups stay whole, and each class is spread evenly. No group means a group of one."""
-    groups = np.full(len(labels), -1) if groups is None else pd.factorize(pd.Series(list(groups)))[0]
-    groups = np.where(groups < 0, groups.max() + np.cumsum(groups < 0), groups)
-    kind = pd.Series(labels).groupby(groups).max().to_numpy()
-    order = rng.permutation(len(kind))
-    return order[kind[order].argsort(kind="stable")].argsort()[groups] % count

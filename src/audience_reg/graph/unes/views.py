@@ -20,17 +20,13 @@ from audience_reg.errors import InputError
 from audience_reg.graph.methods.networks import Tensors
 from audience_reg.graph.sparse import degrees
 from audience_reg.graph.unes.calibration import STAGES, WHOLE, Trials, calibrate, stage_of
-from audience_reg.linalg import compact
+from audience_reg.linalg import compact, has_vector
 
 ENOUGH_TRIED_LABELS = 2000  # then the remaining folds are skipped
 VECTOR_PENALTIES = (0.3, 1, 3, 10, 100)  # the choices for C in the paper's logistic regression
 TEXT_PENALTY = 3
 Pool = Callable[[csr_array, np.ndarray], np.ndarray]  # audiences, and their users' vectors -> a vector for each
 Teacher = Callable[[np.ndarray], Any]  # class numbers (n,), -1 where unknown -> probabilities (n, classes)
-
-
-def has_vector(vectors: np.ndarray) -> np.ndarray:
-    return (vectors != -1).any(axis=1)
 
 
 def is_known(vectors: np.ndarray, history: np.ndarray | None) -> np.ndarray:
