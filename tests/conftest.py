@@ -15,10 +15,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # all that the tests import has been loaded
-
-
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -32,6 +28,13 @@ def small_cache(private_cache, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUDIENCE_REG_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def little_to_search():
+    """Every trainer collects garbage, and would search all that earlier modules imported and compiled."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -239,5 +239,5 @@ def _key_of_version_1(training_set: TrainingSet, audiences: AudienceData, plan: 
     labels = training_set.labels.astype(np.float32) if training_set.labels.dtype.kind == "f" else training_set.labels
     digest = hashlib.sha256(described.encode() + labels.tobytes())
     for part in audiences.parts:
-        digest.update(part.indices.astype(np.int64))
+        digest.update(part.indices.astype(np.int64).data)
     return digest.hexdigest()

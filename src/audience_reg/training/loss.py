@@ -229,11 +229,11 @@ class LabelLoss:
 
 def _own_loss(output: Output, known: np.ndarray) -> Tensor:
     """The model's mean loss as a sum. DataParallel gives a mean for each GPU, which is NaN where that got no label."""
-    means = output["loss"] if isinstance(output, Mapping) else output[0]
+    means: Any = output["loss"] if isinstance(output, Mapping) else output[0]
     if means.numel() == 1:
         return means.reshape(()) * int(known.sum())
     counts = [int(part.sum()) for part in torch.from_numpy(known).chunk(len(means))]
-    return sum(mean * count for mean, count in zip(means, counts, strict=True) if count)
+    return torch.stack([mean * count for mean, count in zip(means, counts, strict=True) if count]).sum()
 
 
 class RunningMeans:

@@ -72,7 +72,7 @@ class Head:
     def begin(self, *, is_resumed: bool) -> None:
         """Write the start into the model, and bring a standardised regression to the scale of its targets."""
         training_set, _, plan, reader = self._run
-        model = reader.model
+        model: Any = reader.model
         scale = self.scale
         if hasattr(model, "config") and not training_set.is_label_free:
             model.config.problem_type = PROBLEM_TYPES[plan.task.kind]
@@ -149,7 +149,7 @@ def _decision_shift(training_set: TrainingSet, targets: Targets, plan: Plan, rea
 def _short_length(training_set: TrainingSet, max_tokens: int) -> int:
     """The length under which a text is shorter than nearly all that an n-gram model learned from."""
     numbers = _evenly(np.arange(len(training_set.labels))).tolist()
-    lengths = [
+    lengths: list[Any] = [
         np.count_nonzero(row["input_ids"]) for row in take_rows(training_set.dataset, numbers) if "input_ids" in row
     ]
     return int(np.clip(np.quantile(lengths or [1], SHORT_SHARE), 1, max_tokens))

@@ -94,7 +94,8 @@ def cached_encoder(
             return encoder.encode
         names = ("truncate_dim", "max_seq_length", "prompts", "default_prompt_name")
         settings = [getattr(encoder, name, None) for name in names]
-        return partial(VectorCache(encoder, getattr(encoder, "tokenizer", None), *settings), encoder.encode)
+        cache: Any = VectorCache(encoder, getattr(encoder, "tokenizer", None), *settings)
+        return partial(cache, encoder.encode)
 
     backbone, tokenizer = load_encoder(encoder, tokenizer)
     limit = reading_length(backbone, tokenizer, max_length)
@@ -225,7 +226,9 @@ class TextEncoder(nn.Module):
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> list[list[int]]:
     """Each text's ids, never empty: a decoder's tokenizer adds nothing to an empty text."""
-    encoded = texts and tokenizer(texts, truncation=True, max_length=max_length, return_attention_mask=False).input_ids
+    if not texts:
+        return []
+    encoded = tokenizer(texts, truncation=True, max_length=max_length, return_attention_mask=False).input_ids
     return [ids or [tokenizer.pad_token_id or 0] for ids in encoded]
 
 
@@ -254,7 +257,7 @@ def pad_in_groups(tokens: Sequence[Any], pad_id: int, call_cost: int) -> tuple[l
     """Encoder inputs for each group, and for each text its row among all the groups' outputs."""
     groups = length_groups(np.array(list(map(len, tokens))), call_cost)
     inputs = [pad_ids([tokens[member] for member in members], pad_id) for members in groups]
-    return inputs, np.argsort(np.concatenate(groups or [[]]))
+    return inputs, np.argsort(np.concatenate(groups or [np.zeros(0)]))
 
 
 class VectorCache:
@@ -314,7 +317,7 @@ class VectorCache:
 
 def _with_weights(digest: "hashlib._Hash", weights: list[torch.Tensor]) -> str:
     for tensor in weights:
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 
 

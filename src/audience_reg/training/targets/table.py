@@ -294,7 +294,7 @@ def _place_users(
     size = audience_size(plan.args, automatic=None)
     if audiences.encoder is not None and kind == USER_VECTORS:
         vectors = user_vectors.from_encoder(audiences.encoder.encode, ids.user_ids)
-        return vectors, ids.only(vectors.any(1)).first(size)
+        return vectors, ids.only(np.any(vectors, 1)).first(size)
     graph = None if teacher is None else teacher.audience_graph
     if graph is None:  # as the teacher makes it, or ties between neighbours would fall otherwise
         graph = views.share_graph(ids)
@@ -305,7 +305,7 @@ def _place_users(
 
 
 def _projection_for(vectors: np.ndarray, training_set: TrainingSet, plan: Plan, reader: RowReader) -> Projection | None:
-    shared = training_set.articles.first_row[vectors.any(1)[training_set.articles.first_row]]
+    shared = np.intersect1d(training_set.articles.first_row, np.flatnonzero(vectors.any(1)))
     if len(shared) < 2:
         return None
     numbers = np.sort(np.random.default_rng(plan.args.seed).permutation(shared)[:PROJECTED_ROWS])

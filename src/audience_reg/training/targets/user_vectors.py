@@ -119,7 +119,7 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
     others against that tie. The mean over articles is taken out each time, so no common direction can grow.
     `users` is overwritten.
     """
-    members = audiences.only(users.any(1)).matrix()
+    members = audiences.only(np.any(users, 1)).matrix()
     sizes = members.getnnz(1)
     by_user = members.T.tocsr()
     pulls = (weight / by_user.getnnz(1).clip(min=1)).astype(np.float32)[:, None]

@@ -99,7 +99,8 @@ class Folds:
 
     def taught(self, votes: np.ndarray, gains: dict[Smoother, float], start: np.ndarray | float) -> np.ndarray:
         """`start`, and what each smoother makes of the `votes`, by its gain."""
-        return sum((gain * self.standardise(smooth(votes)) for smooth, gain in gains.items()), np.float32(start))
+        total: Any = np.float32(start)
+        return sum((gain * self.standardise(smooth(votes)) for smooth, gain in gains.items()), total)
 
     def out_of_fold(self, scores: Any) -> np.ndarray:
         """(articles, classes): each article as scored by the fullest fit that lacks its label, unless it is already."""
