@@ -92,6 +92,12 @@ def test_reading_options_reach_the_corpus(run):
         assert counts["unlabelled"] == unlabelled
 
 
+def test_label_prints_what_it_flags_by_precision(run):
+    lines = pd.DataFrame(map(json.loads, run("label corpus --flag fake --precision 0.6").splitlines()))
+    scores = lines["scores"].str["fake"]
+    assert scores[lines["flagged"]].min() > scores[~lines["flagged"]].max()
+
+
 def test_embed_saves_an_encoder(run):
     run("embed corpus --method prone --relation friends --dim 8 --output_dir encoder")
     assert UserGraphEncoder.from_pretrained("encoder").encode(["u1", "u2"]).shape == (2, 8)
@@ -111,7 +117,10 @@ def test_compare_adds_its_controls(run):
         ("train nowhere --setup base --output_dir out", "nowhere"),
         ("train corpus --setup base --output_dir corpus", "already exists"),
         ("train corpus --folds 1 --output_dir out", "needs at least 2"),
-        ("train corpus --labels 20 --label_fraction 0.5 --output_dir out", "not both"),
+        ("train corpus --labels 20 --label_fraction 0.5 --output_dir out", "Choose one"),
+        ("train corpus --seed -1 --output_dir out", "0 or more"),
+        ("train corpus --setup tfidf --resume_from_checkpoint --output_dir out", "would change nothing in tfidf"),
+        ("score ./nowhere corpus --per_device_eval_batch_size -1", "1 or more"),
         ("train corpus --resume_from_checkpoint --output_dir out", "Leave out --resume_from_checkpoint"),
         ("erase corpus", "id"),
         ("train corpus --setup posts --user_user_weight -1 --output_dir out", "not negative"),

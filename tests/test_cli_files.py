@@ -116,7 +116,7 @@ def test_a_signal_leaves_the_earlier_output_and_one_line(tmp_path, monkeypatch, 
 def test_a_limit_on_the_size_of_files_ends_in_one_line(monkeypatch, save):
     resource = pytest.importorskip("resource")
 
-    def write_weights(options):
+    def write_weights(output_dir):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
         try:

@@ -24,7 +24,7 @@ def test_folds_count_terms_once_and_in_no_test_article(monkeypatch):
     corpus = corpus_with("", [])
     counted = []
     count = terms.Terms.__init__
-    monkeypatch.setattr(terms.Terms, "__init__", lambda self, texts: counted.append(texts) or count(self, texts))
+    monkeypatch.setattr(terms.Terms, "__init__", lambda self, *args: counted.append(args[0]) or count(self, *args))
     common = CommonWork(corpus, FOLDS)
     for fold in FOLDS:
         fit(corpus, fold, Run(), common.for_fold(fold))

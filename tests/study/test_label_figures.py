@@ -1,5 +1,6 @@
+import re
+
 import numpy as np
-import pytest
 from sklearn.metrics import average_precision_score
 
 from audience_reg.data import Corpus
@@ -27,7 +28,8 @@ def test_the_figures_are_weighted_and_count_the_rare_articles_that_are_left():
     with_shares, by_text = [[3.0], [0.5]] * truth + rng.normal(size=(2, 150))
     figures = figures_of(truth, Weighting(weights), with_shares, by_text)
     expected = [average_precision_score(truth, one, sample_weight=weights) for one in (with_shares, by_text)]
-    assert [figures.score.estimate, figures.score_by_text.estimate] == pytest.approx(expected)
+    printed = re.findall(r"([\d.]+) \(95%", figures.on_quality)
+    assert printed == [f"{one:.2f}" for one in expected]
     assert "Shares help" in str(figures)
     assert "fake is rare: about 120 " in str(figures) and "2,850 articles without a label" in str(figures)
 

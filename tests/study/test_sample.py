@@ -13,7 +13,7 @@ from audience_reg.study.sampling import chances_for, draw
 from audience_reg.study.scoring.weighting import find_weighting
 
 
-@pytest.mark.parametrize("places", [None, np.arange(30) % 4])
+@pytest.mark.parametrize("places", [np.zeros(30), np.arange(30) % 4])
 def test_each_article_is_drawn_with_the_chance_that_is_recorded(places):
     rng = np.random.default_rng(0)
     wanted = chances_for(rng.pareto(1, 30) + 0.1, 8)
@@ -30,7 +30,7 @@ def weighting_after_rounds(rng, is_bad, present, is_recorded):
         known = columns[:, 0] > 0
         pool = np.flatnonzero(articles & ~known)
         chances = chances_for(1.0 + is_bad[pool] * is_bad[known].sum(), 30)
-        drawn = rng.permutation(draw(chances, rng))
+        drawn = rng.permutation(draw(chances, rng, chances))
         columns[pool[drawn], :4] = [(number, chances[one], row, len(pool)) for row, one in enumerate(drawn, start=1)]
         if is_recorded:
             columns[pool, 4] = np.fmin(columns[pool, 4], number)
@@ -38,7 +38,7 @@ def weighting_after_rounds(rng, is_bad, present, is_recorded):
     labels = np.where(columns[:, 0] > 0, is_bad, -1)
     corpus = SimpleNamespace(table=lambda name: pa.table(list(columns.T), names), labels=lambda: labels)
     weighting = find_weighting.__wrapped__(corpus, labels)
-    both = (weighting.values, weighting.for_flagged().values)
+    both = (weighting.values, weighting.values if weighting.flagged is None else weighting.flagged)
     return weighting, [np.average(is_bad[labels >= 0], weights=weights[labels >= 0]) for weights in both]
 
 

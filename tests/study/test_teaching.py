@@ -134,6 +134,14 @@ def test_a_control_that_equals_self_training_is_not_trained_twice(tables, tmp_pa
     assert (table.count("1 of 1"), table.count("0 of 1")) == (3, 3)
 
 
+def test_a_control_keeps_a_declared_class_under_a_split_by_time(tables, tmp_path, monkeypatch):
+    trained = pretend_to_train(monkeypatch)
+    run = replace(RUN, class_descriptions={"satire": "A joke"})
+    runs = [replace(run, control="shuffled"), replace(run, setup="self-training")]
+    run_comparison(Corpus.from_tables(**tables), runs, "time", output_dir=tmp_path)
+    assert trained == runs[1:]
+
+
 def test_a_control_whose_audience_passes_by_chance_is_trained(tables, tmp_path, monkeypatch):
     monkeypatch.setattr("audience_reg.training.teacher.ensemble._is_informative", lambda *_, **__: True)
     runs = [replace(RUN, control="shuffled"), replace(RUN, setup="self-training")]

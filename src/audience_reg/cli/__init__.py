@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from audience_reg.data import Corpus
 
 Options = dict[str, Any]
-Lines = Iterable[dict[str, Any]]
 
 RUN_FIELDS = {option.name for option in fields(Run)}
 TRAINING = ("output_dir", "split", "split_seed", "folds", "test_size", "validation_size")
@@ -49,14 +48,16 @@ def _say(text: object) -> None:
     print(printable(text), flush=True)
 
 
-def _write_lines(make_lines: Callable[..., Lines], options: Options) -> None:
+def _write_lines(
+    make_lines: Callable[[Options], Iterable[dict[str, Any]]], output: Path | None = None, **options: Any
+) -> None:
     """To standard output, or to the file of `--output`. Launched processes share the work."""
     from audience_reg import processes
     from audience_reg.study.lines import is_table, write_lines
 
-    output = options.pop("output", None)
     if output is not None:
-        _check_output(Path(output), options)
+        output = Path(output)
+        _check_output(output, options)
     options["with_text"] = is_table(output)
     if options["data"] == "-" and processes.launched() > 1:
         raise InputError("Several processes cannot share standard input. Give them a file.")
@@ -96,41 +97,40 @@ def _load(options: Options) -> "Corpus":
     return Corpus.load(options.pop("data"), **_reading(options))
 
 
-def _demo(options: Options) -> None:
+def _demo(**options: Any) -> None:
     from audience_reg.study.demo import demo
 
     for line in demo(**options):
         _say(line)
 
 
-def _inspect(options: Options) -> None:
+def _inspect(**options: Any) -> None:
     from audience_reg.data import audit
 
     result = audit(_load(options))
     _say(json.dumps(result, indent=2) if "json" in options else audit_text(result))
 
 
-def _convert(options: Options) -> None:
+def _convert(data: list[str], output_dir: str, users: str | None = None, **options: Any) -> None:
     from audience_reg.data import Corpus, join_corpora
     from audience_reg.storage import require_unused
 
-    output_dir = options["output_dir"]
     require_unused(output_dir)
     reading = _reading(options)
-    corpus = join_corpora([Corpus.load(one, **reading) for one in options["data"]], options.get("users"))
+    corpus = join_corpora([Corpus.load(one, **reading) for one in data], users)
     corpus.save(output_dir)
     _say(f"{len(corpus.articles)} articles and {len(corpus.shares)} shares are in {output_dir}.")
     for reason, count in corpus.skipped.items():
         _say(f"Skipped {count}: {reason}")
 
 
-def _sample(options: Options) -> None:
+def _sample(**options: Any) -> None:
     from audience_reg.study.sample import sample
 
     _say(sample(_load(options), **options))
 
 
-def _train(options: Options) -> None:
+def _train(**options: Any) -> None:
     from audience_reg import processes
     from audience_reg.study.fit import train
 
@@ -142,7 +142,7 @@ def _train(options: Options) -> None:
         _say(f"{scores.summary}\n{saved} in {own['output_dir']}.")
 
 
-def _score(options: Options) -> None:
+def _score(**options: Any) -> None:
     from audience_reg.study.score import score
 
     as_json = options.pop("json", False)
@@ -152,34 +152,34 @@ def _score(options: Options) -> None:
         _say(json.dumps(scores, indent=2))
 
 
-def _predicted_lines(options: Options) -> Lines:
+def _predicted_lines(options: Options) -> Iterable[dict[str, Any]]:
     from audience_reg.study.predict import predict
 
     return predict(**_reading(options), **options)
 
 
-def _labelled_lines(options: Options) -> Lines:
+def _labelled_lines(options: Options) -> Iterable[dict[str, Any]]:
     from audience_reg.study.label import label
 
     return label(_load(options), **options)
 
 
-def _export(options: Options) -> None:
+def _export(model: str, output_dir: str) -> None:
     from audience_reg.study.export import export
 
-    export(**options)
-    _say(f"model.onnx and tokenizer.json are in {options['output_dir']}.")
+    export(model, output_dir)
+    _say(f"model.onnx and tokenizer.json are in {output_dir}.")
 
 
-def _erase(options: Options) -> None:
+def _erase(users: Sequence[str] = (), **options: Any) -> None:
     from audience_reg.study.erase import erase, read_user_ids
 
     files = _take(options, ["users_file"]).values()
-    ids = [*options.pop("users", []), *(user for file in files for user in read_user_ids(file))]
+    ids = [*users, *(user for file in files for user in read_user_ids(file))]
     _say(erase(ids, skip=files, **options))
 
 
-def _embed(options: Options) -> None:
+def _embed(**options: Any) -> None:
     from audience_reg.study.fit.graphs import embed
 
     # Follows alone make no corpus, and need none of the options that say what an article or a label is.
@@ -189,7 +189,7 @@ def _embed(options: Options) -> None:
     _say(f"The encoder is in {options['output_dir']}. It holds a vector for each user: keep it private.")
 
 
-def _compare(options: Options) -> None:
+def _compare(**options: Any) -> None:
     from audience_reg.study.compare import compare
 
     own = ("setups", "seeds", "controls", "show_user_text", "map_articles", *TRAINING, *RUN_FIELDS)
@@ -211,19 +211,18 @@ def _stopping_cleanly() -> Iterator[None]:
         received.append(number)
         raise KeyboardInterrupt
 
-    earlier = {}
-    if threading.current_thread() is threading.main_thread():
-        earlier = {one: signal.signal(one, stop) for one in STOPPED_BY if signal.getsignal(one) != signal.SIG_IGN}
-    try:
-        yield
-    except BaseException:
-        if not received:
-            raise
-        print(f"audience-reg: {STOPPED_BY[received[0]]}", file=sys.stderr)
-        sys.exit(128 + received[0])  # as shells report a signal
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    with ExitStack() as afterwards:
+        with suppress(ValueError):  # only the main thread may handle signals
+            for number in STOPPED_BY:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    afterwards.callback(signal.signal, number, signal.signal(number, stop))
+        try:
+            yield
+        except BaseException:
+            if not received:
+                raise
+            print(f"audience-reg: {STOPPED_BY[received[0]]}", file=sys.stderr)
+            sys.exit(128 + received[0])  # as shells report a signal
 
 
 def _run(argv: Sequence[str], stack: ExitStack) -> None:
@@ -242,18 +241,14 @@ def _run(argv: Sequence[str], stack: ExitStack) -> None:
         handler.setFormatter(_PrintableLog())
         logging.root.addHandler(handler)
         stack.callback(logging.root.removeHandler, handler)
-    if "class_descriptions" in options:
-        from audience_reg.study.descriptions import read_descriptions
-
-        options["class_descriptions"] = read_descriptions(options["class_descriptions"])
     if "columns" in options:
         options["columns"] = dict(options["columns"])
     if folder := options.get("output_dir"):  # the libraries that write there report a full disk in many ways
         stack.enter_context(writing_to(Path(folder)))
-    COMMANDS[command](options)
+    COMMANDS[command](**options)
 
 
-COMMANDS: dict[str, Callable[[Options], None]] = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "demo": _demo,
     "inspect": _inspect,
     "convert": _convert,

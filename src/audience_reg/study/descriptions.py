@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from audience_reg.data import Corpus
+from audience_reg.data import Corpus, Split
 from audience_reg.data.ingest.label_columns import name_of
 from audience_reg.data.ingest.table_files import from_file
 from audience_reg.data.labels import REGRESSION
 from audience_reg.data.loading import new_draft
 from audience_reg.errors import InputError
+from audience_reg.study.terminal import quiet_package
 
 logger = logging.getLogger(__name__)
 
@@ -43,16 +44,21 @@ def _rows(path: Path) -> list[tuple[str, str]]:
         return draft.db.sql(f"SELECT {cells} FROM {raw.table} WHERE {raw.filled}").fetchall()
 
 
-def with_classes(corpus: Corpus, names: Iterable[str] | None, *, quiet: bool = False) -> Corpus:
+def with_classes(corpus: Corpus, names: Iterable[str] | None) -> Corpus:
     """The corpus, with those of these names that no article has yet at the end of its `label_names`."""
     declared = [name for name in names or () if name not in corpus.label_names]
     if not declared:
         return corpus
     if corpus.task == REGRESSION:
         raise InputError(f"{corpus.name} has a number to predict, and no classes. Leave out the class descriptions.")
-    if not quiet:
-        logger.info("No article has the label %s yet. The descriptions declare it as a class.", " or ".join(declared))
+    logger.info("No article has the label %s yet. The descriptions declare it as a class.", " or ".join(declared))
     wider = copy.copy(corpus)
     wider.label_names = [*corpus.label_names, *declared]
     wider.fingerprint = f"{corpus.fingerprint}-{declared}"  # work that is remembered goes by it
     return wider
+
+
+def known_under(split: Split, corpus: Corpus) -> Corpus:
+    """`split.known(corpus)`, which keeps the classes that were declared."""
+    with quiet_package():
+        return with_classes(split.known(corpus), corpus.label_names)

@@ -180,7 +180,7 @@ def _prepare_corpus(
     return findings._replace(removed=removed)
 
 
-def read_user_ids(file: str | os.PathLike[str]) -> list[str]:
+def read_user_ids(file: PathName) -> list[str]:
     """The ids in a file: a table's `user_id` or `id` column, or else one a line."""
     path = Path(file).expanduser()
     name = str(file)

@@ -66,80 +66,86 @@ def out_of_reach(corpus: Corpus, known: np.ndarray, *, by_users: bool) -> np.nda
     return ~np.isin(components, components[known])
 
 
-class Evidence:
-    """Names, for each article, what speaks most for the label that the teacher gave it.
+def evidence(
+    corpus: Corpus, given: np.ndarray, judged: np.ndarray, teacher: AudienceTeacher
+) -> Iterator[dict[str, Any]]:
+    """For each article in order: the `articles` and `accounts` that speak most for the label that the teacher gave it.
 
     The teacher's learners spread labels between articles with the same words or users. So a labelled article counts by
     how close it is in the views that the teacher relied on, and by how far its label lies from the average towards the
     judgement. An account counts likewise, by the other articles that it shared.
     """
+    known = is_labelled(given)
+    values = Task(corpus.task, judged.shape[1]).targets(given[known])
+    signs = np.sign(judged[:, 0] - values.mean()) if corpus.task == REGRESSION else np.ones(len(judged))
+    # For each article: the column that was decided on, and whether its value was judged to be high (1) or low (-1).
+    decided = np.c_[judged.argmax(axis=1), signs].astype(int)
 
-    def __init__(self, corpus: Corpus, given: np.ndarray, judged: np.ndarray, teacher: AudienceTeacher) -> None:
-        self._corpus = corpus
-        self._given = given
-        known = is_labelled(given)
-        self._labelled = np.flatnonzero(known)
-        # A labelled article was judged without its own label, and its copies'.
-        self._copies = np.where(known, near_copies(corpus), -1)
-        values = Task(corpus.task, judged.shape[1]).targets(given[known])
-        self._votes = values - values.mean(axis=0)
-        # The column that was decided on, and whether its value was judged to be high (1) or low (-1).
-        self._columns = judged.argmax(axis=1)
-        self._signs = np.sign(judged[:, 0] - values.mean()) if corpus.task == REGRESSION else np.ones(len(judged))
+    text_weight = sum(teacher.view_weights.get(view, 0) for view in (TEXT, TEXT_VECTORS))
+    counts = word_counts(_texts(corpus, np.arange(len(given))))
+    views = {"text": weigh(counts, rarity(counts)) * text_weight**0.5}  # a product of two rows has the weight
+    accounts: Iterable[list[dict[str, Any]]] = ([] for _ in given)
+    if teacher.informative_views:
+        shares = share_matrix(corpus)
+        others = shares.getnnz(axis=0) - 1  # for each user, beside any one article
+        damping = others.clip(min=1) ** USER_ACTIVITY_POWER * (others > 0)
+        views["audience"] = unit_rows(shares.multiply(np.sqrt(damping)).tocsr()) * max(1 - text_weight, 0) ** 0.5
+        beliefs = judged.astype(np.float64)
+        beliefs[known] = values
+        accounts = _accounts(corpus, shares, others, damping, beliefs, decided)
+    articles = _articles(corpus, given, views, values - values.mean(axis=0), decided)
+    return ({"articles": close, "accounts": sharers} for close, sharers in zip(articles, accounts, strict=True))
 
-        text_weight = sum(teacher.view_weights.get(view, 0) for view in (TEXT, TEXT_VECTORS))
-        counts = word_counts(_texts(corpus, np.arange(len(given))))
-        self._views = {"text": weigh(counts, rarity(counts)) * text_weight**0.5}  # a product of two rows has the weight
-        self._shares = share_matrix(corpus) if teacher.informative_views else None
-        if self._shares is not None:
-            self._others = self._shares.getnnz(axis=0) - 1  # for each user, beside any one article
-            self._damping = self._others.clip(min=1) ** USER_ACTIVITY_POWER * (self._others > 0)
-            damped = unit_rows(self._shares.multiply(np.sqrt(self._damping)).tocsr())
-            self._views["audience"] = damped * max(1 - text_weight, 0) ** 0.5
-            beliefs = judged.astype(np.float64)
-            beliefs[known] = values
-            self._beliefs = beliefs - beliefs.mean(axis=0)
-            self._records = self._shares.T @ self._beliefs
-            self._has_label = beliefs > 0.5
-            self._with_label = self._shares.T @ self._has_label
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        """For each article in order: its `articles` and `accounts`, the weightiest first."""
-        labelled = [rows[self._labelled].T.tocsr() for rows in self._views.values()]
-        for block in blocks(len(self._given), max(MOST_CELLS // len(self._labelled), 1)):
-            pairs = zip(self._views.values(), labelled, strict=True)
-            closeness = np.stack([(rows[block] @ others).toarray() for rows, others in pairs], axis=1)
-            for row, own in enumerate(closeness, block.start):
-                yield {"articles": self._articles(row, own), "accounts": self._accounts(row)}
+def _articles(
+    corpus: Corpus, given: np.ndarray, views: dict[str, sparse.csr_matrix], votes: np.ndarray, decided: np.ndarray
+) -> Iterator[list[dict[str, Any]]]:
+    """`votes` (labelled articles, C) is how far each label lies from the average."""
+    known = is_labelled(given)
+    labelled = np.flatnonzero(known)
+    copies = np.where(known, near_copies(corpus), -1)  # a labelled article was judged without its copies' labels
+    pairs = [(rows, rows[labelled].T.tocsr()) for rows in views.values()]
+    for block in blocks(len(given), max(MOST_CELLS // len(labelled), 1)):
+        in_block = np.stack([(rows[block] @ others).toarray() for rows, others in pairs], axis=1)
+        for row, closeness in enumerate(in_block, block.start):  # (views, labelled articles)
+            column, sign = decided[row]
+            support = closeness.sum(axis=0) * sign * votes[:, column]
+            support[copies[labelled] == copies[row]] = 0
+            yield [
+                {
+                    "id": corpus.table("articles")["id"][labelled[place]].as_py(),
+                    "given": shown_label(given[labelled[place]], corpus),
+                    "through": list(views)[closeness[:, place].argmax()],
+                    "weight": weight,
+                }
+                for place, weight in _weightiest(support)
+            ]
 
-    def _articles(self, row: int, closeness: np.ndarray) -> list[dict[str, Any]]:
-        """`closeness` is (views, labelled articles)."""
-        support = closeness.sum(axis=0) * self._signs[row] * self._votes[:, self._columns[row]]
-        support[self._copies[self._labelled] == self._copies[row]] = 0
-        return [
-            {
-                "id": self._corpus.table("articles")["id"][self._labelled[place]].as_py(),
-                "given": shown_label(self._given[self._labelled[place]], self._corpus),
-                "through": list(self._views)[closeness[:, place].argmax()],
-                "weight": weight,
-            }
-            for place, weight in _weightiest(support)
-        ]
 
-    def _accounts(self, row: int) -> list[dict[str, Any]]:
-        if self._shares is None:
-            return []
-        column = self._columns[row]
-        users = self._shares.indices[self._shares.indptr[row] : self._shares.indptr[row + 1]]
-        support = self._signs[row] * (self._records[users, column] - self._beliefs[row, column]) * self._damping[users]
+def _accounts(
+    corpus: Corpus,
+    shares: sparse.csr_matrix,
+    others: np.ndarray,
+    damping: np.ndarray,
+    beliefs: np.ndarray,
+    decided: np.ndarray,
+) -> Iterator[list[dict[str, Any]]]:
+    """`beliefs` (articles, C) holds each article's label, or else its judgement."""
+    has_label = beliefs > 0.5
+    with_label = shares.T @ has_label
+    beliefs -= beliefs.mean(axis=0)
+    records = shares.T @ beliefs
+    for row, (column, sign) in enumerate(decided):
+        users = shares.indices[shares.indptr[row] : shares.indptr[row + 1]]
+        support = sign * (records[users, column] - beliefs[row, column]) * damping[users]
         found = []
         for place, weight in _weightiest(support):
             user = users[place]
-            account = {"id": self._corpus.sharers[0][user].as_py(), "shared": int(self._others[user])}
-            if self._corpus.task != REGRESSION:
-                account["same_label"] = int(self._with_label[user, column] - self._has_label[row, column])
+            account = {"id": corpus.sharers[0][user].as_py(), "shared": int(others[user])}
+            if corpus.task != REGRESSION:
+                account["same_label"] = int(with_label[user, column] - has_label[row, column])
             found.append(account | {"weight": weight})
-        return found
+        yield found
 
 
 def _weightiest(support: np.ndarray) -> list[tuple[Any, float]]:

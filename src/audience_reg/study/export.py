@@ -20,8 +20,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from audience_reg.data.decision import decide, decision_shift, task_in
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION
 from audience_reg.errors import InputError
-from audience_reg.models.loading import padding_side, quiet_library
-from audience_reg.storage import new_folder, require_unused, write_text
+from audience_reg.models.loading import padding_side
+from audience_reg.storage import new_folder, require_unused
 from audience_reg.study.loading import load_text_model
 from audience_reg.study.predictor import TextModel
 from audience_reg.study.scoring import thresholds
@@ -56,8 +56,7 @@ def export(model: str | os.PathLike[str], output_dir: str | os.PathLike[str]) ->
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(f"Exporting needs {', '.join(missing)}. Install them: pip install 'audience-reg[export]'")
     require_unused(output_dir)
-    with quiet_library():
-        classifier, tokenizer = load_text_model(str(model))
+    classifier, tokenizer = load_text_model(str(model))
     if not tokenizer.is_fast:
         raise InputError(f"The tokenizer of {model} is written in Python, so there is no tokenizer.json to serve.")
     classifier.to("cpu", torch.float32).eval()
@@ -67,9 +66,7 @@ def export(model: str | os.PathLike[str], output_dir: str | os.PathLike[str]) ->
     promises = thresholds.read_promises(model) or {name: [] for name in classifier.config.id2label.values()}
 
     with new_folder(output_dir) as folder:
-        write_text(
-            folder / thresholds.FILE, json.dumps({"format_version": thresholds.FORMAT_VERSION, "labels": promises})
-        )
+        thresholds.write_promises(folder, promises)
         write_config(folder / "config.json", settings)
         tokenizer.save_pretrained(folder)  # for servers that load it through transformers
         _standalone(tokenizer).save(str(folder / "tokenizer.json"))

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import erf
 
 from audience_reg import processes
-from audience_reg.data import Corpus, Split, visible_labels
+from audience_reg.data import Corpus, visible_labels
 from audience_reg.data.audience_data import USER_IDS
 from audience_reg.data.corpus import CorpusSource
 from audience_reg.data.decision import Line, Outputs
@@ -26,11 +26,13 @@ from audience_reg.data.labels import (
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks, progress
 from audience_reg.study.descriptions import read_descriptions, with_classes
-from audience_reg.study.evidence import Evidence, out_of_reach, shown_label
+from audience_reg.study.evidence import evidence, out_of_reach, shown_label
 from audience_reg.study.label_figures import LabelFigures
-from audience_reg.study.lines import Blocks, Flagging
-from audience_reg.study.scoring.thresholds import Promises, promises
+from audience_reg.study.lines import Blocks, column_to_flag, with_flags
+from audience_reg.study.rows import whole_corpus
+from audience_reg.study.scoring.thresholds import promises, threshold_for
 from audience_reg.study.scoring.weighting import Weighting, find_weighting
+from audience_reg.study.setups import require_seed
 from audience_reg.training.head.output_map import OutputMap, shift_for_shares
 from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, teach
 from audience_reg.training.teacher.inputs import TEXT, require_few_classes
@@ -91,32 +93,25 @@ def label(
     """
     if labels is not None and not isinstance(labels, int | np.integer):
         raise InputError("`labels` is how many labels to keep. Give a table of labels to `Corpus.load(data, labels=)`.")
-    if seed < 0:
-        raise InputError(f"The seed is {seed}. It must be 0 or more.")
-    flagging = Flagging(flag, precision, budget)
+    require_seed(seed)
     descriptions = read_descriptions(class_descriptions or {})
     corpus = with_classes(Corpus.load(data, columns=columns, **reading), descriptions)
     names = corpus.label_names
     require_few_classes(len(names))
-    Flagging(flag, budget=budget).flag([], corpus.name, names, corpus.task)  # refuses before any work is done
-    given = _labels_to_go_by(corpus, labels, label_fraction, seed)
+    column = column_to_flag(corpus.name, names, corpus.task, flag, precision, budget)
+    _require_labels(corpus)
+    everything = whole_corpus(corpus)
+    rows = everything.train
+    given = visible_labels(corpus, everything, label_fraction, seed, labels)
     known = is_labelled(given)
     has_shares = len(corpus.shares) > 0
 
-    vectors = class_vectors = None
-    if text_encoder is not None:
-        from audience_reg.training.targets.encoders import encode_texts  # torch takes a while to import
-
-        encode = partial(encode_texts, text_encoder)
-        vectors = encode(corpus.text_column())
-        if corpus.task != REGRESSION:
-            class_vectors = encode_descriptions(encode, describe_classes(names, descriptions))
+    vectors, class_vectors = pretrained_vectors(corpus, rows, text_encoder, descriptions)
     # First, or its teacher would push ours out of the memo.
     weighting = processes.once(partial(find_weighting, corpus, given))
     if weighting.note:
         logger.warning("%s", weighting.note)
     fit = partial(teach, corpus, labels=given, seed=seed, class_descriptions=descriptions, class_vectors=class_vectors)
-    rows = np.arange(len(given))
     teacher = rival = fit(rows, use_audience=has_shares, text_vectors=vectors)
     views = " and ".join(name for name, weight in teacher.view_weights.items() if weight >= 0.005)
     logger.info("Judged %s articles by their %s, from %s labels.", f"{len(given):,}", views, f"{known.sum():,}")
@@ -141,24 +136,32 @@ def label(
         figures = LabelFigures.of(corpus, given, outputs(judged[known]), outputs(by_text) if has_shares else None)
     logger.info("%s", figures)
 
-    promised = _promises(figures, flagging.column(corpus.name, names)) if precision else None
-    lines = flagging.flag(_blocks(corpus, given, judged, outputs, with_text), corpus.name, names, corpus.task, promised)
+    threshold = precision and _threshold(figures, column, precision)
+    lines = with_flags(_blocks(corpus, given, judged, outputs, with_text), column, budget, threshold)
     if not explain:
         return lines
-    evidence = Evidence(corpus, given, judged, teacher)
-    return (line | {"evidence": own} for line, own in zip(lines, evidence, strict=True))
+    return (line | {"evidence": own} for line, own in zip(lines, evidence(corpus, given, judged, teacher), strict=True))
 
 
-def _labels_to_go_by(corpus: Corpus, count: int | None, fraction: float, seed: int) -> np.ndarray:
-    given = corpus.labels()
-    known = given[is_labelled(given)]
+def _require_labels(corpus: Corpus) -> None:
+    labels = corpus.labels()
+    known = labels[is_labelled(labels)]
     if not len(known) or (corpus.task == SINGLE_LABEL and not can_learn(known)):
         found = f'only the label "{corpus.label_names[known[0]]}"' if len(known) else "no labels"
         raise InputError(f"{corpus.name} has {found}. Label a few articles of each class: the others go by them.")
-    if count is None and fraction == 1:
-        return given
-    rows = np.arange(len(given))
-    return visible_labels(corpus, Split(rows, rows[:0], rows[:0]), fraction, seed, count)
+
+
+def pretrained_vectors(
+    corpus: Corpus, rows: np.ndarray, encoder: Any, descriptions: dict[str, str] | None
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The teacher's `text_vectors` and `class_vectors`, if there is an encoder."""
+    if encoder is None:
+        return None, None
+    from audience_reg.training.targets.encoders import encode_texts  # torch takes a while to import
+
+    encode = partial(encode_texts, encoder)
+    classes = [] if corpus.task == REGRESSION else describe_classes(corpus.label_names, descriptions)
+    return encode(corpus.text_column(rows)), encode_descriptions(encode, classes)
 
 
 def _calibrated(judged: np.ndarray, given: np.ndarray, weighting: Weighting) -> np.ndarray:
@@ -184,7 +187,7 @@ def _average_those_out_of_reach(
         judged[unreached] = judged[~unreached].mean(axis=0)
 
 
-def _promises(figures: LabelFigures, column: Any) -> Promises:
+def _threshold(figures: LabelFigures, column: Any, precision: float) -> float:
     """For the label in this column, going by the labelled articles' scores."""
     sample = figures.sample
     if not sample.weighting.can_promise:
@@ -192,7 +195,8 @@ def _promises(figures: LabelFigures, column: Any) -> Promises:
             "No precision can be promised: the labels were picked by hand, or stand for only a part of the corpus. "
             "Use --budget, or label articles from `audience-reg sample`."
         )
-    return {sample.label_names[column]: promises(sample, figures.judged.scores[:, column], sample.truth[:, column])}
+    cuts = promises(sample, figures.judged.scores[:, column], sample.truth[:, column])
+    return threshold_for(sample.label_names[column], precision, cuts)
 
 
 def doubts(given: np.ndarray, judged: np.ndarray, shares: np.ndarray | None = None) -> np.ndarray:
@@ -230,4 +234,4 @@ def _blocks(
         for row, line in enumerate(lines, block.start):
             if known[row]:
                 line |= {"given": shown_label(given[row], corpus), "doubt": round(float(doubt[row]), 6)}
-        yield lines, found.logits
+        yield lines, found

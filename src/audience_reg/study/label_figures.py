@@ -6,16 +6,17 @@ cross-validation, so no further one is run.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import sub
 
 import numpy as np
 
 from audience_reg.data import Corpus
 from audience_reg.data.decision import Outputs
 from audience_reg.data.duplicates import copies_among
-from audience_reg.data.labels import REGRESSION, is_labelled
+from audience_reg.data.labels import is_labelled
 from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
 from audience_reg.study.scoring.significance import Scores, measure, of_finished
-from audience_reg.study.scoring.test_set import NO_GAIN, Interval, TestSet, prevalence
+from audience_reg.study.scoring.test_set import Interval, TestSet, prevalence
 from audience_reg.study.scoring.weighting import find_weighting
 
 MOST_RARE_NAMED = 5
@@ -50,53 +51,30 @@ class LabelFigures:
         outputs = [self.judged]
         if self.by_text and not np.array_equal(self.by_text.logits, self.judged.logits):
             outputs.append(self.by_text)
-        decides = sample.task != REGRESSION
-        return [measure(sample, one.scores[None], one.chosen if decides else None)[self.metric] for one in outputs]
+        return [measure(sample, one.scores[None], one.chosen)[self.metric] for one in outputs]
 
     @cached_property
     def _measured(self) -> list[Scores]:
         return self._measure(self.sample)
 
     @property
-    def score(self) -> Interval:
-        return of_finished(self.sample, self._measured[0])
-
-    @property
-    def score_by_text(self) -> Interval:
-        return of_finished(self.sample, self._measured[-1])
-
-    @property
-    def gain(self) -> Interval:
-        ours, *others = self._measured
-        return of_finished(self.sample, ours - others[0]) if others else NO_GAIN
-
-    def remaining(self, column: int) -> Interval:
-        """How many of the unlabelled articles have a label."""
-        has_label = self.sample.truth[:, column]
-        totals = self.articles * np.array(prevalence(self.sample, has_label))
-        return Interval(*(totals - has_label.sum()).clip(0, self.articles - len(has_label)))
-
-    @property
     def on_quality(self) -> str:
         ranked = self.sample.ranked
         of = f" of {self.sample.label_names[ranked[0]]}" if self.sample.rare.any() and len(ranked) == 1 else ""
+        scores = [of_finished(self.sample, one).in_words(".2f") for one in self._measured]
         text = (
-            f"By cross-validation on {len(self.sample.labels):,} labels, the {in_prose(self.metric)}{of} is "
-            f"{self.score.in_words('.2f')}"
+            f"By cross-validation on {len(self.sample.labels):,} labels, the {in_prose(self.metric)}{of} is {scores[0]}"
         )
-        if not self.by_text:
-            return f"{text}."
-        return f"{text} with shares, and {self.score_by_text.in_words('.2f')} without."
+        return f"{text} with shares, and {scores[-1]} without." if self.by_text else f"{text}."
 
     @property
     def on_shares(self) -> str:
-        gain = self.gain
-        if gain == NO_GAIN:
+        if len(self._measured) == 1:
             return "The shares agree with the labels no more than by chance, so they change nothing."
+        gain = of_finished(self.sample, sub(*self._measured))
         # Whether there is a gain is a question for every label alike. Weights would leave it to a few heavy ones.
         unweighted = replace(self.sample, weighted_by=None)
-        ours, theirs = self._measure(unweighted)
-        if gain.estimate > 0 and of_finished(unweighted, ours - theirs, ONE_SIDED).low > 0:
+        if gain.estimate > 0 and of_finished(unweighted, sub(*self._measure(unweighted)), ONE_SIDED).low > 0:
             return f"Shares help: they add about {gain.estimate:.2f}, and the labels bear out a gain."
         said = "Shares do harm" if gain.high < 0 else "These labels cannot tell what the shares add"
         return f"{said}: the gain is {gain.in_words('+.2f')}."
@@ -110,8 +88,11 @@ class LabelFigures:
         rare = sorted(np.flatnonzero(sample.rare).tolist(), key=sample.shares.item)
         # Labels that stand for a part of the corpus cannot count what is in the rest.
         for column in rare[:MOST_RARE_NAMED] if unlabelled and not sample.weighting.is_partial else []:
+            has_label = sample.truth[:, column]
+            totals = np.multiply(self.articles, prevalence(sample, has_label))
+            remaining = Interval(*(totals - has_label.sum()).clip(0, unlabelled))
             lines.append(
-                f"{sample.label_names[column]} is rare: about {self.remaining(column).in_words(',.0f')} probably "
+                f"{sample.label_names[column]} is rare: about {remaining.in_words(',.0f')} probably "
                 f"remain among the {unlabelled:,} articles without a label."
             )
         return "\n".join(lines)

@@ -3,14 +3,11 @@
 import csv
 import json
 import logging
-import math
-import os
 import re
 import sys
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -27,99 +24,56 @@ from audience_reg.study.terminal import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-    from audience_reg.study.scoring.thresholds import Promises
-
 logger = logging.getLogger(__name__)
 
 CELL_LIMIT = 30_000  # characters; a spreadsheet spills what is over 32,767 into rows of its own
 BYTE_ORDER_MARK = "\ufeff"  # without it, Excel does not read a file as UTF-8
 _BEFORE_FORMULA = re.compile(r'(^|[;|\t\n])(?=[\s"]*[=+\-@])')
 
-Blocks = Iterable[tuple[list[Line], np.ndarray]]  # some lines, and their (n, C) logits
-Output = str | os.PathLike[str] | None
+Blocks = Iterable[tuple[list[Line], Outputs]]  # some lines, and what they were made of
 
 
-@dataclass(frozen=True)
-class Flagging:
-    """The options that say what to flag. With a label alone, the classifier's own decision counts."""
-
-    label: str | None = None
-    precision: float | None = None
-    budget: float | None = None
-
-    def __post_init__(self) -> None:
-        name, value = ("precision", self.precision) if self.budget is None else ("budget", self.budget)
-        if value is None:
-            return
-        if None not in (self.precision, self.budget):
+def column_to_flag(
+    model: object, names: list[str], task: str, label: str | None, precision: float | None, budget: float | None
+) -> int | None:
+    """Check the options that say what to flag, and find their label among a classifier's."""
+    option, share = ("precision", precision) if budget is None else ("budget", budget)
+    if share is not None:
+        if None not in (precision, budget):
             raise InputError("Give --precision or --budget, not both: each of them sets the threshold.")
-        if self.label is None:
-            raise InputError(f"--{name} needs the label to look for. Add --flag LABEL.")
-        if not 0 < value <= 1:
-            raise InputError(f"--{name} is {value:g}. Give a share above 0 and up to 1, such as 0.05 for 5%.")
-
-    def column(self, model: str | os.PathLike[str], names: list[str]) -> int | None:
-        """Which of a classifier's labels to flag."""
-        if self.label is None:
-            return None
-        # A corpus's labels are read in lower case.
-        alike = [name for name in names if name.lower() == self.label.lower()]
-        if not alike:
-            raise InputError(f'{model} has no label "{self.label}" to flag. Choose from {", ".join(names)}.')
-        return names.index(self.label if self.label in alike else alike[0])
-
-    def flag(
-        self,
-        blocks: Blocks,
-        model: str | os.PathLike[str],
-        names: list[str],
-        task: str,
-        promises: "Promises | None" = None,
-    ) -> Iterator[Line]:
-        """The blocks' lines, with `flagged`. What cannot be done is refused before any block is taken."""
-        if self.label is not None and task == REGRESSION and self.budget is None:
-            raise InputError(f"{model} predicts a number, so only --budget can flag: it takes the highest.")
-        column = self.column(model, names)
-        plain = chain.from_iterable(lines for lines, _ in blocks)
-        if column is None:
-            return plain
-        if self.budget is not None:
-            return _within_budget(blocks, column, task, self.budget)
-        if self.precision is None:
-            return (line | {"flagged": names[column] in line.get("labels", [line["label"]])} for line in plain)
-        threshold = threshold_for(model, names[column], self.precision, promises)
-        return (
-            line | {"flagged": score >= threshold}
-            for lines, logits in blocks
-            for line, score in zip(lines, Outputs(logits, task).scores[:, column].tolist(), strict=True)
-        )
+        if label is None:
+            raise InputError(f"--{option} needs the label to look for. Add --flag LABEL.")
+        require_share(option, share)
+    if label is None:
+        return None
+    if task == REGRESSION and budget is None:
+        raise InputError(f"{model} predicts a number, so only --budget can flag: it takes the highest.")
+    return column_of(model, names, label)
 
 
-def threshold_for(
-    model: str | os.PathLike[str], label: str, precision: float, promises: "Promises | None" = None
-) -> float:
-    """The lowest score from which this precision may be promised: by `promises`, or else by a saved classifier's."""
-    from audience_reg.study.scoring.thresholds import PROMISE, read_promises  # slow to import
+def require_share(option: str, share: float) -> None:
+    if not 0 < share <= 1:
+        raise InputError(f"--{option} is {share:g}. Give a share above 0 and up to 1, such as 0.05 for 5%.")
 
-    promises = promises or read_promises(model)
-    if promises is None:
-        raise InputError(
-            f"No precision can be promised for {model}: its labels were picked by hand or stand for only a part of the "
-            "corpus, such as one period, or it comes from Python or from an earlier release. Use --budget, or "
-            "run `audience-reg score MODEL DATA --save` on new labels from `audience-reg sample`."
-        )
-    for threshold, promised in promises[label]:
-        if promised >= precision:
-            logger.info(
-                "Flagging %s from a score of %.3g, whose precision is %g%% or more with %g%% confidence.",
-                *(label, threshold, 100 * precision, 100 * PROMISE),
-            )
-            return threshold
-    most = math.floor(100 * max((promised for _, promised in promises[label]), default=0)) / 100
-    raise InputError(
-        f'No threshold can promise a precision of {precision:g} for "{label}": the labels vouch for {most:g} at most. '
-        "Ask for less, use --budget, or start again with more labels from `audience-reg sample`."
-    )
+
+def column_of(model: object, names: list[str], label: str) -> int:
+    alike = [name for name in names if name.lower() == label.lower()]  # a corpus's labels are read in lower case
+    if not alike:
+        raise InputError(f'{model} has no label "{label}" to flag. Choose from {", ".join(names)}.')
+    return names.index(label if label in alike else alike[0])
+
+
+def with_flags(blocks: Blocks, column: int | None, budget: float | None, threshold: float | None) -> Iterator[Line]:
+    """The blocks' lines, with `flagged` if there is a column: by a budget, a threshold, or else the decisions."""
+    if column is not None and budget:
+        yield from _within_budget(blocks, column, budget)
+        return
+    for lines, outputs in blocks:
+        if column is not None:
+            flags = outputs.chosen if threshold is None else outputs.scores >= threshold
+            for line, is_flagged in zip(lines, flags[:, column].tolist(), strict=True):
+                line["flagged"] = is_flagged
+        yield from lines
 
 
 def log_odds(outputs: Outputs, column: int) -> np.ndarray:
@@ -129,28 +83,32 @@ def log_odds(outputs: Outputs, column: int) -> np.ndarray:
     return logits[:, column] - others
 
 
-def _within_budget(blocks: Blocks, column: int, task: str, budget: float) -> Iterator[Line]:
+def highest(odds: np.ndarray, budget: float) -> np.ndarray:
+    """(n,) bool: this share of the articles, rounded down, with the highest odds."""
+    return np.argsort(-odds, kind="stable").argsort() < int(budget * len(odds) + 1e-9)
+
+
+def _within_budget(blocks: Blocks, column: int, budget: float) -> Iterator[Line]:
     """Flag that share of the lines, the highest scores first. They wait in a file until every score is known."""
     odds = array("d")
     with tempfile.TemporaryFile("w+", encoding="ascii") as waiting:
-        for lines, logits in blocks:
-            odds.extend(log_odds(Outputs(logits, task), column))
+        for lines, outputs in blocks:
+            odds.extend(log_odds(outputs, column))
             waiting.write(json.dumps(lines) + "\n")
 
-        count = math.floor(budget * len(odds) + 1e-9)
-        if odds and not count:
+        flags = highest(np.array(odds), budget)
+        if odds and not flags.any():
             logger.warning("A budget of %g is less than one of %d articles, so none is flagged.", budget, len(odds))
-        ranks = np.argsort(-np.array(odds), kind="stable").argsort()
         waiting.seek(0)
-        for line, rank in zip(chain.from_iterable(map(json.loads, waiting)), ranks, strict=True):
-            yield line | {"flagged": int(rank) < count}
+        for line, is_flagged in zip(chain.from_iterable(map(json.loads, waiting)), flags.tolist(), strict=True):
+            yield line | {"flagged": is_flagged}
 
 
-def is_table(output: Output) -> bool:
-    return Path(output or "").suffix.lower() == ".csv"
+def is_table(output: Path | None) -> bool:
+    return output is not None and output.suffix.lower() == ".csv"
 
 
-def write_lines(lines: Iterable[Line], output: Output) -> None:
+def write_lines(lines: Iterable[Line], output: Path | None) -> None:
     """To standard output, or to a file that appears once it is whole. A table's lines must all have the same keys."""
     write = _write_table if is_table(output) else _write_json
     if output is None:

@@ -11,12 +11,13 @@ from transformers.utils import cached_file, find_adapter_config_file, is_peft_av
 
 from audience_reg.errors import InputError
 from audience_reg.models import adapters
-from audience_reg.models.loading import NO_LIMIT, length_limit, load_tokenizer, loading
+from audience_reg.models.loading import NO_LIMIT, length_limit, load_tokenizer, loading, quiet_library
 
 HEADS = ("classifier.weight", "score.weight", "out_proj.weight", "logits_proj.weight")
 _OPTIONS: dict[str, Any] = {"trust_remote_code": False, "output_loading_info": True}
 
 
+@quiet_library()
 def load_text_model(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The classifier, on the accelerator if there is one, and its tokenizer."""
     if _is_adapter(name):

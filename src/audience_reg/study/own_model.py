@@ -14,10 +14,12 @@ from audience_reg.models.recipes import Recipe, recipe_for
 Classifier = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
-class _Facts(NamedTuple):
+class Facts(NamedTuple):
+    """Of what a function makes under a fixed seed."""
+
     recipe: Recipe
-    start: str
-    digest: str
+    start: str  # the folder or Hub id that its weights come from, or ""
+    digest: str  # of its settings and weights. The function's name or source would miss a changed setting
 
 
 class OwnModel(str):
@@ -47,34 +49,19 @@ class OwnModel(str):
                 weight.was_handed_over = True
         return made
 
-    @property
-    def recipe(self) -> Recipe:
-        return self._facts.recipe
-
-    @property
-    def start(self) -> str:
-        """The folder or Hub id that its weights come from, or ""."""
-        return self._facts.start
-
-    @property
-    def digest(self) -> str:
-        """A hash of what the function makes under a fixed seed. Its name or its source would miss a changed setting."""
-        return self._facts.digest
-
     @cached_property
-    def _facts(self) -> _Facts:
+    def facts(self) -> Facts:
         set_seed(0)
         model, tokenizer = self()
-        adapters = [sorted(map(_setting, vars(one).items())) for one in getattr(model, "peft_config", {}).values()]
+        adapters = list(map(_settings, getattr(model, "peft_config", {}).values()))
         settings = [model, model.config, adapters, sorted(tokenizer.get_vocab().items()), tokenizer.model_max_length]
         digest = hashlib.sha256(repr(settings).encode())
         for weight in model.parameters():
             digest.update(bytes([weight.requires_grad]))
             digest.update(weight.detach().flatten().view(torch.uint8).cpu().numpy())
-        return _Facts(recipe_for(model), model.config.name_or_path, digest.hexdigest())
+        return Facts(recipe_for(model), model.config.name_or_path, digest.hexdigest())
 
 
-def _setting(item: tuple[str, Any]) -> str:
+def _settings(adapter: object) -> list[str]:
     """A set has another order in every process."""
-    name, value = item
-    return f"{name}={sorted(value) if isinstance(value, set) else value}"
+    return sorted(f"{name}={sorted(one) if isinstance(one, set) else one}" for name, one in vars(adapter).items())

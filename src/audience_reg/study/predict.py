@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +15,18 @@ from audience_reg.data.corpus import joined_texts
 from audience_reg.data.decision import Line, Outputs, task_in
 from audience_reg.errors import InputError
 from audience_reg.parallel import blocks, progress
-from audience_reg.study.lines import Flagging
+from audience_reg.study.lines import Blocks, column_to_flag, with_flags
 from audience_reg.study.predictor import Predictor, Unes, load_predictor
 
 BLOCK = 8192  # articles held in memory at a time
 LINES = 200  # made at a time. So few are gone again before Python looks for garbage among them
 SHOWN_WORDS = 10
 
-Judged = tuple[list[str], np.ndarray, dict[str, list[Any]]]  # ids, logits, and further fields of the lines
+
+class Judged(NamedTuple):
+    ids: list[str]
+    logits: np.ndarray
+    more: dict[str, list[Any]]  # further fields of the lines
 
 
 def predict(
@@ -60,9 +64,6 @@ def predict(
         >>> line["label"], line["score"]
         >>> queue = [line for line in predict("classifier", "new.csv", flag="fake", budget=0.05) if line["flagged"]]
     """
-    if batch_size is not None and batch_size < 1:
-        raise InputError(f"The batch size is {batch_size}. It must be 1 or more.")
-    flagging = Flagging(flag, precision, budget)
     predictor = load_predictor(model, batch_size)
     if explain and not predictor.weighs_words:
         raise InputError(
@@ -70,15 +71,15 @@ def predict(
             "For other models, use an attribution library such as Captum."
         )
     names = predictor.names
-    flagged = flagging.column(model, names)
+    column = column_to_flag(model, names, task_in(predictor.config), flag, precision, budget)
+    threshold = precision and _threshold(model, names[cast(int, column)], precision)
 
     def judge(articles: pa.Table, logits: np.ndarray | None = None) -> Judged:
         texts = joined_texts(articles)
-        more = {"words": list(map(_heaviest, predictor.explain(texts, flagged)))} if explain else {}
+        more = {"words": list(map(_heaviest, predictor.explain(texts, column)))} if explain else {}
         if with_text:
             more["text"] = texts.to_pylist()
-        ids = articles["id"].to_numpy().tolist()
-        return ids, predictor.logits(texts) if logits is None else logits, more
+        return Judged(articles["id"].to_numpy().tolist(), predictor.logits(texts) if logits is None else logits, more)
 
     judged = processes.share(judge, _articles(data, columns, reading))
     if isinstance(predictor, Unes):
@@ -87,18 +88,31 @@ def predict(
             judged = (judge(corpus.table("articles")[block], logits[block]) for block in blocks(len(logits), BLOCK))
         else:
             predictor.warn_of_no_shares()
-    yield from flagging.flag(_lines(judged, predictor), model, names, task_in(predictor.config))
+    yield from with_flags(_lines(judged, predictor), column, budget, threshold)
 
 
-def _lines(judged: Iterable[Judged], predictor: Predictor) -> Iterator[tuple[list[Line], np.ndarray]]:
-    """A few lines at a time, with their logits."""
+def _threshold(model: str | os.PathLike[str], label: str, precision: float) -> float:
+    from audience_reg.study.scoring.thresholds import read_promises, threshold_for  # slow to import
+
+    promises = read_promises(model)
+    if promises is None:
+        raise InputError(
+            f"No precision can be promised for {model}: its labels were picked by hand or stand for only a part of the "
+            "corpus, such as one period, or it comes from Python or from an earlier release. Use --budget, or "
+            "run `audience-reg score MODEL DATA --save` on new labels from `audience-reg sample`."
+        )
+    return threshold_for(label, precision, promises[label])
+
+
+def _lines(judged: Iterable[Judged], predictor: Predictor) -> Blocks:
     for ids, logits, more in judged:
         for block in blocks(len(ids), LINES):
-            lines = Outputs.of(logits[block], predictor.config).lines(ids[block], predictor.names)
+            outputs = Outputs.of(logits[block], predictor.config)
+            lines = outputs.lines(ids[block], predictor.names)
             for name, values in more.items():
                 for line, value in zip(lines, values[block], strict=True):
                     line[name] = value
-            yield lines, logits[block]
+            yield lines, outputs
 
 
 def _articles(data: Any, columns: dict[str, str] | None, reading: dict[str, Any]) -> Iterator[pa.Table]:
@@ -123,7 +137,7 @@ def _bare_texts(data: Any) -> pa.Table | None:
 
 def _with_shares(data: Any, **options: Any) -> Corpus | None:
     """None for articles alone, which need not make a corpus: they may lack ids. `read_articles` names any fault."""
-    if (isinstance(data, str) and data == "-") or not isinstance(data, str | os.PathLike | Corpus):
+    if not isinstance(data, str | os.PathLike | Corpus) or data == "-":
         return None
     try:
         corpus = Corpus.load(data, **options)
@@ -131,7 +145,7 @@ def _with_shares(data: Any, **options: Any) -> Corpus | None:
         if not isinstance(data, Corpus) and Path(data).is_dir():
             raise
         return None
-    return corpus if len(corpus.shares) else None
+    return corpus if corpus.shares else None
 
 
 def _heaviest(pairs: Sequence[tuple[str, float]]) -> list[list[Any]]:

@@ -70,22 +70,23 @@ class Predictor(ABC):
 
 def load_predictor(model: str | os.PathLike[str], batch_size: int | None = None) -> Predictor:
     """From a folder that `train` or `save_model` wrote, or a Hub id."""
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"The batch size is {batch_size}. It must be 1 or more.")
     folder = Path(model)
     if (folder / "unes_config.json").is_file():
         return Unes(folder)
     if (folder / "tfidf.json").is_file():
         return TfidfClassifier.load(folder)
-    return Ngrams.load(folder) or _load_by_transformers(str(model), batch_size)
+    if ngrams := Ngrams.load(folder):
+        return ngrams
 
-
-def _load_by_transformers(name: str, batch_size: int | None) -> Predictor:
-    from audience_reg.models.loading import quiet_library
     from audience_reg.models.ngrams_sparse import has_sparse_form, sparse_form
     from audience_reg.study.loading import load_text_model
 
-    with quiet_library():
-        model, tokenizer = load_text_model(name)
-    return sparse_form(model, tokenizer, Ngrams) if has_sparse_form(model) else TextModel(model, tokenizer, batch_size)
+    loaded, tokenizer = load_text_model(str(model))
+    return (
+        sparse_form(loaded, tokenizer, Ngrams) if has_sparse_form(loaded) else TextModel(loaded, tokenizer, batch_size)
+    )
 
 
 class Ngrams(SparseClassifier, Predictor):
@@ -238,14 +239,13 @@ class Unes(Predictor):
 
     def logits(self, texts: Texts) -> np.ndarray:
         read = text_column(texts) if self.model.reads_text else None
-        scores = self.model.predict_proba([[]] * len(texts), texts=read)
-        return to_logits(scores, SINGLE_LABEL)
+        return to_logits(self.model.predict_proba([[]] * len(texts), texts=read), SINGLE_LABEL)
 
     def logits_with_shares(self, corpus: Corpus) -> np.ndarray:
         """For every article. New users are placed by the follows."""
         from audience_reg.graph import FollowGraph
 
-        follows = self.model.encoder.relation != "co-share" and len(corpus.follows)
+        follows = self.model.encoder.relation != "co-share" and corpus.follows
         scores = self.model.predict_proba(
             select_audiences(corpus, np.arange(len(corpus.articles)), size=None),
             graph=FollowGraph.from_corpus(corpus, "followers") if follows else None,

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from audience_reg.data import Corpus, Split
-from audience_reg.data.labels import can_learn, task_of
+from audience_reg.data.labels import can_learn
 from audience_reg.errors import InputError
+from audience_reg.study.rows import tested_rows
 from audience_reg.study.scoring.metrics import MAIN_METRIC, score
 from audience_reg.study.scoring.significance import Scores, classical_tests, interval, measure
 from audience_reg.study.scoring.test_set import NO_GAIN, UNKNOWN, Interval, TestSet
-from audience_reg.study.setups import VARIANTS, Run, get_setup
+from audience_reg.study.setups import VARIANTS, Run, Setup, get_setup, require_choice
 from audience_reg.training.hub.files import public_name
 
 CONTROLS = ("shuffled", "recomposed")
@@ -72,11 +73,15 @@ class Arm(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, split: str, models: Mapping[str, str]) -> "Arm":
-        variants = {name: getattr(run, name) if name in run.variants else "none" for name in VARIANTS}
-        model = "none" if get_setup(run.setup).own_model else models[str(run.model)]
+        variants = {name: "none" if name in run.idle else getattr(run, name) for name in VARIANTS}
+        model = "none" if run.traits.own_model else models[str(run.model)]
         return cls(
             run.setup, run.control, model, split, float(run.label_fraction), **variants, labels=run.labels or "all"
         )
+
+    @property
+    def traits(self) -> Setup:
+        return get_setup(self.setup)
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -89,6 +94,11 @@ class Arm(NamedTuple):
 
 
 CONDITIONS = Arm._fields[2:]
+
+
+def varying(arms: Sequence[Arm]) -> list[str]:
+    """The conditions in which these arms differ."""
+    return [name for name in CONDITIONS if len({getattr(arm, name) for arm in arms} - {"none"}) > 1]
 
 
 @dataclass(repr=False, eq=False)
@@ -104,15 +114,15 @@ class Results:
     def __post_init__(self) -> None:
         samples = self.samples.values()
         self.arms = list(self.outcomes)
-        self.task = task_of(self.corpus.labels())
+        self.task = self.corpus.task
         self.is_withheld = any(sample.weighting.is_withheld for sample in samples)
         rare = dict.fromkeys(name for sample in samples for name in compress(sample.label_names, sample.rare))
         # A test set of one class has nothing to rank.
         self.rare_labels = list(rare) if all(can_learn(sample.labels) for sample in samples) else []
         self.metric = "average_precision" if self.rare_labels else MAIN_METRIC[self.task]  # verdicts go by it
-        self.rows = {name: np.concatenate([fold.test for fold in folds]) for name, folds in self.splits.items()}
+        self.rows = {name: tested_rows(folds) for name, folds in self.splits.items()}
         self.sources = {name: _sources(self.corpus, rows) for name, rows in self.rows.items()}
-        self.varied = [name for name in CONDITIONS if len({getattr(arm, name) for arm in self.arms} - {"none"}) > 1]
+        self.varied = varying(self.arms)
         self._measured: dict[tuple[Arm, str, tuple[int, ...]], dict[str, Scores]] = {}
 
     @cached_property
@@ -162,15 +172,13 @@ class Results:
         """The interval of an arm's score, or of its difference from another's."""
         if not 0 < level < 1:
             raise InputError(f"level must be between 0 and 1, not {level}. For 95%, give 0.95.")
-        if source not in (sources := list(self.sources[arm.split])):
-            raise InputError(f"No test article has the source {source!r}. Choose from {sources}.")
+        require_choice("source", source, self.sources[arm.split])
         paired = other or arm
         if not self.seeds(arm, paired) or not np.array_equal(self.rows[arm.split], self.rows[paired.split]):
             raise InputError("Runs can be paired only if they share their test articles and some seeds.")
         metric = metric or self.metric
         measured = self.measured(arm, source, paired)
-        if metric not in measured:
-            raise InputError(f"Source {source!r} has no metric {metric!r}. Choose from {', '.join(measured)}.")
+        require_choice("metric", metric, measured)
         if self.is_withheld:
             return UNKNOWN
         scores = measured[metric]
@@ -180,17 +188,20 @@ class Results:
             scores -= self.measured(other, source, arm)[metric]
         return interval(self.sample(arm.split, source), scores, level)
 
+    def paired(self, arm: Arm, other: Arm, source: str = "all") -> list[np.ndarray]:
+        """The `probabilities` of both, for the seeds that they share."""
+        return [self.probabilities(one, source, arm, other) for one in (arm, other)]
+
     def is_same_model(self, arm: Arm, other: Arm) -> bool:
         """Whether an arm's teacher changed nothing."""
-        ours = self.probabilities(arm, "all", other)
-        theirs = self.probabilities(other, "all", other, arm)
-        return bool(get_setup(arm.setup).teacher) and np.array_equal(ours, theirs)
+        ours, theirs = self.paired(arm, other)
+        return bool(arm.traits.teacher) and np.array_equal(ours, theirs)
 
     def classical(self, arm: Arm, other: Arm, source: str = "all") -> dict[int, dict[str, float]]:
         """The papers' tests between two arms, by seed."""
         labels = self.sample(arm.split, source).labels
-        both = (self.probabilities(one, source, arm, other) for one in (arm, other))
-        return {seed: classical_tests(labels, *pair) for seed, *pair in zip(self.seeds(arm, other), *both, strict=True)}
+        by_seed = zip(self.seeds(arm, other), *self.paired(arm, other, source), strict=True)
+        return {seed: classical_tests(labels, *pair) for seed, *pair in by_seed}
 
     def partner(self, arm: Arm, **changes: Any) -> Arm | None:
         """The arm that is like this one, but for `changes`."""
@@ -200,7 +211,7 @@ class Results:
         """What a setup is held against: base, its controls and its rival, where they were run."""
         found = {"base": self.partner(arm, setup="base")}
         found |= {control: self.partner(arm, control=control) for control in CONTROLS}
-        if rival := get_setup(arm.setup).rival:
+        if rival := arm.traits.rival:
             found[rival] = self.partner(arm, setup=rival)
         return {name: other for name, other in found.items() if other and self.seeds(arm, other)}
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,13 +17,12 @@ from audience_reg.data.labels import is_labelled
 from audience_reg.errors import InputError
 from audience_reg.storage import whole, write_text
 from audience_reg.study.descriptions import read_descriptions, with_classes
-from audience_reg.study.lines import BYTE_ORDER_MARK, Flagging, log_odds, spreadsheet_csv
+from audience_reg.study.lines import BYTE_ORDER_MARK, column_of, log_odds, require_share, spreadsheet_csv
 from audience_reg.study.sampling import TOP_SHARE, draw_flagged, draw_round
 from audience_reg.study.scoring.weighting import draws_of
+from audience_reg.study.setups import require_seed
 
 logger = logging.getLogger(__name__)
-
-Model: TypeAlias = str | os.PathLike[str]
 
 
 def sample(
@@ -35,7 +34,7 @@ def sample(
     typical: bool = False,
     text_encoder: Any = None,
     class_descriptions: Mapping[str, str] | str | os.PathLike[str] | None = None,
-    models: Model | Sequence[Model] = (),
+    models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     flag: str | None = None,
     budget: float | None = None,
     columns: dict[str, str] | None = None,
@@ -71,11 +70,10 @@ def sample(
         >>> print(sample("corpus", size=50, output="corpus/labels-2.csv"))
     """
     output = Path(output)
-    models = [models] if isinstance(models, str | os.PathLike) else list(models or ())
+    models = list(map(str, [models] if isinstance(models, str | os.PathLike) else models or ()))
     if size < 1:
         raise InputError(f"--size is {size}. It must be 1 or more.")
-    if seed < 0:
-        raise InputError(f"The seed is {seed}. It must be 0 or more.")
+    require_seed(seed)
     if output.suffix.lower() != ".csv":
         raise InputError(f"The sheet is a CSV file, so {output} must end in .csv.")
     if output.exists():
@@ -84,7 +82,8 @@ def sample(
         raise InputError("With --models, their scores decide the draw. Leave out --typical and --text_encoder.")
     if not models and (flag is not None or budget is not None):
         raise InputError("--flag and --budget say what classifiers flag. Name one or two with --models.")
-    Flagging(flag or "", budget=budget)  # refuses a budget that is no share
+    budget = TOP_SHARE if budget is None else budget
+    require_share("budget", budget)
 
     descriptions = read_descriptions(class_descriptions or {})
     corpus = with_classes(Corpus.load(data, columns=columns, **reading), descriptions)
@@ -99,7 +98,6 @@ def sample(
     number = int(draws_of(corpus)["sample_round"].fillna(0).max()) + 1
     rng = np.random.default_rng([seed, number])
     if models:
-        budget = budget or TOP_SHARE
         drawn = draw_flagged(np.stack(odds), known, budget, size, rng)
         drawn.index = among[drawn.index]
         how = f"drawn with higher chances for the top {100 * budget:g}% for {flag}"
@@ -108,9 +106,7 @@ def sample(
         drawn, how = draw_round(
             corpus, labels, pool, size, rng, typical=typical, encode=encode, descriptions=descriptions
         )
-    drawn.insert(0, "sample_round", number)
-    record = output.with_suffix(f".round-{number}.parquet")
-    _write(corpus, drawn, among, pool, output, record)
+    record = _write(corpus, number, drawn, among, pool, output)
     return (
         f"Round {number}: {size:,} of {len(pool):,} {kind}, {how}.\n"
         f"Fill in the column `{_label_column(corpus)}` of {output} from the top, skip no row, and keep the other "
@@ -125,33 +121,31 @@ def _encode(encoder: Any, corpus: Corpus, rows: np.ndarray) -> np.ndarray:
 
 
 def _judge_unseen(
-    corpus: Corpus, models: Sequence[Model], flag: str | None
+    corpus: Corpus, models: Sequence[Any], flag: str | None
 ) -> tuple[np.ndarray, list[np.ndarray], str | None]:
     """The rows that none of the models has seen, each model's log-odds for them, and the label that those are of."""
-    unseen = np.arange(len(corpus.articles))
     if not models:
-        return unseen, [], flag
+        return np.arange(len(corpus.articles)), [], flag
     # Slow to import.
     from audience_reg.study.predictor import load_predictor
     from audience_reg.study.score import outputs_for
     from audience_reg.study.seen import seen_by
 
     predictors = list(map(load_predictor, models))
-    for model in models:
-        seen = seen_by(model, corpus)
-        unseen = unseen[~seen.articles[unseen]]
-        if not seen.is_known:
-            logger.warning("%s has no full record of what it trained on, so the articles are taken as unseen.", model)
+    seen = seen_by(models, corpus)
+    for model in seen.unrecorded:
+        logger.warning("%s has no full record of what it trained on, so the articles are taken as unseen.", model)
+    unseen = np.flatnonzero(~seen.articles)
     if not len(unseen):
         raise InputError(
-            f"{' or '.join(map(str, models))} has seen every article of {corpus.name}, with its label or without. "
+            f"{' or '.join(models)} has seen every article of {corpus.name}, with its label or without. "
             "Add newer articles, and draw from those before you train on them."
         )
     odds = []
     for model, predictor in zip(models, predictors, strict=True):
         outputs = outputs_for(predictor, corpus, unseen)
         flag = predictor.names[outputs.scores.mean(axis=0).argmin()] if flag is None else flag
-        odds.append(log_odds(outputs, Flagging(flag).column(model, predictor.names) or 0))
+        odds.append(log_odds(outputs, column_of(model, predictor.names, flag)))
     return unseen, odds, flag
 
 
@@ -161,15 +155,15 @@ def _label_column(corpus: Corpus) -> str:
 
 
 def _write(
-    corpus: Corpus, drawn: pd.DataFrame, among: np.ndarray, pool: np.ndarray, sheet_path: Path, record_path: Path
-) -> None:
+    corpus: Corpus, number: int, drawn: pd.DataFrame, among: np.ndarray, pool: np.ndarray, sheet_path: Path
+) -> Path:
     """Write the sheet and its record, or neither. The sheet shows no guess, which would sway whoever fills it in.
 
-    The round stands for the rows `among`, of which those in `pool` had no label.
+    The round stands for the rows `among`, of which those in `pool` had no label. Gives the record's path.
     """
     articles = corpus.table("articles")
     ids = "id:" + articles["id"].to_pandas()  # a spreadsheet would round a long id, or drop its leading zeros
-    number = drawn["sample_round"].max()
+    drawn.insert(0, "sample_round", number)
     record = drawn.reindex(pool).assign(sample_first=number, sample_last=number)
     if len(among) < len(articles):
         record = record.reindex(among).assign(sample_among=str(number))
@@ -178,6 +172,8 @@ def _write(
 
     sheet = articles.select(["id", "title", "text"]).take(drawn.index.to_numpy()).to_pandas().set_axis(drawn.index)
     sheet.insert(1, _label_column(corpus), "")
+    record_path = sheet_path.with_suffix(f".round-{number}.parquet")
     with whole(record_path) as scratch:
         record.to_parquet(scratch, index=False)
         write_text(sheet_path, BYTE_ORDER_MARK + spreadsheet_csv(sheet.join(drawn).assign(sample_id=ids)))
+    return record_path

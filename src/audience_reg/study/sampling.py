@@ -57,8 +57,6 @@ TOP_SHARE = 0.05  # of the articles count as flagged, or as many as are rare
 FLAGGED_BY_OTHER = 0.5  # it counts for their difference, but not for the first one's precision
 NOT_FLAGGED = 0.1  # for all of those together, beside all the flagged. They count for recall
 
-Encode = Callable[[np.ndarray], np.ndarray]  # from rows of the corpus to a pretrained model's vectors
-
 
 def draw_round(
     corpus: Corpus,
@@ -68,12 +66,13 @@ def draw_round(
     rng: np.random.Generator,
     *,
     typical: bool = False,
-    encode: Encode | None = None,
+    encode: Callable[[np.ndarray], np.ndarray] | None = None,
     descriptions: dict[str, str] | None = None,
 ) -> tuple[pd.DataFrame, str]:
     """The draw's columns for `size` of the rows in `pool`, indexed by row, and how they were chosen, in words.
 
     Only the pool and the articles that have one of `labels` are read.
+    `encode` gives rows a pretrained model's vectors.
     """
     most = max(MOST_JUDGEMENTS // max(len(corpus.label_names), 2), FEWEST_CANDIDATES * size)
     labelled = rng.permutation(np.flatnonzero(is_labelled(labels)))[: most // 3]
@@ -138,13 +137,13 @@ def chances_for(priority: np.ndarray, size: float) -> np.ndarray:
     return np.minimum(scale * priority, 1)
 
 
-def draw(chances: np.ndarray, rng: np.random.Generator, places: np.ndarray | None = None) -> np.ndarray:
+def draw(chances: np.ndarray, rng: np.random.Generator, places: np.ndarray) -> np.ndarray:
     """The positions of as many articles as the chances add up to, each drawn with its own (Madow 1949).
 
-    The draw takes even steps through the articles in the order of their `places`, or else of their chances. So any
-    range of places gets its due number of articles, give or take one.
+    The draw takes even steps through the articles in the order of their `places`. So any range of places gets its due
+    number of articles, give or take one.
     """
-    order = np.lexsort((rng.random(len(chances)), chances if places is None else places))
+    order = np.lexsort((rng.random(len(chances)), places))
     ends = chances[order].cumsum()
     steps = rng.random() + np.arange(round(ends[-1]))
     return order[np.searchsorted(ends, steps, side="right").clip(max=len(order) - 1)]

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,8 +16,9 @@ from audience_reg.data.near_copies import near_copies
 from audience_reg.data.probabilities import truth_table
 from audience_reg.errors import InputError
 from audience_reg.storage import write_text
-from audience_reg.study.lines import Flagging, log_odds
+from audience_reg.study.lines import column_to_flag, highest, log_odds
 from audience_reg.study.predictor import Predictor, Unes, load_predictor
+from audience_reg.study.rows import with_label
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.assessment import FILE, Assessment, Predictions, Scores, findings_for
 from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
@@ -27,16 +27,14 @@ from audience_reg.study.scoring.test_set import UNKNOWN, Interval, TestSet
 from audience_reg.study.scoring.weighting import find_weighting
 from audience_reg.study.seen import seen_by
 
-Model: TypeAlias = str | os.PathLike[str]
-
 KINDS = {SINGLE_LABEL: "one class", MULTI_LABEL: "several labels", REGRESSION: "a number"}
 
 
 def score(
-    model: Model,
+    model: str | os.PathLike[str],
     data: CorpusSource,
     *,
-    against: Model | None = None,
+    against: str | os.PathLike[str] | None = None,
     flag: str | None = None,
     budget: float | None = None,
     save: bool = False,
@@ -64,26 +62,25 @@ def score(
         >>> scores = score("new-model", "corpus", against="old-model", flag="fake", budget=0.05)
         >>> scores["gain_precision_low"], scores.summary
     """
-    flagging = Flagging(flag, None, budget)
+    model = str(model)
     if save and not Path(model).is_dir():
         raise InputError(f"{model} is not a folder, so the figures cannot be saved there. Download the model first.")
-    models = [model] if against is None else [model, against]
+    models = [model] if against is None else [model, str(against)]
     predictors = [load_predictor(one, batch_size) for one in models]
     corpus = Corpus.load(data, columns=columns)
-    column = flagging.column(model, predictors[0].names)
     if flag is not None and corpus.task == REGRESSION:
         raise InputError(f"{corpus.name} has no classes, so what is flagged has no precision. Leave out --flag.")
+    column = column_to_flag(model, predictors[0].names, corpus.task, flag, None, budget)
 
-    seen = [seen_by(one, corpus) for one in models]
-    unseen = np.flatnonzero(~np.any([one.articles for one in seen], axis=0))
-    labelled = np.flatnonzero(is_labelled(corpus.labels()))
-    tested = np.intersect1d(labelled, unseen)
-    draw = f"`audience-reg sample --models {' '.join(map(str, models))}`"
-    if not len(labelled):
+    seen = seen_by(models, corpus)
+    unseen = np.flatnonzero(~seen.articles)
+    tested = with_label(unseen, corpus.labels())
+    draw = f"`audience-reg sample --models {' '.join(models)}`"
+    if not is_labelled(corpus.labels()).any():
         raise InputError(f"{corpus.name} has no labels to score on. Draw articles to label with `audience-reg sample`.")
     if not len(tested):
         raise InputError(
-            f"{' or '.join(map(str, models))} has seen every labelled article of {corpus.name}, with its label or "
+            f"{' or '.join(models)} has seen every labelled article of {corpus.name}, with its label or "
             f"without. Add newer articles, and label some with {draw}."
         )
     labels = _labels_for(predictors, models, corpus, tested)
@@ -98,7 +95,7 @@ def score(
         outputs = outputs_for(predictor, corpus, rows)
         is_class = _classes(predictor, corpus)[:, None] == _classes(predictors[0], corpus)
         chosen = outputs.chosen[places] @ is_class
-        said.append((outputs.scores[places] @ is_class, None if corpus.task == REGRESSION else chosen))
+        said.append((outputs.scores[places] @ is_class, chosen))
         if budget and is_class[:, column].any():
             flags.append(_within_budget(log_odds(outputs, is_class[:, column].argmax()), budget, places, sample))
         elif column is not None:
@@ -110,7 +107,7 @@ def score(
     findings = findings_for(corpus, sample, "given", reads_audience=isinstance(predictors[0], Unes))
     assessment = Assessment(sample, Predictions(*said[0]), _labels_trained(model), method, None, findings)
     unknown = {}
-    if any(one.calibrated[tested].any() for one in seen):
+    if seen.calibrated[tested].any():
         unknown = {"ece": UNKNOWN, "brier": UNKNOWN}
         assessment.method += " They calibrated the model, so they cannot measure its calibration."
     assessment.figures |= unknown
@@ -120,13 +117,13 @@ def score(
     lines += [
         f"Caution: {one} has no full record of what it trained on, so these articles are taken as unseen. "
         "If it has seen them, its figures are too good."
-        for one, own in zip(models, seen, strict=True)
-        if not own.is_known
+        for one in seen.unrecorded
     ]
     if column is not None:
         lines.append(_add_flags(scores, sample.for_flagged(), flags[0], column, budget))
     if against is not None:
-        found = gains(sample, *said, flags=np.stack([sample.truth[:, column], *flags]) if flags else None) | unknown
+        ours, theirs = said
+        found = gains(sample, ours, theirs, np.stack([sample.truth[:, column], *flags]) if flags else None) | unknown
         scores.add("gain", found, is_withheld=weighting.is_withheld)
         lines.append(_which_to_keep(found, sample, model, against, f"Label more with {draw}."))
     if save:
@@ -145,7 +142,7 @@ def _classes(predictor: Predictor, corpus: Corpus) -> np.ndarray:
 
 
 def _labels_for(
-    predictors: Sequence[Predictor], models: Sequence[Model], corpus: Corpus, tested: np.ndarray
+    predictors: Sequence[Predictor], models: Sequence[str], corpus: Corpus, tested: np.ndarray
 ) -> np.ndarray:
     """The `tested` articles' labels in the first classifier's terms. One that cannot give such labels is refused."""
     task = task_in(predictors[0].config)
@@ -175,7 +172,7 @@ def _labels_for(
 
 def outputs_for(predictor: Predictor, corpus: Corpus, rows: np.ndarray) -> Outputs:
     """What `predict` says of these articles of a corpus."""
-    if isinstance(predictor, Unes) and len(corpus.shares):
+    if isinstance(predictor, Unes) and corpus.shares:
         return Outputs.of(predictor.logits_with_shares(corpus)[rows], predictor.config)
     return predictor.outputs(corpus.text_column(rows))
 
@@ -184,7 +181,7 @@ def _within_budget(odds: np.ndarray, budget: float, places: np.ndarray, sample: 
     """Which of the sample's articles, at these `places` among all, have the highest odds."""
     if len(odds) == len(places) and not sample.weighting.is_equal:  # a sheet, without the articles that it stands for
         return thresholds.top_share(odds, budget, sample.weights)
-    return np.isin(places, np.argsort(-odds, kind="stable")[: int(budget * len(odds) + 1e-9)])
+    return highest(odds, budget)[places]
 
 
 def _add_flags(scores: Scores, sample: TestSet, flagged: np.ndarray, column: int, budget: float | None) -> str:
@@ -204,7 +201,7 @@ def _add_flags(scores: Scores, sample: TestSet, flagged: np.ndarray, column: int
     return f"In {what}, precision is {precision} and recall {recall}."
 
 
-def _which_to_keep(found: dict[str, Interval], sample: TestSet, model: Model, other: Model, more: str) -> str:
+def _which_to_keep(found: dict[str, Interval], sample: TestSet, model: object, other: object, more: str) -> str:
     """By the paired gains of `model` over the `other`."""
     metric = "average_precision" if sample.rare.any() and "average_precision" in found else MAIN_METRIC[sample.task]
     name, gain = ("precision there", found["precision"]) if "precision" in found else (in_prose(metric), found[metric])
@@ -218,7 +215,7 @@ def _which_to_keep(found: dict[str, Interval], sample: TestSet, model: Model, ot
     return f"{said}\nKeep the one in use, since the labels cannot tell them apart. {more}"
 
 
-def _labels_trained(model: Model) -> int | None:
+def _labels_trained(model: str) -> int | None:
     """Only `train` records it."""
     earlier = Path(model, FILE)
     return json.loads(earlier.read_bytes()).get("train_labels") if earlier.is_file() else None

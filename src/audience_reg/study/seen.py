@@ -1,7 +1,7 @@
-"""Which articles of a corpus a saved classifier has seen, by the record beside its weights."""
+"""Which articles of a corpus saved classifiers have seen, by the records beside their weights."""
 
-import os
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,31 +12,34 @@ from audience_reg.training.hub.seen import Record, row_keys
 
 
 class Seen(NamedTuple):
-    """What is known of one model and one corpus."""
+    """What is known of some models and one corpus."""
 
-    articles: np.ndarray  # (articles,) bool: those that it trained or validated on, and their near copies
-    is_known: bool  # False if it may have seen others too, since it has no record or an incomplete one
-    calibrated: np.ndarray  # (articles,) bool: those to which `trainer.calibrate` fitted its probabilities
+    articles: np.ndarray  # (articles,) bool: those that any of them trained or validated on, and their near copies
+    calibrated: np.ndarray  # (articles,) bool: those to which `trainer.calibrate` fitted any one's probabilities
+    unrecorded: list[str]  # the models that may have seen others too, since they have no record or an incomplete one
 
 
-def seen_by(model: str | os.PathLike[str], corpus: Corpus) -> Seen:
-    record = Record.load(model) or Record(is_complete=False)
-    keys = _keys_as_rows(model, corpus, record)
-    articles: Any = np.isin(keys, record["rows"]).any(axis=1)
-    calibrated: Any = np.isin(keys, record["calibration"]).any(axis=1)
-    if len(record["texts"]):
-        articles |= np.isin(corpus.text_keys, record["texts"])
+def seen_by(models: Iterable[str], corpus: Corpus) -> Seen:
+    articles, calibrated = np.zeros((2, len(corpus.articles)), bool)
+    unrecorded = []
+    for model in models:
+        record = Record.load(model) or Record(is_complete=False)
+        if not record.is_complete:
+            unrecorded.append(model)
+        if len(record["texts"]):
+            articles |= np.isin(corpus.text_keys, record["texts"])
+        if record.arrays.keys() - {"texts"}:
+            keys = _keys_as_rows(model, corpus, record["lengths"].tolist())
+            articles |= np.isin(keys, record["rows"]).any(axis=1)
+            calibrated |= np.isin(keys, record["calibration"]).any(axis=1)
     if articles.any():
         copies = near_copies(corpus)
         articles = np.isin(copies, copies[articles])
-    return Seen(articles, record.is_complete, calibrated)
+    return Seen(articles, calibrated, unrecorded)
 
 
-def _keys_as_rows(model: str | os.PathLike[str], corpus: Corpus, record: Record) -> np.ndarray:
+def _keys_as_rows(model: str, corpus: Corpus, lengths: list[int]) -> np.ndarray:
     """(articles, ways): the key that each would have as a trainer's row, with or without its title, whole or cut."""
-    if record.arrays.keys() <= {"texts"}:
-        return np.empty((len(corpus.articles), 0), np.uint64)
-    lengths = record["lengths"].tolist()
     if lengths:
         from audience_reg.models.loading import load_tokenizer  # slow to import
 

@@ -1,7 +1,7 @@
 """The ways to train, and the settings of one run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
@@ -111,10 +111,19 @@ SETUPS = {
 }
 
 
+def require_choice(kind: str, name: object, choices: Collection[str]) -> None:
+    if name not in choices:
+        guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), choices, n=1))
+        raise InputError(f"There is no {kind} {name!r}.{guess} Choose from {', '.join(choices)}.")
+
+
+def require_seed(seed: int) -> None:
+    if seed < 0:
+        raise InputError(f"The seed is {seed}. It must be 0 or more.")
+
+
 def get_setup(name: str) -> Setup:
-    if name not in SETUPS:
-        guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, SETUPS, n=1))
-        raise InputError(f"There is no setup {name!r}.{guess} The setups are {', '.join(SETUPS)}.")
+    require_choice("setup", name, SETUPS)
     return SETUPS[name]
 
 
@@ -166,12 +175,11 @@ class Run:
     class_descriptions: Any = None
 
     def __post_init__(self) -> None:
+        require_seed(self.seed)
         if not self.model:
             object.__setattr__(self, "model", "cnn" if self.preset == "paper" or self.word_vectors else "ngrams")
         if callable(self.model) and not isinstance(self.model, str):
-            from audience_reg.study.own_model import (
-                OwnModel,  # these imports are slow, and the command line's help waits
-            )
+            from audience_reg.study.own_model import OwnModel  # these imports would slow down `--help`
 
             object.__setattr__(self, "model", OwnModel.of(self.model))
         if self.class_descriptions is not None:
@@ -180,53 +188,57 @@ class Run:
             object.__setattr__(self, "class_descriptions", read_descriptions(self.class_descriptions))
 
     @property
+    def traits(self) -> Setup:
+        """What its setup learns from and reads."""
+        return get_setup(self.setup)
+
+    @property
     def recipe(self) -> "Recipe":
         """How its model is best trained."""
         from audience_reg.models.recipes import recipe_named
 
-        return self.model.recipe if callable(self.model) else recipe_named(self.model)
+        return self.model.facts.recipe if callable(self.model) else recipe_named(self.model)
 
     @property
-    def variants(self) -> frozenset[str]:
-        """Those of `VARIANTS` that matter to this run."""
-        setup = get_setup(self.setup)
-        names = {"graph_method", "relation"} if setup.uses_graph else set()
+    def base_model(self) -> str:
+        """Its model's name. For a function, that of the weights which it loads, or ""."""
+        return self.model.facts.start if callable(self.model) else self.model
+
+    @property
+    def resume(self) -> str | bool | None:
+        """The checkpoint to go on from, or true for the newest."""
+        return self.training.get("resume_from_checkpoint")
+
+    @property
+    def idle(self) -> set[str]:
+        """The fields and the training arguments that cannot affect this run."""
+        setup = self.traits
         cuts_audiences = (self.training.get("audience_size") or 0) > 0
-        if setup.cosine in USER_TEXTS or (setup.cosine and cuts_audiences):
-            names.add("selection")
-        if "posts" in (setup.cosine or ""):
-            names.add("post_selection")
-        return frozenset(names)
+        is_read = {
+            ("model", "word_vectors", "max_length", "training"): not setup.own_model,
+            ("preset",): setup.uses_graph or not setup.own_model,
+            ("control",): setup.uses_audience,
+            ("graph_method", "relation"): setup.uses_graph,
+            COSINE_FIELDS: setup.cosine,
+            ("selection",): setup.cosine in USER_TEXTS or (setup.cosine and cuts_audiences),
+            ("post_selection",): "posts" in (setup.cosine or ""),
+            ("user_encoder",): setup.cosine in (*USER_TEXTS, "auto"),
+            ("teacher_weight", "text_encoder"): setup.teacher,
+            ("class_descriptions",): setup.teacher or "graph" in setup.reads,
+        }
+        return {name for names in is_read if not is_read[names] for name in names}
 
     def essential(self) -> "Run":
         """This run with the defaults in every field that cannot affect it, so that equal runs compare equal."""
-        setup = get_setup(self.setup)
-        idle = set(VARIANTS) - self.variants
-        if setup.own_model:
-            idle |= {"model", "word_vectors", "max_length", "training"}
-        if setup.own_model and not setup.uses_graph:
-            idle.add("preset")
-        if setup.cosine not in (*USER_TEXTS, "auto"):
-            idle.add("user_encoder")
-        if not setup.teacher:
-            idle.add("text_encoder")
-        if not setup.teacher and "graph" not in setup.reads:
-            idle.add("class_descriptions")
-        if not setup.uses_audience:
-            idle.add("control")
-
-        idle_arguments = set() if setup.cosine else set(COSINE_FIELDS)
-        if not setup.teacher:
-            idle_arguments.add("teacher_weight")
-        training = {name: value for name, value in self.training.items() if name not in idle_arguments}
-        defaults = {name: getattr(Run(), name) for name in idle}
+        idle = self.idle
+        training = {name: value for name, value in self.training.items() if name not in idle}
+        defaults = {name: value for name, value in vars(Run()).items() if name in idle}
         return replace(replace(self, training=training), **defaults)
 
     def ignored_options(self) -> list[str]:
         """The options that this run sets, and that its setup does not read."""
         essential = self.essential()
-        given = [option.name for option in fields(self) if option.name != "training"]
-        ignored = [name for name in given if getattr(self, name) != getattr(essential, name)]
+        ignored = [name for name, value in vars(self).items() if name != "training" and value != vars(essential)[name]]
         if self.model == Run(preset=self.preset, word_vectors=self.word_vectors).model:  # it was not given
             ignored = [name for name in ignored if name != "model"]
         for name, value in self.training.items():

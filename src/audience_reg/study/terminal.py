@@ -43,21 +43,6 @@ def quiet_package(level: int = logging.ERROR) -> Iterator[None]:
         package.setLevel(earlier)
 
 
-@contextmanager
-def each_warning_once(logger: logging.Logger) -> Iterator[None]:
-    said: list[str] = []
-
-    def is_new(record: logging.LogRecord) -> bool:
-        said.append(record.getMessage())
-        return said.count(said[-1]) == 1
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
-
-
 def audit_text(audit: dict[str, Any]) -> str:
     """What `inspect` prints."""
     import pandas as pd  # `--help` goes without

@@ -15,7 +15,6 @@ from audience_reg.study.label_figures import LabelFigures
 from audience_reg.study.results import LEVEL, Arm, Results
 from audience_reg.study.scoring.significance import ASSUMED_SEED_SD, ENOUGH_DF
 from audience_reg.study.scoring.test_set import Interval
-from audience_reg.study.setups import get_setup
 
 WORDS = {
     "helps": "helps",
@@ -68,7 +67,7 @@ class Verdicts(Results):
     def findings(self) -> list[Finding]:
         """One for each setup in each condition; setups that use audiences come first."""
         setups = [arm.setup for arm in self.arms]
-        arms = sorted(self.tested, key=lambda arm: (not get_setup(arm.setup).uses_audience, setups.index(arm.setup)))
+        arms = sorted(self.tested, key=lambda arm: (not arm.traits.uses_audience, setups.index(arm.setup)))
         return [self._judge(arm) for arm in arms]
 
     @cached_property
@@ -83,7 +82,7 @@ class Verdicts(Results):
     @property
     def answer(self) -> str:
         """Whether the share log is worth keeping for new texts, which the trained classifiers judge."""
-        found = {one.arm: one.verdict for one in self.headlines if get_setup(one.arm.setup).uses_audience}
+        found = {one.arm: one.verdict for one in self.headlines if one.arm.traits.uses_audience}
         if self.is_withheld:
             return "These labels cannot tell."
         if not found:
@@ -100,9 +99,7 @@ class Verdicts(Results):
 
     def has_nothing_to_judge(self, arm: Arm) -> bool:
         """Whether it has a teacher, and a label for every training article."""
-        return bool(get_setup(arm.setup).teacher) and all(
-            run.details.get("unlabelled") == 0 for run in self.stored(arm)
-        )
+        return bool(arm.traits.teacher) and all(run.details.get("unlabelled") == 0 for run in self.stored(arm))
 
     def _judge(self, arm: Arm) -> Finding:
         gaps = {name: self.estimate(arm, other, level=self.level(name)) for name, other in self.opponents(arm).items()}
@@ -115,7 +112,7 @@ class Verdicts(Results):
                 "Every training article has a label, so the teacher had nothing to judge. "
                 "Add unlabelled articles, or hide labels with --labels."
             )
-        if get_setup(arm.setup).uses_audience and not self.corpus.shares:
+        if arm.traits.uses_audience and not self.corpus.shares:
             sentences.append("The corpus has no shares.")
         sentences.append(self._explain(arm, gaps, said))
 
@@ -125,7 +122,7 @@ class Verdicts(Results):
         return Finding(arm, gaps, said, " ".join(sentences))
 
     def _explain(self, arm: Arm, gaps: dict[str, Interval], said: str) -> str:
-        setup = get_setup(arm.setup)
+        setup = arm.traits
         if self.is_base(arm):
             return "It is the same model as base."
         if said == "hurts":

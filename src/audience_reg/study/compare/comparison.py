@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
 from audience_reg import processes
@@ -19,13 +18,13 @@ from audience_reg.storage import write_text
 from audience_reg.study.compare.jobs import RunStore, judge_shared, train_runs
 from audience_reg.study.compare.plan import SEEDS, SEEDS_WITH_FOLDS, needs_folds, plan_runs, plan_splits
 from audience_reg.study.descriptions import with_classes
-from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn, seen_by_start, why_untestable, without_seen
+from audience_reg.study.fit.evaluation_plan import HELD_OUT, is_drawn
+from audience_reg.study.fit.starting_model import seen_at_start, why_untestable, without_seen
 from audience_reg.study.lines import spreadsheet_csv
-from audience_reg.study.results import CONDITIONS, CONTROLS, LEVEL, Arm, model_names
+from audience_reg.study.results import CONDITIONS, CONTROLS, LEVEL, Arm, model_names, varying
 from audience_reg.study.scoring.metrics import in_prose
 from audience_reg.study.scoring.test_set import Interval, TestSet
-from audience_reg.study.scoring.weighting import Weighting, weigh_test_articles
-from audience_reg.study.setups import Run, get_setup
+from audience_reg.study.setups import Run, require_choice
 from audience_reg.study.verdicts import WORDS, Verdicts, points
 
 if TYPE_CHECKING:
@@ -135,15 +134,14 @@ class Comparison(Verdicts):
         found = [arm for arm in self.arms if arm.matches(self._as_named(wanted))]
         if not found:
             raise InputError(f"This comparison has no run with {wanted}. Its results list those that it has.")
-        differing = [name for name in CONDITIONS if len({getattr(arm, name) for arm in found}) > 1]
-        if differing:
+        if differing := varying(found):
             raise InputError(f"{setup} was run with several values of {' and '.join(differing)}. Say which.")
         return found[0]
 
     def _as_named(self, where: dict[str, Any]) -> dict[str, Any]:
         """A model may be asked for by the path that it was given by."""
-        if unknown := [name for name in where if name not in Arm._fields]:
-            raise InputError(f"Runs cannot be picked by {unknown[0]!r}. Choose from {', '.join(Arm._fields)}.")
+        for name in where:
+            require_choice("column", name, Arm._fields)
         if "model" not in where:
             return where
         return where | {"model": model_names(self.runs).get(str(where["model"]), where["model"])}
@@ -205,7 +203,7 @@ def compare(
     """
     settings |= {"model": model, "label_fraction": label_fraction, "labels": labels}
     runs = plan_runs(setups, seeds=SEEDS if seeds is None else seeds, controls=controls, **settings)
-    RunStore(output_dir)  # refuses a folder that is not ours before the corpus is read
+    store = RunStore(output_dir)  # refuses a folder that is not ours before the corpus is read
     corpus = Corpus.load(data, columns=columns)
     if seeds is None and test_size is None and isinstance(split, str) and split == "auto" and needs_folds(corpus, runs):
         logger.info("With so few labels, every one is tested: %d folds, and %d seeds.", folds, SEEDS_WITH_FOLDS)
@@ -226,14 +224,14 @@ def compare(
         from audience_reg.study.report.maps import article_rows  # matplotlib is slow to import
 
         article_rows(corpus, map_articles)
-    if not len(corpus.shares):  # nothing to shuffle
+    if not corpus.shares:  # nothing to shuffle
         runs = [run for run in runs if run.setup != "auto" or run.control == "none"]
     methods = split if isinstance(split, list | tuple) else [split]
     spare = validation_size is None and all(is_drawn(corpus, method) for method in methods)
     comparison = run_comparison(corpus, runs, splits, output_dir=output_dir, spare_validation=spare)
-    with_audience = [run for run in runs if get_setup(run.setup).uses_audience]
-    if with_audience and len(corpus.shares) and not comparison.is_withheld:
-        comparison.shared = judge_shared(comparison.corpus, with_audience[0], RunStore(output_dir))
+    with_audience = [run for run in runs if run.traits.uses_audience]
+    if with_audience and corpus.shares and not comparison.is_withheld:
+        comparison.shared = judge_shared(comparison.corpus, with_audience[0], store)
     if report:
         comparison.write_report(show_user_text=show_user_text, map_articles=map_articles)
     return comparison
@@ -258,22 +256,19 @@ def run_comparison(
         )
     if not runs:
         raise InputError("There are no runs to compare. Give at least one.")
-    if any(run.training.get("push_to_hub") or run.training.get("resume_from_checkpoint") for run in runs):
+    if any(run.training.get("push_to_hub") or run.resume for run in runs):
         raise InputError("compare keeps no model, so it cannot upload or resume one. Use train for that.")
     store = RunStore(output_dir)
     corpus = with_classes(corpus, runs[0].class_descriptions)
     splits = plan_splits(corpus, split)
     store.require_own(corpus)
-    seen = _seen_by_any(corpus, runs)
+    seen = seen_at_start(corpus, runs)
     samples = {}
     for name, folds in splits.items():
         caution = why_untestable(folds, seen)
-        if caution:
-            weighting = Weighting.withheld(len(corpus.articles), caution)
-        else:
-            splits[name] = folds if seen is None else without_seen(folds, seen)
-            weighting = weigh_test_articles(corpus, splits[name])
-        samples[name] = TestSet.of(corpus, splits[name], weighting)
+        if seen is not None and not caution:
+            splits[name] = without_seen(folds, seen)
+        samples[name] = TestSet.of(corpus, splits[name], caution)
 
     outcomes = train_runs(corpus, runs, splits, store, spare_validation)
     comparison = Comparison(corpus, splits, runs, outcomes, samples, store.folder)
@@ -285,9 +280,3 @@ def run_comparison(
         }
     )
     return comparison
-
-
-def _seen_by_any(corpus: Corpus, runs: Sequence[Run]) -> np.ndarray | None:
-    """The articles that any run's starting model trained on, or None if one cannot tell."""
-    seen: list[Any] = [seen_by_start(corpus, run) for run in {run.essential().model: run for run in runs}.values()]
-    return None if any(own is None for own in seen) else np.any(seen, axis=0)

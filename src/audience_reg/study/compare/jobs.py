@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
-from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -22,34 +21,35 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from audience_reg import __version__
 from audience_reg.data import Corpus, Split
 from audience_reg.data.decision import Outputs
-from audience_reg.data.labels import REGRESSION, is_labelled, to_logits
+from audience_reg.data.labels import is_labelled, to_logits
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import is_built_anew
-from audience_reg.storage import check_version, whole, write_text
+from audience_reg.storage import check_version, require_unused, whole, write_text
 from audience_reg.storage.memo import content_hash
 from audience_reg.storage.writing import file_digest
 from audience_reg.study import fit
 from audience_reg.study.compare.plan import SEED_STEP
+from audience_reg.study.descriptions import known_under
 from audience_reg.study.fit import checks
 from audience_reg.study.fit.common_work import CommonWork, teaching_with
-from audience_reg.study.fit.evaluation_plan import NO_ROWS, without_idle_validation
+from audience_reg.study.fit.evaluation_plan import without_idle_validation
 from audience_reg.study.fit.outcome import teacher_details
+from audience_reg.study.label import pretrained_vectors
 from audience_reg.study.label_figures import LabelFigures
 from audience_reg.study.results import Arm, StoredRun, mapped_positions, model_names
-from audience_reg.study.setups import COSINE_FIELDS, Run, get_setup
-from audience_reg.study.terminal import each_warning_once, quiet_package
-from audience_reg.training.targets.encoders import encode_texts
-from audience_reg.training.teacher import AudienceTeacher, describe_classes, encode_descriptions, teach
+from audience_reg.study.rows import whole_corpus, with_label
+from audience_reg.study.setups import COSINE_FIELDS, Run
+from audience_reg.study.terminal import quiet_package
+from audience_reg.training.teacher import AudienceTeacher, teach
 
 FORMAT_VERSION = 1
 MARKER = "audience-reg-comparison.json"
 CORPUS = "runs/corpus.json"
 KEPT_HASHES = 64
 OF_THE_TEACHER = ("seed", "labels", "label_fraction", "text_encoder", "class_descriptions")
-
-_version = cache(partial(version, "audience-reg"))
 
 
 def _article_hashes(corpus: Corpus) -> np.ndarray:
@@ -64,11 +64,14 @@ class RunStore:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         self._file_digest = cache(file_digest)
-        marker = self.folder / MARKER
-        # In this order, since another process may be creating the store: it writes the marker first.
-        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())) and not marker.exists():
-            raise InputError(f"{folder} already exists and holds no comparison. Choose a new or empty folder.")
-        if marker.exists():
+        try:  # in this order, since another process may be creating the store: it writes the marker first
+            require_unused(folder)
+        except InputError:
+            marker = self.folder / MARKER
+            if not marker.exists():
+                raise InputError(
+                    f"{folder} already exists and holds no comparison. Choose a new or empty folder."
+                ) from None
             check_version(folder, json.loads(marker.read_bytes() or "{}").get("format_version", 1), FORMAT_VERSION)
 
     def require_own(self, corpus: Corpus) -> None:
@@ -95,7 +98,6 @@ class RunStore:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (self.folder / MARKER).exists():
             (self.folder / MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n", encoding="utf-8")
-        (self.folder / "runs").mkdir(exist_ok=True)
         some = np.unique(_article_hashes(corpus))[:KEPT_HASHES].tolist()
         write_text(self.folder / CORPUS, json.dumps({"fingerprint": corpus.fingerprint, "articles": some}) + "\n")
 
@@ -108,16 +110,17 @@ class RunStore:
                 write_text(self.folder / name, text)
 
     def key(self, corpus: Corpus, split: Split, run: Run) -> str:
-        settings = asdict(run.essential())
+        run = run.essential()
+        settings = asdict(run)
         for name in ("model", "word_vectors", "user_encoder", "text_encoder"):
             if settings[name] and not is_built_anew(settings[name]) and Path(settings[name]).exists():
                 settings[name] = self._digest(Path(settings[name]))
-        if callable(run.essential().model):
-            settings["model"] = run.model.digest
+        if callable(run.model):
+            settings["model"] = run.model.facts.digest
         settings["label_fraction"] = float(settings["label_fraction"])
         rows = split.train, split.validation, split.test
         asked = json.dumps(settings, sort_keys=True, default=str)
-        return content_hash(_version(), corpus.fingerprint, rows, asked)[:32]
+        return content_hash(__version__, corpus.fingerprint, rows, asked)[:32]
 
     def _digest(self, path: Path) -> str:
         """A hash of a file's bytes, or of a model folder's: a model may be retrained in place, or moved."""
@@ -165,7 +168,7 @@ class Job(NamedTuple):
 
 def likely_twin(run: Run) -> Run | None:
     """The run that this one repeats if its teacher drops the audience, as a control's nearly always does."""
-    setup = get_setup(run.setup)
+    setup = run.traits
     if not setup.rival or setup.cosine not in (None, "auto") or run.control == "none" or run.preset:
         return None
     if setup.cosine and set(run.training) & {*COSINE_FIELDS, "teacher_weight"}:  # these hold whatever it finds
@@ -182,6 +185,7 @@ def train_runs(
     models = model_names(runs)
     jobs: dict[str, Job] = {}  # by the store's key, which runs that would learn the same share
     keys: dict[Arm, dict[int, list[str]]] = {}
+    finished: dict[str, StoredRun] = {}
     unchecked = {}
     shared: dict[tuple[Any, ...], list[CommonWork | None]] = {}
     for (name, folds), run in product(splits.items(), runs):
@@ -194,12 +198,14 @@ def train_runs(
         for fold, (asked, split, common) in enumerate(zip(by_fold, parts, shared[design], strict=True)):
             trained = _as_trained(corpus, split, asked)
             twin = likely_twin(trained)
-            twin_key = twin and store.key(corpus, split, twin)
+            twin_key = store.key(corpus, split, twin) if twin else None
             turn = (name, fold, run.seed, bool(twin))
             key = store.key(corpus, split, trained)
             jobs.setdefault(key, Job(trained, split, _name(run, fold, len(folds)), common, twin_key, turn))
             own_keys.append(key)
-            if not store.load(key):  # runs that differ only in their seed pass or fail together
+            if stored := store.load(key):
+                finished[key] = stored
+            else:  # runs that differ only in their seed pass or fail together
                 unchecked[design, fold, repr(replace(run, seed=0))] = (split, asked)
         if keys.setdefault(Arm.of(run, name, models), {}).setdefault(run.seed, own_keys) != own_keys:
             raise InputError(
@@ -207,30 +213,29 @@ def train_runs(
                 "Compare them in separate calls, which may share the output_dir."
             )
 
-    with each_warning_once(checks.logger):
-        for split, asked in unchecked.values():
-            fit.check(corpus, split, asked)
+    warn_once = cache(checks.logger.warning)
+    for split, asked in unchecked.values():
+        fit.check(corpus, split, asked, warn_once)
     store.create(corpus)
-    finished = _finish(corpus, jobs, store)
+    _finish(corpus, jobs, finished, store)
     return {arm: {seed: [finished[key] for key in own] for seed, own in keys[arm].items()} for arm in keys}
 
 
 def _unlabelled(corpus: Corpus, split: Split, run: Run) -> int:
     """How many training articles this run sees no label of."""
-    return int((~is_labelled(fit.run_labels(corpus, split, run))[split.train]).sum())
+    return len(split.train) - len(with_label(split.train, fit.run_labels(corpus, split, run)))
 
 
 def _as_trained(corpus: Corpus, split: Split, run: Run) -> Run:
     """A teacher alone adds nothing where every article has a label, so such a run is base's, and is trained once."""
-    setup = get_setup(run.setup)
+    setup = run.traits
     if setup.teacher and not setup.cosine and not _unlabelled(corpus, split, run):
         return replace(run, setup="base", control="none")
     return run
 
 
-def _finish(corpus: Corpus, jobs: dict[str, Job], store: RunStore) -> dict[str, StoredRun]:
-    """First train the runs that no other process holds, then wait for the rest."""
-    finished = {key: stored for key in jobs if (stored := store.load(key))}
+def _finish(corpus: Corpus, jobs: dict[str, Job], finished: dict[str, StoredRun], store: RunStore) -> None:
+    """Add the other jobs to those `finished`: first train those that no other process holds, then wait for the rest."""
     if finished:
         tqdm.write(f"Reusing {len(finished)} of {len(jobs)} runs from {store.folder}.", file=sys.stderr)
     for wait, (key, job) in product((False, True), sorted(jobs.items(), key=lambda item: item[1].turn)):
@@ -249,7 +254,6 @@ def _finish(corpus: Corpus, jobs: dict[str, Job], store: RunStore) -> dict[str, 
             stored = store.load(key)  # so that a fresh run and a reused one give the same bytes
             assert stored
             finished[key] = stored
-    return finished
 
 
 def _train(corpus: Corpus, job: Job, twin: StoredRun | None) -> StoredRun:
@@ -258,32 +262,36 @@ def _train(corpus: Corpus, job: Job, twin: StoredRun | None) -> StoredRun:
     split = job.split
     start = time.monotonic()
     if twin:
-        labels = fit.run_labels(corpus, split, run)
         # What it says of shuffled audiences would read as a verdict on the real ones.
         with quiet_package(), teaching_with(job.common):
-            teacher = _teach(split.known(corpus), split, run, labels, control=run.control)
+            teacher = _teach(known_under(split, corpus), split, run)
         if not teacher.informative_views:
             return replace(twin, details=twin.details | teacher_details(teacher), seconds=time.monotonic() - start)
 
     outcome = fit.fit(corpus, split, run, job.common)
     if not np.isfinite(outcome.probabilities).all():
         raise InputError(f"Training diverged in {job.name}: its predictions are not numbers. Lower learning_rate.")
-    vectors = np.empty((0, 0))
-    if outcome.article_vectors is not None:
-        vectors = outcome.article_vectors[mapped_positions(len(split.test))]
+    vectors = outcome.article_vectors
+    vectors = np.empty((0, 0)) if vectors is None else vectors[mapped_positions(len(split.test))]
     details = outcome.details | {"unlabelled": _unlabelled(corpus, split, run)}
     seconds = time.monotonic() - start
     return StoredRun(outcome.probabilities.astype(float), vectors.astype(np.float32), outcome.history, details, seconds)
 
 
-def _teach(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, **options: Any) -> AudienceTeacher:
-    if run.text_encoder:
-        encode = partial(encode_texts, run.text_encoder)
-        options["text_vectors"] = encode(corpus.text_column(split.train))
-        if corpus.task != REGRESSION:
-            descriptions = describe_classes(corpus.label_names, run.class_descriptions)
-            options["class_vectors"] = encode_descriptions(encode, descriptions)
-    return teach(corpus, split.train, labels, seed=run.seed, class_descriptions=run.class_descriptions, **options)
+def _teach(corpus: Corpus, split: Split, run: Run, use_audience: bool = True) -> AudienceTeacher:
+    descriptions = run.class_descriptions
+    text_vectors, class_vectors = pretrained_vectors(corpus, split.train, run.text_encoder, descriptions)
+    return teach(
+        corpus,
+        split.train,
+        fit.run_labels(corpus, split, run),
+        use_audience=use_audience,
+        control=run.control,
+        seed=run.seed,
+        text_vectors=text_vectors,
+        class_descriptions=descriptions,
+        class_vectors=class_vectors,
+    )
 
 
 def judge_shared(corpus: Corpus, run: Run, store: RunStore) -> LabelFigures | None:
@@ -291,14 +299,13 @@ def judge_shared(corpus: Corpus, run: Run, store: RunStore) -> LabelFigures | No
 
     It reads every article's shares, so it is kept apart from the runs, of which none learns from it.
     """
-    every_row = Split(np.arange(len(corpus.articles)), NO_ROWS, NO_ROWS)
+    every_row = whole_corpus(corpus)
     run = Run("teacher", **{name: getattr(run, name) for name in OF_THE_TEACHER})
-    labels = fit.run_labels(corpus, every_row, run)
     key = store.key(corpus, every_row, run)
     with quiet_package():
         if not store.load(key):
-            teachers = (_teach(corpus, every_row, run, labels, use_audience=shares) for shares in (True, False))
-            both = [teacher.judged[is_labelled(corpus.labels())] for teacher in teachers]
+            known = is_labelled(corpus.labels())
+            both = [_teach(corpus, every_row, run, with_shares).judged[known] for with_shares in (True, False)]
             store.save(key, StoredRun(np.stack(both), np.empty((0, 0)), [], {}, 0))
         stored = store.load(key)
         assert stored
@@ -317,7 +324,7 @@ def time_left(jobs: Mapping[str, Job], finished: Mapping[str, StoredRun]) -> str
     typical = {kind: median(seconds) for kind, seconds in timed.items()}
     left = [job for key, job in jobs.items() if key not in finished]
     seconds = sum(typical.get(job.kind, 0 if job.twin else max(typical.values())) for job in left)
-    rough = any(job.kind not in typical and not get_setup(job.run.setup).own_model for job in left)
+    rough = any(job.kind not in typical and not job.run.traits.own_model for job in left)
     return f" {'At least' if rough else 'About'} {tqdm.format_interval(seconds)} left."
 
 

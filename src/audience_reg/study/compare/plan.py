@@ -1,19 +1,20 @@
 """Which runs a comparison needs, and what to call them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import replace
 from itertools import product
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from audience_reg.data import Corpus, Split, make_splits
+from audience_reg.data.audiences import CONTROLS
 from audience_reg.data.labels import is_labelled
+from audience_reg.data.values import to_python
 from audience_reg.errors import InputError
 from audience_reg.study.fit.evaluation_plan import is_cheap, is_drawn
-from audience_reg.study.results import CONTROLS, Arm, model_names
-from audience_reg.study.setups import VARIANTS, Run, get_setup, refuse_idle_options
+from audience_reg.study.rows import tested_rows
+from audience_reg.study.setups import VARIANTS, Run, get_setup, refuse_idle_options, require_choice
 
 SEEDS = 5
 SEEDS_WITH_FOLDS = 2
@@ -24,8 +25,8 @@ SEED_STEP = 10_000  # between folds: intervals count on the luck of training bei
 def plan_runs(
     setups: str | Sequence[str],
     *,
-    seeds: int | Sequence[int] = SEEDS,
-    controls: str | Sequence[str] = ("shuffled",),
+    seeds: int | Sequence[int],
+    controls: str | Sequence[str] = (),
     **settings: Any,
 ) -> list[Run]:
     """The runs of these setups, and of what they must be held against: base, tfidf, rivals and controls.
@@ -33,18 +34,18 @@ def plan_runs(
     `settings` are fields of `Run`. `labels`, `label_fraction`, `selection`, `post_selection`, `graph_method` and
     `relation` may each be several values; `seed` is the first of `seeds`. The shuffled control is always included.
     """
-    known = [field.name for field in fields(Run) if field.name not in ("setup", "control")]
+    known = [name for name in vars(Run()) if name not in ("setup", "control")]
     if unknown := [name for name in settings if name not in known]:
         raise InputError(
             f"compare has no option {unknown[0]!r}. A run's options are {', '.join(known)}; "
             'fields of the training arguments go in training={"num_train_epochs": 2}.'
         )
-    controls = several(["shuffled", *(control for control in several(controls) if control != "none")])
-    if unknown := [control for control in controls if control not in CONTROLS]:
-        raise InputError(f"There is no control {unknown[0]!r}. Choose from {', '.join(CONTROLS)}.")
+    controls = several(["none", "shuffled", *several(controls)])
+    for control in controls:
+        require_choice("control", control, CONTROLS)
     settings = {name: value for name, value in settings.items() if value is not None}
     first = settings.pop("seed", Run.seed)
-    seeds = several(range(first, first + int(seeds)) if isinstance(seeds, Integral) else seeds)
+    seeds = several(range(first, first + seeds) if isinstance(seeds, int | np.integer) else seeds)
     options = {
         name: several(settings.pop(name)) for name in ("label_fraction", "labels", *VARIANTS) if name in settings
     }
@@ -53,24 +54,21 @@ def plan_runs(
             raise InputError(f"{name} is empty or below 1, so there is nothing to train. Give at least one.")
     if outside := [fraction for fraction in options.get("label_fraction", []) if not 0 < fraction <= 1]:
         raise InputError(f"label_fraction must be above 0 and at most 1, not {outside[0]}. For 10%, give 0.1.")
-    if "labels" in options:
-        options["labels"] = [int(count) if isinstance(count, Integral) else count for count in options["labels"]]
 
+    usual = Run(**settings)  # once for all runs, since it may build a model and read the class descriptions
     chosen = several(setups)
-    if callable(settings.get("model")):
-        settings["model"] = Run(model=settings["model"]).model  # once for all runs, since naming it builds a model
+    if callable(usual.model):
         chosen.append("trainer")
     names = several(["base", "tfidf", *chosen, *(rival for name in chosen if (rival := get_setup(name).rival))])
     asked = [
-        Run(setup=name, control=control, seed=int(seed), **dict(zip(options, values, strict=True)), **settings)
-        for seed, values, name, control in product(seeds, product(*options.values()), names, ["none", *controls])
+        replace(usual, setup=name, control=control, seed=seed, **dict(zip(options, values, strict=True)))
+        for seed, values, name, control in product(seeds, product(*options.values()), names, controls)
         if control == "none" or get_setup(name).uses_audience
     ]
     refuse_idle_options(asked)
-    models = model_names(asked)
-    runs: dict[tuple[Arm, int], Run] = {}
+    runs: dict[str, Run] = {}
     for run in asked:
-        runs.setdefault((Arm.of(run, "", models), run.seed), run)
+        runs.setdefault(repr(run.essential()), run)
     return list(runs.values())
 
 
@@ -80,7 +78,7 @@ def needs_folds(corpus: Corpus, runs: Sequence[Run]) -> bool:
     return few and is_drawn(corpus, "auto") and all(not run.preset and is_cheap(corpus, run) for run in runs)
 
 
-def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str, list[Split]]:
+def plan_splits(corpus: Corpus, split: Any, **options: Any) -> dict[str, list[Split]]:
     """The folds of each way to split, by its name. `options` go to `make_splits`.
 
     `split` is a method, a `Split`, a list of either, or a dict of names to folds. Ready splits whose test sets
@@ -98,7 +96,7 @@ def plan_splits(corpus: Corpus, split: Any = "auto", **options: Any) -> dict[str
         for fold in folds:
             if not len(fold.test) or not labelled[fold.test].all():
                 raise InputError(f"Split {name!r} has an empty test set or an unlabelled test article. Label them.")
-            if np.isin(fold.test, np.concatenate([fold.train, fold.validation])).any():
+            if np.isin(fold.test, np.append(fold.train, fold.validation)).any():
                 raise InputError(f"Split {name!r} tests on articles that it trains or validates on. Keep them apart.")
     return designs
 
@@ -122,9 +120,9 @@ def _listed(values: Any) -> list[Any]:
 
 def several(values: Any) -> list[Any]:
     """One value or many as a list without repeats."""
-    return list(dict.fromkeys(_listed(values)))
+    return list(dict.fromkeys(map(to_python, _listed(values))))
 
 
 def _disjoint(folds: Sequence[Split]) -> bool:
-    rows = np.concatenate([fold.test for fold in folds])
+    rows = tested_rows(folds)
     return len(set(rows)) == len(rows)

@@ -1,7 +1,9 @@
 """Classifiers without a neural network: TF-IDF with a linear model, and the UNES paper's SVM and guess."""
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn.compose import TransformedTargetRegressor
@@ -10,10 +12,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, is_labelled, task_of
+from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, task_of
 from audience_reg.features import WORDS, Tfidf
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.predictor import TfidfClassifier
+from audience_reg.study.rows import with_label
 from audience_reg.study.setups import Run
 
 NO_CHANCE = -30.0  # the logit of a class without a label
@@ -57,19 +60,17 @@ def fit_tfidf(texts: Iterable[str], labels: np.ndarray, names: list[str]) -> Tfi
 def comments(corpus: Corpus, split: Split, run: Run) -> list[str]:
     """For each article, what its users wrote, earliest first. A control mixes them within each part of the split."""
     joined = [""] * len(corpus.articles)
-    for rows in (split.train, split.validation, split.test):
-        if len(rows):
-            audiences = select_audiences(corpus, rows, text="comment", size=None)
-            audiences = apply_control(audiences, run.control, run.seed)
-            assert audiences.texts is not None
-            written = audiences.texts.take(audiences.indices).to_pylist()
-            for row, start, stop in zip(rows, audiences.indptr, audiences.indptr[1:], strict=False):
-                joined[row] = "\n".join(written[start:stop])
+    for rows in filter(len, (split.train, split.validation, split.test)):
+        audiences = apply_control(select_audiences(corpus, rows, text="comment", size=None), run.control, run.seed)
+        assert audiences.texts is not None
+        written = audiences.texts.take(audiences.indices).to_pylist()
+        for row, (start, stop) in zip(rows, pairwise(audiences.indptr), strict=True):
+            joined[row] = "\n".join(written[start:stop])
     return joined
 
 
-def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, _: object) -> Outcome:
-    train = split.train[is_labelled(labels)[split.train]]
+def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Any, _: object) -> Outcome:
+    train = with_label(split.train, labels)
     classifier = fit_tfidf(map(str, corpus.text_column(train)), labels[train], corpus.label_names)
     scores = classifier.outputs(corpus.text_column(split.test)).scores
     return Outcome(scores, classifier=classifier, save=lambda _: classifier.save(folder))
@@ -78,30 +79,26 @@ def tfidf(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Pa
 def svm(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, _: object) -> Outcome:
     """UNES paper, sections 4.2 and 4.4. The scores are squashed margins: they rank well and are not calibrated."""
     texts = corpus.texts()
-    task = task_of(labels)
     if corpus.table("shares")["text"].null_count < len(corpus.shares):
         texts = [f"{text}\n{replies}" for text, replies in zip(texts, comments(corpus, split, run), strict=True)]
-    train = split.train[is_labelled(labels)[split.train]]
+    train = with_label(split.train, labels)
     vectorizer = Tfidf(damp=False, max_features=10_000)
     known = labels[train]
     features = vectorizer.fit_transform(texts[row] for row in train)
     tested = vectorizer.transform(texts[row] for row in split.test)
-    if task == REGRESSION:
+    if corpus.task == REGRESSION:
         ruler = TransformedTargetRegressor(SVR(C=10, gamma=0.1), transformer=StandardScaler())
         return Outcome(ruler.fit(features, known).predict(tested)[:, None])
     model = SVC(C=10, gamma=0.1)
 
     ones = np.ones((len(split.test), len(corpus.label_names)))
     margins = _by_label(known, ones, lambda targets: model.fit(features, targets).decision_function(tested))
-    return Outcome(activate(margins, task))
+    return Outcome(activate(margins, corpus.task))
 
 
 def guess(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, _: object) -> Outcome:
     rng = np.random.default_rng([run.seed, *split.test[:8]])
-    task = task_of(labels)
-    classes = len(corpus.label_names)
-    if task == REGRESSION:
-        return Outcome(rng.choice(labels[split.train[is_labelled(labels)[split.train]]], (len(split.test), 1)))
-    if task == MULTI_LABEL:
-        return Outcome(rng.random((len(split.test), classes)))
-    return Outcome(rng.dirichlet(np.ones(classes), len(split.test)))
+    shape = len(split.test), len(corpus.label_names)
+    if corpus.task == REGRESSION:
+        return Outcome(rng.choice(labels[with_label(split.train, labels)], shape))
+    return Outcome(rng.random(shape) if corpus.task == MULTI_LABEL else rng.dirichlet(np.ones(shape[1]), shape[0]))

@@ -16,7 +16,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from audience_reg.data import Corpus, Split
 from audience_reg.errors import InputError
 from audience_reg.storage import check_version, require_unused, write_text
-from audience_reg.study.setups import SETUPS, USER_TEXTS, Run
+from audience_reg.study.setups import USER_TEXTS, Run, get_setup
 from audience_reg.training.checkpoints import RUN_RECORD, Resumed, numbered_checkpoints, whole_checkpoints
 
 logger = logging.getLogger(__name__)
@@ -41,8 +41,6 @@ MAY_CHANGE = (
     "activation_checkpointing",
     "use_cpu",
 )
-# Releases that wrote a checkpoint's targets in version 1 recorded `selection` for these setups only.
-WITH_RECORDED_SELECTION = [name for name, setup in SETUPS.items() if setup.cosine in USER_TEXTS]
 
 
 class RunCheckpoints(TrainerCallback):
@@ -61,7 +59,7 @@ class RunCheckpoints(TrainerCallback):
             "corpus": corpus.stored_fingerprint,
             "split": hashlib.sha256(rows.encode()).hexdigest(),
         }
-        self._idle = set(run.training) - set(training)  # earlier records may hold these
+        self._ignored = {"training", *run.training.keys() - training}  # earlier records may hold idle arguments
         self.folder = folder
         self.version = FORMAT_VERSION
         self.keep = any(name.startswith("save_") for name in run.training)
@@ -73,11 +71,11 @@ class RunCheckpoints(TrainerCallback):
             return None
         record = _record(resume)
         # A setting that a later release adds is absent from the record, and counts only if it is not the default.
-        then = {name: value for name, value in asdict(Run()).items() if name != "training"} | record["run"]
-        then = {name: value for name, value in then.items() if name not in self._idle}
-        if Resumed(resume).is_before_version_2 and then["setup"] not in WITH_RECORDED_SELECTION:
-            then["selection"] = self.identity["selection"]
-        changed = sorted(name for name in then | self.identity if then.get(name) != self.identity.get(name))
+        then = vars(Run()) | record["run"]
+        if Resumed(resume).is_before_version_2 and get_setup(then["setup"]).cosine not in USER_TEXTS:
+            self._ignored.add("selection")  # which those releases recorded for other setups only
+        names = (then | self.identity).keys() - self._ignored
+        changed = sorted(name for name in names if then.get(name) != self.identity.get(name))
         if changed:
             raise InputError(f"{resume} belongs to a run with another {' and '.join(changed)}. Resume with the same.")
         self.keep |= record["keep"]
@@ -109,24 +107,27 @@ class RunCheckpoints(TrainerCallback):
 def checkpoint_to_resume(folder: Path, asked: str | bool | None) -> Path | None:
     """None to train from the start. Refuses a folder that holds anything but the run that is resumed."""
     resume = _named(folder, asked)
-    cut_short = _cut_short(folder)
-    if resume is None and cut_short and set(cut_short) >= set(folder.iterdir()) - {folder / "runs"}:  # TensorBoard's
+    if resume:
+        if resume.resolve().parent != folder.resolve():
+            require_unused(folder)
+        return resume
+    cut_short = set(_cut_short(folder))
+    if cut_short and cut_short >= set(folder.iterdir()) - {folder / "runs"}:  # TensorBoard's
         if asked:
             return None
         raise InputError(
             f"{folder} already exists, and holds only a checkpoint that was cut short. "
             "Add --resume_from_checkpoint to train there from the start, or choose another folder."
         )
-    if resume is None and asked:
+    if asked:
         raise InputError(f"{folder} has no checkpoint to resume from. Leave out --resume_from_checkpoint.")
-    if resume is None and _whole(folder):
+    if _whole(folder):
         raise InputError(
             f"{folder} already exists, and holds checkpoints. "
             "Add --resume_from_checkpoint to go on from the newest, or choose another folder."
         )
-    if resume is None or resume.resolve().parent != folder.resolve():
-        require_unused(folder)
-    return resume
+    require_unused(folder)
+    return None
 
 
 def begun_in_version_1(run: Run, folder: Path) -> Run | None:
@@ -134,11 +135,11 @@ def begun_in_version_1(run: Run, folder: Path) -> Run | None:
 
     The defaults were then `base` and `cnn`. Neither `auto` nor `ngrams` existed, so they can only be today's defaults.
     """
-    checkpoint = _named(folder, run.training.get("resume_from_checkpoint"))
+    checkpoint = _named(folder, run.resume)
     if checkpoint is None or _record(checkpoint)["format_version"] > 1:
         return None
-    setup = "base" if run.setup == Run().setup else run.setup
-    model = "cnn" if run.model == Run().model else run.model
+    setup = "base" if run.setup == "auto" else run.setup
+    model = "cnn" if run.model == "ngrams" else run.model
     return replace(run, setup=setup, model=model)
 
 

@@ -1,11 +1,12 @@
 """Find what would stop a run before anything is trained or written."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
-from audience_reg.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, can_learn, is_labelled, task_of
+from audience_reg.data.labels import SINGLE_LABEL, Task, can_learn, is_labelled, task_of
 from audience_reg.errors import InputError
 from audience_reg.models.loading import load_config
 from audience_reg.models.recipes import is_built_anew
@@ -13,20 +14,20 @@ from audience_reg.study.fit import graphs
 from audience_reg.study.fit.evaluation_plan import run_labels
 from audience_reg.study.fit.settings import training_arguments
 from audience_reg.study.scoring.metrics import score
-from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, Run, get_setup
+from audience_reg.study.setups import GRAPH_METHODS, RELATIONS, Run, require_choice
 from audience_reg.training.arguments import wants_cosine_losses
 from audience_reg.training.teacher.inputs import require_few_classes
 
 logger = logging.getLogger(__name__)
 
 
-def check(corpus: Corpus, split: Split, run: Run) -> None:
+def check(corpus: Corpus, split: Split, run: Run, warn: Callable[..., None] = logger.warning) -> None:
     """Raise now what would otherwise stop this run, or let it train without the users that it names."""
-    setup = get_setup(run.setup)
-    if run.preset not in (None, "paper"):
-        raise InputError(f"There is no preset {run.preset!r}; the only one is 'paper'.")
-    _check_choice("graph_method", run.graph_method, GRAPH_METHODS)
-    _check_choice("relation", run.relation, RELATIONS)
+    setup = run.traits
+    if run.preset is not None:
+        require_choice("preset", run.preset, ["paper"])
+    require_choice("graph_method", run.graph_method, GRAPH_METHODS)
+    require_choice("relation", run.relation, RELATIONS)
     labels = run_labels(corpus, split, run)
     _check_labels(labels[split.train], corpus.label_names)
     texts = corpus.text_column()
@@ -35,14 +36,14 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
     if setup.teacher and not is_labelled(labels)[split.train].all():
         require_few_classes(len(corpus.label_names))
     elif setup.teacher and run.setup != "auto":
-        logger.warning(
+        warn(
             "%s: every training article has a label, so the teacher has nothing to judge and adds nothing. "
             "Add unlabelled articles, or hide labels with --labels.",
             run.setup,
         )
     if setup.uses_audience and run.setup != "auto":
         _check_audiences(corpus, split, run)
-    if setup.uses_graph and (setup.own_model or len(corpus.follows) or run.relation != "auto"):
+    if setup.uses_graph and (setup.own_model or corpus.follows or run.relation != "auto"):
         graphs.check_graph(corpus, split, run)
     if not setup.own_model:
         _check_text_model(corpus, split, run, labels)
@@ -51,9 +52,9 @@ def check(corpus: Corpus, split: Split, run: Run) -> None:
 def check_tuning(corpus: Corpus, run: Run) -> None:
     """The same, for a corpus without labels."""
     lack = f'{corpus.name} has no labels. Give some articles a "label"'
-    if not len(corpus.shares):
+    if not corpus.shares:
         raise InputError(f"{lack}, with two classes or more.")
-    if not run.recipe.is_pretrained or not get_setup(run.setup).cosine:
+    if not run.recipe.is_pretrained or not run.traits.cosine:
         raise InputError(
             f"{lack}, or tune a pretrained encoder on who shared what: leave out --setup, and add "
             "--model sentence-transformers/all-MiniLM-L6-v2."
@@ -81,18 +82,14 @@ def _check_model(run: Run) -> None:
         load_config(run.user_encoder)
 
 
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} is {value!r}. Choose from {', '.join(choices)}.")
-
-
 def _check_text_model(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> None:
     args, _ = training_arguments(split, run, labels)
-    if get_setup(run.setup).cosine not in (None, "auto") and not wants_cosine_losses(args):
+    if run.traits.cosine not in (None, "auto") and not wants_cosine_losses(args):
         raise InputError(f"Both audience weights are 0, so {run.setup} would train without users. Use base.")
-    metrics = ["loss", *_metric_names(task_of(labels), corpus.label_names)]
-    if (args.metric_for_best_model or "loss").removeprefix("eval_") not in metrics:
-        raise InputError(f"There is no metric {args.metric_for_best_model!r}. Choose from {', '.join(metrics)}.")
+    if metric := run.training.get("metric_for_best_model"):
+        names = corpus.label_names
+        metrics = score(labels, Task(corpus.task, len(names)).targets(labels), names)  # of a perfect classifier
+        require_choice("metric", metric.removeprefix("eval_"), ["loss", *metrics])
     _check_model(run.essential())
 
 
@@ -106,9 +103,10 @@ def _check_labels(labels: np.ndarray, names: list[str]) -> None:
 
 
 def _check_audiences(corpus: Corpus, split: Split, run: Run) -> None:
-    text = get_setup(run.setup).user_text
-    options = {"selection": run.selection, "post_selection": run.post_selection}
-    audiences = select_audiences(corpus, split.train, text=text, size=1, **options)
+    text = run.traits.user_text
+    audiences = select_audiences(
+        corpus, split.train, text=text, size=1, selection=run.selection, post_selection=run.post_selection
+    )
     if not len(audiences.indices):
         lack = "has a share" if text is None else f"has a user with text of the kind {text!r}"
         raise InputError(
@@ -116,10 +114,3 @@ def _check_audiences(corpus: Corpus, split: Split, run: Run) -> None:
             "`audience-reg inspect` shows what the corpus holds; the setups auto and base need no users."
         )
     apply_control(audiences, run.control, run.seed)
-
-
-def _metric_names(task: str, names: list[str]) -> list[str]:
-    if task == REGRESSION:
-        return list(score([0.0], [[0.0]], names))
-    right = np.eye(len(names) + 1, len(names))
-    return list(score(right if task == MULTI_LABEL else np.arange(len(right)) % len(names), right, names))

@@ -1,11 +1,7 @@
-"""Which articles `train` learns from, and which score and calibrate the result.
-
-A saved classifier records what it has trained on, so that training it further is never scored on those articles.
-"""
+"""Which articles `train` learns from, and which score and calibrate the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -15,31 +11,15 @@ from audience_reg.data.labels import REGRESSION, can_learn, hide, is_labelled, t
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.splits import VERSION, fold_tests
 from audience_reg.errors import InputError
-from audience_reg.models.loading import load_config
-from audience_reg.models.recipes import is_built_anew, recipe_named
 from audience_reg.study.fit.settings import MIN_VALIDATION, asks_to_evaluate
+from audience_reg.study.rows import NO_ROWS, tested_rows, whole_corpus, with_label
 from audience_reg.study.scoring.test_set import group_numbers, held_out_groups
-from audience_reg.study.seen import seen_by
-from audience_reg.study.setups import Run, get_setup
-from audience_reg.training.hub.seen import Record
+from audience_reg.study.setups import Run
 
 HELD_OUT = 0.1  # the default share for testing, and for validation
 FEW_LABELS = 2000  # a tenth of fewer makes a poor test
 ENOUGH_TO_CALIBRATE = 100
 MOST_UNLABELLED = 20_000  # in one fold
-NO_ROWS = np.empty(0, np.int64)
-
-FEWEST_UNSEEN = 10  # test articles
-SOME_SEEN = "Articles that the starting model had trained on were not tested."
-ALL_SEEN = (
-    "Caution: the starting model has trained on nearly all of the labelled articles, with their labels or without. So "
-    "they cannot score or calibrate it, and figures are withheld. Train from scratch, or label articles that are new."
-)
-UNKNOWN = (
-    "Caution: the starting model has no record of what it trained on, and a score on articles that it saw would be too "
-    'high. So figures are withheld. Mark articles that it never saw as "test" in a column `split`, or train from '
-    "scratch."
-)
 
 
 @dataclass(frozen=True)
@@ -60,7 +40,7 @@ class SplitOptions:
             seed=self.seed,
             test_size=HELD_OUT if self.test_size is None else self.test_size,
             validation_size=HELD_OUT if self.validation_size is None else self.validation_size,
-            keep_duplicates_together=run.preset != "paper",
+            keep_duplicates_together=not run.preset,
             version=self.version,
         )[0]
 
@@ -77,7 +57,7 @@ class EvaluationPlan:
 
     @property
     def labels_trained(self) -> int:
-        return int(is_labelled(self.labels)[self.split.train].sum())
+        return len(with_label(self.split.train, self.labels))
 
     @property
     def tested(self) -> Sequence[Split]:
@@ -88,10 +68,10 @@ class EvaluationPlan:
         trained = f"The classifier trained on {self.labels_trained:,} labels"
         if not is_scored:
             return f"{trained}."
+        tested = len(tested_rows(self.tested))
         if len(self.split.test):
-            text = f"{trained}, and was tested on {len(self.split.test):,} other articles ({self.split.name} split)."
+            text = f"{trained}, and was tested on {tested:,} other articles ({self.split.name} split)."
         else:
-            tested = sum(len(fold.test) for fold in self.folds)
             folds = "folds of whole groups" if self.split.name == "group-kfold" else "folds"
             count = "all" if tested == self.labels_trained else f"{tested:,}"
             how = f"by cross-validation on {count} of them, in {len(self.folds)} {folds}"
@@ -140,8 +120,6 @@ def plan_evaluation(corpus: Corpus, run: Run, options: SplitOptions) -> Evaluati
 
 def run_labels(corpus: Corpus, split: Split, run: Run) -> np.ndarray:
     """The labels that this run may see."""
-    if run.labels is not None and run.label_fraction != 1:
-        raise InputError("Give labels or label_fraction, not both: each says how many labels to keep.")
     return visible_labels(corpus, split, run.label_fraction, run.seed, count=run.labels)
 
 
@@ -154,49 +132,43 @@ def is_drawn(corpus: Corpus, method: object) -> bool:
 
 def without_idle_validation(corpus: Corpus, split: Split, run: Run) -> Split:
     """Validation labels that are too few to choose a checkpoint are better spent on training."""
-    if asks_to_evaluate(run) or is_labelled(run_labels(corpus, split, run))[split.validation].sum() >= MIN_VALIDATION:
+    if asks_to_evaluate(run) or len(with_label(split.validation, run_labels(corpus, split, run))) >= MIN_VALIDATION:
         return split
     return replace(split, train=np.union1d(split.train, split.validation), validation=NO_ROWS)
 
 
 def calibrates(run: Run, labels: np.ndarray) -> bool:
     """The papers do not, and UNES sees to its own."""
-    return run.preset is None and task_of(labels) != REGRESSION and not get_setup(run.setup).reads_audience
+    return run.preset is None and task_of(labels) != REGRESSION and not run.traits.reads_audience
 
 
 def is_cheap(corpus: Corpus, run: Run) -> bool:
     """Whether to train six times unasked. By size and never by the clock, so one command always does one thing."""
     if processes.launched() > 1:
         return False
-    setup = get_setup(run.setup)
+    setup = run.traits
     if setup.uses_graph and run.graph_method != "prone":
         return False
     return setup.own_model or len(corpus.articles) <= run.recipe.cheap_up_to
 
 
-def _whole_corpus(corpus: Corpus, name: str = "auto") -> Split:
-    return Split(np.arange(len(corpus.articles)), NO_ROWS, NO_ROWS, name)
-
-
 def _has_few_labels(corpus: Corpus, run: Run) -> bool:
     """Where most labels are hidden, the ordinary test set is about as large as all that are left, and will do."""
     in_corpus = is_labelled(corpus.labels()).sum()
-    visible = is_labelled(run_labels(corpus, _whole_corpus(corpus), run)).sum()
+    visible = is_labelled(run_labels(corpus, whole_corpus(corpus), run)).sum()
     return bool(2 * HELD_OUT * in_corpus < visible < FEW_LABELS)
 
 
 def _cross_validation(corpus: Corpus, run: Run, options: SplitOptions) -> EvaluationPlan:
-    split = _whole_corpus(corpus, options.method)
+    split = whole_corpus(corpus, options.method)
     labels = run_labels(corpus, split, run)
     folds = _folds(corpus, split, labels, options, by_group=options.method == "group-kfold")
     unlabelled = (~is_labelled(labels)).sum()
-    if unlabelled <= MOST_UNLABELLED:
-        return EvaluationPlan(split, labels, folds)
     remark = (
         f"To save time, the folds read {MOST_UNLABELLED:,} of the {unlabelled:,} unlabelled articles, "
         "so the estimate may be low."
     )
-    return EvaluationPlan(split, labels, folds, remark)
+    return EvaluationPlan(split, labels, folds, remark if unlabelled > MOST_UNLABELLED else "")
 
 
 def _folds(corpus: Corpus, split: Split, labels: np.ndarray, options: SplitOptions, *, by_group: bool) -> list[Split]:
@@ -218,58 +190,3 @@ def _folds(corpus: Corpus, split: Split, labels: np.ndarray, options: SplitOptio
         if len(test) and can_learn(labels[train]):
             folds.append(Split(train, split.validation, test, f"fold-{number}"))
     return folds
-
-
-def seen_by_start(corpus: Corpus, run: Run) -> np.ndarray | None:
-    """(articles,) bool: those that the run's starting model trained on, with their copies. None if nobody can tell."""
-    if not _record_of_start(corpus, run).is_complete:
-        return None
-    start = _start(run)
-    return seen_by(start, corpus).articles if start else np.zeros(len(corpus.articles), bool)
-
-
-def without_seen(splits: Sequence[Split], seen: np.ndarray) -> list[Split]:
-    """The same splits, tested only on articles that were not seen. One that has none is dropped."""
-    cut = [replace(split, test=split.test[~seen[split.test]]) if seen[split.test].any() else split for split in splits]
-    return [split for split in cut if len(split.test)]
-
-
-def why_untestable(splits: Sequence[Split], seen: np.ndarray | None) -> str | None:
-    """The caution, if the starting model leaves these splits nothing to test on. A given split is the user's word."""
-    if seen is None:
-        return None if all(split.name.startswith("given") for split in splits) else UNKNOWN
-    was_seen = seen[np.concatenate([split.test for split in splits])]
-    return ALL_SEEN if was_seen.any() and (~was_seen).sum() < FEWEST_UNSEEN else None
-
-
-def record_seen(corpus: Corpus, run: Run, rows: np.ndarray, folder: Path) -> None:
-    """Note that the classifier in `folder` has seen these rows, and all that its starting model had."""
-    record = _record_of_start(corpus, run)
-    record.add("texts", corpus.text_keys[rows])
-    record.save(folder)
-
-
-def _start(run: Run) -> str:
-    """The folder or Hub id that the run's weights come from, or ""."""
-    if get_setup(run.setup).own_model or is_built_anew(run.model):
-        return ""
-    return run.model.start if callable(run.model) else run.model
-
-
-def _record_of_start(corpus: Corpus, run: Run) -> Record:
-    start = _start(run)
-    if not start:
-        return Record()
-    return Record.load(start) or Record(is_complete=not _may_know_corpus(corpus, start))
-
-
-def _may_know_corpus(corpus: Corpus, model: str) -> bool:
-    """Whether this package trained the model, or anyone did on these labels. A pretrained encoder is neither."""
-    try:
-        config = load_config(model)
-    except InputError:  # checking the run reports it
-        return False
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    has_these_labels = is_classifier and set(config.id2label.values()) >= set(corpus.label_names)
-    was_trained_here = hasattr(config, "decision_shift") or (Path(model) / "test_results.json").exists()
-    return has_these_labels or was_trained_here or (recipe_named(model).is_ours and config.problem_type is not None)

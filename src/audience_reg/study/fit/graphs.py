@@ -3,14 +3,12 @@
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from audience_reg.data import Corpus, Split, apply_control, load_follows, select_audiences
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, hide
 from audience_reg.data.near_copies import near_copies
-from audience_reg.data.splits import PARTS
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UNESClassifier, UserGraphEncoder
 from audience_reg.graph.encoder import require_edges
@@ -21,18 +19,15 @@ from audience_reg.graph.unes.views import Teacher
 from audience_reg.storage import require_unused
 from audience_reg.storage.writing import claimed
 from audience_reg.study.fit.outcome import Outcome
-from audience_reg.study.setups import Run, get_setup
+from audience_reg.study.rows import held_out
+from audience_reg.study.setups import Run
 from audience_reg.training.teacher import teach
-
-if TYPE_CHECKING:
-    from audience_reg.study.fit.common_work import CommonWork
 
 logger = logging.getLogger(__name__)
 
 
 def _new_encoder(corpus: Corpus, run: Run) -> UserGraphEncoder:
-    preset = "paper" if run.preset == "paper" else None
-    return UserGraphEncoder(run.graph_method, resolve_relation(corpus, run.relation), seed=run.seed, preset=preset)
+    return UserGraphEncoder(run.graph_method, resolve_relation(corpus, run.relation), seed=run.seed, preset=run.preset)
 
 
 def _training_graph(corpus: Corpus, rows: np.ndarray, relation: str) -> FollowGraph:
@@ -51,8 +46,8 @@ def _training_graph(corpus: Corpus, rows: np.ndarray, relation: str) -> FollowGr
 
 def check_graph(corpus: Corpus, split: Split, run: Run) -> None:
     """Raise the InputError that fitting this run's graph would, before anything is trained."""
-    if get_setup(run.setup).own_model and (task := corpus.task) != SINGLE_LABEL:
-        has = "a number to predict" if task == REGRESSION else "several labels each"
+    if run.traits.own_model and corpus.task != SINGLE_LABEL:
+        has = "a number to predict" if corpus.task == REGRESSION else "several labels each"
         raise InputError(f"{run.setup} gives an article one class, and those of {corpus.name} have {has}. Use auto.")
     _training_graph(corpus, split.train, _new_encoder(corpus, run).relation)
 
@@ -64,23 +59,23 @@ def fit_user_encoder(corpus: Corpus, split: Split, run: Run) -> UserGraphEncoder
 
 
 def fit_unes(
-    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, common: "CommonWork | None" = None
+    corpus: Corpus, split: Split, run: Run, labels: np.ndarray, folder: Path | None, _: object = None
 ) -> Outcome:
     """Unlabelled articles teach too, except under the paper's preset. A control mixes audiences within each part."""
     encoder = _new_encoder(corpus, run)
     graph = None if encoder.relation == "co-share" else FollowGraph.from_corpus(corpus, encoder.relation)
-    texts = corpus.text_column() if "text" in get_setup(run.setup).reads else None
+    texts = corpus.text_column() if "text" in run.traits.reads else None
 
     def inputs(rows: np.ndarray) -> dict:
         audiences = apply_control(select_audiences(corpus, rows, size=None), run.control, run.seed)
         return {"audiences": audiences, "graph": graph, "texts": None if texts is None else texts.take(rows)}
 
-    if run.preset == "paper":
+    if run.preset:
         model = UNESClassifier(encoder, pooling="sum", history=False, calibrate=False, seed=run.seed)
         teacher = None
     else:
         model = UNESClassifier(encoder, seed=run.seed)
-        teacher = _teacher(corpus, split, run, labels, common)
+        teacher = _teacher(corpus, split, run, labels)
     model.fit(labels=labels[split.train], groups=_fold_groups(corpus, split), teacher=teacher, **inputs(split.train))
     probabilities = np.zeros((len(split.test), len(corpus.label_names)))
     probabilities[:, model.label_names] = model.predict_proba(**inputs(split.test))
@@ -90,7 +85,7 @@ def fit_unes(
     return Outcome(probabilities)
 
 
-def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray, common: "CommonWork | None") -> Teacher:
+def _teacher(corpus: Corpus, split: Split, run: Run, labels: np.ndarray) -> Teacher:
     """The teacher of the training articles, as a function of which labels UNES hides. It has only their classes."""
     classes = np.setdiff1d(labels[split.train], -1)
 
@@ -153,8 +148,7 @@ def _graph_of_corpus(
             f"The graph of {data} is empty. followers and friends need rows in `follows`; "
             "co-share needs `articles` and `shares`."
         ) from error
-    parts = corpus.table("articles")["split"].to_pandas()
-    held_out = parts.isin(PARTS["validation"] + PARTS["test"]).to_numpy()
-    if held_out.any():
-        logger.info("%s: the shares of %d validation and test articles stay out", corpus.name, held_out.sum())
-    return FollowGraph.from_corpus(corpus, relation, np.flatnonzero(~held_out))
+    left_out = held_out(corpus)
+    if left_out.any():
+        logger.info("%s: the shares of %d validation and test articles stay out", corpus.name, left_out.sum())
+    return FollowGraph.from_corpus(corpus, relation, np.flatnonzero(~left_out))

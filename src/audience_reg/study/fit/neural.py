@@ -44,9 +44,10 @@ from audience_reg.study.fit.outcome import Outcome, teacher_details
 from audience_reg.study.fit.settings import training_arguments, training_rows
 from audience_reg.study.own_model import Classifier
 from audience_reg.study.predictor import TextModel
+from audience_reg.study.rows import with_label
 from audience_reg.study.scoring.assessment import Assessment
 from audience_reg.study.scoring.metrics import trainer_metrics
-from audience_reg.study.setups import Run, get_setup
+from audience_reg.study.setups import Run
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.checkpoints import Resumed, trains_jointly
 from audience_reg.training.hub.seen import SeenRows
@@ -63,12 +64,12 @@ def fit_neural(
     Without a `folder` for the model it keeps nothing, and predicts the test articles.
     """
     texts = corpus.text_column()
-    if "comment" in get_setup(run.setup).reads:
+    if "comment" in run.traits.reads:
         texts = pa.array(comments(corpus, split, run))
         common = None
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory() as place, quiet_library():
         checkpoints = RunCheckpoints(corpus, split, run, Path(place))
-        resume = checkpoints.start(run.training.get("resume_from_checkpoint") if folder else None)
+        resume = checkpoints.start(run.resume if folder else None)
         new_trainer = partial(_new_trainer, corpus, split, labels, texts, common, checkpoints, resume, not folder)
         trainer = new_trainer(run)
         if _drops_unlabelled_rows(trainer, run, labels[split.train], resume):
@@ -78,7 +79,7 @@ def fit_neural(
         with trainer.args.main_process_first(local=False):
             if trainer.args.should_save:
                 checkpoints.clear_cut_short()
-        trainer.train(resume and str(resume))
+        trainer.train(str(resume) if resume else None)
 
     model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # score what will be saved
     classifier = TextModel(model, trainer.processing_class, trainer.args.eval_batch_size)
@@ -103,10 +104,9 @@ def _new_trainer(
     run: Run,
 ) -> AudienceTrainer:
     task = task_of(labels)
-    labelled = is_labelled(labels)
     args, patience = training_arguments(split, run, labels, checkpoints.folder, scratch=is_scratch)
     train = training_rows(split, run, labels)
-    own = texts if len(train) == len(texts) and (np.diff(train) > 0).all() else texts.take(train)
+    own = texts if np.array_equal(train, np.arange(len(texts))) else texts.take(train)
     if common and not np.isin(common.rows, train).all():
         common = None
 
@@ -118,15 +118,11 @@ def _new_trainer(
     elif callable(run.model):
         model, tokenizer = _call(run, corpus.label_names, task)
     else:
-        model, tokenizer = _load(run, words, corpus.label_names if labelled.any() else None, task, resume)
+        model, tokenizer = _load(run, words, corpus.label_names if is_labelled(labels).any() else None, task, resume)
     args.max_user_length = args.max_user_length or _user_length(run, model)
 
     ids = common.tokens(tokenizer, train) if common and tokenizer.is_fast else mapped_token_column(tokenizer, own)
-    columns = (
-        {"id": corpus.table("articles")["id"].take(train), "text": own}
-        if get_setup(run.setup).learns_unlabelled
-        else {}
-    )
+    columns = {"id": corpus.table("articles")["id"].take(train), "text": own} if run.traits.learns_unlabelled else {}
     options: dict[str, Any] = {
         "train_dataset": _dataset(ids, labels[train], **columns),
         "processing_class": tokenizer,
@@ -136,7 +132,7 @@ def _new_trainer(
     if args.load_best_model_at_end and patience:
         options["callbacks"].append(EarlyStoppingCallback(patience))
     if args.eval_strategy != "no":
-        validation = split.validation[labelled[split.validation]]
+        validation = with_label(split.validation, labels)
         options["eval_dataset"] = _dataset(mapped_token_column(tokenizer, texts.take(validation)), labels[validation])
         options["compute_metrics"] = trainer_metrics(corpus.label_names, task)
     if run.setup == "trainer":
@@ -144,11 +140,10 @@ def _new_trainer(
     else:
         options |= _audience_options(corpus, split, run, args, resume)
         trainer = AudienceTrainer(model, args, quiet=is_scratch, **options)
-        trainer.common_texts = common
         trainer.card_facts.update(
             data=corpus.name,
             setup=run.setup,
-            base_model=run.model.start if callable(run.model) else run.model,
+            base_model=run.base_model,
             label_fraction=run.label_fraction,
             has_titles=corpus.table("articles")["title"].null_count < len(corpus.articles),
         )
@@ -259,14 +254,14 @@ def _audience_options(
     corpus: Corpus, split: Split, run: Run, args: AudienceTrainingArguments, resume: Path | None
 ) -> dict[str, Any]:
     """The trainer's keyword arguments about users and encoders."""
-    setup = get_setup(run.setup)
+    setup = run.traits
     essential = run.essential()
     options = {name: getattr(essential, name) for name in ("user_encoder", "text_encoder", "class_descriptions")}
     if setup.cosine or setup.teacher == "audience":
         options["shares"] = corpus
     if setup.cosine == "graph":
         is_chosen = (run.graph_method, run.relation) != (Run.graph_method, Run.relation)
-        if len(corpus.follows) or is_chosen or trains_jointly(args, resume):  # or else users are placed by their shares
+        if corpus.follows or is_chosen or trains_jointly(args, resume):  # or else users are placed by their shares
             from audience_reg.study.fit.graphs import fit_user_encoder  # slow to import
 
             options["users"] = fit_user_encoder(corpus, split, run)
@@ -276,7 +271,7 @@ def _audience_options(
 def _drops_unlabelled_rows(trainer: AudienceTrainer, run: Run, labels: np.ndarray, resume: Path | None) -> bool:
     """Whether the trainer finds nothing to teach them. Only its test of the audiences can leave them so."""
     args = trainer.args
-    is_left_to_test = get_setup(run.setup).cosine and args.teacher_weight == 0 and args.article_user_weight is None
+    is_left_to_test = run.traits.cosine and args.teacher_weight == 0 and args.article_user_weight is None
     if not is_left_to_test or trains_jointly(args, resume) or len(np.unique(is_labelled(labels))) == 1:
         return False
     trainer.prepare()
@@ -323,12 +318,10 @@ def _save(trainer: AudienceTrainer, checkpoints: RunCheckpoints, assessment: Ass
             assessment.write(checkpoints.folder)
         checkpoints.tidy()
     if trainer.args.push_to_hub:  # last, so that a failed upload loses nothing
-        _upload(trainer, checkpoints.folder)
-
-
-def _upload(trainer: AudienceTrainer, folder: Path) -> None:
-    try:
-        trainer.push_to_hub()
-    except Exception:
-        logger.warning("The upload failed. The model is saved in %s, and its README.md has the results.", folder)
-        raise
+        try:
+            trainer.push_to_hub()
+        except Exception:
+            logger.warning(
+                "The upload failed. The model is saved in %s, and its README.md has the results.", checkpoints.folder
+            )
+            raise

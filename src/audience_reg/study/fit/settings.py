@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from audience_reg.data import Split
-from audience_reg.data.labels import is_labelled, task_of
+from audience_reg.data.labels import task_of
 from audience_reg.errors import InputError
 from audience_reg.models.recipes import TUNING_ARGUMENTS, Recipe, RecipeLength, WholeUpdate
 from audience_reg.processes import launched
+from audience_reg.study.rows import with_label
 from audience_reg.study.scoring.metrics import IN_TARGET_UNITS, MAIN_METRIC
-from audience_reg.study.setups import SET_BY_RUN, Run, get_setup
+from audience_reg.study.setups import SET_BY_RUN, Run
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.plan import TEACHER_WEIGHT
 from audience_reg.training.rows import labelled_draws
@@ -50,16 +51,16 @@ class Counts(NamedTuple):
 
 def training_rows(split: Split, run: Run, labels: np.ndarray) -> np.ndarray:
     """Unlabelled articles take part only where the setup can learn from them."""
-    return split.train if get_setup(run.setup).learns_unlabelled else split.train[is_labelled(labels)[split.train]]
+    return split.train if run.traits.learns_unlabelled else with_label(split.train, labels)
 
 
 def training_arguments(
     split: Split, run: Run, labels: np.ndarray, folder: Path | None = None, *, scratch: bool = True
 ) -> tuple[AudienceTrainingArguments, int]:
     """The arguments, and the patience of early stopping. A scratch run is quiet, and is neither resumed nor kept."""
-    labelled = is_labelled(labels[training_rows(split, run, labels)])
-    counts = Counts(int(labelled.sum()), int((~labelled).sum()), int(is_labelled(labels[split.validation]).sum()))
-    if not counts.labelled:
+    labelled, validation = (len(with_label(rows, labels)) for rows in (split.train, split.validation))
+    counts = Counts(labelled, len(training_rows(split, run, labels)) - labelled, validation)
+    if not labelled:
         run = replace(run, training=TUNING_ARGUMENTS | run.training)
     settings = run_settings(run, counts, MAIN_METRIC[task_of(labels)])
     if scratch:
@@ -91,18 +92,20 @@ def run_settings(run: Run, counts: Counts, metric: str = "macro_f1") -> Settings
     _check_names(run.training)
     recipe = run.recipe
     settings = EVERY_MODEL | recipe.arguments_for(counts.labelled + counts.unlabelled)
-    settings["per_device_eval_batch_size"] = recipe.eval_batch_size
-    settings["metric_for_best_model"] = "loss" if run.training.get("prediction_loss_only") else metric
-    settings["seed"] = run.seed
-    settings["use_cpu"] = not torch.accelerator.is_available()  # needed for bf16, and for several processes
-    if run.preset == "paper":
+    settings |= {
+        "per_device_eval_batch_size": recipe.eval_batch_size,
+        "metric_for_best_model": "loss" if run.training.get("prediction_loss_only") else metric,
+        "seed": run.seed,
+        "use_cpu": not torch.accelerator.is_available(),  # needed for bf16, and for several processes
+    }
+    if run.preset:
         settings |= {**(recipe.paper_arguments or {}), "favour_rare_classes": False, "linear_probe": False}
     if recipe.is_ours:
         update = WholeUpdate(settings["per_device_train_batch_size"])
         settings["per_device_train_batch_size"] = update.per_batch(_batches_per_update(settings | run.training))
     if "num_train_epochs" in run.training:
         settings.pop("max_steps", None)
-    settings |= _of_setup(run, recipe) | run.essential().training
+    settings |= _of_setup(run) | run.essential().training
 
     if str(settings["metric_for_best_model"]).removeprefix("eval_") in LOWER_IS_BETTER:
         settings.setdefault("greater_is_better", False)
@@ -131,9 +134,9 @@ def _check_names(training: Settings) -> None:
             raise InputError(f"`training` has {name}, which the run's own `{field}` sets. Give it there.")
 
 
-def _of_setup(run: Run, recipe: Recipe) -> Settings:
+def _of_setup(run: Run) -> Settings:
     """The trainer's arguments that make this setup: they switch off what it goes without."""
-    setup = get_setup(run.setup)
+    setup = run.traits
     essential = run.essential()
     settings: Settings = {name: getattr(essential, name) for name in ("control", "selection", "post_selection")}
     if "comment" in setup.reads:  # its control acts on the model's input, not on the trainer's audiences
@@ -142,11 +145,11 @@ def _of_setup(run: Run, recipe: Recipe) -> Settings:
         settings["user_source"] = setup.cosine
         if setup.cosine == "graph":
             settings["audience_size"] = None
-        if run.preset == "paper":
+        if run.preset:
             settings["freeze_user_encoder"] = False
     else:
         settings |= {"article_user_weight": 0.0, "user_user_weight": 0.0}
-        if run.preset == "paper":
+        if run.preset:
             settings["prediction_weight"] = 1.0
 
     is_joint = run.training.get("freeze_user_encoder", settings.get("freeze_user_encoder")) is False
@@ -182,7 +185,7 @@ def _schedule(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> S
 def _steps_per_epoch(run: Run, recipe: Recipe, settings: Settings, counts: Counts) -> int:
     share = settings.get("min_labelled_share")
     if share is None:
-        share = recipe.labelled_share(is_taught=bool(get_setup(run.setup).teacher))
+        share = recipe.labelled_share(is_taught=bool(run.traits.teacher))
     rows = labelled_draws(counts.labelled, counts.unlabelled, share) + counts.unlabelled
     update = settings["per_device_train_batch_size"] * _batches_per_update(settings)
     return math.ceil(rows / update)

@@ -56,8 +56,6 @@ CALIBRATION_AXES = {
     REGRESSION: ("Mean prediction", "Mean target"),
 }
 
-Groups = dict[str, dict[str, Interval]]  # under each heading, some named bars
-
 
 class Panel:
     """A figure with one pair of axes. Its name begins with its section of the report, as in "training/eval_loss"."""
@@ -109,8 +107,8 @@ def looks() -> Iterator[dict[str, str]]:
         yield {"color": colour, "marker": marker}
 
 
-def _bar_chart(name: str, title: str, axis: str, groups: Groups, caption: str = "") -> Panel:
-    """Bars in points, with their intervals."""
+def _bar_chart(name: str, title: str, axis: str, groups: dict[str, dict[str, Interval]], caption: str = "") -> Panel:
+    """Under each heading some named bars, in points, with their intervals."""
     panel = Panel(name, title, axis, caption=caption)
     axes = panel.axes
     ticks = {}
@@ -122,7 +120,8 @@ def _bar_chart(name: str, title: str, axis: str, groups: Groups, caption: str = 
         for (member, interval), colour in zip(members.items(), cycle(COLOURS)):
             estimate, *ends = np.multiply(100, interval)
             axes.barh(y, estimate, color=colour, alpha=0.6)
-            axes.hlines(y, *np.clip(ends, estimate - 200, estimate + 200), "black")  # R² has no floor
+            low, high = np.clip(ends, estimate - 200, estimate + 200)  # R² has no floor
+            axes.hlines(y, low, high, "black")
             ticks[y] = plain(f"{member}: {estimate:z.1f}", 18)
             y += 1.2
     axes.axvline(color="grey", zorder=1)
@@ -181,7 +180,7 @@ def _lines(shown: Sequence[Arm]) -> Iterator[tuple[Arm, str, dict[str, Any]]]:
 def label_curves(comparison: Verdicts, shown: Sequence[Arm]) -> Iterator[Panel]:
     """Scores against the number of labels, by the condition that varies it."""
     labelled = is_labelled(comparison.corpus.labels())
-    counts = {}
+    counts: dict[Arm, Any] = {}
     for arm in comparison.arms:
         in_split = labelled[comparison.splits[arm.split][0].train].sum()
         counts[arm] = round(arm.label_fraction * in_split) if arm.labels == "all" else arm.labels
@@ -247,5 +246,5 @@ def calibration(comparison: Verdicts, shown: Sequence[Arm]) -> Panel:
         bins = np.ceil(places * count)
         means = [np.average([said, truth], 1, weights * (bins == one)) for one in np.unique(bins)]
         panel.plot(arm.setup, *np.transpose(means), **look)
-    panel.axes.axline(said[[0, 0]], slope=1, color="grey", ls=":")
+    panel.axes.axline((said[0], said[0]), slope=1, color="grey", ls=":")
     return panel

@@ -20,6 +20,7 @@ from audience_reg.data.labels import MULTI_LABEL, SINGLE_LABEL, is_labelled, rar
 from audience_reg.data.probabilities import truth_table
 from audience_reg.errors import InputError
 from audience_reg.graph import FollowGraph, UserGraphEncoder
+from audience_reg.study.evidence import share_matrix
 from audience_reg.study.report.figures import COLOURS, Panel, looks
 from audience_reg.study.results import Arm, Results, mapped_positions
 
@@ -203,7 +204,7 @@ def user_maps(corpus: Corpus, map_articles: Sequence[str] | None, quote: Callabl
     ids, users = corpus.sharers
     if len(ids) < FEWEST_USERS:
         return
-    shares = sparse.csr_array((np.ones(len(users)), users, corpus.share_offsets))  # (articles, users)
+    shares = share_matrix(corpus)
     audiences = [user for row in pair for user in rng.permutation(shares[[row]].indices)[:DRAWN_AUDIENCE]]
     sampled = rng.permutation(len(ids))[:SAMPLED_USERS]
     embedded = np.unique([*sampled, *audiences])

@@ -105,9 +105,7 @@ def render(comparison: Verdicts, show_user_text: bool, map_articles: Sequence[st
 def _shown(comparison: Verdicts) -> list[Arm]:
     """One arm of each setup, for the figures that cannot show all: those in the first verdict's condition."""
     arms = [finding.arm for finding in comparison.headlines] + comparison.arms
-    wanted = {name: getattr(arms[0], name) for name in ("control", *figures.SETTING)}
-    if wanted["model"] == "none":
-        del wanted["model"]
+    wanted = {name: value for name, value in arms[0].choices.items() if name in ("control", *figures.SETTING)}
     chosen: dict[str, Arm] = {}
     for arm in arms:
         if arm.matches(wanted):

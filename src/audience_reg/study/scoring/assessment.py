@@ -26,8 +26,6 @@ AUDIENCE_SHORTCUTS = ("audience_size", "has_users", "has_follows")
 CAUTIONS = ("shortcut", "rare_labels")  # the audit's findings that bear on the score
 NAMING_ARTICLES = ("id_under_two_labels",)  # a card is published, and an article's id may hold its author
 
-Finding = dict[str, Any]
-
 
 class Scores(dict[str, Any]):
     """The contents of test_results.json. `summary` is what the command prints."""
@@ -45,7 +43,7 @@ class Predictions(NamedTuple):
     """For articles that the classifier, or its stand-in in cross-validation, did not train on. Each is (n, C)."""
 
     scores: np.ndarray  # as the saved classifier gives them
-    chosen: np.ndarray | None = None  # bool: its decisions. A regression makes none
+    chosen: np.ndarray  # bool: its decisions, which a regression ignores
     fair_scores: np.ndarray | None = None  # by a calibration that has not seen these labels, if the saved one has
 
 
@@ -58,7 +56,7 @@ class Assessment:
     labels_trained: int | None
     method: str  # how the predictions were come by
     calibration: str | None
-    findings: list[Finding]
+    findings: list[dict[str, Any]]
 
     @cached_property
     def figures(self) -> dict[str, Interval]:
@@ -66,7 +64,7 @@ class Assessment:
         sample = self.sample
         scores, chosen, fair_scores = self.predictions
         found = intervals(sample, scores, chosen)
-        if chosen is None:
+        if sample.task == REGRESSION:
             return found
         if fair_scores is not None:
             fair = intervals(sample, fair_scores, chosen)
@@ -93,8 +91,10 @@ class Assessment:
 
     def write(self, folder: Path) -> None:
         write_text(folder / FILE, json.dumps(self.scores(), indent=2) + "\n")
-        if self.sample.task != REGRESSION:
-            thresholds.write_promises(folder, self.sample, self.predictions.scores)
+        sample = self.sample
+        if sample.task != REGRESSION and sample.weighting.can_promise:
+            columns = zip(sample.label_names, self.predictions.scores.T, sample.truth.T, strict=True)
+            thresholds.write_promises(folder, {name: thresholds.promises(sample, *own) for name, *own in columns})
 
     def card_facts(self) -> dict[str, Any]:
         sample = self.sample
@@ -103,14 +103,13 @@ class Assessment:
             "metrics": {name: figure.estimate for name, figure in shown.items()},
             "intervals": {name: tuple(map(_finite, figure[1:])) for name, figure in shown.items()},
             "estimate": self.method,
+            "calibration": self.calibration,
             "weighting": sample.weighting.note.splitlines(),
             "labels": self.labels_trained,
             "findings": [finding["message"] for finding in self.findings if finding["kind"] not in NAMING_ARTICLES],
         }
         if shown and sample.task != REGRESSION:
             facts["thresholds"] = thresholds.by_share_flagged(sample, self.predictions.scores)
-        if self.calibration:
-            facts["calibration"] = self.calibration
         return facts
 
 
@@ -156,7 +155,7 @@ def _how_small(sample: TestSet) -> str:
     return f"{size}. Label more with `audience-reg sample`{other_way}."
 
 
-def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audience: bool) -> list[Finding]:
+def findings_for(corpus: Corpus, sample: TestSet, split_name: str, *, reads_audience: bool) -> list[dict[str, Any]]:
     """The audit's findings, less the shortcuts that this classifier cannot take or that this split shuts."""
     is_open = {"group": not sample.group_count, "source": True, "time": split_name != "time"}  # a text gives these away
     is_open |= dict.fromkeys(AUDIENCE_SHORTCUTS, reads_audience)

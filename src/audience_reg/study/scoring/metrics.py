@@ -35,8 +35,6 @@ MOST_BLOCKS = 200
 FEWEST_BLOCKS = 20
 MOST_CELLS = 10**7  # blocks × articles × classes
 
-_Mean = Callable[[np.ndarray], np.ndarray]
-
 
 def in_prose(metric: str) -> str:
     """A metric's name inside a sentence."""
@@ -131,12 +129,12 @@ def jackknife(
     # Halved for two classes, as is usual: then it is the squared error of one class's probability.
     pool = np.mean if task == MULTI_LABEL or len(label_names) == 2 else np.sum
     scores["brier"] = mean(pool((probabilities - truth) ** 2, axis=1))
-    for column in np.flatnonzero(actual[0]):
+    for column in np.flatnonzero(actual[0]).tolist():
         scores |= {f"{name}_{label_names[column]}": per_class[name][:, column] for name in PER_CLASS}
     return scores
 
 
-def _mean_without(units: np.ndarray, weights: np.ndarray) -> _Mean:
+def _mean_without(units: np.ndarray, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """Most metrics are functions of means over rows, so leaving a unit out is a subtraction."""
     member = sparse.csr_array((weights, (units + 1, np.arange(len(units)))))
 
@@ -177,7 +175,9 @@ def _of_ranking(
     }
 
 
-def _of_regression(targets: np.ndarray, values: np.ndarray, mean: _Mean) -> dict[str, np.ndarray]:
+def _of_regression(
+    targets: np.ndarray, values: np.ndarray, mean: Callable[[np.ndarray], np.ndarray]
+) -> dict[str, np.ndarray]:
     """R² and the correlation are 0 where the targets, or the predictions, do not vary."""
     y = targets - np.median(targets)  # or large means would swallow the variances
     x = values - np.median(values)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +25,6 @@ IMAGINED_IN_GAIN = 1  # article on which two classifiers differ (Agresti and Min
 IMAGINED_IN_RANKING_GAIN = 0.25  # every article's rank differs a little, so the sample hides less
 SCORED_ALTERNATIVES = 30
 CLASSICAL = ("only_setup_right", "only_other_right", "mcnemar_p", "t", "t_p", "kruskal_h", "kruskal_p")
-
-Outputs = tuple[np.ndarray, np.ndarray | None]  # a classifier's (n, C) scores, and its decisions if it makes any
 
 
 @dataclass(frozen=True)
@@ -85,14 +84,17 @@ def measure(sample: TestSet, probabilities: np.ndarray, chosen: np.ndarray | Non
     return measured
 
 
-def intervals(sample: TestSet, scores: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, Interval]:
+def intervals(sample: TestSet, scores: np.ndarray, chosen: np.ndarray) -> dict[str, Interval]:
     """Every metric of one finished classifier, from its (n, C) scores and decisions."""
     return {metric: of_finished(sample, one) for metric, one in measure(sample, scores[None], chosen).items()}
 
 
-def gains(sample: TestSet, ours: Outputs, theirs: Outputs, flags: np.ndarray | None = None) -> dict[str, Interval]:
+def gains(
+    sample: TestSet, ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], flags: np.ndarray | None = None
+) -> dict[str, Interval]:
     """Every metric of one finished classifier less that of another, on the same articles.
 
+    `ours` and `theirs` each hold (n, C) scores and decisions.
     `flags` (3, n) bool adds "precision" and "recall". Its rows are what has a label, what we flag, and what they flag.
     """
     first, second = (measure(sample, scores[None], chosen) for scores, chosen in (ours, theirs))
@@ -101,7 +103,7 @@ def gains(sample: TestSet, ours: Outputs, theirs: Outputs, flags: np.ndarray | N
         truth, flagged = flags[[0, 0]], flags[1:]
         found["precision"] = _gain_in_share(sample.for_flagged(), truth, flagged)
         found["recall"] = _gain_in_share(sample.for_flagged(), flagged, truth)
-    is_same = all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
+    is_same = all(map(np.array_equal, ours, theirs))
     return dict.fromkeys(found, NO_GAIN) if is_same else found
 
 
@@ -115,7 +117,7 @@ def _gain_in_share(sample: TestSet, hits: np.ndarray, among: np.ndarray) -> Inte
 
     # One more article on which they differ may have gone either way (Agresti and Min 2005).
     alone = (hits > hits[::-1]) | (among > among[::-1])  # (2, n): what only that one flags
-    differs = alone.any(axis=0)
+    differs = alone[0] | alone[1]
     differing = sample.totals(differs if differs.any() else 1)
     # If nothing was drawn of what only one of them flags, such articles may have had any chance.
     like_it = differing if alone.any(axis=1).all() else sample.totals()

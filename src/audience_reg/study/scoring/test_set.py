@@ -13,8 +13,9 @@ from audience_reg.data import Corpus, Split
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, is_labelled, task_of
 from audience_reg.data.near_copies import near_copies
 from audience_reg.data.probabilities import are_rare, effective_count, label_shares, truth_table
+from audience_reg.study.rows import are_given, tested_rows, with_label
 from audience_reg.study.scoring.metrics import CALIBRATION_BINS, IN_TARGET_UNITS, OF_RANKING, OVERALL, ranked_labels
-from audience_reg.study.scoring.weighting import Weighting
+from audience_reg.study.scoring.weighting import Weighting, find_weighting
 
 # No error among n articles does not make the error rate 0. So a variance gets so many imagined articles' worth.
 IMAGINED = 2
@@ -52,17 +53,22 @@ class TestSet:
     every_label: "TestSet | None" = None  # the labelled articles, tested or not, if their weights hold too
 
     @classmethod
-    def of(cls, corpus: Corpus, folds: Sequence[Split], weighting: Weighting | None = None) -> "TestSet":
-        """`weighting` has an entry for each article of the corpus."""
+    def of(cls, corpus: Corpus, folds: Sequence[Split], caution: str | None = None) -> "TestSet":
+        """Weighted to stand for the corpus, unless a `caution` says why they can give no figure."""
         labels = corpus.labels()
+        known = is_labelled(labels)
+        rows = tested_rows(folds)
+        if caution:
+            weighting = Weighting.withheld(len(labels), caution)
+        elif are_given(folds):  # people often draw their own test set at random, however they picked the rest
+            weighting = find_weighting(corpus, labels, np.union1d(rows, np.flatnonzero(~known)))
+        else:
+            weighting = find_weighting(corpus, labels)
         numbers = np.full(len(labels), -1)
         for number, fold in enumerate(folds):
             numbers[fold.test] = number
         whole = cls(labels, corpus.label_names, numbers, near_copies(corpus), held_out_groups(corpus, folds), weighting)
-        tested = whole.take(np.concatenate([fold.test for fold in folds]))
-        if folds[0].name.startswith("given"):  # people often draw only their test set at random
-            return tested
-        return replace(tested, every_label=whole.take(is_labelled(labels)))
+        return replace(whole.take(rows), every_label=None if are_given(folds) else whole.take(known))
 
     def take(self, rows: np.ndarray) -> "TestSet":
         groups = None if self.groups is None else self.groups[rows]
@@ -79,7 +85,8 @@ class TestSet:
 
     def for_flagged(self) -> "TestSet":
         """With the weights by which to measure and promise a precision."""
-        return replace(self, weighted_by=self.weighting.for_flagged())
+        flagged = self.weighting.flagged
+        return self if flagged is None else replace(self, weighted_by=replace(self.weighting, values=flagged))
 
     @property
     def labelled(self) -> "TestSet":
@@ -97,7 +104,9 @@ class TestSet:
 
     @cached_property
     def alternatives(self) -> list[np.ndarray]:
-        return self.weighting.alternatives()
+        """Other weights that the data allows as well. None where the weights are known."""
+        factors = self.weighting.factors
+        return [] if factors is None else list(self.weights * factors[:, self.weighting.classes])
 
     @cached_property
     def truth(self) -> np.ndarray:
@@ -239,9 +248,9 @@ def group_numbers(corpus: Corpus) -> np.ndarray:
 def held_out_groups(corpus: Corpus, folds: Sequence[Split]) -> np.ndarray | None:
     """Each article's group, if these folds keep whole groups out of training, however they were made."""
     groups = group_numbers(corpus)
-    labelled = is_labelled(corpus.labels())
-    if not any((groups[fold.test] >= 0).any() for fold in folds):
+    labels = corpus.labels()
+    if (groups[tested_rows(folds)] < 0).all():
         return None
     groups = np.where(groups < 0, len(groups) + np.arange(len(groups)), groups)  # without a group: a group of one
-    shared = any(np.isin(groups[fold.test], groups[fold.train[labelled[fold.train]]]).any() for fold in folds)
+    shared = any(np.isin(groups[fold.test], groups[with_label(fold.train, labels)]).any() for fold in folds)
     return None if shared else groups

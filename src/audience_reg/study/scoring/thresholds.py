@@ -1,6 +1,8 @@
 """What a team gets if it acts on every article whose score for a label reaches a threshold."""
 
 import json
+import logging
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from audience_reg.errors import InputError
 from audience_reg.storage import check_version, write_text
 from audience_reg.study.scoring.test_set import Interval, TestSet, least_share, proportion
+
+logger = logging.getLogger(__name__)
 
 FILE = "thresholds.json"
 FORMAT_VERSION = 1
@@ -18,8 +23,6 @@ MOST_LABELS = 10  # on the card, the rarest first
 PROMISE = 0.9  # the chance that a threshold reaches the precision that it is given for
 MOST_CUTS = 60
 UNFORESEEN_MISSES = 6  # the highest scores are too sure, so the first cut is chosen as if it had so many more
-
-Promises = dict[str, list[list[float]]]  # for each label: thresholds, each with the least precision that it gives
 
 
 def top_share(scores: np.ndarray, share: float, weights: np.ndarray) -> np.ndarray:
@@ -73,16 +76,25 @@ def promises(sample: TestSet, scores: np.ndarray, truth: np.ndarray) -> list[lis
     return sorted([cut, least] for least, cut in lowest.items())
 
 
-def write_promises(folder: Path, sample: TestSet, scores: np.ndarray) -> None:
-    """Write nothing unless these labels stand for the corpus."""
-    if not sample.weighting.can_promise:
-        return
-    columns = zip(sample.label_names, scores.T, sample.truth.T, strict=True)
-    found = {name: promises(sample, own, truth) for name, own, truth in columns}
-    write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION, "labels": found}) + "\n")
+def threshold_for(label: str, precision: float, cuts: list[list[float]]) -> float:
+    """The lowest score from which a label's `promises` hold this precision."""
+    for threshold, promised in cuts:
+        if promised >= precision:
+            message = "Flagging %s from a score of %.3g, whose precision is %g%% or more with %g%% confidence."
+            logger.info(message, label, threshold, 100 * precision, 100 * PROMISE)
+            return threshold
+    most = math.floor(100 * max((promised for _, promised in cuts), default=0)) / 100
+    raise InputError(
+        f'No threshold can promise a precision of {precision:g} for "{label}": the labels vouch for {most:g} at most. '
+        "Ask for less, use --budget, or start again with more labels from `audience-reg sample`."
+    )
 
 
-def read_promises(model: str | os.PathLike[str]) -> Promises | None:
+def write_promises(folder: Path, by_label: dict[str, list[list[float]]]) -> None:
+    write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION, "labels": by_label}) + "\n")
+
+
+def read_promises(model: str | os.PathLike[str]) -> dict[str, list[list[float]]] | None:
     """Those of a classifier's folder or Hub repository, if it has any."""
     from transformers.utils import cached_file
 

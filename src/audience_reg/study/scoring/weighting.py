@@ -4,7 +4,6 @@ Labels from `sample` go by their chances. Others are held against the unlabelled
 the audiences' sizes and the dates. Where no weights make up for a difference, the figures are withheld.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from audience_reg.data import Corpus, Split
+from audience_reg.data import Corpus
 from audience_reg.data.ingest.samples import DRAW_COLUMNS
 from audience_reg.data.labels import REGRESSION, activate, can_learn, hide, is_labelled, strata, task_of, to_logits
 from audience_reg.data.probabilities import Measured, label_shares, matching_shift
@@ -88,24 +87,6 @@ class Weighting:
             name: own[rows] for name in ("values", "classes", "flagged") if (own := getattr(self, name)) is not None
         }
         return replace(self, **taken)
-
-    def for_flagged(self) -> Self:
-        """The weighting by which to promise a precision."""
-        return self if self.flagged is None else replace(self, values=self.flagged)
-
-    def alternatives(self) -> list[np.ndarray]:
-        """Other weights that the data allows as well. None where the weights are known."""
-        return [] if self.factors is None else list(self.values * self.factors[:, self.classes])
-
-
-def weigh_test_articles(corpus: Corpus, splits: Sequence[Split]) -> Weighting:
-    """The weighting for a score on these splits' test articles."""
-    labels = corpus.labels()
-    if not all(split.name.startswith("given") for split in splits):
-        return find_weighting(corpus, labels)
-    # People often draw their own test set at random, however they picked the rest.
-    tested = np.concatenate([split.test for split in splits])
-    return find_weighting(corpus, labels, np.union1d(tested, np.flatnonzero(~is_labelled(labels))))
 
 
 @memoize
