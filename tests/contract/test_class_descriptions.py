@@ -44,8 +44,8 @@ def test_right_names_help_and_others_do_no_harm():
 
 def test_vectors_of_descriptions_reach_what_their_words_do_not():
     vectors = np.eye(32)[TRUTH] + np.random.default_rng(0).normal(0, 0.45, (400, 32))
-    by_words = accuracy(list("éñøü"), 8, text_vectors=vectors)
-    assert accuracy(list("éñøü"), 8, text_vectors=vectors, class_vectors=np.eye(32)[:4]) > by_words + 0.05
+    by_words = accuracy(list("éñøü"), 4, text_vectors=vectors)
+    assert accuracy(list("éñøü"), 4, text_vectors=vectors, class_vectors=np.eye(32)[:4]) > by_words + 0.05
 
 
 def test_a_declared_class_is_reached_without_a_label():

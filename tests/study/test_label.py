@@ -84,7 +84,7 @@ def test_a_text_encoder_tells_what_the_words_do_not():
         def encode(self, texts, **_):
             return np.array([[int(text) % 2, 0.5, int(text) % 7 / 20] for text in texts], np.float32)
 
-    numbers = np.random.default_rng(0).permutation(10_000)[:80]
+    numbers = np.random.default_rng(0).permutation(100)[:80]  # longer ones can share a run of digits, which is evidence
     articles = {"id": numbers, "text": numbers.astype(str), "label": np.array(["even", "odd"])[numbers % 2]}
     lines = label(Corpus.from_tables(articles), labels=16, text_encoder=Encoder())
     assert [line["label"] for line in lines] == articles["label"].tolist()
