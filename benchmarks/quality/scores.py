@@ -42,9 +42,8 @@ PROBLEMS = {
     "gossipcop": ("label", "fake", 0.05, "text", 150),
     "reddit-college": ("label", "CollegeRant", 0.07, "text", 150),
     "congress-bills": ("enacted", "enacted", 0.029, "title", 300),
-    "pheme-rnr": ("label", "rumour", 0.35, "text", 150),
 }
-RARE = ["reddit-college"] if QUICK else list(PROBLEMS)[:3]
+RARE = ["reddit-college"] if QUICK else list(PROBLEMS)
 NAMES = ["other", "sought"]  # which say nothing of the classes
 ARTICLES = 200 if QUICK else 3000
 FIRST_SEED = 7000  # no rule or setting was chosen on these draws
@@ -262,8 +261,8 @@ def of_train(world, articles):
 
 def train_part():
     rows = []
-    for name, picking in [(RARE[0], "random")] if QUICK else [*product(RARE, ["sample"]), ("pheme-rnr", "random")]:
-        own = runs(of_train, name, picking, 8)
+    for name in RARE:
+        own = runs(of_train, name, "random" if QUICK else "sample", 8)
         rows.append(
             {
                 "Corpus": name,

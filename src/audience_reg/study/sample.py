@@ -67,7 +67,7 @@ def sample(
         What was drawn and what to do with it, in words.
 
     Example:
-        >>> print(sample("corpus", size=50, output="corpus/labels-2.csv"))
+        >>> print(sample("corpus", size=50, output="corpus/sheet-2.csv"))
     """
     output = Path(output)
     models = list(map(str, [models] if isinstance(models, str | os.PathLike) else models or ()))
