@@ -84,7 +84,7 @@ def measure(sample: TestSet, probabilities: np.ndarray, chosen: np.ndarray | Non
     return measured
 
 
-def intervals(sample: TestSet, scores: np.ndarray, chosen: np.ndarray) -> dict[str, Interval]:
+def intervals(sample: TestSet, scores: np.ndarray, chosen: np.ndarray | None = None) -> dict[str, Interval]:
     """Every metric of one finished classifier, from its (n, C) scores and decisions."""
     return {metric: of_finished(sample, one) for metric, one in measure(sample, scores[None], chosen).items()}
 
