@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that none waits for another's libraries.
 """
 
+import atexit
 import gc
 import io
 import json
@@ -268,6 +269,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. A fault that the user can mend ends it with one line, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if argv is None:  # the process is ours, and Python would spend a second on its garbage as it ends
+        atexit.register(gc.freeze)
     try:
         with _stopping_cleanly(), ExitStack() as stack:
             _run(sys.argv[1:] if argv is None else argv, stack)

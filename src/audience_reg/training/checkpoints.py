@@ -24,7 +24,7 @@ from audience_reg.parallel import blocks
 from audience_reg.storage import check_version
 from audience_reg.storage.memo import content_hash
 from audience_reg.training.arguments import FIXED_WRITERS, AudienceTrainingArguments, audience_size, wants_cosine_losses
-from audience_reg.training.plan import LEAST_PULL, TEACHER_WEIGHT, Plan, usual_pull, weights_by_count
+from audience_reg.training.plan import LEAST_COSINE_WEIGHT, TEACHER_WEIGHT, Plan, usual_cosine_weight, weights_by_count
 from audience_reg.training.targets.table import Projection, Targets, count_labels
 from audience_reg.training.training_set import TrainingSet, without_blanks
 
@@ -119,9 +119,10 @@ def save_targets(checkpoint: Path, targets: Targets, plan: Plan) -> None:
 
 
 def keys_of_targets(training_set: TrainingSet, audiences: AudienceData, plan: Plan, classes: object) -> tuple[str, str]:
-    """Hashes of all that decides the targets: of the rows, shares and settings, and of the texts of users and classes.
+    """Two hashes: of the rows, shares and settings, and of the texts of users and classes.
 
-    Checkpoints hold them, so the names and order here are part of their format. Earlier ones lack the second.
+    The encoders are left out, so a resumed run keeps the targets that it began with. Checkpoints hold the hashes, so
+    the names and order here are part of their format. Earlier ones lack the second.
     """
     args = plan.args
     of_texts = content_hash([_hash_of(writers.texts) for writers in audiences.texts.values()], repr(classes))
@@ -193,8 +194,9 @@ class Resumed:
             return choices | {"teacher_weight": TEACHER_WEIGHT * ("judgements" in self._arrays)}
         recipe = recipe_for(model)
         is_taught = args.teacher_weight != 0 and not training_set.labelled.all()
-        pull = LEAST_PULL if recipe.is_pretrained and is_taught else usual_pull(training_set.labelled)
-        choices |= {"prediction_weight": 1.0, "teacher_weight": TEACHER_WEIGHT, "article_user_weight": pull}
+        is_least = recipe.is_pretrained and is_taught
+        cosine_weight = LEAST_COSINE_WEIGHT if is_least else usual_cosine_weight(training_set.labelled)
+        choices |= {"prediction_weight": 1.0, "teacher_weight": TEACHER_WEIGHT, "article_user_weight": cosine_weight}
         is_open = args.prediction_weight is None and args.teacher_weight is None
         if self._is_of_train and is_taught and is_open and recipe.memorises:
             choices |= weights_by_count(11.0, training_set.labelled)

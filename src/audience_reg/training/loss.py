@@ -8,6 +8,7 @@
 The last term appears here only if a user encoder is trained. Fixed users were pulled together before training, and
 each audience has become one vector in the table of targets. A batch brings the numbers of its rows, which index that
 table. Every mean is over the whole update, and what it divides by is counted on the host, so no step waits for a GPU.
+As in the paper, an article without an audience adds 0 to the cosine terms and still counts in their means.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -65,7 +66,7 @@ class Loss:
             self.names.append("teacher")
         if plan.is_joint:
             self.names += ["article_user", "user_user"]
-        elif plan.makes_audience_vectors and plan.choices["pulls_in_steps"]:
+        elif plan.makes_audience_vectors and plan.choices["pulls_in_steps"]:  # else a direct solution holds the term
             self.names.append("article_user")
         self.logged = RunningMeans([f"{name}_loss" for name in self.names])
         weights = torch.tensor([plan.weights[f"{name}_weight"] for name in self.names], device=plan.args.device)

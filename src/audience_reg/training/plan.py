@@ -1,4 +1,4 @@
-"""Every choice of a run, made once: which parts run, and how much each loss weighs.
+"""Every choice of a run: which parts run, and how much each loss weighs. Only `set_cosine_weight` revises one.
 
 An argument says one of three things. None leaves the choice to this file, a weight of 0 switches its part off, and any
 other value is used as it is. A resumed run keeps the choices that it began with.
@@ -26,11 +26,11 @@ from audience_reg.training.training_set import TrainingSet
 logger = logging.getLogger(__name__)
 
 TEACHER_WEIGHT = 2.5  # the few labels recur in every batch, and at equal weight the model overfits them
-LEAST_PULL = 0.1  # of the article–user loss
+LEAST_COSINE_WEIGHT = 0.1
 # Where labels and pseudo-labels weigh by their numbers:
 COUNTED_WEIGHT = 2.75  # they share this weight,
 LABEL_WORTH = 6  # a label counts as this many pseudo-labels,
-COUNTED_PULL = 0.25  # and this is left of the article–user weight. More would crowd out what the teacher knows.
+COUNTED_COSINE = 0.25  # and this is left of the article–user weight. More would crowd out what the teacher knows.
 # Beside a jointly trained user encoder: the audience paper's weights for its CNN, and its pooling.
 JOINT = {"prediction_weight": 0.8, "article_user_weight": 0.1, "user_user_weight": 0.1, "article_pooling": "max"}
 FARTHEST_MEAN = 100  # of targets from 0, in standard deviations, for a head without a bias
@@ -42,6 +42,7 @@ class Plan:
     Attributes:
         args: As the caller gave them.
         choices: The value of each argument that may be left open, by its name. A loss that takes no part weighs 0.
+            Its entry `pulls_in_steps` is False where a direct solution holds the cosine term, and the steps do not.
         is_joint: A user encoder is trained beside the classifier.
         is_sharded: The model's weights are spread over the processes, so that none can run it alone.
         has_own_loss: The caller gave `compute_loss_func`.
@@ -116,7 +117,7 @@ class Plan:
         choices: dict[str, Any] = {
             "prediction_weight": 1.0,
             "teacher_weight": TEACHER_WEIGHT,
-            "article_user_weight": usual_pull(labelled),
+            "article_user_weight": usual_cosine_weight(labelled),
             "user_user_weight": 1.0,
             "min_labelled_share": LABELLED_SHARE,
             "article_pooling": "mean" if fits_projection else None,  # None stands for what the model's own head reads
@@ -132,7 +133,7 @@ class Plan:
             choices |= JOINT
         elif recipe.memorises and is_taught and args.prediction_weight is None and args.teacher_weight is None:
             choices |= weights_by_count(COUNTED_WEIGHT, labelled)
-            choices["article_user_weight"] *= COUNTED_PULL
+            choices["article_user_weight"] *= COUNTED_COSINE
         choices |= began_with
         self.choices = choices | {
             name: getattr(args, name) for name in choices if getattr(args, name, None) is not None
@@ -158,9 +159,9 @@ class Plan:
             self.makes_audience_vectors = False
 
 
-def usual_pull(labelled: np.ndarray) -> float:
+def usual_cosine_weight(labelled: np.ndarray) -> float:
     """The article–user weight. It falls with the share of labelled rows, since a label says more than a share."""
-    return max(LEAST_PULL, 2 * float(1 - labelled.mean()))
+    return max(LEAST_COSINE_WEIGHT, 2 * float(1 - labelled.mean()))
 
 
 def weights_by_count(total: float, labelled: np.ndarray) -> dict[str, float]:

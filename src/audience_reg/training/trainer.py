@@ -210,7 +210,9 @@ class AudienceTrainer(Trainer):
                 joint = self._joint or JointTraining(self)
                 joint.read(training_set, audiences, plan, reader, self._resume_from)
                 self._joint = joint
-            head = Head(training_set, targets, plan, reader, was_trained=self._was_trained)
+            head = Head(training_set, targets, plan, reader, was_trained=self._was_trained)  # the weights to start from
+            if head.cosine_weight is not None:  # there is no teacher, so the labels say what the audiences are worth
+                plan.set_cosine_weight(head.cosine_weight)
 
         self._loss = Loss(plan, targets, LabelLoss(self, plan.task), head.scale, self.audience_loss, self._joint)
         self._training_set, self._plan, self._targets, self._head = training_set, plan, targets, head
@@ -367,7 +369,10 @@ class AudienceTrainer(Trainer):
         """Add the loss terms, before weighting, to each entry on training."""
         if self._is_prepared and ("loss" in logs or "train_loss" in logs):
             since_last_entry = self._loss.logged.take(self.accelerator)
-            logs |= self._joint.take_spread() if self._joint else self._targets.terms
+            if self._joint:
+                logs |= self._joint.take_spread()
+            elif self._plan.makes_audience_vectors:
+                logs |= self._targets.terms
             logs |= self._loss.logged.latest if "train_loss" in logs else since_last_entry
         super().log(logs, start_time)
 

@@ -34,6 +34,7 @@ class Head:
 
     Attributes:
         start: The weights to start from: a linear probe, or an n-gram model's direct solution.
+        cosine_weight: The article–user weight that the labels choose, or None where the plan does not ask them.
         scale: That of a regression which trains on standardised targets.
         is_standardised: Whether the model now predicts on that scale.
     """
@@ -41,12 +42,12 @@ class Head:
     def __init__(
         self, training_set: TrainingSet, targets: Targets, plan: Plan, reader: RowReader, *, was_trained: bool
     ) -> None:
-        """Without a teacher, the labels also have their say on the `plan`'s cosine weight here."""
         self._run = training_set, targets, plan, reader
         self._reader = reader
         self._hooks: list[Any] = []
         self.is_standardised = False
         self.start = HeadStart()
+        self.cosine_weight: float | None = None
         labels_choose = plan.makes_audience_vectors and plan.chooses_cosine_weight
         if plan.solves:
             solved, weight = processes.once(lambda: solve(training_set, targets, plan, reader.model))
@@ -54,14 +55,14 @@ class Head:
                 "The model starts from a direct solution" if plan.takes_steps else "The model is solved without steps"
             )
             if labels_choose:
-                plan.set_cosine_weight(weight)
+                self.cosine_weight = weight
                 remark += f", in which the labels give the audiences a weight of {weight:g}"
             self.start = HeadStart(f"{remark}.", solved)
         else:
             if plan.fits_probe:
                 self.start = start_head(*self._run, was_trained=was_trained)
             if labels_choose and not audiences_help(*self._run):
-                plan.set_cosine_weight(0.0)
+                self.cosine_weight = 0.0
                 self.start = self.start._replace(remark=f"{NO_GAIN} {self.start.remark}".strip())
 
         labels = training_set.labels[training_set.labelled]

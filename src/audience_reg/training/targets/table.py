@@ -173,16 +173,16 @@ def _add_pseudo_labels(
     articles = training_set.articles
     names = setting(reader.model, "id2label") or dict(enumerate(range(plan.task.outputs)))
     descriptions = describe_classes([names[number] for number in sorted(names)], encoders.class_descriptions)
-    vectors = None  # the teacher's pretrained view of the articles
+    text_vectors = None  # the teacher's pretrained view of the articles
     encode = None
     if not isinstance(encoders.text_encoder, bool | None):
         encode = partial(encode_texts, encoders.text_encoder)
-        vectors = encode(training_set.article_texts)
+        text_vectors = encode(training_set.article_texts)
     elif plan.reads_rows and encoders.text_encoder is not False:
         encode = encoders.tokenizer and partial(encode_texts, backbone_of(reader.model), tokenizer=encoders.tokenizer)
-        vectors = reader.article_vectors(articles.first_row)
+        text_vectors = reader.article_vectors(articles.first_row)
     known = {
-        "text_vectors": vectors,
+        "text_vectors": text_vectors,
         "class_descriptions": descriptions,
         "class_vectors": encode and encode_descriptions(encode, descriptions),
     }
