@@ -75,7 +75,7 @@ def score(
     seen = seen_by(models, corpus)
     unseen = np.flatnonzero(~seen.articles)
     tested = with_label(unseen, corpus.labels())
-    draw = f"`audience-reg sample --models {' '.join(models)}`"
+    draw = f"`audience-reg sample`, adding `--models {' '.join(models)}` and your --flag and --budget, if any"
     if not is_labelled(corpus.labels()).any():
         raise InputError(f"{corpus.name} has no labels to score on. Draw articles to label with `audience-reg sample`.")
     if not len(tested):
