@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,9 @@ from audience_reg.study.fit.api import _learn
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from _lib import held_out, invented, rivals
-from _lib.common import parser, record
+from _lib.common import has_bf16, kept, parser, record
 
-DRAWS = 5
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 
 def few_labels(truth, rows, count, draw):
@@ -26,16 +27,25 @@ def few_labels(truth, rows, count, draw):
     return labels
 
 
-def by_the_classifier(corpus, encoder, draw):
+def by_classifier(corpus, run):
     """10 labels a class, and the test articles' text alone."""
     truth = corpus.labels()
     parts = corpus.table("articles")["split"].to_pandas()
     is_test = (parts == "test").to_numpy() if parts.notna().all() else held_out.kept_back(corpus)
     train = np.flatnonzero(~is_test)
     split = Split(train, train[:0], np.flatnonzero(is_test))
-    run = Run(seed=draw, text_encoder=encoder, training={"disable_tqdm": True})
-    probabilities = _learn(corpus, split, run, few_labels(truth, train, 10, draw), None).probabilities
+    probabilities = _learn(corpus, split, run, few_labels(truth, train, 10, run.seed), None).probabilities
     return np.mean(probabilities.argmax(1) == truth[is_test])
+
+
+def by_ngrams(corpus, encoder, draw):
+    return by_classifier(corpus, Run(seed=draw, text_encoder=encoder, training={"disable_tqdm": True}))
+
+
+def by_probe(corpus, encoder, draw):
+    """The encoder is the classifier. Fine-tuning it would take hours on a CPU, so one step follows its probe."""
+    training = {"disable_tqdm": True, "max_steps": 1, "bf16": has_bf16()}
+    return by_classifier(corpus, Run(model=encoder, seed=draw, max_length=64, training=training))
 
 
 def by_label(corpus, encoder, draw):
@@ -48,28 +58,34 @@ def by_label(corpus, encoder, draw):
     return np.mean((found == articles["label"].to_numpy())[is_hidden])
 
 
+# Each test's corpus, method in words and in code, encoder, and draws.
 TESTS = {
-    "ag-news": ("10", "The default model", by_the_classifier, "89.35"),
-    "cora": ("20", "`label`", by_label, "84.6"),
+    "ag-news": ("ag-news", "The default model, with MiniLM in the teacher", by_ngrams, rivals.MINILM, 5),
+    "ag-news-mpnet": ("ag-news", "all-mpnet-base-v2, with its probe as the head", by_probe, MPNET, 3),
+    "cora": ("cora", "`label`, with MiniLM", by_label, rivals.MINILM, 5),
 }
+PUBLISHED = {"ag-news": "89.35", "cora": "84.6"}
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("corpora", nargs="*", default=list(TESTS), help=" or ".join(TESTS))
+    options.add_argument("tests", nargs="*", default=list(TESTS), help=", ".join(TESTS))
     args = options.parse_args()
     logging.getLogger("audience_reg").setLevel(logging.ERROR)
-    encoder = invented.tiny_bert() if args.quick else rivals.MINILM
-    for name in args.corpora:
-        count, method, accuracy, published = TESTS[name]
-        corpus = synthetic_corpus(200) if args.quick else held_out.load(name)
-        scores = [100 * accuracy(corpus, encoder, draw) for draw in range(1 if args.quick else DRAWS)]
+    for name in args.tests:
+        source, method, accuracy, encoder, draws = TESTS[name]
+        if args.quick:
+            one_draw = partial(accuracy, synthetic_corpus(100), invented.tiny_bert())
+        else:
+            one_draw = partial(accuracy, held_out.load(source), encoder)
+        scores = [100 * kept(f"{name}-{draw}", partial(one_draw, draw)) for draw in range(1 if args.quick else draws)]
         row = {
-            "Labels a class": count,
-            "Ours, with MiniLM in the teacher": method,
+            "Ours": method,
+            "Draws": draws,
             "Accuracy": f"{np.mean(scores):.1f}",
+            "Worst and best draw": f"{min(scores):.1f} to {max(scores):.1f}",
+            "Best published": PUBLISHED[source],
         }
-        row |= {"Worst and best draw": f"{min(scores):.1f} to {max(scores):.1f}", "Best published": published}
         record(f"published-{name}", [row], args.quick)
 
 
