@@ -189,3 +189,11 @@ def test_the_memo_reads_all_of_an_argument_and_refuses_what_it_cannot_read():
     assert content_hash(csr_array(np.eye(3))) != content_hash(csr_array(np.eye(3)[::-1]))
     with pytest.raises(TypeError, match="cannot be hashed"):
         content_hash(object())
+
+
+def test_the_memo_knows_a_column_again_with_or_without_a_mask_of_nulls():
+    masked = pa.array(["a", "b", None]).take([0, 1])
+    assert masked.buffers()[0] is not None
+    assert content_hash(masked) == content_hash(pa.array(["a", "b"]))
+    assert content_hash(pa.array(["a", None, ""])) != content_hash(pa.array(["a", "", None]))
+    assert content_hash(pa.array(["a", None])) != content_hash(pa.array(["a", ""]))

@@ -83,8 +83,9 @@ def _bytes_of(value: Any) -> Iterator[Any]:
             yield from _bytes_of((value.shape, str(value.dtype)))
             yield np.ascontiguousarray(value).data
         case pa.Array():
-            yield from _bytes_of((str(value.type), len(value), value.offset))
-            yield from filter(None, value.buffers())
+            yield from _bytes_of((str(value.type), len(value), value.offset, value.null_count))
+            first = 0 if value.null_count else 1  # an array without nulls may or may not have a mask that says so
+            yield from filter(None, value.buffers()[first:])
         case _:
             yield from _bytes_of(_content_of(value))
 

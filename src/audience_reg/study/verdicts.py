@@ -158,7 +158,7 @@ class Verdicts(Results):
             text += " The corpus has fewer articles than that."
         cheaper = {
             "the group-kfold split" if groups else "the kfold split": len(sample.labels) < labelled / 2,
-            "five --seeds": len(self.seeds(arm)) < 5,
+            "--seeds 5": len(self.seeds(arm)) < 5,
         }
         if any(cheaper.values()):
             text += f" Try {' and '.join(filter(cheaper.get, cheaper))} first, which may need fewer."
@@ -211,7 +211,7 @@ class Verdicts(Results):
         if seeds * folds == 1:
             yield (
                 "One seed shows nothing of the luck of training, so the intervals assume that it has a standard "
-                f"deviation of {100 * ASSUMED_SEED_SD:.0f} points. Give five --seeds."
+                f"deviation of {100 * ASSUMED_SEED_SD:.0f} points. Use --seeds 5."
             )
         scores = self.results.query("split == @split and source == 'all' and metric == @self.metric")
         spread = scores.groupby([*Arm._fields, "fold"])["value"].std().max()
