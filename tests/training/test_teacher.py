@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from scipy import sparse
 from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score
 
@@ -12,7 +13,8 @@ from audience_reg.data import Corpus, select_audiences, synthetic_corpus
 from audience_reg.data.labels import hide, is_labelled
 from audience_reg.errors import InputError
 from audience_reg.training.teacher import AudienceTeacher, learners, likelihoods, teach
-from audience_reg.training.teacher.views import text_view
+from audience_reg.training.teacher.ensemble import _is_informative
+from audience_reg.training.teacher.views import View, text_view
 
 ROWS = np.arange(240)
 
@@ -275,6 +277,23 @@ def test_in_small_sets_planted_audiences_pass_the_test_and_random_ones_do_not():
         for audiences in (planted, [planted[row] for row in rng.permutation(40)]):
             passed.append(AudienceTeacher().fit(texts, visible, audiences=audiences, judge=False).informative_views)
     assert passed == [["audience"], []] * 10
+
+
+def test_a_handful_of_direct_links_does_not_drown_what_all_pairs_of_labels_show():
+    count = 20_000
+    known = np.arange(count) < 200
+    passed = []
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        truth = rng.integers(2, size=count)
+        beliefs = np.where(known[:, None], np.eye(2)[truth], 0.5)
+        links = sparse.random(count, count, density=5 / count, format="csr", random_state=rng)
+        for strength in (1.5, 0):
+            vectors = rng.normal(size=(count, 32))
+            vectors[:, 0] += strength * (truth - 0.5)
+            view = View(None, links, View(vectors, links))
+            passed.append(_is_informative("audience", view, beliefs, known, seed))
+    assert passed == [True, False] * 5
 
 
 def test_the_test_alone_finds_what_the_whole_fit_finds(corpus):

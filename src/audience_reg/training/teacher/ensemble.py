@@ -40,7 +40,6 @@ PERMUTATIONS = 300
 CONFIRMING_LOSSES = 60  # shuffles that may do as well, where the labels only have to confirm the text's guesses
 CLEAR_AFTER = 20  # after so many shuffles,
 CLEAR_DEVIATIONS = 25  # a result so far above them ends the test, since the rest cannot come near
-SVD_LINK_GAIN = 4  # the weight of the SVD view's similarities among labelled articles, beside 1 for direct links
 MAX_TESTED_LABELS = 500
 MAX_TESTED_CLASSES = 32
 
@@ -122,11 +121,12 @@ def _is_informative(name: str, view: View, beliefs: np.ndarray, known: np.ndarra
 
     rows = rng.permutation(np.flatnonzero(known))[:MAX_TESTED_LABELS]
     graph = graph[rows]
-    indirect = sparse.triu(graph @ graph.T, 1, format="csr")  # few labelled pairs have a direct link
-    links = normalised(graph[:, rows]) + normalised(indirect)
+    kinds = [graph[:, rows], sparse.triu(graph @ graph.T, 1, format="csr")]  # few labelled pairs have a direct link
     if view.svd_view:  # this compares every labelled pair, however far apart
         vectors = view.svd_view.features[rows]
-        links += SVD_LINK_GAIN * normalised(sparse.triu(vectors @ vectors.T, 1, format="csr"))
+        kinds.append(sparse.triu(vectors @ vectors.T, 1, format="csr"))
+    # Each kind then varies alike under shuffles. In a large corpus, a handful of direct links would drown the rest.
+    links = sum(kind / (np.linalg.norm(kind.data) or 1) for kind in kinds)
     return _beats_shuffles(links, beliefs[rows], rng, CONFIRMING_LOSSES if suggested else 0)
 
 
