@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from audience_reg import predict
 from audience_reg.errors import InputError
 from audience_reg.models import build_classifier, explain, token_column
-from audience_reg.models.ngrams_sparse import feature_matrix, term_matrix
+from audience_reg.models.ngrams_sparse import sparse_features
 from audience_reg.models.token_columns import token_reader
 from audience_reg.ngrams import tokens
 from audience_reg.study import predictor
@@ -124,8 +124,9 @@ def test_the_matrices_multiply_to_the_article_vectors_however_ids_are_padded(sid
     model, tokenizer = drawn()
     model.config.max_tokens = 15
     inputs = tokenizer(TEXTS[:200], padding=True, padding_side=side, return_tensors="pt")
-    terms = term_matrix(model.model, pa.array(inputs["input_ids"].tolist()))
-    found = terms @ feature_matrix(model.model) @ model.model.embeddings.weight.detach().numpy()
+    features = sparse_features(model.model)
+    terms = features.terms(pa.array(inputs["input_ids"].tolist())).matrix
+    found = terms @ features.matrix() @ model.model.embeddings.weight.detach().numpy()
     np.testing.assert_allclose(found, model.model(**inputs).pooler_output[:, :-1].detach(), atol=1e-5)
 
 

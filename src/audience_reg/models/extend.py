@@ -49,8 +49,9 @@ def _extend_ngrams(saved: PreTrainedModel, fresh: PreTrainedModel, ids: Tensor, 
     saved model's, with its vector, its weight and its runs.
     """
     factor = pair_keys(1, 0)
-    first = ids[saved.model.keys.clamp(min=0) // factor]
-    second = ids[saved.model.keys.clamp(min=0) % factor]
+    old_keys = saved.model.keys.clamp(min=0)
+    first = ids[old_keys // factor]
+    second = ids[old_keys % factor]
     saved_keys = pair_keys(first, second).where(first * second > 0, -1)  # which stands for no pair
     keys = torch.cat([fresh.model.keys, saved_keys]).unique()
 

@@ -178,13 +178,16 @@ class HANModel(WordEncoder):
             ids = torch.arange(1, ids.numel() + 1, device=ids.device).view(ids.shape)
         blank = cells.new_full((cells.shape[0], height * width + 1), -1)
         grid = blank.scatter(1, cells, ids.long())[:, :-1].reshape(-1, width)  # -1 where there is no token
-        filled = grid >= 0
-        used = filled[:, 0].view(-1, height)
+        filled = grid >= 0  # (B·height, width)
+        used = filled[:, 0].view(-1, height)  # (B, height): the sentences that there are
 
         # Skipping the padding takes many small steps that wait for their sizes. Only a CPU gains by it.
-        plain = is_recording() or not grid.is_cpu or not used.any()
-        encode = self.encode_grid if plain else self.encode_filled
-        vector, word_weights, sentence_weights = encode(embed, grid, filled, used)
+        if is_recording() or not grid.is_cpu or not used.any():
+            sentences, word_weights = self.words(embed(grid * filled), filled)
+            vector, sentence_weights = self.sentences(sentences.view(*used.shape, -1), used)
+        else:
+            sentences, word_weights = self.words.ragged(embed(grid[filled][None])[0], filled)
+            vector, sentence_weights = self.sentences.ragged(sentences[used.flatten()], used)
         if not (self.config.output_attentions if output_attentions is None else output_attentions):
             return HANOutput(pooler_output=vector)
         return HANOutput(
@@ -210,20 +213,6 @@ class HANModel(WordEncoder):
         column = (position - (sizes.cumsum(1) - sizes).gather(1, sentence)) % width
         row = ((column == 0) & mask).cumsum(1) - 1
         return (row * width + column).masked_fill(~mask | (row >= height), height * width)
-
-    def encode_grid(self, embed: Callable, grid: Tensor, filled: Tensor, used: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """grid (B·Z, W) of ids, its `filled` cells, `used` (B, Z) sentences -> vectors, word and sentence weights."""
-        sentences, word_weights = self.words(embed(grid * filled), filled)
-        vector, weights = self.sentences(sentences.view(*used.shape, -1), used)
-        return vector, word_weights, weights
-
-    def encode_filled(
-        self, embed: Callable, grid: Tensor, filled: Tensor, used: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The same as `encode_grid`, with no work on padding."""
-        sentences, word_weights = self.words.ragged(embed(grid[filled][None])[0], filled)
-        vector, weights = self.sentences.ragged(sentences[used.flatten()], used)
-        return vector, word_weights, weights
 
 
 class HANForSequenceClassification(PooledClassifier):

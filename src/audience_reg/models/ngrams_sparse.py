@@ -3,9 +3,7 @@
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
-from scipy.sparse import csr_matrix
 from torch import Tensor, nn
 
 from audience_reg.errors import InputError
@@ -15,17 +13,8 @@ from audience_reg.ngrams.classifier import Features, SparseClassifier
 from audience_reg.ngrams.tokens import Texts
 
 
-def term_matrix(encoder: NgramsModel, input_ids: pa.Array | pa.ChunkedArray) -> csr_matrix:
-    """(texts, terms): how much each token and pair counts in each text, from a list of token ids for each."""
-    return _features(encoder).terms(input_ids).matrix
-
-
-def feature_matrix(encoder: NgramsModel) -> csr_matrix:
-    """(terms, features). An article vector is `term_matrix @ feature_matrix @ embeddings`, and then a constant 1."""
-    return _features(encoder).matrix()
-
-
-def _features(encoder: NgramsModel) -> Features:
+def sparse_features(encoder: NgramsModel) -> Features:
+    """An article vector is their `terms(input_ids).matrix @ matrix() @ embeddings`, and then a constant 1."""
     return Features(_arrays(dict(encoder.named_buffers())), encoder.config.max_tokens)
 
 

@@ -21,6 +21,11 @@ def setting(model: object, name: str) -> Any:
     return getattr(getattr(model, "config", None), name, None)
 
 
+def class_names(model: object) -> list[str]:
+    """In the order of their numbers. The list is empty if the model's config has none."""
+    return [str(name) for _, name in sorted((setting(model, "id2label") or {}).items())]
+
+
 def without_adapter(model: PreTrainedModel) -> PreTrainedModel:
     """The classifier without PEFT's wrapper. Adapter layers stay in it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -5,7 +5,7 @@ The numbers were chosen on validation articles. `benchmarks/quality/` measures w
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -58,7 +58,7 @@ class Recipe:
     """
 
     name: str
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Mapping[str, Any]
     paper_arguments: Mapping[str, Any] | None = None
     min_steps: int = 200
     max_epochs: int = 200

@@ -45,9 +45,16 @@ def _by_tokenizer(tokenizer: Any, texts: Texts) -> pa.ChunkedArray:
     for block in map(pa.Array.to_pylist, blocks(texts, 512)):
         if reads_words(tokenizer):
             block = [clip_words(text, tokenizer.model_max_length) for text in block]
-        ids = tokenizer(block, truncation=True, return_attention_mask=False)["input_ids"]
-        parts.append(pa.array([text or [tokenizer.pad_token_id] for text in ids], IDS))
+        parts.append(pa.array(tokenize(tokenizer, block), IDS))
     return pa.chunked_array(parts, IDS)
+
+
+def tokenize(tokenizer: Any, texts: list[str], max_length: int | None = None) -> list[list[int]]:
+    """Each text's ids, never empty: a decoder's tokenizer adds nothing to an empty text."""
+    if not texts:
+        return []
+    encoded = tokenizer(texts, truncation=True, max_length=max_length, return_attention_mask=False)["input_ids"]
+    return [ids or [tokenizer.pad_token_id or 0] for ids in encoded]
 
 
 def pad_ids(rows: Sequence[Any], pad_id: int, side: str = "right") -> dict[str, torch.Tensor]:

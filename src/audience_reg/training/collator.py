@@ -15,6 +15,7 @@ from audience_reg.data.values import is_missing, to_python
 from audience_reg.errors import InputError
 from audience_reg.models.last_layer import TargetScale
 from audience_reg.models.pooling import without_adapter
+from audience_reg.models.token_columns import tokenize
 from audience_reg.training.arguments import WRITERS
 from audience_reg.training.options import AUTOMATIC
 from audience_reg.training.plan import Plan
@@ -35,7 +36,7 @@ from audience_reg.training.rows import (
     labels_of,
     numbered,
 )
-from audience_reg.training.targets.encoders import pad_in_groups, tokenize
+from audience_reg.training.targets.encoders import pad_in_groups
 from audience_reg.training.targets.users import NEEDS_IDS, UserSource, UserTable, as_users
 from audience_reg.training.training_set import TrainingSet
 
@@ -214,8 +215,6 @@ class AudienceCollator:
 
     def _pad(self, rows: Sequence[Row]) -> Batch:
         numeric = [{name: value for name, value in row.items() if not isinstance(value, str)} for row in rows]
-        if self.tokenizer is None:
-            return default_data_collator(numeric)
         return DataCollatorWithPadding(self.tokenizer)(numeric)
 
     def _audience(self, rows: Sequence[Row]) -> dict[str, Any]:

@@ -111,9 +111,9 @@ def take_rows(dataset: RowSource, numbers: list[int]) -> list[Row]:
     return [dataset[number] for number in numbers]
 
 
-def iterate_rows(dataset: RowSource, numbers: np.ndarray, size: int) -> Iterator[list[Row]]:
-    """The rows with these numbers, `size` at a time."""
-    return (take_rows(dataset, numbers[block].tolist()) for block in blocks(len(numbers), size))
+def sample(numbers: np.ndarray | int, size: int, seed: int = 0) -> np.ndarray:
+    """At most `size` of these numbers, or of those below this one, drawn at random and sorted."""
+    return np.sort(np.random.default_rng(seed).permutation(numbers)[:size])
 
 
 def in_fixed_order(dataset: RowSource, limit: int = STREAM_SAMPLE) -> RowSource:

@@ -32,8 +32,8 @@ from audience_reg.training.arguments import for_trainer, with_values
 from audience_reg.training.collator import AudienceCollator, Batcher
 from audience_reg.training.head import output_map
 from audience_reg.training.head.finishing import Head
+from audience_reg.training.hub import publishing
 from audience_reg.training.hub.model_card import evaluate_for_card, model_card
-from audience_reg.training.hub.publishing import Publisher
 from audience_reg.training.hub.seen import SeenRows
 from audience_reg.training.loss import AudienceLoss, LabelLoss, Loss
 from audience_reg.training.plan import Plan
@@ -92,6 +92,7 @@ class AudienceTrainer(Trainer):
 
     args: Any
     push_in_progress: Any = None
+    repository_was_empty = False  # when this trainer opened it, so that nobody can depend on its being public
     outdated_logs = 0  # so many entries of the log are of earlier weights, and the card leaves them out
     # What `prepare` makes, and all that it went by:
     _training_set: TrainingSet
@@ -124,7 +125,6 @@ class AudienceTrainer(Trainer):
     ) -> None:
         self.card_facts: dict[str, Any] = {}  # what the card says beyond what the trainer knows, such as `data`
         self.seen = SeenRows(setting(model, "name_or_path"))  # so that `score` can leave out what the model has seen
-        self._publisher = Publisher(self)
         self._summary: list[str] = []
         self._evaluated: list[Tensor] = []  # each evaluated row's loss, and whether it has a label
         self._when_train_ends = ExitStack()
@@ -452,7 +452,7 @@ class AudienceTrainer(Trainer):
         """
         folder = Path(output_dir or self.args.output_dir)
         is_checkpoint = _internal_call and output_dir is not None and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
-        with self._publisher.saving(folder, is_checkpoint=is_checkpoint):
+        with publishing.saving(self, folder, is_checkpoint=is_checkpoint):
             super().save_model(output_dir, _internal_call=True)
         if is_checkpoint and self._is_prepared and self.args.should_save:
             checkpoints.save_targets(folder, self._targets, self._plan)
@@ -481,13 +481,13 @@ class AudienceTrainer(Trainer):
 
         Call it on every process: all of them save, and only then does the first one talk to the Hub.
         """
-        job = self._publisher.push(commit_message, token, revision, private, kwargs)
+        job = publishing.push(self, commit_message, token, revision, private, kwargs)
         return job.result() if job and blocking else job
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         if self.is_world_process_zero():
-            self._publisher.open_repository(token, private)
+            publishing.open_repository(self, token, private)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Private, but `Trainer`'s uploads the output folder and the optimizer's state, and passes no public hook."""
-        self._publisher.push_checkpoint(Path(checkpoint_folder))
+        publishing.push_checkpoint(self, Path(checkpoint_folder))

@@ -19,7 +19,7 @@ from audience_reg.data.audiences import members
 from audience_reg.data.labels import REGRESSION, SINGLE_LABEL, TASKS, Task, can_learn, is_labelled
 from audience_reg.data.values import as_list, is_missing
 from audience_reg.errors import InputError
-from audience_reg.models.pooling import is_bare_encoder, setting
+from audience_reg.models.pooling import class_names, is_bare_encoder, setting
 from audience_reg.parallel import blocks
 from audience_reg.training import rows
 from audience_reg.training.arguments import AudienceTrainingArguments, wants_cosine_losses
@@ -126,7 +126,7 @@ class TrainingSet:
         """Each row's `text`, or else its decoded `input_ids`. None if the rows have neither."""
         if "text" in self.columns:
             return checked_texts(self.columns["text"])
-        ids = self.column("input_ids")
+        ids = rows.read_column(self.dataset, "input_ids")
         return None if ids is None else checked_texts(list(decoded(ids, self._tokenizer)))
 
     @cached_property
@@ -162,10 +162,6 @@ class TrainingSet:
             raise InputError("The teacher reads each training row's `text` or `input_ids`, and these have neither.")
         first_rows = self.articles.first_row
         return self.texts if len(first_rows) == len(self.texts) else self.texts.take(first_rows)
-
-    def column(self, name: str) -> Any:
-        """Any column of the rows, or None."""
-        return rows.read_column(self.dataset, name)
 
     def mixed_sampler(
         self, args: AudienceTrainingArguments, share: float, epoch: Callable[[], int]
@@ -249,7 +245,7 @@ def _check_class_names(dataset: RowSource, model: nn.Module) -> None:
     features = getattr(dataset, "features", None)
     if not isinstance(features, Features):
         return
-    of_model = [str(name).lower() for _, name in sorted((setting(model, "id2label") or {}).items())]
+    of_model = [name.lower() for name in class_names(model)]
     for column in features.keys() & LABEL_COLUMNS:
         of_rows = [name.lower() for name in getattr(features[column], "names", [])]
         if of_rows != of_model and set(of_rows) == set(of_model):

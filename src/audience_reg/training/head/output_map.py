@@ -260,19 +260,25 @@ def calibrate(
 
     config = model.config if last_layer.has_prior(model) else None
     logits, reliance = RawLogits.measure(config, run)
+    task = Task(task_of(labels), logits.shape[1])
     shift = decision_shift(model.config)
-    weights = _class_weights(labels, activate(logits + shift, task_of(labels))) if weights is None else weights[known]
+    weights = _class_weights(labels, task.activate(logits + shift)) if weights is None else weights[known]
     labels, logits, reliance = labels[known], logits[known], reliance[known]
     earlier = OutputMap(prior=getattr(config, "uninformed_logits", None))
     fitted = OutputMap.fit(
         labels, logits, weights, reliance=reliance, decision_shift=shift, has_bias=head.bias is not None
     )
     fitted.write_into(model)
+
+    truth = task.targets(labels)
+    shares = _mean_of_one(weights, len(labels))[:, None] / len(labels)
     figures = {}
     for when, output_map in (("before", earlier), ("after", fitted)):
-        figures[f"log_loss_{when}"], figures[f"brier_{when}"] = _losses(
-            labels, output_map.apply(logits, reliance), weights
-        )
+        mapped = output_map.apply(logits, reliance)
+        figures[f"log_loss_{when}"] = float(task.loss(mapped, truth, shares)[0] / task.width)
+        # With two classes or several labels, the Brier score is a mean over the outputs.
+        squares = (shares * (task.activate(mapped) - truth) ** 2).sum()
+        figures[f"brier_{when}"] = float(squares / (2 if task.outputs == 2 else task.width))
 
     if head.bias is None:
         logger.warning(NO_BIAS)
@@ -280,15 +286,6 @@ def calibrate(
         logger.warning(UNCALIBRATED)
         return "", figures
     return f"Its scores are calibrated on {len(labels):,} held-out labels.", figures
-
-
-def _losses(labels: np.ndarray, logits: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
-    """The log loss and the Brier score. With two classes or several labels, the latter is a mean over the outputs."""
-    task = Task(task_of(labels), logits.shape[1])
-    truth = task.targets(labels)
-    shares = _mean_of_one(weights, len(labels))[:, None] / len(labels)
-    brier = (shares * (task.activate(logits) - truth) ** 2).sum() / (2 if task.outputs == 2 else task.width)
-    return float(task.loss(logits, truth, shares)[0] / task.width), float(brier)
 
 
 def _mean_of_one(weights: np.ndarray | None, count: int) -> np.ndarray:

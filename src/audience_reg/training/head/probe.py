@@ -17,6 +17,7 @@ from audience_reg.data.labels import MULTI_LABEL, REGRESSION, Task
 from audience_reg.models.last_layer import editing_head, output_layer
 from audience_reg.models.pooling import backbone_of, without_adapter
 from audience_reg.training.plan import Plan
+from audience_reg.training.rows import sample
 from audience_reg.training.targets.first_pass import RowReader
 from audience_reg.training.targets.table import Targets, ridge
 from audience_reg.training.training_set import TrainingSet
@@ -130,7 +131,7 @@ def taught_rows(training_set: TrainingSet, targets: Targets, plan: Plan) -> np.n
 
 def checked_rows(training_set: TrainingSet, targets: Targets, plan: Plan) -> np.ndarray:
     """Some of those, on which the probe and the trained classifier are compared with the teacher."""
-    return np.sort(np.random.default_rng(0).permutation(taught_rows(training_set, targets, plan))[:CHECKED_ROWS])
+    return sample(taught_rows(training_set, targets, plan), CHECKED_ROWS)
 
 
 def is_new_head(model: nn.Module, layer: nn.Linear, *, was_trained: bool) -> bool:
@@ -152,16 +153,13 @@ def _has_zero_bias(layer: nn.Linear) -> bool:
 
 def was_head_loaded(model: nn.Module, layer: Any) -> bool:
     """transformers marks the weights that it loaded. A copy loses the marks, and then the saved class has to tell."""
-
-    def is_marked(weight: torch.Tensor) -> bool:
-        return getattr(weight, "_is_hf_initialized", False)
-
     classifier = without_adapter(model)
-    if not any(map(is_marked, classifier.parameters())):
+    loaded = {weight for weight in classifier.parameters() if getattr(weight, "_is_hf_initialized", False)}
+    if not loaded:
         return "ForSequenceClassification" in str(classifier.config.architectures)
     # PEFT trains a copy of the head, and keeps the original beside it.
-    heads = set(classifier.parameters()) - set(backbone_of(model).parameters())
-    return any(is_marked(weight) for weight in heads if weight.shape == layer.weight.shape)
+    heads = loaded - set(backbone_of(model).parameters())
+    return any(weight.shape == layer.weight.shape for weight in heads)
 
 
 def _relative_loss(task: Task, logits: np.ndarray, targets: np.ndarray) -> float:
@@ -210,8 +208,16 @@ def fit_probe(
         solution = _minimise(task, inputs, (targets - shares) / spread, row_weights, noise) * spread
         solution[-1] += shares
     else:
-        weighted_targets, weights, log_boost = _weigh_up_rare_classes(task, targets, shares)
-        solution = _minimise(task, inputs, weighted_targets, weights * row_weights, noise)
+        least = 1 / len(targets)
+        if task.kind == MULTI_LABEL:
+            boost = ((1 - shares).clip(min=least) / shares.clip(min=least)) ** RARITY_POWER
+            weights = boost * targets + (1 - targets)
+            log_boost = np.log(boost)
+        else:
+            boost = shares.clip(min=least) ** -RARITY_POWER
+            weights = (boost * targets).sum(1, keepdims=True)
+            log_boost = np.log(boost / boost.min())
+        solution = _minimise(task, inputs, boost * targets / weights, weights / weights.mean(0) * row_weights, noise)
         solution[-1] -= log_boost
 
     weight = solution[:-1] / scale
@@ -219,20 +225,6 @@ def fit_probe(
     if has_bias:
         return Probe(weight.T, intercept)
     return Probe((weight + np.outer(constant_direction, intercept)).T)
-
-
-def _weigh_up_rare_classes(
-    task: Task, targets: np.ndarray, shares: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Targets and weights under which rare classes count for more, and what that adds to each logit."""
-    least = 1 / len(targets)
-    if task.kind == MULTI_LABEL:
-        boost = ((1 - shares).clip(min=least) / shares.clip(min=least)) ** RARITY_POWER
-        weights = boost * targets + (1 - targets)
-        return boost * targets / weights, weights / weights.mean(0), np.log(boost)
-    boost = shares.clip(min=least) ** -RARITY_POWER
-    weights = (boost * targets).sum(1, keepdims=True)
-    return boost * targets / weights, weights / weights.mean(), np.log(boost / boost.min())
 
 
 def _minimise(

@@ -17,9 +17,10 @@ from scipy.sparse import issparse
 
 from audience_reg.data.labels import REGRESSION, Task
 from audience_reg.linalg import matmul
-from audience_reg.models.ngrams_sparse import feature_matrix, term_matrix
+from audience_reg.models.ngrams_sparse import sparse_features
 from audience_reg.training.head.probe import Probe, chosen_rows
 from audience_reg.training.plan import Plan
+from audience_reg.training.rows import read_column
 from audience_reg.training.targets.first_pass import RowReader
 from audience_reg.training.targets.table import Targets
 from audience_reg.training.teacher.terms import Terms
@@ -42,10 +43,10 @@ BIAS_PENALTY = 0.1
 
 
 class Features:
-    """The (rows, features) matrix `left @ right`, kept as its factors, which are far smaller."""
+    """A (rows, features) matrix, kept as the factors whose product it is, which are far smaller."""
 
-    def __init__(self, left: Any, right: Any = None) -> None:
-        self.factors = [left] if right is None else [left, right]
+    def __init__(self, *factors: Any) -> None:
+        self.factors = factors
 
     @cached_property
     def _transposed(self) -> list[Any]:
@@ -184,9 +185,10 @@ def solve(training_set: TrainingSet, targets: Targets, plan: Plan, model: Any) -
     distinct = training_set.articles.first_row
     is_read = training_set.labelled[distinct] | targets.is_taught(distinct) | plan.makes_audience_vectors
     numbers = chosen_rows(training_set, distinct[is_read], plan, MOST_ROWS)
-    ids = training_set.column("input_ids")
+    ids = read_column(training_set.dataset, "input_ids")
     ids = ids.take(numbers) if isinstance(ids, pa.ChunkedArray) else pa.array([ids[number] for number in numbers])
-    features = Features(term_matrix(model.model, ids), feature_matrix(model.model))
+    sparse = sparse_features(model.model)
+    features = Features(sparse.terms(ids).matrix, sparse.matrix())
 
     weight = plan.weights["article_user_weight"]
     audiences = np.zeros((len(numbers), 0), np.float32)

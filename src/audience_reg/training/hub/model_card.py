@@ -18,7 +18,7 @@ from transformers import Trainer
 from audience_reg.data.decision import decision_shift
 from audience_reg.errors import InputError
 from audience_reg.models.adapters import is_adapter
-from audience_reg.models.pooling import without_adapter
+from audience_reg.models.pooling import class_names, without_adapter
 from audience_reg.models.recipes import is_built_anew
 from audience_reg.training.hub.files import is_hub_id, public_name
 
@@ -159,7 +159,7 @@ def model_card(
     data = ", ".join(map(public_name, _listed(dataset or facts.get("data") or dataset_tags)))
     base = finetuned_from or facts.get("base_model") or config.get_text_config().name_or_path
     base = "" if is_built_anew(base) else base  # our families' names are no repository
-    labels = [str(label) for _, label in sorted(config.id2label.items())]
+    labels = class_names(model)
 
     current = [one for one in _evaluations(trainer, trainer.outdated_logs) if one["step"] == trainer.state.global_step]
     section, results = _results({"metrics": current[-1] if current else {}} | facts, labels, data, dataset_args)

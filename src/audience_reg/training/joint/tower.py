@@ -20,13 +20,23 @@ from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
 from audience_reg.models.loading import reads_words
 from audience_reg.models.pooling import backbone_of
+from audience_reg.models.token_columns import tokenize
 from audience_reg.parallel import blocks
 from audience_reg.storage import check_version
 from audience_reg.training.arguments import AudienceTrainingArguments
 from audience_reg.training.checkpoints import JOINT_FOLDER
 from audience_reg.training.loss import AudienceLoss, on_device_of, per_article
-from audience_reg.training.targets import encoders as text_encoders
-from audience_reg.training.targets.encoders import Encode, TextEncoder, cached_encoder, predicting
+from audience_reg.training.targets.encoders import (
+    Encode,
+    TextEncoder,
+    cached_encoder,
+    encodes_itself,
+    in_blocks,
+    load_encoder,
+    pad_in_groups,
+    predicting,
+    reading_length,
+)
 from audience_reg.training.targets.table import Encoders
 from audience_reg.training.targets.users import UserVectors
 
@@ -81,7 +91,7 @@ class UserTower(nn.Module):
             self.user_module = vectors.encoder
         elif vectors:
             self._encode_fixed = vectors.encode
-        elif text_encoders.encodes_itself(given):
+        elif encodes_itself(given):
             self._encode_fixed = cached_encoder(given)
         else:
             encoder = self._new_encoder(args, classifier, encoders, audiences, is_new=checkpoint is None)
@@ -110,10 +120,10 @@ class UserTower(nn.Module):
         keys: Any = audiences.user_ids if self._vectors else audiences.texts
         if self.encoder:
             texts = (keys[part].to_pylist() for part in blocks(len(keys)))
-            tokens = (text_encoders.tokenize(self._tokenizer, block, self._max_length) for block in texts)
+            tokens = (tokenize(self._tokenizer, block, self._max_length) for block in texts)
             self._tokens = pa.concat_arrays([pa.array(block, pa.large_list(pa.int32())) for block in tokens])
         elif self._encode_fixed:
-            self._fixed = text_encoders.in_blocks(self._encode_fixed, keys)
+            self._fixed = in_blocks(self._encode_fixed, keys)
 
     def forward(
         self, articles: Tensor, numbers: np.ndarray, own_loss: AudienceLoss | None
@@ -138,7 +148,7 @@ class UserTower(nn.Module):
         if not self.encoder:
             return self._vectors.encode_for_training(self.audiences.user_ids.take(users).to_pylist())  # type: ignore[union-attr]
         tokens = self._tokens.take(users).to_numpy(zero_copy_only=False)
-        groups, places = text_encoders.pad_in_groups(tokens, self._tokenizer.pad_token_id or 0, self._call_cost)
+        groups, places = pad_in_groups(tokens, self._tokenizer.pad_token_id or 0, self._call_cost)
         vectors = self.encoder(groups)
         return vectors[on_device_of(places, vectors)]
 
@@ -154,7 +164,7 @@ class UserTower(nn.Module):
         """`user_encoder`, or else a copy of the classifier's backbone. It also settles how users' text is read."""
         tokenizer = encoders.tokenizer_for_users(classifier)
         if encoders.user_encoder is not None:
-            backbone, tokenizer = text_encoders.load_encoder(encoders.user_encoder, tokenizer)
+            backbone, tokenizer = load_encoder(encoders.user_encoder, tokenizer)
             pooling = args.user_pooling or "mean"
         else:
             # A word model's copy also learns its users' words. Otherwise, weights that LoRA leaves frozen are shared.
@@ -168,7 +178,7 @@ class UserTower(nn.Module):
             if self.words:
                 tokenizer = _add_words(backbone, tokenizer, self.words)
 
-        self._max_length = text_encoders.reading_length(backbone, tokenizer, args.max_user_length)
+        self._max_length = reading_length(backbone, tokenizer, args.max_user_length)
         self._tokenizer: Any = copy.deepcopy(tokenizer)  # or the saved classifier's would keep users' truncation
         self._call_cost = CPU_CALL_COST if args.device.type == "cpu" else GPU_CALL_COST
         if reads_words(tokenizer) and getattr(backbone, "pools_text", False):

@@ -23,7 +23,7 @@ from audience_reg.training.loss import RunningMeans
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets.audiences import source_kind
 from audience_reg.training.targets.first_pass import RowReader
-from audience_reg.training.targets.users import UserVectors
+from audience_reg.training.targets.users import UserVectors, as_users
 from audience_reg.training.training_set import TrainingSet
 
 logger = logging.getLogger(__name__)
@@ -166,6 +166,6 @@ def _choose_users(known: AudienceData, plan: Plan) -> tuple[Audiences, UserVecto
         )
     if kind in known.texts:
         return known.texts[kind].first(size).compact(), None
-    vectors = known.encoder if isinstance(known.encoder, UserVectors) else UserVectors(known.encoder)  # type: ignore[arg-type]
+    vectors: Any = as_users(known.encoder)
     ids = known.parts[0]
     return ids.only(np.concatenate(list(vectors.knows(ids.user_ids)))).first(size).compact(), vectors

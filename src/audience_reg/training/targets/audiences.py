@@ -19,11 +19,12 @@ from audience_reg.data.audiences import (
     parse_audiences,
     select_audiences,
 )
+from audience_reg.data.values import places
 from audience_reg.errors import InputError, MissingColumn
 from audience_reg.training.arguments import audience_size
 from audience_reg.training.plan import Plan
 from audience_reg.training.targets.users import NEEDS_IDS, Users, UserTable, UserVectors
-from audience_reg.training.teacher.corpus import corpus_audiences, follow_encoder
+from audience_reg.training.teacher.corpus import ids_and_texts, with_follows
 from audience_reg.training.teacher.views import reading_limits
 from audience_reg.training.training_set import WITHOUT_USERS, TrainingSet
 
@@ -104,8 +105,8 @@ def _from_corpus(ids: pa.Array, corpus: "Corpus", plan: Plan, users: Sequence[Us
     audiences = _of_corpus_rows(corpus, rows.to_numpy().astype(np.int64), plan, follows=not has_vectors)
     if len(rows) == len(ids):
         return audiences
-    places = pc.index_in(matches, rows).fill_null(-1).to_numpy()
-    return audiences.map(lambda part: part.take(places))
+    order = places(matches, rows)
+    return audiences.map(lambda part: part.take(order))
 
 
 def _of_corpus_rows(corpus: "Corpus", rows: np.ndarray, plan: Plan, *, follows: bool) -> AudienceData:
@@ -116,13 +117,13 @@ def _of_corpus_rows(corpus: "Corpus", rows: np.ndarray, plan: Plan, *, follows: 
     size = audience_size(args, automatic=usual_size)
 
     if plan.fits_teacher or args.user_source == "auto":
-        audiences = corpus_audiences(corpus, rows, follows=follows)
+        audiences = ids_and_texts(corpus, rows)
     elif args.user_source == "graph":
-        ids = select_audiences(corpus, rows, size=None)
-        has_follows = follows and len(corpus.follows) and len(ids.indices)
-        audiences = AudienceData(ids, encoder=follow_encoder(corpus, ids.user_ids) if has_follows else None)
+        audiences = AudienceData(select_audiences(corpus, rows, size=None))
     else:
         audiences = AudienceData()
+    if follows:
+        audiences = with_follows(corpus, audiences)
     if audiences.ids is not None and args.selection == "latest":
         audiences = replace(audiences, ids=audiences.ids.latest_first())
 

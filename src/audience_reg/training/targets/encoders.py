@@ -32,7 +32,7 @@ from audience_reg.models.loading import (
     max_positions,
 )
 from audience_reg.models.pooling import backbone_of, pool, setting
-from audience_reg.models.token_columns import pad_ids
+from audience_reg.models.token_columns import pad_ids, tokenize
 from audience_reg.parallel import blocks, progress
 from audience_reg.storage import cache_entry
 
@@ -222,14 +222,6 @@ class TextEncoder(nn.Module):
             shifted = (nn.functional.pad(part[:, :-1], (1, 0), value=start) for part in ids)
             return [{**group, "decoder_input_ids": part} for group, part in zip(groups, shifted, strict=True)]
         return groups
-
-
-def tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> list[list[int]]:
-    """Each text's ids, never empty: a decoder's tokenizer adds nothing to an empty text."""
-    if not texts:
-        return []
-    encoded = tokenizer(texts, truncation=True, max_length=max_length, return_attention_mask=False).input_ids
-    return [ids or [tokenizer.pad_token_id or 0] for ids in encoded]
 
 
 def length_groups(lengths: np.ndarray, call_cost: int) -> list[np.ndarray]:

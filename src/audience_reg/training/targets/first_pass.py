@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -16,14 +16,19 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import Trainer
 
-from audience_reg import processes
 from audience_reg.models.last_layer import output_layer
 from audience_reg.models.pooling import classify_and_pool, is_bare_encoder, logits_of, without_adapter
 from audience_reg.models.recipes import recipe_for
-from audience_reg.parallel import blocks, progress
+from audience_reg.parallel import blocks
 from audience_reg.training import rows
 from audience_reg.training.rows import Collate, Row
-from audience_reg.training.targets.encoders import ARTICLES_AT_ONCE, MAX_GROUP_TOKENS, VectorCache, predicting
+from audience_reg.training.targets.encoders import (
+    ARTICLES_AT_ONCE,
+    MAX_GROUP_TOKENS,
+    VectorCache,
+    in_blocks,
+    predicting,
+)
 
 BATCH_ROWS = 32
 
@@ -66,13 +71,11 @@ class RowReader:
     def _batches(self, numbers: np.ndarray) -> Iterable[list[Row]]:
         recipe = recipe_for(self.model)
         size = recipe.eval_batch_size if recipe.is_ours else self.trainer.args.per_device_eval_batch_size
-        return rows.iterate_rows(self.dataset, numbers, size)
+        return (rows.take_rows(self.dataset, numbers[block].tolist()) for block in blocks(len(numbers), size))
 
     def _read(self, numbers: np.ndarray, columns: slice) -> np.ndarray:
         """Both kinds of vector are cached side by side, under the untouched model's weights and each row's tokens."""
-        parts = processes.share(self._read_block, rows.iterate_rows(self.dataset, numbers, ARTICLES_AT_ONCE))
-        parts = progress("Reading articles", parts, total=len(blocks(len(numbers), ARTICLES_AT_ONCE)))
-        return np.concatenate([part[:, columns].copy() for part in parts])
+        return in_blocks(partial(self._read_block, columns), numbers, ARTICLES_AT_ONCE, "Reading articles")
 
     @cached_property
     def _head(self) -> nn.Linear | None:
@@ -85,7 +88,8 @@ class RowReader:
             precision = torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device))
         return VectorCache(self.model, None, "first pass", self.pooling, precision, without=self._head)
 
-    def _read_block(self, block: Sequence[Row]) -> np.ndarray:
+    def _read_block(self, columns: slice, numbers: list[int]) -> np.ndarray:
+        block = rows.take_rows(self.dataset, numbers)
         keys, lengths = _describe(self._inputs(block))
 
         def read(places: list[int]) -> np.ndarray:
@@ -95,7 +99,7 @@ class RowReader:
             vectors = [np.hstack(self._run(ordered[part])) for part in blocks(len(places), size)]
             return np.concatenate(vectors)[np.argsort(longest_first)]
 
-        return self._cache(read, keys, range(len(keys)))
+        return self._cache(read, keys, range(len(keys)))[:, columns].copy()
 
     def _inputs(self, batch_rows: Sequence[Row]) -> dict[str, Tensor]:
         """Nothing but what the model needs to predict."""

@@ -19,9 +19,10 @@ from audience_reg.data.audience_data import USER_IDS, USER_VECTORS, AudienceData
 from audience_reg.data.audiences import Audiences
 from audience_reg.data.labels import REGRESSION, is_labelled
 from audience_reg.errors import InputError
-from audience_reg.models.pooling import backbone_of, head_pooling, setting
+from audience_reg.models.pooling import backbone_of, class_names, head_pooling
 from audience_reg.training.arguments import ENCODED_WRITERS, FIXED_WRITERS, audience_size
 from audience_reg.training.plan import Plan
+from audience_reg.training.rows import sample
 from audience_reg.training.targets import user_vectors
 from audience_reg.training.targets.audiences import source_kind
 from audience_reg.training.targets.encoders import Encode, EncoderSource, cached_encoder, encode_texts
@@ -56,11 +57,11 @@ TUNING_LENGTH = 0.15
 class Encoders(NamedTuple):
     """What the trainer was given to read texts with. The fields are its arguments, and `tokenizer` the classifier's."""
 
-    tokenizer: PreTrainedTokenizerBase | None = None
-    user_encoder: EncoderSource | None = None
-    user_tokenizer: PreTrainedTokenizerBase | None = None
-    text_encoder: EncoderSource | bool | None = None
-    class_descriptions: Mapping[str, str] | None = None
+    tokenizer: PreTrainedTokenizerBase | None
+    user_encoder: EncoderSource | None
+    user_tokenizer: PreTrainedTokenizerBase | None
+    text_encoder: EncoderSource | bool | None
+    class_descriptions: Mapping[str, str] | None
 
     def tokenizer_for_users(self, classifier: torch.nn.Module) -> PreTrainedTokenizerBase | None:
         """None leaves it to the user encoder's name. One that has none, or the classifier's, shares its tokenizer."""
@@ -171,8 +172,8 @@ def _add_pseudo_labels(
     reader: RowReader,
 ) -> None:
     articles = training_set.articles
-    names = setting(reader.model, "id2label") or dict(enumerate(range(plan.task.outputs)))
-    descriptions = describe_classes([names[number] for number in sorted(names)], encoders.class_descriptions)
+    names = class_names(reader.model) or range(plan.task.outputs)
+    descriptions = describe_classes(names, encoders.class_descriptions)
     text_vectors = None  # the teacher's pretrained view of the articles
     encode = None
     if not isinstance(encoders.text_encoder, bool | None):
@@ -181,13 +182,15 @@ def _add_pseudo_labels(
     elif plan.reads_rows and encoders.text_encoder is not False:
         encode = encoders.tokenizer and partial(encode_texts, backbone_of(reader.model), tokenizer=encoders.tokenizer)
         text_vectors = reader.article_vectors(articles.first_row)
-    known = {
-        "text_vectors": text_vectors,
-        "class_descriptions": descriptions,
-        "class_vectors": encode and encode_descriptions(encode, descriptions),
-    }
     apart = {kind: writers for kind, writers in audiences.texts.items() if kind != COMBINED_TEXT}
-    teacher = targets.teacher = _fit_teacher(training_set, replace(audiences, texts=apart), plan, **known)
+    teacher = targets.teacher = _fit_teacher(
+        training_set,
+        replace(audiences, texts=apart),
+        plan,
+        text_vectors=text_vectors,
+        class_descriptions=descriptions,
+        class_vectors=encode and encode_descriptions(encode, descriptions),
+    )
     of_articles = without_blanks(teacher.probabilities, training_set.labels[articles.first_row], plan.task)
     targets.pseudo_labels = of_articles[articles.of_row]
 
@@ -308,7 +311,7 @@ def _projection_for(vectors: np.ndarray, training_set: TrainingSet, plan: Plan, 
     shared = np.intersect1d(training_set.articles.first_row, np.flatnonzero(vectors.any(1)))
     if len(shared) < 2:
         return None
-    numbers = np.sort(np.random.default_rng(plan.args.seed).permutation(shared)[:PROJECTED_ROWS])
+    numbers = sample(shared, PROJECTED_ROWS, plan.args.seed)
     pooling = plan.choices["article_pooling"]
     articles = (reader if pooling == reader.pooling else replace(reader, pooling=pooling)).article_vectors(numbers)
     return fit_projection(articles, vectors[numbers], TUNING_LENGTH if training_set.is_label_free else LENGTH)

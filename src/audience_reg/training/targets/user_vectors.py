@@ -14,11 +14,12 @@ from sklearn.utils.extmath import randomized_svd, svd_flip
 
 from audience_reg import losses
 from audience_reg.data.audiences import Audiences
-from audience_reg.errors import InputError
 from audience_reg.linalg import commonest, matmul, unit_rows
 from audience_reg.parallel import in_blocks, progress
+from audience_reg.training import rows
 from audience_reg.training.targets import encoders
 from audience_reg.training.teacher.terms import Terms
+from audience_reg.training.teacher.views import encoded_users
 
 SIZE = 64
 REACH = 0.95  # the nearer to 1, the more the broadest divisions among articles outweigh the finer ones
@@ -74,7 +75,7 @@ def from_words(writers: Audiences) -> np.ndarray:
     if not terms.shape[1]:  # no two users have a word in common
         return np.zeros((len(texts), 1), np.float32)
     with_users = np.flatnonzero(writers.sizes)
-    members = writers.take(with_users[_sample(len(with_users), SAMPLED_AUDIENCES)]).matrix()
+    members = writers.take(rows.sample(with_users, SAMPLED_AUDIENCES)).matrix()
     common = commonest(terms.counts, max(TERMS_PER_AUDIENCE * members.shape[0], FEWEST_TERMS))
 
     sampled_users = np.unique(members.indices)
@@ -85,7 +86,7 @@ def from_words(writers: Audiences) -> np.ndarray:
     if components > SIZE and strengths[-1] > 0:
         # The weakest direction shows how strong noise is. Each direction counts by the part of it that is not noise.
         directions = directions * (1 - (strengths[-1] / strengths) ** 2)
-    parts = in_blocks(lambda rows: terms[rows][:, common] @ directions, len(texts), terms.block, "Encoding users")
+    parts = in_blocks(lambda block: terms[block][:, common] @ directions, len(texts), terms.block, "Encoding users")
     return np.vstack(list(parts)).astype(np.float32, copy=False)
 
 
@@ -93,14 +94,9 @@ def from_encoder(encode: Callable[[list[str]], Any], keys: pa.Array) -> np.ndarr
     """The vectors of a sentence encoder or a graph encoder, cut down to their main directions. All -1 means unknown."""
 
     def units(block: list[str]) -> np.ndarray:
-        vectors = np.asarray(encode(block), np.float32)
-        if vectors.ndim != 2 or len(vectors) != len(block) or not np.isfinite(vectors).all():
-            raise InputError(
-                f"`encode` gave the shape {vectors.shape} for {len(block)} users, or NaN. Give a row each."
-            )
-        return _unit(vectors * (vectors != -1).any(1, keepdims=True))
+        return _unit(encoded_users(encode, block))
 
-    sample = encoders.in_blocks(units, keys.take(_sample(len(keys))))
+    sample = encoders.in_blocks(units, keys.take(rows.sample(len(keys), SAMPLE)))
     mean = sample.sum(0) / max(sample.any(1).sum(), 1)
 
     def centred(vectors: np.ndarray) -> np.ndarray:
@@ -146,17 +142,14 @@ def pull_together(users: np.ndarray, audiences: Audiences, weight: float) -> Pul
         del pooled  # users can be millions, so two arrays of them are all that is held
         pooled = means(_unit(moved))
         del moved
-    distances = _distances(pooled, sizes)
-    return Pulled(_unit(centre(pooled)), *distances)
 
-
-def _distances(means: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """The mean cosine distance between users of one article, and that between users of different articles."""
+    # The mean cosine distance between users of one article, and that between users of different articles.
     size = torch.from_numpy(sizes).float()
-    total = torch.from_numpy(means) * size[:, None]
+    total = torch.from_numpy(pooled) * size[:, None]
     within = losses.user_user_loss_from_sums(losses.AudienceSums(total, size, squares=size))
     across, pairs = losses.distance_between_audiences(total, size)
-    return float(within.mean()), float(across / pairs.clamp(min=1))
+    del total
+    return Pulled(_unit(centre(pooled)), float(within.mean()), float(across / pairs.clamp(min=1)))
 
 
 def merge(parts: list[Pulled]) -> Pulled:
@@ -173,10 +166,6 @@ def main_directions(vectors: np.ndarray) -> np.ndarray:
     """(D, at most SIZE), for centred vectors. Signs are settled, since libraries differ in them."""
     directions = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))[1][:, ::-1][:, :SIZE]
     return svd_flip(directions, directions.T.copy())[0].astype(np.float32)
-
-
-def _sample(count: int, size: int = SAMPLE) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).permutation(count)[:size])
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

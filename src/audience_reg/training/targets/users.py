@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from audience_reg.data.audience_data import Encoder
 from audience_reg.data.audiences import Audiences
 from audience_reg.errors import InputError
+from audience_reg.linalg import has_vector
 from audience_reg.parallel import blocks
 from audience_reg.training.targets.encoders import USERS_AT_ONCE
 
@@ -90,7 +91,7 @@ class UserVectors:
 
     def knows(self, ids: pa.Array) -> Iterator[np.ndarray]:
         """Whether it knows each of these users, block by block."""
-        return ((self.encode(ids[block].to_pylist()) != -1).any(1) for block in blocks(len(ids), USERS_AT_ONCE))
+        return (has_vector(self.encode(ids[block].to_pylist())) for block in blocks(len(ids), USERS_AT_ONCE))
 
 
 Users: TypeAlias = UserTable | UserVectors

@@ -85,7 +85,7 @@ def description_evidence(articles: Articles, text: View, smoothers: list[Smoothe
     if not is_described.any():
         return 0.0
     assert text.terms
-    terms = text.terms.for_texts(descriptions)[np.arange(len(columns))].T.tocsr()
+    terms = text.terms.for_texts(descriptions)[:].T.tocsr()
     own = _standardised(np.vstack(by_blocks(text.features, lambda rows: (rows @ terms).toarray(), "Reading classes")))
     by_words = OWN_WORDS * own + sum(_standardised(smooth(own[:, None])[:, 0]) for smooth in smoothers)
     evidence = GAIN * _weighed(_standardised(by_words), folds)

@@ -75,8 +75,10 @@ def teach(
     labels = np.asarray(labels)[rows]
     audiences = AudienceData()
     if use_audience:
-        follows = user_vectors is None and not is_labelled(labels).all()
-        audiences = corpus_audiences(corpus, rows, follows=follows).with_control(control, seed)
+        audiences = ids_and_texts(corpus, rows)
+        if user_vectors is None and not is_labelled(labels).all():
+            audiences = with_follows(corpus, audiences)
+        audiences = audiences.with_control(control, seed)
     return AudienceTeacher(use_audience, seed).fit(
         StoredTexts(corpus, rows) if len(rows) > parts.PART_ARTICLES else corpus.text_column(rows),
         labels,
@@ -91,19 +93,16 @@ def teach(
     )
 
 
-def corpus_audiences(corpus: Corpus, rows: np.ndarray, *, follows: bool = True) -> AudienceData:
-    """All that a corpus knows of the users who shared these articles. No other article's shares are read.
-
-    With `follows`, users get vectors from the follow graph, if the corpus has one.
-    """
-    found = _ids_and_texts(corpus, rows)
-    if follows and found.ids is not None and len(corpus.follows):
-        return replace(found, encoder=follow_encoder(corpus, found.ids.user_ids))
-    return found
+def with_follows(corpus: Corpus, audiences: AudienceData) -> AudienceData:
+    """With users' vectors from the follow graph, if the corpus has one."""
+    if audiences and len(corpus.follows):
+        return replace(audiences, encoder=follow_encoder(corpus, audiences.parts[0].user_ids))
+    return audiences
 
 
 @memoize
-def _ids_and_texts(corpus: Corpus, rows: np.ndarray) -> AudienceData:
+def ids_and_texts(corpus: Corpus, rows: np.ndarray) -> AudienceData:
+    """Who shared these articles, and all that those users wrote. No other article's shares are read."""
     if np.array_equal(rows, np.arange(len(corpus.articles))):  # the corpus holds these already, and they can be large
         user_ids, users = corpus.sharers
         ids = Audiences(corpus.share_offsets, users, user_ids)

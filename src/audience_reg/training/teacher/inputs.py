@@ -79,8 +79,14 @@ class Articles:
     def take(self, rows: np.ndarray) -> "Articles":
         vectors = None if self.text_vectors is None else self.text_vectors[rows]
         audiences = self.audiences.map(lambda users: users.take(rows))
-        own = {"texts": self.texts.take(rows), "labels": self.labels[rows], "copies": self.copies[rows]}
-        return replace(self, **own, text_vectors=vectors, audiences=audiences)
+        return replace(
+            self,
+            texts=self.texts.take(rows),
+            labels=self.labels[rows],
+            copies=self.copies[rows],
+            text_vectors=vectors,
+            audiences=audiences,
+        )
 
     @cached_property
     def likelihood(self) -> Likelihood:

@@ -94,7 +94,8 @@ class SingleLabel(Likelihood):
         self.values = (labels[:, None] == self.columns).astype(np.float32)
         self.strata = self.values.argmax(1)
         self._counts = self.values.sum(0, dtype=np.float64)
-        self._prior = self._counts.clip(min=IMAGINED_LABELS) / self._counts.clip(min=IMAGINED_LABELS).sum()
+        imagined = self._counts.clip(min=IMAGINED_LABELS)
+        self._prior = imagined / imagined.sum()
         self.offset = np.log(self._prior)
 
     def expect(self, logits: np.ndarray) -> np.ndarray:

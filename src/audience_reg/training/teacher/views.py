@@ -228,18 +228,23 @@ def user_text_view(members: csr_matrix, texts: pa.Array) -> View:
 # Vectors
 
 
+def encoded_users(encode: Callable[[list[str]], Any], users: list[str]) -> np.ndarray:
+    """(users, D), in a new array. A user whom the encoder does not know (all -1) gets zeros."""
+    vectors = np.array(encode(users), np.float32)
+    if vectors.ndim != 2 or len(vectors) != len(users) or not np.isfinite(vectors).all():
+        raise InputError(
+            f"The users' `encode` must give one row of finite numbers for each user. For {len(users)} users it gave "
+            f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
+        )
+    vectors[~has_vector(vectors)] = 0
+    return vectors
+
+
 def _user_vector_view(shares: csr_matrix, user_ids: pa.Array, encoder: Encoder) -> View:
     """The mean direction of the audience's vectors. Users whom the encoder does not know (all -1) are left out."""
     total = np.zeros((shares.shape[0], 1), np.float32)
     for users in blocks(len(user_ids), max(ENCODED, len(user_ids) // 16)):
-        ids = user_ids[users].to_pylist()
-        vectors = np.array(encoder.encode(ids), np.float32)
-        if vectors.ndim != 2 or len(vectors) != len(ids) or not np.isfinite(vectors).all():
-            raise InputError(
-                f"user_vectors.encode must give one row of finite numbers for each user. For {len(ids)} users it gave "
-                f"the shape {vectors.shape}, or NaN. Mark an unknown user with a row of -1."
-            )
-        vectors[~has_vector(vectors)] = 0
+        vectors = encoded_users(encoder.encode, user_ids[users].to_pylist())
         total = total + matmul(shares[:, users], unit_rows(vectors))
     return dense_view(total)
 
