@@ -170,7 +170,12 @@ class HANModel(WordEncoder):
         height = self.config.max_sentences
         width = self.config.max_words
         ids, mask = self.read(input_ids, attention_mask, inputs_embeds)
-        cells = self.locate(self.boundaries(input_ids, inputs_embeds), mask, height, width)
+        if input_ids is None:
+            boundary = self.embeddings.weight[self.config.boundary_token_id]
+            starts = F.cosine_similarity(inputs_embeds.float(), boundary.float(), dim=-1) > 1 - 1e-5  # type: ignore[union-attr]
+        else:
+            starts = input_ids == self.config.boundary_token_id
+        cells = self.locate(starts, mask, height, width)
         embed: Callable = self.embeddings
         vectors = self.token_vectors(ids, inputs_embeds)
         if vectors is not None:  # a table with a row for each token
@@ -196,13 +201,6 @@ class HANModel(WordEncoder):
             sentence_attentions=sentence_weights,
             sentence_ids=(cells // width).masked_fill(cells == height * width, -1),
         )
-
-    def boundaries(self, input_ids: Tensor | None, inputs_embeds: Any) -> Tensor:
-        """Which tokens (B, T) start a sentence."""
-        if input_ids is not None:
-            return input_ids == self.config.boundary_token_id
-        boundary = self.embeddings.weight[self.config.boundary_token_id]
-        return F.cosine_similarity(inputs_embeds.float(), boundary.float(), dim=-1) > 1 - 1e-5
 
     def locate(self, boundaries: Tensor, mask: Tensor, height: int, width: int) -> Tensor:
         """Each token's cell (B, T) in the flattened grid; one past the end for padding and for what does not fit."""

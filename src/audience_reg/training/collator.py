@@ -71,23 +71,19 @@ class Batcher:
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         articles = [{name: row[name] for name in row if self.passes(name)} | self._mark for row in rows]
         name = next((name for name in LABEL_COLUMNS if any(name in row for row in articles)), None)
-        if name:
-            self._read_labels(articles, name)
+        if name:  # bring the labels into one form, under this name alone
+            given = [row.get(name) for row in articles]
+            labels = self.task.read(given)
+            if self.scale:
+                labels = self.scale.standardise(labels)
+            if self.task.kind != SINGLE_LABEL:
+                labels = labels.astype(np.float32)
+            as_tensors = any(map(torch.is_tensor, given))  # the caller's collator may count on it
+            for row, label in zip(articles, torch.as_tensor(labels) if as_tensors else labels.tolist(), strict=True):
+                for other in LABEL_COLUMNS:
+                    row.pop(other, None)
+                row[name] = label
         return dict(self._collate(articles))
-
-    def _read_labels(self, rows: list[dict[str, Any]], name: str) -> None:
-        """Bring the rows' labels into one form, under this name alone."""
-        given = [row.get(name) for row in rows]
-        labels = self.task.read(given)
-        if self.scale:
-            labels = self.scale.standardise(labels)
-        if self.task.kind != SINGLE_LABEL:
-            labels = labels.astype(np.float32)
-        as_tensors = any(map(torch.is_tensor, given))  # the caller's collator may count on it
-        for row, label in zip(rows, torch.as_tensor(labels) if as_tensors else labels.tolist(), strict=True):
-            for other in LABEL_COLUMNS:
-                row.pop(other, None)
-            row[name] = label
 
 
 class TrainingBatcher(Batcher):

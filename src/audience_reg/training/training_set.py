@@ -173,17 +173,16 @@ class TrainingSet:
                 f"train_sampling_strategy={strategy!r} cannot keep labels in every batch beside unlabelled rows. "
                 'Use "group_by_length", which saves padding too.'
             )
-        lengths = None if strategy == "random" else np.asarray(self._lengths(args.length_column_name))
+        lengths = None
+        if strategy == "group_by_length":
+            name = args.length_column_name
+            columns = rows.read_columns(self.dataset, [name, "input_ids"])
+            if not columns:
+                raise InputError(f"group_by_length needs the column `input_ids` or `{name}`. Add one.")
+            lengths = np.asarray(columns[name] if name in columns else pc.list_value_length(columns["input_ids"]))
         seed = args.seed if args.data_seed is None else args.data_seed
         update = args.train_batch_size * args.gradient_accumulation_steps
         return rows.MixedSampler(self.labelled, share, seed, epoch, lengths, update)
-
-    def _lengths(self, name: str) -> Any:
-        """Each row's number of tokens: the column of this `name`, or else a count."""
-        columns = rows.read_columns(self.dataset, [name, "input_ids"])
-        if not columns:
-            raise InputError(f"group_by_length needs the column `input_ids` or `{name}`. Add one.")
-        return columns[name] if name in columns else pc.list_value_length(columns["input_ids"])
 
     def _check_labels(self, names: Iterable[str], args: AudienceTrainingArguments, *, has_column: bool) -> None:
         """A classifier may be tuned without labels, but not because they lie in a column of another name."""

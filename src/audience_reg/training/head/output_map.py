@@ -124,8 +124,15 @@ class OutputMap:
             return weights @ activate(factor * logits, task) / count - shares
 
         def best_shift(factor: float) -> np.ndarray:
+            # Most of a gap within the shares' standard error is put down to chance, and little of one far beyond it.
+            scores = activate(factor * logits, task)
+            variances = np.minimum((scores * (1 - scores)).mean(axis=0), shares * (1 - shares)) / len(scores)
+            gap = gaps(factor)
+            errors = gap * variances / (variances + gap**2 + 1e-12)
+            if task != MULTI_LABEL:
+                errors -= shares * errors.sum()
             # Labels that need weights have also misled the model in training, so then its own mean counts for nothing.
-            aim = shares + is_random * _sampling_error_in(gaps(factor), activate(factor * logits, task), shares, task)
+            aim = shares + is_random * errors
             return matching_shift(factor * logits, aim, task, weights) if has_bias else 0 * shares
 
         # Huge logits hide the slope of the loss, so the search starts from smaller ones.
@@ -193,16 +200,6 @@ class OutputMap:
             config.uninformed_logits = self.prior.tolist()
         if not self.shrinks_short_texts and hasattr(config, "short_tokens"):
             config.short_tokens = 1
-
-
-def _sampling_error_in(gaps: np.ndarray, scores: np.ndarray, shares: np.ndarray, task: str) -> np.ndarray:
-    """(C,): the part of the `gaps` between the mean (n, C) scores and the labels' shares that is put down to chance.
-
-    That is most of a gap within the shares' standard error, and little of one far beyond it.
-    """
-    variances = np.minimum((scores * (1 - scores)).mean(axis=0), shares * (1 - shares)) / len(scores)
-    errors = gaps * variances / (variances + gaps**2 + 1e-12)
-    return errors if task == MULTI_LABEL else errors - shares * errors.sum()
 
 
 def rare_class_shift(labels: np.ndarray, outputs: int, mean_logits: np.ndarray | None, memorises: int) -> np.ndarray:

@@ -71,16 +71,6 @@ def evaluate_for_card(trainer: Trainer) -> None:
         trainer.evaluate()
 
 
-def _take_class_rows(scores: dict[str, str], labels: Sequence[str]) -> dict[str, dict]:
-    """Take the scores of single classes out of `scores`. For each prefix such as "test", they give a row a class."""
-    tables: dict[str, dict] = defaultdict(dict)
-    for prefix, label in product(dict.fromkeys(key.partition("_")[0] for key in scores), labels):
-        row = [scores.pop(f"{prefix}_{name}_{label}", "") for name in ("precision", "recall", "f1")]
-        if any(row):
-            tables[prefix][label] = row
-    return tables
-
-
 def _results(
     facts: dict[str, Any], labels: Sequence[str], data: str, data_config: Any = None
 ) -> tuple[str, list[EvalResult] | None]:
@@ -92,7 +82,12 @@ def _results(
     }
     spans = {key: _span(*ends) for key, ends in (facts.get("intervals") or {}).items() if ends}
     scores = {key: _figure(value) + (f" ({spans[key]})" if key in spans else "") for key, value in metrics.items()}
-    per_class = _take_class_rows(scores, labels)
+    # The scores of single classes move to a table for each prefix such as "test", with a row a class.
+    per_class: dict[str, dict] = defaultdict(dict)
+    for prefix, label in product(dict.fromkeys(key.partition("_")[0] for key in scores), labels):
+        row = [scores.pop(f"{prefix}_{name}_{label}", "") for name in ("precision", "recall", "f1")]
+        if any(row):
+            per_class[prefix][label] = row
     results = [
         EvalResult(
             task_type="text-classification",

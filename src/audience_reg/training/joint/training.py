@@ -47,7 +47,7 @@ class JointTraining(nn.Module):
         self.classifier = trainer.model
         self._trainer = trainer
         self._spread = RunningMeans(["user_spread"])
-        self._previous: losses.AudienceSums | None = None
+        self._previous: list[torch.Tensor] = []
         self._has_warned = False
 
     @property
@@ -96,15 +96,14 @@ class JointTraining(nn.Module):
             return self.classifier(**inputs)
         output, articles = classify_and_pool(self.classifier, inputs, self._pooling)
         to_users, sums = self.tower(articles, self._article_of_row[numbers], self._trainer.audience_loss)
-        self._note_spread(losses.AudienceSums(*(part.detach() for part in sums)))
-        return output, {"article_user": to_users.sum(), "user_user": losses.user_user_loss_from_sums(sums).sum()}
 
-    def _note_spread(self, sums: losses.AudienceSums) -> None:
-        """Audiences are compared within a batch, since the encoder moves; a batch of one, with the batch before."""
-        batches = [self._previous, sums] if self._previous and len(sums.size) == 1 else [sums]
+        # For the log, audiences are compared within a batch, since the encoder moves; a batch of one, with the last.
+        latest = [part.detach() for part in sums]
+        batches = [self._previous, latest] if self._previous and len(sums.size) == 1 else [latest]
         total, size, _ = map(torch.cat, zip(*batches, strict=True))
         self._spread.add(*losses.distance_between_audiences(total, size))
-        self._previous = sums
+        self._previous = latest
+        return output, {"article_user": to_users.sum(), "user_user": losses.user_user_loss_from_sums(sums).sum()}
 
     def take_spread(self) -> dict[str, float]:
         """The latest mean distance between users of different articles, for the log. Every process must call it."""

@@ -108,28 +108,27 @@ class SingleLabel(Likelihood):
     def shift(self, logits: np.ndarray) -> np.ndarray:
         """People often label equally many of each class. If that shows, the shares are estimated under label shift."""
         known = self.known
-        if not known.all() and not self._counts.all():
-            return self._shift_for_unlabelled_classes(logits)
-        if known.all() or self._counts.min() < FEWEST_IN_CLASS or len(self.columns) > MOST_ESTIMATED_SHARES:
+        if known.all():
             return super().shift(logits)
-        predicted = self.expect(logits)
-        measured = Measured(predicted[known], predicted[~known], unlabelled_share=1.0)
-        if not measured.differ(HAND_PICKED_LEVEL):
+        if not self._counts.all():
+            # A class without a label is rare, unless clearly more of the unlabelled articles resemble it than of the
+            # labelled.
+            even = self.expect(logits - self.offset)
+            error = even.std(0) / np.sqrt(known.sum())
+            excess = even[~known].mean(0) - even[known].mean(0) - EXCESS_ERRORS * error
+            shares = self.expect(logits[~known] + super().shift(logits)).mean(0)
+            shares = np.maximum(shares, excess * (self._counts == 0))
+        elif self._counts.min() < FEWEST_IN_CLASS or len(self.columns) > MOST_ESTIMATED_SHARES:
             return super().shift(logits)
-        # Where people labelled the likeliest articles, the other class's labelled ones resemble the rare class too,
-        # and the mixture leaves it no share at all. A student suffers more from too small a share than too large a one.
-        least = np.maximum(LEAST_OF_PRIOR * self._prior, LEAST_OF_PREDICTED * measured.unlabelled.mean(0))
-        shares = measured.class_shares(self.strata[known]).mean(0).clip(min=least)
-        return self._aligning(logits[~known], shares / shares.sum())
-
-    def _shift_for_unlabelled_classes(self, logits: np.ndarray) -> np.ndarray:
-        """Such a class is rare, unless clearly more of the unlabelled articles resemble it than of the labelled."""
-        known = self.known
-        even = self.expect(logits - self.offset)
-        error = even.std(0) / np.sqrt(known.sum())
-        excess = even[~known].mean(0) - even[known].mean(0) - EXCESS_ERRORS * error
-        shares = self.expect(logits[~known] + super().shift(logits)).mean(0)
-        shares = np.maximum(shares, excess * (self._counts == 0))
+        else:
+            predicted = self.expect(logits)
+            measured = Measured(predicted[known], predicted[~known], unlabelled_share=1.0)
+            if not measured.differ(HAND_PICKED_LEVEL):
+                return super().shift(logits)
+            # Where people labelled the likeliest articles, the other class's labelled ones resemble the rare class too,
+            # and the mixture leaves it no share at all. A student suffers more from too small a share than too large.
+            least = np.maximum(LEAST_OF_PRIOR * self._prior, LEAST_OF_PREDICTED * measured.unlabelled.mean(0))
+            shares = measured.class_shares(self.strata[known]).mean(0).clip(min=least)
         return self._aligning(logits[~known], shares / shares.sum())
 
     def judged(self, logits: np.ndarray) -> np.ndarray:
