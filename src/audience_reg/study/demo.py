@@ -34,7 +34,7 @@ def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
     )
     helper = [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(helper, stderr=subprocess.DEVNULL) if thread_count() > 1 else nullcontext():
-        corpus = _invented(ARTICLES)
+        corpus = _invented()
         yield str(audience_reg.compare(corpus, labels=LABELS, test_size=TEST_SIZE, output_dir=folder))
 
     yield "\n2. Train one classifier, and predict from text alone."
@@ -52,11 +52,11 @@ def demo(output_dir: str | os.PathLike[str] | None = None) -> Iterator[str]:
     )
 
 
-def _invented(articles: int) -> "audience_reg.Corpus":
+def _invented() -> "audience_reg.Corpus":
     """With what most people have: texts, labels, and who shared what."""
     from audience_reg.data import synthetic_corpus
 
-    whole = synthetic_corpus(articles, text_signal=0.1)
+    whole = synthetic_corpus(ARTICLES, text_signal=0.1)
     texts = whole.table("articles").select(["id", "title", "text", "label"])
     return whole.from_tables(texts, whole.table("shares").select(["article_id", "user_id"]), name=whole.name)
 

@@ -16,10 +16,9 @@ from audience_reg.data.duplicates import copies_among
 from audience_reg.data.labels import is_labelled
 from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
 from audience_reg.study.scoring.significance import Scores, measure, of_finished
-from audience_reg.study.scoring.test_set import Interval, TestSet, prevalence
+from audience_reg.study.scoring.test_set import MOST_RARE_NAMED, Interval, TestSet, prevalence
 from audience_reg.study.scoring.weighting import find_weighting
 
-MOST_RARE_NAMED = 5
 ONE_SIDED = 0.9  # the level of an interval whose lower end is too high 1 time in 20
 
 

@@ -80,14 +80,13 @@ class Setup:
 
 
 _COSINE = {**USER_TEXTS, "graph": "users' graph vectors"}
-_TEACHER = "unlabelled articles, as judged by a teacher that sees text and audience"
 SETUPS = {
     setup.name: setup
     for setup in [
         Setup("auto", "whatever the corpus has: the teacher and the cosine losses", cosine="auto", teacher="audience"),
         Setup("base", "labels alone"),
         *(Setup(name, f"the cosine losses on {users}", cosine=name) for name, users in _COSINE.items()),
-        Setup("teacher", _TEACHER, teacher="audience"),
+        Setup("teacher", "unlabelled articles, as judged by a teacher that sees text and audience", teacher="audience"),
         *(
             Setup(f"teacher+{name}", f"the teacher, and the cosine losses on {users}", cosine=name, teacher="audience")
             for name, users in _COSINE.items()
@@ -239,8 +238,8 @@ class Run:
         """The options that this run sets, and that its setup does not read."""
         essential = self.essential()
         ignored = [name for name, value in vars(self).items() if name != "training" and value != vars(essential)[name]]
-        if self.model == Run(preset=self.preset, word_vectors=self.word_vectors).model:  # it was not given
-            ignored = [name for name in ignored if name != "model"]
+        if "model" in ignored and self.model == Run(preset=self.preset, word_vectors=self.word_vectors).model:
+            ignored.remove("model")  # it was not given
         for name, value in self.training.items():
             is_switched_off = name.endswith("_weight") and not value  # as the setup has it anyway
             if name not in essential.training and name != "disable_tqdm" and not is_switched_off:

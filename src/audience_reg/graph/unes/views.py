@@ -181,7 +181,7 @@ def _fit_ridge(x: Any, targets: np.ndarray) -> np.ndarray:
     """Least squares, for rows of about length 1. It takes soft targets, and a tenth of logistic regression's time."""
     # Targets sum to 1, so the last class follows from the others. The factor puts evidence near the scale of log-odds.
     scaled = 2 * targets.shape[1] * (targets - targets.mean(axis=0))[:, :-1]
-    layer = _layer_of(Ridge(1.0 if issparse(x) else 3.0, tol=0.01).fit(x, scaled))
+    layer = layer_of(Ridge(1.0 if issparse(x) else 3.0, tol=0.01).fit(x, scaled))
     return np.column_stack([layer, -layer.sum(axis=1)])
 
 
@@ -191,11 +191,12 @@ def _fit_logistic(x: Any, targets: np.ndarray, c: float) -> np.ndarray:
     seen = targets.any(axis=0)
     if seen.sum() > 1:
         both = [-0.5, 0.5] if seen.sum() == 2 else 1  # two classes come as one column
-        layer[:, seen] = _layer_of(LogisticRegression(C=c, max_iter=1000).fit(x, targets.argmax(axis=1))) * both
+        layer[:, seen] = layer_of(LogisticRegression(C=c, max_iter=1000).fit(x, targets.argmax(axis=1))) * both
         bias = layer[-1, seen] - np.log(targets.sum(axis=0)[seen])
         layer[-1, seen] = bias - bias.mean()
     return layer
 
 
-def _layer_of(model: Any) -> np.ndarray:
+def layer_of(model: Any) -> np.ndarray:
+    """The layer of a fitted linear model of scikit-learn."""
     return np.vstack([np.atleast_2d(model.coef_).T, model.intercept_])

@@ -14,6 +14,7 @@ from sklearn.svm import SVC, SVR
 from audience_reg.data import Corpus, Split, apply_control, select_audiences
 from audience_reg.data.labels import MULTI_LABEL, REGRESSION, activate, task_of
 from audience_reg.features import WORDS, Tfidf
+from audience_reg.graph.unes.views import layer_of
 from audience_reg.study.fit.outcome import Outcome
 from audience_reg.study.predictor import TfidfClassifier
 from audience_reg.study.rows import with_label
@@ -48,8 +49,7 @@ def fit_tfidf(texts: Iterable[str], labels: np.ndarray, names: list[str]) -> Tfi
     model = Ridge() if task == REGRESSION else LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
 
     def weights_and_bias(targets: np.ndarray) -> np.ndarray:
-        model.fit(features, targets)
-        return np.vstack([np.atleast_2d(model.coef_).T, model.intercept_])
+        return layer_of(model.fit(features, targets))
 
     only_bias = np.zeros((features.shape[1] + 1, len(names)))
     only_bias[-1] = 1

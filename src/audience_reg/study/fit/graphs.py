@@ -127,8 +127,6 @@ def embed(
     with claimed(output_dir):
         require_unused(output_dir)
         follows = load_follows(data, columns=columns)
-        if relation == "auto":
-            relation = "followers" if len(follows) else "co-share"
         encoder = UserGraphEncoder(method, relation, dim, seed, preset=preset)
         if len(follows) and relation != "co-share":
             graph = FollowGraph.from_edges(follows["follower"], follows["followee"])

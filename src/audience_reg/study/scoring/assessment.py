@@ -15,10 +15,9 @@ from audience_reg.storage import write_text
 from audience_reg.study.scoring import thresholds
 from audience_reg.study.scoring.metrics import MAIN_METRIC, in_prose
 from audience_reg.study.scoring.significance import intervals
-from audience_reg.study.scoring.test_set import Interval, TestSet, prevalence, proportion
+from audience_reg.study.scoring.test_set import MOST_RARE_NAMED, Interval, TestSet, prevalence, proportion
 
 FILE = "test_results.json"
-MOST_RARE_NAMED = 5
 FEWEST_TESTED = 50  # articles, for a score to be printed
 FEWEST_RARE = 5  # articles of the rare classes, for their average precision to be printed
 WIDEST_INTERVAL = 0.9  # of the range from 0 to 1, likewise

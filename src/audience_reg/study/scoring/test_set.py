@@ -21,6 +21,7 @@ from audience_reg.study.scoring.weighting import Weighting, find_weighting
 IMAGINED = 2
 UNSEEN_ERRORS = 3  # so many may be missing from a sample that shows none
 FEWEST_IN_RARE_CLASS = 2  # a lone label is a slip as often as a class
+MOST_RARE_NAMED = 5  # classes, in a summary
 
 
 class Interval(NamedTuple):
