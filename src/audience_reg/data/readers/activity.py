@@ -1,6 +1,7 @@
 """What people did on a platform, in terms that all platforms share, and how that becomes articles and shares."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from audience_reg.data.ingest.draft import CorpusBuilder
-from audience_reg.data.ingest.tables import StagedTable, all_rows, scalar
+from audience_reg.data.ingest.tables import StagedTable, all_rows, arrow_batches, scalar
 from audience_reg.data.ingest.urls import page_url
 from audience_reg.data.schema import LABEL_COLUMNS
 
@@ -18,23 +19,20 @@ ERROR_REPLY = "error message from the server"
 UNAVAILABLE = "post that the server withheld or no longer has"
 
 _BATCH = 2**17
-_TABLES = {
-    "posts": ["key", "id", "user_id", "time", "version", "title", "text", "forum", "thread", "quoted"],
-    "links": ["post", "version", "page", "title", "text"],
-    "reactions": ["key", "id", "user_id", "post", "time", "is_repost"],
-    "follows": ["key", "user_id", "followee"],
-    "profiles": ["user_id", "description", "version"],
-    "accounts": ["user_id", "active", "version", "cause"],
-    "notices": ["key", "id", "version", "cause"],
-    "detached": ["key", "quoted", "version"],
-    "deletions": ["key", "version"],
-    "aliases": ["alias", "id", "alias_key", "key"],
-}
-_TYPES = {
-    **dict.fromkeys(["key", "alias_key", "post", "thread", "quoted"], pa.int64()),
-    **dict.fromkeys(["time", "version"], pa.float64()),
-    **dict.fromkeys(["is_repost", "active"], pa.bool_()),
-}
+_TABLES = """
+    CREATE TABLE dump_posts (
+        key BIGINT, id TEXT, user_id TEXT, time DOUBLE, version DOUBLE, title TEXT, text TEXT, forum TEXT,
+        thread BIGINT, quoted BIGINT
+    );
+    CREATE TABLE dump_links (post BIGINT, version DOUBLE, page TEXT, title TEXT, text TEXT);
+    CREATE TABLE dump_reactions (key BIGINT, id TEXT, user_id TEXT, post BIGINT, time DOUBLE, is_repost BOOLEAN);
+    CREATE TABLE dump_follows (key BIGINT, user_id TEXT, followee TEXT);
+    CREATE TABLE dump_profiles (user_id TEXT, description TEXT, version DOUBLE);
+    CREATE TABLE dump_accounts (user_id TEXT, active BOOLEAN, version DOUBLE, cause TEXT);
+    CREATE TABLE dump_notices (key BIGINT, id TEXT, version DOUBLE, cause TEXT);
+    CREATE TABLE dump_detached (key BIGINT, quoted BIGINT, version DOUBLE);
+    CREATE TABLE dump_deletions (key BIGINT, version DOUBLE);
+    CREATE TABLE dump_aliases (alias TEXT, id TEXT, alias_key BIGINT, key BIGINT)"""
 
 REPEATED = "repeated copy of a post, repost, like or follow"
 DELETED = "post, repost, like or follow that was deleted"
@@ -57,9 +55,18 @@ _NAMING_POSTS = [
     ("deletions", "key"),
     ("notices", "key"),
 ]
-_NAMING_USERS = [(table, name) for table, names in _TABLES.items() for name in names if name in ("user_id", "followee")]
+_NAMING_USERS = [
+    ("posts", "user_id"),
+    ("reactions", "user_id"),
+    ("follows", "user_id"),
+    ("follows", "followee"),
+    ("profiles", "user_id"),
+    ("accounts", "user_id"),
+]
 # Who did anything. To be named in a notice alone is not enough.
-DUMP_USERS = " UNION ".join(f"SELECT {c} AS id FROM dump_{table}" for table, c in _NAMING_USERS if table != "accounts")
+DUMP_USERS = """SELECT user_id AS id FROM dump_posts UNION SELECT user_id FROM dump_reactions
+    UNION SELECT user_id FROM dump_follows UNION SELECT followee FROM dump_follows
+    UNION SELECT user_id FROM dump_profiles"""
 _TIME = "make_timestamp(round(time * 1e6)::BIGINT)"
 
 
@@ -105,9 +112,8 @@ class Activity:
         self.db = draft.db
         self.skipped = draft.skipped
         self.wants_links = draft.options.articles == "links"
-        self._rows: dict[str, list[tuple[Any, ...]]] = {table: [] for table in _TABLES}
-        for table in _TABLES:
-            self._insert(table, f"CREATE TABLE dump_{table} AS")
+        self._rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        self.db.execute(_TABLES)
 
     def post(
         self,
@@ -193,17 +199,16 @@ class Activity:
     def flush(self, at_least: int = 1) -> None:
         for table, rows in self._rows.items():
             if len(rows) >= at_least:
-                self._insert(table, f"INSERT INTO dump_{table}")
+                self._insert(f"dump_{table}", rows)
 
-    def _insert(self, table: str, statement: str) -> None:
-        rows = self._rows[table]
-        shape = pa.struct([(name, _TYPES.get(name, pa.string())) for name in _TABLES[table]])
+    def _insert(self, table: str, rows: list[tuple[Any, ...]]) -> None:
+        shape = pa.struct(arrow_batches(self.db, f"FROM {table} LIMIT 0").read_all().schema)
         array = _array(rows, shape)
         if array is None:
             array = _array([row for row in rows if _array([row], shape) is not None], shape)
             self.skipped[MALFORMED] += len(rows) - len(array)
         self.db.register("dump_batch", pa.Table.from_struct_array(array))
-        self.db.execute(f"{statement} FROM dump_batch")
+        self.db.execute(f"INSERT INTO {table} FROM dump_batch")
         self.db.unregister("dump_batch")
         rows.clear()
 
@@ -230,7 +235,7 @@ def put_tables(draft: CorpusBuilder, platform: str) -> None:
     draft.skipped[DETACHED] += scalar(draft.db, detaching)
     _sort_out_notices(draft)
     _drop_deleted(draft)
-    (_links_as_articles if draft.options.articles == "links" else _posts_as_articles)(draft)
+    written = (_links_as_articles if draft.options.articles == "links" else _posts_as_articles)(draft)
     # Order by a hash: the corpus is then the same in whatever order the files came.
     articles = StagedTable(draft.db, platform, ["id", "text", "title", "source", "group", "time", "author"])
     draft.db.execute(
@@ -238,13 +243,14 @@ def put_tables(draft: CorpusBuilder, platform: str) -> None:
         {_TIME} AS c5, user_id AS c6 FROM dump_articles ORDER BY md5_number(id)"""
     )
     draft.put("articles", articles)
-    _put_shares(draft)
+    _put_shares(draft, written)
     _put_users(draft)
 
 
 def _use_lasting_ids(draft: CorpusBuilder) -> None:
-    renames = "SELECT alias, alias_key, min(id) AS id, arg_min(key, id) AS key FROM dump_aliases GROUP BY ALL"
-    if not scalar(draft.db, f"CREATE TABLE dump_renames AS {renames}"):
+    renames = """CREATE TABLE dump_renames AS
+        SELECT alias, alias_key, min(id) AS id, arg_min(key, id) AS key FROM dump_aliases GROUP BY ALL"""
+    if not scalar(draft.db, renames):
         return
     for places, old, new in ((_NAMING_POSTS, "alias_key", "key"), (_NAMING_USERS, "alias", "id")):
         for table, column in places:
@@ -266,9 +272,9 @@ def _sort_out_notices(draft: CorpusBuilder) -> None:
     """A notice that does not say what its id names is about a post if the dump has one, and else about a user."""
     if not draft.count("dump_notices"):
         return
-    posts = "SELECT key FROM dump_posts UNION SELECT key FROM dump_reactions"
     draft.db.execute(
-        f"""CREATE TABLE dump_of_users AS FROM dump_notices ANTI JOIN ({posts}) p USING (key)
+        f"""CREATE TABLE dump_of_users AS FROM dump_notices
+            ANTI JOIN (SELECT key FROM dump_posts UNION SELECT key FROM dump_reactions) p USING (key)
             SEMI JOIN ({DUMP_USERS} UNION SELECT user_id FROM dump_accounts) u USING (id);
         INSERT INTO dump_accounts SELECT id, false, version, cause FROM dump_of_users;
         INSERT INTO dump_deletions SELECT key, 'infinity' FROM dump_notices ANTI JOIN dump_of_users USING (key)"""
@@ -302,27 +308,23 @@ def _drop_deleted(draft: CorpusBuilder) -> None:
     draft.db.execute(f"DELETE FROM dump_profiles WHERE {gone}")
 
 
-# Both ways to choose articles make three things. `dump_articles`. `dump_targets`: for a post, each article that sharing
-# it shares, or else the reason why there is none. `dump_acts`: who did something with which post.
-_REACTIONS = "SELECT post, user_id, id, time, NULL::VARCHAR AS text, rowid AS place FROM dump_reactions"
+# Both ways to choose articles make `dump_articles` and `dump_targets`: for a post, each article that sharing it shares,
+# or else the reason why there is none. They give the query for the posts, other than quotes, that are shares.
 _WRITTEN = """SELECT {}, user_id, if(id SIMILAR TO '[0-9]+', id, NULL), time, concat_ws(chr(10), title, text), 0
     FROM dump_posts WHERE {}"""
-_QUOTES = _WRITTEN.format("quoted", "quoted NOTNULL")
 
 
-def _posts_as_articles(draft: CorpusBuilder) -> None:
+def _posts_as_articles(draft: CorpusBuilder) -> str:
     draft.db.execute(
         f"""CREATE VIEW dump_articles AS FROM dump_posts WHERE thread ISNULL;
         CREATE TABLE dump_targets AS
             SELECT key AS post, id AS article_id, NULL::VARCHAR AS reason FROM dump_articles
-            UNION ALL SELECT key, NULL, '{OF_REPLY}' FROM dump_posts WHERE thread NOTNULL
-            UNION ALL SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
-        CREATE VIEW dump_acts AS
-            {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("thread", "thread NOTNULL")}"""
+            UNION ALL SELECT key, NULL, '{OF_REPLY}' FROM dump_posts WHERE thread NOTNULL"""
     )
+    return _WRITTEN.format("thread", "thread NOTNULL")
 
 
-def _links_as_articles(draft: CorpusBuilder) -> None:
+def _links_as_articles(draft: CorpusBuilder) -> str:
     # Of a page's cards, the one most often shown: on some platforms a poster can write their own.
     draft.db.execute(
         """CREATE TABLE dump_linked AS SELECT DISTINCT post, page, nullif(trim(l.title), '') AS title,
@@ -341,18 +343,22 @@ def _links_as_articles(draft: CorpusBuilder) -> None:
     draft.drop("dump_reactions", "NOT is_repost", NOT_PASSED_ON)
     draft.skipped[NOT_PASSED_ON] += draft.count(f"{others} AND quoted ISNULL AND thread NOTNULL")
     draft.skipped[NO_LINK] += draft.count(f"{others} AND quoted ISNULL AND thread ISNULL")
+    draft.db.execute(f"INSERT INTO dump_targets SELECT key, NULL, '{OF_NO_LINK}' FROM {others}")
+    return _WRITTEN.format("key", linking)
+
+
+def _put_shares(draft: CorpusBuilder, written: str) -> None:
+    # `dump_acts` says who did something with which post.
     draft.db.execute(
-        f"""INSERT INTO dump_targets SELECT key, NULL, '{OF_NO_LINK}' FROM {others}
-            UNION ALL SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
-        CREATE VIEW dump_acts AS {_REACTIONS} UNION ALL {_QUOTES} UNION ALL {_WRITTEN.format("key", linking)}"""
+        f"""INSERT INTO dump_targets SELECT key, NULL, '{OF_DELETED}' FROM dump_deleted;
+        CREATE VIEW dump_acts AS
+            SELECT post, user_id, id, time, NULL::VARCHAR AS text, rowid AS place FROM dump_reactions
+            UNION ALL {_WRITTEN.format("quoted", "quoted NOTNULL")} UNION ALL {written}"""
     )
-
-
-def _put_shares(draft: CorpusBuilder) -> None:
-    reason = f"""CASE WHEN t.post ISNULL THEN '{NO_POST}' WHEN reason NOTNULL THEN reason
-        WHEN user_id ISNULL THEN '{NO_USER}' END"""
-    counts = f"SELECT {reason}, count(*) FROM dump_acts a LEFT JOIN dump_targets t ON a.post = t.post GROUP BY 1"
-    draft.skipped.update({why: count for why, count in all_rows(draft.db, counts) if why})
+    counts = f"""SELECT CASE WHEN t.post ISNULL THEN '{NO_POST}' WHEN reason NOTNULL THEN reason
+            WHEN user_id ISNULL THEN '{NO_USER}' END AS why, count(*)
+        FROM dump_acts a LEFT JOIN dump_targets t ON a.post = t.post WHERE why NOTNULL GROUP BY 1"""
+    draft.skipped.update(dict(all_rows(draft.db, counts)))
     # A user counts once, by their earliest share. One who liked a post and then replied to it still wrote something.
     draft.db.execute(
         """CREATE VIEW dump_shares AS
