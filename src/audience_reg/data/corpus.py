@@ -66,8 +66,9 @@ class Corpus:
         self.joined: list[str] = manifest["joined"]
         self._notes: list[str] = manifest["notes"]
         self._tables = {name: MemoryMappedTable.from_file(str(folder / f"{name}.arrow")) for name in COLUMNS}
+        articles = self.table("articles")
         if cut:
-            later = self.table("articles").filter(pc.field("time") >= cut)["id"].combine_chunks()
+            later = articles.filter(pc.field("time") >= cut)["id"].combine_chunks()
             known = pc.field("time").is_null() | (pc.field("time") < cut)
             self._tables["shares"] = InMemoryTable(
                 self.table("shares").filter(known | pc.field("article_id").isin(later))
@@ -76,7 +77,6 @@ class Corpus:
         datasets = [Dataset(table, fingerprint=f"{self.fingerprint}-{name}") for name, table in self._tables.items()]
         self.articles, self.shares, self.users, self.posts, self.follows = datasets
         hold(folder, self, *datasets)
-        articles = self.table("articles")
         self.task = SINGLE_LABEL
         names = articles["label"]
         # An empty column only says how to head the sheets of `sample`.

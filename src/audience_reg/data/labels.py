@@ -98,7 +98,7 @@ def strata(labels: np.ndarray) -> np.ndarray:
         rarest = rarest_label(known)
         numbers = np.where(np.bincount(rarest)[rarest] >= SMALLEST_STRATUM, rarest, -1)
     else:
-        ranges = int(np.clip(len(known) // SMALLEST_STRATUM, 1, TARGET_RANGES))
+        ranges = np.clip(len(known) // SMALLEST_STRATUM, 1, TARGET_RANGES)
         numbers = np.searchsorted(np.quantile(known, np.arange(1, ranges) / ranges), known)
     found[labelled] = np.unique(numbers, return_inverse=True)[1]
     return found

@@ -219,7 +219,7 @@ class _Splitter:
         ends = np.r_[0, self.totals.cumsum()]
         # Each class's remainder goes to the folds after those that took the last one.
         room = np.diff((ends - np.arange(self.folds)[:, None] + self.folds - 1) // self.folds)
-        if (sizes == 1).sum() < len(ids) / 2 or len(ids) < self.folds:  # too few single articles to even out folds
+        if (sizes == 1).sum() < len(ids) / 2:  # too few single articles to even out folds
             return self._deal(self.units, self.labelled)
         fold = np.empty(len(ids), np.int64)
         for i in np.argsort(-sizes, kind="stable")[: (sizes > 1).sum()]:

@@ -65,7 +65,8 @@ def synthetic_corpus(
         return np.where(rng.random(len(classes)) < loyalty, loyal, rng.integers(n_users, size=len(classes)))
 
     names = np.array(["fake", "real"] if n_classes == 2 else [f"class-{k:02d}" for k in range(n_classes)])
-    labels = rng.permutation(np.arange(n_articles) % n_classes)
+    every_article = np.arange(n_articles)
+    labels = rng.permutation(every_article % n_classes)
     extra = np.random.default_rng([seed, 1])  # a stream of its own leaves the rest the same for every task
     second = labels
     blend = np.zeros(n_articles)
@@ -82,10 +83,10 @@ def synthetic_corpus(
         return np.where(extra.random(rows.shape) < blend[rows], second[rows], labels[rows])
 
     def article_text(length: int) -> list[str]:
-        return write(blended(np.arange(n_articles)[:, None].repeat(length, 1)), length, (cues, text_signal))
+        return write(blended(every_article[:, None].repeat(length, 1)), length, (cues, text_signal))
 
     article_ids = np.array([f"a{i}" for i in range(n_articles)])
-    published = _START + np.arange(n_articles).astype("timedelta64[h]")
+    published = _START + every_article.astype("timedelta64[h]")
     sentences = [article_text(10) for _ in range(2)]
     articles = {
         "id": article_ids,
@@ -97,10 +98,11 @@ def synthetic_corpus(
         "time": published,
     }
 
-    community = np.arange(n_users) % n_classes
+    every_user = np.arange(n_users)
+    community = every_user % n_classes
     user_ids = np.array([f"u{i}" for i in rng.permutation(n_users)])  # an id says nothing of its community
     voice = (cues, 0.3), (interests, 0.4)
-    article = np.repeat(np.arange(n_articles), rng.integers(6, 15, n_articles))
+    article = np.repeat(every_article, rng.integers(6, 15, n_articles))
     article, sharer = np.unique([article, draw_users(blended(article), audience_signal)], axis=1)
     shares = {
         "article_id": article_ids[article],
@@ -111,14 +113,14 @@ def synthetic_corpus(
     shares["id"] = np.argsort(np.argsort(shares["time"]))
     listed = np.argsort(user_ids)
     users = {"id": user_ids[listed], "description": write(community[listed], 8, *voice)}
-    author = np.repeat(np.arange(n_users), 3)
+    author = np.repeat(every_user, 3)
     posts = {
         "user_id": user_ids[author],
         "text": write(community[author], 6, *voice),
         "id": len(article) + np.arange(len(author)),
         "time": _START - np.arange(len(author), 0, -1).astype("timedelta64[m]"),
     }
-    follower = np.repeat(np.arange(n_users), 8)
+    follower = np.repeat(every_user, 8)
     edges = np.stack([follower, draw_users(community[follower], 0.85)])
     edges = np.unique(np.hstack([edges, edges[::-1, rng.random(len(follower)) < 0.5]]), axis=1)
     edges = rng.permutation(edges[:, edges[0] != edges[1]], axis=1)

@@ -22,14 +22,11 @@ def pooled(totals: np.ndarray, voters: np.ndarray) -> np.ndarray:
     return 2 * totals / np.sqrt(voters.clip(min=1))
 
 
-def records_of_audiences(members: Any, surprises: np.ndarray, weights: Any = 1.0) -> np.ndarray:
-    """Shaped like `surprises`: the evidence of each article's users, whose records leave that article out.
-
-    `weights` says how much each user counts.
-    """
+def records_of_audiences(members: Any, surprises: np.ndarray) -> np.ndarray:
+    """Shaped like `surprises`: the evidence of each article's users, whose records leave that article out."""
     others = members.getnnz(axis=0) - 1
     members = members[:, others > 0]
-    shrinkage = (weights / (others + IMAGINED_SHARES))[others > 0, None].astype(np.float32)
+    shrinkage = (1 / (others + IMAGINED_SHARES))[others > 0, None].astype(np.float32)
     flat = surprises.reshape(len(surprises), -1)
     totals = matmul(members, shrinkage * matmul(members.T, flat)) - matmul(members, shrinkage) * flat
     return pooled(totals, members.getnnz(axis=1)[:, None].astype(np.float32)).reshape(surprises.shape)

@@ -116,12 +116,13 @@ class Swaps(ExitStack):
         """Empty the cache, and put every new file in its place. Gives the bytes that the cache held."""
         if self._dry_run:
             return 0
-        for swap in self._swaps.values():
+        swaps = self._swaps.values()
+        for swap in swaps:
             swap.prepare()
         freed = clear_cache()
-        for swap in self._swaps.values():
+        for swap in swaps:
             swap.require_unchanged(swap.stamps)
-        for swap in self._swaps.values():
+        for swap in swaps:
             swap.commit()
         return freed
 

@@ -167,8 +167,11 @@ class CorpusBuilder:
             values = self._values(table, raw, found)
             select = ", ".join(f'{value} AS "{name}"' for name, value in values.items())
             filled = " OR ".join(f'"{name}" NOTNULL' for name in values if name not in _NO_CONTENT)
-            rows = f"FROM (SELECT {first} + rowid AS n, {select} FROM {raw.table}) WHERE {filled}"
-            self.db.execute(f"INSERT INTO {table} BY NAME {rows}; DROP TABLE {raw.table}")
+            self.db.execute(
+                f"""INSERT INTO {table} BY NAME
+                    FROM (SELECT {first} + rowid AS n, {select} FROM {raw.table}) WHERE {filled};
+                DROP TABLE {raw.table}"""
+            )
 
     def _values(self, table: str, raw: StagedTable, found: dict[str, int]) -> dict[str, str]:
         """SQL for each of our columns in one part of a table."""
@@ -327,9 +330,12 @@ class CorpusBuilder:
         self._rename_articles("shares", "article_id")
         self.drop("shares", "article_id NOT IN (SELECT id FROM articles)", UNKNOWN_ARTICLE)
         order = self._in_time_order("shares", "article_id")
-        source = "shares JOIN (SELECT id AS article_id, n AS article FROM articles) USING (article_id)"
-        rows = f"SELECT * EXCLUDE (n, article) FROM {source} ORDER BY article, {order}"
-        self.db.execute(f"CREATE TABLE ordered AS {rows}; DROP TABLE shares")
+        self.db.execute(
+            f"""CREATE TABLE ordered AS SELECT * EXCLUDE (n, article)
+            FROM shares JOIN (SELECT id AS article_id, n AS article FROM articles) USING (article_id)
+            ORDER BY article, {order};
+            DROP TABLE shares"""
+        )
         self.drop_repeats("ordered", "article_id, user_id", "rowid", "later share of an article by the same user")
         return "FROM ordered"
 

@@ -49,9 +49,10 @@ def _listed(text: str) -> list[str] | None:
         return None
     with suppress(ValueError, RecursionError):
         return ["nan" if value is None else name_of(value) for value in json.loads(text)]
-    if re.fullmatch(r"[-\d.\s]+", text[1:-1]):
-        return [name_of(number.rstrip(".")) for number in text[1:-1].split()]
-    return [name_of("".join(groups)) for groups in _QUOTED.findall(text[1:-1])]
+    inside = text[1:-1]
+    if re.fullmatch(r"[-\d.\s]+", inside):
+        return [name_of(number.rstrip(".")) for number in inside.split()]
+    return [name_of("".join(groups)) for groups in _QUOTED.findall(inside)]
 
 
 def _has_decimal_comma(text: str) -> bool:

@@ -91,7 +91,7 @@ class Vote(NamedTuple):
 
     names: Names
     rank: int  # that of its column
-    voter: str | None = None
+    voter: str | None
     verdict: str | None = None
 
 
@@ -126,7 +126,7 @@ class Labels:
         label = expression(raw, position, name)
         voter = raw.text("src") if raw.has(*_LABELLERS) else raw.text(*_VOTERS)
         verdict = _verdict(column)
-        values = {"label": label, "voter": f"nullif(trim({voter or 'NULL'}), '')", "verdict": verdict}
+        values = {"label": label, "voter": f"nullif(trim({voter}), '')", "verdict": verdict}
         if samples.was_sampled(raw) and not is_own:
             self._read_sheet(column, label)
         time = raw.position("cts", "_timestamp")

@@ -88,9 +88,9 @@ class StagedTable:
         return f"to_json(c{position})::VARCHAR" if is_typed else f"c{position}::VARCHAR"
 
     def text(self, *names: str) -> str:
-        """`as_text` for the first of these columns that the table has, or "" if it has none."""
+        """`as_text` for the first of these columns that the table has, or NULL if it has none."""
         position = self.position(*names)
-        return "" if position is None else self.as_text(position)
+        return "NULL" if position is None else self.as_text(position)
 
     @property
     def filled(self) -> str:

@@ -41,7 +41,6 @@ class Rows:
         self.draft = draft
         self.skipped = draft.skipped
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        self._articles: list[dict[str, Any]] = []
         self._ids: Counter[str] = Counter()
         self._labelled: set[tuple[str, str]] = set()
         self._users: dict[str, tuple[tuple[int, str], str | None]] = {}
@@ -56,7 +55,7 @@ class Rows:
         self._ids[id_] += 1
         if self._ids[id_] > 1:
             id_ += f"~{self._ids[id_]}"
-        self._articles.append(row | {"id": id_})
+        self._rows["articles"].append(row | {"id": id_})  # never in batches, since `finish` sorts them
         return id_
 
     def has_text(self, text: Any) -> bool:
@@ -96,8 +95,8 @@ class Rows:
         for user_id, (_, description) in sorted(self._users.items()):
             self.add("users", id=user_id, description=description)
         # Public sets come sorted by label, in folders or in ids. No model should find that in the row order.
-        self._articles.sort(key=lambda row: hashlib.sha256(row["id"].encode(errors="replace")).digest())
-        for table, rows in (self._rows | {"articles": self._articles}).items():
+        self._rows["articles"].sort(key=lambda row: hashlib.sha256(row["id"].encode(errors="replace")).digest())
+        for table, rows in self._rows.items():
             if rows:
                 self.draft.put_data(table, rows)
 

@@ -51,7 +51,7 @@ def _version(thing: dict[str, Any]) -> float | None:
 
 
 def _full_name(id_: str, kind: str) -> str:
-    return id_ if id_.startswith(kind) else kind + id_
+    return kind + id_.removeprefix(kind)
 
 
 class Reddit(Activity):

@@ -186,8 +186,9 @@ class X(Activity):
         id_ = id_of(user)
         if "description" in user:
             self.profile(id_, html.unescape(user["description"] or ""), self._seen or time)
-        if user.get("protected") is True or (user.get("protected") is False and self._seen):
-            self.account(id_, not user["protected"], self._seen or time, "protected")
+        protected = user.get("protected")
+        if protected is True or (protected is False and self._seen):
+            self.account(id_, not protected, self._seen or time, "protected")
         if name := user.get("username") or user.get("screen_name"):
             self._ids_by_name[name.lower()] = id_
         return id_
