@@ -18,7 +18,6 @@ from audience_reg.models import build_classifier, explain, token_column
 from audience_reg.models.ngrams_sparse import sparse_features
 from audience_reg.models.token_columns import token_reader
 from audience_reg.ngrams import tokens
-from audience_reg.study import predictor
 from audience_reg.study.predictor import TextModel, load_predictor
 
 STORED = Path(__file__).parent / "ngrams_format_1"
@@ -153,7 +152,7 @@ def test_a_usual_model_is_opened_without_transformers(saved, opening, monkeypatc
     saved = shutil.copytree(saved, tmp_path / "model")
     file = saved / "tokenizer.json"
     file.write_bytes(file.read_bytes().replace(b'"opening"', opening.encode()))
-    monkeypatch.delattr(predictor, "_load_by_transformers")
+    monkeypatch.delattr("audience_reg.study.loading.load_text_model")
     assert len(list(predict(saved, TEXTS[:3], explain=True))) == 3
 
 
