@@ -61,7 +61,7 @@ def by_label(corpus, encoder, draw):
 # Each test's corpus, method in words and in code, encoder, and draws.
 TESTS = {
     "ag-news": ("ag-news", "The default model, with MiniLM in the teacher", by_ngrams, rivals.MINILM, 5),
-    "ag-news-mpnet": ("ag-news", "all-mpnet-base-v2, with its probe as the head", by_probe, MPNET, 3),
+    "ag-news-mpnet": ("ag-news", "all-mpnet-base-v2, with its probe as the head", by_probe, MPNET, 1),  # 15 minutes each
     "cora": ("cora", "`label`, with MiniLM", by_label, rivals.MINILM, 5),
 }
 PUBLISHED = {"ag-news": "89.35", "cora": "84.6"}
