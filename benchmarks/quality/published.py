@@ -58,10 +58,10 @@ def by_label(corpus, encoder, draw):
     return np.mean((found == articles["label"].to_numpy())[is_hidden])
 
 
-# Each test's corpus, method in words and in code, encoder, and draws.
+# Each test's corpus, method in words and in code, encoder, and draws. A draw of the larger encoder takes 15 minutes.
 TESTS = {
     "ag-news": ("ag-news", "The default model, with MiniLM in the teacher", by_ngrams, rivals.MINILM, 5),
-    "ag-news-mpnet": ("ag-news", "all-mpnet-base-v2, with its probe as the head", by_probe, MPNET, 1),  # 15 minutes each
+    "ag-news-mpnet": ("ag-news", "all-mpnet-base-v2, with its probe as the head", by_probe, MPNET, 1),
     "cora": ("cora", "`label`, with MiniLM", by_label, rivals.MINILM, 5),
 }
 PUBLISHED = {"ag-news": "89.35", "cora": "84.6"}
