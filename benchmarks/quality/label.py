@@ -1,7 +1,6 @@
 """How good is `label` with few labels, how well does `doubt` find flipped ones, and how fast is it?
 
 scores     five draws of the labels; the score covers the articles whose labels were hidden
-random     ten draws of 64 labels without regard to class, and a rare class's mean score
 doubt      a tenth of 200 labels is flipped, and cleanlab on MiniLM vectors is the rival (pip install cleanlab)
 speed      CPU time beside scikit-learn's TF-IDF of the same features with LabelSpreading
 shortcuts  the ways of judging a large corpus, forced on small ones; three draws of the labels
@@ -15,7 +14,6 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from scipy import sparse, stats
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -37,8 +35,6 @@ from _lib.rivals import MINILM
 # Accuracy of Prompt-and-Align (Wu et al., CIKM 2023), from its authors' logs, on their own balanced test sets.
 PUBLISHED = {"gossipcop": {16: 61.1, 64: 74.6}, "politifact": {16: 85.3, 64: 86.8}}
 PROLIFIC = 50
-SUBSET = 3000  # articles, where labels are drawn without regard to class
-RARE = 0.07
 
 
 def corpora(names, quick):
@@ -102,57 +98,6 @@ def scores(quick):
                 "Accuracy": f"{100 * np.mean(truth[rows] == guesses):.1f}",
                 "Published accuracy": PUBLISHED.get(title, {}).get(count, ""),
             }
-
-
-def subsets(quick):
-    """Each corpus with some of its labelled rows, and gossipcop once more with few fakes."""
-    for name, corpus in corpora(["gossipcop", "twitter15", "reddit-college", "movielens"], quick):
-        truth = corpus.labels()
-        rows = np.random.default_rng(0).permutation(np.flatnonzero(truth >= 0))
-        yield name, corpus, np.sort(rows[:SUBSET])
-        if name == "gossipcop":
-            is_fake = truth[rows] == corpus.label_names.index("fake")
-            fakes = round(RARE * SUBSET)
-            kept = np.append(rows[is_fake][:fakes], rows[~is_fake][: SUBSET - fakes])
-            yield f"{name}, {RARE:.0%} fake", corpus, np.sort(kept)
-
-
-def hidden_at_random(truth, seed):
-    """All but 64 articles. Labels of one class are refused, so those are drawn again."""
-    rng = np.random.default_rng(seed)
-    while True:
-        hidden = rng.permutation(len(truth)) >= 64
-        if len(set(truth[~hidden])) > 1:
-            return hidden
-
-
-def random(quick):
-    for name, whole, rows in subsets(quick):
-        truth = np.array(whole.label_names)[whole.labels()[rows]]
-        names, counts = np.unique(truth, return_counts=True)
-        rarest = names[counts.argmin()]
-        articles = whole.table("articles").select(["id", "title", "text"]).take(rows)
-        shares = whole.table("shares").select(["article_id", "user_id"])
-        shares = shares.filter(pc.is_in(shares["article_id"], articles["id"]))
-        found = []
-        for seed in range(2 if quick else 10):
-            hidden = hidden_at_random(truth, seed)
-            corpus = Corpus.from_tables(articles.append_column("label", pa.array(truth, mask=hidden)), shares)
-            lines = list(label(corpus, seed=seed))
-            accuracy = 100 * np.mean((truth == [line["label"] for line in lines])[hidden])
-            score = np.mean([line["scores"].get(rarest, 0) for line in lines])
-            found.append([accuracy, score, np.mean(truth[~hidden] == rarest)])
-        own, score, among_labels = np.array(found).T
-        prevalence = np.mean(truth == rarest)
-        yield {
-            "Corpus": name,
-            "Accuracy": f"{own.mean():.1f}",
-            "Its worst draw": f"{own.min():.1f}",
-            "Share of the rarest class": f"{prevalence:.3f}",
-            "Its mean score": f"{score.mean():.3f}",
-            "Typical error of that": f"{np.abs(score - prevalence).mean():.3f}",
-            "Of the labels' own share": f"{np.abs(among_labels - prevalence).mean():.3f}",
-        }
 
 
 def cleanlab_doubts(texts, given):
@@ -239,7 +184,7 @@ def shortcuts(quick):
 
 
 def main():
-    studies = {study.__name__: study for study in (scores, random, doubt, speed, shortcuts)}
+    studies = {study.__name__: study for study in (scores, doubt, speed, shortcuts)}
     options = parser(__doc__)
     options.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(studies)}; default: all")
     args = options.parse_args()
