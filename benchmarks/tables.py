@@ -38,19 +38,18 @@ def pages() -> dict[Path, str]:
 
 
 def main() -> None:
-    # A command may record several results. The time of each includes that of those before it.
-    results = sorted(recorded().values(), key=lambda result: result["cpu_seconds"])
-    last = {result["command"]: result for result in results}
-    rows = []
-    total = 0
-    for command, result in sorted(last.items()):
-        minutes = result["cpu_seconds"] / 60
-        on_gpu = "NVIDIA" in result["hardware"]
-        cost = "needs a GPU" if on_gpu else f"{minutes:.1f}"
-        rows.append({"Command": command, "Release": result["package"], "CPU minutes": cost})
-        total += 0 if on_gpu else minutes
-    print(markdown(rows))
-    print(f"\nIn all, {total / 60:.1f} CPU hours.")
+    rows = {}
+    minutes: dict[str, float] = {}
+    for result in recorded().values():
+        command = result["command"]
+        cost = "needs a GPU"
+        if "NVIDIA" not in result["hardware"]:
+            # A command may record several results. The time of each includes that of those before it.
+            minutes[command] = max(minutes.get(command, 0), result["cpu_seconds"] / 60)
+            cost = f"{minutes[command]:.1f}"
+        rows[command] = {"Command": command, "Release": result["package"], "CPU minutes": cost}
+    print(markdown([rows[command] for command in sorted(rows)]))
+    print(f"\nIn all, {sum(minutes.values()) / 60:.1f} CPU hours.")
 
 
 if __name__ == "__main__":

@@ -163,6 +163,12 @@ def test_generated_pages_are_up_to_date():
     assert done.returncode == 0, done.stderr
 
 
+def test_the_benchmarks_costs_are_listed_and_fit_in_six_cpu_hours():
+    listed = subprocess.check_output([sys.executable, ROOT / "benchmarks/tables.py"], text=True)
+    assert "| python benchmarks/gpu.py |" in listed
+    assert 0 < float(re.search(r"In all, (.+) CPU hours", listed)[1]) <= 6
+
+
 def test_every_recorded_result_stands_once_in_the_benchmarks():
     pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("benchmarks/*.md"))
     shown = " ".join(re.findall(r"<!-- results: (.+) -->", pages)).split()
