@@ -1,7 +1,7 @@
 """What does changing `Trainer` to `AudienceTrainer` gain for MiniLM with 64 labels, and which part gains it?
 
 Every script has `Trainer`'s default batch of 8 and rate of 5e-5, and reads 64 tokens. Scores are macro-F1 of the
-classifier's decisions, as means of three draws. It wants a GPU.
+classifier's decisions, as means of three draws.
 """
 
 import sys

@@ -1,7 +1,7 @@
 """What is MiniLM worth to a later task with 64 labels, once it has been tuned on who shared what, without any label?
 
 The later classifier is a logistic regression on the mean of the encoder's last states, or SetFit, which needs
-`pip install setfit`. Each encoder is tuned once. It wants a GPU.
+`pip install setfit`. Each encoder is tuned once.
 """
 
 import sys
