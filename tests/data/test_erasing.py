@@ -167,6 +167,7 @@ SMALL = {"articles.csv": "id,text\na,x\n", "shares.csv": f"article_id,user_id\na
         {".hidden/backup.zip": zipped("old/data.txt", f"a {GONE}")},
         {f"profiles/{GONE}.png": "picture"},
         {"old/posts.feather": "opaque"},
+        {"user_ids.npy": "opaque"},
         {"shares_old.csv": SMALL["shares.csv"]},
         {"old/shares.parquet": pd.DataFrame({"user_id": [GONE]}).to_parquet()},
     ],

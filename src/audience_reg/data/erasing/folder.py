@@ -41,8 +41,8 @@ SHARED_NAMES = "Someone else has these names too, so nothing was erased for bear
 _ORDER = ["users", "dump", "articles", "posts", "shares", "follows", "labels"]  # those that tell the most come first
 _CONVERT = "Convert it, erase the users from the result, and delete the original."
 _FREE_TEXT = ("text", "title", "description", "source", "group", *AUTHOR_COLUMNS)
-_OPAQUE = re.compile(r"(?i)\.(7z|rar|lz4|br|orc|avro|feather|rds|xlsb)$")
-_NO_TEXT = re.compile(r"(?i)\.(safetensors|pt|bin|onnx|np[yz]|png|jpe?g|gif|webp|mp[34])$")
+_OPAQUE = re.compile(r"(?i)\.(7z|rar|lz4|br|orc|avro|feather|rds|xlsb|np[yz])$")
+_NO_TEXT = re.compile(r"(?i)\.(safetensors|pt|bin|onnx|png|jpe?g|gif|webp|mp[34])$")
 
 
 class Findings(NamedTuple):
