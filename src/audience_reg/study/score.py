@@ -125,7 +125,7 @@ def score(
         ours, theirs = said
         found = gains(sample, ours, theirs, np.stack([sample.truth[:, column], *flags]) if flags else None) | unknown
         scores.add("gain", found, is_withheld=weighting.is_withheld)
-        advice = f"Label more with {draw}. If that narrows nothing, add newer articles."
+        advice = f"Label more with {draw}. If the interval stays as wide, add newer articles."
         lines.append(_which_to_keep(found, sample, model, against, advice))
     if save:
         lines.append(_save(assessment, Path(model), corpus.name))

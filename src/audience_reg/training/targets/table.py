@@ -228,7 +228,7 @@ def _add_vectors(
     teacher = targets.teacher
     # Without labels, as where the rows bring another teacher's pseudo-labels, there is nothing to test against.
     if plan.tests_audiences and training_set.labelled.any():
-        # The teacher's test serves if it covered these kinds, which it calls views. Otherwise the test runs alone.
+        # Reuse the teacher's permutation test if it had a view of each kind. Otherwise run the test by itself.
         if teacher is None or not set(kinds) <= set(teacher.view_weights):
             teacher = _fit_teacher(
                 training_set, audiences.only(only_kind) if only_kind else audiences, plan, judge=False
